@@ -1,0 +1,65 @@
+"""Launches Mosaic GPU kernels, on a GPU or in JAX's interpreter.
+
+Every private JAX import and every patch for a JAX version is in this file.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src import dispatch
+from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_detecting_races = contextvars.ContextVar("detecting_races", default=False)
+
+
+def launch(
+    body: Callable[..., None], arguments: Sequence[jax.Array], *, interpret: bool, **options: Any
+) -> Any:
+    """Calls `plgpu.kernel(body, **options)` on the arguments."""
+    if not interpret:
+        return plgpu.kernel(body, **options)(*arguments)
+    params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
+    with _register_operands():
+        return plgpu.kernel(body, interpret=params, **options)(*arguments)
+
+
+@contextlib.contextmanager
+def race_detection() -> Iterator[None]:
+    """Raises if a kernel that is traced, interpreted and awaited in this block has a data race."""
+    token = _detecting_races.set(True)
+    try:
+        yield
+        if interpret_pallas_call.get_races().races_found:
+            raise RuntimeError("the kernel has a data race")
+    finally:
+        _detecting_races.reset(token)
+        # A failed kernel would otherwise fail the next one too.
+        interpret_pallas_call.reset_gpu_interpret_mode_state()
+        dispatch.runtime_tokens.clear()
+
+
+def _register_operands() -> contextlib.AbstractContextManager[Any]:
+    """Before JAX 0.12, the interpreter's wgmma takes operands from shared memory only."""
+    if jax.__version_info__ >= (0, 12):
+        return contextlib.nullcontext()
+    wgmma = plgpu.wgmma
+
+    def through_shared_memory(accumulator: Any, left: Any, right: Any) -> None:
+        if isinstance(left, jax.Ref) or not isinstance(left, jax.Array):
+            wgmma(accumulator, left, right)
+            return
+
+        def multiply(staging: Any) -> None:
+            staging[...] = left
+            plgpu.commit_smem()
+            wgmma(accumulator, staging, right)
+
+        pl.run_scoped(multiply, plgpu.SMEM(left.shape, left.dtype))
+
+    return mock.patch.object(plgpu, "wgmma", through_shared_memory)

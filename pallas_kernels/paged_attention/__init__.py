@@ -1,0 +1,80 @@
+"""Causal grouped-query attention over paged keys and values.
+
+Both operations read pages that already hold the new tokens (see `write_pages`):
+
+    pages       [pages, kv_heads, 2, page_size, head_size]
+    page_table  [sequences, max_pages]  every entry a valid page id, used or not
+    lengths     [sequences]             keys per sequence, the new ones included; 0 for padding
+
+Slots that a sequence cannot see may hold anything, NaN included. Padding gives unspecified output.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.paged_attention import xla
+from pallas_kernels.paged_attention.options import AttentionOptions, Backend
+
+KERNEL_HEAD_SIZES = (64, 96, 128, 256)
+
+
+def prefill_attention(
+    queries: Array,
+    pages: Array,
+    page_table: Array,
+    lengths: Array,
+    query_starts: Array,
+    options: AttentionOptions,
+    backend: Backend = "xla",
+) -> Array:
+    """Attends [tokens, heads, head_size] queries of a ragged batch.
+
+    Rows `query_starts[s]` to `query_starts[s + 1]` are the last tokens of sequence s.
+    """
+    if backend == "xla":
+        return xla.prefill(queries, pages, page_table, lengths, query_starts, options)
+    _require_kernel(pages)
+    from pallas_kernels.paged_attention import mosaic
+
+    return mosaic.prefill(queries, pages, page_table, lengths, query_starts, options, backend)
+
+
+def decode_attention(
+    queries: Array,
+    pages: Array,
+    page_table: Array,
+    lengths: Array,
+    options: AttentionOptions,
+    backend: Backend = "xla",
+    splits: int | None = None,
+) -> Array:
+    """Attends [sequences, tokens, heads, head_size] queries: each sequence's last few tokens.
+
+    The kernel spreads a context over at most `splits` blocks; by default, enough to fill the GPU.
+    """
+    if backend == "xla":
+        return xla.decode(queries, pages, page_table, lengths, options)
+    _require_kernel(pages)
+    from pallas_kernels.paged_attention import mosaic
+
+    return mosaic.decode(queries, pages, page_table, lengths, options, backend, splits)
+
+
+def why_no_kernel(dtype: DTypeLike, head_size: int, page_size: int) -> str | None:
+    """What keeps the Mosaic GPU kernels from this case, or None if they take it."""
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the kernels need JAX 0.11.2 or later (Python 3.12), and this is {jax.__version__}"
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
+        return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    if head_size not in KERNEL_HEAD_SIZES:
+        return f"the kernels take head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
+    if page_size not in (8, 16, 32) and page_size % 64:
+        return f"the kernels take pages of 8, 16, 32 or a multiple of 64 tokens, not {page_size}"
+    return None
+
+
+def _require_kernel(pages: Array) -> None:
+    if reason := why_no_kernel(pages.dtype, pages.shape[4], pages.shape[3]):
+        raise ValueError(reason)

@@ -1,0 +1,19 @@
+"""What every version of paged attention is told at compile time."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# "interpret" runs the Mosaic GPU kernels on a CPU.
+Backend = Literal["xla", "mosaic", "interpret"]
+
+# Finite, so that a row with no visible key in a block yields no NaN.
+MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """Query i sees key j when i - window < j <= i, with score cap * tanh(scale * q.k / cap)."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None

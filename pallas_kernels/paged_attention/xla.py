@@ -1,0 +1,150 @@
+"""Paged attention in plain XLA: an online softmax in loops that visit live pages only."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.paged_attention.options import MASKED, AttentionOptions
+from pallas_kernels.paged_attention.pages import read_pages
+from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, unfold_heads
+
+# Sequences that share a loop all run as long as the longest, so few do.
+DECODE_SEQUENCES = 8
+DECODE_KEYS = 64
+PREFILL_QUERIES = 128
+PREFILL_KEYS = 256
+
+
+def decode(
+    queries: Array, pages: Array, page_table: Array, lengths: Array, options: AttentionOptions
+) -> Array:
+    sequences, tokens = queries.shape[:2]
+    together = min(sequences, DECODE_SEQUENCES)
+
+    def attend_from(first: Array | int) -> Array:
+        ends = lax.dynamic_slice_in_dim(lengths, first, together)
+        return _attend(
+            lax.dynamic_slice_in_dim(queries, first, together),
+            pages,
+            page_table,
+            rows=first + jnp.arange(together),
+            first_positions=ends - tokens,
+            ends=ends,
+            options=options,
+            block_keys=DECODE_KEYS,
+            product_dtype=jnp.float32,  # on a CPU, thin bf16 products are the slower ones
+        )
+
+    if together == sequences:
+        return attend_from(0)
+
+    def attend_group(group: Array, outputs: Array) -> Array:
+        first = jnp.minimum(group * together, sequences - together)
+        return lax.dynamic_update_slice_in_dim(outputs, attend_from(first), first, 0)
+
+    live = jnp.max(jnp.where(lengths > 0, jnp.arange(sequences) + 1, 0))
+    return lax.fori_loop(0, -(-live // together), attend_group, jnp.zeros_like(queries))
+
+
+def prefill(
+    queries: Array,
+    pages: Array,
+    page_table: Array,
+    lengths: Array,
+    query_starts: Array,
+    options: AttentionOptions,
+) -> Array:
+    tokens = len(queries)
+    tile_size = min(tokens, PREFILL_QUERIES)
+    starts, sizes = query_starts[:-1], jnp.diff(query_starts)
+    # A whole tile for one token would be mostly padding, so those take the decode loop.
+    single = sizes == 1
+    tiles = cut_into_tiles(jnp.where(single, 0, sizes), tile_size, tokens)
+    padded = jnp.pad(queries, ((0, tile_size), (0, 0), (0, 0)))
+
+    def attend_tile(tile: Array, outputs: Array) -> Array:
+        sequence, offset = tiles.sequence[tile], tiles.offset[tile]
+        start = starts[sequence] + offset
+        first_position = lengths[sequence] - sizes[sequence] + offset
+        result = _attend(
+            lax.dynamic_slice_in_dim(padded, start, tile_size)[None],
+            pages,
+            page_table,
+            rows=sequence[None],
+            first_positions=first_position[None],
+            ends=jnp.minimum(first_position + tile_size, lengths[sequence])[None],
+            options=options,
+            block_keys=PREFILL_KEYS,
+            product_dtype=queries.dtype,
+        )
+        # What spills past the sequence's end is overwritten by the tiles that follow.
+        return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)
+
+    outputs = lax.fori_loop(0, tiles.count, attend_tile, jnp.zeros_like(padded))[:tokens]
+    singles = decode(
+        padded[starts][:, None], pages, page_table, jnp.where(single, lengths, 0), options
+    )
+    return outputs.at[jnp.where(single, starts, tokens)].set(singles[:, 0], mode="drop")
+
+
+def _attend(
+    queries: Array,
+    pages: Array,
+    page_table: Array,
+    *,
+    rows: Array,
+    first_positions: Array,
+    ends: Array,
+    options: AttentionOptions,
+    block_keys: int,
+    product_dtype: DTypeLike,
+) -> Array:
+    """Tile t holds consecutive queries of page-table row `rows[t]`, and sees keys below `ends[t]`."""
+    _, tokens, heads, _ = queries.shape
+    _, kv_heads, _, page_size, _ = pages.shape
+    block_pages = max(1, block_keys // page_size)
+    block_keys = block_pages * page_size
+
+    folded = fold_heads(queries, kv_heads).astype(product_dtype)
+    row_tokens = jnp.arange(folded.shape[2]) // (heads // kv_heads)
+    positions = (first_positions[:, None] + row_tokens)[:, None, :, None]
+    begins = jnp.zeros_like(ends)
+    if options.window is not None:
+        begins = jnp.maximum(first_positions - options.window + 1, 0)
+    first_blocks = begins // block_keys
+
+    def product(spec: str, left: Array, right: Array) -> Array:
+        left, right = left.astype(product_dtype), right.astype(product_dtype)
+        precision = "highest" if queries.dtype == jnp.float32 else None
+        return jnp.einsum(spec, left, right, precision=precision, preferred_element_type="float32")
+
+    def visit(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        total, peak, mass = carry
+        block = (first_blocks + step)[:, None]
+        columns = block * block_pages + jnp.arange(block_pages)
+        page_ids = page_table.at[rows[:, None], columns].get(mode="clip")
+        keys, values = read_pages(pages, page_ids, queries.dtype)
+        key_positions = block * block_keys + jnp.arange(block_keys)
+
+        scores = product("thrd,thkd->thrk", folded, keys) * options.scale
+        if options.soft_cap is not None:
+            scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
+        distance = positions - key_positions[:, None, None, :]
+        visible = distance >= 0
+        if options.window is not None:
+            visible &= distance < options.window
+        scores = jnp.where(visible, scores, MASKED)
+        # Unused slots may hold NaN, which a zero weight would not cancel.
+        written = (key_positions >= begins[:, None]) & (key_positions < ends[:, None])
+        values = jnp.where(written[:, None, :, None], values, 0)
+
+        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        total = total * decay + product("thrk,thkd->thrd", weights, values)
+        return total, new_peak, mass * decay + weights.sum(axis=-1, keepdims=True)
+
+    per_row = jnp.zeros((*folded.shape[:3], 1), jnp.float32)
+    start = (jnp.zeros(folded.shape, jnp.float32), per_row + MASKED, per_row)
+    steps = jnp.max(-(-ends // block_keys) - first_blocks)
+    total, _, mass = lax.fori_loop(0, steps, visit, start)
+    return unfold_heads(total / jnp.where(mass == 0, 1, mass), tokens).astype(queries.dtype)

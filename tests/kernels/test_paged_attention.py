@@ -1,0 +1,215 @@
+"""Every version of paged attention against float64 NumPy, on pages whose unused slots are NaN."""
+
+import contextlib
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import (
+    AttentionOptions,
+    decode_attention,
+    pages_shape,
+    prefill_attention,
+    why_no_kernel,
+    write_pages,
+)
+from tests.support import h100
+
+TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+no_kernels = why_no_kernel("bfloat16", 64, 64)
+needs_kernels = pytest.mark.skipif(no_kernels is not None, reason=str(no_kernels))
+BACKENDS = ["xla", pytest.param("interpret", marks=needs_kernels)]
+
+
+@dataclasses.dataclass
+class Case:
+    group: int = 4
+    kv_heads: int = 1
+    head_size: int = 64
+    page_size: int = 64
+    window: int | None = None
+    soft_cap: float | None = None
+    dtype: str = "bfloat16"
+
+    @property
+    def options(self):
+        return AttentionOptions(self.head_size**-0.5, self.window, self.soft_cap)
+
+
+CASES = {
+    "group 3, two kv heads": Case(group=3, kv_heads=2),
+    "group 7, head 128, fp16": Case(group=7, head_size=128, dtype="float16"),
+    "no grouping, small pages": Case(group=1, page_size=16),
+    "window": Case(window=70, page_size=32),
+    "window within a page": Case(window=5, page_size=8, group=2),
+    "large pages": Case(page_size=128, group=2),
+    "head 96": Case(head_size=96, group=1, window=100),
+    "head 256, soft cap": Case(head_size=256, group=2, soft_cap=2.0),
+}
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def make_batch(case, lengths, sizes, seed=0):
+    """Returns queries, pages, page table and the expected output."""
+    rng = np.random.default_rng(seed)
+    dtype, heads = jnp.dtype(case.dtype), case.group * case.kv_heads
+    width = -(-max(lengths) // case.page_size)
+    table = rng.permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
+    shape = pages_shape(table.size, case.kv_heads, case.page_size, case.head_size)
+    pages = np.full(shape, np.nan, dtype)
+    queries, expected = [], []
+    for row, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
+        q = (2 * rng.standard_normal((size, heads, case.head_size))).astype(dtype)
+        kv = rng.standard_normal((length, case.kv_heads, 2, case.head_size)).astype(dtype)
+        for key in range(max(0, length - size - (case.window or length) + 1), length):
+            pages[table[row, key // case.page_size], :, :, key % case.page_size] = kv[key]
+        queries.append(q)
+        expected.append(plain_attention(case, q.astype(np.float64), kv.astype(np.float64)))
+    return np.concatenate(queries), pages, table, np.concatenate(expected)
+
+
+def plain_attention(case, queries, kv):
+    output = np.zeros_like(queries)
+    kv = kv.repeat(case.group, axis=1)
+    for row, query in enumerate(queries):
+        end = len(kv) - len(queries) + row + 1
+        seen = kv[max(0, end - (case.window or end)) : end]
+        scores = np.einsum("hd,khd->hk", query, seen[:, :, 0]) / np.sqrt(case.head_size)
+        if case.soft_cap:
+            scores = case.soft_cap * np.tanh(scores / case.soft_cap)
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        output[row] = np.einsum("hk,khd->hd", weights / weights.sum(1)[:, None], seen[:, :, 1])
+    return output
+
+
+def run(backend, function, *arguments):
+    checks = contextlib.nullcontext()
+    if backend == "interpret":
+        from pallas_kernels.interpreter import race_detection
+
+        checks = race_detection()
+    with checks:
+        return np.asarray(jax.jit(function)(*arguments)).astype(np.float64)
+
+
+def check_prefill(case, backend, lengths, sizes):
+    queries, pages, table, expected = make_batch(case, lengths, sizes)
+    padded = np.pad(queries, ((0, 5), (0, 0), (0, 0)))
+    starts = np.cumsum([0, *sizes], dtype=np.int32)
+    output = run(
+        backend,
+        lambda *arrays: prefill_attention(*arrays, case.options, backend),
+        *(padded, pages, table, np.int32(lengths), starts),
+    )
+    np.testing.assert_allclose(output[: len(queries)], expected, atol=TOLERANCE[case.dtype])
+
+
+def check_decode(case, backend, lengths, tokens=1, splits=None):
+    live = np.array(lengths) > 0
+    queries, pages, table, expected = make_batch(case, lengths, live * tokens)
+    padded = np.zeros((len(lengths), tokens, *queries.shape[1:]), queries.dtype)
+    padded[live] = queries.reshape(-1, *padded.shape[1:])
+    output = run(
+        backend,
+        lambda *arrays: decode_attention(*arrays, case.options, backend, splits),
+        *(padded, pages, table, np.int32(lengths)),
+    )
+    output = output[live].reshape(expected.shape)
+    np.testing.assert_allclose(output, expected, atol=TOLERANCE[case.dtype])
+
+
+@each_case
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ragged_prefill(case, backend):
+    check_prefill(case, backend, lengths=[130, 37, 200, 64, 0], sizes=[1, 37, 21, 2, 0])
+
+
+@each_case
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_decode(case, backend):
+    check_decode(case, backend, lengths=[1, 600, 0, 64])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(
+    ("case", "tokens"), [(Case(group=7), 5), (Case(group=71), 1), (Case(window=300), 20)]
+)
+def test_decode_of_several_tokens_or_tiles(case, tokens, splits, backend):
+    # At 514 keys, the last split is out of sight of the first queries.
+    check_decode(case, backend, lengths=[514, tokens], tokens=tokens, splits=splits)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_xla_version_on_random_batches(seed):
+    rng = np.random.default_rng(seed)
+    window = int(rng.integers(1, 400)) if seed % 2 else None
+    case = Case(3, 2, 16, int(rng.choice([1, 4, 24, 512])), window, dtype="float32")
+    lengths = rng.integers(3, 700, size=11)
+    sizes = np.where(rng.random(11) < 0.5, 1, rng.integers(1, lengths + 1))
+    check_prefill(case, "xla", lengths, sizes)
+    check_decode(case, "xla", lengths, tokens=3)
+
+
+def test_xla_temporaries_do_not_grow_with_the_context():
+    def temporaries(keys):
+        shapes = [(512, 8, 64), pages_shape(keys // 16, 2, 16, 64)]
+        floats = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        integers = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(4, keys // 16), (4,), (5,)]]
+        attend = jax.jit(lambda *arrays: prefill_attention(*arrays, AttentionOptions(1.0)))
+        return attend.lower(*floats, *integers).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(1 << 17) < 1.1 * temporaries(1 << 10)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "uint16"])
+def test_write_pages_fills_the_named_slots_and_drops_padding(stored):
+    keys = jnp.arange(1, 4, dtype=jnp.bfloat16)[:, None, None] * jnp.ones((2, 8), jnp.bfloat16)
+    empty = jnp.zeros(pages_shape(3, 2, 4, 8), stored)
+    pages = write_pages(empty, keys, -keys, jnp.array([2, 0, 3]), jnp.array([1, 3, 0]))
+    expected = np.zeros(empty.shape)
+    expected[2, :, 0, 1], expected[2, :, 1, 1] = 1, -1
+    expected[0, :, 0, 3], expected[0, :, 1, 3] = 2, -2
+    np.testing.assert_array_equal(np.asarray(pages).view(jnp.bfloat16).astype(float), expected)
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [(Case(dtype="float32"), "float32"), (Case(head_size=80), "80"), (Case(page_size=4), "not 4")],
+)
+def test_kernels_refuse_what_they_cannot_do(case, cause):
+    queries, pages, table, _ = make_batch(case, [3], [1])
+    with pytest.raises(ValueError, match=cause):
+        decode_attention(queries[None], pages, table, np.int32([3]), case.options, "interpret")
+
+
+@needs_kernels
+def test_race_detection_sees_a_missing_fence(monkeypatch):
+    monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
+    with pytest.raises(RuntimeError, match=r"(?i)race"):
+        check_decode(Case(), "interpret", lengths=[10])
+
+
+@h100.needs_compiler
+@each_case
+@pytest.mark.parametrize("operation", ["prefill", "decode"])
+def test_kernel_compiles_for_hopper(case, operation, tmp_path):
+    queries, pages, table, _ = make_batch(case, [1000, 9], [1, 1])
+    lengths = np.int32([1000, 9])
+    attend, arguments = {
+        "prefill": (prefill_attention, (queries, pages, table, lengths, np.int32([0, 1, 2]))),
+        "decode": (decode_attention, (queries[:, None], pages, table, lengths)),
+    }[operation]
+    code = h100.compile_kernel(
+        lambda *arrays: attend(*arrays, case.options, "mosaic"), arguments, tmp_path
+    )
+    assert code.architecture == "sm_90a"
+    assert code.spilled_bytes == 0
+    assert code.shared_bytes <= h100.SHARED_BYTES_PER_BLOCK
+    assert "Performance Loss" not in code.assembler_log
+    assert "HGMMA" in code.instructions
+    assert "UTMALDG" in code.instructions
