@@ -63,7 +63,6 @@ def attend_tiles(
     page_size = pages.shape[3]
     copy_keys = min(page_size, BLOCK_KEYS)
     copies = BLOCK_KEYS // copy_keys
-    output_dtype = queries.dtype if splits == 1 else jnp.dtype(jnp.float32)
 
     def kernel(*refs: Ref) -> None:
         query_ref, page_ref, table_ref, *work_refs, output_ref, log_mass_ref = refs[:-7]
@@ -111,7 +110,7 @@ def attend_tiles(
             plgpu.barrier_wait(smem.queries_ready)
             total, peak, mass = lax.fori_loop(0, block_count, visit, _empty_softmax(head_size))
 
-            smem.output[...] = (total / _per_row(mass, total)).astype(output_dtype)
+            smem.output[...] = (total / _per_row(mass, total)).astype(queries.dtype)
             smem.log_mass[...] = peak + jnp.log2(mass)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem.output.at[used_rows], output_ref.at[tile, head, split])
@@ -124,7 +123,7 @@ def attend_tiles(
         (queries, pages, page_table, *work),
         interpret=backend == "interpret",
         out_type=(
-            jax.ShapeDtypeStruct((tiles, kv_heads, splits, rows, head_size), output_dtype),
+            jax.ShapeDtypeStruct((tiles, kv_heads, splits, rows, head_size), queries.dtype),
             jax.ShapeDtypeStruct((tiles, kv_heads, splits, TILE_ROWS), jnp.float32),
         ),
         scratch_types=list(
@@ -132,7 +131,7 @@ def attend_tiles(
                 queries=_swizzled((TILE_ROWS, head_size), queries.dtype),
                 keys=stages,
                 values=stages,
-                output=_swizzled((TILE_ROWS, head_size), output_dtype),
+                output=_swizzled((TILE_ROWS, head_size), queries.dtype),
                 log_mass=plgpu.SMEM((TILE_ROWS,), jnp.float32),
                 queries_ready=plgpu.Barrier(),
                 stage_ready=plgpu.Barrier(num_arrivals=2 * copies, num_barriers=STAGES),

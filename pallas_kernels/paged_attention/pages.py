@@ -32,6 +32,8 @@ def read_pages(pages: Array, page_ids: Array, dtype: DTypeLike) -> tuple[Array, 
 
     def read(half: int) -> Array:
         found = pages.at[page, head, half].get(mode="clip")
-        return lax.bitcast_convert_type(found, dtype).reshape(len(page_ids), kv_heads, -1, head_size)
+        return lax.bitcast_convert_type(found, dtype).reshape(
+            len(page_ids), kv_heads, -1, head_size
+        )
 
     return read(0), read(1)

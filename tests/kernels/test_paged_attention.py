@@ -158,7 +158,9 @@ def test_xla_temporaries_do_not_grow_with_the_context():
     def temporaries(keys):
         shapes = [(512, 8, 64), pages_shape(keys // 16, 2, 16, 64)]
         floats = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-        integers = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(4, keys // 16), (4,), (5,)]]
+        integers = [
+            jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(4, keys // 16), (4,), (5,)]
+        ]
         attend = jax.jit(lambda *arrays: prefill_attention(*arrays, AttentionOptions(1.0)))
         return attend.lower(*floats, *integers).compile().memory_analysis().temp_size_in_bytes
 

@@ -1,0 +1,20 @@
+"""An LLM inference engine in JAX whose output can be trusted and repeated."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxinfer.config import SamplingParams
+from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput, Stats
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "Stats"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing JAX takes seconds, which `jaxinfer --help` must not wait for.
+    if name == "LLM":
+        from jaxinfer.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Files on disk to a model's spec and a sharded tree of weights."""

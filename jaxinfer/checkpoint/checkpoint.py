@@ -1,0 +1,48 @@
+"""A model as the engine opens it: first its settings, and only then its weights."""
+
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxinfer.checkpoint.dummy import dummy_weights
+from jaxinfer.checkpoint.files import ModelFiles
+from jaxinfer.checkpoint.model_config import make_spec, read_config
+from jaxinfer.checkpoint.safetensors_weights import SafetensorsCheckpoint
+from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.weights import Weights
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Checkpoint:
+    def __init__(self, config: EngineConfig) -> None:
+        self.files = ModelFiles(config.model, config.revision)
+        self.settings = read_config(self.files, config.hf_overrides)
+        self.spec = make_spec(self.settings, config.dtype, config.max_model_len)
+        self._generation = self.files.read_json("generation_config.json") or {}
+        self._dummy = config.load_format == "dummy"
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        ids: set[int] = set()
+        for source in (self.settings, self._generation):
+            value = source.get("eos_token_id")
+            ids.update(value if isinstance(value, list) else [value] if value is not None else [])
+        return frozenset(ids)
+
+    def default_sampling(self) -> SamplingParams:
+        """What generation_config.json recommends."""
+        values: dict[str, Any] = {key: self._generation.get(key) for key in _SAMPLING_KEYS}
+        values["max_tokens"] = self._generation.get("max_new_tokens")
+        try:
+            return SamplingParams(**{key: v for key, v in values.items() if v is not None})
+        except ValueError as error:
+            raise ValueError(f"generation_config.json: {error}; pass SamplingParams") from None
+
+    def load(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
+        """The weights can show that the head is not tied after all, so the spec comes with them."""
+        if self._dummy:
+            return self.spec, dummy_weights(self.spec, mesh)
+        stored = SafetensorsCheckpoint(self.files.weight_files(), self.spec)
+        return stored.spec, stored.load(mesh)

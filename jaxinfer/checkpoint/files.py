@@ -1,0 +1,121 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, snapshot_download
+from tqdm import tqdm
+
+from jaxinfer.validation import closest, first_line, read_text, similar_path
+
+logger = logging.getLogger(__name__)
+
+SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+# Suggested for a mistyped name, along with whatever is already downloaded.
+KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+SHIPPED_SHAPES = Path(__file__).parent.parent / "configs" / "shapes"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class _NoProgressBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+class ModelFiles:
+    """Settings and tokenizer are fetched at once; weights only after the model is accepted."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self.revision: str | None = None  # the hub's commit
+        self.folder = Path(name).expanduser()
+        if self.folder.is_dir():
+            return
+        if self.folder.exists():
+            raise ValueError(f"'{name}' is a file; name the folder that holds config.json")
+        if not _HUB_NAME.fullmatch(name):
+            raise ValueError(f"there is no folder '{name}'; {self._advice()}")
+        if name in _shipped_shapes():
+            self.folder = SHIPPED_SHAPES / name
+            return
+        self.folder = self._download(SMALL_FILES, revision, tqdm_class=_NoProgressBar)
+        self.revision = self.folder.name
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        path = self.folder / filename
+        if not path.exists():
+            return None
+        text = read_text(path)
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} should hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        index = self.read_json("model.safetensors.index.json")
+        names = ["model.safetensors"]
+        if index and not (self.folder / names[0]).exists():
+            names = sorted(set(index.get("weight_map", {}).values()))
+        if self.revision and not all((self.folder / name).exists() for name in names):
+            logger.info("downloading the weights of %s", self.name)
+            self._download(names, self.revision)
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if not missing:
+            return [self.folder / name for name in names]
+        if index:
+            raise ValueError(f"{self.name} lacks {missing[0]}, which its index lists")
+        if others := sorted(self.folder.glob("*.safetensors")):
+            return others
+        if self.revision or any(self.folder.glob("*.bin")) or any(self.folder.glob("*.pt*")):
+            raise ValueError(
+                f"{self.name} has no safetensors weights, and pickled .bin weights can run code, "
+                "so they are not read; convert them with transformers: "
+                f"AutoModelForCausalLM.from_pretrained({self.name!r}).save_pretrained(FOLDER)"
+            )
+        raise ValueError(f"{self.name} has no weights; load_format='dummy' makes random ones")
+
+    def _download(self, patterns: list[str], revision: str | None, **options: Any) -> Path:
+        try:
+            return Path(
+                snapshot_download(self.name, revision=revision, allow_patterns=patterns, **options)
+            )
+        except errors.GatedRepoError:
+            problem = "is gated; accept its licence on the hub, then run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {revision!r}; give a branch, tag or commit"
+        except (
+            errors.RepositoryNotFoundError,
+            errors.LocalEntryNotFoundError,
+            errors.HFValidationError,
+        ):
+            at = f" at revision {revision!r}" if revision else ""
+            problem = f"is not a folder, and the hub did not supply it{at}; {self._advice()}"
+        except OSError as error:
+            problem = f"could not be downloaded: {first_line(error)}"
+        raise ValueError(f"model '{self.name}' {problem}")
+
+    def _advice(self) -> str:
+        downloaded = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
+        names = [
+            path.parent.name.removeprefix("models--").replace("--", "/") for path in downloaded
+        ]
+        names += KNOWN_MODELS + _shipped_shapes()
+        by_ending = {name.rpartition("/")[2]: name for name in names}
+        match = (
+            similar_path(self.folder)
+            or closest(self.name, names, cutoff=0.8)
+            or by_ending.get(closest(self.name, by_ending, cutoff=0.8) or "")
+        )
+        if match and match != self.name:
+            return f"did you mean '{match}'?"
+        return "check the spelling, the network and, for a private model, `hf auth login`"
+
+
+def _shipped_shapes() -> list[str]:
+    return [path.parent.name for path in SHIPPED_SHAPES.glob("*/config.json")]

@@ -1,0 +1,111 @@
+"""What a user can set: for an engine, and for a request."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from jaxinfer.validation import Settings
+
+MAX_LOGPROBS = 20
+MAX_SAMPLES = 16384
+
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Positive = Annotated[int, Field(gt=0)]
+TokenId = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class EngineConfig(Settings):
+    """The arguments of `LLM`. Where the default is None, the model or the device decides."""
+
+    model: Name
+    revision: str | None = None
+    tokenizer: Name | None = None
+    chat_template: Name | None = None
+    hf_overrides: dict[str, Any] | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    max_num_seqs: Positive | None = None
+    max_num_batched_tokens: Positive | None = None
+    block_size: Positive | None = None
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    kv_cache_memory_bytes: Positive | None = None
+    enable_prefix_caching: bool = True
+    tensor_parallel_size: Positive = 1
+    attention_backend: Literal["auto", "pallas", "xla"] = "auto"
+    enforce_eager: bool = False
+    seed: Seed | None = 0
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _spell_out_dtype(cls, value: Any) -> str:
+        name = str(getattr(value, "__name__", value)).removeprefix("torch.")
+        return _DTYPE_ALIASES.get(name, name)
+
+
+class SamplingParams(Settings):
+    """How to continue a prompt. The names and meanings are vLLM's."""
+
+    n: int = Field(1, ge=1, le=MAX_SAMPLES)
+    seed: Seed | None = None
+    temperature: float = Field(1.0, ge=0)
+    top_k: int = Field(0, ge=-1)
+    top_p: float = Field(1.0, gt=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0)
+    logit_bias: dict[TokenId, float] | None = None
+    max_tokens: Positive | None = None
+    min_tokens: int = Field(0, ge=0)
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    stop_token_ids: list[TokenId] = []
+    stop_on_repetition: bool = False
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _accept_one_or_none(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str | int) else value
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_unseeded(cls, value: int | None) -> int | None:
+        return None if value == -1 else value
+
+    @model_validator(mode="after")
+    def _check_token_range(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        return self
+
+
+def adjusts_logits(params: SamplingParams) -> bool:
+    """Whether sampling needs the sequence's token counts or biases."""
+    return bool(
+        params.presence_penalty
+        or params.frequency_penalty
+        or params.repetition_penalty != 1
+        or params.logit_bias
+    )

@@ -1,0 +1,115 @@
+"""Checks a prompt and its parameters against the model, and makes a request of them."""
+
+import operator
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxinfer.config import SamplingParams
+from jaxinfer.request import Request
+from jaxinfer.text.tokenizer import Prompt, Tokenizer
+from jaxinfer.validation import brief
+
+
+class Intake:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        eos_ids: frozenset[int],
+        max_length: int,
+        pool_capacity: int | None,
+        prefix_caching: bool,
+        seed: int | None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids | (tokenizer.stop_ids if tokenizer else frozenset())
+        self._max_length = max_length
+        self._pool_capacity = pool_capacity or max_length
+        self._prefix_caching = prefix_caching
+        self._seeds = random.Random(None if seed is None else seed % 2**64)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError(
+                "this model has no tokenizer; pass {'prompt_token_ids': [...]} and no stop "
+                "strings, or name a tokenizer with `tokenizer`"
+            )
+        return self._tokenizer
+
+    def read_prompt(self, item: Any) -> Prompt:
+        if isinstance(item, Mapping) and item.keys() == {"prompt"}:
+            item = item["prompt"]
+        if isinstance(item, str):
+            return Prompt(self.tokenizer.encode(item), item)
+        if is_token_list(item):
+            item = {"prompt_token_ids": item}
+        if isinstance(item, Mapping) and item.keys() - {"prompt"} == {"prompt_token_ids"}:
+            try:
+                ids = [operator.index(token) for token in item["prompt_token_ids"]]
+            except TypeError:
+                found = brief(item["prompt_token_ids"])
+                raise ValueError(f"prompt_token_ids must list integers, not {found}") from None
+            return Prompt(ids, item.get("prompt"))
+        raise ValueError(f"a prompt is text or {{'prompt_token_ids': [...]}}, not {brief(item)}")
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"expected SamplingParams, not {brief(params)}")
+        length = len(prompt.token_ids)
+        if not length:
+            raise ValueError("the prompt is empty; it needs at least one token")
+        if length >= self._max_length:
+            raise ValueError(
+                f"the prompt has {length} tokens, but max_model_len is {self._max_length}, "
+                "which must also hold at least one token of output"
+            )
+        if length > self._pool_capacity:
+            raise ValueError(
+                f"the prompt has {length} tokens, but the KV pool holds {self._pool_capacity}; "
+                "raise kv_cache_memory_bytes or gpu_memory_utilization"
+            )
+        self._check_ids("the prompt", prompt.token_ids)
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        if params.stop:
+            _ = self.tokenizer
+        if (
+            params.min_tokens
+            and len(self._eos_ids.union(params.stop_token_ids)) >= self._vocab_size
+        ):
+            raise ValueError("min_tokens cannot be met when every token is a stop token")
+
+    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+        params = params.model_copy(deep=True)  # the caller may change theirs meanwhile
+        if prompt.stop_words and not params.ignore_eos:
+            params.stop = [*params.stop, *prompt.stop_words]
+        # The last token is never computed, so it needs no room in the pool.
+        limits = [self._max_length, self._pool_capacity + 1]
+        if params.max_tokens is not None:
+            limits.append(len(prompt.token_ids) + params.max_tokens)
+        eos_ids = self._eos_ids | prompt.stop_ids
+        return Request(
+            request_id,
+            prompt,
+            params,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            max_length=min(limits),
+            eos_ids=frozenset(token for token in eos_ids if 0 <= token < self._vocab_size),
+            vocabulary=self._tokenizer.vocabulary if self._tokenizer else None,
+            shares_pages=self._prefix_caching,
+        )
+
+    def _check_ids(self, where: str, tokens: Iterable[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise ValueError(
+                    f"{where} has the token id {token}, outside the model's vocabulary of "
+                    f"{self._vocab_size}"
+                )
+
+
+def is_token_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], int)

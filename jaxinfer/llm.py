@@ -1,0 +1,165 @@
+"""The blocking Python API."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.engine import Inbox
+from jaxinfer.intake import is_token_list
+from jaxinfer.outputs import RequestOutput, Stats
+from jaxinfer.request import Request
+from jaxinfer.startup import start
+from jaxinfer.text.tokenizer import Conversation, Prompt
+from jaxinfer.validation import brief
+
+PromptInput = str | Mapping[str, Any] | list[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model on its devices. The keyword arguments are the fields of `EngineConfig`."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        started = start(EngineConfig(model=model, **settings))
+        self._config, self._checkpoint = started.config, started.checkpoint
+        self._intake, self._engine = started.intake, started.engine
+
+    @property
+    def config(self) -> EngineConfig:
+        """A copy of the settings in effect, with those that the model and the device decided."""
+        return self._config.model_copy(deep=True)
+
+    def generate(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continues one prompt or several, and returns the outputs in input order."""
+        items = _as_list(prompts, is_one=_is_prompt)
+        return self._run(self._requests(items, self._intake.read_prompt, sampling_params), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or several, and returns the outputs in input order."""
+        options = {
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+
+        def read(conversation: Conversation) -> Prompt:
+            return self._intake.tokenizer.encode_chat(conversation, chat_template, options)
+
+        items = _as_list(messages, is_one=lambda value: _is_chat(value) or _is_prompt(value))
+        return self._run(self._requests(items, read, sampling_params), use_tqdm)
+
+    def stream(
+        self,
+        prompts: PromptInput | Conversation | Iterable[PromptInput | Conversation],
+        sampling_params: Params = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields what is new as it comes. `request_id` is the input's position, as text.
+
+        Takes prompts and conversations. Closing the iterator aborts what is unfinished.
+        """
+
+        def read(item: Any) -> Prompt:
+            if _is_chat(item):
+                return self._intake.tokenizer.encode_chat(item)
+            return self._intake.read_prompt(item)
+
+        items = _as_list(prompts, is_one=lambda value: _is_chat(value) or _is_prompt(value))
+        return self._deltas(self._requests(items, read, sampling_params))
+
+    def warmup(self) -> None:
+        """Compiles every step and sampling stage now, so that no later request waits for one."""
+        self._engine.warm_up()
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._intake.tokenizer.hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What generation_config.json recommends; used when a call has no SamplingParams."""
+        return self._checkpoint.default_sampling()
+
+    def _requests(
+        self, items: list[Any], read: Callable[[Any], Prompt], given: Params
+    ) -> list[Request]:
+        given = self.get_default_sampling_params() if given is None else given
+        params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(items)
+        if len(params) != len(items):
+            raise ValueError(f"there are {len(params)} SamplingParams for {len(items)} prompts")
+        prompts = []
+        for index, item in enumerate(items):
+            try:
+                prompts.append(read(item))
+                self._intake.check(prompts[-1], params[index])
+            except ValueError as error:
+                where = f"input {index}: " if len(items) > 1 else ""
+                raise ValueError(f"{where}{error}") from None
+        return [
+            self._intake.make_request(str(index), prompt, params[index])
+            for index, prompt in enumerate(prompts)
+        ]
+
+    def _deltas(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+        inbox: Inbox = {}
+        unfinished = len(requests)
+        try:
+            self._engine.add(requests, inbox)
+            while unfinished:
+                for delta in self._engine.step(inbox):
+                    unfinished -= delta.finished
+                    yield delta
+        finally:
+            self._engine.abort(requests)
+
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        progress = tqdm(
+            total=len(requests), unit="prompt", disable=not use_tqdm, miniters=0, smoothing=0
+        )
+        tokens = 0
+        with progress, closing(self._deltas(requests)) as deltas:
+            for delta in deltas:
+                tokens += sum(len(output.token_ids) for output in delta.outputs)
+                progress.set_postfix_str(f"{tokens} tokens", refresh=False)
+                progress.update(delta.finished)
+        return [request.output() for request in requests]
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str | bytes | Mapping) or is_token_list(value)
+
+
+def _is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and ("role" in first or "content" in first)
+
+
+def _as_list(value: Any, is_one: Callable[[Any], bool]) -> list[Any]:
+    if is_one(value):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise ValueError(f"expected a prompt or a list of them, not {brief(value)}")
+    return list(value)

@@ -1,0 +1,80 @@
+"""The gated feed-forward block, dense or as a mixture of experts."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from jaxinfer.model.primitives import project
+from jaxinfer.model.sharding import MODEL_AXIS, partition
+from jaxinfer.model.spec import ModelSpec, Routing
+from jaxinfer.model.weights import FeedForward, Linear
+from pallas_kernels import cut_into_tiles
+
+Tokens = Float[Array, "tokens width"]
+
+_ACTIVATIONS = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+}
+MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 256
+
+
+def feed_forward(spec: ModelSpec, weights: FeedForward, x: Tokens) -> Tokens:
+    gate_up = project(weights.gate_up, x)
+    activate = _ACTIVATIONS[spec.activation]
+    return project(weights.down, activate(gate_up[:, 0]) * gate_up[:, 1])  # type: ignore[operator]
+
+
+def mixture_of_experts(
+    spec: ModelSpec, routing: Routing, mesh: Mesh, weights: FeedForward, x: Tokens
+) -> Tokens:
+    assert weights.router is not None
+    shares, experts = lax.top_k(jax.nn.softmax(project(weights.router, x)), routing.chosen)
+    if routing.renormalise:
+        shares /= shares.sum(axis=1, keepdims=True)
+
+    # Each device has a slice of every expert, so one sum after the loop joins them all.
+    def on_device(gate_up: Array, down: Array, x: Array, experts: Array, shares: Array) -> Array:
+        outputs = _run_chosen(spec, FeedForward(Linear(gate_up), Linear(down)), x, experts)
+        return lax.psum((outputs * shares[..., None]).sum(axis=1), MODEL_AXIS)
+
+    whole = partition()
+    sliced = partition("experts", "width", "gate_up", "hidden"), partition("experts", "hidden")
+    return jax.shard_map(
+        on_device, mesh=mesh, in_specs=(*sliced, whole, whole, whole), out_specs=whole,
+        check_vma=False,
+    )(weights.gate_up.weight, weights.down.weight, x, experts, shares)  # fmt: skip
+
+
+def _run_chosen(
+    spec: ModelSpec, weights: FeedForward, x: Tokens, experts: Array
+) -> Float[Array, "tokens chosen width"]:
+    """Sorts the (token, expert) pairs by expert, and runs them a tile at a time."""
+    pairs, count = experts.size, len(weights.down.weight)
+    rows = min(len(x), max(MIN_TILE_ROWS, min(pairs // count, MAX_TILE_ROWS)))
+    order = jnp.argsort(experts.ravel())
+    sizes = jnp.bincount(experts.ravel(), length=count)
+    starts = jnp.cumsum(sizes) - sizes
+    tiles = cut_into_tiles(sizes, rows, pairs)
+    inputs = jnp.pad(x[order // experts.shape[1]], ((0, rows), (0, 0)))
+
+    def run_tile(tile: Array, outputs: Array) -> Array:
+        expert = tiles.sequence[tile]
+        start = starts[expert] + tiles.offset[tile]
+
+        def run() -> Array:
+            own = jax.tree.map(lambda stacked: stacked[expert], weights)
+            result = feed_forward(spec, own, lax.dynamic_slice_in_dim(inputs, start, rows))
+            # What spills past the expert's last pair is overwritten by the tiles that follow.
+            return lax.dynamic_update_slice_in_dim(outputs, result, start, 0)
+
+        return lax.cond(tile < tiles.count, run, lambda: outputs)
+
+    # A fixed trip count, because gradients cannot flow through a loop of unknown length.
+    outputs = lax.fori_loop(0, min(pairs, len(tiles.sequence)), run_tile, jnp.zeros_like(inputs))
+    return outputs[jnp.argsort(order)].reshape(*experts.shape, -1)

@@ -1,0 +1,51 @@
+"""Products, norms and rotations. Activations between them are float32, whatever the weights are."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.model.spec import ModelSpec, Rope
+from jaxinfer.model.weights import Linear
+
+Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
+
+
+def contract(x: Array, weight: Array, x_axes: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+    rows = len(x)
+    if rows == 1 and jax.__version_info__ < (0, 12):
+        # These versions multiply one row ten times slower than two, on a CPU.
+        x = jnp.concatenate([x, x])
+    return lax.dot_general(
+        x.astype(weight.dtype),
+        weight,
+        ((x_axes, axes), ((), ())),
+        # A GPU would otherwise round float32 operands to 10 bits.
+        precision="highest" if weight.dtype == jnp.float32 else None,
+        preferred_element_type=jnp.float32,
+    )[:rows]
+
+
+def project(linear: Linear, x: Float[Array, "tokens *inputs"]) -> Float[Array, "tokens *outputs"]:
+    y = contract(x, linear.weight, tuple(range(1, x.ndim)), tuple(range(x.ndim - 1)))
+    return y if linear.bias is None else y + linear.bias
+
+
+def rms_norm(spec: ModelSpec, weight: Array | None, x: Array) -> Array:
+    """Without a weight, the model has no norm in this place."""
+    if weight is None:
+        return x
+    scale = lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + spec.norm_epsilon)
+    return x * scale * (weight.astype(jnp.float32) + spec.norm_offset)
+
+
+def rotation_at(rope: Rope, positions: Int[Array, " tokens"]) -> Rotation:
+    angles = positions.astype(jnp.float32)[:, None, None] * jnp.array(rope.frequencies, "float32")
+    return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
+
+
+def rotate(x: Float[Array, "tokens heads size"], rotation: Rotation) -> Array:
+    cos, sin = rotation
+    pairs = cos.shape[-1]
+    first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

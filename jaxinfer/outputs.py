@@ -1,0 +1,59 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log probability under the raw logits. The likeliest token has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass
+class CompletionOutput:
+    """One sample. In a stream, `text`, `token_ids` and `logprobs` hold only what is new."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] | None = None
+    cumulative_logprob: float = 0.0
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    looping: bool = False
+    error: str | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """A prompt and its samples."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The engine's state, and its counts since it started."""
+
+    attention_backend: Literal["pallas", "xla"]
+    weight_bytes_per_device: int
+    pages_total: int
+    pages_in_use: int
+    computed_tokens: int
+    preemptions: int
+    compilations: int

@@ -1,0 +1,149 @@
+"""A request on the host: its samples, when each one stops, and the output so far."""
+
+import dataclasses
+from itertools import count
+
+from jaxinfer.config import SamplingParams
+from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from jaxinfer.scheduler.plan import ScoredToken
+from jaxinfer.scheduler.sequence import Sequence
+from jaxinfer.text.output_text import OutputText
+from jaxinfer.text.repetition import LoopDetector
+from jaxinfer.text.tokenizer import Prompt
+from jaxinfer.text.vocabulary import Vocabulary
+
+
+class Sample:
+    def __init__(self, request: "Request", sequence: Sequence) -> None:
+        params = sequence.params
+        self.request, self.sequence = request, sequence
+        self.output = CompletionOutput(sequence.index)
+        if params.logprobs is not None:
+            self.output.logprobs = []
+        self._text = OutputText(request.vocabulary, params)
+        self._loops = LoopDetector()
+        self._sent_tokens = self._sent_text = 0
+        self._sent_finish = False
+
+    def add(self, scored: ScoredToken) -> None:
+        """Takes the next token, and finishes if it should. A stop outranks the length limit."""
+        params, output, token = self.sequence.params, self.output, scored.token
+        output.token_ids.append(token)
+        output.cumulative_logprob += scored.logprob
+        if output.logprobs is not None:
+            output.logprobs.append(self.request.describe(scored, params.logprobs))
+
+        is_eos = token in self.request.eos_ids and not params.ignore_eos
+        if is_eos or token in params.stop_token_ids:
+            if params.include_stop_str_in_output:
+                self._text.add(token, may_stop=False)
+            self.finish("stop", None if is_eos else token)
+            return
+        self._loops.add(token)
+        may_stop = len(output.token_ids) > params.min_tokens
+        if stop := self._text.add(token, may_stop):
+            self.finish("stop", stop)
+        elif params.stop_on_repetition and may_stop and self._loops.looping():
+            self.finish("repetition")
+        elif self.sequence.prompt_length + len(output.token_ids) >= self.sequence.max_length:
+            self.finish("length")
+
+    def finish(
+        self, reason: FinishReason, stop_reason: int | str | None = None, error: str | None = None
+    ) -> None:
+        self._text.finish()
+        output = self.output
+        output.text, output.looping = self._text.text, self._loops.looping()
+        output.finish_reason, output.stop_reason, output.error = reason, stop_reason, error
+        self.request.unfinished -= 1
+
+    def take_delta(self) -> CompletionOutput | None:
+        output, start = self.output, self._sent_tokens
+        if self._sent_finish or (start == len(output.token_ids) and not output.finished()):
+            return None
+        end = len(output.text) if output.finished() else self._text.settled_size()
+        delta = dataclasses.replace(
+            output,
+            text=self._text.text[self._sent_text : end],
+            token_ids=output.token_ids[start:],
+            logprobs=None if output.logprobs is None else output.logprobs[start:],
+        )
+        self._sent_tokens, self._sent_text = len(output.token_ids), end
+        self._sent_finish = output.finished()
+        return delta
+
+
+class Request:
+    _serial_numbers = count()
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        seed: int,
+        max_length: int,
+        eos_ids: frozenset[int],
+        vocabulary: Vocabulary | None,
+        shares_pages: bool,
+    ) -> None:
+        self.id, self.prompt, self.params = request_id, prompt, params
+        self.eos_ids, self.vocabulary = eos_ids, vocabulary
+        self.unfinished = params.n
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        if params.prompt_logprobs is not None:
+            self.prompt_logprobs = [None]
+        # Even without prefix caching, the request's own samples share its prompt.
+        salt = b"" if shares_pages else f"request {next(self._serial_numbers):024}".encode()
+        leader, *followers = sequences = [
+            Sequence(
+                list(prompt.token_ids),
+                len(prompt.token_ids),
+                max_length,
+                params,
+                seed,
+                index,
+                stop_ids=eos_ids.union(params.stop_token_ids),
+                cache_salt=salt,
+            )
+            for index in range(params.n)
+        ]
+        leader.followers, leader.scores_prompt = followers, self.prompt_logprobs is not None
+        self.samples = [Sample(self, sequence) for sequence in sequences]
+
+    def add_prompt_scores(self, position: int, scores: list[ScoredToken]) -> None:
+        """A preempted prompt is scored again from its start."""
+        if self.prompt_logprobs is not None and scores:
+            top = self.params.prompt_logprobs
+            self.prompt_logprobs[position:] = [self.describe(scored, top) for scored in scores]
+
+    def describe(self, scored: ScoredToken, top: int | None) -> dict[int, Logprob]:
+        """The token itself first, then the likeliest ones."""
+
+        def text(token: int) -> str:
+            return (
+                self.vocabulary.bytes_of(token).decode(errors="replace") if self.vocabulary else ""
+            )
+
+        entries = {scored.token: Logprob(scored.logprob, scored.rank, text(scored.token))}
+        for rank, (token, logprob) in enumerate(scored.top[: top or 0], start=1):
+            entries.setdefault(token, Logprob(logprob, rank, text(token)))
+        return entries
+
+    def output(self) -> RequestOutput:
+        return self._with([sample.output for sample in self.samples])
+
+    def take_delta(self) -> RequestOutput:
+        return self._with([delta for sample in self.samples if (delta := sample.take_delta())])
+
+    def _with(self, outputs: list[CompletionOutput]) -> RequestOutput:
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            prompt_logprobs=self.prompt_logprobs,
+            outputs=outputs,
+            finished=not self.unfinished,
+            num_cached_tokens=self.samples[0].sequence.cached_tokens or 0,
+        )

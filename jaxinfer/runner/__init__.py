@@ -1,0 +1,1 @@
+"""The device side: the mesh, the KV pool, and the compiled steps that carry out plans."""

@@ -1,0 +1,86 @@
+"""Choosing between the Pallas kernels and the XLA version of attention."""
+
+import functools
+import logging
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.runner.devices import on_cpu
+from jaxinfer.validation import first_line
+from pallas_kernels import (
+    AttentionOptions,
+    Backend,
+    decode_attention,
+    pages_shape,
+    prefill_attention,
+    why_no_kernel,
+)
+
+logger = logging.getLogger(__name__)
+
+HOPPER = "9.0"
+TOLERANCE = 0.05  # well above 16-bit rounding, and well below a wrong key or mask
+
+
+def choose_backend(requested: str, spec: ModelSpec, mesh: Mesh, page_size: int) -> Backend:
+    if requested == "xla":
+        return "xla"
+    device = mesh.local_devices[0]
+    obstacle = why_no_kernel(spec.dtype, spec.head_size, page_size)
+    capability = getattr(device, "compute_capability", None)
+    if not obstacle and not on_cpu(mesh) and capability != HOPPER:
+        obstacle = f"the kernels are for Hopper GPUs, and this is {device.device_kind}"
+    if requested == "pallas":
+        if obstacle:
+            raise ValueError(f"attention_backend='pallas' cannot run: {obstacle}")
+        return "interpret" if on_cpu(mesh) else "mosaic"
+    if on_cpu(mesh):
+        if too_old := why_no_kernel("bfloat16", 64, 64):
+            _warn_once(too_old)
+        return "xla"
+    if obstacle := obstacle or kernel_fault(spec, page_size, "mosaic", device):
+        _warn_once(obstacle)
+        return "xla"
+    return "mosaic"
+
+
+def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: object) -> str | None:
+    """Runs each kernel on random input, and says how it differs from the XLA version, if it does."""
+    rng = np.random.default_rng(0)
+    lengths, starts = np.array([700, 70], np.int32), np.array([0, 30, 100], np.int32)
+    table = rng.permutation(2 * -(-700 // page_size)).reshape(2, -1).astype(np.int32)
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape).astype(jax.numpy.dtype(spec.dtype))
+
+    pages = normal(*pages_shape(table.size, 1, page_size, spec.head_size))
+    queries = 3 * normal(100, spec.heads // spec.kv_heads, spec.head_size)
+    cases = {
+        prefill_attention: (queries.astype(pages.dtype), pages, table, lengths, starts),
+        decode_attention: (queries[:2, None].astype(pages.dtype), pages, table, lengths),
+    }
+    for window in spec.windows:
+        options = AttentionOptions(
+            spec.head_size**-0.5, window and min(window, 300), spec.score_cap
+        )
+        for operation, arguments in cases.items():
+            run = jax.jit(operation, static_argnames=("options", "backend"))  # type: ignore[arg-type]
+            placed = jax.device_put(arguments, device)
+            try:
+                found, expected = (
+                    np.asarray(run(*placed, options=options, backend=version), np.float32)
+                    for version in (backend, "xla")
+                )
+            except Exception as error:  # whatever the compiler or the driver raises
+                return f"the {operation.__name__} kernel failed: {first_line(error)}"
+            if not (error_size := np.abs(found - expected).max()) <= TOLERANCE:
+                return f"the {operation.__name__} kernel differs from XLA by {error_size:.3g}"
+    return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logger.warning("attention runs on XLA, not on the Pallas kernels: %s", reason)

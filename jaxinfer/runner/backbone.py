@@ -1,0 +1,145 @@
+"""The prefill and decode steps: a plan's chunks through the decoder, into the KV pool."""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxinfer.model.decoder import forward
+from jaxinfer.model.paged import PAGE_AXES, PagedContext
+from jaxinfer.model.sharding import head_layout, sharding
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.weights import Weights
+from jaxinfer.runner.devices import on_cpu
+from jaxinfer.runner.programs import Compiler, Program
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.plan import ON_DEVICE, Chunk
+from pallas_kernels import Backend, pages_shape
+
+HostOrDevice = np.ndarray | Array
+
+
+class StepInputs(NamedTuple):
+    tokens: HostOrDevice  # [tokens]
+    rows: HostOrDevice  # [tokens] each token's row; past the last for padding
+    slots: HostOrDevice  # [rows]
+    lengths: HostOrDevice  # [rows] with this step's tokens; 0 for padding
+    query_starts: HostOrDevice  # [rows + 1]
+    page_tables: HostOrDevice  # [pools, rows, max_pages]
+
+
+class StepState(NamedTuple):
+    """Donated to every step, and so updated in place."""
+
+    pages: tuple[Array, ...]  # for each layer
+    hidden: Array  # [max_tokens, width] one shape for every bucket, so the sampler compiles apart
+
+
+class Bucket(NamedTuple):
+    decode: bool
+    tokens: int
+    rows: int
+
+
+def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
+    size = shapes.tokens_for(tokens)
+    return Bucket(False, size, min(size, shapes.max_sequences))
+
+
+def decode_bucket(shapes: StepShapes, rows: int) -> Bucket:
+    return Bucket(True, shapes.rows_for(rows), shapes.rows_for(rows))
+
+
+def step_inputs(chunks: list[Chunk], bucket: Bucket, pools: int, max_pages: int) -> StepInputs:
+    def padded(values: list[int] | np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+        array = np.full(size, filler, np.int32)
+        array[: len(values)] = values
+        return array
+
+    sizes = padded([len(chunk.tokens) for chunk in chunks], bucket.rows)
+    page_tables = np.zeros((pools, bucket.rows, max_pages), np.int32)
+    for row, chunk in enumerate(chunks):
+        for pool, pages in enumerate(chunk.page_tables):
+            page_tables[pool, row, : len(pages)] = pages
+    return StepInputs(
+        tokens=padded(list(chain.from_iterable(chunk.tokens for chunk in chunks)), bucket.tokens),
+        rows=padded(np.repeat(np.arange(bucket.rows), sizes), bucket.tokens, bucket.rows),
+        slots=padded([chunk.slot for chunk in chunks], bucket.rows),
+        lengths=padded([chunk.end for chunk in chunks], bucket.rows),
+        query_starts=np.cumulative_sum(sizes, dtype=np.int32, include_initial=True),
+        page_tables=page_tables,
+    )
+
+
+def describe_state(
+    spec: ModelSpec, mesh: Mesh, shapes: StepShapes, pages_by_window: Mapping[int | None, int]
+) -> StepState:
+    stored = spec.dtype
+    if stored != "float32" and on_cpu(mesh) and jax.__version_info__ < (0, 11):
+        stored = "uint16"  # this XLA would convert the whole pool to float32 and back, every step
+    kv_heads = head_layout(spec, mesh.size).kv.size
+
+    def describe(shape: tuple[int, ...], dtype: str, *axes: str) -> Array:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, *axes))  # type: ignore[return-value]
+
+    pages = tuple(
+        describe(
+            pages_shape(pages_by_window[layer.window], kv_heads, shapes.page_size, spec.head_size),
+            stored,
+            *PAGE_AXES,
+        )
+        for layer in spec.layers
+    )
+    return StepState(pages, describe((shapes.max_tokens, spec.width), "float32"))
+
+
+def step_program(compiler: Compiler, spec: ModelSpec, backend: Backend, decode: bool) -> Program:
+    """(weights, state, last_tokens, inputs) -> (state, whether each row stayed finite)."""
+    mesh = compiler.mesh
+    outputs = StepState(sharding(mesh, *PAGE_AXES), sharding(mesh)), sharding(mesh)  # type: ignore[arg-type]
+    step = partial(_step, spec, mesh, backend, decode)
+    step.__name__ = "decode_step" if decode else "prefill_step"  # type: ignore[attr-defined]
+    return compiler.program(step, donate=(1,), outputs=outputs)
+
+
+def _step(
+    spec: ModelSpec,
+    mesh: Mesh,
+    backend: Backend,
+    decode: bool,
+    weights: Weights,
+    state: StepState,
+    last_tokens: Array,
+    inputs: StepInputs,
+) -> tuple[StepState, Array]:
+    tokens, rows, slots, lengths, query_starts, page_tables = map(jnp.asarray, inputs)
+    real = rows < len(lengths)
+    row = jnp.minimum(rows, len(lengths) - 1)
+    from_end = query_starts[row + 1] - jnp.arange(len(tokens))
+    positions = jnp.where(real, lengths[row] - from_end, 0)
+    tokens = jnp.where(tokens == ON_DEVICE, last_tokens[slots[row]], tokens)
+
+    column, offsets = jnp.divmod(positions, state.pages[0].shape[3])
+    nowhere = max(len(pages) for pages in state.pages)
+    contexts = {
+        window: PagedContext(
+            page_table=table,
+            lengths=lengths,
+            query_starts=None if decode else query_starts,
+            write_to=jnp.where(real, table[row, column], nowhere),
+            offsets=offsets,
+            mesh=mesh,
+            backend=backend,
+        )
+        for window, table in zip(spec.windows, page_tables, strict=True)
+    }
+    hidden, pages = forward(spec, mesh, weights, tokens, positions, contexts, state.pages)
+    broken = ~jnp.isfinite(hidden).all(axis=1)
+    finite = jnp.zeros_like(lengths).at[rows].add(broken, mode="drop") == 0
+    return StepState(pages, state.hidden.at[: len(hidden)].set(hidden)), finite

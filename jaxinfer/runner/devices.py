@@ -1,0 +1,62 @@
+"""Starting JAX, and choosing devices."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import jax
+from jax._src import xla_bridge
+from jax.sharding import Mesh
+
+from jaxinfer.model.sharding import MODEL_AXIS
+
+FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+JAX_DEFAULT_FRACTION = 0.75
+# The allocator's ceiling is fixed for the process, so it leaves room for further engines.
+_ROOMY_FRACTION = 0.95
+
+
+def configure_jax(gpu_memory_utilization: float) -> None:
+    """Fills in only what the user has not set."""
+    if not xla_bridge.backends_are_initialized() and not _fraction_setting():
+        os.environ[FRACTION_VARIABLES[0]] = str(max(gpu_memory_utilization, _ROOMY_FRACTION))
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not _has_nvidia_driver():
+        # Without a driver, the CUDA plugin's version check can crash the process.
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxinfer" / "xla"))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def allocator_fraction() -> float:
+    """The share of a card that JAX may use."""
+    return float(_fraction_setting() or JAX_DEFAULT_FRACTION)
+
+
+def make_mesh(tensor_parallel_size: int) -> Mesh:
+    devices = jax.devices()
+    if tensor_parallel_size > len(devices):
+        raise ValueError(
+            f"tensor_parallel_size {tensor_parallel_size} exceeds the {len(devices)} "
+            f"{devices[0].platform} device(s) that JAX sees"
+        )
+    return Mesh(devices[:tensor_parallel_size], (MODEL_AXIS,))
+
+
+def on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
+def _fraction_setting() -> str | None:
+    return next(filter(None, map(os.environ.get, FRACTION_VARIABLES)), None)
+
+
+def _has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

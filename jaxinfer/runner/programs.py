@@ -1,0 +1,69 @@
+"""Compiled functions. Each is compiled ahead of time, once per shape, so none recompiles unseen."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxinfer.model.sharding import sharding
+from jaxinfer.runner.devices import on_cpu
+
+
+class Program:
+    def __init__(self, jitted: Any, mesh: Mesh) -> None:
+        self._jitted = jitted
+        self._replicated = sharding(mesh)
+        self.executables: dict[Any, jax.stages.Compiled] = {}
+
+    def __call__(self, bucket: Any, *arguments: Any) -> Any:
+        """`bucket` names the arguments' shapes. NumPy arguments must not be changed afterwards."""
+        if bucket not in self.executables:
+            self.executables[bucket] = self.compile(*arguments)
+        return self.executables[bucket](*arguments)
+
+    def compile(self, *arguments: Any) -> jax.stages.Compiled:
+        """Takes arrays, or `ShapeDtypeStruct`s with shardings."""
+
+        def describe(array: Any) -> jax.ShapeDtypeStruct:
+            on_host = isinstance(array, np.ndarray | np.generic)
+            where = self._replicated if on_host else array.sharding
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
+
+        return self._jitted.lower(*jax.tree.map(describe, arguments)).compile()
+
+
+class Compiler:
+    def __init__(self, mesh: Mesh, cuda_graphs: bool = True) -> None:
+        self.mesh = mesh
+        self._programs: list[Program] = []
+        self._options: dict[str, Any] = {}
+        if on_cpu(mesh):
+            self._options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
+        elif not cuda_graphs:
+            self._options["xla_gpu_enable_command_buffer"] = ""
+
+    @property
+    def compilations(self) -> int:
+        return sum(len(program.executables) for program in self._programs)
+
+    def program(
+        self, function: Callable[..., Any], donate: tuple[int, ...] = (), outputs: Any = None
+    ) -> Program:
+        """Results are replicated unless `outputs` gives their shardings."""
+        jitted = jax.jit(
+            function,
+            donate_argnums=donate,
+            out_shardings=outputs or sharding(self.mesh),
+            compiler_options=self._options,
+        )
+        self._programs.append(Program(jitted, self.mesh))
+        return self._programs[-1]
+
+
+def zeros(description: Any) -> Any:
+    """Fills a tree of `ShapeDtypeStruct`s with zeros, made on their devices."""
+    return jax.tree.map(
+        lambda like: jax.numpy.zeros(like.shape, like.dtype, device=like.sharding), description
+    )

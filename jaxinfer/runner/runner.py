@@ -1,0 +1,155 @@
+"""Launches plans on one mesh, without waiting for them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxinfer.config import EngineConfig
+from jaxinfer.model.decoder import head_of
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.weights import Weights
+from jaxinfer.runner import backbone
+from jaxinfer.runner.devices import on_cpu
+from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
+from jaxinfer.runner.programs import Compiler, zeros
+from jaxinfer.runner.sampler import PendingScores, Row, Sampler
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.plan import Chunk, ChunkResult
+from pallas_kernels import Backend
+
+# Arrays of logits that the sampling stages of two overlapping steps can hold at once.
+LOGIT_COPIES = 8
+# For the allocator's fragmentation and the libraries' workspaces.
+GPU_HEADROOM = 512 << 20
+
+
+@dataclass
+class LaunchedStep:
+    chunks: list[Chunk]
+    finite: jax.Array
+    drawn: PendingScores | None
+    targets: list[PendingScores]
+
+    def wait(self) -> list[ChunkResult]:
+        drawn = iter(self.drawn.wait() if self.drawn else ())
+        targets = chain.from_iterable(part.wait() for part in self.targets)
+        results = []
+        for chunk, finite in zip(self.chunks, np.asarray(self.finite).tolist(), strict=False):
+            token = next(drawn) if chunk.draw else None
+            scored = list(filter(None, islice(targets, len(chunk.targets))))
+            finite &= bool(token) == bool(chunk.draw) and len(scored) == len(chunk.targets)
+            results.append(ChunkResult(finite, token, scored))
+        return results
+
+
+class Runner:
+    def __init__(
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        weights: Weights,
+        mesh: Mesh,
+        shapes: StepShapes,
+        backend: Backend,
+        real_ids: Iterable[int],
+    ) -> None:
+        self.spec, self.weights, self.mesh = spec, weights, mesh
+        self.shapes, self.backend = shapes, backend
+        self.compiler = Compiler(mesh, cuda_graphs=not config.enforce_eager)
+        self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
+        self._steps = {
+            decode: backbone.step_program(self.compiler, spec, backend, decode)
+            for decode in (False, True)
+        }
+        self.sizer = PoolSizer(spec, shapes, mesh.size)
+        self.pages_by_window = self.sizer.pages(
+            config.kv_cache_memory_bytes or self._budget(config)
+        )
+        self.state = zeros(backbone.describe_state(spec, mesh, shapes, self.pages_by_window))
+
+    @property
+    def weight_bytes_per_device(self) -> int:
+        return _bytes_per_device(self.weights)
+
+    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        choose = backbone.decode_bucket if tokens == len(chunks) else backbone.prefill_bucket
+        finite = self._run_backbone(chunks, choose(self.shapes, tokens))
+
+        rows, scored_at, targets, first = [], [], [], 0
+        for chunk in chunks:
+            scored_at += range(first, first + len(chunk.targets))
+            targets += chunk.targets
+            first += len(chunk.tokens)
+            if chunk.history:
+                self._sampler.load_history(chunk.slot, chunk.history, chunk.params)
+            if chunk.draw:
+                rows.append(Row(first - 1, chunk.slot, chunk.params, chunk.draw))
+        head, hidden = head_of(self.weights), self.state.hidden
+        drawn = self._sampler.sample(head, hidden, rows) if rows else None
+        with_top = any(chunk.params.prompt_logprobs for chunk in chunks if chunk.targets)
+        scored = self._sampler.score(head, hidden, scored_at, targets, with_top)
+        return LaunchedStep(chunks, jax.copy_to_host_async(finite), drawn, scored)
+
+    def warm_up(self) -> None:
+        """Runs every shape on padding alone, which leaves live sequences as they are."""
+        shapes = self.shapes
+        for size in shapes.token_buckets:
+            self._run_backbone([], backbone.prefill_bucket(shapes, size))
+        for size in shapes.row_buckets:
+            self._run_backbone([], backbone.decode_bucket(shapes, size))
+        self._sampler.warm_up(head_of(self.weights), self.state.hidden)
+
+    def reset(self) -> None:
+        """Replaces every donated array, since an interrupted step may have taken them along."""
+        for array in jax.tree.leaves(self.state):
+            array.delete()  # a traceback may still refer to the old pool
+        self.state = zeros(
+            backbone.describe_state(self.spec, self.mesh, self.shapes, self.pages_by_window)
+        )
+        self._sampler.reset()
+
+    def _run_backbone(self, chunks: list[Chunk], bucket: backbone.Bucket) -> jax.Array:
+        self.state, finite = self._steps[bucket.decode](
+            bucket,
+            self.weights,
+            self.state,
+            self._sampler.last_tokens,
+            self._inputs(chunks, bucket),
+        )
+        return finite
+
+    def _inputs(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepInputs:
+        return backbone.step_inputs(chunks, bucket, len(self.spec.windows), self.shapes.max_pages)
+
+    def _budget(self, config: EngineConfig) -> int:
+        memory = [device.memory_stats() for device in self.mesh.local_devices]
+        if on_cpu(self.mesh) or not all(memory):
+            return self.sizer.cpu_budget()
+        fullest = max(memory, key=lambda stats: stats["bytes_in_use"])
+        row_bytes = 4 * self.spec.vocab_size
+        own = self.weight_bytes_per_device + 2 * self.shapes.max_sequences * row_bytes
+        logit_rows = max(self.shapes.max_sequences, self.shapes.scored_rows)
+        working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
+        return gpu_budget(fullest, config.gpu_memory_utilization, own, working)
+
+    def _largest_step_bytes(self) -> int:
+        """Compiles the largest prefill step over a token pool, to read off its temporaries."""
+        pages = dict.fromkeys(self.spec.windows, 2)
+        state = backbone.describe_state(self.spec, self.mesh, self.shapes, pages)
+        inputs = self._inputs([], backbone.prefill_bucket(self.shapes, self.shapes.max_tokens))
+        step = self._steps[False].compile(self.weights, state, self._sampler.last_tokens, inputs)
+        analysis: Any = step.memory_analysis()
+        return analysis.temp_size_in_bytes + _bytes_per_device(state.hidden)
+
+
+def _bytes_per_device(tree: Any) -> int:
+    return sum(
+        int(np.prod(array.sharding.shard_shape(array.shape))) * array.dtype.itemsize
+        for array in jax.tree.leaves(tree)
+    )

@@ -1,0 +1,60 @@
+"""The few shapes that steps are compiled for."""
+
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxinfer.config import EngineConfig
+
+SMALLEST_PREFILL = 16
+# Prompt logprobs hold this many rows of logits at once.
+SCORED_ROWS = 128
+
+
+@dataclass(frozen=True)
+class StepShapes:
+    max_sequences: int
+    max_tokens: int
+    page_size: int
+    max_length: int
+
+    @classmethod
+    def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
+        sequences, tokens, page_size = (64, 512, 16) if on_cpu else (256, 8192, 64)
+        sequences = config.max_num_seqs or sequences
+        tokens = config.max_num_batched_tokens or max(tokens, sequences)
+        # A step takes at least one token from each of its sequences.
+        sequences = min(sequences, tokens)
+        tokens = min(tokens, sequences * max_length)
+        return cls(sequences, tokens, config.block_size or page_size, max_length)
+
+    @property
+    def max_pages(self) -> int:
+        """The width of every page table: it is never cut to fit a shape."""
+        return -(-self.max_length // self.page_size)
+
+    @property
+    def scored_rows(self) -> int:
+        return min(SCORED_ROWS, self.max_tokens)
+
+    @cached_property
+    def row_buckets(self) -> list[int]:
+        """For decode steps and for sampling. Large ones are closer, as padding them costs more."""
+        powers = _powers_of_two(1, self.max_sequences)
+        halfway = [size * 3 // 2 for size in powers if size >= 16]
+        return sorted({min(size, self.max_sequences) for size in powers + halfway})
+
+    @cached_property
+    def token_buckets(self) -> list[int]:
+        return _powers_of_two(SMALLEST_PREFILL, self.max_tokens)
+
+    def rows_for(self, count: int) -> int:
+        return self.row_buckets[bisect.bisect_left(self.row_buckets, count)]
+
+    def tokens_for(self, count: int) -> int:
+        return self.token_buckets[bisect.bisect_left(self.token_buckets, count)]
+
+
+def _powers_of_two(first: int, last: int) -> list[int]:
+    """Those from `first` that are below `last`, and then `last`."""
+    return [1 << n for n in range(last.bit_length()) if first <= 1 << n < last] + [last]

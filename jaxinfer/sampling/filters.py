@@ -1,0 +1,51 @@
+"""Temperature, min-p, top-k and top-p.
+
+They work on gaps: how far each token's tempered logit lies below the best. The best token has gap
+0 and survives every filter; a dropped token has an infinite gap.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxinfer.sampling.penalties import Logits
+
+Gaps = Float[Array, "rows vocab"]
+PerRow = Float[Array, " rows"]
+
+# Below this a temperature means greedy.
+MIN_TEMPERATURE = 1e-5
+_INFINITY_BITS = 0x7F800000
+
+
+def temper(logits: Logits, real: Bool[Array, " vocab"], temperature: PerRow, min_p: PerRow) -> Gaps:
+    logits = jnp.where(real, logits, -jnp.inf)
+    below_best = logits.max(axis=1, keepdims=True) - logits
+    gaps = below_best / jnp.maximum(temperature, MIN_TEMPERATURE)[:, None]
+    return jnp.where(gaps <= -jnp.log(min_p)[:, None], gaps, jnp.inf)
+
+
+def keep_top_k(gaps: Gaps, top_k: PerRow) -> Gaps:
+    """Tokens tied with the last one kept are kept too. Rows with top_k <= 0 keep everything."""
+    return _keep_best(gaps, jnp.ones_like(gaps), jnp.where(top_k > 0, top_k, jnp.inf))
+
+
+def keep_top_p(gaps: Gaps, top_p: PerRow) -> Gaps:
+    mass = jnp.exp(-gaps)
+    return _keep_best(gaps, mass, jnp.where(top_p < 1, top_p * mass.sum(axis=1), jnp.inf))
+
+
+def _keep_best(gaps: Gaps, mass: Array, wanted: PerRow) -> Gaps:
+    """Finds the least gap within which the mass reaches `wanted`, by bisecting its bits."""
+    # Floats without a sign are ordered as their bits are.
+    bits = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
+
+    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        enough = jnp.where(bits <= middle[:, None], mass, 0).sum(axis=1) >= wanted
+        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
+
+    low = jnp.zeros(len(gaps), jnp.int32)
+    _, limit = lax.fori_loop(0, 31, halve, (low, low + _INFINITY_BITS))
+    return jnp.where(bits <= limit[:, None], gaps, jnp.inf)

@@ -1,0 +1,1 @@
+"""Sequences, pages and the prefix cache: what each step computes. Never imports JAX."""

@@ -1,0 +1,114 @@
+"""Gives sequences their pages, in one pool for each kind of window."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Mapping
+
+from jaxinfer.scheduler.pages import PagePool
+from jaxinfer.scheduler.sequence import PageTable, Sequence
+
+
+def pages_for_window(window: int, page_size: int) -> int:
+    """The most pages that one query's window can touch."""
+    return -(-(window - 1) // page_size) + 1
+
+
+class KVCache:
+    def __init__(self, pages_by_window: Mapping[int | None, int], page_size: int) -> None:
+        self.pools = [PagePool(size, window) for window, size in pages_by_window.items()]
+        self.page_size = page_size
+
+    @property
+    def longest_sequence(self) -> int | None:
+        """The most tokens that a lone sequence can compute, or None if it can slide for ever."""
+        limits = [
+            pool.size * self.page_size
+            for pool in self.pools
+            if pool.window is None or pool.size < pages_for_window(pool.window, self.page_size)
+        ]
+        return min(limits, default=None)
+
+    @property
+    def pages_in_use(self) -> int:
+        return sum(pool.size - pool.free_count for pool in self.pools)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Gives the sequence its cached prefix, if the rest of its tokens would fit too."""
+        hit = self._cached_pages(sequence)
+        missing = self._pages(len(sequence.tokens)) - hit
+        tables = []
+        for pool in self.pools:
+            first = self._first_visible(pool, hit * self.page_size)
+            found = [pool.find(content) or 0 for content in sequence.page_hashes[first:hit]]
+            needed = missing
+            if pool.window is not None:
+                needed = min(missing, pages_for_window(pool.window, self.page_size) - len(found))
+            if needed + sum(not pool.holders[page] for page in found) > pool.free_count:
+                return False
+            tables.append(PageTable([0] * first + found, first))
+
+        sequence.tables = tables
+        sequence.computed = sequence.committed = hit * self.page_size
+        for pool, table in self._tables(sequence):
+            for page in table.held():
+                pool.share(page)
+        return True
+
+    def reserve(self, sequence: Sequence, wanted: int) -> int:
+        """Finds room for as many of the next `wanted` tokens as possible, and says how many."""
+        room = min(len(table.pages) + pool.free_count for pool, table in self._tables(sequence))
+        end = min(sequence.computed + wanted, room * self.page_size)
+        for pool, table in self._tables(sequence):
+            table.pages += [pool.allocate() for _ in range(self._pages(end) - len(table.pages))]
+        return end - sequence.computed
+
+    def commit(self, sequence: Sequence, end: int) -> None:
+        """Publishes the pages that are now full, and frees those now behind the window."""
+        filled = range(sequence.committed // self.page_size, end // self.page_size)
+        sequence.committed = end
+        self._hash_pages(sequence, filled.stop)
+        for pool, table in self._tables(sequence):
+            for index in filled:
+                pool.publish(table.pages[index], sequence.page_hashes[index])
+            while table.first_held < self._first_visible(pool, end):
+                pool.release(table.pages[table.first_held])
+                table.first_held += 1
+
+    def release(self, sequence: Sequence) -> None:
+        for pool, table in self._tables(sequence):
+            for page in reversed(table.held()):  # so that a prefix outlives what follows it
+                pool.release(page)
+        sequence.tables = []
+
+    def _cached_pages(self, sequence: Sequence) -> int:
+        """The longest run of pages that every pool can resume from."""
+        if sequence.scores_prompt:  # cached tokens have no logits
+            return 0
+        # At least the last token is computed, and into a page of the sequence's own.
+        most = (len(sequence.tokens) - 1) // self.page_size
+        self._hash_pages(sequence, most)
+        usable = [True] * (most + 1)
+        for pool in self.pools:
+            last_miss = -1
+            for count in range(1, most + 1):
+                if pool.find(sequence.page_hashes[count - 1]) is None:
+                    last_miss = count - 1
+                first = self._first_visible(pool, count * self.page_size)
+                usable[count] &= last_miss < first
+        return max(count for count in range(most + 1) if usable[count])
+
+    def _hash_pages(self, sequence: Sequence, count: int) -> None:
+        hashes = sequence.page_hashes
+        for start in range(len(hashes) * self.page_size, count * self.page_size, self.page_size):
+            before = hashes[-1] if hashes else sequence.cache_salt
+            tokens = array("i", sequence.tokens[start : start + self.page_size])
+            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+
+    def _first_visible(self, pool: PagePool, position: int) -> int:
+        return 0 if pool.window is None else max(0, position - pool.window + 1) // self.page_size
+
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def _tables(self, sequence: Sequence) -> Iterator[tuple[PagePool, PageTable]]:
+        return zip(self.pools, sequence.tables, strict=True)

@@ -1,0 +1,137 @@
+"""Spends each step's token budget on closing the gap between known and computed tokens."""
+
+from collections import deque
+from typing import NamedTuple
+
+from jaxinfer.config import adjusts_logits
+from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History
+from jaxinfer.scheduler.sequence import Sequence
+
+
+class Scheduled(NamedTuple):
+    sequence: Sequence
+    epoch: int
+    chunk: Chunk
+
+    @property
+    def void(self) -> bool:
+        """The sequence finished or was preempted while this chunk was in flight."""
+        return self.epoch != self.sequence.epoch
+
+
+class Scheduler:
+    """First come, first served. At most one planned step is uncommitted when the next is planned.
+
+    Pages and slots are freed at once, even with a step in flight: the device runs steps in order,
+    so that step's writes land before those of the next owner.
+    """
+
+    def __init__(self, cache: KVCache, max_sequences: int, token_budget: int) -> None:
+        self.cache = cache
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self.computed_tokens = 0
+        self._token_budget = token_budget
+        self._free_slots = list(range(max_sequences))
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def plan(self) -> list[Scheduled]:
+        step: list[Scheduled] = []
+        budget, preemptions, crowded = self._token_budget, self.preemptions, False
+        position = 0
+        while budget:
+            if position == len(self.running):
+                crowded |= self.preemptions > preemptions
+                if crowded or not self._admit():
+                    break
+            sequence = self.running[position]
+            position += 1
+            if wanted := min(sequence.uncomputed, budget):
+                count = self._make_room(sequence, wanted)
+                crowded |= count < wanted
+                if count:
+                    step.append(Scheduled(sequence, sequence.epoch, self._take(sequence, count)))
+                    budget -= count
+        self.computed_tokens += self._token_budget - budget
+        return step
+
+    def commit(self, scheduled: Scheduled, token: int | None) -> None:
+        """Accepts a chunk that came back finite, and the token that it drew."""
+        sequence, _, chunk = scheduled
+        self.cache.commit(sequence, chunk.end)
+        if token is not None:
+            sequence.tokens.append(token)
+            sequence.drawing -= 1
+            sequence.scores_prompt = False
+            self._start_followers(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Ends a sequence wherever it is. One that waits is dropped when its turn comes."""
+        sequence.finished = True
+        if sequence.slot is not None:
+            self._evict(sequence)
+        self._start_followers(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _admit(self) -> bool:
+        while self.waiting and self.waiting[0].finished:
+            self.waiting.popleft()
+        if not (self.waiting and self._free_slots and self.cache.admit(self.waiting[0])):
+            return False
+        sequence = self.waiting.popleft()
+        sequence.slot = self._free_slots.pop()
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self.running.append(sequence)
+        return True
+
+    def _make_room(self, sequence: Sequence, wanted: int) -> int:
+        """Takes pages only from younger sequences, so the oldest always advances."""
+        while not (count := self.cache.reserve(sequence, wanted)):
+            if self.running[-1] is sequence:
+                break
+            self.preempt(self.running[-1])
+        return count
+
+    def _take(self, sequence: Sequence, count: int) -> Chunk:
+        assert sequence.slot is not None
+        start, end, params = sequence.computed, sequence.computed + count, sequence.params
+        tokens = sequence.tokens[start:end]
+        tokens += [ON_DEVICE] * (count - len(tokens))
+        page_tables = [table.pages.copy() for table in sequence.tables]
+        chunk = Chunk(sequence.slot, start, tokens, page_tables, params)
+        prompt_length = sequence.prompt_length
+        if sequence.scores_prompt:
+            chunk.targets = sequence.tokens[start + 1 : min(end + 1, prompt_length)]
+        if end == sequence.known:
+            position = end - prompt_length
+            banned = sequence.stop_ids if position < params.min_tokens else frozenset()
+            chunk.draw = Draw(sequence.seed, sequence.index, position, banned)
+            if adjusts_logits(params) and not sequence.has_history_on_device:
+                known = sequence.tokens
+                chunk.history = History(known[:prompt_length], known[prompt_length:])
+                sequence.has_history_on_device = True
+            sequence.drawing += 1
+        sequence.computed = end
+        return chunk
+
+    def _evict(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.running.remove(sequence)
+        self.cache.release(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.has_history_on_device = None, False
+        sequence.computed = sequence.committed = sequence.drawing = 0
+        sequence.epoch += 1
+
+    def _start_followers(self, leader: Sequence) -> None:
+        self.waiting.extendleft(reversed(leader.followers))
+        leader.followers = []

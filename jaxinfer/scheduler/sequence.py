@@ -1,0 +1,56 @@
+"""One sample's tokens and its place on the device."""
+
+from dataclasses import dataclass, field
+
+from jaxinfer.config import SamplingParams
+
+
+@dataclass
+class PageTable:
+    """A sequence's pages in one pool. Those before `first_held` are behind the window."""
+
+    pages: list[int] = field(default_factory=list)
+    first_held: int = 0
+
+    def held(self) -> list[int]:
+        return self.pages[self.first_held :]
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Always: committed <= computed <= known."""
+
+    tokens: list[int]  # the prompt, then the output that has reached the host
+    prompt_length: int
+    max_length: int
+    params: SamplingParams
+    seed: int = 0
+    index: int = 0
+    stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
+    cache_salt: bytes = b""  # only sequences with equal salts share pages
+    scores_prompt: bool = False  # prompt logprobs are still to come
+    needs_token_on_host: bool = False  # planned only after its last step is committed
+    # Other samples of the prompt, which start once its pages can be shared.
+    followers: list["Sequence"] = field(default_factory=list)
+
+    computed: int = 0  # tokens whose keys and values a launched step writes
+    committed: int = 0  # those whose step has come back finite
+    drawing: int = 0  # tokens sampled by steps in flight
+    cached_tokens: int | None = None  # the prefix hit when it first ran
+    slot: int | None = None  # its row of the per-sequence state on the device, while it runs
+    has_history_on_device: bool = False
+    tables: list[PageTable] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
+    epoch: int = 0  # rises when it leaves the device, which voids its steps in flight
+    finished: bool = False
+
+    @property
+    def known(self) -> int:
+        return len(self.tokens) + self.drawing
+
+    @property
+    def uncomputed(self) -> int:
+        """The tokens that the next step could take. The very last one is never computed."""
+        if self.known >= self.max_length or (self.needs_token_on_host and self.drawing):
+            return 0
+        return self.known - self.computed

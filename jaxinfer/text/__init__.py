@@ -1,0 +1,1 @@
+"""Text on the host: templates, tokens, stops and loops. Never imports JAX."""

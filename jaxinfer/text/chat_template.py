@@ -1,0 +1,79 @@
+"""A user's chat template: Jinja text, a Jinja file, or LMDeploy's JSON form."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxinfer.validation import Settings, read_text
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    jinja: str
+    stop_words: tuple[str, ...] = ()
+    writes_own_bos: bool = True
+
+
+class _LMDeployForm(Settings):
+    model_name: str | None = None
+    capability: str | None = None
+    system: str | None = None
+    meta_instruction: str | None = None
+    eosys: str | None = None
+    user: str | None = None
+    eoh: str | None = None
+    assistant: str | None = None
+    eoa: str | None = None
+    tool: str | None = None
+    eotool: str | None = None
+    separator: str | None = None
+    stop_words: list[str] | None = None
+
+
+_LMDEPLOY_JINJA = """
+{%- set opening = dict(system=form.system, user=form.user, assistant=form.assistant,
+                       tool=form.tool) -%}
+{%- set closing = dict(system=form.eosys, user=form.eoh, assistant=form.eoa ~ form.separator,
+                       tool=form.eotool) -%}
+{%- if form.meta_instruction and messages[0].role != 'system' -%}
+    {{- form.system ~ form.meta_instruction ~ form.eosys -}}
+{%- endif -%}
+{%- for message in messages -%}
+    {%- if message.role not in opening -%}
+        {{- raise_exception('unknown role ' ~ message.role) -}}
+    {%- endif -%}
+    {{- opening[message.role] ~ message.content ~ closing[message.role] -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- form.assistant -}}{%- endif -%}
+"""
+
+
+def is_template_text(value: str) -> bool:
+    return "{" in value and not os.path.isfile(value)
+
+
+def read_chat_template(value: str) -> ChatTemplate:
+    text = value if is_template_text(value) else read_text(Path(value).expanduser())
+    start = "".join(text.split())[:2]
+    if start in ('{"', "{}"):
+        return _from_lmdeploy(text)
+    if "{{" not in text and "{%" not in text:
+        raise ValueError("chat_template is neither Jinja nor LMDeploy's JSON form")
+    return ChatTemplate(text)
+
+
+def _from_lmdeploy(text: str) -> ChatTemplate:
+    try:
+        values = json.loads(text)
+        if isinstance(values.get("chat_template"), str):  # transformers' chat_template.json
+            return ChatTemplate(values["chat_template"])
+        form = _LMDeployForm(**values)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"chat_template: {error}") from None
+    if form.user is None and form.assistant is None:
+        raise ValueError("chat_template: LMDeploy's JSON form needs 'user' or 'assistant'")
+    # As string literals, so that the form's text is never read as Jinja.
+    parts = {name: part or "" for name, part in form.model_dump(exclude={"stop_words"}).items()}
+    jinja = f"{{%- set form = {json.dumps(parts, ensure_ascii=False)} -%}}{_LMDEPLOY_JINJA}"
+    return ChatTemplate(jinja, tuple(filter(None, form.stop_words or ())), writes_own_bos=False)

@@ -1,0 +1,135 @@
+"""Prompts and conversations to token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
+from jaxinfer.text.vocabulary import Vocabulary
+from jaxinfer.validation import brief, first_line
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# Past this many characters, a text that cannot fit is refused without being tokenised.
+ALWAYS_COUNTED = 1_000_000
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None
+    # What ends the assistant's turn, for a conversation.
+    stop_ids: frozenset[int] = frozenset()
+    stop_words: tuple[str, ...] = ()
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TOKENIZER_FILES)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, max_length: int, chat_template: str | None = None) -> None:
+        from transformers import AutoTokenizer
+
+        if not has_tokenizer(folder):
+            raise ValueError(f"{folder} has no tokenizer.json; name one with `tokenizer`")
+        try:
+            self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.vocabulary = Vocabulary(self.hf)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ValueError(
+                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+            ) from None
+
+        self._max_length = max_length
+        self._template = read_chat_template(chat_template) if chat_template else None
+        self._turn_ends: dict[ChatTemplate | None, frozenset[int]] = {}
+        if self._template:
+            self.hf.chat_template = self._template.jinja
+            self.encode_chat([{"role": "user", "content": "a"}])  # a broken one fails now
+        self.stop_ids = self._end_of_turn(self._template) | ({self.hf.eos_token_id} - {None})
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        fewest = len(text) // self.vocabulary.longest_token
+        if len(text) > ALWAYS_COUNTED and fewest >= self._max_length:
+            raise ValueError(
+                f"the prompt has {len(text)} characters, so {fewest} tokens or more, but "
+                f"max_model_len is {self._max_length}"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the prompt has a lone surrogate at index {error.start}") from None
+        if self.hf.bos_token and text.startswith(self.hf.bos_token):
+            add_special_tokens = False  # it would get a second BOS
+        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_chat(
+        self,
+        messages: Conversation,
+        chat_template: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        template = read_chat_template(chat_template) if chat_template else self._template
+        text = self._render(_plain_messages(messages), template, options or {})
+        adds_bos = template is not None and not template.writes_own_bos
+        stop_words = template.stop_words if template else ()
+        return Prompt(self.encode(text, adds_bos), text, self._end_of_turn(template), stop_words)
+
+    def _render(
+        self, messages: Conversation, template: ChatTemplate | None, options: Mapping[str, Any]
+    ) -> str:
+        if not template and not self.hf.chat_template:
+            raise ValueError("this model has no chat template; pass one as `chat_template`")
+        options = {"add_generation_prompt": True, **options}
+        jinja = template.jinja if template else None
+        try:
+            return self.hf.apply_chat_template(
+                messages, chat_template=jinja, tokenize=False, **options
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise ValueError(f"the chat template failed: {first_line(error)}") from None
+
+    def _end_of_turn(self, template: ChatTemplate | None) -> frozenset[int]:
+        """The added token that the template writes straight after an answer, if it writes one."""
+        if template not in self._turn_ends:
+            answer = "jaxinfer0answer"
+            chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
+            try:
+                text = self._render(chat, template, {"add_generation_prompt": False})
+            except ValueError:
+                text = ""
+            after = text.partition(answer)[2].lstrip()
+            candidates = [
+                (len(content), token)
+                for token, content in self.vocabulary.added.items()
+                if content.strip() and after.startswith(content)
+            ]
+            self._turn_ends[template] = frozenset(token for _, token in sorted(candidates)[-1:])
+        return self._turn_ends[template]
+
+
+def _plain_messages(messages: Conversation) -> Conversation:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise ValueError(f"a conversation is a list of one or more messages, not {brief(messages)}")
+    return [_plain_message(message) for message in messages]
+
+
+def _plain_message(message: Any) -> dict[str, Any]:
+    """Joins OpenAI's text parts, which most templates would print as a Python list."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"a message needs a 'role' and a 'content', not {brief(message)}")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        if all(isinstance(part, str) for part in parts):
+            content = "\n".join(map(str, parts))
+    if not isinstance(content, str):
+        raise ValueError(f"a message's 'content' must be text, not {brief(content)}")
+    return {**message, "content": content}

@@ -1,0 +1,59 @@
+"""The bytes that each token adds to a text."""
+
+import json
+import re
+from typing import Any
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself and the rest as U+0100 onwards."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
+
+
+class Vocabulary:
+    """Working in bytes keeps a character whole when it spans tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        added = tokenizer.added_tokens_decoder
+        self.added: dict[int, str] = {id_: token.content for id_, token in added.items()}
+        self.special: set[int] = {id_ for id_, token in added.items() if token.special}
+        self.special.update(tokenizer.all_special_ids)
+        pieces: dict[str, int] = self._backend.get_vocab(with_added_tokens=True)
+        self.ids = list(pieces.values())
+        self.longest_token = max(map(len, pieces))  # in characters
+
+        decoder = self._backend.decoder
+        steps = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        self._byte_level, self._byte_fallback = '"ByteLevel"' in steps, '"ByteFallback"' in steps
+        # SentencePiece drops the space before a text's first token, so decode behind another.
+        self._anchor = self._backend.encode("a", add_special_tokens=False).ids or self.ids[:1]
+        self._anchor_size = len(self._decode(self._anchor))
+        self._known: dict[int, bytes] = {}
+
+    def bytes_of(self, token: int) -> bytes:
+        if token not in self._known:
+            self._known[token] = self._look_up(token)
+        return self._known[token]
+
+    def _look_up(self, token: int) -> bytes:
+        piece = self._backend.id_to_token(token)
+        if piece is None:
+            return b""
+        if self._byte_level:
+            if token not in self.added and all(letter in _BYTE_LEVEL for letter in piece):
+                return bytes(_BYTE_LEVEL[letter] for letter in piece)
+            return piece.encode()
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return self._decode([*self._anchor, token])[self._anchor_size :].encode()
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)

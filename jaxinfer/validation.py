@@ -1,0 +1,100 @@
+"""Turning bad input into one line that names the cause."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 60
+brief = _brief.repr
+
+
+class Settings(BaseModel):
+    """Keyword arguments or a section of a file, checked when made and when assigned to."""
+
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False)
+
+    def __init__(self, /, **values: Any) -> None:
+        with _one_line_errors():
+            super().__init__(**values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_unknown_keys({name: value})
+        with _one_line_errors():
+            super().__setattr__(name, value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {brief(key)}; {suggest(key, cls.model_fields)}")
+        return values
+
+
+def closest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    folded = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(str(word).lower()[:200], folded, n=1, cutoff=cutoff)
+    return folded[matches[0]] if matches else None
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    match = closest(word, choices)
+    return f"did you mean {match!r}?" if match else f"choose from {', '.join(choices)}"
+
+
+def similar_path(path: Path) -> Path | None:
+    """An existing neighbour with nearly the same name."""
+    try:
+        match = closest(path.name, (entry.name for entry in path.parent.iterdir()), cutoff=0.75)
+    except OSError:
+        return None
+    return path.parent / match if match and match != path.name else None
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8, with or without a byte-order mark, or UTF-16 with one."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        similar = similar_path(path)
+        hint = f"did you mean '{similar}'?" if similar else "check the path"
+        raise ValueError(f"there is no file '{path}'; {hint}") from None
+    except OSError as error:
+        raise ValueError(f"cannot read '{path}': {error.strerror}") from None
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def first_line(error: BaseException) -> str:
+    return " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        if error["type"] == "value_error":
+            problem = str(error["ctx"]["error"])
+        elif error["type"] == "missing":
+            problem = "a value is required"
+        elif error["type"] == "model_type":
+            problem = f"should be a mapping of keys to values, not {brief(error['input'])}"
+        else:
+            problem = f"{error['msg'].removeprefix('Input ')}, not {brief(error['input'])}"
+        where = ".".join(map(str, error["loc"]))
+        raise ValueError(f"{where}: {problem}" if where else problem) from None
