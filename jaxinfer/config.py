@@ -44,7 +44,7 @@ class EngineConfig(Settings):
     max_num_seqs: Positive | None = None
     max_num_batched_tokens: Positive | None = None
     block_size: Positive | None = None
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     kv_cache_memory_bytes: Positive | None = None
     enable_prefix_caching: bool = True
     tensor_parallel_size: Positive = 1
@@ -62,20 +62,20 @@ class EngineConfig(Settings):
 class SamplingParams(Settings):
     """How to continue a prompt. The names and meanings are vLLM's."""
 
-    n: int = Field(1, ge=1, le=MAX_SAMPLES)
+    n: int = Field(default=1, ge=1, le=MAX_SAMPLES)
     seed: Seed | None = None
-    temperature: float = Field(1.0, ge=0)
-    top_k: int = Field(0, ge=-1)
-    top_p: float = Field(1.0, gt=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, ge=0)
+    top_k: int = Field(default=0, ge=-1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     logit_bias: dict[TokenId, float] | None = None
     max_tokens: Positive | None = None
-    min_tokens: int = Field(0, ge=0)
-    stop: list[Annotated[str, Field(min_length=1)]] = []
-    stop_token_ids: list[TokenId] = []
+    min_tokens: int = Field(default=0, ge=0)
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
+    stop_token_ids: list[TokenId] = Field(default=[])
     stop_on_repetition: bool = False
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False

@@ -122,6 +122,7 @@ class Engine:
             schedulers = [replica.scheduler for replica in self.replicas]
             return Stats(
                 attention_backend="xla" if runners[0].backend == "xla" else "pallas",
+                devices=tuple(kind for runner in runners for kind in runner.device_kinds),
                 weight_bytes_per_device=runners[0].weight_bytes_per_device,
                 pages_total=sum(sum(runner.pages_by_window.values()) for runner in runners),
                 pages_in_use=sum(scheduler.cache.pages_in_use for scheduler in schedulers),

@@ -24,7 +24,7 @@ class LLM:
     """A model on its devices. The keyword arguments are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        started = start(EngineConfig(model=model, **settings))
+        started = start(EngineConfig(**settings | {"model": model}))
         self._config, self._checkpoint = started.config, started.checkpoint
         self._intake, self._engine = started.intake, started.engine
 

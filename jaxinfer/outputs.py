@@ -51,6 +51,7 @@ class Stats:
     """The engine's state, and its counts since it started."""
 
     attention_backend: Literal["pallas", "xla"]
+    devices: tuple[str, ...]  # the kind of each
     weight_bytes_per_device: int
     pages_total: int
     pages_in_use: int

@@ -42,9 +42,9 @@ def start(config: EngineConfig) -> Started:
     capacity = engine.replicas[0].scheduler.cache.longest_sequence
     if capacity is not None and capacity + 1 < spec.max_length:
         logger.warning(
-            "the KV pool holds %d tokens, fewer than max_model_len (%d): longer prompts are refused "
-            "and outputs end there. The full length needs kv_cache_memory_bytes=%d; on GPUs, a "
-            "higher gpu_memory_utilization or tensor_parallel_size also gives more",
+            "the KV pool holds %d tokens, fewer than max_model_len (%d): longer prompts are "
+            "refused and outputs end there. The full length needs kv_cache_memory_bytes=%d; on "
+            "GPUs, a higher gpu_memory_utilization or tensor_parallel_size also gives more",
             capacity, spec.max_length, runner.sizer.bytes_for(1),
         )  # fmt: skip
     intake = Intake(

@@ -1,8 +1,9 @@
 """Turning bad input into one line that names the cause."""
 
 import difflib
+import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ class Settings(BaseModel):
             super().__init__(**values)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._refuse_unknown_keys({name: value})
+        _require_known(name, type(self).model_fields)
         with _one_line_errors():
             super().__setattr__(name, value)
 
@@ -32,9 +33,13 @@ class Settings(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {brief(key)}; {suggest(key, cls.model_fields)}")
+            _require_known(key, cls.model_fields)
         return values
+
+
+def _require_known(key: str, known: Collection[str]) -> None:
+    if key not in known:
+        raise ValueError(f"unknown key {brief(key)}; {suggest(key, known)}")
 
 
 def closest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -58,16 +63,20 @@ def similar_path(path: Path) -> Path | None:
     return path.parent / match if match and match != path.name else None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = 64 << 20) -> str:
     """Reads UTF-8, with or without a byte-order mark, or UTF-16 with one."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            too_large = path.stat().st_size > max_bytes
+            data = b"" if too_large else file.read(max_bytes + 1)  # a pipe reports no size
     except FileNotFoundError:
         similar = similar_path(path)
         hint = f"did you mean '{similar}'?" if similar else "check the path"
         raise ValueError(f"there is no file '{path}'; {hint}") from None
     except OSError as error:
         raise ValueError(f"cannot read '{path}': {error.strerror}") from None
+    if too_large or len(data) > max_bytes:
+        raise ValueError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -92,6 +101,9 @@ def _one_line_errors() -> Iterator[None]:
             problem = str(error["ctx"]["error"])
         elif error["type"] == "missing":
             problem = "a value is required"
+        elif error["type"] == "literal_error":
+            choices = re.findall(r"'(.*?)'", error["ctx"]["expected"])
+            problem = f"{brief(error['input'])} is not known; {suggest(error['input'], choices)}"
         elif error["type"] == "model_type":
             problem = f"should be a mapping of keys to values, not {brief(error['input'])}"
         else:

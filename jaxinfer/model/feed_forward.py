@@ -73,7 +73,7 @@ def _run_chosen(
             # What spills past the expert's last pair is overwritten by the tiles that follow.
             return lax.dynamic_update_slice_in_dim(outputs, result, start, 0)
 
-        return lax.cond(tile < tiles.count, run, lambda: outputs)
+        return lax.cond(tile < tiles.used, run, lambda: outputs)
 
     # A fixed trip count, because gradients cannot flow through a loop of unknown length.
     outputs = lax.fori_loop(0, min(pairs, len(tiles.sequence)), run_tile, jnp.zeros_like(inputs))

@@ -1,6 +1,5 @@
 """Products, norms and rotations. Activations between them are float32, whatever the weights are."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -13,8 +12,8 @@ Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
 
 def contract(x: Array, weight: Array, x_axes: tuple[int, ...], axes: tuple[int, ...]) -> Array:
     rows = len(x)
-    if rows == 1 and jax.__version_info__ < (0, 12):
-        # These versions multiply one row ten times slower than two, on a CPU.
+    if rows == 1:
+        # For a lone row, XLA on a CPU converts the whole weight to float32: five times slower.
         x = jnp.concatenate([x, x])
     return lax.dot_general(
         x.astype(weight.dtype),

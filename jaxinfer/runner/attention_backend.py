@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -48,7 +49,7 @@ def choose_backend(requested: str, spec: ModelSpec, mesh: Mesh, page_size: int) 
 
 
 def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: object) -> str | None:
-    """Runs each kernel on random input, and says how it differs from the XLA version, if it does."""
+    """Runs each kernel on random input, and says how it differs from XLA, if it does."""
     rng = np.random.default_rng(0)
     lengths, starts = np.array([700, 70], np.int32), np.array([0, 30, 100], np.int32)
     table = rng.permutation(2 * -(-700 // page_size)).reshape(2, -1).astype(np.int32)
@@ -58,7 +59,7 @@ def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: obje
 
     pages = normal(*pages_shape(table.size, 1, page_size, spec.head_size))
     queries = 3 * normal(100, spec.heads // spec.kv_heads, spec.head_size)
-    cases = {
+    cases: dict[Callable[..., jax.Array], tuple[np.ndarray, ...]] = {
         prefill_attention: (queries.astype(pages.dtype), pages, table, lengths, starts),
         decode_attention: (queries[:2, None].astype(pages.dtype), pages, table, lengths),
     }
@@ -67,7 +68,7 @@ def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: obje
             spec.head_size**-0.5, window and min(window, 300), spec.score_cap
         )
         for operation, arguments in cases.items():
-            run = jax.jit(operation, static_argnames=("options", "backend"))  # type: ignore[arg-type]
+            run = jax.jit(operation, static_argnames=("options", "backend"))
             placed = jax.device_put(arguments, device)
             try:
                 found, expected = (

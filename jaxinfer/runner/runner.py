@@ -73,6 +73,10 @@ class Runner:
         self.state = zeros(backbone.describe_state(spec, mesh, shapes, self.pages_by_window))
 
     @property
+    def device_kinds(self) -> list[str]:
+        return [device.device_kind for device in self.mesh.devices.flat]
+
+    @property
     def weight_bytes_per_device(self) -> int:
         return _bytes_per_device(self.weights)
 
@@ -81,7 +85,10 @@ class Runner:
         choose = backbone.decode_bucket if tokens == len(chunks) else backbone.prefill_bucket
         finite = self._run_backbone(chunks, choose(self.shapes, tokens))
 
-        rows, scored_at, targets, first = [], [], [], 0
+        rows: list[Row] = []
+        scored_at: list[int] = []
+        targets: list[int] = []
+        first = 0
         for chunk in chunks:
             scored_at += range(first, first + len(chunk.targets))
             targets += chunk.targets

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -34,18 +33,18 @@ class Row(NamedTuple):
 
 
 class PendingScores(NamedTuple):
-    count: int
+    rows: int
     scores: logprobs.Scores
     top: tuple[Array, Array] | None
 
     def wait(self) -> list[ScoredToken | None]:
         """None for a row whose logits were not all finite."""
         tokens, values, ranks, finite, _ = (
-            np.asarray(x)[: self.count].tolist() for x in self.scores
+            np.asarray(x)[: self.rows].tolist() for x in self.scores
         )
-        tops: list[list[tuple[int, float]]] = [[]] * self.count
+        tops: list[list[tuple[int, float]]] = [[]] * self.rows
         if self.top:
-            ids, top_values = (np.asarray(x)[: self.count].tolist() for x in self.top)
+            ids, top_values = (np.asarray(x)[: self.rows].tolist() for x in self.top)
             tops = [list(zip(*row, strict=True)) for row in zip(ids, top_values, strict=True)]
         scored = map(ScoredToken, tokens, values, ranks, tops)
         return [token if ok else None for token, ok in zip(scored, finite, strict=True)]
@@ -81,13 +80,13 @@ class Sampler:
         self._likeliest = compiler.program(logprobs.likeliest)
 
     def reset(self) -> None:
-        def per_slot(dtype: type, *shape: int) -> Array:
+        def per_slot(dtype: str, *shape: int) -> Array:
             shape = (self._shapes.max_sequences, *shape)
             return zeros(jax.ShapeDtypeStruct(shape, dtype, sharding=self._replicated))
 
-        self.last_tokens = per_slot(jnp.int32)
+        self.last_tokens = per_slot("int32")
         self._history = penalties.TokenHistory(
-            per_slot(jnp.int32, self._vocab), per_slot(jnp.float32, self._vocab)
+            per_slot("int32", self._vocab), per_slot("float32", self._vocab)
         )
 
     def load_history(self, slot: int, history: History, params: SamplingParams) -> None:

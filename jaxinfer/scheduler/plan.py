@@ -13,7 +13,7 @@ class Draw(NamedTuple):
     """Sample the token that follows the chunk."""
 
     seed: int
-    index: int
+    sample_index: int
     output_position: int
     banned: frozenset[int]
 

@@ -145,8 +145,8 @@ def attend_tiles(
 
 def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
     swizzle = math.gcd(128, shape[-1] * dtype.itemsize)
-    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> Array:

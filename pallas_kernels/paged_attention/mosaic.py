@@ -27,7 +27,7 @@ def prefill(
     group = heads // kv_heads
     sizes = jnp.diff(query_starts)
     tiles = cut_into_tiles(sizes * group, TILE_ROWS, tokens * group)
-    live = jnp.arange(len(tiles.sequence)) < tiles.count
+    live = jnp.arange(len(tiles.sequence)) < tiles.used
     first_rows = (lengths - sizes)[tiles.sequence] * group + tiles.offset
     tile_lengths = jnp.where(live, lengths[tiles.sequence], 0)
     work = _plan(tiles.sequence, first_rows, tile_lengths, group, options, splits=1)

@@ -26,7 +26,7 @@ def write_pages(pages: Array, keys: Array, values: Array, page_ids: Array, offse
 
 
 def read_pages(pages: Array, page_ids: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    """Keys and values, each [rows, kv_heads, count * page_size, head_size], for [rows, count] ids."""
+    """For [rows, count] ids: keys and values, each [rows, kv_heads, tokens, head_size]."""
     _, kv_heads, _, _, head_size = pages.shape
     page, head = page_ids[:, None, :], jnp.arange(kv_heads)[:, None]
 

@@ -7,7 +7,7 @@ from jax import Array
 
 
 class RaggedTiles(NamedTuple):
-    count: Array  # tiles in use; the rest are padding
+    used: Array  # tiles in use; the rest are padding
     first: Array  # [sequences] each sequence's first tile
     sequence: Array  # [tiles] the owner of each tile
     offset: Array  # [tiles] where each tile starts within its sequence

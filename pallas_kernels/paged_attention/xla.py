@@ -80,7 +80,7 @@ def prefill(
         # What spills past the sequence's end is overwritten by the tiles that follow.
         return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)
 
-    outputs = lax.fori_loop(0, tiles.count, attend_tile, jnp.zeros_like(padded))[:tokens]
+    outputs = lax.fori_loop(0, tiles.used, attend_tile, jnp.zeros_like(padded))[:tokens]
     singles = decode(
         padded[starts][:, None], pages, page_table, jnp.where(single, lengths, 0), options
     )
@@ -99,7 +99,7 @@ def _attend(
     block_keys: int,
     product_dtype: DTypeLike,
 ) -> Array:
-    """Tile t holds consecutive queries of page-table row `rows[t]`, and sees keys below `ends[t]`."""
+    """Tile t holds consecutive queries of table row `rows[t]`, and sees keys below `ends[t]`."""
     _, tokens, heads, _ = queries.shape
     _, kv_heads, _, page_size, _ = pages.shape
     block_pages = max(1, block_keys // page_size)

@@ -1,0 +1,39 @@
+.PHONY: demo test lint test-oldest-kernels demo-oldest-python benchmark
+
+MAKE_ENV := python3 scripts/make_env.py
+EXTRAS := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo '[cuda]')
+DEV := .venv-dev/bin
+
+demo: .venv/.installed
+	.venv/bin/jaxinfer run quickstart
+
+test: .venv-dev/.installed
+	$(DEV)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+lint: .venv-dev/.installed
+	$(DEV)/ruff check
+	$(DEV)/ruff format --check
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+benchmark: .venv-dev/.installed
+	$(DEV)/python scripts/benchmark_decode.py
+
+# The oldest JAX that runs the kernels.
+test-oldest-kernels: .venv-jax-0.11/.installed
+	.venv-jax-0.11/bin/pytest --numprocesses=2 tests/kernels tests/runner/test_h100_steps.py
+
+# A plain install on the oldest Python, run away from the checkout.
+demo-oldest-python:
+	$(MAKE_ENV) .venv-3.11 --python 3.11 --reinstall-package jaxinfer .
+	cd "$$(mktemp -d)" && "$(CURDIR)/.venv-3.11/bin/jaxinfer" run quickstart | tee log \
+		&& grep -q '(3 stop)' log
+
+.venv/.installed: pyproject.toml
+	$(MAKE_ENV) .venv --editable '.$(EXTRAS)'
+
+.venv-dev/.installed: pyproject.toml
+	$(MAKE_ENV) .venv-dev --editable . --group dev
+
+.venv-jax-0.11/.installed: pyproject.toml
+	$(MAKE_ENV) .venv-jax-0.11 --editable . --group kernel-test jax==0.11.2 jax-cuda13-plugin==0.11.2

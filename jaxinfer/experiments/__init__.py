@@ -1,0 +1,1 @@
+"""`jaxinfer run`: an experiment from a config file to a run folder."""

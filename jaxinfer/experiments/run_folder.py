@@ -1,0 +1,87 @@
+"""The files that a run writes."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+FORMAT_VERSION = 1
+MANIFEST, PREDICTIONS = "manifest.json", "predictions.jsonl"
+
+
+class RunFolder:
+    """Held by one run at a time. It never overwrites the results of another experiment."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __enter__(self) -> Self:
+        self._created = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._refusal(f"cannot be created ({error.strerror})") from None
+        self._lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise self._refusal("is being written by another run") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._created and not any(self.path.iterdir()):
+            self.path.rmdir()
+        os.close(self._lock)
+
+    def require_same(self, **expected: Any) -> None:
+        """Refuses a folder whose manifest has other values for these keys."""
+        if not (self.path / MANIFEST).exists() and not (self.path / PREDICTIONS).exists():
+            return
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
+            same = all(manifest[key] == value for key, value in expected.items())
+        except (OSError, ValueError, KeyError, TypeError):
+            same = False
+        if not same:
+            raise self._refusal("holds a different experiment")
+
+    def begin(self, manifest: dict[str, Any]) -> None:
+        content = {"format_version": FORMAT_VERSION, **manifest}
+        self._replace(MANIFEST, [json.dumps(content, indent=2, ensure_ascii=False) + "\n"])
+        self._replace(PREDICTIONS, [])
+
+    def append(self, prediction: dict[str, Any]) -> None:
+        with _open(self.path / PREDICTIONS, "a") as file:
+            file.write(_line(prediction))
+
+    def put_in_order(self, predictions: Iterable[dict[str, Any]]) -> None:
+        self._replace(PREDICTIONS, map(_line, predictions))
+
+    def _replace(self, name: str, lines: Iterable[str]) -> None:
+        """The old file stays whole until the new one is."""
+        draft = self.path / f".{name}.draft"
+        with _open(draft, "w") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / name)
+
+    def _refusal(self, problem: str) -> ValueError:
+        return ValueError(f"the folder '{self.path}' {problem}; choose another with output_dir=DIR")
+
+
+def _open(path: Path, mode: str) -> Any:
+    # A lone surrogate in an id becomes a JSON escape.
+    return path.open(mode, encoding="utf-8", errors="backslashreplace")
+
+
+def _line(prediction: dict[str, Any]) -> str:
+    line = json.dumps(prediction, ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # `str.splitlines` would break a row at these
+        line = line.replace(separator, f"\\u{ord(separator):04x}")
+    return line + "\n"
