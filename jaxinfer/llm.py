@@ -24,7 +24,8 @@ class LLM:
     """A model on its devices. The keyword arguments are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        started = start(EngineConfig(**settings | {"model": model}))
+        settings["model"] = model
+        started = start(EngineConfig(**settings))
         self._config, self._checkpoint = started.config, started.checkpoint
         self._intake, self._engine = started.intake, started.engine
 

@@ -1,5 +1,6 @@
 """Turning bad input into one line that names the cause."""
 
+import codecs
 import difflib
 import re
 import reprlib
@@ -10,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
 brief = _brief.repr
@@ -63,6 +65,11 @@ def similar_path(path: Path) -> Path | None:
     return path.parent / match if match and match != path.name else None
 
 
+def has_byte_order_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(3).startswith((codecs.BOM_UTF8, *_UTF16_MARKS))
+
+
 def read_text(path: Path, max_bytes: int = 64 << 20) -> str:
     """Reads UTF-8, with or without a byte-order mark, or UTF-16 with one."""
     try:
@@ -78,7 +85,7 @@ def read_text(path: Path, max_bytes: int = 64 << 20) -> str:
     if too_large or len(data) > max_bytes:
         raise ValueError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode("utf-16" if data[:2] in _UTF16_MARKS else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None

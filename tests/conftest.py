@@ -1,10 +1,13 @@
 import os
+import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettempdir(), "jaxinfer-test-cache")
 )
@@ -17,3 +20,37 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    from tests.support import models
+
+    return models.random_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tiny_model, tmp_path_factory):
+    from tests.support import models
+
+    return models.save(tiny_model, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def make_llm(tiny_folder):
+    from jaxinfer import LLM
+    from tests.support import models
+
+    return lambda folder=tiny_folder, **settings: LLM(folder, **models.ENGINE | settings)
+
+
+@pytest.fixture(scope="module")
+def tiny_llm(make_llm):
+    llm = make_llm()
+    yield llm
+    assert llm.stats().pages_in_use == 0
+
+
+@pytest.fixture
+def copied_folder(tiny_folder, tmp_path):
+    return Path(shutil.copytree(tiny_folder, tmp_path / "model"))

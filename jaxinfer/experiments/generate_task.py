@@ -63,7 +63,7 @@ def _read_records(path: Path) -> Iterator[tuple[str, Any]]:
         try:
             value, at = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            line = text.count("\n", 0, len(text[: error.pos].rstrip()) or start) + 1
+            line += text[start : error.pos].rstrip().count("\n")
             raise ValueError(f"{path}, line {line}: not valid JSON ({error.msg})") from None
         except (RecursionError, ValueError):
             raise ValueError(

@@ -50,6 +50,14 @@ def on_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
 
 
+def gpu_memory(mesh: Mesh) -> dict[str, int] | None:
+    """The allocator's figures on the fullest device, if it keeps any."""
+    memory = [device.memory_stats() for device in mesh.local_devices]
+    if on_cpu(mesh) or not all(stats and stats.get("bytes_limit") for stats in memory):
+        return None
+    return max(memory, key=lambda stats: stats["bytes_in_use"])
+
+
 def _fraction_setting() -> str | None:
     return next(filter(None, map(os.environ.get, FRACTION_VARIABLES)), None)
 

@@ -14,7 +14,7 @@ from jaxinfer.model.decoder import head_of
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner import backbone
-from jaxinfer.runner.devices import on_cpu
+from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.programs import Compiler, zeros
 from jaxinfer.runner.sampler import PendingScores, Row, Sampler
@@ -135,15 +135,14 @@ class Runner:
         return backbone.step_inputs(chunks, bucket, len(self.spec.windows), self.shapes.max_pages)
 
     def _budget(self, config: EngineConfig) -> int:
-        memory = [device.memory_stats() for device in self.mesh.local_devices]
-        if on_cpu(self.mesh) or not all(memory):
+        memory = gpu_memory(self.mesh)
+        if memory is None:
             return self.sizer.cpu_budget()
-        fullest = max(memory, key=lambda stats: stats["bytes_in_use"])
         row_bytes = 4 * self.spec.vocab_size
         own = self.weight_bytes_per_device + 2 * self.shapes.max_sequences * row_bytes
         logit_rows = max(self.shapes.max_sequences, self.shapes.scored_rows)
         working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
-        return gpu_budget(fullest, config.gpu_memory_utilization, own, working)
+        return gpu_budget(memory, config.gpu_memory_utilization, own, working)
 
     def _largest_step_bytes(self) -> int:
         """Compiles the largest prefill step over a token pool, to read off its temporaries."""

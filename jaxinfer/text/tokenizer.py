@@ -1,5 +1,6 @@
 """Prompts and conversations to token ids."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import jinja2
 
 from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
 from jaxinfer.text.vocabulary import Vocabulary
-from jaxinfer.validation import brief, first_line
+from jaxinfer.validation import brief, first_line, has_byte_order_mark, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Past this many characters, a text that cannot fit is refused without being tokenised.
@@ -33,12 +34,10 @@ def has_tokenizer(folder: Path) -> bool:
 
 class Tokenizer:
     def __init__(self, folder: Path, max_length: int, chat_template: str | None = None) -> None:
-        from transformers import AutoTokenizer
-
         if not has_tokenizer(folder):
             raise ValueError(f"{folder} has no tokenizer.json; name one with `tokenizer`")
         try:
-            self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.hf: Any = _load(folder)
             self.vocabulary = Vocabulary(self.hf)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ValueError(
@@ -111,6 +110,23 @@ class Tokenizer:
             ]
             self._turn_ends[template] = frozenset(token for _, token in sorted(candidates)[-1:])
         return self._turn_ends[template]
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    paths = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".txt")]
+    marked = [path for path in paths if has_byte_order_mark(path)]
+    if not marked:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # transformers cannot read what a Windows editor saves, so it gets clean copies.
+    with tempfile.TemporaryDirectory() as clean:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(clean, path.name).write_text(read_text(path), "utf-8")
+            else:
+                Path(clean, path.name).symlink_to(path.absolute())
+        return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
 
 
 def _plain_messages(messages: Conversation) -> Conversation:

@@ -1,0 +1,151 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from jaxinfer import SamplingParams
+from jaxinfer.cli import main
+from jaxinfer.experiments.run_folder import RunFolder
+from tests.support import models
+from tests.support.models import edit_json
+
+
+@pytest.fixture
+def jaxinfer(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jaxinfer.cli._set_up_logging", lambda: None)
+
+    def run(*arguments, typed=""):
+        monkeypatch.setattr("sys.argv", ["jaxinfer", *map(str, arguments)])
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def config(tiny_folder, tmp_path):
+    values = {
+        "engine": {"model": str(tiny_folder), **models.ENGINE},
+        "sampling": {"n": 2, "max_tokens": 6},
+        "task": {"name": "generate", "prompts": ["long " * 12, {"id": "b", "prompt": "hi"}, "hi"]},
+        "output_dir": "out",
+    }
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(values))
+    return "c.yaml"
+
+
+def predictions(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def test_run_writes_what_the_engine_says(jaxinfer, config, tmp_path, tiny_llm):
+    for chat, call in (("true", lambda p: tiny_llm.chat([{"role": "user", "content": "hi"}], p)),
+                       ("false", lambda p: tiny_llm.generate("hi", p))):  # fmt: skip
+        overrides = ["sampling.temperature=0", f"task.chat={chat}", f"output_dir={chat}"]
+        assert jaxinfer("run", config, *overrides)[0] == 0
+        (result,) = call(SamplingParams(temperature=0, max_tokens=6))
+        assert predictions(tmp_path / chat)[-1] == {
+            "id": 2,
+            "index": 1,
+            "prediction": result.outputs[0].text,
+            "token_ids": result.outputs[0].token_ids,
+            "finish_reason": "length",
+            "looping": False,
+            "prompt_tokens": len(result.prompt_token_ids),
+        }
+    manifest = json.loads((tmp_path / "true/manifest.json").read_text())
+    assert manifest["format_version"] == 1
+    assert manifest["config"]["engine"]["dtype"] == "float32"
+    assert manifest["config"]["sampling"]["seed"] == 0
+    assert manifest["devices"] == ["cpu"]
+
+
+def test_rows_are_ordered_independent_and_repeatable(jaxinfer, config, tmp_path):
+    jaxinfer("run", config)
+    first, rows = (tmp_path / "out/predictions.jsonl").read_bytes(), predictions(tmp_path / "out")
+    assert [(row["id"], row["index"]) for row in rows] == [
+        (i, n) for i in (0, "b", 2) for n in (0, 1)
+    ]
+    assert len({tuple(row["token_ids"]) for row in rows}) == 6
+    assert jaxinfer("run", config)[0] == 0
+    assert (tmp_path / "out/predictions.jsonl").read_bytes() == first
+    jaxinfer("run", config, "task.prompts=[{id: b, prompt: hi}]", "output_dir=part")
+    assert predictions(tmp_path / "part") == rows[2:4]
+
+
+def test_another_experiments_folder_is_left_alone(jaxinfer, config, tmp_path):
+    jaxinfer("run", config)
+    before = predictions(tmp_path / "out")
+    code, _, error = jaxinfer("run", config, "sampling.seed=1")
+    assert code == 1
+    assert "holds a different experiment" in error
+    with RunFolder(tmp_path / "out"):
+        assert "written by another run" in jaxinfer("run", config)[2]
+    assert predictions(tmp_path / "out") == before
+
+
+def test_run_without_a_sampling_section_uses_the_models(jaxinfer, config, copied_folder, tmp_path):
+    edit_json(copied_folder / "generation_config.json", temperature=0.3, max_new_tokens=2)
+    jaxinfer("run", config, "sampling=null", f"engine.model={copied_folder}")
+    sampling = json.loads((tmp_path / "out/manifest.json").read_text())["config"]["sampling"]
+    assert (sampling["temperature"], sampling["max_tokens"]) == (0.3, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["quikstart"], "did you mean 'quickstart'?"),
+        (["c.yml"], "did you mean 'c.yaml'?"),
+        (["quickstart", "sampling.temprature=1"], "did you mean 'temperature'?"),
+        (["quickstart", "engine.model=SmolLM2-135M-Instrct"], f"did you mean '{models.SMOL}'?"),
+        (["quickstart", "task.input=none.jsonl"], "there is no file 'none.jsonl'"),
+        (["quickstart", "seed"], "write it like sampling.seed=1"),
+        (["c.yaml", "engine.max_model_len=20"], "65 tokens, but max_model_len is 20"),
+    ],
+)
+def test_a_mistake_gets_one_line(jaxinfer, config, arguments, message, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    code, printed, error = jaxinfer("run", *arguments)
+    assert (code, printed, error.count("\n")) == (1, "", 1)
+    assert message in error
+    assert not (tmp_path / "out").exists()
+
+
+def test_chat_remembers_until_it_is_cleared(jaxinfer, tiny_folder, tiny_llm):
+    from jaxinfer.cli.terminal import printable
+
+    def reply(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        chat = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        return tiny_llm.chat(chat, SamplingParams(temperature=0, max_tokens=5))[0].outputs[0].text
+
+    options = ["--system=s", "--temperature=0", "--max-tokens=5", "engine.max_num_seqs=4"]
+    typed = f"a\n{'long ' * 50}\nb\n/clear\nb\n/exit\nunread\n"
+    code, printed, error = jaxinfer("chat", tiny_folder, *options, typed=typed)
+    first = reply("s", "a")
+    assert printed == printable(f"{first}\n{reply('s', 'a', first, 'b')}\n{reply('s', 'b')}\n")
+    assert code == 0
+    assert "max_model_len is 128" in error
+
+
+def test_a_models_escape_codes_stay_text():
+    from jaxinfer.cli.terminal import printable
+
+    assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+@pytest.mark.parametrize("arguments", [[], ["run"], ["chat"]])
+def test_help_does_not_import_jax(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "jaxinfer", *arguments, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Usage: jaxinfer" in done.stdout
+    assert "jaxinfer.cli.run" in imported
+    assert not imported & {"jax", "transformers"}

@@ -1,0 +1,48 @@
+"""What `auto` does on a GPU, with the interpreter standing in for one."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.config import EngineConfig
+from jaxinfer.runner import attention_backend
+from jaxinfer.runner.attention_backend import choose_backend, kernel_fault
+
+
+@pytest.fixture(scope="module")
+def spec():
+    return Checkpoint(EngineConfig(model="zephyr-7b", load_format="dummy")).spec
+
+
+def gpu(kind, capability):
+    device = SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
+    return SimpleNamespace(local_devices=[device], devices=SimpleNamespace(flat=[device]))
+
+
+def test_check_passes_sound_kernels_and_names_a_wrong_one(spec, monkeypatch):
+    assert kernel_fault(spec, 64, "interpret", jax.devices()[0]) is None
+    monkeypatch.setattr("pallas_kernels.paged_attention.hopper._mask", lambda scores, *_: scores)
+    fault = kernel_fault(spec, 32, "interpret", jax.devices()[0])
+    assert fault.startswith("the prefill_attention kernel differs from XLA by")
+
+
+def test_check_reports_a_kernel_that_does_not_run(spec):
+    assert "kernel failed" in kernel_fault(spec, 64, "mosaic", jax.devices()[0])
+
+
+def test_auto_falls_back_with_one_warning_and_pallas_never_does(spec, monkeypatch, caplog):
+    attention_backend._warn_once.cache_clear()
+    monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: None)
+    hopper, ampere = gpu("H100", "9.0"), gpu("A100", "8.0")
+    assert choose_backend("auto", spec, hopper, 64) == "mosaic"
+    assert [choose_backend("auto", spec, ampere, 64) for _ in range(2)] == ["xla"] * 2
+    assert caplog.text.count("this is A100") == 1
+    assert choose_backend("auto", dataclasses.replace(spec, head_size=80), hopper, 64) == "xla"
+    with pytest.raises(ValueError, match="this is A100"):
+        choose_backend("pallas", spec, ampere, 64)
+    monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: "it is wrong")
+    assert choose_backend("auto", spec, hopper, 64) == "xla"
+    assert "it is wrong" in caplog.text

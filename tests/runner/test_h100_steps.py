@@ -1,0 +1,76 @@
+"""Whole steps of real model shapes, compiled for H100s. Nothing here runs on a GPU."""
+
+import math
+import re
+
+import jax
+import pytest
+from jax.sharding import Mesh
+
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.checkpoint.placement import build_weights
+from jaxinfer.config import EngineConfig
+from jaxinfer.model.sharding import MODEL_AXIS, sharding, spread_shape
+from jaxinfer.runner import backbone
+from jaxinfer.runner.pool_size import GIB, PoolSizer
+from jaxinfer.runner.programs import Compiler
+from jaxinfer.runner.shapes import StepShapes
+from tests.support import h100
+
+pytestmark = h100.needs_compiler
+
+
+def compile_step(model, gpus, decode, pool_bytes):
+    """Returns the largest step of its kind at the default settings, and the shapes of the pool."""
+    config = EngineConfig(model=model, load_format="dummy")
+    spec = Checkpoint(config).spec
+    shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
+    pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
+    assert min(pages.values()) >= shapes.max_pages
+    bucket = backbone.prefill_bucket(shapes, shapes.max_tokens)
+    if decode:
+        bucket = backbone.decode_bucket(shapes, shapes.max_sequences)
+
+    with h100.h100s(gpus) as devices:
+        mesh = Mesh(devices, (MODEL_AXIS,))
+
+        def describe(_, tensor):
+            where = sharding(mesh, *tensor.axes)
+            return jax.ShapeDtypeStruct(
+                spread_shape(tensor, spec, gpus), spec.dtype, sharding=where
+            )
+
+        state = backbone.describe_state(spec, mesh, shapes, pages)
+        step = backbone.step_program(Compiler(mesh), spec, "mosaic", decode).compile(
+            build_weights(spec, describe),
+            state,
+            jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
+            backbone.step_inputs([], bucket, len(pages), shapes.max_pages),
+        )
+    return step, [layer.sharding.shard_shape(layer.shape) for layer in state.pages]
+
+
+def assert_pool_stays_in_place(step, pool):
+    memory, code = step.memory_analysis(), step.as_text()
+    assert memory.alias_size_in_bytes >= sum(2 * math.prod(layer) for layer in pool)
+    shape = re.escape(f"bf16[{','.join(map(str, pool[0]))}]")
+    assert re.search(shape, code)
+    assert not re.search(rf"= {shape}\S* (copy|transpose)\(", code)
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', code)) == len(pool)
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * h100.MEMORY_BYTES
+
+
+@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+def test_llama_8b_steps_update_the_pool_in_place(decode):
+    step, pool = compile_step("llama-3.1-8b", 1, decode, pool_bytes=52 * GIB)
+    assert_pool_stays_in_place(step, pool)
+    assert step.memory_analysis().temp_size_in_bytes < 2 * math.prod(pool[0])
+
+
+@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
+    step, pool = compile_step("llama-3.1-70b", 8, decode, pool_bytes=50 * GIB)
+    assert_pool_stays_in_place(step, pool)
+    kinds = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+    embedding_lookup = 1
+    assert re.findall(kinds, step.as_text()) == ["all-reduce"] * (2 * 80 + embedding_lookup)

@@ -1,0 +1,137 @@
+"""The scheduler against a pretend device whose KV slots record the text that was written there."""
+
+from collections import Counter
+
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jaxinfer import SamplingParams
+from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.plan import ON_DEVICE
+from jaxinfer.scheduler.scheduler import Scheduler
+from jaxinfer.scheduler.sequence import Sequence
+
+
+def next_token(text, sample_index):
+    return hash((*text, sample_index)) % 2
+
+
+@seed(0)
+class Scheduling(RuleBasedStateMachine):
+    @initialize(
+        windows=st.sampled_from([[None], [None], [5], [3, None], [None, 1]]),
+        pages=st.integers(2, 12),
+        page_size=st.sampled_from([1, 2, 4]),
+        slots=st.integers(1, 4),
+        budget=st.integers(1, 12),
+    )
+    def start(self, windows, pages, page_size, slots, budget):
+        self.cache = KVCache(dict.fromkeys(windows, pages), page_size)
+        self.scheduler = Scheduler(self.cache, slots, budget)
+        self.slots, self.budget = slots, budget
+        self.sequences, self.in_flight = [], []
+        self.memory, self.last_tokens = {}, {}
+
+    @rule(
+        stem=st.sampled_from([[], [0] * 9, [0, 1] * 4]),
+        tail=st.lists(st.integers(0, 1), min_size=1, max_size=6),
+        new=st.integers(1, 10),
+        n=st.integers(1, 3),
+        scores_prompt=st.booleans(),
+        on_host=st.booleans(),
+    )
+    def add(self, stem, tail, new, n, scores_prompt, on_host):
+        capacity = self.cache.longest_sequence or 100
+        prompt = (stem + tail)[:capacity]
+        limit = min(len(prompt) + new, capacity + 1)
+        leader, *followers = group = [
+            Sequence(list(prompt), len(prompt), limit, SamplingParams(), index=index)
+            for index in range(n)
+        ]
+        leader.followers, leader.scores_prompt = followers, scores_prompt
+        leader.needs_token_on_host = on_host
+        self.sequences += group
+        self.scheduler.add(leader)
+
+    @rule(count=st.integers(1, 4))
+    def step(self, count):
+        for _ in range(count):
+            plan = self.scheduler.plan()
+            assert sum(len(item.chunk.tokens) for item in plan) <= self.budget
+            assert len({item.chunk.slot for item in plan}) == len(plan) <= self.slots
+            previous, self.in_flight = self.in_flight, self.run_on_device(plan)
+            for item, token in previous:
+                if not item.void:
+                    self.scheduler.commit(item, token)
+                    if len(item.sequence.tokens) == item.sequence.max_length:
+                        self.scheduler.finish(item.sequence)
+
+    @precondition(lambda self: self.live())
+    @rule(data=st.data())
+    def abort(self, data):
+        self.scheduler.finish(self.live()[data.draw(st.integers(0, len(self.live()) - 1))])
+
+    @precondition(lambda self: self.scheduler.running)
+    @rule(data=st.data())
+    def preempt(self, data):
+        running = self.scheduler.running
+        self.scheduler.preempt(running[data.draw(st.integers(0, len(running) - 1))])
+
+    @invariant()
+    def every_page_is_free_or_held_by_a_running_sequence(self):
+        for number, pool in enumerate(self.cache.pools):
+            held = Counter(p for s in self.scheduler.running for p in s.tables[number].held())
+            assert pool.holders == [held[page] for page in range(pool.size)]
+            assert pool.free_count == pool.size - len(held)
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        for _ in range(100 * len(self.sequences)):
+            if self.live():
+                self.step(1)
+        assert not self.live(), "the scheduler is stuck"
+        assert self.cache.pages_in_use == 0
+        for sequence in self.sequences:
+            tokens = sequence.tokens
+            for end in range(sequence.prompt_length, len(tokens)):
+                assert tokens[end] == next_token(tokens[:end], sequence.index)
+
+    def live(self):
+        return [sequence for sequence in self.sequences if not sequence.finished]
+
+    def run_on_device(self, plan):
+        size, texts, writers = self.cache.page_size, [], {}
+        for sequence, _, chunk in plan:
+            fed = [self.last_tokens[chunk.slot] if t == ON_DEVICE else t for t in chunk.tokens]
+            assert not (sequence.needs_token_on_host and ON_DEVICE in chunk.tokens)
+            texts.append(text := (*sequence.tokens[: chunk.start], *fed))
+            assert len(text) == chunk.end
+            for number, table in enumerate(chunk.page_tables):
+                for position in range(chunk.start, chunk.end):
+                    page = table[position // size]
+                    assert self.cache.pools[number].holders[page] == 1, "a shared page is written"
+                    assert writers.setdefault((number, page), sequence) is sequence
+                    self.memory[number, page, position % size] = text[: position + 1]
+
+        results = []
+        for item, text in zip(plan, texts, strict=True):
+            chunk = item.chunk
+            for number, table in enumerate(chunk.page_tables):
+                window = self.cache.pools[number].window or chunk.end
+                for position in range(max(0, chunk.start - window + 1), chunk.end):
+                    found = self.memory[number, table[position // size], position % size]
+                    assert found == text[: position + 1], "attention would read another's keys"
+            token = None
+            if chunk.draw:
+                assert chunk.draw.output_position == chunk.end - item.sequence.prompt_length
+                token = self.last_tokens[chunk.slot] = next_token(text, chunk.draw.sample_index)
+            results.append((item, token))
+        return results
+
+
+TestScheduling = Scheduling.TestCase
+TestScheduling.settings = settings(
+    max_examples=300, stateful_step_count=40, deadline=None, database=None
+)

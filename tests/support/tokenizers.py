@@ -1,0 +1,59 @@
+"""Small tokenizers of the two common kinds, built with the tokenizers library."""
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+SPECIALS = ["<unk>", "<s>", "</s>", "<|user|>", "<|bot|>", "<|a|>", "<|b|>", "<|end|>"]
+BOS, EOS, SPECIAL_A, SPECIAL_B, END_OF_TURN = 1, 2, 5, 6, 7
+WORDS = ["ab", "cE", "Dx", "hello", "one", "▁one", "▁two", "▁three"]
+SIZE = 300
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<|bot|>' if m.role == 'assistant' else '<|user|>' }}{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|bot|>{% endif %}"
+)
+
+
+def _numbered(pieces):
+    pieces = SPECIALS + pieces
+    pieces += [f"unused{n}" for n in range(SIZE - len(pieces))]
+    return {piece: index for index, piece in enumerate(pieces)}
+
+
+def _wrap(backend, template):
+    backend.add_special_tokens(SPECIALS)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def byte_level(template=None):
+    """Like Llama 3's and Qwen's. It has no merges, so text encodes to a token for each byte."""
+    words = [word.replace("▁", "Ġ") for word in WORDS]
+    backend = Tokenizer(
+        models.BPE(_numbered(sorted(pre_tokenizers.ByteLevel.alphabet()) + words), [])
+    )
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return _wrap(backend, template)
+
+
+def sentencepiece(template=None, legacy=False):
+    """Like Llama 2's and Yi's. The legacy form puts a space after every special token."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + WORDS + list("▁abcNonetw")
+    backend = Tokenizer(models.BPE(_numbered(pieces), [], unk_token="<unk>", byte_fallback=True))
+    if legacy:
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        backend.normalizer = normalizers.Sequence(steps)
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return _wrap(backend, template)

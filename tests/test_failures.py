@@ -1,0 +1,186 @@
+"""What goes wrong with one request stays with that request."""
+
+import gc
+import threading
+import weakref
+
+import jax
+import pytest
+import torch
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.runner.sampler import Sampler
+from tests.support import models
+from tests.support.models import assert_matches, greedy, random_prompt, samples
+
+POISON = 3
+
+
+def runner_of(llm):
+    return llm._engine.replicas[0].runner
+
+
+def test_a_pool_full_of_nan_changes_nothing(make_llm, tiny_model):
+    llm = make_llm()
+    runner = runner_of(llm)
+    runner.state = jax.tree.map(lambda array: array * float("nan"), runner.state)
+    for result in llm.generate([random_prompt(3), random_prompt(21)], greedy()):
+        assert_matches(tiny_model, result)
+
+
+@pytest.mark.parametrize("poison_at", [0, 9, 30, 39])
+def test_non_finite_values_end_one_request_and_touch_no_other(make_llm, tmp_path, poison_at):
+    model = models.random_model()
+    model.model.embed_tokens.weight.data[POISON] = torch.nan
+    llm = make_llm(models.save(model, tmp_path), max_model_len=64)
+    clean = random_prompt(40)["prompt_token_ids"]
+    poisoned = [*clean[:poison_at], POISON, *clean[poison_at + 1 :]]
+    healthy = greedy(logit_bias={POISON: -100})
+
+    for _ in range(2):
+        before, bad, after = llm.generate(
+            [random_prompt(5), poisoned, random_prompt(6)], [healthy, greedy(n=2), healthy]
+        )
+        assert bad.num_cached_tokens <= poison_at
+        for sample in bad.outputs:
+            assert (sample.finish_reason, sample.token_ids) == ("error", [])
+            assert "non-finite" in sample.error
+        for result in (before, after, *llm.generate(clean, healthy)):
+            assert_matches(model, result, is_greedy=False)
+    assert llm.stats().pages_in_use == 0
+
+
+def test_float16_overflow_is_an_error_that_names_the_cure(make_llm, tmp_path):
+    model = models.random_model()
+    model.model.layers[0].mlp.up_proj.weight.data *= 2e4
+    models.save(model, tmp_path)
+    (failed,) = make_llm(tmp_path, dtype="float16").generate(random_prompt(30), greedy())[0].outputs
+    assert failed.finish_reason == "error"
+    assert "bfloat16" in failed.error
+    (fine,) = make_llm(tmp_path, dtype="bfloat16").generate(random_prompt(30), greedy())[0].outputs
+    assert fine.finish_reason == "length"
+
+
+def test_non_finite_logits_from_finite_states_are_an_error(make_llm, tmp_path):
+    model = models.random_model()
+    model.lm_head.weight.data[100, 0] = torch.inf
+    llm = make_llm(models.save(model, tmp_path))
+    params = [greedy(), greedy(temperature=1, top_p=0.5), greedy(prompt_logprobs=0)]
+    results = llm.generate([random_prompt(20)] * 3, params)
+    assert [result.outputs[0].finish_reason for result in results] == ["error"] * 3
+
+
+def test_closing_or_dropping_a_stream_frees_its_pages(tiny_llm, tiny_model):
+    for end in (lambda streams: streams[0].close(), list.clear):
+        streams = [tiny_llm.stream([random_prompt(20)] * 3, greedy(100, n=3))]
+        next(streams[0])
+        assert tiny_llm.stats().pages_in_use > 0
+        end(streams)
+        assert tiny_llm.stats().pages_in_use == 0
+        assert_matches(tiny_model, tiny_llm.generate(random_prompt(20), greedy())[0])
+
+
+def test_a_paused_stream_loses_nothing_to_other_calls(tiny_llm):
+    (expected,) = samples(tiny_llm.generate(random_prompt(9), greedy(20)))
+    stream = tiny_llm.stream(random_prompt(9), greedy(20))
+    deltas = [next(stream)]
+    tiny_llm.generate(random_prompt(4), greedy(30))
+    deltas += stream
+    assert [token for tokens in samples(deltas) for token in tokens] == expected
+    assert [delta.finished for delta in deltas] == [False, True]
+
+
+def test_threads_can_share_an_engine(tiny_llm):
+    prompts = [random_prompt(length) for length in range(3, 33, 5)]
+    found = {}
+
+    def ask(index):
+        found[index] = tiny_llm.generate(prompts[index], greedy(20), use_tqdm=False)[0]
+
+    threads = [threading.Thread(target=ask, args=(index,)) for index in range(len(prompts))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    expected = samples(tiny_llm.generate(prompts, greedy(20)))
+    assert samples(found[index] for index in range(len(prompts))) == expected
+
+
+def test_engine_survives_an_interrupt_in_the_middle_of_a_step(make_llm, tiny_model, monkeypatch):
+    llm = make_llm()
+    bystander = llm.stream(random_prompt(30), greedy(50))
+    next(bystander)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Sampler, "sample", interrupt)
+        llm.generate(random_prompt(30), greedy())
+    assert "interrupted" in list(bystander)[-1].outputs[0].error
+    assert llm.stats().pages_in_use == 0
+    assert_matches(tiny_model, llm.generate(random_prompt(30), greedy())[0])
+
+
+def test_dropping_an_llm_frees_its_memory_at_once(make_llm):
+    llm = make_llm()
+    llm.generate(random_prompt(20), greedy(n=2, temperature=1))
+    arrays = jax.tree.leaves((runner_of(llm).weights, runner_of(llm).state))
+    arrays = [weakref.ref(array) for array in arrays]
+    gc.disable()
+    try:
+        del llm
+        assert not any(array() is not None for array in arrays)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ({"prompt_token_ids": []}, {}, "empty"),
+        ({"prompt_token_ids": [5, 320]}, {}, "id 320, outside .* 320"),
+        ({"prompt_token_ids": [-1]}, {}, "id -1"),
+        ({"prompt_token_ids": [1.5]}, {}, "integers"),
+        ({"tokens": [1]}, {}, "prompt_token_ids"),
+        (None, {}, "not None"),
+        ("a\ud800", {}, "surrogate"),
+        pytest.param("a" * 10**8, {}, "100000000 characters.*128", id="huge"),
+        ("a", {"logit_bias": {999: 1}}, "logit_bias .* 999"),
+        ("a", {"stop_token_ids": [999]}, "stop_token_ids .* 999"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(tiny_llm, prompt, params, message):
+    before = tiny_llm.stats()
+    for call in (tiny_llm.generate, tiny_llm.stream):
+        with pytest.raises(ValueError, match=f"^input 1: .*{message}"):
+            call(["fine", prompt], [greedy(), SamplingParams(**params)])
+    assert tiny_llm.stats() == before
+
+
+def test_mismatched_calls_are_refused(tiny_llm):
+    assert tiny_llm.generate([]) == []
+    with pytest.raises(ValueError, match="1 SamplingParams for 2 prompts"):
+        tiny_llm.generate(["a", "b"], [greedy()])
+    with pytest.raises(ValueError, match="expected SamplingParams"):
+        tiny_llm.generate("a", {"temperature": 0})
+    with pytest.raises(ValueError, match="list of one or more messages"):
+        tiny_llm.chat("hello")
+    with pytest.raises(ValueError, match="'content' must be text"):
+        tiny_llm.chat([{"role": "user", "content": [{"type": "image_url"}]}])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_model_length": 5}, "did you mean 'max_model_len'"),
+        ({"dtype": "bfloat"}, "did you mean 'bfloat16'"),
+        ({"gpu_memory_utilization": 90}, "less than or equal to 1, not 90"),
+        ({"kv_cache_memory_bytes": 10}, "10 bytes is too small"),
+        ({"tensor_parallel_size": 9}, "9 exceeds the 8"),
+        ({"attention_backend": "pallas"}, "bfloat16 or float16, not float32"),
+    ],
+)
+def test_bad_settings_are_refused(tiny_folder, settings, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(tiny_folder, **settings)
