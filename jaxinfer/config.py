@@ -30,6 +30,17 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
+class Cluster(Settings):
+    """Arguments of `jax.distributed.initialize`. JAX finds missing ones, from Slurm for example."""
+
+    coordinator_address: Annotated[str, Field(pattern=r"^.+:\d+$")] | None = None
+    num_processes: Positive | None = None
+    process_id: Annotated[int, Field(ge=0)] | None = None
+    local_device_ids: list[int] | None = None
+    initialization_timeout: Positive = 300
+    heartbeat_timeout_seconds: Positive = 30
+
+
 class EngineConfig(Settings):
     """The arguments of `LLM`. Where the default is None, the model or the device decides."""
 
@@ -48,9 +59,18 @@ class EngineConfig(Settings):
     kv_cache_memory_bytes: Positive | None = None
     enable_prefix_caching: bool = True
     tensor_parallel_size: Positive = 1
+    data_parallel_size: Positive = 1
+    distributed: Cluster | Literal[False] | None = None
     attention_backend: Literal["auto", "pallas", "xla"] = "auto"
     enforce_eager: bool = False
     seed: Seed | None = 0
+
+    @field_validator("distributed", mode="wrap")
+    @classmethod
+    def _true_detects_the_cluster(cls, value: Any, validate: Any) -> Any:
+        return validate(
+            Cluster(**value) if isinstance(value, dict) else Cluster() if value is True else value
+        )
 
     @field_validator("dtype", mode="before")
     @classmethod

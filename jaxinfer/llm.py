@@ -7,10 +7,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from jaxinfer.checkpoint.pytrees import read_pytree
 from jaxinfer.config import EngineConfig, SamplingParams
-from jaxinfer.engine import Inbox
 from jaxinfer.intake import is_token_list
-from jaxinfer.outputs import RequestOutput, Stats
+from jaxinfer.outputs import CompletionOutput, RequestOutput, Stats, finished_samples
 from jaxinfer.request import Request
 from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation, Prompt
@@ -87,11 +87,18 @@ class LLM:
             return self._intake.read_prompt(item)
 
         items = _as_list(prompts, is_one=lambda value: _is_chat(value) or _is_prompt(value))
-        return self._deltas(self._requests(items, read, sampling_params))
+        return self._engine.run(self._requests(items, read, sampling_params))
 
     def warmup(self) -> None:
         """Compiles every step and sampling stage now, so that no later request waits for one."""
         self._engine.warm_up()
+
+    def update_weights(self, params: Any) -> None:
+        """Swaps in a pytree or a Flax NNX state, without compiling, and clears the prefix cache.
+
+        The arrays have the names and shapes of `jaxinfer.nnx.Decoder`, or of transformers.
+        """
+        self._engine.update_weights(read_pytree(params, self._engine.layout.spec))
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -124,29 +131,18 @@ class LLM:
             for index, prompt in enumerate(prompts)
         ]
 
-    def _deltas(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
-        inbox: Inbox = {}
-        unfinished = len(requests)
-        try:
-            self._engine.add(requests, inbox)
-            while unfinished:
-                for delta in self._engine.step(inbox):
-                    unfinished -= delta.finished
-                    yield delta
-        finally:
-            self._engine.abort(requests)
-
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        progress = tqdm(
-            total=len(requests), unit="prompt", disable=not use_tqdm, miniters=0, smoothing=0
-        )
-        tokens = 0
-        with progress, closing(self._deltas(requests)) as deltas:
-            for delta in deltas:
-                tokens += sum(len(output.token_ids) for output in delta.outputs)
-                progress.set_postfix_str(f"{tokens} tokens", refresh=False)
-                progress.update(delta.finished)
-        return [request.output() for request in requests]
+        total = sum(request.params.n for request in requests)
+        progress = tqdm(total=total, unit="sample", disable=not use_tqdm, smoothing=0)
+        results: dict[str, RequestOutput] = {}
+        samples: dict[tuple[str, int], CompletionOutput] = {}
+        with progress, closing(self._engine.run(requests)) as deltas:
+            for delta, sample in finished_samples(deltas):
+                results[delta.request_id], samples[delta.request_id, sample.index] = delta, sample
+                progress.update()
+        for request in requests:
+            results[request.id].outputs = [samples[request.id, n] for n in range(request.params.n)]
+        return [results[request.id] for request in requests]
 
 
 def _is_prompt(value: Any) -> bool:

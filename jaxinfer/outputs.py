@@ -1,5 +1,7 @@
 """What the engine returns."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -58,3 +60,20 @@ class Stats:
     computed_tokens: int
     preemptions: int
     compilations: int
+
+
+def finished_samples(
+    deltas: Iterable[RequestOutput],
+) -> Iterator[tuple[RequestOutput, CompletionOutput]]:
+    """Joins a stream's pieces, and yields each sample as it finishes, with its last delta."""
+    pieces: dict[tuple[str, int], list[CompletionOutput]] = defaultdict(list)
+    for delta in deltas:
+        for last in delta.outputs:
+            pieces[delta.request_id, last.index].append(last)
+            if last.finished():
+                own = pieces.pop((delta.request_id, last.index))
+                last.text = "".join(piece.text for piece in own)
+                last.token_ids = [token for piece in own for token in piece.token_ids]
+                if last.logprobs is not None:
+                    last.logprobs = [entry for piece in own for entry in piece.logprobs or ()]
+                yield delta, last

@@ -131,19 +131,13 @@ class Request:
             entries.setdefault(token, Logprob(logprob, rank, text(token)))
         return entries
 
-    def output(self) -> RequestOutput:
-        return self._with([sample.output for sample in self.samples])
-
     def take_delta(self) -> RequestOutput:
-        return self._with([delta for sample in self.samples if (delta := sample.take_delta())])
-
-    def _with(self, outputs: list[CompletionOutput]) -> RequestOutput:
         return RequestOutput(
             request_id=self.id,
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.token_ids,
             prompt_logprobs=self.prompt_logprobs,
-            outputs=outputs,
+            outputs=[delta for sample in self.samples if (delta := sample.take_delta())],
             finished=not self.unfinished,
             num_cached_tokens=self.samples[0].sequence.cached_tokens or 0,
         )

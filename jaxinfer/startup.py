@@ -1,15 +1,24 @@
 """From a config to a running engine. Whatever can be refused is refused before weights load."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.files import ModelFiles
-from jaxinfer.config import EngineConfig
+from jaxinfer.cluster.engines import Follower, Leader
+from jaxinfer.cluster.hosts import LEADER, Hosts, join
+from jaxinfer.config import Cluster, EngineConfig
 from jaxinfer.engine import Engine
 from jaxinfer.intake import Intake
+from jaxinfer.replica import Layout
 from jaxinfer.runner.attention_backend import choose_backend
-from jaxinfer.runner.devices import configure_jax, make_mesh, on_cpu
+from jaxinfer.runner.devices import configure_jax, make_meshes, on_cpu
+from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.text.tokenizer import Tokenizer, has_tokenizer
@@ -19,52 +28,82 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Started:
-    config: EngineConfig  # with what the model and the device decided filled in
+    config: EngineConfig  # with what the model and the devices decided filled in
     checkpoint: Checkpoint
     intake: Intake
     engine: Engine
 
 
 def start(config: EngineConfig) -> Started:
-    checkpoint = Checkpoint(config)
-    spec = checkpoint.spec
-    tokenizer = _load_tokenizer(config, checkpoint)
     configure_jax(config.gpu_memory_utilization)
-    mesh = make_mesh(config.tensor_parallel_size)
-    shapes = StepShapes.from_config(config, spec.max_length, on_cpu(mesh))
-    backend = choose_backend(config.attention_backend, spec, mesh, shapes.page_size)
+    hosts = join(config.distributed)
+    with hosts.together(mid_step=False) if hosts else nullcontext():
+        if hosts:
+            hosts.agree(config.model_dump(mode="json", exclude={"distributed"}))
+        checkpoint = Checkpoint(config)
+        tokenizer = _load_tokenizer(config, checkpoint)
+        if hosts:
+            hosts.agree(_fingerprint(checkpoint, tokenizer))
+        engine = _make_engine(config, checkpoint, tokenizer, hosts)
 
-    real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
-    spec, weights = checkpoint.load(mesh)
-    runner = Runner(config, spec, weights, mesh, shapes, backend, real_ids)
-    engine = Engine([runner])
-
-    capacity = engine.replicas[0].scheduler.cache.longest_sequence
-    if capacity is not None and capacity + 1 < spec.max_length:
-        logger.warning(
-            "the KV pool holds %d tokens, fewer than max_model_len (%d): longer prompts are "
-            "refused and outputs end there. The full length needs kv_cache_memory_bytes=%d; on "
-            "GPUs, a higher gpu_memory_utilization or tensor_parallel_size also gives more",
-            capacity, spec.max_length, runner.sizer.bytes_for(1),
-        )  # fmt: skip
+    spec, shapes = engine.layout.spec, engine.layout.shapes
     intake = Intake(
         tokenizer,
         spec.vocab_size,
         checkpoint.stop_ids,
         spec.max_length,
-        capacity,
+        _pool_capacity(engine),
         config.enable_prefix_caching,
         config.seed,
     )
-    decided = {
+    decided: dict[str, Any] = {
         "revision": checkpoint.files.revision,
         "dtype": spec.dtype,
         "max_model_len": spec.max_length,
         "max_num_seqs": shapes.max_sequences,
         "max_num_batched_tokens": shapes.max_tokens,
         "block_size": shapes.page_size,
+        "distributed": hosts and Cluster(num_processes=hosts.count, process_id=hosts.index),
     }
     return Started(config.model_copy(update=decided), checkpoint, intake, engine)
+
+
+def _make_engine(
+    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer | None, hosts: Hosts | None
+) -> Engine:
+    def from_every_host(value: Any) -> list[Any]:
+        return hosts.gather(value) if hosts else [value]
+
+    devices = jax.devices() if hosts else jax.local_devices()
+    meshes = make_meshes(devices, config.tensor_parallel_size, config.data_parallel_size)
+    spec = checkpoint.spec
+    shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
+    backend = choose_backend(
+        config.attention_backend, spec, jax.local_devices()[0], shapes.page_size
+    )
+    if "xla" in from_every_host(backend):
+        backend = "xla"
+
+    real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
+    runners = {
+        number: Runner(config, *checkpoint.load(mesh), mesh, shapes, backend, real_ids)
+        for number, mesh in enumerate(meshes)
+        if _is_here(mesh)
+    }
+    own_budgets = [config.kv_cache_memory_bytes or r.pool_budget() for r in runners.values()]
+    budget = min(budget for budgets in from_every_host(own_budgets) for budget in budgets)
+    pages = PoolSizer(spec, shapes, config.tensor_parallel_size).pages(budget)
+    for runner in runners.values():
+        runner.allocate(pages)
+
+    layout = Layout(runners[min(runners)].spec if runners else spec, shapes, backend, meshes, pages)
+    if not hosts:
+        return Engine(layout, runners)
+    return (Leader if hosts.index == LEADER else Follower)(layout, runners, hosts)
+
+
+def _is_here(mesh: Mesh) -> bool:
+    return any(device.process_index == jax.process_index() for device in mesh.devices.flat)
 
 
 def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:
@@ -72,3 +111,25 @@ def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer |
     if not has_tokenizer(folder) and not config.tokenizer and not config.chat_template:
         return None
     return Tokenizer(folder, checkpoint.spec.max_length, config.chat_template)
+
+
+def _fingerprint(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """One name can stand for different files on different hosts."""
+    return {f"config.json's {key}": value for key, value in checkpoint.settings.items()} | {
+        "the model's revision": checkpoint.files.revision,
+        "the tokenizer's size": tokenizer and len(tokenizer.vocabulary.ids),
+        "the version of JAX": jax.__version__,
+    }
+
+
+def _pool_capacity(engine: Engine) -> int | None:
+    layout, capacity = engine.layout, engine.replicas[0].scheduler.cache.longest_sequence
+    if capacity is not None and capacity + 1 < layout.spec.max_length:
+        needed = PoolSizer(layout.spec, layout.shapes, layout.meshes[0].size).bytes_for(1)
+        logger.warning(
+            "the KV pool holds %d tokens, fewer than max_model_len (%d): longer prompts are "
+            "refused and outputs end there. The full length needs kv_cache_memory_bytes=%d; on "
+            "GPUs, a higher gpu_memory_utilization or tensor_parallel_size also gives more",
+            capacity, layout.spec.max_length, needed,
+        )  # fmt: skip
+    return capacity

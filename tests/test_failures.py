@@ -17,7 +17,7 @@ POISON = 3
 
 
 def runner_of(llm):
-    return llm._engine.replicas[0].runner
+    return llm._engine.runners[0]
 
 
 def test_a_pool_full_of_nan_changes_nothing(make_llm, tiny_model):
@@ -177,7 +177,7 @@ def test_mismatched_calls_are_refused(tiny_llm):
         ({"dtype": "bfloat"}, "did you mean 'bfloat16'"),
         ({"gpu_memory_utilization": 90}, "less than or equal to 1, not 90"),
         ({"kv_cache_memory_bytes": 10}, "10 bytes is too small"),
-        ({"tensor_parallel_size": 9}, "9 exceeds the 8"),
+        ({"tensor_parallel_size": 9}, "size 9 .* exceeds the 8"),
         ({"attention_backend": "pallas"}, "bfloat16 or float16, not float32"),
     ],
 )

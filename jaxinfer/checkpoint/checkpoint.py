@@ -4,10 +4,13 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.converted import is_converted, read_converted
 from jaxinfer.checkpoint.dummy import dummy_weights
 from jaxinfer.checkpoint.files import ModelFiles
 from jaxinfer.checkpoint.model_config import make_spec, read_config
-from jaxinfer.checkpoint.safetensors_weights import SafetensorsCheckpoint
+from jaxinfer.checkpoint.safetensors_files import list_tensors
+from jaxinfer.checkpoint.sources import WeightSources
+from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
@@ -44,5 +47,10 @@ class Checkpoint:
         """The weights can show that the head is not tied after all, so the spec comes with them."""
         if self._dummy:
             return self.spec, dummy_weights(self.spec, mesh)
-        stored = SafetensorsCheckpoint(self.files.weight_files(), self.spec)
-        return stored.spec, stored.load(mesh)
+        sources = self.sources()
+        return sources.spec, sources.load(mesh)
+
+    def sources(self) -> WeightSources:
+        if is_converted(self.files):
+            return read_converted(self.files, self.spec)
+        return in_transformers_layout(list_tensors(self.files.weight_files()), self.spec)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.checkpoint.placement import build_weights
+from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.model.sharding import sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights

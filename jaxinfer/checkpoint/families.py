@@ -41,7 +41,8 @@ def _gemma2(config: HFConfig) -> dict[str, Any]:
 
 
 def _gemma3(config: HFConfig) -> dict[str, Any]:
-    return _gemma2(config) | {"qk_norms": True}
+    # Its config still has a score cap, which transformers does not apply.
+    return _gemma2(config) | {"qk_norms": True, "score_cap": None}
 
 
 def _mixtral_routing(config: HFConfig, layer: int) -> Routing:

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from jaxinfer.cli.chat import chat
+from jaxinfer.cli.convert import convert
 from jaxinfer.cli.run import run
 from jaxinfer.cli.terminal import printable
 from jaxinfer.validation import first_line
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(chat)
+app.command()(convert)
 
 
 def main() -> None:

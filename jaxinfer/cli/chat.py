@@ -46,6 +46,8 @@ def chat(
     config = ChatConfig(**values)
     if config.sampling.n != 1:
         raise ValueError(f"sampling.n is {config.sampling.n}, but a chat shows one answer")
+    if config.engine.distributed:
+        raise ValueError("a chat reads one terminal, so it cannot be distributed")
 
     from jaxinfer.llm import LLM
 

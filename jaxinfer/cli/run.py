@@ -22,6 +22,8 @@ def run(
     """Run an experiment, and write its predictions and manifest to a folder."""
     settings = load_run_config(config, overrides or ())
     results = run_experiment(settings)
+    if not results:
+        return
     for row, sample in results[:SHOWN_SAMPLES]:
         prompt = row.prompt if isinstance(row.prompt, str) else str(row.prompt[-1].get("content"))
         print(printable(f"> {textwrap.shorten(prompt[:1000], 100, placeholder='...')}"))

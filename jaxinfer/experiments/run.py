@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +16,7 @@ from jaxinfer.config import SamplingParams
 from jaxinfer.experiments.generate_task import Row
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import RunFolder
-from jaxinfer.outputs import CompletionOutput, RequestOutput
+from jaxinfer.outputs import CompletionOutput, RequestOutput, finished_samples
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -27,38 +27,29 @@ Prediction = dict[str, Any]
 
 
 def run_experiment(config: RunConfig) -> list[tuple[Row, Prediction]]:
-    """Returns each sample with its row, in input order."""
+    """Returns each sample with its row, in input order. Hosts other than the first return none."""
     rows = config.task.rows()
-    prompts_hash = _hash([dataclasses.astuple(row) for row in rows])
-    settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output_dir", "task"})
-    experiment_hash = _hash([settings, config.sampling is None, config.task.chat, prompts_hash])
+    hashes = _hashes(config, rows)
+    # Only once it has joined the others does a host know whether it is the one that writes.
+    llm = _load(config) if config.engine.distributed else None
+    if llm and (cluster := llm.config.distributed) and cluster.process_id:
+        for _ in _generate(config, llm, rows):
+            pass
+        return []
 
     with RunFolder(Path(config.output_dir).expanduser()) as folder:
-        folder.require_same(experiment_hash=experiment_hash)
-        from jaxinfer.llm import LLM  # only now: bad input should not wait for JAX
-
-        llm = LLM(**config.engine.model_dump())
+        folder.require_same(experiment_hash=hashes["experiment_hash"])
+        llm = llm or _load(config)
         folder.require_same(model_revision=llm.config.revision)
+        deltas = _generate(config, llm, rows)
         sampling = _sampling_in_effect(config, llm)
-        params = [
-            sampling.model_copy(update={"seed": row_seed(sampling.seed, row)}) for row in rows
-        ]
-        deltas = llm.stream(_inputs(config, llm, rows), params)
-
         resolved = config.model_copy(update={"engine": llm.config, "sampling": sampling})
-        folder.begin(
-            {
-                "config": resolved.model_dump(mode="json"),
-                "model_revision": llm.config.revision,
-                "prompts_hash": prompts_hash,
-                "experiment_hash": experiment_hash,
-                **_environment(llm),
-            }
-        )
+        folder.begin({"config": resolved.model_dump(mode="json"), **hashes, **_environment(llm)})
+
         done: dict[tuple[int, int], Prediction] = {}
         progress = tqdm(total=len(rows) * sampling.n, unit="sample", smoothing=0, disable=None)
         with closing(deltas), progress:
-            for request, sample in _finished_samples(deltas):
+            for request, sample in finished_samples(deltas):
                 position = int(request.request_id)
                 done[position, sample.index] = _prediction(rows[position], request, sample)
                 folder.append(done[position, sample.index])
@@ -67,7 +58,31 @@ def run_experiment(config: RunConfig) -> list[tuple[Row, Prediction]]:
     return [(rows[key[0]], done[key]) for key in sorted(done)]
 
 
-def row_seed(run_seed: int | None, row: Row) -> int:
+def _hashes(config: RunConfig, rows: list[Row]) -> dict[str, str]:
+    prompts = _hash([dataclasses.astuple(row) for row in rows])
+    engine = config.engine.model_dump(mode="json", exclude_defaults=True, exclude={"distributed"})
+    sampling = config.sampling and config.sampling.model_dump(mode="json", exclude_defaults=True)
+    return {
+        "prompts_hash": prompts,
+        "experiment_hash": _hash([engine, sampling, config.task.chat, prompts]),
+    }
+
+
+def _load(config: RunConfig) -> "LLM":
+    from jaxinfer.llm import LLM  # only now: bad input should not wait for JAX
+
+    return LLM(**config.engine.model_dump())
+
+
+def _generate(
+    config: RunConfig, llm: "LLM", rows: list[Row]
+) -> Generator[RequestOutput, None, None]:
+    sampling = _sampling_in_effect(config, llm)
+    params = [sampling.model_copy(update={"seed": _row_seed(sampling.seed, row)}) for row in rows]
+    return llm.stream(_inputs(config, llm, rows), params)
+
+
+def _row_seed(run_seed: int | None, row: Row) -> int:
     """From the row's id and not its position, so that a part of a run agrees with the whole."""
     return int(_hash([run_seed, str(row.id)])[:16], 16)
 
@@ -86,22 +101,6 @@ def _inputs(config: RunConfig, llm: "LLM", rows: list[Row]) -> list[Any]:
         else row.prompt
         for row in rows
     ]
-
-
-def _finished_samples(
-    deltas: Iterator[RequestOutput],
-) -> Iterator[tuple[RequestOutput, CompletionOutput]]:
-    so_far: dict[tuple[str, int], CompletionOutput] = {}
-    for delta in deltas:
-        for sample in delta.outputs:
-            if earlier := so_far.pop((delta.request_id, sample.index), None):
-                sample.text = earlier.text + sample.text
-                sample.token_ids = earlier.token_ids + sample.token_ids
-                sample.logprobs = earlier.logprobs and earlier.logprobs + (sample.logprobs or [])
-            if sample.finished():
-                yield delta, sample
-            else:
-                so_far[delta.request_id, sample.index] = sample
 
 
 def _prediction(row: Row, request: RequestOutput, sample: CompletionOutput) -> Prediction:
@@ -137,6 +136,7 @@ def _environment(llm: "LLM") -> dict[str, Any]:
 
     stats = llm.stats()
     return {
+        "model_revision": llm.config.revision,
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in PACKAGES},
         "devices": list(stats.devices),

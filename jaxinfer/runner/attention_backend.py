@@ -3,13 +3,12 @@
 import functools
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.runner.devices import on_cpu
 from jaxinfer.validation import first_line
 from pallas_kernels import (
     AttentionOptions,
@@ -26,19 +25,19 @@ HOPPER = "9.0"
 TOLERANCE = 0.05  # well above 16-bit rounding, and well below a wrong key or mask
 
 
-def choose_backend(requested: str, spec: ModelSpec, mesh: Mesh, page_size: int) -> Backend:
+def choose_backend(requested: str, spec: ModelSpec, device: Any, page_size: int) -> Backend:
     if requested == "xla":
         return "xla"
-    device = mesh.local_devices[0]
+    on_cpu = device.platform == "cpu"
     obstacle = why_no_kernel(spec.dtype, spec.head_size, page_size)
     capability = getattr(device, "compute_capability", None)
-    if not obstacle and not on_cpu(mesh) and capability != HOPPER:
+    if not obstacle and not on_cpu and capability != HOPPER:
         obstacle = f"the kernels are for Hopper GPUs, and this is {device.device_kind}"
     if requested == "pallas":
         if obstacle:
             raise ValueError(f"attention_backend='pallas' cannot run: {obstacle}")
-        return "interpret" if on_cpu(mesh) else "mosaic"
-    if on_cpu(mesh):
+        return "interpret" if on_cpu else "mosaic"
+    if on_cpu:
         if too_old := why_no_kernel("bfloat16", 64, 64):
             _warn_once(too_old)
         return "xla"

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax._src import xla_bridge
@@ -36,14 +38,16 @@ def allocator_fraction() -> float:
     return float(_fraction_setting() or JAX_DEFAULT_FRACTION)
 
 
-def make_mesh(tensor_parallel_size: int) -> Mesh:
-    devices = jax.devices()
-    if tensor_parallel_size > len(devices):
+def make_meshes(devices: Sequence[Any], tensor_parallel: int, data_parallel: int) -> list[Mesh]:
+    """A mesh for each replica. Neighbouring devices, which have the fastest links, share one."""
+    if tensor_parallel * data_parallel > len(devices):
         raise ValueError(
-            f"tensor_parallel_size {tensor_parallel_size} exceeds the {len(devices)} "
-            f"{devices[0].platform} device(s) that JAX sees"
+            f"tensor_parallel_size {tensor_parallel} times data_parallel_size {data_parallel} "
+            f"exceeds the {len(devices)} {devices[0].platform} device(s) that JAX sees"
         )
-    return Mesh(devices[:tensor_parallel_size], (MODEL_AXIS,))
+    devices = sorted(devices, key=lambda device: (device.process_index, device.id))
+    starts = range(0, tensor_parallel * data_parallel, tensor_parallel)
+    return [Mesh(devices[start : start + tensor_parallel], (MODEL_AXIS,)) for start in starts]
 
 
 def on_cpu(mesh: Mesh) -> bool:

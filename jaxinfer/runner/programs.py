@@ -41,8 +41,12 @@ class Compiler:
         self._options: dict[str, Any] = {}
         if on_cpu(mesh):
             self._options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
-        elif not cuda_graphs:
+            return
+        if not cuda_graphs:
             self._options["xla_gpu_enable_command_buffer"] = ""
+        if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+            # XLA would share out the tuning among all hosts, and wait for those of other replicas.
+            self._options["xla_gpu_shard_autotuning"] = False
 
     @property
     def compilations(self) -> int:

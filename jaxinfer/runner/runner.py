@@ -1,6 +1,7 @@
 """Launches plans on one mesh, without waiting for them."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -9,8 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.sources import WeightSources, tensors_by_name
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.decoder import head_of
+from jaxinfer.model.sharding import SHARDED_AXES, spread_shape
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner import backbone
@@ -66,19 +69,33 @@ class Runner:
             decode: backbone.step_program(self.compiler, spec, backend, decode)
             for decode in (False, True)
         }
-        self.sizer = PoolSizer(spec, shapes, mesh.size)
-        self.pages_by_window = self.sizer.pages(
-            config.kv_cache_memory_bytes or self._budget(config)
+        self._gpu_memory_utilization = config.gpu_memory_utilization
+        self.weights_are_whole = True
+
+    def pool_budget(self) -> int:
+        """The bytes that each device can spare for the KV pool."""
+        memory = gpu_memory(self.mesh)
+        if memory is None:
+            return PoolSizer(self.spec, self.shapes, self.mesh.size).cpu_budget()
+        row_bytes = 4 * self.spec.vocab_size
+        own = _bytes_per_device(self.weights) + 2 * self.shapes.max_sequences * row_bytes
+        logit_rows = max(self.shapes.max_sequences, self.shapes.scored_rows)
+        working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
+        return gpu_budget(memory, self._gpu_memory_utilization, own, working)
+
+    def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
+        self._empty_state = backbone.describe_state(
+            self.spec, self.mesh, self.shapes, pages_by_window
         )
-        self.state = zeros(backbone.describe_state(spec, mesh, shapes, self.pages_by_window))
+        self.state: backbone.StepState = zeros(self._empty_state)
 
-    @property
-    def device_kinds(self) -> list[str]:
-        return [device.device_kind for device in self.mesh.devices.flat]
-
-    @property
-    def weight_bytes_per_device(self) -> int:
-        return _bytes_per_device(self.weights)
+    def replace_weights(self, sources: WeightSources) -> None:
+        """One array at a time, since the pool leaves no room for a second copy of the model."""
+        arrays, structure = jax.tree.flatten(self.weights)
+        for index, (name, tensor) in enumerate(tensors_by_name(self.spec).items()):
+            old, arrays[index] = arrays[index], sources.place(name, tensor, self.mesh)
+            old.delete()
+        self.weights, self.weights_are_whole = jax.tree.unflatten(structure, arrays), True
 
     def launch(self, chunks: list[Chunk]) -> LaunchedStep:
         tokens = sum(len(chunk.tokens) for chunk in chunks)
@@ -116,12 +133,12 @@ class Runner:
         """Replaces every donated array, since an interrupted step may have taken them along."""
         for array in jax.tree.leaves(self.state):
             array.delete()  # a traceback may still refer to the old pool
-        self.state = zeros(
-            backbone.describe_state(self.spec, self.mesh, self.shapes, self.pages_by_window)
-        )
+        self.state = zeros(self._empty_state)
         self._sampler.reset()
 
     def _run_backbone(self, chunks: list[Chunk], bucket: backbone.Bucket) -> jax.Array:
+        if not self.weights_are_whole:
+            raise RuntimeError("update_weights was interrupted; call it again")
         self.state, finite = self._steps[bucket.decode](
             bucket,
             self.weights,
@@ -134,16 +151,6 @@ class Runner:
     def _inputs(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepInputs:
         return backbone.step_inputs(chunks, bucket, len(self.spec.windows), self.shapes.max_pages)
 
-    def _budget(self, config: EngineConfig) -> int:
-        memory = gpu_memory(self.mesh)
-        if memory is None:
-            return self.sizer.cpu_budget()
-        row_bytes = 4 * self.spec.vocab_size
-        own = self.weight_bytes_per_device + 2 * self.shapes.max_sequences * row_bytes
-        logit_rows = max(self.shapes.max_sequences, self.shapes.scored_rows)
-        working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
-        return gpu_budget(memory, config.gpu_memory_utilization, own, working)
-
     def _largest_step_bytes(self) -> int:
         """Compiles the largest prefill step over a token pool, to read off its temporaries."""
         pages = dict.fromkeys(self.spec.windows, 2)
@@ -154,8 +161,17 @@ class Runner:
         return analysis.temp_size_in_bytes + _bytes_per_device(state.hidden)
 
 
+def weight_bytes_per_device(spec: ModelSpec, devices: int) -> int:
+    elements = sum(
+        math.prod(spread_shape(tensor, spec, devices))
+        // (devices if SHARDED_AXES.intersection(tensor.axes) else 1)
+        for tensor in tensors_by_name(spec).values()
+    )
+    return elements * jax.numpy.dtype(spec.dtype).itemsize
+
+
 def _bytes_per_device(tree: Any) -> int:
     return sum(
-        int(np.prod(array.sharding.shard_shape(array.shape))) * array.dtype.itemsize
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
         for array in jax.tree.leaves(tree)
     )

@@ -80,6 +80,10 @@ class KVCache:
                 pool.release(page)
         sequence.tables = []
 
+    def forget_prefixes(self) -> None:
+        for pool in self.pools:
+            pool.forget_all()
+
     def _cached_pages(self, sequence: Sequence) -> int:
         """The longest run of pages that every pool can resume from."""
         if sequence.scores_prompt:  # cached tokens have no logits

@@ -44,6 +44,10 @@ class PagePool:
         self._page_by_hash[content_hash] = page
         self._hash_by_page[page] = content_hash
 
+    def forget_all(self) -> None:
+        self._page_by_hash.clear()
+        self._hash_by_page.clear()
+
     def _forget(self, page: int) -> None:
         if (content_hash := self._hash_by_page.pop(page, None)) is not None:
             del self._page_by_hash[content_hash]

@@ -18,8 +18,7 @@ def spec():
 
 
 def gpu(kind, capability):
-    device = SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
-    return SimpleNamespace(local_devices=[device], devices=SimpleNamespace(flat=[device]))
+    return SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
 
 
 def test_check_passes_sound_kernels_and_names_a_wrong_one(spec, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.placement import build_weights
+from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding, spread_shape
 from jaxinfer.runner import backbone

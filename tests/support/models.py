@@ -1,5 +1,6 @@
 """Small checkpoints written by transformers, and transformers' answers for them."""
 
+import copy
 import json
 from itertools import pairwise
 
@@ -33,7 +34,7 @@ ENGINE = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
 
 def random_model(model_type="llama", seed=0, **config):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **SHAPE | config)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up

@@ -1,0 +1,145 @@
+"""From transformers' tensor names and layouts to ours."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import numpy as np
+
+from jaxinfer.checkpoint.sources import (
+    Source,
+    Stored,
+    WeightSources,
+    require_floats,
+    tensors_by_name,
+)
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.weights import Tensor
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_PREFIX = re.compile(r"^(_orig_mod\.|language_model\.|model\.)*")
+_IGNORED = re.compile(r"rotary_emb\.inv_freq$|^vision_tower\.|^multi_modal_projector\.")
+
+# For each of a layer's arrays, the ways that checkpoints store it: names to join in this order.
+# "{e}" repeats the names for each expert, and "{p}" is "weight" or "bias".
+_LAYER_SOURCES = {
+    "attention_norm": [["input_layernorm.weight"]],
+    "attention.qkv": [[f"self_attn.{x}_proj.{{p}}" for x in "qkv"], ["self_attn.qkv_proj.{p}"]],
+    "attention.output": [["self_attn.o_proj.{p}"]],
+    "attention.query_norm": [["self_attn.q_norm.weight"]],
+    "attention.key_norm": [["self_attn.k_norm.weight"]],
+    "attention_output_norm": [["post_attention_layernorm.weight"]],
+    "feed_forward_norm": [
+        ["pre_feedforward_layernorm.weight"],
+        ["post_attention_layernorm.weight"],
+    ],
+    "feed_forward_output_norm": [["post_feedforward_layernorm.weight"]],
+    "feed_forward.router": [["mlp.gate.weight"], ["block_sparse_moe.gate.weight"]],
+    "feed_forward.gate_up": [
+        ["mlp.gate_proj.{p}", "mlp.up_proj.{p}"],
+        ["mlp.gate_up_proj.{p}"],
+        ["mlp.experts.{e}.gate_proj.weight", "mlp.experts.{e}.up_proj.weight"],
+        ["block_sparse_moe.experts.{e}.w1.weight", "block_sparse_moe.experts.{e}.w3.weight"],
+        ["mlp.experts.gate_up_proj"],
+    ],
+    "feed_forward.down": [
+        ["mlp.down_proj.{p}"],
+        ["mlp.experts.{e}.down_proj.weight"],
+        ["block_sparse_moe.experts.{e}.w2.weight"],
+        ["mlp.experts.down_proj"],
+    ],
+}
+_TOP_SOURCES = {
+    "embedding": [[_EMBEDDING], [_HEAD]],
+    "head": [[_HEAD]],
+    "final_norm": [["norm.weight"]],
+}
+# Torch puts a product's input axes last.
+_INPUT_AXES = {
+    "attention.qkv": ("width",),
+    "attention.output": ("heads", "head_size"),
+    "feed_forward.router": ("width",),
+    "feed_forward.gate_up": ("width",),
+    "feed_forward.down": ("hidden",),
+}
+_LAYER_ARRAY = re.compile(r"layers\.(\d+)\.(.*?)(?:\.(weight|bias))?")
+
+
+def in_transformers_layout(tensors: Iterable[Stored], spec: ModelSpec) -> WeightSources:
+    """Checks every name and shape against the spec before any weight is loaded."""
+    stored: dict[str, Stored] = {}
+    for tensor in tensors:
+        name = _PREFIX.sub("", tensor.name)
+        if not _IGNORED.search(name) and stored.setdefault(name, tensor) is not tensor:
+            raise ValueError(f"the checkpoint has {tensor.name} twice")
+    if spec.tied_head and {_HEAD, _EMBEDDING} <= stored.keys():
+        # Fine-tunes sometimes train a separate head and leave the flag set.
+        if np.array_equal(stored[_HEAD].read(), stored[_EMBEDDING].read()):
+            del stored[_HEAD]
+        else:
+            spec = dataclasses.replace(spec, tied_head=False)
+
+    sources, unused = {}, {tensor.name for tensor in stored.values()}
+    for name, wanted in tensors_by_name(spec).items():
+        options, inputs = _ways_to_store(name, wanted, spec)
+        parts = _first_present(options, stored)
+        sources[name] = _source(parts, wanted, inputs)
+        unused -= {part.name for part in parts}
+    if unused:
+        raise ValueError(
+            f"the checkpoint has {len(unused)} tensors that its config.json does not describe, "
+            f"such as {min(unused)}"
+        )
+    return WeightSources(spec, sources)
+
+
+def _ways_to_store(
+    name: str, tensor: Tensor, spec: ModelSpec
+) -> tuple[list[list[str]], tuple[str, ...]]:
+    """The lists of names that could make up an array, and the axes that they have last."""
+    match = _LAYER_ARRAY.fullmatch(name)
+    if not match:
+        return _TOP_SOURCES[name][: None if spec.tied_head else 1], tensor.axes[-1:]
+    layer, array, part = match.groups()
+    experts = tensor.shape[0] if tensor.axes[0] == "experts" else 1
+    options = [
+        [
+            f"layers.{layer}.{pattern.format(e=expert, p=part)}"
+            for expert in range(experts if "{e}" in patterns[0] else 1)
+            for pattern in patterns
+        ]
+        for patterns in _LAYER_SOURCES[array]
+    ]
+    return options, _INPUT_AXES[array] if part == "weight" else tensor.axes[-1:]
+
+
+def _first_present(options: list[list[str]], stored: Mapping[str, Stored]) -> list[Stored]:
+    names = next((names for names in options if names[0] in stored), options[0])
+    if missing := [name for name in names if name not in stored]:
+        raise ValueError(f"the checkpoint lacks the tensor {missing[0]}")
+    return [stored[name] for name in names]
+
+
+def _source(parts: list[Stored], tensor: Tensor, inputs: tuple[str, ...]) -> Source:
+    sizes = dict(zip(tensor.axes, tensor.shape, strict=True))
+    size, input_size = math.prod(tensor.shape), math.prod(sizes[axis] for axis in inputs)
+    for part in parts:
+        require_floats(part)
+    wrong_input = any(len(part.shape) > 1 and part.shape[-1] != input_size for part in parts)
+    if wrong_input or sum(math.prod(part.shape) for part in parts) != size:
+        found = " + ".join(str(list(part.shape)) for part in parts[:3])
+        raise ValueError(
+            f"{parts[0].name} has the shape {found}, but config.json implies "
+            f"{[size // input_size, input_size]}"
+        )
+    axes = (*(axis for axis in tensor.axes if axis not in inputs), *inputs)
+    return Source(axes, partial(_join, parts, tuple(sizes[axis] for axis in axes)))
+
+
+def _join(parts: list[Stored], shape: tuple[int, ...]) -> np.ndarray:
+    arrays = [part.read() for part in parts]
+    if len({array.dtype for array in arrays}) > 1:
+        arrays = [array.astype(np.float32) for array in arrays]
+    return (np.concatenate(arrays) if len(arrays) > 1 else arrays[0]).reshape(shape)

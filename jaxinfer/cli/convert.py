@@ -1,0 +1,26 @@
+"""`jaxinfer convert`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxinfer.cli.terminal import printable
+from jaxinfer.config import EngineConfig
+
+
+def convert(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    output: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "auto",
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+) -> None:
+    """Write a model as an Orbax checkpoint, with its config and tokenizer."""
+    settings: dict[str, Any] = {"model": model, "dtype": dtype, "revision": revision}
+    config = EngineConfig(**settings)
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it needs no GPU, so it claims none
+    from jaxinfer.convert import convert as write
+
+    write(config, output.expanduser())
+    print(printable(f"wrote {output}; use that folder as the model"))

@@ -1,0 +1,48 @@
+"""What host 0 tells the others. It travels as JSON, so that a message can never run code."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from jaxinfer.outputs import RequestOutput, Stats
+from jaxinfer.scheduler.plan import Chunk, ChunkResult
+
+ORDERS, RESULTS = "orders", "results"
+
+
+@dataclass
+class Launch:
+    replica: int
+    chunks: list[Chunk]
+    report: bool  # host 0 has no device in this replica, so it will ask for the results
+    kind: Literal["launch"] = "launch"
+
+
+@dataclass
+class Report:
+    """Send the results of the replica's oldest unreported step."""
+
+    replica: int
+    kind: Literal["report"] = "report"
+
+
+@dataclass
+class News:
+    """Deltas without their prompts, which every host has."""
+
+    call: int
+    deltas: list[RequestOutput]
+    kind: Literal["news"] = "news"
+
+
+@dataclass
+class End:
+    call: int
+    stats: Stats
+    kind: Literal["end"] = "end"
+
+
+Order = Launch | Report | News | End
+ORDER_JSON: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
+RESULTS_JSON = TypeAdapter(list[ChunkResult])

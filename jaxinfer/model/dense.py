@@ -1,0 +1,35 @@
+"""The decoder's attention over whole sequences, with no cache. Gradients flow through it."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxinfer.model.decoder import Heads
+from pallas_kernels import AttentionOptions
+
+
+@struct.dataclass
+class DenseContext:
+    """The tokens are sequences of one length, laid end to end."""
+
+    length: int = struct.field(pytree_node=False)
+
+    def attend(
+        self, cache: None, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
+    ) -> tuple[Heads, None]:
+        _, kv_heads, size = keys.shape
+        keys, values = (x.reshape(-1, self.length, kv_heads, size) for x in (keys, values))
+        grouped = queries.reshape(len(keys), self.length, kv_heads, -1, size)
+
+        def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+            return jnp.einsum(
+                subscripts, left, right, precision="highest", preferred_element_type="float32"
+            )
+
+        scores = product("bqhgd,bkhd->bhgqk", grouped, keys) * options.scale
+        if options.soft_cap is not None:
+            scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
+        distance = jnp.arange(self.length)[:, None] - jnp.arange(self.length)
+        visible = (distance >= 0) & (distance < (options.window or self.length))
+        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
+        return product("bhgqk,bkhd->bqhgd", weights, values).reshape(queries.shape), cache

@@ -1,0 +1,88 @@
+"""One copy of the model as the host sees it: a scheduler, its samples, and its steps in flight."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jax.sharding import Mesh
+
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.outputs import FinishReason
+from jaxinfer.request import Request, Sample
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.plan import Chunk, ChunkResult
+from jaxinfer.scheduler.scheduler import Scheduled, Scheduler
+from jaxinfer.scheduler.sequence import Sequence
+from pallas_kernels import Backend
+
+# A caller's requests that have news, in order: a dict used as an ordered set.
+Inbox = dict[Request, None]
+# Waits for a launched step.
+Launched = Callable[[], list[ChunkResult]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What every replica and every host has in common."""
+
+    spec: ModelSpec
+    shapes: StepShapes
+    backend: Backend
+    meshes: list[Mesh]
+    pages_by_window: dict[int | None, int]
+
+
+class Replica:
+    def __init__(self, layout: Layout) -> None:
+        shapes = layout.shapes
+        cache = KVCache(layout.pages_by_window, shapes.page_size)
+        self.scheduler = Scheduler(cache, shapes.max_sequences, shapes.max_tokens)
+        self.samples: dict[Sequence, tuple[Sample, Inbox]] = {}
+        self._dtype = layout.spec.dtype
+        self._in_flight: deque[tuple[list[Scheduled], Launched]] = deque([([], list)])
+
+    def add(self, request: Request, inbox: Inbox) -> None:
+        self.samples |= {sample.sequence: (sample, inbox) for sample in request.samples}
+        self.scheduler.add(request.samples[0].sequence)
+
+    def launch(self, on_devices: Callable[[list[Chunk]], Launched]) -> None:
+        plan = self.scheduler.plan()
+        self._in_flight.append((plan, on_devices([item.chunk for item in plan]) if plan else list))
+
+    def commit(self) -> None:
+        """Waits for the older of the two steps in flight."""
+        plan, wait = self._in_flight.popleft()
+        for scheduled, result in zip(plan, wait(), strict=True):
+            if not scheduled.void:
+                self._commit_chunk(scheduled, result)
+
+    def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
+        if sequence in self.samples:
+            self.samples[sequence][0].finish(reason, error=error)
+            self._retire(sequence)
+
+    def _commit_chunk(self, scheduled: Scheduled, result: ChunkResult) -> None:
+        sequence, _, chunk = scheduled
+        sample, inbox = self.samples[sequence]
+        if not result.finite:
+            self.end(sequence, "error", self._non_finite_message(chunk.end))
+            return
+        sample.request.add_prompt_scores(chunk.start + 1, result.targets)
+        self.scheduler.commit(scheduled, result.drawn.token if result.drawn else None)
+        if result.drawn:
+            sample.add(result.drawn)
+            inbox[sample.request] = None
+            if sample.output.finished():
+                self._retire(sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        sample, inbox = self.samples.pop(sequence)
+        inbox[sample.request] = None
+        self.scheduler.finish(sequence)
+
+    def _non_finite_message(self, tokens: int) -> str:
+        advice = "the checkpoint may hold NaN or infinite weights"
+        if self._dtype == "float16":
+            advice = "float16 overflows easily, so try dtype='bfloat16' or 'float32'"
+        return f"the model gave non-finite logits (NaN or inf) within {tokens} tokens; {advice}"
