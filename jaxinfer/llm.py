@@ -132,6 +132,8 @@ class LLM:
         ]
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        for request in requests:
+            request.reports_each_token = False
         total = sum(request.params.n for request in requests)
         progress = tqdm(total=total, unit="sample", disable=not use_tqdm, smoothing=0)
         results: dict[str, RequestOutput] = {}

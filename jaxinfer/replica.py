@@ -72,9 +72,10 @@ class Replica:
         self.scheduler.commit(scheduled, result.drawn.token if result.drawn else None)
         if result.drawn:
             sample.add(result.drawn)
-            inbox[sample.request] = None
             if sample.output.finished():
                 self._retire(sequence)
+            elif sample.request.reports_each_token:
+                inbox[sample.request] = None
 
     def _retire(self, sequence: Sequence) -> None:
         sample, inbox = self.samples.pop(sequence)

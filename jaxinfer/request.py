@@ -91,6 +91,7 @@ class Request:
         self.id, self.prompt, self.params = request_id, prompt, params
         self.eos_ids, self.vocabulary = eos_ids, vocabulary
         self.unfinished = params.n
+        self.reports_each_token = True  # or else only each finished sample
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]

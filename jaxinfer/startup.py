@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import jax
@@ -17,11 +18,12 @@ from jaxinfer.engine import Engine
 from jaxinfer.intake import Intake
 from jaxinfer.replica import Layout
 from jaxinfer.runner.attention_backend import choose_backend
-from jaxinfer.runner.devices import configure_jax, make_meshes, on_cpu
+from jaxinfer.runner.devices import configure_jax, has_bfloat16, make_meshes, on_cpu
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.text.tokenizer import Tokenizer, has_tokenizer
+from jaxinfer.validation import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +42,19 @@ def start(config: EngineConfig) -> Started:
     with hosts.together(mid_step=False) if hosts else nullcontext():
         if hosts:
             hosts.agree(config.model_dump(mode="json", exclude={"distributed"}))
-        checkpoint = Checkpoint(config)
+        checkpoint = Checkpoint(config, has_bfloat16())
         tokenizer = _load_tokenizer(config, checkpoint)
         if hosts:
             hosts.agree(_fingerprint(checkpoint, tokenizer))
-        engine = _make_engine(config, checkpoint, tokenizer, hosts)
+        try:
+            engine = _make_engine(config, checkpoint, tokenizer, hosts)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise ValueError(
+                f"the model and its KV pool do not fit ({first_line(error)}); raise "
+                "tensor_parallel_size, lower kv_cache_memory_bytes, or free the devices"
+            ) from None
 
     spec, shapes = engine.layout.spec, engine.layout.shapes
     intake = Intake(
@@ -84,15 +94,18 @@ def _make_engine(
     if "xla" in from_every_host(backend):
         backend = "xla"
 
+    sizer = PoolSizer(spec, shapes, config.tensor_parallel_size)
+    pages = sizer.pages(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
+
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     runners = {
         number: Runner(config, *checkpoint.load(mesh), mesh, shapes, backend, real_ids)
         for number, mesh in enumerate(meshes)
         if _is_here(mesh)
     }
-    own_budgets = [config.kv_cache_memory_bytes or r.pool_budget() for r in runners.values()]
-    budget = min(budget for budgets in from_every_host(own_budgets) for budget in budgets)
-    pages = PoolSizer(spec, shapes, config.tensor_parallel_size).pages(budget)
+    if pages is None:
+        budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
+        pages = sizer.pages(min(chain.from_iterable(budgets)))
     for runner in runners.values():
         runner.allocate(pages)
 

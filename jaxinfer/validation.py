@@ -4,7 +4,7 @@ import codecs
 import difflib
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,21 +27,16 @@ class Settings(BaseModel):
             super().__init__(**values)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _require_known(name, type(self).model_fields)
-        with _one_line_errors():
-            super().__setattr__(name, value)
+        type(self)(**self.__dict__ | {name: value})  # so that a refused value does not stick
+        super().__setattr__(name, value)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
-            _require_known(key, cls.model_fields)
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {brief(key)}; {suggest(key, cls.model_fields)}")
         return values
-
-
-def _require_known(key: str, known: Collection[str]) -> None:
-    if key not in known:
-        raise ValueError(f"unknown key {brief(key)}; {suggest(key, known)}")
 
 
 def closest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,6 +1,6 @@
 """Launches Mosaic GPU kernels, on a GPU or in JAX's interpreter.
 
-Every private JAX import and every patch for a JAX version is in this file.
+The kernels' private JAX imports and patches for JAX versions are all in this file.
 """
 
 import contextlib
@@ -10,8 +10,6 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import dispatch
-from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -32,6 +30,10 @@ def launch(
 @contextlib.contextmanager
 def race_detection() -> Iterator[None]:
     """Raises if a kernel that is traced, interpreted and awaited in this block has a data race."""
+    # Private, so imported only here, where a change in JAX can break nothing but tests.
+    from jax._src import dispatch
+    from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
+
     token = _detecting_races.set(True)
     try:
         yield

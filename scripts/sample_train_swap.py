@@ -14,7 +14,8 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--learning-rate", type=float, default=1e-4)
 options = parser.parse_args()
 
-llm = LLM(options.model, max_model_len=64, max_num_seqs=8)
+# A small pool leaves the device's memory to the optimiser.
+llm = LLM(options.model, max_model_len=64, max_num_seqs=8, kv_cache_memory_bytes=64 << 20)
 policy = Decoder(options.model, max_model_len=64)
 optimizer = nnx.Optimizer(policy, optax.adam(options.learning_rate), wrt=nnx.Param)
 

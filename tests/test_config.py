@@ -29,3 +29,7 @@ def test_assignment_is_checked_too():
         params.n = 0
     with pytest.raises(ValueError, match="did you mean 'max_tokens'"):
         params.max_token = 3
+    params.max_tokens = 3
+    with pytest.raises(ValueError, match="exceeds max_tokens"):
+        params.min_tokens = 9
+    assert params.min_tokens == 0

@@ -92,18 +92,21 @@ def test_a_paused_stream_loses_nothing_to_other_calls(tiny_llm):
 
 def test_threads_can_share_an_engine(tiny_llm):
     prompts = [random_prompt(length) for length in range(3, 33, 5)]
-    found = {}
+    found, all_running = {}, threading.Barrier(len(prompts), timeout=120)
 
     def ask(index):
-        found[index] = tiny_llm.generate(prompts[index], greedy(20), use_tqdm=False)[0]
+        stream = tiny_llm.stream(prompts[index], greedy(60))
+        first = next(stream)
+        all_running.wait()
+        found[index] = [token for tokens in samples([first, *stream]) for token in tokens]
 
     threads = [threading.Thread(target=ask, args=(index,)) for index in range(len(prompts))]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    expected = samples(tiny_llm.generate(prompts, greedy(20)))
-    assert samples(found[index] for index in range(len(prompts))) == expected
+    expected = samples(tiny_llm.generate(prompts, greedy(60)))
+    assert [found[index] for index in range(len(prompts))] == expected
 
 
 def test_engine_survives_an_interrupt_in_the_middle_of_a_step(make_llm, tiny_model, monkeypatch):
@@ -178,7 +181,7 @@ def test_mismatched_calls_are_refused(tiny_llm):
         ({"gpu_memory_utilization": 90}, "less than or equal to 1, not 90"),
         ({"kv_cache_memory_bytes": 10}, "10 bytes is too small"),
         ({"tensor_parallel_size": 9}, "size 9 .* exceeds the 8"),
-        ({"attention_backend": "pallas"}, "bfloat16 or float16, not float32"),
+        ({"attention_backend": "pallas"}, "cannot run: the kernels"),
     ],
 )
 def test_bad_settings_are_refused(tiny_folder, settings, message):

@@ -5,6 +5,7 @@ import pytest
 
 from jaxinfer import SamplingParams
 from tests.support import models
+from tests.support.h100 import needs_kernels
 from tests.support.models import assert_matches, greedy, random_prompt, samples
 
 PAGE_BYTES = 2 * 2 * 2 * 4 * 16 * 4  # layers, KV heads, K and V, tokens, head size, float32
@@ -157,10 +158,11 @@ def test_sixteen_bit_engine_is_close_to_float32(make_llm, tiny_model, dtype, tol
     assert_matches(tiny_model, result, tolerance, is_greedy=False)
 
 
+@needs_kernels
 def test_pallas_kernels_give_the_answers_of_the_xla_version(make_llm, tmp_path):
-    model = models.random_model(head_dim=64, initializer_range=0.1)
+    model = models.random_model(head_dim=64, max_position_embeddings=512, initializer_range=0.1)
     settings = {"dtype": "bfloat16", "block_size": 16, "max_num_batched_tokens": 64}
-    prompts = [random_prompt(length) for length in (90, 5, 20)]
+    prompts = [random_prompt(length) for length in (300, 5, 20)]  # 300 keys split a decode
     results = {}
     for backend in ("xla", "pallas"):
         llm = make_llm(models.save(model, tmp_path), attention_backend=backend, **settings)

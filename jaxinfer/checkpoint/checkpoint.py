@@ -1,5 +1,7 @@
 """A model as the engine opens it: first its settings, and only then its weights."""
 
+import dataclasses
+import logging
 from typing import Any
 
 from jax.sharding import Mesh
@@ -15,14 +17,19 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 
+logger = logging.getLogger(__name__)
+
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Checkpoint:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, has_bfloat16: bool = True) -> None:
         self.files = ModelFiles(config.model, config.revision)
         self.settings = read_config(self.files, config.hf_overrides)
         self.spec = make_spec(self.settings, config.dtype, config.max_model_len)
+        if config.dtype == "auto" and self.spec.dtype == "bfloat16" and not has_bfloat16:
+            logger.warning("this GPU has no bfloat16, so the model runs in float16")
+            self.spec = dataclasses.replace(self.spec, dtype="float16")
         self._generation = self.files.read_json("generation_config.json") or {}
         self._dummy = config.load_format == "dummy"
 

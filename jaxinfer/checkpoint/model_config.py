@@ -120,6 +120,13 @@ def _layers(
     }
     max_length = _max_length(list(settings.values()), max_model_len)
     ropes = {kind: rope.resolve(max_length) for kind, rope in settings.items()}
+    for kind, rope in settings.items():
+        if ropes[kind] != rope.resolve(rope.original):
+            logger.warning(
+                "%s RoPE is scaled for max_model_len %d, in short prompts too; with "
+                "max_model_len=%d they would get the unscaled frequencies, as in transformers",
+                rope.kind, max_length, rope.original,
+            )  # fmt: skip
     if window is not None and window >= max_length:
         window = None
     layers = tuple(

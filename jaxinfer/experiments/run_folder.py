@@ -9,6 +9,7 @@ from typing import Any, Self
 
 FORMAT_VERSION = 1
 MANIFEST, PREDICTIONS = "manifest.json", "predictions.jsonl"
+PREVIOUS = "predictions.previous.jsonl"
 
 
 class RunFolder:
@@ -53,6 +54,9 @@ class RunFolder:
     def begin(self, manifest: dict[str, Any]) -> None:
         content = {"format_version": FORMAT_VERSION, **manifest}
         self._replace(MANIFEST, [json.dumps(content, indent=2, ensure_ascii=False) + "\n"])
+        # An earlier run's rows stay until this one has them all.
+        if _size(self.path / PREDICTIONS) > _size(self.path / PREVIOUS):
+            (self.path / PREDICTIONS).replace(self.path / PREVIOUS)
         self._replace(PREDICTIONS, [])
 
     def append(self, prediction: dict[str, Any]) -> None:
@@ -61,6 +65,7 @@ class RunFolder:
 
     def put_in_order(self, predictions: Iterable[dict[str, Any]]) -> None:
         self._replace(PREDICTIONS, map(_line, predictions))
+        (self.path / PREVIOUS).unlink(missing_ok=True)
 
     def _replace(self, name: str, lines: Iterable[str]) -> None:
         """The old file stays whole until the new one is."""
@@ -73,6 +78,10 @@ class RunFolder:
 
     def _refusal(self, problem: str) -> ValueError:
         return ValueError(f"the folder '{self.path}' {problem}; choose another with output_dir=DIR")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _open(path: Path, mode: str) -> Any:

@@ -56,8 +56,11 @@ def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: obje
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape).astype(jax.numpy.dtype(spec.dtype))
 
-    pages = normal(*pages_shape(table.size, 1, page_size, spec.head_size))
-    queries = 3 * normal(100, spec.heads // spec.kv_heads, spec.head_size)
+    pages = normal(*pages_shape(table.size, 2, page_size, spec.head_size))
+    for row, length in enumerate(lengths):  # as stale pages may be
+        unused = np.arange(length, table.shape[1] * page_size)
+        pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
+    queries = 3 * normal(100, 2 * spec.heads // spec.kv_heads, spec.head_size)
     cases: dict[Callable[..., jax.Array], tuple[np.ndarray, ...]] = {
         prefill_attention: (queries.astype(pages.dtype), pages, table, lengths, starts),
         decode_attention: (queries[:2, None].astype(pages.dtype), pages, table, lengths),

@@ -14,15 +14,12 @@ from jaxinfer.model.sharding import MODEL_AXIS
 
 FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 JAX_DEFAULT_FRACTION = 0.75
-# The allocator's ceiling is fixed for the process, so it leaves room for further engines.
-_ROOMY_FRACTION = 0.95
 
 
 def configure_jax(gpu_memory_utilization: float) -> None:
     """Fills in only what the user has not set."""
     if not xla_bridge.backends_are_initialized() and not _fraction_setting():
-        os.environ[FRACTION_VARIABLES[0]] = str(max(gpu_memory_utilization, _ROOMY_FRACTION))
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        os.environ[FRACTION_VARIABLES[0]] = str(gpu_memory_utilization)
     if not _has_nvidia_driver():
         # Without a driver, the CUDA plugin's version check can crash the process.
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
@@ -52,6 +49,12 @@ def make_meshes(devices: Sequence[Any], tensor_parallel: int, data_parallel: int
 
 def on_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
+
+
+def has_bfloat16() -> bool:
+    """Cards before Ampere only emulate it."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", None)
+    return not capability or float(capability) >= 8
 
 
 def gpu_memory(mesh: Mesh) -> dict[str, int] | None:

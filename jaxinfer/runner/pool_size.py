@@ -88,6 +88,7 @@ def gpu_budget(memory: Mapping[str, int], utilization: float, own: int, working:
         raise ValueError(
             f"no GPU memory is left for the KV pool: {available / GIB:.1f} GiB are available, the "
             f"model takes {own / GIB:.1f} and a step {working / GIB:.1f}; raise "
-            "gpu_memory_utilization or tensor_parallel_size, or lower max_num_batched_tokens"
+            "gpu_memory_utilization or tensor_parallel_size, or lower max_num_batched_tokens. For "
+            f"several engines in a process, set {FRACTION_VARIABLES[0]} to the sum of their shares"
         )
     return available - own - working

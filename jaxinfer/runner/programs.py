@@ -44,7 +44,7 @@ class Compiler:
             return
         if not cuda_graphs:
             self._options["xla_gpu_enable_command_buffer"] = ""
-        if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+        if not _spans_all_hosts(mesh):
             # XLA would share out the tuning among all hosts, and wait for those of other replicas.
             self._options["xla_gpu_shard_autotuning"] = False
 
@@ -64,6 +64,10 @@ class Compiler:
         )
         self._programs.append(Program(jitted, self.mesh))
         return self._programs[-1]
+
+
+def _spans_all_hosts(mesh: Mesh) -> bool:
+    return len({device.process_index for device in mesh.devices.flat}) == jax.process_count()
 
 
 def zeros(description: Any) -> Any:

@@ -29,7 +29,7 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
     cache_salt: bytes = b""  # only sequences with equal salts share pages
     scores_prompt: bool = False  # prompt logprobs are still to come
-    needs_token_on_host: bool = False  # planned only after its last step is committed
+    needs_token_on_host: bool = False  # as for a grammar: planned only after its last commit
     # Other samples of the prompt, which start once its pages can be shared.
     followers: list["Sequence"] = field(default_factory=list)
 

@@ -1,9 +1,17 @@
 """One sample's text, grown a token at a time and cut at a stop string."""
 
 import codecs
+import re
+from typing import NamedTuple
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.text.vocabulary import Vocabulary
+
+
+class Match(NamedTuple):
+    end: int  # in the newest piece
+    start: int  # in the shown text
+    stop: str
 
 
 class OutputText:
@@ -15,8 +23,7 @@ class OutputText:
         self._params = params
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._after_added_token = False
-        self._reach = max(map(len, params.stop), default=1) - 1
-        self._shown, self._raw = _Tail(self._reach), _Tail(self._reach)
+        self._shown, self._raw = _Tail(params.stop), _Tail(params.stop)
 
     def add(self, token: int, may_stop: bool = True) -> str | None:
         """Returns the stop string that this token completes, if any."""
@@ -33,9 +40,14 @@ class OutputText:
         self.text += shown
         if not self._params.stop:
             return None
-        self._shown.extend(shown, size, hidden=False)
-        self._raw.extend(piece, size, hidden)
-        return self._cut_at_stop() if may_stop else None
+        matches = self._shown.extend(shown, size, False), self._raw.extend(piece, size, hidden)
+        match = min(filter(None, matches), default=None)
+        if not (match and may_stop):
+            return None
+        included = match.stop if self._params.include_stop_str_in_output else ""
+        self.text = self.text[: match.start] + included
+        self._utf8.reset()
+        return match.stop
 
     def finish(self) -> None:
         """An unfinished character becomes U+FFFD, as the tokenizer would decode it."""
@@ -43,48 +55,41 @@ class OutputText:
 
     def settled_size(self) -> int:
         """How much of the text no later stop string can take back."""
-        starts = [tail.possible_start(self._params.stop) for tail in (self._shown, self._raw)]
-        return min((start for start in starts if start is not None), default=len(self.text))
-
-    def _cut_at_stop(self) -> str | None:
-        matches = [
-            (*match, stop)
-            for tail in (self._shown, self._raw)
-            for stop in self._params.stop
-            if (match := tail.find(stop))
-        ]
-        if not matches:
-            return None
-        _, start, stop = min(matches)
-        self.text = self.text[:start] + (stop if self._params.include_stop_str_in_output else "")
-        self._utf8.reset()
-        return stop
+        return min(self._shown.offsets[:1] + self._raw.offsets[:1], default=len(self.text))
 
 
 class _Tail:
-    """The newest piece of a text and the `reach` characters before it."""
+    """The newest piece of a text, and what before it could still be part of a stop string.
 
-    def __init__(self, reach: int) -> None:
-        self._reach = reach
+    A stop may contain a hidden token, but only whole: "user" does not match <|user|>.
+    """
+
+    def __init__(self, stops: list[str]) -> None:
+        self._stops = stops
+        self._initials = re.compile("|".join({re.escape(stop[0]) for stop in stops}))
         self._text = ""
-        self._offsets: list[int] = []  # of each character in the shown text
-        self._old = 0
+        self.offsets: list[int] = []  # of each character in the shown text
+        self._joined: list[bool] = []  # whether it continues a hidden token
 
-    def extend(self, piece: str, offset: int, hidden: bool) -> None:
-        dropped = max(0, len(self._text) - self._reach)
-        self._old = len(self._text) - dropped
-        self._text = self._text[dropped:] + piece
-        del self._offsets[:dropped]
-        self._offsets += [offset] * len(piece) if hidden else range(offset, offset + len(piece))
+    def extend(self, piece: str, offset: int, hidden: bool) -> Match | None:
+        """Returns the first stop to end in this piece."""
+        old = len(self._text)
+        if not old and not self._initials.search(piece):
+            return None
+        text = self._text + piece
+        offsets = self.offsets + [offset + (0 if hidden else n) for n in range(len(piece))]
+        joined = self._joined + [hidden and n > 0 for n in range(len(piece))]
 
-    def find(self, stop: str) -> tuple[int, int] | None:
-        """For a match that ends in the newest piece: its end in the piece, and its shown start."""
-        at = self._text.find(stop, max(0, self._old - len(stop) + 1))
-        return None if at < 0 else (at + len(stop) - self._old, self._offsets[at])
-
-    def possible_start(self, stops: list[str]) -> int | None:
-        for at, offset in enumerate(self._offsets):
-            rest = self._text[at:]
-            if any(len(stop) > len(rest) and stop.startswith(rest) for stop in stops):
-                return offset
-        return None
+        matches, keep_from = [], len(text)
+        for at in (found.start() for found in self._initials.finditer(text)):
+            for stop in () if joined[at] else self._stops:
+                end = at + len(stop)
+                if end > len(text):
+                    if at < keep_from and stop.startswith(text[at:]):
+                        keep_from = at
+                elif end > old and text.startswith(stop, at) and not any(joined[end : end + 1]):
+                    matches.append(Match(end - old, offsets[at], stop))
+        self._text, self.offsets, self._joined = (
+            text[keep_from:], offsets[keep_from:], joined[keep_from:]
+        )  # fmt: skip
+        return min(matches, default=None)

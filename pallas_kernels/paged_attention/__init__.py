@@ -34,7 +34,9 @@ def prefill_attention(
     Rows `query_starts[s]` to `query_starts[s + 1]` are the last tokens of sequence s.
     """
     if backend == "xla":
-        return xla.prefill(queries, pages, page_table, lengths, query_starts, options)
+        return xla.for_platform(
+            xla.prefill, queries, pages, page_table, lengths, query_starts, options=options
+        )
     _require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 
@@ -55,7 +57,7 @@ def decode_attention(
     The kernel spreads a context over at most `splits` blocks; by default, enough to fill the GPU.
     """
     if backend == "xla":
-        return xla.decode(queries, pages, page_table, lengths, options)
+        return xla.for_platform(xla.decode, queries, pages, page_table, lengths, options=options)
     _require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 

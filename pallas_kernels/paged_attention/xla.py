@@ -1,5 +1,9 @@
 """Paged attention in plain XLA: an online softmax in loops that visit live pages only."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -8,18 +12,41 @@ from pallas_kernels.paged_attention.options import MASKED, AttentionOptions
 from pallas_kernels.paged_attention.pages import read_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, unfold_heads
 
-# Sequences that share a loop all run as long as the longest, so few do.
-DECODE_SEQUENCES = 8
-DECODE_KEYS = 64
-PREFILL_QUERIES = 128
-PREFILL_KEYS = 256
+
+class Tiling(NamedTuple):
+    decode_sequences: int  # those that share a loop all run as long as the longest
+    decode_keys: int
+    decode_in_float32: bool
+    prefill_queries: int
+    prefill_keys: int
+
+
+# On a CPU, padding is what costs, and thin bf16 products are the slower ones.
+CPU_TILING = Tiling(8, 64, True, 128, 256)
+# On a GPU, each turn of a loop waits for the host, so turns are few and large. Not measured.
+GPU_TILING = Tiling(64, 1024, False, 512, 2048)
+
+
+def for_platform(
+    operation: Callable[..., Array], *arrays: Array, options: AttentionOptions
+) -> Array:
+    return lax.platform_dependent(
+        *arrays,
+        cpu=partial(operation, options=options, tiling=CPU_TILING),
+        default=partial(operation, options=options, tiling=GPU_TILING),
+    )
 
 
 def decode(
-    queries: Array, pages: Array, page_table: Array, lengths: Array, options: AttentionOptions
+    queries: Array,
+    pages: Array,
+    page_table: Array,
+    lengths: Array,
+    options: AttentionOptions,
+    tiling: Tiling,
 ) -> Array:
     sequences, tokens = queries.shape[:2]
-    together = min(sequences, DECODE_SEQUENCES)
+    together = min(sequences, tiling.decode_sequences)
 
     def attend_from(first: Array | int) -> Array:
         ends = lax.dynamic_slice_in_dim(lengths, first, together)
@@ -31,8 +58,8 @@ def decode(
             first_positions=ends - tokens,
             ends=ends,
             options=options,
-            block_keys=DECODE_KEYS,
-            product_dtype=jnp.float32,  # on a CPU, thin bf16 products are the slower ones
+            block_keys=tiling.decode_keys,
+            product_dtype=jnp.float32 if tiling.decode_in_float32 else queries.dtype,
         )
 
     if together == sequences:
@@ -53,9 +80,10 @@ def prefill(
     lengths: Array,
     query_starts: Array,
     options: AttentionOptions,
+    tiling: Tiling,
 ) -> Array:
     tokens = len(queries)
-    tile_size = min(tokens, PREFILL_QUERIES)
+    tile_size = min(tokens, tiling.prefill_queries)
     starts, sizes = query_starts[:-1], jnp.diff(query_starts)
     # A whole tile for one token would be mostly padding, so those take the decode loop.
     single = sizes == 1
@@ -74,7 +102,7 @@ def prefill(
             first_positions=first_position[None],
             ends=jnp.minimum(first_position + tile_size, lengths[sequence])[None],
             options=options,
-            block_keys=PREFILL_KEYS,
+            block_keys=tiling.prefill_keys,
             product_dtype=queries.dtype,
         )
         # What spills past the sequence's end is overwritten by the tiles that follow.
@@ -82,7 +110,7 @@ def prefill(
 
     outputs = lax.fori_loop(0, tiles.used, attend_tile, jnp.zeros_like(padded))[:tokens]
     singles = decode(
-        padded[starts][:, None], pages, page_table, jnp.where(single, lengths, 0), options
+        padded[starts][:, None], pages, page_table, jnp.where(single, lengths, 0), options, tiling
     )
     return outputs.at[jnp.where(single, starts, tokens)].set(singles[:, 0], mode="drop")
 

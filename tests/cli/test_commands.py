@@ -8,7 +8,7 @@ import yaml
 
 from jaxinfer import SamplingParams
 from jaxinfer.cli import main
-from jaxinfer.experiments.run_folder import RunFolder
+from jaxinfer.experiments.run_folder import PREVIOUS, RunFolder
 from tests.support import models
 from tests.support.models import edit_json
 
@@ -78,6 +78,20 @@ def test_rows_are_ordered_independent_and_repeatable(jaxinfer, config, tmp_path)
     assert (tmp_path / "out/predictions.jsonl").read_bytes() == first
     jaxinfer("run", config, "task.prompts=[{id: b, prompt: hi}]", "output_dir=part")
     assert predictions(tmp_path / "part") == rows[2:4]
+
+
+def test_an_interrupted_rerun_keeps_the_finished_rows(jaxinfer, config, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    jaxinfer("run", config)
+    whole, kept = (tmp_path / "out/predictions.jsonl").read_bytes(), tmp_path / "out" / PREVIOUS
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "append", interrupt)
+        assert [jaxinfer("run", config)[0] for _ in range(2)] == [130, 130]
+    assert kept.read_bytes() == whole
+    jaxinfer("run", config)
+    assert not kept.exists()
 
 
 def test_another_experiments_folder_is_left_alone(jaxinfer, config, tmp_path):

@@ -13,14 +13,13 @@ from pallas_kernels import (
     decode_attention,
     pages_shape,
     prefill_attention,
-    why_no_kernel,
     write_pages,
 )
+from pallas_kernels.paged_attention import xla
 from tests.support import h100
+from tests.support.h100 import needs_kernels
 
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
-no_kernels = why_no_kernel("bfloat16", 64, 64)
-needs_kernels = pytest.mark.skipif(no_kernels is not None, reason=str(no_kernels))
 BACKENDS = ["xla", pytest.param("interpret", marks=needs_kernels)]
 
 
@@ -152,6 +151,13 @@ def test_xla_version_on_random_batches(seed):
     sizes = np.where(rng.random(11) < 0.5, 1, rng.integers(1, lengths + 1))
     check_prefill(case, "xla", lengths, sizes)
     check_decode(case, "xla", lengths, tokens=3)
+
+
+@pytest.mark.parametrize("case", [Case(group=3), Case(window=1500, dtype="float16")])
+def test_xla_version_with_the_tiles_of_a_gpu(case, monkeypatch):
+    monkeypatch.setattr(xla, "CPU_TILING", xla.GPU_TILING)
+    check_prefill(case, "xla", lengths=[2500, 30, 1100], sizes=[600, 30, 1])
+    check_decode(case, "xla", lengths=[2100, *range(70)])
 
 
 def test_xla_temporaries_do_not_grow_with_the_context():

@@ -7,6 +7,7 @@ import transformers
 
 from tests.support import models
 from tests.support.families import FAMILIES
+from tests.support.h100 import needs_kernels
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt
 
 TOLERANCE = 3e-3
@@ -72,6 +73,7 @@ def test_qwen_slides_only_when_told_to(make_llm, tmp_path, flag, windows):
     check(llm, model)
 
 
+@needs_kernels
 @pytest.mark.parametrize("family", ["gemma 2", "phi 3"])
 def test_kernels_take_the_wide_heads_windows_and_caps(make_llm, tmp_path, family):
     changes = {"head_dim": 256 if family == "gemma 2" else 96, "initializer_range": 0.05}

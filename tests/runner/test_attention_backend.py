@@ -10,6 +10,9 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner import attention_backend
 from jaxinfer.runner.attention_backend import choose_backend, kernel_fault
+from tests.support.h100 import needs_kernels
+
+pytestmark = needs_kernels
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +24,14 @@ def gpu(kind, capability):
     return SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
 
 
-def test_check_passes_sound_kernels_and_names_a_wrong_one(spec, monkeypatch):
+def test_check_passes_sound_kernels(spec):
     assert kernel_fault(spec, 64, "interpret", jax.devices()[0]) is None
-    monkeypatch.setattr("pallas_kernels.paged_attention.hopper._mask", lambda scores, *_: scores)
-    fault = kernel_fault(spec, 32, "interpret", jax.devices()[0])
+
+
+@pytest.mark.parametrize(("part", "page_size"), [("_mask", 32), ("_clear_unused", 128)])
+def test_check_names_a_kernel_that_skips_a_part(spec, monkeypatch, part, page_size):
+    monkeypatch.setattr(f"pallas_kernels.paged_attention.hopper.{part}", lambda first, *_: first)
+    fault = kernel_fault(spec, page_size, "interpret", jax.devices()[0])
     assert fault.startswith("the prefill_attention kernel differs from XLA by")
 
 

@@ -20,7 +20,7 @@ from tests.support import h100
 pytestmark = h100.needs_compiler
 
 
-def compile_step(model, gpus, decode, pool_bytes):
+def compile_step(model, gpus, decode, pool_bytes, backend="mosaic", cuda_graphs=True):
     """Returns the largest step of its kind at the default settings, and the shapes of the pool."""
     config = EngineConfig(model=model, load_format="dummy")
     spec = Checkpoint(config).spec
@@ -41,7 +41,7 @@ def compile_step(model, gpus, decode, pool_bytes):
             )
 
         state = backbone.describe_state(spec, mesh, shapes, pages)
-        step = backbone.step_program(Compiler(mesh), spec, "mosaic", decode).compile(
+        step = backbone.step_program(Compiler(mesh, cuda_graphs), spec, backend, decode).compile(
             build_weights(spec, describe),
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
@@ -50,13 +50,13 @@ def compile_step(model, gpus, decode, pool_bytes):
     return step, [layer.sharding.shard_shape(layer.shape) for layer in state.pages]
 
 
-def assert_pool_stays_in_place(step, pool):
+def assert_pool_stays_in_place(step, pool, kernels=1):
     memory, code = step.memory_analysis(), step.as_text()
     assert memory.alias_size_in_bytes >= sum(2 * math.prod(layer) for layer in pool)
     shape = re.escape(f"bf16[{','.join(map(str, pool[0]))}]")
     assert re.search(shape, code)
     assert not re.search(rf"= {shape}\S* (copy|transpose)\(", code)
-    assert len(re.findall(r'custom_call_target="mosaic_gpu', code)) == len(pool)
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', code)) == kernels * len(pool)
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * h100.MEMORY_BYTES
 
 
@@ -74,3 +74,10 @@ def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
     kinds = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
     embedding_lookup = 1
     assert re.findall(kinds, step.as_text()) == ["all-reduce"] * (2 * 80 + embedding_lookup)
+
+
+@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, monkeypatch):
+    monkeypatch.setattr("jaxinfer.runner.programs._spans_all_hosts", lambda mesh: False)
+    step, pool = compile_step("qwen2.5-7b", 8, decode, 40 * GIB, backend="xla", cuda_graphs=False)
+    assert_pool_stays_in_place(step, pool, kernels=0)

@@ -13,6 +13,8 @@ import jax
 import pytest
 from jax.experimental import topologies
 
+from pallas_kernels import why_no_kernel
+
 MEMORY_BYTES = 80 << 30
 SHARED_BYTES_PER_BLOCK = 227 << 10
 
@@ -42,6 +44,8 @@ gpu_device_info {{
 }}
 """
 
+_no_kernels = why_no_kernel("bfloat16", 64, 64)
+needs_kernels = pytest.mark.skipif(_no_kernels is not None, reason=str(_no_kernels))
 needs_compiler = pytest.mark.skipif(
     importlib.util.find_spec("jax_cuda13_plugin") is None,
     reason="needs the kernel-test dependency group",

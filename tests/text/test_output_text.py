@@ -72,6 +72,14 @@ def test_a_stop_matches_with_or_without_a_hidden_token_inside(tokenizer, stop):
     assert ("".join(pieces), found) == ("a", stop)
 
 
+@pytest.mark.parametrize("stop", ["|", "a|", ">c", "b<"])
+def test_a_stop_never_matches_part_of_a_hidden_token(tokenizer, stop):
+    tokens = tokenizer.convert_tokens_to_ids(["ab", "<|a|>", "cE"])
+    pieces, found = stream(Vocabulary(tokenizer), tokens, stop=stop)
+    assert ("".join(pieces), found) == ("abcE", None)
+    assert stream(Vocabulary(tokenizer), tokens, stop=stop, skip_special_tokens=False)[1] == stop
+
+
 def test_the_stop_that_ends_first_wins_however_the_text_is_split():
     rng, tokenizer = random.Random(0), tokenizers.byte_level()
     vocabulary, ids = Vocabulary(tokenizer), tokenizer.convert_tokens_to_ids(["a", "b", "c", "ab"])

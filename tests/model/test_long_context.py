@@ -1,0 +1,155 @@
+"""RoPE scaling, windows and long prompts, against transformers."""
+
+import ast
+import re
+
+import pytest
+import torch
+import transformers
+
+from jaxinfer import LLM
+from tests.support import models
+from tests.support.families import LLAMA3, LONGROPE, YARN
+from tests.support.models import assert_matches, edit_json, greedy, random_prompt, samples
+
+TOLERANCE = 3e-3
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+PHI_LONG = {"model_type": "phi3", "original_max_position_embeddings": 32}
+PAGE_BYTES = 2 * 2 * 2 * 4 * 16 * 4
+
+ROPES = {
+    "linear": (DYNAMIC | {"rope_type": "linear"}, 32),
+    "llama3 by 8": (LLAMA3, 128),
+    "llama3 by 32": (LLAMA3 | {"factor": 32.0}, 128),
+    "yarn, not counted in the positions": (YARN, 32),
+    "yarn, counted": (YARN, 128),
+    "yarn with its own attention factor": (YARN | {"attention_factor": 0.9}, 32),
+    "yarn tuned": (YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}, 128),
+    "yarn with mscale": (YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}, 128),
+}
+
+
+def pin_rope(model, length):
+    """Fixes transformers' length-dependent frequencies at those for `length` tokens."""
+    rope = model.model.rotary_emb
+    initialise = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS[rope.rope_type]
+    rope.inv_freq, rope.attention_scaling = initialise(model.config, seq_len=length)
+    rope.rope_type = "default"
+    return model
+
+
+@pytest.mark.parametrize(("rope", "positions"), ROPES.values(), ids=ROPES)
+def test_rope_scaling(make_llm, tmp_path, rope, positions):
+    model = models.random_model(rope_parameters=rope, max_position_embeddings=positions)
+    llm = make_llm(models.save(model, tmp_path))
+    assert llm.config.max_model_len == 128
+    (result,) = llm.generate(random_prompt(100), greedy(1, prompt_logprobs=1))
+    assert_matches(model, result, TOLERANCE)
+
+
+@pytest.mark.parametrize("max_model_len", [32, 100])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rope_parameters": DYNAMIC, "max_position_embeddings": 32},
+        PHI_LONG | {"rope_parameters": LONGROPE},
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_length_dependent_rope_follows_max_model_len_alone(
+    make_llm, tmp_path, caplog, config, max_model_len
+):
+    model = models.random_model(**config)
+    llm = make_llm(models.save(model, tmp_path), max_model_len=max_model_len)
+    assert ("with max_model_len=32 they would" in caplog.text) == (max_model_len > 32)
+    pin_rope(model, max_model_len)
+    lengths = (5, 30, max_model_len - 2, 5, 30)  # 30 and its output cross the original length
+    results = [llm.generate(random_prompt(length), greedy(8))[0] for length in lengths]
+    assert samples(results[:2]) == samples(results[3:])
+    for result in results:
+        assert_matches(model, result, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "scaling", [None, {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}]
+)
+def test_both_spellings_of_rope_give_the_same_logits(make_llm, tmp_path, scaling):
+    rope = (YARN if scaling else {"rope_type": "default"}) | {"rope_theta": 1e6}
+    model = models.random_model(rope_parameters=rope)
+    request = random_prompt(90), greedy(1, prompt_logprobs=1)
+    (new,) = make_llm(models.save(model, tmp_path)).generate(*request)
+    edit_json(tmp_path / "config.json", rope_parameters=..., rope_theta=1e6, rope_scaling=scaling)
+    assert make_llm(tmp_path).generate(*request) == [new]
+    assert_matches(model, new, TOLERANCE)
+
+
+@pytest.mark.parametrize("old_spelling", [True, False])
+def test_an_undeclared_length_is_refused_with_an_override_that_works(
+    make_llm, tmp_path, old_spelling
+):
+    base = {"rope_type": "default", "rope_theta": 1e6}
+    models.save(models.random_model(rope_parameters=base, max_position_embeddings=32), tmp_path)
+    if old_spelling:
+        edit_json(tmp_path / "config.json", rope_parameters=..., rope_theta=1e6)
+    with pytest.raises(ValueError, match="128 exceeds the 32 tokens") as refusal:
+        make_llm(tmp_path, max_model_len=128)
+    overrides = ast.literal_eval(re.search(r"hf_overrides=(.*)", str(refusal.value))[1])
+    llm = make_llm(tmp_path, max_model_len=128, hf_overrides=overrides)
+    extended = models.random_model(rope_parameters=YARN | {"rope_theta": 1e6})
+    assert_matches(extended, llm.generate(random_prompt(100), greedy(1))[0], TOLERANCE)
+
+
+def test_window_edges_with_chunks_and_prefix_hits(make_llm, tmp_path):
+    model = models.random_model("mistral", sliding_window=7)
+    llm = make_llm(models.save(model, tmp_path), max_num_batched_tokens=5)
+    tokens = random_prompt(40)["prompt_token_ids"]
+    for length in range(6, 41):
+        (result,) = llm.generate(tokens[:length], greedy(4))
+        assert result.num_cached_tokens >= (length - 1) // 4 * 4 * (length > 6)
+        assert_matches(model, result, TOLERANCE)
+
+
+def test_windowed_requests_share_a_pool_far_shorter_than_any_of_them(make_llm, tmp_path):
+    model = models.random_model("mistral", sliding_window=7)
+    llm = make_llm(models.save(model, tmp_path), kv_cache_memory_bytes=5 * PAGE_BYTES)
+    prompts = [random_prompt(length) for length in (100, 6, 60, 100)]
+    for result in llm.generate(prompts, greedy(20, n=2)):
+        assert_matches(model, result, TOLERANCE)
+    assert llm.stats().pages_in_use == 0
+
+
+def long_model(model_type="llama", **config):
+    model = models.random_model(model_type, max_position_embeddings=131072, **config)
+    model.set_attn_implementation("sdpa")  # eager attention would need gigabytes
+    return model
+
+
+def test_decode_crosses_8192_tokens(tmp_path):
+    model = long_model()
+    llm = LLM(models.save(model, tmp_path), max_model_len=16384)
+    for result in llm.generate([random_prompt(8180), random_prompt(9)], greedy(24)):
+        assert_matches(model, result, TOLERANCE)
+
+
+def test_16000_tokens_through_a_window_of_4096_and_a_pool_of_5120(tmp_path):
+    model = long_model("mistral", sliding_window=4096)
+    llm = LLM(models.save(model, tmp_path), kv_cache_memory_bytes=5120 // 4 * PAGE_BYTES)
+    (result,) = llm.generate(random_prompt(16000), greedy(8, prompt_logprobs=0))
+    assert_matches(model, result, TOLERANCE)
+
+
+@pytest.mark.real_model
+def test_smollm2_at_8000_tokens():
+    lines = (f"Locker {n} holds {n * 7919 % 1000} coins." for n in range(1000))
+    llm = LLM(models.SMOL, dtype="float32")
+    tokens = llm.get_tokenizer().encode(" ".join(lines), verbose=False)[:8000]
+    assert len(tokens) == 8000
+    (sample,) = llm.generate(tokens, greedy(8, logprobs=5))[0].outputs
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.SMOL, dtype=torch.float32)
+    with torch.no_grad():
+        ids = torch.tensor([tokens + sample.token_ids[:-1]])
+        expected = model(ids, logits_to_keep=8, use_cache=False).logits[0].log_softmax(-1)
+    assert sample.token_ids == expected.argmax(-1).tolist()
+    for entries, row in zip(sample.logprobs, expected, strict=True):
+        assert all(abs(e.logprob - row[token]) < TOLERANCE for token, e in entries.items())
