@@ -1,5 +1,6 @@
 """An LLM inference engine in JAX whose output can be trusted and repeated."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import SamplingParams
@@ -9,6 +10,9 @@ if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "Stats"]
+
+# Without torch, transformers would warn that models are not available.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def __getattr__(name: str) -> Any:

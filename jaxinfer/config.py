@@ -64,6 +64,10 @@ class EngineConfig(Settings):
     attention_backend: Literal["auto", "pallas", "xla"] = "auto"
     enforce_eager: bool = False
     seed: Seed | None = 0
+    # Accepted so that vLLM scripts run. A model's own code is never run, and no statistics logged.
+    trust_remote_code: bool = False
+    disable_log_stats: bool = True
+    quantization: None = None
 
     @field_validator("distributed", mode="wrap")
     @classmethod
@@ -119,6 +123,9 @@ class SamplingParams(Settings):
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
         return self
+
+    def clone(self) -> Self:
+        return type(self)(**self.__dict__)
 
 
 def adjusts_logits(params: SamplingParams) -> bool:

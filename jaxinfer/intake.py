@@ -3,6 +3,7 @@
 import operator
 import random
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 from jaxinfer.config import SamplingParams
@@ -53,11 +54,15 @@ class Intake:
                 found = brief(item["prompt_token_ids"])
                 raise ValueError(f"prompt_token_ids must list integers, not {found}") from None
             return Prompt(ids, item.get("prompt"))
-        raise ValueError(f"a prompt is text or {{'prompt_token_ids': [...]}}, not {brief(item)}")
+        raise ValueError(
+            f"a prompt is text or {{'prompt_token_ids': [...]}}, not {brief(item)}; "
+            "messages go to `chat`"
+        )
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, not {brief(params)}")
+        params.clone()  # checks lists that were changed in place
         length = len(prompt.token_ids)
         if not length:
             raise ValueError("the prompt is empty; it needs at least one token")
@@ -83,7 +88,7 @@ class Intake:
             raise ValueError("min_tokens cannot be met when every token is a stop token")
 
     def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
-        params = params.model_copy(deep=True)  # the caller may change theirs meanwhile
+        params = params.clone()  # the caller may change theirs meanwhile
         if prompt.stop_words and not params.ignore_eos:
             params.stop = [*params.stop, *prompt.stop_words]
         # The last token is never computed, so it needs no room in the pool.
@@ -112,4 +117,4 @@ class Intake:
 
 
 def is_token_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], int)
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Integral)

@@ -14,7 +14,7 @@ from jaxinfer.outputs import CompletionOutput, RequestOutput, Stats, finished_sa
 from jaxinfer.request import Request
 from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation, Prompt
-from jaxinfer.validation import brief
+from jaxinfer.validation import InputError, brief
 
 PromptInput = str | Mapping[str, Any] | list[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -124,8 +124,7 @@ class LLM:
                 prompts.append(read(item))
                 self._intake.check(prompts[-1], params[index])
             except ValueError as error:
-                where = f"input {index}: " if len(items) > 1 else ""
-                raise ValueError(f"{where}{error}") from None
+                raise InputError(index, len(items), str(error)) from None
         return [
             self._intake.make_request(str(index), prompt, params[index])
             for index, prompt in enumerate(prompts)

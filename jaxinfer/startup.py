@@ -10,19 +10,20 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.files import ModelFiles
 from jaxinfer.cluster.engines import Follower, Leader
 from jaxinfer.cluster.hosts import LEADER, Hosts, join
 from jaxinfer.config import Cluster, EngineConfig
 from jaxinfer.engine import Engine
 from jaxinfer.intake import Intake
+from jaxinfer.model_files import ModelFiles
 from jaxinfer.replica import Layout
 from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.devices import configure_jax, has_bfloat16, make_meshes, on_cpu
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.text.tokenizer import Tokenizer, has_tokenizer
+from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizer_files import has_tokenizer
 from jaxinfer.validation import first_line
 
 logger = logging.getLogger(__name__)

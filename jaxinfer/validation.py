@@ -17,6 +17,18 @@ _brief.maxstring = _brief.maxother = 60
 brief = _brief.repr
 
 
+class InputError(ValueError):
+    """One of a call's prompts, or its parameters, cannot be served."""
+
+    def __init__(self, position: int, count: int, problem: str) -> None:
+        super().__init__(f"input {position}: {problem}" if count > 1 else problem)
+        self.position, self.problem = position, problem
+        self._count = count
+
+    def __reduce__(self) -> tuple[type, tuple[int, int, str]]:
+        return InputError, (self.position, self._count, self.problem)
+
+
 class Settings(BaseModel):
     """Keyword arguments or a section of a file, checked when made and when assigned to."""
 

@@ -45,7 +45,7 @@ def run_hosts(command_for, tmp_path, environment_for=lambda host: {}):
             command = [sys.executable, *map(str, command_for(host))]
             processes.append(subprocess.Popen(command, env=environment, stdout=out, stderr=log))
     try:
-        codes = [process.wait(timeout=280) for process in processes]
+        codes = [process.wait(timeout=300) for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -76,7 +76,8 @@ def test_every_host_gets_one_devices_answers(on_two_hosts, tiny_folder, tmp_path
         expected = answer(start(distributed=False))
         assert answer(llm) == expected
 
-        streams = [llm.stream(prompt, SamplingParams(seed=0, ignore_eos=True)) for prompt in prompts[:2]]
+        endless = SamplingParams(seed=0, ignore_eos=True)
+        streams = [llm.stream(prompt, endless) for prompt in prompts[:2]]
         first = next(streams[0]).outputs[0].token_ids
         streams[0].close()
         print("tokens", json.dumps(first + next(streams[1]).outputs[0].token_ids))

@@ -22,6 +22,14 @@ def test_seeded_samples_differ_from_each_other_and_ignore_their_neighbours(tiny_
         assert samples(results[1:]) == alone
 
 
+@pytest.mark.parametrize("length", [4, 5, 6, 17, 33])
+def test_a_call_repeats_exactly_in_bfloat16_once_its_prompt_is_cached(make_llm, length):
+    llm = make_llm(dtype="bfloat16")
+    first, second = (llm.generate(random_prompt(length), sampled(n=3, seed=1))[0] for _ in "12")
+    assert second.num_cached_tokens == (length - 1) // 4 * 4
+    assert first.outputs == second.outputs
+
+
 def test_every_seed_bit_counts_and_no_sample_is_another_seeds(tiny_llm):
     seeds = [1, 2, 2**32 + 1, 2**63 + 1, -2, 0]
     found = samples(tiny_llm.generate([PROMPT] * 6, [sampled(n=2, seed=seed) for seed in seeds]))

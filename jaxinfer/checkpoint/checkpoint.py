@@ -8,7 +8,6 @@ from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.converted import is_converted, read_converted
 from jaxinfer.checkpoint.dummy import dummy_weights
-from jaxinfer.checkpoint.files import ModelFiles
 from jaxinfer.checkpoint.model_config import make_spec, read_config
 from jaxinfer.checkpoint.safetensors_files import list_tensors
 from jaxinfer.checkpoint.sources import WeightSources
@@ -16,6 +15,7 @@ from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
+from jaxinfer.model_files import ModelFiles
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.checkpoint.files import SMALL_FILES, ModelFiles
 from jaxinfer.checkpoint.sources import Stored, WeightSources, in_own_layout, tensors_by_name
 from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model_files import SMALL_FILES, ModelFiles
 from jaxinfer.validation import first_line
 
 FORMAT_VERSION = 1

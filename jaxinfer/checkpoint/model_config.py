@@ -6,9 +6,9 @@ import logging
 from typing import Any
 
 from jaxinfer.checkpoint.families import FAMILIES, Family, HFConfig
-from jaxinfer.checkpoint.files import ModelFiles
 from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.model.spec import LayerSpec, ModelSpec
+from jaxinfer.model_files import ModelFiles
 from jaxinfer.validation import closest, first_line
 
 logger = logging.getLogger(__name__)

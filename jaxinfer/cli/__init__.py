@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from importlib import metadata
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -16,7 +18,6 @@ __all__ = ["main"]
 
 app = typer.Typer(
     help="An LLM inference engine in JAX whose output can be trusted and repeated.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -27,20 +28,38 @@ app.command()(chat)
 app.command()(convert)
 
 
+@app.callback(invoke_without_command=True)
+def _options(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    if version or not context.invoked_subcommand:
+        print(metadata.version("jaxinfer") if version else context.get_help())
+        raise typer.Exit
+
+
 def main() -> None:
     _set_up_logging()
     try:
-        app(prog_name="jaxinfer")
+        sys.exit(app(prog_name="jaxinfer", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
     except (ValueError, OSError) as error:
         if os.environ.get("JAXINFER_TRACEBACK"):
             raise
-        print(f"error: {printable(first_line(error))}", file=sys.stderr)
-        sys.exit(1)
+        _fail(first_line(error), status=1)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer exports no class for its usage errors
+            raise
+        _fail(f"{error.format_message()} See jaxinfer --help.", status=2)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(status)
 
 
 def _set_up_logging() -> None:
-    # transformers would advise installing torch, which the engine does not use.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     logger = logging.getLogger("jaxinfer")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())

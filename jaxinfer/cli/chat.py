@@ -1,6 +1,7 @@
 """`jaxinfer chat`."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELP = "/clear forgets the conversation, Ctrl-C ends an answer, and /exit or Ctrl-D leaves."
 
 
 class ChatConfig(Settings):
@@ -34,7 +36,7 @@ def chat(
 ) -> None:
     """Talk to a model. /clear forgets the conversation; /exit or Ctrl-D leaves."""
     overrides = list(overrides or ())
-    if model.startswith(("engine.", "sampling.")) and "=" in model:
+    if "=" in model and not os.path.exists(model):
         model, overrides = DEFAULT_MODEL, [model, *overrides]
     flags = {"temperature": temperature, "max_tokens": max_tokens}
     values: dict[str, Any] = {
@@ -49,6 +51,8 @@ def chat(
     if config.engine.distributed:
         raise ValueError("a chat reads one terminal, so it cannot be distributed")
 
+    if sys.stdin.isatty():
+        print(printable(f"Loading {model}. The first answers wait for compilation.\n{HELP}"))
     from jaxinfer.llm import LLM
 
     llm = LLM(**config.engine.model_dump())
@@ -81,7 +85,9 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401  (gives `input` editing and history)
     with contextlib.suppress(EOFError):
         while (line := input("> " if interactive else "").strip()) not in ("/exit", "/quit"):
-            if line:
+            if line == "/help":
+                print(HELP)
+            elif line:
                 yield line
 
 

@@ -16,7 +16,7 @@ def convert(
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "auto",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
 ) -> None:
-    """Write a model as an Orbax checkpoint, with its config and tokenizer."""
+    """Write a model as an Orbax checkpoint."""
     settings: dict[str, Any] = {"model": model, "dtype": dtype, "revision": revision}
     config = EngineConfig(**settings)
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it needs no GPU, so it claims none

@@ -1,5 +1,6 @@
 """`jaxinfer run`."""
 
+import sys
 import textwrap
 from collections import Counter
 from typing import Annotated
@@ -19,9 +20,16 @@ def run(
         list[str] | None, typer.Argument(help="Changes to it, like sampling.temperature=0.7.")
     ] = None,
 ) -> None:
-    """Run an experiment, and write its predictions and manifest to a folder."""
+    """Run an experiment from a config."""
     settings = load_run_config(config, overrides or ())
-    results = run_experiment(settings)
+    try:
+        results = run_experiment(settings)
+    except KeyboardInterrupt:
+        print(
+            printable(f"interrupted: the run in {settings.output_dir} is unfinished"),
+            file=sys.stderr,
+        )
+        raise
     if not results:
         return
     for row, sample in results[:SHOWN_SAMPLES]:

@@ -39,6 +39,9 @@ class Hosts:
         self._counts: Counter[str] = Counter()
         self._failure: str | None = None
         _announce_exit()
+        # Hosts reach a step through different calls. With those in its metadata, each would
+        # compile a different program, whose collectives never meet (JAX 0.12 hangs).
+        jax.config.update("jax_traceback_in_locations_limit", 0)
 
     @property
     def healthy(self) -> bool:

@@ -42,7 +42,10 @@ class GenerateTask(Settings):
         for where, record in records:
             row = _make_row(where, record, default_id=len(rows))
             if rows.setdefault(str(row.id), row) is not row:
-                raise ValueError(f"{where}: the id {brief(row.id)} is used twice")
+                raise ValueError(
+                    f"{where}: the id {brief(row.id)} is used twice "
+                    "(a row without one gets its number, from 0)"
+                )
         if not rows:
             raise ValueError(f"{self.input or 'task.prompts'} has no prompts")
         return list(rows.values())

@@ -16,7 +16,9 @@ from jaxinfer.config import SamplingParams
 from jaxinfer.experiments.generate_task import Row
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import RunFolder
+from jaxinfer.model_files import ModelFiles
 from jaxinfer.outputs import CompletionOutput, RequestOutput, finished_samples
+from jaxinfer.validation import InputError
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -29,7 +31,8 @@ Prediction = dict[str, Any]
 def run_experiment(config: RunConfig) -> list[tuple[Row, Prediction]]:
     """Returns each sample with its row, in input order. Hosts other than the first return none."""
     rows = config.task.rows()
-    hashes = _hashes(config, rows)
+    prompts_hash = _hash([dataclasses.astuple(row) for row in rows])
+    experiment = _choices(config) | {"the prompts": prompts_hash}
     # Only once it has joined the others does a host know whether it is the one that writes.
     llm = _load(config) if config.engine.distributed else None
     if llm and (cluster := llm.config.distributed) and cluster.process_id:
@@ -38,13 +41,16 @@ def run_experiment(config: RunConfig) -> list[tuple[Row, Prediction]]:
         return []
 
     with RunFolder(Path(config.output_dir).expanduser()) as folder:
-        folder.require_same(experiment_hash=hashes["experiment_hash"])
+        # A mistyped name is a better thing to hear of than a different experiment.
+        ModelFiles(config.engine.model, config.engine.revision)
+        folder.require_same(experiment)
         llm = llm or _load(config)
-        folder.require_same(model_revision=llm.config.revision)
+        folder.require_same(experiment, model_revision=llm.config.revision)
         deltas = _generate(config, llm, rows)
         sampling = _sampling_in_effect(config, llm)
         resolved = config.model_copy(update={"engine": llm.config, "sampling": sampling})
-        folder.begin({"config": resolved.model_dump(mode="json"), **hashes, **_environment(llm)})
+        manifest = {"config": resolved.model_dump(mode="json"), "experiment": experiment}
+        folder.begin(manifest | {"prompts_hash": prompts_hash} | _environment(llm))
 
         done: dict[tuple[int, int], Prediction] = {}
         progress = tqdm(total=len(rows) * sampling.n, unit="sample", smoothing=0, disable=None)
@@ -58,14 +64,12 @@ def run_experiment(config: RunConfig) -> list[tuple[Row, Prediction]]:
     return [(rows[key[0]], done[key]) for key in sorted(done)]
 
 
-def _hashes(config: RunConfig, rows: list[Row]) -> dict[str, str]:
-    prompts = _hash([dataclasses.astuple(row) for row in rows])
-    engine = config.engine.model_dump(mode="json", exclude_defaults=True, exclude={"distributed"})
-    sampling = config.sampling and config.sampling.model_dump(mode="json", exclude_defaults=True)
-    return {
-        "prompts_hash": prompts,
-        "experiment_hash": _hash([engine, sampling, config.task.chat, prompts]),
-    }
+def _choices(config: RunConfig) -> dict[str, Any]:
+    """The settings that differ from their defaults, by dotted key."""
+    left_out = {"engine": {"distributed"}, "task": {"prompts", "input"}, "output_dir": True}
+    sections = config.model_dump(mode="json", exclude_defaults=True, exclude=left_out)  # type: ignore[arg-type]
+    choices = {f"{name}.{key}": value for name in sections for key, value in sections[name].items()}
+    return choices | {"the source of sampling values": "config" if config.sampling else "model"}
 
 
 def _load(config: RunConfig) -> "LLM":
@@ -79,7 +83,10 @@ def _generate(
 ) -> Generator[RequestOutput, None, None]:
     sampling = _sampling_in_effect(config, llm)
     params = [sampling.model_copy(update={"seed": _row_seed(sampling.seed, row)}) for row in rows]
-    return llm.stream(_inputs(config, llm, rows), params)
+    try:
+        return llm.stream(_inputs(config, llm, rows), params)
+    except InputError as error:
+        raise ValueError(f"row {rows[error.position].id!r}: {error.problem}") from None
 
 
 def _row_seed(run_seed: int | None, row: Row) -> int:

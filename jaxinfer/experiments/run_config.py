@@ -1,5 +1,6 @@
 """A run's config: a YAML file, and overrides from the command line."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ SHIPPED = Path(__file__).parent.parent / "configs"
 _MAYBE_PATHS = ("model", "tokenizer", "chat_template")
 # Overrides of these are taken as typed, so that output_dir=2025 is a folder's name.
 _TEXT_KEYS = {"output_dir", "task.input", "engine.revision", *(f"engine.{k}" for k in _MAYBE_PATHS)}
+_YAML_FORM = r"""(?s)(\[.*\]|".+"|'.+')\Z"""  # a list, or quoted text
 _REPLACES = {"task.input": "prompts", "task.prompts": "input"}
 
 
@@ -23,6 +25,13 @@ class RunConfig(Settings):
     sampling: SamplingParams | None = None  # without it, what the model recommends
     task: GenerateTask
     output_dir: Name
+
+
+_SECTIONS: dict[str, type[Settings]] = {
+    "sampling": SamplingParams,
+    "engine": EngineConfig,
+    "task": GenerateTask,
+}
 
 
 def load_run_config(name: str, overrides: Iterable[str] = ()) -> RunConfig:
@@ -42,15 +51,32 @@ def apply_override(values: dict[str, Any], override: str) -> None:
     if not equals or not all(dotted.split(".")):
         raise ValueError(f"{brief(override)} is not key=value; write it like sampling.seed=1")
     *parents, key = dotted.split(".")
+    for section, settings in _SECTIONS.items():
+        is_misplaced = len(parents) < 2 and key in settings.model_fields
+        home = _SECTIONS.get(parents[0]) if parents else RunConfig
+        if is_misplaced and home and key not in home.model_fields:
+            raise ValueError(f"unknown key {dotted!r}; did you mean '{section}.{key}'?")
     for parent in parents:
         if values.get(parent) is None:
             values[parent] = {}
         values = values[parent]
         if not isinstance(values, dict):
             raise ValueError(f"cannot set {dotted}: {parent} has no keys")
-    values[key] = text if dotted in _TEXT_KEYS and text != "null" else parse_yaml(text, dotted)
+    values[key] = _parse_value(dotted, text)
     if dotted in _REPLACES and values[key] is not None:
         values.pop(_REPLACES[dotted], None)
+
+
+def _parse_value(dotted: str, text: str) -> Any:
+    as_typed = dotted in _TEXT_KEYS or (
+        dotted == "sampling.stop" and not re.match(_YAML_FORM, text)
+    )
+    if as_typed and text != "null":
+        return text
+    value = parse_yaml(text, dotted)
+    if value is None and text not in ("null", "~"):
+        raise ValueError(f"{dotted}: {text!r} is not a value; write null to unset it")
+    return value
 
 
 def _find(name: str) -> Path:

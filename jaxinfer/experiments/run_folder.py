@@ -1,5 +1,6 @@
 """The files that a run writes."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -19,7 +20,7 @@ class RunFolder:
         self.path = path
 
     def __enter__(self) -> Self:
-        self._created = not self.path.exists()
+        self._created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -35,21 +36,23 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._created and not any(self.path.iterdir()):
-            self.path.rmdir()
+        with contextlib.suppress(OSError):  # only empty folders go
+            for path in self._created:
+                path.rmdir()
         os.close(self._lock)
 
-    def require_same(self, **expected: Any) -> None:
-        """Refuses a folder whose manifest has other values for these keys."""
+    def require_same(self, experiment: dict[str, Any], **others: Any) -> None:
+        """Refuses a folder whose manifest has another experiment, or other values for `others`."""
         if not (self.path / MANIFEST).exists() and not (self.path / PREDICTIONS).exists():
             return
         try:
             manifest = json.loads((self.path / MANIFEST).read_bytes())
-            same = all(manifest[key] == value for key, value in expected.items())
+            found = manifest["experiment"] | {key: manifest[key] for key in others}
         except (OSError, ValueError, KeyError, TypeError):
-            same = False
-        if not same:
-            raise self._refusal("holds a different experiment")
+            raise self._refusal("holds results without a readable manifest") from None
+        expected = experiment | others
+        if keys := [key for key in expected | found if expected.get(key) != found.get(key)]:
+            raise self._refusal(f"holds a different experiment ({keys[0]} differs)")
 
     def begin(self, manifest: dict[str, Any]) -> None:
         content = {"format_version": FORMAT_VERSION, **manifest}

@@ -3,7 +3,7 @@
 import jax
 from flax import struct
 from jax.sharding import Mesh
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxinfer.model.decoder import Heads
 from jaxinfer.model.sharding import partition
@@ -25,6 +25,7 @@ class PagedContext:
     page_table: Int[Array, "sequences max_pages"]
     lengths: Int[Array, " sequences"]
     query_starts: Int[Array, " sequences+1"] | None
+    decoding: Bool[Array, " sequences"]
     write_to: Int[Array, " tokens"]  # a page; past the last for padding
     offsets: Int[Array, " tokens"]
     mesh: Mesh = struct.field(pytree_node=False)
@@ -51,5 +52,7 @@ class PagedContext:
             by_sequence = queries.reshape(len(self.lengths), -1, *queries.shape[1:])
             output = decode_attention(by_sequence, *cached, options, self.backend)
         else:
-            output = prefill_attention(queries, *cached, self.query_starts, options, self.backend)
+            output = prefill_attention(
+                queries, *cached, self.query_starts, options, self.backend, self.decoding
+            )
         return output.reshape(queries.shape), pages

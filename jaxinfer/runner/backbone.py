@@ -30,6 +30,7 @@ class StepInputs(NamedTuple):
     rows: HostOrDevice  # [tokens] each token's row; past the last for padding
     slots: HostOrDevice  # [rows]
     lengths: HostOrDevice  # [rows] with this step's tokens; 0 for padding
+    decoding: HostOrDevice  # [rows]
     query_starts: HostOrDevice  # [rows + 1]
     page_tables: HostOrDevice  # [pools, rows, max_pages]
 
@@ -72,6 +73,7 @@ def step_inputs(chunks: list[Chunk], bucket: Bucket, pools: int, max_pages: int)
         rows=padded(np.repeat(np.arange(bucket.rows), sizes), bucket.tokens, bucket.rows),
         slots=padded([chunk.slot for chunk in chunks], bucket.rows),
         lengths=padded([chunk.end for chunk in chunks], bucket.rows),
+        decoding=padded([chunk.decoding for chunk in chunks], bucket.rows).astype(bool),
         query_starts=np.cumulative_sum(sizes, dtype=np.int32, include_initial=True),
         page_tables=page_tables,
     )
@@ -118,7 +120,7 @@ def _step(
     last_tokens: Array,
     inputs: StepInputs,
 ) -> tuple[StepState, Array]:
-    tokens, rows, slots, lengths, query_starts, page_tables = map(jnp.asarray, inputs)
+    tokens, rows, slots, lengths, decoding, query_starts, page_tables = map(jnp.asarray, inputs)
     real = rows < len(lengths)
     row = jnp.minimum(rows, len(lengths) - 1)
     from_end = query_starts[row + 1] - jnp.arange(len(tokens))
@@ -132,6 +134,7 @@ def _step(
             page_table=table,
             lengths=lengths,
             query_starts=None if decode else query_starts,
+            decoding=decoding,
             write_to=jnp.where(real, table[row, column], nowhere),
             offsets=offsets,
             mesh=mesh,

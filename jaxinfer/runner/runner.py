@@ -99,7 +99,11 @@ class Runner:
 
     def launch(self, chunks: list[Chunk]) -> LaunchedStep:
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        choose = backbone.decode_bucket if tokens == len(chunks) else backbone.prefill_bucket
+        choose = (
+            backbone.decode_bucket
+            if all(chunk.decoding for chunk in chunks)
+            else backbone.prefill_bucket
+        )
         finite = self._run_backbone(chunks, choose(self.shapes, tokens))
 
         rows: list[Row] = []

@@ -34,6 +34,9 @@ class Chunk:
     tokens: list[int]
     page_tables: list[list[int]]  # one for each pool
     params: SamplingParams
+    # One token of output. A prompt's last token is never this, so that a prefix hit, which may
+    # leave only that token, does not change how it is rounded.
+    decoding: bool = False
     draw: Draw | None = None
     history: History | None = None
     targets: list[int] = field(default_factory=list)  # tokens to score, from position start + 1

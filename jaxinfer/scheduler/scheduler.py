@@ -109,6 +109,7 @@ class Scheduler:
         page_tables = [table.pages.copy() for table in sequence.tables]
         chunk = Chunk(sequence.slot, start, tokens, page_tables, params)
         prompt_length = sequence.prompt_length
+        chunk.decoding = count == 1 and start >= prompt_length
         if sequence.scores_prompt:
             chunk.targets = sequence.tokens[start + 1 : min(end + 1, prompt_length)]
         if end == sequence.known:

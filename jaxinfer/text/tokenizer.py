@@ -1,6 +1,5 @@
 """Prompts and conversations to token ids."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Any
 import jinja2
 
 from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
+from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
-from jaxinfer.validation import brief, first_line, has_byte_order_mark, read_text
+from jaxinfer.validation import brief, first_line
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Past this many characters, a text that cannot fit is refused without being tokenised.
 ALWAYS_COUNTED = 1_000_000
 
@@ -28,22 +27,10 @@ class Prompt:
     stop_words: tuple[str, ...] = ()
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in TOKENIZER_FILES)
-
-
 class Tokenizer:
     def __init__(self, folder: Path, max_length: int, chat_template: str | None = None) -> None:
-        if not has_tokenizer(folder):
-            raise ValueError(f"{folder} has no tokenizer.json; name one with `tokenizer`")
-        try:
-            self.hf: Any = _load(folder)
-            self.vocabulary = Vocabulary(self.hf)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise ValueError(
-                f"cannot load the tokenizer in {folder}: {first_line(error)}"
-            ) from None
-
+        self.hf = load_tokenizer(folder)
+        self.vocabulary = Vocabulary(self.hf)
         self._max_length = max_length
         self._template = read_chat_template(chat_template) if chat_template else None
         self._turn_ends: dict[ChatTemplate | None, frozenset[int]] = {}
@@ -110,23 +97,6 @@ class Tokenizer:
             ]
             self._turn_ends[template] = frozenset(token for _, token in sorted(candidates)[-1:])
         return self._turn_ends[template]
-
-
-def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    paths = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".txt")]
-    marked = [path for path in paths if has_byte_order_mark(path)]
-    if not marked:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    # transformers cannot read what a Windows editor saves, so it gets clean copies.
-    with tempfile.TemporaryDirectory() as clean:
-        for path in folder.iterdir():
-            if path in marked:
-                Path(clean, path.name).write_text(read_text(path), "utf-8")
-            else:
-                Path(clean, path.name).symlink_to(path.absolute())
-        return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
 
 
 def _plain_messages(messages: Conversation) -> Conversation:

@@ -28,15 +28,17 @@ def prefill_attention(
     query_starts: Array,
     options: AttentionOptions,
     backend: Backend = "xla",
+    decoding: Array | None = None,
 ) -> Array:
     """Attends [tokens, heads, head_size] queries of a ragged batch.
 
-    Rows `query_starts[s]` to `query_starts[s + 1]` are the last tokens of sequence s.
+    Rows `query_starts[s]` to `query_starts[s + 1]` are the last tokens of sequence s. `decoding`
+    marks sequences of one token that may take a cheaper path; by default, all such sequences.
     """
     if backend == "xla":
-        return xla.for_platform(
-            xla.prefill, queries, pages, page_table, lengths, query_starts, options=options
-        )
+        decoding = jnp.diff(query_starts) == 1 if decoding is None else decoding
+        arrays = queries, pages, page_table, lengths, query_starts, decoding
+        return xla.for_platform(xla.prefill, *arrays, options=options)
     _require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 

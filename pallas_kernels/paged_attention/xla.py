@@ -79,6 +79,7 @@ def prefill(
     page_table: Array,
     lengths: Array,
     query_starts: Array,
+    single: Array,
     options: AttentionOptions,
     tiling: Tiling,
 ) -> Array:
@@ -86,7 +87,6 @@ def prefill(
     tile_size = min(tokens, tiling.prefill_queries)
     starts, sizes = query_starts[:-1], jnp.diff(query_starts)
     # A whole tile for one token would be mostly padding, so those take the decode loop.
-    single = sizes == 1
     tiles = cut_into_tiles(jnp.where(single, 0, sizes), tile_size, tokens)
     padded = jnp.pad(queries, ((0, tile_size), (0, 0), (0, 0)))
 

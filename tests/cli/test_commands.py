@@ -99,7 +99,8 @@ def test_another_experiments_folder_is_left_alone(jaxinfer, config, tmp_path):
     before = predictions(tmp_path / "out")
     code, _, error = jaxinfer("run", config, "sampling.seed=1")
     assert code == 1
-    assert "holds a different experiment" in error
+    assert "holds a different experiment (sampling.seed differs)" in error
+    assert "did you mean" in jaxinfer("run", config, f"engine.model={tmp_path}/outs")[2]
     with RunFolder(tmp_path / "out"):
         assert "written by another run" in jaxinfer("run", config)[2]
     assert predictions(tmp_path / "out") == before
@@ -120,6 +121,14 @@ def test_run_without_a_sampling_section_uses_the_models(jaxinfer, config, copied
         (["quickstart", "sampling.temprature=1"], "did you mean 'temperature'?"),
         (["quickstart", "engine.model=SmolLM2-135M-Instrct"], f"did you mean '{models.SMOL}'?"),
         (["quickstart", "task.input=none.jsonl"], "there is no file 'none.jsonl'"),
+        (["quickstart", "temperature=1"], "did you mean 'sampling.temperature'?"),
+        (["quickstart", "sampling.dtype=half"], "did you mean 'engine.dtype'?"),
+        (["quickstart", "sampling.max_tokens="], "write null to unset it"),
+        (["quickstart", "--output_dir", "out"], "No such option"),
+        (
+            ["c.yaml", "task.prompts=[a, {id: doc-7, prompt: bb}]", "engine.max_model_len=7"],
+            "row 'doc-7': the prompt has 7",
+        ),
         (["quickstart", "seed"], "write it like sampling.seed=1"),
         (["c.yaml", "engine.max_model_len=20"], "65 tokens, but max_model_len is 20"),
     ],
@@ -127,7 +136,7 @@ def test_run_without_a_sampling_section_uses_the_models(jaxinfer, config, copied
 def test_a_mistake_gets_one_line(jaxinfer, config, arguments, message, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     code, printed, error = jaxinfer("run", *arguments)
-    assert (code, printed, error.count("\n")) == (1, "", 1)
+    assert (code > 0, printed, error.count("\n")) == (True, "", 1)
     assert message in error
     assert not (tmp_path / "out").exists()
 

@@ -40,6 +40,22 @@ def test_paths_in_a_file_are_relative_to_it_and_overrides_are_not(tmp_path):
     assert load_run_config(path, ["task.prompts=[a=b]"]).task.rows() == [Row(0, "a=b")]
 
 
+@pytest.mark.parametrize(
+    ("typed", "stop"),
+    [
+        ("###", ["###"]),
+        ("Q:", ["Q:"]),
+        ("A #1", ["A #1"]),
+        ("\n", ["\n"]),
+        ('"\\n"', ["\n"]),
+        ('[a, "#"]', ["a", "#"]),
+        ("null", []),
+    ],
+)
+def test_stop_strings_on_the_command_line_stay_as_typed(typed, stop):
+    assert load_run_config("quickstart", [f"sampling.stop={typed}"]).sampling.stop == stop
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
 
 

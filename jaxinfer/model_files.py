@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
-SHIPPED_SHAPES = Path(__file__).parent.parent / "configs" / "shapes"
+SHIPPED_SHAPES = Path(__file__).parent / "configs" / "shapes"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -115,6 +115,8 @@ class ModelFiles:
         )
         if match and match != self.name:
             return f"did you mean '{match}'?"
+        if not _HUB_NAME.fullmatch(self.name):
+            return "check the path"
         return "check the spelling, the network and, for a private model, `hf auth login`"
 
 
