@@ -92,6 +92,10 @@ def _make_engine(
     backend = choose_backend(
         config.attention_backend, spec, jax.local_devices()[0], shapes.page_size
     )
+    if hosts and backend == "interpret":
+        raise ValueError(
+            "attention_backend='pallas' cannot run: the interpreter needs a single host"
+        )
     if "xla" in from_every_host(backend):
         backend = "xla"
 

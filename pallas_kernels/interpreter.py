@@ -5,6 +5,7 @@ The kernels' private JAX imports and patches for JAX versions are all in this fi
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -22,6 +23,7 @@ def launch(
     """Calls `plgpu.kernel(body, **options)` on the arguments."""
     if not interpret:
         return plgpu.kernel(body, **options)(*arguments)
+    _allow_several_devices()
     params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
     with _register_operands():
         return plgpu.kernel(body, interpret=params, **options)(*arguments)
@@ -30,7 +32,7 @@ def launch(
 @contextlib.contextmanager
 def race_detection() -> Iterator[None]:
     """Raises if a kernel that is traced, interpreted and awaited in this block has a data race."""
-    # Private, so imported only here, where a change in JAX can break nothing but tests.
+    # Private, so imported only where a change in JAX cannot break the kernels on a GPU.
     from jax._src import dispatch
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 
@@ -44,6 +46,20 @@ def race_detection() -> Iterator[None]:
         # A failed kernel would otherwise fail the next one too.
         interpret_pallas_call.reset_gpu_interpret_mode_state()
         dispatch.runtime_tokens.clear()
+
+
+@functools.cache
+def _allow_several_devices() -> None:
+    """The first device to finish a kernel would report the others' live barriers as leaked."""
+    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+
+    check = GPUSharedMemory.assert_no_barriers_allocated
+
+    def check_one_device(memory: Any) -> None:
+        if memory.num_devices == 1:
+            check(memory)
+
+    GPUSharedMemory.assert_no_barriers_allocated = check_one_device  # type: ignore[method-assign]
 
 
 def _register_operands() -> contextlib.AbstractContextManager[Any]:

@@ -45,10 +45,15 @@ def test_tensor_parallel(make_llm, tmp_path, config, devices):
 @needs_kernels
 def test_kernels_run_on_each_devices_heads(make_llm, tmp_path):
     model = models.random_model(head_dim=64, initializer_range=0.1)
-    settings = {"dtype": "float16", "block_size": 16, "tensor_parallel_size": 2}
+    settings = {
+        "dtype": "float16",
+        "block_size": 16,
+        "tensor_parallel_size": 2,
+        "data_parallel_size": 2,
+    }
     llm = make_llm(models.save(model, tmp_path), attention_backend="pallas", **settings)
-    (result,) = llm.generate(random_prompt(20), greedy(3, prompt_logprobs=1))
-    assert_matches(model, result, 0.01, is_greedy=False)
+    for result in llm.generate([random_prompt(20), random_prompt(9)], greedy(3, prompt_logprobs=1)):
+        assert_matches(model, result, 0.01, is_greedy=False)
 
 
 @pytest.mark.parametrize(("replicas", "each"), [(3, 1), (2, 2)])

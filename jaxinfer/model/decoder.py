@@ -38,7 +38,8 @@ def forward(
     caches: tuple[Cache, ...],
 ) -> tuple[Tokens, tuple[Cache, ...]]:
     """Takes a context for each window and a cache for each layer."""
-    x = weights.embedding[tokens].astype(jnp.float32) * spec.embedding_scale
+    scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # rounded, as it was in training
+    x = weights.embedding[tokens].astype(jnp.float32) * scale
     ropes = dict.fromkeys(layer.rope for layer in spec.layers)
     rotations = {rope: rotation_at(rope, positions) for rope in ropes}
     updated = []

@@ -1,7 +1,9 @@
 """Launches plans on one mesh, without waiting for them."""
 
 import math
+import threading
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -29,6 +31,8 @@ from pallas_kernels import Backend
 LOGIT_COPIES = 8
 # For the allocator's fragmentation and the libraries' workspaces.
 GPU_HEADROOM = 512 << 20
+# The kernel interpreter has one state for the whole process, so its steps take turns.
+_INTERPRETER_LOCK = threading.Lock()
 
 
 @dataclass
@@ -143,13 +147,14 @@ class Runner:
     def _run_backbone(self, chunks: list[Chunk], bucket: backbone.Bucket) -> jax.Array:
         if not self.weights_are_whole:
             raise RuntimeError("update_weights was interrupted; call it again")
-        self.state, finite = self._steps[bucket.decode](
-            bucket,
-            self.weights,
-            self.state,
-            self._sampler.last_tokens,
-            self._inputs(chunks, bucket),
-        )
+        step, inputs = self._steps[bucket.decode], self._inputs(chunks, bucket)
+        interpreted = self.backend == "interpret"
+        with _INTERPRETER_LOCK if interpreted else nullcontext():
+            self.state, finite = step(
+                bucket, self.weights, self.state, self._sampler.last_tokens, inputs
+            )
+            if interpreted:
+                jax.block_until_ready(self.state)
         return finite
 
     def _inputs(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepInputs:

@@ -14,7 +14,7 @@ from tests.support.models import assert_matches, edit_json, greedy, random_promp
 
 TOLERANCE = 3e-3
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
-PHI_LONG = {"model_type": "phi3", "original_max_position_embeddings": 32}
+PHI_LONG = {"model_type": "phi3", "hidden_size": 96, "original_max_position_embeddings": 32}
 PAGE_BYTES = 2 * 2 * 2 * 4 * 16 * 4
 
 ROPES = {
