@@ -57,7 +57,9 @@ def _read_records(path: Path) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path}: the input must be a .jsonl, .json or .txt file")
     if suffix == ".txt":
         lines = enumerate(text.split("\n"), start=1)
-        yield from ((f"{path}, line {number}", line) for number, line in lines if line.strip())
+        yield from (
+            (f"{path}, line {number}", line.rstrip()) for number, line in lines if line.strip()
+        )
         return
     # One reader for both kinds, since people save lists as .jsonl and lines as .json.
     decoder, at, line = json.JSONDecoder(), 0, 1

@@ -82,7 +82,7 @@ def test_bad_configs_name_the_cause(tmp_path, text, message):
 
 
 FILES = {
-    "a.txt": "one\n\nzwö\u2028lf\n",
+    "a.txt": "one \n\nzwö\u2028lf\n",
     "a.jsonl": '{"Prompt": "one"}\n\n"zwö\u2028lf"',
     "b.JSON": json.dumps([{"prompt": "one", "note": 1}, "zwö\u2028lf"], indent=2),
 }
