@@ -125,7 +125,7 @@ class SamplingParams(Settings):
         return self
 
     def clone(self) -> Self:
-        return type(self)(**self.__dict__)
+        return type(self)(**self.model_dump(exclude_defaults=True, warnings=False))
 
 
 def adjusts_logits(params: SamplingParams) -> bool:

@@ -3,13 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 from jaxinfer.checkpoint.sources import WeightSources
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.replica import Inbox, Launched, Layout, Replica
 from jaxinfer.request import Request
+from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner, weight_bytes_per_device
 from jaxinfer.scheduler.plan import Chunk
 from jaxinfer.validation import first_line
@@ -62,17 +63,16 @@ class Engine:
             for runner in self.runners.values():
                 runner.warm_up()
 
+    def checking_input(self) -> AbstractContextManager[None]:
+        """Surrounds the checks that come before a call."""
+        return nullcontext()
+
     def update_weights(self, sources: WeightSources) -> None:
-        with self._lock:
+        with self._lock, plain_jax():
             self._drop_aborted()
             if self._is_busy():
                 raise ValueError("a request is still running; finish or close its stream first")
-            for replica in self.replicas:
-                replica.scheduler.cache.forget_prefixes()
-            for runner in self.runners.values():
-                runner.weights_are_whole = False
-            for runner in self.runners.values():
-                runner.replace_weights(sources)
+            self._replace_weights(sources)
 
     def stats(self) -> Stats:
         with self._lock:
@@ -106,13 +106,21 @@ class Engine:
     def _launch(self, replica: int, chunks: list[Chunk]) -> Launched:
         return self.runners[replica].launch(chunks).wait
 
+    def _replace_weights(self, sources: WeightSources) -> None:
+        for replica in self.replicas:
+            replica.scheduler.cache.forget_prefixes()
+        for runner in self.runners.values():
+            runner.weights_are_whole = False
+        for runner in self.runners.values():
+            runner.replace_weights(sources)
+
     def _is_busy(self) -> bool:
         return any(replica.samples for replica in self.replicas)
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
         """An exception in here, Ctrl-C included, fails the live requests but not the engine."""
-        with self._lock:
+        with self._lock, plain_jax():
             try:
                 if self._needs_reset:
                     for runner in self.runners.values():

@@ -12,6 +12,7 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.intake import is_token_list
 from jaxinfer.outputs import CompletionOutput, RequestOutput, Stats, finished_samples
 from jaxinfer.request import Request
+from jaxinfer.runner.devices import plain_jax
 from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation, Prompt
 from jaxinfer.validation import InputError, brief
@@ -51,13 +52,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, and returns the outputs in input order."""
+        if not isinstance(chat_template, str | os.PathLike | None):
+            raise ValueError(f"chat_template should be text or a path, not {brief(chat_template)}")
+        template = None if chat_template is None else os.fspath(chat_template)
         options = {
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
@@ -66,7 +70,7 @@ class LLM:
         }
 
         def read(conversation: Conversation) -> Prompt:
-            return self._intake.tokenizer.encode_chat(conversation, chat_template, options)
+            return self._intake.tokenizer.encode_chat(conversation, template, options)
 
         items = _as_list(messages, is_one=lambda value: _is_chat(value) or _is_prompt(value))
         return self._run(self._requests(items, read, sampling_params), use_tqdm)
@@ -98,7 +102,10 @@ class LLM:
 
         The arrays have the names and shapes of `jaxinfer.nnx.Decoder`, or of transformers.
         """
-        self._engine.update_weights(read_pytree(params, self._engine.layout.spec))
+        layout = self._engine.layout
+        with self._engine.checking_input(), plain_jax():
+            sources = read_pytree(params, layout.spec, layout.meshes)
+        self._engine.update_weights(sources)
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -114,6 +121,13 @@ class LLM:
     def _requests(
         self, items: list[Any], read: Callable[[Any], Prompt], given: Params
     ) -> list[Request]:
+        with self._engine.checking_input():
+            checked = self._checked(items, read, given)
+        return [self._intake.make_request(str(n), *pair) for n, pair in enumerate(checked)]
+
+    def _checked(
+        self, items: list[Any], read: Callable[[Any], Prompt], given: Params
+    ) -> list[tuple[Prompt, SamplingParams]]:
         given = self.get_default_sampling_params() if given is None else given
         params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(items)
         if len(params) != len(items):
@@ -125,10 +139,7 @@ class LLM:
                 self._intake.check(prompts[-1], params[index])
             except ValueError as error:
                 raise InputError(index, len(items), str(error)) from None
-        return [
-            self._intake.make_request(str(index), prompt, params[index])
-            for index, prompt in enumerate(prompts)
-        ]
+        return list(zip(prompts, params, strict=True))
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         for request in requests:

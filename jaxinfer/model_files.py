@@ -58,14 +58,19 @@ class ModelFiles:
             raise ValueError(f"{path} should hold a JSON object")
         return content
 
+    def fetch(self, patterns: list[str]) -> None:
+        """Downloads more of a hub model's files."""
+        if self.revision:
+            logger.info("downloading the weights of %s", self.name)
+            self._download(patterns, self.revision)
+
     def weight_files(self) -> list[Path]:
         index = self.read_json("model.safetensors.index.json")
         names = ["model.safetensors"]
         if index and not (self.folder / names[0]).exists():
             names = sorted(set(index.get("weight_map", {}).values()))
-        if self.revision and not all((self.folder / name).exists() for name in names):
-            logger.info("downloading the weights of %s", self.name)
-            self._download(names, self.revision)
+        if not all((self.folder / name).exists() for name in names):
+            self.fetch(names)
         missing = [name for name in names if not (self.folder / name).is_file()]
         if not missing:
             return [self.folder / name for name in names]

@@ -12,7 +12,7 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 from jaxinfer.model import decoder
 from jaxinfer.model.dense import DenseContext
-from jaxinfer.runner.devices import configure_jax, make_meshes
+from jaxinfer.runner.devices import configure_jax, make_meshes, plain_jax
 
 __all__ = ["Decoder"]
 
@@ -41,7 +41,8 @@ class Decoder(nnx.Module):
         config = EngineConfig(**settings)
         configure_jax(config.gpu_memory_utilization)
         (self._mesh,) = make_meshes(jax.local_devices(), 1, 1)
-        self._spec, weights = Checkpoint(config).load(self._mesh)
+        with plain_jax():
+            self._spec, weights = Checkpoint(config).load(self._mesh)
         self.weights = nnx.data(jax.tree.map(nnx.Param, weights))
 
     def __call__(self, tokens: Int[Array, "*batch length"]) -> Float[Array, "*batch length vocab"]:

@@ -18,7 +18,14 @@ from jaxinfer.intake import Intake
 from jaxinfer.model_files import ModelFiles
 from jaxinfer.replica import Layout
 from jaxinfer.runner.attention_backend import choose_backend
-from jaxinfer.runner.devices import configure_jax, has_bfloat16, make_meshes, on_cpu
+from jaxinfer.runner.devices import (
+    configure_jax,
+    has_bfloat16,
+    make_meshes,
+    on_cpu,
+    plain_jax,
+    use_compilation_cache,
+)
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
@@ -40,7 +47,9 @@ class Started:
 def start(config: EngineConfig) -> Started:
     configure_jax(config.gpu_memory_utilization)
     hosts = join(config.distributed)
-    with hosts.together(mid_step=False) if hosts else nullcontext():
+    if not hosts:  # JAX caches on host 0 alone, and the others would wait for it to compile too
+        use_compilation_cache()
+    with plain_jax(), hosts.together(mid_step=False) if hosts else nullcontext():
         if hosts:
             hosts.agree(config.model_dump(mode="json", exclude={"distributed"}))
         checkpoint = Checkpoint(config, has_bfloat16())

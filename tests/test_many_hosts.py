@@ -14,7 +14,7 @@ from tests.support import models
 from tests.support.models import greedy, random_prompt, samples
 
 PREAMBLE = f"""
-import json, os, signal, sys
+import gc, json, os, signal, sys
 from jaxinfer import LLM, SamplingParams
 folder, host, address = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 cluster = dict(coordinator_address=address, num_processes=2, process_id=host,
@@ -82,14 +82,30 @@ def test_every_host_gets_one_devices_answers(on_two_hosts, tiny_folder, tmp_path
         streams[0].close()
         print("tokens", json.dumps(first + next(streams[1]).outputs[0].token_ids))
         streams[1].close()
-        assert llm.stats().pages_in_use == 0
+        assert host or llm.stats().pages_in_use == 0
+        cycle = [llm.stream(prompts[0], endless)]  # left to the garbage collector
+        next(cycle[0])
+        cycle.append(cycle)
+        del cycle
+        assert answer(llm) == expected
+        gc.collect()
+        unexhausted = llm.stream(prompts[1], SamplingParams(max_tokens=1))
+        assert next(unexhausted).finished
 
         from jaxinfer.nnx import Decoder
         llm.update_weights(Decoder(folder, load_format="dummy"))
         assert answer(llm) == answer(start(distributed=False, load_format="dummy")) != expected
 
         folder = {str(tmp_path / "converted")!r}
-        assert answer(start(tensor_parallel_size=2, data_parallel_size=2)) == expected
+        replicas = start(tensor_parallel_size=2, data_parallel_size=2)
+        assert answer(replicas) == expected
+
+        import jax, safetensors.numpy
+        tensors = safetensors.numpy.load_file(sys.argv[1] + "/model.safetensors")
+        mesh = jax.sharding.Mesh(jax.devices(), ("fsdp",))
+        for engine, axes in ((llm, jax.P("fsdp")), (replicas, jax.P())):
+            engine.update_weights(jax.device_put(tensors, jax.NamedSharding(mesh, axes)))
+            assert answer(engine) == expected
     """)
     assert [code for code, _, _ in hosts] == [0, 0], hosts
     printed = [[line for line in out.splitlines() if "tokens" in line] for _, out, _ in hosts]
@@ -102,11 +118,21 @@ def test_hosts_that_disagree_refuse_together(on_two_hosts):
             start(tensor_parallel_size=4, max_model_len=64 + host)
         except ValueError as error:
             print(error)
-        start(tensor_parallel_size=4).generate(f"host {host}")
+        llm = start(tensor_parallel_size=4)
+        import safetensors.numpy
+        tensors = safetensors.numpy.load_file(folder + "/model.safetensors")
+        for own in ({k: v + host for k, v in tensors.items()}, {} if host else tensors):
+            try:
+                llm.update_weights(own)
+            except ValueError as error:
+                print("refused:", error)
+        llm.generate(f"host {host}")
     """)
     for code, out, log in hosts:
         assert code == 1
         assert "disagree on max_model_len: host 0 has 64 and host 1 has 65" in out
+        assert "disagree on embedding" in out
+        assert out.count("refused:") == 2
         assert "disagree on the prompts and parameters" in log
 
 

@@ -20,6 +20,7 @@ from tests.support.families import FAMILIES
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt
 
 PROMPT = random_prompt(20)
+Q, K = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qk")
 ROOT = Path(__file__).parent.parent
 
 
@@ -88,13 +89,32 @@ def test_the_engine_keeps_its_own_copy(make_llm, other):
         assert_matches(other[0], llm.generate(PROMPT, greedy())[0])
 
 
+def test_everything_works_under_the_callers_mesh_and_in_64_bit_mode(make_llm, tmp_path):
+    model = models.random_model(**FAMILIES["mixtral"])
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("fsdp", "tp"))
+    with jax.set_mesh(mesh), jax.enable_x64(True):
+        llm = make_llm(models.save(model, tmp_path), tensor_parallel_size=3, load_format="dummy")
+        module = Decoder(tmp_path)
+        nnx.update(
+            module, jax.device_put(nnx.state(module), jax.NamedSharding(mesh, jax.P("fsdp")))
+        )
+        llm.update_weights(module)
+        (result,) = llm.generate(PROMPT, greedy(2, temperature=1, top_k=1))
+        logits = module(np.array(result.prompt_token_ids))
+    assert_matches(model, result)
+    assert np.asarray(logits)[-1, :300].argmax() == result.outputs[0].token_ids[0]
+    assert nnx.eval_shape(lambda: Decoder(tmp_path)).weights.embedding.shape == (320, 48)
+
+
 def test_a_refused_swap_changes_nothing(tiny_llm, tiny_model, other):
     good = nnx.to_pure_dict(nnx.state(other[1]))["weights"]
+    theirs = FORMS["transformers"](*other)
     bad = {
         "lack 1 arrays, such as head": {k: v for k, v in good.items() if k != "head"},
         "no array called extra": good | {"extra": np.ones(1)},
         r"head has the shape \(48, 320\), not \(320, 48\)": good | {"head": good["head"].T},
         "stored as int32": good | {"head": good["head"].astype("int32")},
+        r"q_proj.weight has the shape \[32, 48\]": theirs | {Q: theirs[K], K: theirs[Q]},
         "not torch.Tensor": tiny_model.state_dict(),
     }
     for message, params in bad.items():

@@ -30,6 +30,7 @@ def is_converted(files: ModelFiles) -> bool:
 
 def read_converted(files: ModelFiles, spec: ModelSpec) -> WeightSources:
     marker = files.read_json(MARKER) or {}
+    files.fetch(["weights/*"])
     if (version := marker.get("format_version")) != FORMAT_VERSION:
         raise ValueError(
             f"{files.name} has format version {version}, and this jaxinfer reads {FORMAT_VERSION}; "

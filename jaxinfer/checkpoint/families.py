@@ -1,10 +1,12 @@
 """What each family of models changes in the one decoder."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.model.spec import Routing
+from jaxinfer.validation import first_line
 
 HFConfig = Any  # a transformers config object
 
@@ -69,3 +71,30 @@ FAMILIES = {
     "gemma2": Family("Gemma2ForCausalLM", _gemma2),
     "gemma3_text": Family("Gemma3ForCausalLM", _gemma3),
 }
+
+
+def family_of(values: dict[str, Any]) -> Family:
+    family = FAMILIES.get(str(values.get("model_type")))
+    names = values.get("architectures") or []
+    if family is None or any(name.lower() != family.architecture.lower() for name in names):
+        found = f"{', '.join(names)} (model_type {values.get('model_type')!r})".strip()
+        supported = ", ".join(family.architecture for family in FAMILIES.values())
+        raise ValueError(f"architecture {found} is not supported; these are: {supported}")
+    if quantization := values.get("quantization_config"):
+        method = quantization.get("quant_method", "unnamed")
+        raise ValueError(f"{method} quantisation is not supported; use the 16-bit checkpoint")
+    if values.get("use_bidirectional_attention"):
+        raise ValueError("use_bidirectional_attention is not supported: this model cannot generate")
+    return family
+
+
+def parse_config(values: dict[str, Any]) -> HFConfig:
+    """transformers supplies each family's defaults, and joins the old and new spellings."""
+    from transformers import CONFIG_MAPPING
+
+    if values.get("model_type") not in FAMILIES:
+        family_of(values)
+    try:
+        return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+    except Exception as error:  # its validators raise classes of their own
+        raise ValueError(f"config.json: {first_line(error)}") from None

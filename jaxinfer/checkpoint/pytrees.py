@@ -1,16 +1,18 @@
 """Weights that a program hands over: a pytree, or a Flax NNX state or module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.sources import Stored, WeightSources, dotted, in_own_layout
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.model.spec import ModelSpec
 
 
-def read_pytree(tree: Any, spec: ModelSpec) -> WeightSources:
+def read_pytree(tree: Any, spec: ModelSpec, meshes: list[Mesh]) -> WeightSources:
     """Takes our names and shapes, or those of a transformers checkpoint."""
     stored = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -21,10 +23,23 @@ def read_pytree(tree: Any, spec: ModelSpec) -> WeightSources:
             raise ValueError(f"{name or 'the weights'} should be JAX or NumPy arrays, not {kind}")
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError(f"{name} has been deleted or donated")
-        stored[name] = Stored(name, leaf.shape, leaf.dtype.name, lambda leaf=leaf: leaf)  # type: ignore[misc]
+        stored[name] = Stored(name, leaf.shape, leaf.dtype.name, _reader(name, leaf, meshes))
     if not any(".self_attn." in name for name in stored):
         return in_own_layout(stored, spec)
     sources = in_transformers_layout(stored.values(), spec)
     if sources.spec != spec:
         raise ValueError("lm_head.weight differs from the embedding, but this model ties them")
     return sources
+
+
+def _reader(name: str, array: Any, meshes: list[Mesh]) -> Callable[[], Any]:
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return lambda: array
+    if array.is_fully_replicated:
+        return lambda: np.asarray(array)
+    if any(set(mesh.devices.flat) != array.sharding.device_set for mesh in meshes):
+        raise ValueError(
+            f"{name} is sharded across hosts, which needs one replica on the same devices; "
+            "gather it first, with jax.experimental.multihost_utils.process_allgather"
+        )
+    return lambda: array

@@ -14,11 +14,20 @@ import numpy as np
 from jaxinfer.model.spec import Rope
 
 
+def require_positive(key: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"config.json: {key} should be a positive number, not {value!r}")
+
+
 @dataclass(frozen=True)
 class RopeSettings:
     values: dict[str, Any]  # transformers' `rope_parameters`
     head_size: int
     positions: int  # the config's `max_position_embeddings`
+
+    def __post_init__(self) -> None:
+        for key in ("rope_theta", "factor", "original_max_position_embeddings"):
+            require_positive(key, self.values.get(key))
 
     @property
     def kind(self) -> str:
@@ -42,7 +51,7 @@ class RopeSettings:
     def declared_length(self) -> int:
         """Some configs count the scaling in their positions, and some do not."""
         if self.kind in ("linear", "dynamic", "yarn"):
-            return max(self.positions, int(self.original * self.factor))
+            return max(self.positions, round(self.original * self.factor))
         return self.positions
 
     def resolve(self, max_length: int) -> Rope:

@@ -60,7 +60,7 @@ class WeightSources:
             placed = jax.make_array_from_callback(array.shape, where, lambda index: array[index])
         convert = _converter(source.axes, tensor.axes, self.spec, mesh, spreads=on_devices)
         # Waiting bounds how many unconverted arrays are alive at once.
-        return convert(placed).block_until_ready()
+        return jax.block_until_ready(convert(placed))
 
 
 def build_weights(spec: ModelSpec, make: Callable[[str, Tensor], Any]) -> Weights:
@@ -81,7 +81,10 @@ def in_own_layout(stored: Mapping[str, Stored], spec: ModelSpec) -> WeightSource
     """For arrays that are named and shaped as `describe_weights` says."""
     tensors = tensors_by_name(spec)
     if missing := [name for name in tensors if name not in stored]:
-        raise ValueError(f"the weights lack {len(missing)} arrays, such as {missing[0]}")
+        found = "".join(
+            f"; they have {name}" for name in sorted(stored.keys() - tensors.keys())[:1]
+        )
+        raise ValueError(f"the weights lack {len(missing)} arrays, such as {missing[0]}{found}")
     if unknown := stored.keys() - tensors.keys():
         raise ValueError(f"the model has no array called {min(unknown)}")
     for name, tensor in tensors.items():

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -76,7 +77,7 @@ def in_transformers_layout(tensors: Iterable[Stored], spec: ModelSpec) -> Weight
             raise ValueError(f"the checkpoint has {tensor.name} twice")
     if spec.tied_head and {_HEAD, _EMBEDDING} <= stored.keys():
         # Fine-tunes sometimes train a separate head and leave the flag set.
-        if np.array_equal(stored[_HEAD].read(), stored[_EMBEDDING].read()):
+        if _equal(stored[_HEAD], stored[_EMBEDDING]):
             del stored[_HEAD]
         else:
             spec = dataclasses.replace(spec, tied_head=False)
@@ -85,7 +86,7 @@ def in_transformers_layout(tensors: Iterable[Stored], spec: ModelSpec) -> Weight
     for name, wanted in tensors_by_name(spec).items():
         options, inputs = _ways_to_store(name, wanted, spec)
         parts = _first_present(options, stored)
-        sources[name] = _source(parts, wanted, inputs)
+        sources[name] = _source(parts, wanted, inputs, spec)
         unused -= {part.name for part in parts}
     if unused:
         raise ValueError(
@@ -101,7 +102,7 @@ def _ways_to_store(
     """The lists of names that could make up an array, and the axes that they have last."""
     match = _LAYER_ARRAY.fullmatch(name)
     if not match:
-        return _TOP_SOURCES[name][: None if spec.tied_head else 1], tensor.axes[-1:]
+        return _TOP_SOURCES[name][: None if spec.tied_head else 1], tensor.axes[1:]
     layer, array, part = match.groups()
     experts = tensor.shape[0] if tensor.axes[0] == "experts" else 1
     options = [
@@ -112,7 +113,7 @@ def _ways_to_store(
         ]
         for patterns in _LAYER_SOURCES[array]
     ]
-    return options, _INPUT_AXES[array] if part == "weight" else tensor.axes[-1:]
+    return options, _INPUT_AXES[array] if part == "weight" else ()
 
 
 def _first_present(options: list[list[str]], stored: Mapping[str, Stored]) -> list[Stored]:
@@ -122,24 +123,37 @@ def _first_present(options: list[list[str]], stored: Mapping[str, Stored]) -> li
     return [stored[name] for name in names]
 
 
-def _source(parts: list[Stored], tensor: Tensor, inputs: tuple[str, ...]) -> Source:
+def _source(
+    parts: list[Stored], tensor: Tensor, inputs: tuple[str, ...], spec: ModelSpec
+) -> Source:
     sizes = dict(zip(tensor.axes, tensor.shape, strict=True))
-    size, input_size = math.prod(tensor.shape), math.prod(sizes[axis] for axis in inputs)
-    for part in parts:
-        require_floats(part)
-    wrong_input = any(len(part.shape) > 1 and part.shape[-1] != input_size for part in parts)
-    if wrong_input or sum(math.prod(part.shape) for part in parts) != size:
-        found = " + ".join(str(list(part.shape)) for part in parts[:3])
-        raise ValueError(
-            f"{parts[0].name} has the shape {found}, but config.json implies "
-            f"{[size // input_size, input_size]}"
-        )
     axes = (*(axis for axis in tensor.axes if axis not in inputs), *inputs)
-    return Source(axes, partial(_join, parts, tuple(sizes[axis] for axis in axes)))
+    shape = tuple(sizes[axis] for axis in axes)
+    # Torch flattens the input axes into one, and the output axes too. Stacked experts keep theirs.
+    stacked = shape[:1] if tensor.axes[0] == "experts" and len(parts[0].shape) == 3 else ()
+    columns = (math.prod(sizes[axis] for axis in inputs),) if inputs else ()
+    rows = math.prod(shape) // math.prod(stacked + columns)
+    shares = [1] * len(parts)
+    if "qkv_heads" in axes and len(parts) == 3:
+        shares = [spec.heads, spec.kv_heads, spec.kv_heads]
+    for part, share in zip(parts, shares, strict=True):
+        require_floats(part)
+        expected = (*stacked, rows * share // sum(shares), *columns)
+        if part.shape != expected:
+            raise ValueError(
+                f"{part.name} has the shape {list(part.shape)}, but config.json implies "
+                f"{list(expected)}"
+            )
+    return Source(axes, partial(_join, parts, shape))
 
 
-def _join(parts: list[Stored], shape: tuple[int, ...]) -> np.ndarray:
+def _equal(first: Stored, second: Stored) -> bool:
+    return first.shape == second.shape and bool((first.read() == second.read()).all())
+
+
+def _join(parts: list[Stored], shape: tuple[int, ...]) -> Any:
     arrays = [part.read() for part in parts]
     if len({array.dtype for array in arrays}) > 1:
         arrays = [array.astype(np.float32) for array in arrays]
-    return (np.concatenate(arrays) if len(arrays) > 1 else arrays[0]).reshape(shape)
+    numpy = arrays[0].__array_namespace__()
+    return (numpy.concatenate(arrays) if len(arrays) > 1 else arrays[0]).reshape(shape)

@@ -1,6 +1,8 @@
 """`jaxinfer convert`."""
 
 import os
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,5 +24,7 @@ def convert(
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it needs no GPU, so it claims none
     from jaxinfer.convert import convert as write
 
+    # A job's time limit should not leave a half-written copy behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     write(config, output.expanduser())
     print(printable(f"wrote {output}; use that folder as the model"))

@@ -1,12 +1,18 @@
 """The engine on several hosts. Each makes the same calls and gets the same outputs."""
 
+import abc
 import dataclasses
 import hashlib
 import itertools
 import json
+import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.sources import WeightSources
@@ -17,34 +23,63 @@ from jaxinfer.engine import Engine
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.replica import Inbox, Launched, Layout
 from jaxinfer.request import Request
+from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner
 from jaxinfer.scheduler.plan import Chunk, ChunkResult
 
 
-class _ClusterEngine(Engine):
+class _ClusterEngine(Engine, abc.ABC):
+    """Closing a stream sends nothing, because the garbage collector may do it at any moment."""
+
     def __init__(self, layout: Layout, runners: Mapping[int, Runner], hosts: Hosts) -> None:
         super().__init__(layout, runners)
         self._hosts = hosts
         self._call_numbers = itertools.count()
 
+    @contextmanager
+    def checking_input(self) -> Iterator[None]:
+        """The other hosts hear of a refusal, so that they do not wait for this call."""
+        try:
+            yield
+        except ValueError:
+            with suppress(ValueError):
+                self._agree({"the call": "a refusal of its input"})
+            raise
+
     def warm_up(self) -> None:
-        self._hosts.agree({"the call": "warmup"})
+        self._agree({"the call": "warmup"})
         with self._hosts.together():
             super().warm_up()
 
     def update_weights(self, sources: WeightSources) -> None:
-        self._hosts.agree({"the call": "update_weights"})
+        with plain_jax():
+            checksums = {name: _checksum(source.read()) for name, source in sources.by_name.items()}
+        self._agree({"the call": "update_weights"} | checksums)
         super().update_weights(sources)
+
+    def _is_busy(self) -> bool:
+        return self._hosts.gather(super()._is_busy())[LEADER]
+
+    def _replace_weights(self, sources: WeightSources) -> None:
+        with self._hosts.together():
+            super()._replace_weights(sources)
 
     def _begin_call(self, requests: list[Request]) -> int:
         digest = hashlib.sha256()
         for request in requests:
             content = [request.prompt.token_ids, request.params.model_dump()]
             digest.update(json.dumps(content, sort_keys=True).encode())
-        self._hosts.agree(
-            {"the call": "generate", "the prompts and parameters": digest.hexdigest()}
-        )
+        self._agree({"the call": "generate", "the prompts and parameters": digest.hexdigest()})
         return next(self._call_numbers)
+
+    def _agree(self, values: Mapping[str, object]) -> None:
+        with self._hosts.together(mid_step=False):
+            self._catch_up()
+        self._hosts.agree(values)
+
+    @abc.abstractmethod
+    def _catch_up(self) -> None:
+        """Sees to it that every order so far is carried out."""
 
 
 class Leader(_ClusterEngine):
@@ -52,17 +87,17 @@ class Leader(_ClusterEngine):
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         call = self._begin_call(requests)
-        try:
-            yield from self._run(requests, lambda inbox: self._step_and_tell(call, inbox))
-        finally:
-            if self._hosts.healthy:
-                self._order(self._hosts.others, messages.End(call, self.stats()))
+        yield from self._run(requests, lambda inbox: self._step_and_tell(call, inbox))
+
+    def _catch_up(self) -> None:
+        self._order(self._hosts.others, messages.NextCall())
 
     def _step_and_tell(self, call: int, inbox: Inbox) -> list[RequestOutput]:
         with self._hosts.together():
             if deltas := self.step(inbox):
                 bare = [dataclasses.replace(d, prompt=None, prompt_token_ids=[]) for d in deltas]
-                self._order(self._hosts.others, messages.News(call, bare))
+                stats = self.stats() if any(delta.finished for delta in deltas) else None
+                self._order(self._hosts.others, messages.News(call, bare, stats))
             return deltas
 
     def _launch(self, replica: int, chunks: list[Chunk]) -> Launched:
@@ -90,38 +125,40 @@ class Follower(_ClusterEngine):
         super().__init__(layout, runners, hosts)
         self._unreported: dict[int, deque[Launched]] = defaultdict(deque)
         self._news: dict[int, deque[RequestOutput]] = {}  # for each open call
-        self._ended: set[int] = set()
         self._leader_stats: Stats | None = None
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
-        call = self._begin_call(requests)
+        call, unfinished = self._begin_call(requests), len(requests)
         news = self._news[call] = deque()
         try:
-            while True:
-                self._follow_until(lambda: bool(news) or call in self._ended)
-                if not news:
-                    return
+            while unfinished:
+                with self._hosts.together():
+                    while not news:
+                        if isinstance(self._follow(), messages.NextCall):
+                            raise RuntimeError(
+                                "host 0 has moved on from a stream that is read here"
+                            )
                 delta = news.popleft()
                 prompt = requests[int(delta.request_id)].prompt
                 delta.prompt, delta.prompt_token_ids = prompt.text, prompt.token_ids
+                unfinished -= delta.finished
                 yield delta
         finally:
-            if self._hosts.healthy:
-                self._follow_until(lambda: call in self._ended)
             del self._news[call]
-            self._ended.discard(call)
 
     def stats(self) -> Stats:
-        """Host 0's, as of the last call that ended."""
+        """Host 0's, as of the last request that finished."""
         return self._leader_stats or super().stats()
 
-    def _is_busy(self) -> bool:
-        return bool(self._news)
+    def _catch_up(self) -> None:
+        while not isinstance(self._follow(), messages.NextCall):
+            pass
 
-    def _follow_until(self, done: Callable[[], bool]) -> None:
-        with self._hosts.together():
-            while not done():
-                self._obey(ORDER_JSON.validate_json(self._hosts.receive(ORDERS, LEADER)))
+    def _follow(self) -> messages.Order:
+        order = ORDER_JSON.validate_json(self._hosts.receive(ORDERS, LEADER))
+        with plain_jax():
+            self._obey(order)
+        return order
 
     def _obey(self, order: messages.Order) -> None:
         match order:
@@ -132,11 +169,16 @@ class Follower(_ClusterEngine):
             case messages.Report(replica):
                 results = self._unreported[replica].popleft()()
                 self._hosts.send(RESULTS, [LEADER], RESULTS_JSON.dump_json(results))
-            case messages.News(call, deltas):
-                self._news[call].extend(deltas)
-            case messages.End(call, stats):
-                self._ended.add(call)
-                self._leader_stats = stats
+            case messages.News(call, deltas, stats):
+                self._news.get(call, deque()).extend(deltas)
+                self._leader_stats = stats or self._leader_stats
+
+
+def _checksum(array: Any) -> int | None:
+    """Of an array that each host has its own copy of."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return None
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
 
 
 def _hosts_of(mesh: Mesh) -> list[int]:

@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -43,10 +44,6 @@ class Hosts:
         # compile a different program, whose collectives never meet (JAX 0.12 hangs).
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
-    @property
-    def healthy(self) -> bool:
-        return self._failure is None
-
     def send(self, topic: str, receivers: Iterable[int], message: bytes) -> None:
         self._require_health()
         for receiver in receivers:
@@ -72,8 +69,9 @@ class Hosts:
     def gather(self, value: Any) -> list[Any]:
         """Every host's value, through JSON."""
         own = json.dumps(value).encode()
-        self.send("gather", self.others, own)
-        found = {host: self.receive("gather", host) for host in self.others} | {self.index: own}
+        with self.together(mid_step=False):
+            self.send("gather", self.others, own)
+            found = {host: self.receive("gather", host) for host in self.others} | {self.index: own}
         return [json.loads(found[host]) for host in range(self.count)]
 
     def agree(self, values: Mapping[str, Any]) -> None:
@@ -160,4 +158,5 @@ def _announce_exit() -> None:
         if _failed_mid_step:  # others may be stuck in a collective until this process is gone
             sys.stdout.flush()
             sys.stderr.flush()
+            time.sleep(3 * POLL_MS / 1000)  # lets them read why, while the coordinator is up
             os._exit(1)

@@ -33,16 +33,17 @@ class News:
 
     call: int
     deltas: list[RequestOutput]
+    stats: Stats | None  # when a request has finished
     kind: Literal["news"] = "news"
 
 
 @dataclass
-class End:
-    call: int
-    stats: Stats
-    kind: Literal["end"] = "end"
+class NextCall:
+    """Host 0's program has begun another call."""
+
+    kind: Literal["next call"] = "next call"
 
 
-Order = Launch | Report | News | End
+Order = Launch | Report | News | NextCall
 ORDER_JSON: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
 RESULTS_JSON = TypeAdapter(list[ChunkResult])

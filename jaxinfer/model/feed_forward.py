@@ -38,17 +38,23 @@ def mixture_of_experts(
     if routing.renormalise:
         shares /= shares.sum(axis=1, keepdims=True)
 
-    # Each device has a slice of every expert, so one sum after the loop joins them all.
-    def on_device(gate_up: Array, down: Array, x: Array, experts: Array, shares: Array) -> Array:
+    def mix(gate_up: Array, down: Array, x: Array, experts: Array, shares: Array) -> Array:
         outputs = _run_chosen(spec, FeedForward(Linear(gate_up), Linear(down)), x, experts)
-        return lax.psum((outputs * shares[..., None]).sum(axis=1), MODEL_AXIS)
+        return (outputs * shares[..., None]).sum(axis=1)
 
+    arrays = weights.gate_up.weight, weights.down.weight, x, experts, shares
+    if mesh.size == 1:  # the NNX module's arrays may be on any mesh of its user's
+        return mix(*arrays)
+    # Each device has a slice of every expert, so one sum after the loop joins them all.
     whole = partition()
     sliced = partition("experts", "width", "gate_up", "hidden"), partition("experts", "hidden")
     return jax.shard_map(
-        on_device, mesh=mesh, in_specs=(*sliced, whole, whole, whole), out_specs=whole,
+        lambda *local: lax.psum(mix(*local), MODEL_AXIS),
+        mesh=mesh,
+        in_specs=(*sliced, whole, whole, whole),
+        out_specs=whole,
         check_vma=False,
-    )(weights.gate_up.weight, weights.down.weight, x, experts, shares)  # fmt: skip
+    )(*arrays)
 
 
 def _run_chosen(

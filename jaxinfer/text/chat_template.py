@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from jaxinfer.validation import Settings, read_text
 
@@ -17,7 +18,7 @@ class ChatTemplate:
 
 class _LMDeployForm(Settings):
     model_name: str | None = None
-    capability: str | None = None
+    capability: Literal["chat"] | None = None
     system: str | None = None
     meta_instruction: str | None = None
     eosys: str | None = None
@@ -68,6 +69,8 @@ def _from_lmdeploy(text: str) -> ChatTemplate:
         values = json.loads(text)
         if isinstance(values.get("chat_template"), str):  # transformers' chat_template.json
             return ChatTemplate(values["chat_template"])
+        if "tokenizer_class" in values:
+            raise ValueError("this tokenizer config has no 'chat_template' text")
         form = _LMDeployForm(**values)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"chat_template: {error}") from None

@@ -62,6 +62,8 @@ class Tokenizer:
     ) -> Prompt:
         template = read_chat_template(chat_template) if chat_template else self._template
         text = self._render(_plain_messages(messages), template, options or {})
+        while self.hf.bos_token and text.startswith(2 * self.hf.bos_token):
+            text = text.removeprefix(self.hf.bos_token)
         adds_bos = template is not None and not template.writes_own_bos
         stop_words = template.stop_words if template else ()
         return Prompt(self.encode(text, adds_bos), text, self._end_of_turn(template), stop_words)

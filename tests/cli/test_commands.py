@@ -158,6 +158,14 @@ def test_chat_remembers_until_it_is_cleared(jaxinfer, tiny_folder, tiny_llm):
     assert "max_model_len is 128" in error
 
 
+def test_convert_writes_a_folder_that_runs(jaxinfer, config, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert jaxinfer("convert", tiny_folder, "orbax")[0] == 0
+    jaxinfer("run", config)
+    jaxinfer("run", config, "engine.model=orbax", "output_dir=again")
+    assert predictions(tmp_path / "again") == predictions(tmp_path / "out")
+
+
 def test_a_models_escape_codes_stay_text():
     from jaxinfer.cli.terminal import printable
 

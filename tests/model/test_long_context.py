@@ -8,8 +8,10 @@ import torch
 import transformers
 
 from jaxinfer import LLM
+from jaxinfer.checkpoint.model_config import make_spec
+from jaxinfer.checkpoint.overrides import apply_overrides
 from tests.support import models
-from tests.support.families import LLAMA3, LONGROPE, YARN
+from tests.support.families import FAMILIES, LLAMA3, LONGROPE, YARN
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt, samples
 
 TOLERANCE = 3e-3
@@ -97,6 +99,61 @@ def test_an_undeclared_length_is_refused_with_an_override_that_works(
     llm = make_llm(tmp_path, max_model_len=128, hf_overrides=overrides)
     extended = models.random_model(rope_parameters=YARN | {"rope_theta": 1e6})
     assert_matches(extended, llm.generate(random_prompt(100), greedy(1))[0], TOLERANCE)
+
+
+def spec_with(config, overrides, max_model_len=None):
+    values = apply_overrides(models.SHAPE | {"model_type": "llama"} | config, overrides)
+    return make_spec(values, "auto", max_model_len)
+
+
+@pytest.mark.parametrize(
+    ("config", "scales"),
+    [
+        ({"rope_parameters": DYNAMIC}, True),
+        ({"rope_parameters": DYNAMIC | {"rope_type": "linear"}}, True),
+        ({"rope_parameters": YARN}, True),
+        (FAMILIES["gemma 2"], True),
+        (FAMILIES["gemma 3"], False),
+        (FAMILIES["phi 3"], False),
+        (FAMILIES["llama 3"], False),
+    ],
+)
+def test_the_suggested_override_slows_the_rotation_or_admits_that_it_does_not(config, scales):
+    with pytest.raises(ValueError, match="hf_overrides") as refusal:
+        spec_with(config, {}, 1001)
+    overrides = ast.literal_eval(re.search(r"hf_overrides=(.*)", str(refusal.value))[1])
+    before, after = spec_with(config, {}), spec_with(config, overrides, 1001)
+    slowest = [spec.layers[-1].rope.frequencies[-1] for spec in (before, after)]
+    assert after.max_length == 1001
+    assert (slowest[1] < slowest[0]) == scales == ("poor output" not in str(refusal.value))
+
+
+def test_a_partial_rope_override_keeps_the_rest():
+    stretched = spec_with({"rope_parameters": YARN}, {"rope_scaling": {"factor": 8.0}})
+    assert stretched == spec_with({"rope_parameters": YARN | {"factor": 8.0}}, {})
+    gemma = spec_with(FAMILIES["gemma 3"], {"rope_theta": 16.0**8, "rope_local_base_freq": 4.0**8})
+    assert [layer.rope.frequencies[1] for layer in gemma.layers] == [1 / 4, 1 / 16 / 8]
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "message"),
+    [
+        (FAMILIES["mistral"], {"sliding_window": -1}, "sliding_window should be a positive"),
+        (FAMILIES["mixtral"], {"num_experts_per_tok": 9}, "exceeds the number of experts"),
+        ({}, {"rope_theta": "1e6"}, "rope_theta should be a positive"),
+        ({}, {"rope_scaling": "yarn"}, "should be a mapping"),
+        ({}, {"num_hidden_layers": 0}, "num_hidden_layers should be a positive"),
+        ({"model_type": "gpt2"}, {"rope_theta": 1.0}, "'gpt2'.* is not supported"),
+        (
+            {"dual_chunk_attention_config": {"original_max_position_embeddings": 64}},
+            {},
+            "dual chunk",
+        ),
+    ],
+)
+def test_settings_that_cannot_be_right_are_refused(config, overrides, message):
+    with pytest.raises(ValueError, match=message):
+        spec_with(config, overrides, 100)
 
 
 def test_window_edges_with_chunks_and_prefix_hits(make_llm, tmp_path):

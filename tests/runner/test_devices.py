@@ -10,9 +10,10 @@ from jaxinfer.config import EngineConfig
 
 SCRIPT = """
 import json, jax
-from jaxinfer.runner.devices import allocator_fraction, configure_jax
+from jaxinfer.runner.devices import allocator_fraction, configure_jax, use_compilation_cache
 {before}
 configure_jax(0.6)
+use_compilation_cache()
 print(json.dumps([allocator_fraction(), jax.config.jax_compilation_cache_dir]))
 """
 

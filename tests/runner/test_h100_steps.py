@@ -20,9 +20,11 @@ from tests.support import h100
 pytestmark = h100.needs_compiler
 
 
-def compile_step(model, gpus, decode, pool_bytes, backend="mosaic", cuda_graphs=True):
+def compile_step(
+    model, gpus, decode, pool_bytes, backend="mosaic", cuda_graphs=True, overrides=None
+):
     """Returns the largest step of its kind at the default settings, and the shapes of the pool."""
-    config = EngineConfig(model=model, load_format="dummy")
+    config = EngineConfig(model=model, hf_overrides=overrides)
     spec = Checkpoint(config).spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
     pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
@@ -81,3 +83,15 @@ def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, m
     monkeypatch.setattr("jaxinfer.runner.programs._spans_all_hosts", lambda mesh: False)
     step, pool = compile_step("qwen2.5-7b", 8, decode, 40 * GIB, backend="xla", cuda_graphs=False)
     assert_pool_stays_in_place(step, pool, kernels=0)
+
+
+@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+def test_mixtral_steps_hold_one_expert_at_a_time(decode):
+    experts = {
+        "model_type": "mixtral",
+        "architectures": ["MixtralForCausalLM"],
+        "sliding_window": None,
+    }
+    step, pool = compile_step("zephyr-7b", 2, decode, 20 * GIB, overrides=experts)
+    assert_pool_stays_in_place(step, pool)
+    assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())

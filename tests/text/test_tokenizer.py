@@ -61,6 +61,11 @@ def test_templates_as_text_or_files_give_one_bos(folder, template, expected, enc
         assert prompt.stop_ids == {END_OF_TURN}
 
 
+def test_a_template_that_writes_bos_twice_gives_one(folder):
+    prompt = Tokenizer(folder, 128, "{{ bos_token }}" + tokenizers.TEMPLATE).encode_chat(CHAT)
+    assert prompt.token_ids.count(BOS) == 1
+
+
 def test_lmdeploy_form_with_its_own_bos_and_system_message(folder):
     tokenizer = Tokenizer(folder, 128, json.dumps(LMDEPLOY | {"system": "<s>"}))
     prompt = tokenizer.encode_chat([{"role": "system", "content": "s"}, CHAT[0]])
