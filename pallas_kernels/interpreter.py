@@ -25,7 +25,7 @@ def launch(
         return plgpu.kernel(body, **options)(*arguments)
     _allow_several_devices()
     params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
-    with _register_operands():
+    with _older_interpreter_patches():
         return plgpu.kernel(body, interpret=params, **options)(*arguments)
 
 
@@ -62,10 +62,12 @@ def _allow_several_devices() -> None:
     GPUSharedMemory.assert_no_barriers_allocated = check_one_device  # type: ignore[method-assign]
 
 
-def _register_operands() -> contextlib.AbstractContextManager[Any]:
-    """Before JAX 0.12, the interpreter's wgmma takes operands from shared memory only."""
+@contextlib.contextmanager
+def _older_interpreter_patches() -> Iterator[None]:
+    """Before JAX 0.12, its wgmma takes no operand from registers, and no initial accumulator."""
     if jax.__version_info__ >= (0, 12):
-        return contextlib.nullcontext()
+        yield
+        return
     wgmma = plgpu.wgmma
 
     def through_shared_memory(accumulator: Any, left: Any, right: Any) -> None:
@@ -80,4 +82,16 @@ def _register_operands() -> contextlib.AbstractContextManager[Any]:
 
         pl.run_scoped(multiply, plgpu.SMEM(left.shape, left.dtype))
 
-    return mock.patch.object(plgpu, "wgmma", through_shared_memory)
+    def add_to_product(body: Callable[[Any], None]) -> Callable[[Any], jax.Array]:
+        def from_zero(accumulator: Any) -> jax.Array:
+            body(accumulator)
+            return accumulator[...]
+
+        return lambda start: start + pl.run_scoped(from_zero, plgpu.ACC(start.shape, start.dtype))
+
+    with (
+        mock.patch.object(plgpu, "wgmma", through_shared_memory),
+        mock.patch.object(plgpu.ACC, "init", lambda start: start),
+        mock.patch.object(pl, "run_state", add_to_product),
+    ):
+        yield

@@ -82,5 +82,6 @@ def _run_chosen(
         return lax.cond(tile < tiles.used, run, lambda: outputs)
 
     # A fixed trip count, because gradients cannot flow through a loop of unknown length.
-    outputs = lax.fori_loop(0, min(pairs, len(tiles.sequence)), run_tile, jnp.zeros_like(inputs))
+    # Every row is overwritten. Starting from zeros, XLA would make all layers' buffers up front.
+    outputs = lax.fori_loop(0, min(pairs, len(tiles.sequence)), run_tile, inputs)
     return outputs[jnp.argsort(order)].reshape(*experts.shape, -1)

@@ -198,7 +198,7 @@ def test_kernels_refuse_what_they_cannot_do(case, cause):
 @needs_kernels
 def test_race_detection_sees_a_missing_fence(monkeypatch):
     monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
-    with pytest.raises(RuntimeError, match=r"(?i)race"):
+    with pytest.raises(RuntimeError, match=r"(?i)\brace\b"):
         check_decode(Case(), "interpret", lengths=[10])
 
 

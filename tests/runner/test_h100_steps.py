@@ -94,4 +94,5 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
     }
     step, pool = compile_step("zephyr-7b", 2, decode, 20 * GIB, overrides=experts)
     assert_pool_stays_in_place(step, pool)
+    assert step.memory_analysis().temp_size_in_bytes < 2 * GIB
     assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())
