@@ -9,6 +9,7 @@ import json
 import shutil
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -102,9 +103,11 @@ def _write_arrays(sources: WeightSources, folder: Path) -> None:
             source.read().transpose(order), jax.numpy.dtype(sources.spec.dtype)
         )
 
-    with _checkpointer() as checkpointer:
+    # In a thread, so that an interrupt lets Orbax finish its item before the draft is removed.
+    with _checkpointer() as checkpointer, ThreadPoolExecutor(1) as writer:
         for item, names in items.items():
-            checkpointer.save(folder / item, {name: read(name) for name in names})
+            arrays = {name: read(name) for name in names}
+            writer.submit(checkpointer.save, folder / item, arrays).result()
 
 
 def _item(name: str) -> str:
