@@ -59,10 +59,11 @@ class Intake:
             "messages go to `chat`"
         )
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+    def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
+        """Returns a copy of the parameters, since the caller may change theirs meanwhile."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, not {brief(params)}")
-        params.clone()  # checks lists that were changed in place
+        params = params.clone()  # also checks lists that were changed in place
         length = len(prompt.token_ids)
         if not length:
             raise ValueError("the prompt is empty; it needs at least one token")
@@ -86,9 +87,10 @@ class Intake:
             and len(self._eos_ids.union(params.stop_token_ids)) >= self._vocab_size
         ):
             raise ValueError("min_tokens cannot be met when every token is a stop token")
+        return params
 
     def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
-        params = params.clone()  # the caller may change theirs meanwhile
+        """Takes the parameters that `check` returned."""
         if prompt.stop_words and not params.ignore_eos:
             params.stop = [*params.stop, *prompt.stop_words]
         # The last token is never computed, so it needs no room in the pool.

@@ -132,14 +132,14 @@ class LLM:
         params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(items)
         if len(params) != len(items):
             raise ValueError(f"there are {len(params)} SamplingParams for {len(items)} prompts")
-        prompts = []
+        checked = []
         for index, item in enumerate(items):
             try:
-                prompts.append(read(item))
-                self._intake.check(prompts[-1], params[index])
+                prompt = read(item)
+                checked.append((prompt, self._intake.check(prompt, params[index])))
             except ValueError as error:
                 raise InputError(index, len(items), str(error)) from None
-        return list(zip(prompts, params, strict=True))
+        return checked
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         for request in requests:

@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.cluster.engines import Follower, Leader
@@ -21,6 +20,7 @@ from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.devices import (
     configure_jax,
     has_bfloat16,
+    hosts_of,
     make_meshes,
     on_cpu,
     plain_jax,
@@ -115,7 +115,7 @@ def _make_engine(
     runners = {
         number: Runner(config, *checkpoint.load(mesh), mesh, shapes, backend, real_ids)
         for number, mesh in enumerate(meshes)
-        if _is_here(mesh)
+        if jax.process_index() in hosts_of(mesh)
     }
     if pages is None:
         budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
@@ -127,10 +127,6 @@ def _make_engine(
     if not hosts:
         return Engine(layout, runners)
     return (Leader if hosts.index == LEADER else Follower)(layout, runners, hosts)
-
-
-def _is_here(mesh: Mesh) -> bool:
-    return any(device.process_index == jax.process_index() for device in mesh.devices.flat)
 
 
 def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.sources import WeightSources
 from jaxinfer.cluster import messages
@@ -23,7 +22,7 @@ from jaxinfer.engine import Engine
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.replica import Inbox, Launched, Layout
 from jaxinfer.request import Request
-from jaxinfer.runner.devices import plain_jax
+from jaxinfer.runner.devices import hosts_of, plain_jax
 from jaxinfer.runner.runner import Runner
 from jaxinfer.scheduler.plan import Chunk, ChunkResult
 
@@ -101,7 +100,7 @@ class Leader(_ClusterEngine):
             return deltas
 
     def _launch(self, replica: int, chunks: list[Chunk]) -> Launched:
-        first, *rest = _hosts_of(self.layout.meshes[replica])
+        first, *rest = hosts_of(self.layout.meshes[replica])
         self._order(rest, messages.Launch(replica, chunks, report=False))
         if first == LEADER:
             return super()._launch(replica, chunks)
@@ -179,7 +178,3 @@ def _checksum(array: Any) -> int | None:
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return None
     return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
-
-
-def _hosts_of(mesh: Mesh) -> list[int]:
-    return sorted({device.process_index for device in mesh.devices.flat})

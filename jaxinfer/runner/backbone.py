@@ -18,7 +18,7 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner.devices import on_cpu
 from jaxinfer.runner.programs import Compiler, Program
-from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.scheduler.plan import ON_DEVICE, Chunk
 from pallas_kernels import Backend, pages_shape
 
@@ -58,11 +58,6 @@ def decode_bucket(shapes: StepShapes, rows: int) -> Bucket:
 
 
 def step_inputs(chunks: list[Chunk], bucket: Bucket, pools: int, max_pages: int) -> StepInputs:
-    def padded(values: list[int] | np.ndarray, size: int, filler: int = 0) -> np.ndarray:
-        array = np.full(size, filler, np.int32)
-        array[: len(values)] = values
-        return array
-
     sizes = padded([len(chunk.tokens) for chunk in chunks], bucket.rows)
     page_tables = np.zeros((pools, bucket.rows, max_pages), np.int32)
     for row, chunk in enumerate(chunks):
@@ -70,10 +65,10 @@ def step_inputs(chunks: list[Chunk], bucket: Bucket, pools: int, max_pages: int)
             page_tables[pool, row, : len(pages)] = pages
     return StepInputs(
         tokens=padded(list(chain.from_iterable(chunk.tokens for chunk in chunks)), bucket.tokens),
-        rows=padded(np.repeat(np.arange(bucket.rows), sizes), bucket.tokens, bucket.rows),
+        rows=padded(np.repeat(np.arange(bucket.rows), sizes), bucket.tokens, filler=bucket.rows),
         slots=padded([chunk.slot for chunk in chunks], bucket.rows),
         lengths=padded([chunk.end for chunk in chunks], bucket.rows),
-        decoding=padded([chunk.decoding for chunk in chunks], bucket.rows).astype(bool),
+        decoding=padded([chunk.decoding for chunk in chunks], bucket.rows, bool),
         query_starts=np.cumulative_sum(sizes, dtype=np.int32, include_initial=True),
         page_tables=page_tables,
     )

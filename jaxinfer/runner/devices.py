@@ -59,6 +59,10 @@ def make_meshes(devices: Sequence[Any], tensor_parallel: int, data_parallel: int
     return [Mesh(devices[start : start + tensor_parallel], (MODEL_AXIS,)) for start in starts]
 
 
+def hosts_of(mesh: Mesh) -> list[int]:
+    return sorted({device.process_index for device in mesh.devices.flat})
+
+
 def on_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
 

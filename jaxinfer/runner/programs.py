@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.model.sharding import sharding
-from jaxinfer.runner.devices import on_cpu
+from jaxinfer.runner.devices import hosts_of, on_cpu
 
 
 class Program:
@@ -67,7 +67,7 @@ class Compiler:
 
 
 def _spans_all_hosts(mesh: Mesh) -> bool:
-    return len({device.process_index for device in mesh.devices.flat}) == jax.process_count()
+    return len(hosts_of(mesh)) == jax.process_count()
 
 
 def zeros(description: Any) -> Any:

@@ -82,7 +82,10 @@ class Runner:
         if memory is None:
             return PoolSizer(self.spec, self.shapes, self.mesh.size).cpu_budget()
         row_bytes = 4 * self.spec.vocab_size
-        own = _bytes_per_device(self.weights) + 2 * self.shapes.max_sequences * row_bytes
+        own = (
+            weight_bytes_per_device(self.spec, self.mesh.size)
+            + 2 * self.shapes.max_sequences * row_bytes
+        )
         logit_rows = max(self.shapes.max_sequences, self.shapes.scored_rows)
         working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
         return gpu_budget(memory, self._gpu_memory_utilization, own, working)
@@ -167,7 +170,7 @@ class Runner:
         inputs = self._inputs([], backbone.prefill_bucket(self.shapes, self.shapes.max_tokens))
         step = self._steps[False].compile(self.weights, state, self._sampler.last_tokens, inputs)
         analysis: Any = step.memory_analysis()
-        return analysis.temp_size_in_bytes + _bytes_per_device(state.hidden)
+        return analysis.temp_size_in_bytes + state.hidden.size * state.hidden.dtype.itemsize
 
 
 def weight_bytes_per_device(spec: ModelSpec, devices: int) -> int:
@@ -177,10 +180,3 @@ def weight_bytes_per_device(spec: ModelSpec, devices: int) -> int:
         for tensor in tensors_by_name(spec).values()
     )
     return elements * jax.numpy.dtype(spec.dtype).itemsize
-
-
-def _bytes_per_device(tree: Any) -> int:
-    return sum(
-        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-        for array in jax.tree.leaves(tree)
-    )

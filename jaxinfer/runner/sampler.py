@@ -15,7 +15,7 @@ from jaxinfer.model import decoder
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.programs import Compiler, zeros
-from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.sampling import draw, filters, logprobs, penalties
 from jaxinfer.scheduler.plan import Draw, History, ScoredToken
 
@@ -100,8 +100,8 @@ class Sampler:
 
     def sample(self, head: Array, hidden: Array, rows: Sequence[Row]) -> PendingScores:
         size = self._shapes.rows_for(len(rows))
-        indices = _column([row.hidden_index for row in rows], size, np.int32)
-        slots = _column([row.slot for row in rows], size, np.int32, self._shapes.max_sequences)
+        indices = padded([row.hidden_index for row in rows], size)
+        slots = padded([row.slot for row in rows], size, filler=self._shapes.max_sequences)
         raw = self._head(size, head, hidden, indices)
         tokens = self._choose(size, self._adjust(size, raw, rows, slots), rows)
         self.last_tokens, self._history, scores = self._record(
@@ -116,8 +116,8 @@ class Sampler:
         size, pending = self._shapes.scored_rows, []
         for start in range(0, len(indices), size):
             part = slice(start, start + size)
-            raw = self._head(size, head, hidden, _column(indices[part], size, np.int32))
-            scores = self._score(size, raw, _column(tokens[part], size, np.int32))
+            raw = self._head(size, head, hidden, padded(indices[part], size))
+            scores = self._score(size, raw, padded(tokens[part], size))
             pending.append(self._pending(len(indices[part]), raw, scores, with_top))
             # Launching on would allocate every part's logits before the first is freed.
             jax.block_until_ready(pending[-2:-1])
@@ -138,7 +138,7 @@ class Sampler:
         active = [adjusts_logits(row.params) for row in rows]
         if any(active):
             settings = penalties.Penalties(
-                _column(active, size, np.bool_),
+                padded(active, size, np.bool_),
                 _setting(rows, "repetition_penalty", size).clip(*_FLOAT_RANGE),
                 _setting(rows, "presence_penalty", size),
                 _setting(rows, "frequency_penalty", size),
@@ -183,12 +183,6 @@ def _record(
     )
 
 
-def _column(values: Sequence[float], size: int, dtype: type, filler: int = 0) -> Any:
-    column: np.ndarray = np.full(size, filler, dtype)
-    column[: len(values)] = values
-    return column
-
-
 def _setting(rows: Sequence[Row], name: str, size: int) -> Any:
     values = [min(getattr(row.params, name), _FLOAT_RANGE[1]) for row in rows]
-    return _column(values, size, np.float32)
+    return padded(values, size, np.float32)

@@ -1,8 +1,12 @@
 """The few shapes that steps are compiled for."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from jaxinfer.config import EngineConfig
 
@@ -53,6 +57,15 @@ class StepShapes:
 
     def tokens_for(self, count: int) -> int:
         return self.token_buckets[bisect.bisect_left(self.token_buckets, count)]
+
+
+def padded(
+    values: Sequence[float] | np.ndarray, size: int, dtype: type = np.int32, filler: int = 0
+) -> Any:
+    """Fills a bucket. Always a fresh array, since JAX may not copy what it is given."""
+    array: np.ndarray = np.full(size, filler, dtype)
+    array[: len(values)] = values
+    return array
 
 
 def _powers_of_two(first: int, last: int) -> list[int]:

@@ -1,6 +1,5 @@
 """The bytes that each token adds to a text."""
 
-import json
 import re
 from typing import Any
 
@@ -31,7 +30,7 @@ class Vocabulary:
         self.longest_token = max(map(len, pieces))  # in characters
 
         decoder = self._backend.decoder
-        steps = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        steps = decoder.__getstate__().decode() if decoder else ""
         self._byte_level, self._byte_fallback = '"ByteLevel"' in steps, '"ByteFallback"' in steps
         # SentencePiece drops the space before a text's first token, so decode behind another.
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids or self.ids[:1]

@@ -1,6 +1,6 @@
 """Small tokenizers of the two common kinds, built with the tokenizers library."""
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|user|>", "<|bot|>", "<|a|>", "<|b|>", "<|end|>"]
@@ -39,15 +39,11 @@ def byte_level(template=None):
     return _wrap(backend, template)
 
 
-def sentencepiece(template=None, legacy=False):
-    """Like Llama 2's and Yi's. The legacy form puts a space after every special token."""
+def sentencepiece(template=None):
+    """Like Llama 2's and Yi's."""
     pieces = [f"<0x{byte:02X}>" for byte in range(256)] + WORDS + list("▁abcNonetw")
     backend = Tokenizer(models.BPE(_numbered(pieces), [], unk_token="<unk>", byte_fallback=True))
-    if legacy:
-        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        backend.normalizer = normalizers.Sequence(steps)
-    else:
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Sequence(
         [
             decoders.Replace("▁", " "),
