@@ -50,16 +50,24 @@ def race_detection() -> Iterator[None]:
 
 @functools.cache
 def _allow_several_devices() -> None:
-    """The first device to finish a kernel would report the others' live barriers as leaked."""
+    """All devices share the interpreter's state, and these methods act on the whole of it.
+
+    The first device to finish a block would reset the others' registers and copies in mid-block,
+    and the first to finish the kernel would report their live barriers as leaked.
+    """
     from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
 
-    check = GPUSharedMemory.assert_no_barriers_allocated
+    def on_one_device_only(method: Callable[[Any], None]) -> Callable[[Any], None]:
+        def guarded(memory: Any) -> None:
+            # The constructor makes the state by resetting it.
+            if memory.num_devices == 1 or not hasattr(memory, "next_regs_id"):
+                method(memory)
 
-    def check_one_device(memory: Any) -> None:
-        if memory.num_devices == 1:
-            check(memory)
+        return guarded
 
-    GPUSharedMemory.assert_no_barriers_allocated = check_one_device  # type: ignore[method-assign]
+    for name in ("reset_per_cluster_state", "assert_no_barriers_allocated"):
+        if method := getattr(GPUSharedMemory, name, None):
+            setattr(GPUSharedMemory, name, on_one_device_only(method))
 
 
 @contextlib.contextmanager

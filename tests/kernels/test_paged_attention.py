@@ -202,6 +202,23 @@ def test_race_detection_sees_a_missing_fence(monkeypatch):
         check_decode(Case(), "interpret", lengths=[10])
 
 
+@needs_kernels
+def test_interpreted_devices_do_not_disturb_each_other():
+    # Unequal work, so that some devices finish a block while others are in the middle of one.
+    case, lengths = Case(), [300, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 200]
+    queries, pages, table, expected = make_batch(case, lengths, [1] * len(lengths))
+    rows, whole = jax.P("rows"), jax.P()
+    attend = jax.shard_map(
+        lambda *arrays: decode_attention(*arrays, case.options, "interpret", splits=1),
+        mesh=jax.sharding.Mesh(jax.devices()[:4], "rows"),
+        in_specs=(rows, whole, rows, rows),
+        out_specs=rows,
+        check_vma=False,
+    )
+    output = jax.jit(attend)(queries[:, None], pages, table, np.int32(lengths))
+    np.testing.assert_allclose(np.float64(output[:, 0]), expected, atol=TOLERANCE[case.dtype])
+
+
 @h100.needs_compiler
 @each_case
 @pytest.mark.parametrize("operation", ["prefill", "decode"])
