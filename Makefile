@@ -34,7 +34,7 @@ demo-oldest-python:
 	$(MAKE_ENV) .venv --editable '.$(EXTRAS)'
 
 .venv-dev/.installed: pyproject.toml
-	$(MAKE_ENV) .venv-dev --editable . --group dev
+	$(MAKE_ENV) .venv-dev --editable '.[eval]' --group dev
 
 .venv-jax-0.11/.installed: pyproject.toml
 	$(MAKE_ENV) .venv-jax-0.11 --editable . --group kernel-test jax==0.11.2 jax-cuda13-plugin==0.11.2

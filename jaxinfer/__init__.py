@@ -4,12 +4,20 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import SamplingParams
-from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput, Stats
+from jaxinfer.outputs import CompletionOutput, Logprob, Prompt, RequestOutput, Stats
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "Stats"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "Prompt",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+]
 
 # Without torch, transformers would warn that models are not available.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,6 +1,7 @@
 """What a user can set: for an engine, and for a request."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -10,6 +11,7 @@ from jaxinfer.validation import Settings
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 16384
 
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([kmg])(?:i?b)?")
 _DTYPE_ALIASES = {
     "half": "float16",
     "fp16": "float16",
@@ -23,8 +25,18 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _expand_size(value: Any) -> Any:
+    """32k, 7.5K, 1M and 4GiB count in powers of 1024, as context lengths are quoted."""
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {value}")
+    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip().lower())):
+        return round(float(size[1]) * 1024 ** ("kmg".index(size[2]) + 1))
+    return value
+
+
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
-Positive = Annotated[int, Field(gt=0)]
+Size = Annotated[int, BeforeValidator(_expand_size)]
+Positive = Annotated[Size, Field(gt=0)]
 TokenId = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -51,7 +63,7 @@ class EngineConfig(Settings):
     hf_overrides: dict[str, Any] | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    max_model_len: Annotated[Size, Field(ge=2)] | None = None
     max_num_seqs: Positive | None = None
     max_num_batched_tokens: Positive | None = None
     block_size: Positive | None = None
@@ -62,6 +74,7 @@ class EngineConfig(Settings):
     data_parallel_size: Positive = 1
     distributed: Cluster | Literal[False] | None = None
     attention_backend: Literal["auto", "pallas", "xla"] = "auto"
+    deterministic: bool = False
     enforce_eager: bool = False
     seed: Seed | None = 0
     # Accepted so that vLLM scripts run. A model's own code is never run, and no statistics logged.
@@ -86,7 +99,7 @@ class EngineConfig(Settings):
 class SamplingParams(Settings):
     """How to continue a prompt. The names and meanings are vLLM's."""
 
-    n: int = Field(default=1, ge=1, le=MAX_SAMPLES)
+    n: Size = Field(default=1, ge=1, le=MAX_SAMPLES)
     seed: Seed | None = None
     temperature: float = Field(default=1.0, ge=0)
     top_k: int = Field(default=0, ge=-1)
@@ -97,7 +110,7 @@ class SamplingParams(Settings):
     repetition_penalty: float = Field(default=1.0, gt=0)
     logit_bias: dict[TokenId, float] | None = None
     max_tokens: Positive | None = None
-    min_tokens: int = Field(default=0, ge=0)
+    min_tokens: Size = Field(default=0, ge=0)
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
     stop_token_ids: list[TokenId] = Field(default=[])
     stop_on_repetition: bool = False

@@ -63,6 +63,11 @@ class Engine:
             for runner in self.runners.values():
                 runner.warm_up()
 
+    def forget_prefixes(self) -> None:
+        with self._exclusive():
+            for replica in self.replicas:
+                replica.scheduler.cache.forget_prefixes()
+
     def checking_input(self) -> AbstractContextManager[None]:
         """Surrounds the checks that come before a call."""
         return nullcontext()

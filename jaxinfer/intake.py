@@ -1,5 +1,6 @@
 """Checks a prompt and its parameters against the model, and makes a request of them."""
 
+import dataclasses
 import operator
 import random
 from collections.abc import Iterable, Mapping
@@ -7,8 +8,9 @@ from numbers import Integral
 from typing import Any
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.outputs import Prompt
 from jaxinfer.request import Request
-from jaxinfer.text.tokenizer import Prompt, Tokenizer
+from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.validation import brief
 
 
@@ -41,6 +43,8 @@ class Intake:
         return self._tokenizer
 
     def read_prompt(self, item: Any) -> Prompt:
+        if isinstance(item, Prompt):
+            return dataclasses.replace(item, token_ids=_token_list(item.token_ids))
         if isinstance(item, Mapping) and item.keys() == {"prompt"}:
             item = item["prompt"]
         if isinstance(item, str):
@@ -48,12 +52,7 @@ class Intake:
         if is_token_list(item):
             item = {"prompt_token_ids": item}
         if isinstance(item, Mapping) and item.keys() - {"prompt"} == {"prompt_token_ids"}:
-            try:
-                ids = [operator.index(token) for token in item["prompt_token_ids"]]
-            except TypeError:
-                found = brief(item["prompt_token_ids"])
-                raise ValueError(f"prompt_token_ids must list integers, not {found}") from None
-            return Prompt(ids, item.get("prompt"))
+            return Prompt(_token_list(item["prompt_token_ids"]), item.get("prompt"))
         raise ValueError(
             f"a prompt is text or {{'prompt_token_ids': [...]}}, not {brief(item)}; "
             "messages go to `chat`"
@@ -116,6 +115,13 @@ class Intake:
                     f"{where} has the token id {token}, outside the model's vocabulary of "
                     f"{self._vocab_size}"
                 )
+
+
+def _token_list(tokens: Any) -> list[int]:
+    try:
+        return [operator.index(token) for token in tokens]
+    except TypeError:
+        raise ValueError(f"prompt_token_ids must list integers, not {brief(tokens)}") from None
 
 
 def is_token_list(value: Any) -> bool:

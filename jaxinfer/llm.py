@@ -10,14 +10,14 @@ from tqdm.auto import tqdm
 from jaxinfer.checkpoint.pytrees import read_pytree
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.intake import is_token_list
-from jaxinfer.outputs import CompletionOutput, RequestOutput, Stats, finished_samples
+from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, Stats, finished_samples
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.startup import start
-from jaxinfer.text.tokenizer import Conversation, Prompt
+from jaxinfer.text.tokenizer import Conversation
 from jaxinfer.validation import InputError, brief
 
-PromptInput = str | Mapping[str, Any] | list[int]
+PromptInput = str | Mapping[str, Any] | list[int] | Prompt
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -93,6 +93,21 @@ class LLM:
         items = _as_list(prompts, is_one=lambda value: _is_chat(value) or _is_prompt(value))
         return self._engine.run(self._requests(items, read, sampling_params))
 
+    def tokenize(self, prompt: str | Conversation, *, answer_prefix: str = "") -> Prompt:
+        """The tokens that text or a conversation would be run as, even if they are too many.
+
+        `answer_prefix` follows the prompt and its chat template, for the model to continue.
+        """
+        tokenizer = self._intake.tokenizer
+        if isinstance(prompt, str):
+            text = prompt + answer_prefix
+            return Prompt(tokenizer.encode(text, any_length=True), text)
+        return tokenizer.encode_chat(prompt, answer_prefix=answer_prefix, any_length=True)
+
+    def reset_prefix_cache(self) -> None:
+        """Makes later requests compute their prompts afresh."""
+        self._engine.forget_prefixes()
+
     def warmup(self) -> None:
         """Compiles every step and sampling stage now, so that no later request waits for one."""
         self._engine.warm_up()
@@ -158,7 +173,7 @@ class LLM:
 
 
 def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str | bytes | Mapping) or is_token_list(value)
+    return isinstance(value, str | bytes | Mapping | Prompt) or is_token_list(value)
 
 
 def _is_chat(value: Any) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 from huggingface_hub import constants, errors, snapshot_download
 from tqdm import tqdm
 
-from jaxinfer.validation import closest, first_line, read_text, similar_path
+from jaxinfer.text_files import read_text
+from jaxinfer.validation import closest, first_line, similar_path
 
 logger = logging.getLogger(__name__)
 

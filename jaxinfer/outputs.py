@@ -9,6 +9,17 @@ FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """A tokenised prompt, which `generate` and `stream` take as it is."""
+
+    token_ids: list[int]
+    text: str | None = None
+    # What ends the assistant's turn, for a conversation.
+    stop_ids: frozenset[int] = frozenset()
+    stop_words: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Logprob:
     """A token's log probability under the raw logits. The likeliest token has rank 1."""
 

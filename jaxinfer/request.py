@@ -4,12 +4,11 @@ import dataclasses
 from itertools import count
 
 from jaxinfer.config import SamplingParams
-from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, Prompt, RequestOutput
 from jaxinfer.scheduler.plan import ScoredToken
 from jaxinfer.scheduler.sequence import Sequence
 from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.repetition import LoopDetector
-from jaxinfer.text.tokenizer import Prompt
 from jaxinfer.text.vocabulary import Vocabulary
 
 

@@ -26,6 +26,7 @@ from jaxinfer.runner.devices import (
     plain_jax,
     use_compilation_cache,
 )
+from jaxinfer.runner.invariance import require_invariance
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
@@ -122,6 +123,8 @@ def _make_engine(
         pages = sizer.pages(min(chain.from_iterable(budgets)))
     for runner in runners.values():
         runner.allocate(pages)
+        if config.deterministic:
+            require_invariance(runner, min(pages.values()))
 
     layout = Layout(runners[min(runners)].spec if runners else spec, shapes, backend, meshes, pages)
     if not hosts:

@@ -1,6 +1,5 @@
 """Turning bad input into one line that names the cause."""
 
-import codecs
 import difflib
 import re
 import reprlib
@@ -11,7 +10,6 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
 brief = _brief.repr
@@ -70,35 +68,6 @@ def similar_path(path: Path) -> Path | None:
     except OSError:
         return None
     return path.parent / match if match and match != path.name else None
-
-
-def has_byte_order_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(3).startswith((codecs.BOM_UTF8, *_UTF16_MARKS))
-
-
-def read_text(path: Path, max_bytes: int = 64 << 20) -> str:
-    """Reads UTF-8, with or without a byte-order mark, or UTF-16 with one."""
-    try:
-        with path.open("rb") as file:
-            too_large = path.stat().st_size > max_bytes
-            data = b"" if too_large else file.read(max_bytes + 1)  # a pipe reports no size
-    except FileNotFoundError:
-        similar = similar_path(path)
-        hint = f"did you mean '{similar}'?" if similar else "check the path"
-        raise ValueError(f"there is no file '{path}'; {hint}") from None
-    except OSError as error:
-        raise ValueError(f"cannot read '{path}': {error.strerror}") from None
-    if too_large or len(data) > max_bytes:
-        raise ValueError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
-    try:
-        text = data.decode("utf-16" if data[:2] in _UTF16_MARKS else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 import tempfile
@@ -54,3 +55,22 @@ def tiny_llm(make_llm):
 @pytest.fixture
 def copied_folder(tiny_folder, tmp_path):
     return Path(shutil.copytree(tiny_folder, tmp_path / "model"))
+
+
+@pytest.fixture
+def jaxinfer(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, and returns its exit status, stdout and stderr."""
+    from jaxinfer.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jaxinfer.cli._set_up_logging", lambda: None)
+
+    def run(*arguments, typed=""):
+        monkeypatch.setattr("sys.argv", ["jaxinfer", *map(str, arguments)])
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

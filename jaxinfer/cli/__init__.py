@@ -8,7 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from jaxinfer.cli import lm_eval
 from jaxinfer.cli.chat import chat
+from jaxinfer.cli.compare import compare
 from jaxinfer.cli.convert import convert
 from jaxinfer.cli.run import run
 from jaxinfer.cli.terminal import printable
@@ -25,7 +27,9 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(chat)
+app.command()(compare)
 app.command()(convert)
+app.command(context_settings=lm_eval.SETTINGS)(lm_eval.lm_eval)
 
 
 @app.callback(invoke_without_command=True)

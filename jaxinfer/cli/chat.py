@@ -10,7 +10,7 @@ import typer
 
 from jaxinfer.cli.terminal import printable
 from jaxinfer.config import EngineConfig, SamplingParams
-from jaxinfer.experiments.run_config import apply_override
+from jaxinfer.experiments.config_keys import parse_override, set_key
 from jaxinfer.validation import Settings
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def chat(
         "sampling": {name: value for name, value in flags.items() if value is not None},
     }
     for override in overrides:
-        apply_override(values, override)
+        set_key(values, *parse_override(override))
     config = ChatConfig(**values)
     if config.sampling.n != 1:
         raise ValueError(f"sampling.n is {config.sampling.n}, but a chat shows one answer")

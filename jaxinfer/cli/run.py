@@ -2,46 +2,74 @@
 
 import sys
 import textwrap
-from collections import Counter
-from typing import Annotated
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxinfer.cli.terminal import printable
-from jaxinfer.experiments.run import run_experiment
-from jaxinfer.experiments.run_config import load_run_config
+from jaxinfer.cli.terminal import print_table, printable
+from jaxinfer.experiments import formatting
+from jaxinfer.experiments.config_file import load_plan
+from jaxinfer.experiments.report import label_of
+from jaxinfer.experiments.run_folder import REPORT
+from jaxinfer.experiments.sweep import execute
+
+if TYPE_CHECKING:
+    from jaxinfer.experiments.run import Result
+    from jaxinfer.experiments.tasks.base import Task
 
 SHOWN_SAMPLES = 8
 
 
 def run(
-    config: Annotated[str, typer.Argument(help="A YAML file, or a shipped config: quickstart.")],
+    config: Annotated[
+        str,
+        typer.Argument(help="A YAML file, a run's manifest.json, or a shipped config: passkey."),
+    ],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Changes to it, like sampling.temperature=0.7.")
     ] = None,
 ) -> None:
-    """Run an experiment from a config."""
-    settings = load_run_config(config, overrides or ())
+    """Run an experiment from a config. The same command resumes it."""
+    plan = load_plan(config, overrides or ())
+    finished = []
     try:
-        results = run_experiment(settings)
+        for point, result in execute(plan):
+            if not plan.sweep_folder and result.metrics["score"] is None:
+                _print_samples(point.config.task, result)
+            _print_summary(result)
+            finished.append((label_of(point.choices), result))
     except KeyboardInterrupt:
-        print(
-            printable(f"interrupted: the run in {settings.output_dir} is unfinished"),
-            file=sys.stderr,
-        )
+        print("interrupted: finished rows are kept, and the same command resumes", file=sys.stderr)
         raise
-    if not results:
-        return
-    for row, sample in results[:SHOWN_SAMPLES]:
-        prompt = row.prompt if isinstance(row.prompt, str) else str(row.prompt[-1].get("content"))
-        print(printable(f"> {textwrap.shorten(prompt[:1000], 100, placeholder='...')}"))
+    if plan.sweep_folder and finished:
+        print()
+        print_table(formatting.score_table("run", [(name, own.metrics) for name, own in finished]))
+    for _, result in finished:
+        if result.metrics["failed"]:
+            errors = [row["error"] for row in result.folder.predictions() if "error" in row]
+            raise ValueError(f"{len(errors)} samples failed, the first because {errors[0]}")
+
+
+def _print_samples(task: "Task", result: "Result") -> None:
+    samples = list(islice(result.folder.predictions(), SHOWN_SAMPLES))
+    prompts = task.descriptions({str(sample["id"]) for sample in samples})
+    for sample in samples:
+        prompt = prompts.get(str(sample["id"]), "")[:1000]
+        print(printable(f"> {textwrap.shorten(prompt, 100, placeholder='...')}"))
         print(printable(sample["prediction"]))
         print(f"[{sample['finish_reason']}, {len(sample['token_ids'])} tokens]\n")
 
-    samples = [sample for _, sample in results]
-    endings = Counter(sample["finish_reason"] for sample in samples)
-    endings["looping"] = sum(sample["looping"] for sample in samples)
-    counts = ", ".join(f"{count} {ending}" for ending, count in endings.items() if count)
-    print(printable(f"{len(samples)} samples ({counts}) are in {settings.output_dir}"))
-    if failed := [sample for sample in samples if "error" in sample]:
-        raise ValueError(f"{len(failed)} samples failed, the first because {failed[0]['error']}")
+
+def _print_summary(result: "Result") -> None:
+    metrics = result.metrics
+    if metrics["score"] is not None:
+        groups = formatting.breakdowns(metrics)
+        label = next((label for label, rows in groups.items() if len(rows) > 1), "")
+        print_table(formatting.score_table(label, [*groups.get(label, ()), ("all", metrics)]))
+    endings = ", ".join(f"{count} {reason}" for reason, count in metrics["finish_reasons"].items())
+    endings = "" if metrics["stopped"] is None else f" ({endings})"
+    print(printable(f"{metrics['samples']} samples{endings}: see {result.folder.path / REPORT}"))
+    sys.stdout.flush()
+    for warning in metrics["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)

@@ -1,155 +1,173 @@
-"""Runs a task's rows through the engine and records them."""
+"""Takes one run from wherever it stands to its end."""
 
-import dataclasses
-import hashlib
-import json
-import platform
-from collections.abc import Generator
-from contextlib import closing
-from importlib import metadata
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import errno
+import gc
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
-from tqdm.auto import tqdm
-
-from jaxinfer.config import SamplingParams
-from jaxinfer.experiments.generate_task import Row
+from jaxinfer.config import EngineConfig
+from jaxinfer.experiments.folder_lock import FolderBusy, FolderError, locked
+from jaxinfer.experiments.manifest import Manifest, identify
+from jaxinfer.experiments.metrics import Metrics, compute_metrics
+from jaxinfer.experiments.parts import Parts, part_folder
+from jaxinfer.experiments.progress import Progress
+from jaxinfer.experiments.report import run_report
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.experiments.run_folder import RunFolder
-from jaxinfer.model_files import ModelFiles
-from jaxinfer.outputs import CompletionOutput, RequestOutput, finished_samples
-from jaxinfer.validation import InputError
+from jaxinfer.experiments.run_folder import METRICS, REPORT, RunFolder
+from jaxinfer.experiments.workload import Workload
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
-PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "tokenizers")
-
-Prediction = dict[str, Any]
+logger = logging.getLogger(__name__)
 
 
-def run_experiment(config: RunConfig) -> list[tuple[Row, Prediction]]:
-    """Returns each sample with its row, in input order. Hosts other than the first return none."""
-    rows = config.task.rows()
-    prompts_hash = _hash([dataclasses.astuple(row) for row in rows])
-    experiment = _choices(config) | {"the prompts": prompts_hash}
-    # Only once it has joined the others does a host know whether it is the one that writes.
-    llm = _load(config) if config.engine.distributed else None
-    if llm and (cluster := llm.config.distributed) and cluster.process_id:
-        for _ in _generate(config, llm, rows):
-            pass
-        return []
-
-    with RunFolder(Path(config.output_dir).expanduser()) as folder:
-        # A mistyped name is a better thing to hear of than a different experiment.
-        ModelFiles(config.engine.model, config.engine.revision)
-        folder.require_same(experiment)
-        llm = llm or _load(config)
-        folder.require_same(experiment, model_revision=llm.config.revision)
-        deltas = _generate(config, llm, rows)
-        sampling = _sampling_in_effect(config, llm)
-        resolved = config.model_copy(update={"engine": llm.config, "sampling": sampling})
-        manifest = {"config": resolved.model_dump(mode="json"), "experiment": experiment}
-        folder.begin(manifest | {"prompts_hash": prompts_hash} | _environment(llm))
-
-        done: dict[tuple[int, int], Prediction] = {}
-        progress = tqdm(total=len(rows) * sampling.n, unit="sample", smoothing=0, disable=None)
-        with closing(deltas), progress:
-            for request, sample in finished_samples(deltas):
-                position = int(request.request_id)
-                done[position, sample.index] = _prediction(rows[position], request, sample)
-                folder.append(done[position, sample.index])
-                progress.update()
-        folder.put_in_order(done[key] for key in sorted(done))
-    return [(rows[key[0]], done[key]) for key in sorted(done)]
+class Result(NamedTuple):
+    folder: RunFolder
+    manifest: Manifest
+    metrics: Metrics
 
 
-def _choices(config: RunConfig) -> dict[str, Any]:
-    """The settings that differ from their defaults, by dotted key."""
-    left_out = {"engine": {"distributed"}, "task": {"prompts", "input"}, "output_dir": True}
-    sections = config.model_dump(mode="json", exclude_defaults=True, exclude=left_out)  # type: ignore[arg-type]
-    choices = {f"{name}.{key}": value for name in sections for key, value in sections[name].items()}
-    return choices | {"the source of sampling values": "config" if config.sampling else "model"}
+class Models:
+    """Keeps the last model, for the next run that has the same engine settings."""
+
+    def __init__(self) -> None:
+        self._loaded: tuple[EngineConfig, LLM] | None = None
+
+    def load(self, config: EngineConfig) -> "LLM":
+        if self._loaded and self._loaded[0] == config:
+            # A run's bits and speed must not depend on the runs before it.
+            self._loaded[1].reset_prefix_cache()
+            return self._loaded[1]
+        from jaxinfer.llm import LLM  # only now: bad input should not wait for JAX
+
+        self._loaded = None
+        gc.collect()  # two models may not fit
+        logger.info("loading %s", config.model)
+        self._loaded = config, LLM(**config.model_dump())
+        return self._loaded[1]
 
 
-def _load(config: RunConfig) -> "LLM":
-    from jaxinfer.llm import LLM  # only now: bad input should not wait for JAX
+class Run:
+    def __init__(self, config: RunConfig) -> None:
+        """Refuses bad input, and a folder that holds something else, without loading the model."""
+        self._config, self._experiment = config, identify(config)
+        self._whole = RunFolder(config.folder)
+        self._own = part_folder(config.folder, config.part) if config.shard else self._whole
+        if not self._whole.manifest_of(self._experiment):
+            self._parts()
 
-    return LLM(**config.engine.model_dump())
+    def execute(self, models: Models) -> Result | None:
+        """Of a model that spans hosts, only the first host writes, and has a result."""
+        # Only once it has joined the others does a host know whether it is the first.
+        if self._config.engine.distributed:
+            cluster = (llm := models.load(self._config.engine)).config.distributed
+            if cluster and cluster.process_id:
+                self._follow(llm)
+                return None
+        with _explaining_a_full_disk():
+            return self._execute_part(models) if self._config.shard else self._execute_whole(models)
+
+    def _execute_whole(self, models: Models) -> Result:
+        if finished := self._finished(self._whole):
+            return finished
+        with locked(self._whole.path):
+            parts = self._parts()
+            if not parts.manifests:
+                return self._compute(models)
+            if unfinished := parts.unfinished():
+                raise ValueError(
+                    f"'{self._whole.path}' holds a split run, and {len(unfinished)} of its "
+                    f"{len(parts.shards)} parts are unfinished; go on with "
+                    f"shard={unfinished[0].number}/{unfinished[0].of}"
+                )
+            return self._merge(parts)
+
+    def _execute_part(self, models: Models) -> Result:
+        if finished := self._finished(self._whole):
+            return finished
+        with locked(self._whole.path, shared=True), locked(self._own.path):
+            if self._whole.manifest_of(self._experiment) and not self._parts().manifests:
+                raise FolderError(self._whole.path, "holds this run unsplit and unfinished")
+            result = self._finished(self._own) or self._compute(models)
+        # While other parts hold the folder, the last of them will merge.
+        with suppress(FolderBusy), locked(self._whole.path):
+            if not (parts := self._parts()).unfinished():
+                return self._merge(parts)
+        return result
+
+    def _follow(self, llm: "LLM") -> None:
+        """Makes the calls that the first host makes, which it knows from the same folder."""
+        if self._finished(self._whole) or (self._own is self._whole and self._parts().manifests):
+            return
+        with tempfile.TemporaryFile() as spool:
+            workload = Workload(self._config, llm, self._own.offsets(), spool)
+            for _ in workload.run(Progress(0, 0, 0)):
+                pass
+
+    def _parts(self) -> Parts:
+        count = self._config.part.of if self._config.shard else None
+        return Parts(self._whole.path, self._experiment, count)
+
+    def _finished(self, folder: RunFolder) -> Result | None:
+        manifest = folder.manifest_of(self._experiment)
+        if manifest and (metrics := folder.final_metrics(manifest)):
+            logger.info("%s is already finished", folder.path)
+            return Result(folder, manifest, metrics)
+        return None
+
+    def _compute(self, models: Models) -> Result:
+        folder = self._own
+        earlier, done = folder.manifest_of(self._experiment), folder.offsets()
+        with tempfile.TemporaryFile() as spool:
+            workload = Workload(self._config, models.load(self._config.engine), done, spool)
+            manifest = workload.manifest(self._experiment)
+            if earlier and done:
+                manifest = self._resumed(earlier, manifest)
+                logger.info("resuming after %d of %d samples", len(done), manifest.samples)
+            folder.begin(manifest)
+            progress = Progress(workload.pending_rows, workload.sampling.n, workload.pending_tokens)
+            with progress, closing(workload.run(progress)) as predictions:
+                for prediction in predictions:
+                    folder.append(prediction)
+                speed = progress.speed() if workload.pending_rows else None
+        folder.put_in_order(workload.keys())
+        return self._conclude(folder, manifest, speed)
+
+    def _resumed(self, earlier: Manifest, now: Manifest) -> Manifest:
+        if earlier.prompts_hash != now.prompts_hash:
+            raise self._own.different("the tokenised input")
+        if earlier.setting("engine.dtype") != now.setting("engine.dtype"):
+            raise self._own.different("engine.dtype")
+        if changed := earlier.changes_in(now):
+            logger.warning("warning: not as when this run began: %s", ", ".join(changed))
+        earlier.note_environment(now)
+        return earlier
+
+    def _merge(self, parts: Parts) -> Result:
+        logger.info("merging %d parts", len(parts.shards))
+        return self._conclude(self._whole, *parts.merge(self._whole, self._config.output_dir))
+
+    def _conclude(self, folder: RunFolder, manifest: Manifest, speed: Metrics | None) -> Result:
+        metrics = compute_metrics(folder.predictions(), speed)
+        if manifest.other_environments:
+            metrics["warnings"].append("the rows come from different devices or package versions")
+        folder.write_text(REPORT, run_report(self._config.task, folder, manifest, metrics))
+        folder.write_json(METRICS, metrics)
+        return Result(folder, manifest, metrics)
 
 
-def _generate(
-    config: RunConfig, llm: "LLM", rows: list[Row]
-) -> Generator[RequestOutput, None, None]:
-    sampling = _sampling_in_effect(config, llm)
-    params = [sampling.model_copy(update={"seed": _row_seed(sampling.seed, row)}) for row in rows]
+@contextmanager
+def _explaining_a_full_disk() -> Iterator[None]:
     try:
-        return llm.stream(_inputs(config, llm, rows), params)
-    except InputError as error:
-        raise ValueError(f"row {rows[error.position].id!r}: {error.problem}") from None
-
-
-def _row_seed(run_seed: int | None, row: Row) -> int:
-    """From the row's id and not its position, so that a part of a run agrees with the whole."""
-    return int(_hash([run_seed, str(row.id)])[:16], 16)
-
-
-def _sampling_in_effect(config: RunConfig, llm: "LLM") -> SamplingParams:
-    sampling = config.sampling or llm.get_default_sampling_params()
-    seed = (config.engine.seed or 0) if sampling.seed is None else sampling.seed
-    return sampling.model_copy(update={"seed": seed})
-
-
-def _inputs(config: RunConfig, llm: "LLM", rows: list[Row]) -> list[Any]:
-    as_chat = config.task.chat and llm.get_tokenizer().chat_template
-    return [
-        [{"role": "user", "content": row.prompt}]
-        if as_chat and isinstance(row.prompt, str)
-        else row.prompt
-        for row in rows
-    ]
-
-
-def _prediction(row: Row, request: RequestOutput, sample: CompletionOutput) -> Prediction:
-    prediction: Prediction = {
-        "id": row.id,
-        "index": sample.index,
-        "prediction": sample.text,
-        "token_ids": sample.token_ids,
-        "finish_reason": sample.finish_reason,
-        "looping": sample.looping,
-        "prompt_tokens": len(request.prompt_token_ids),
-    }
-    if sample.error:
-        prediction["error"] = sample.error
-    for name, positions in (
-        ("logprobs", sample.logprobs),
-        ("prompt_logprobs", request.prompt_logprobs),
-    ):
-        if positions is not None:
-            prediction[name] = [
-                {token: entry.logprob for token, entry in entries.items()} if entries else None
-                for entries in positions
-            ]
-    return prediction
-
-
-def _environment(llm: "LLM") -> dict[str, Any]:
-    def version(package: str) -> str | None:
-        try:
-            return metadata.version(package)
-        except metadata.PackageNotFoundError:
-            return None
-
-    stats = llm.stats()
-    return {
-        "model_revision": llm.config.revision,
-        "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in PACKAGES},
-        "devices": list(stats.devices),
-        "attention_backend": stats.attention_backend,
-    }
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            f"{error.strerror}, in the run's folder or in {tempfile.gettempdir()}. Finished rows "
+            "are kept: make room, and the same command resumes"
+        ) from None

@@ -1,99 +1,154 @@
-"""The files that a run writes."""
+"""The files of a run. Whenever the process dies, they are in a state that the run resumes from."""
 
-import contextlib
-import fcntl
 import json
 import os
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-FORMAT_VERSION = 1
+from jaxinfer.experiments.folder_lock import FolderError
+from jaxinfer.experiments.manifest import FORMAT_VERSION, Experiment, Manifest
+from jaxinfer.experiments.tasks.base import Prediction
+from jaxinfer.text_files import read_text
+
 MANIFEST, PREDICTIONS = "manifest.json", "predictions.jsonl"
-PREVIOUS = "predictions.previous.jsonl"
+METRICS, REPORT, SWEEP = "metrics.json", "report.html", "sweep.json"
+_REQUIRED = {"id", "index", "prediction", "token_ids", "finish_reason", "looping", "prompt_tokens"}
+
+SampleKey = tuple[str, int]
+
+
+def key_of(prediction: Prediction) -> SampleKey:
+    return str(prediction["id"]), prediction["index"]
 
 
 class RunFolder:
-    """Held by one run at a time. It never overwrites the results of another experiment."""
+    """Writing needs the folder's lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def __enter__(self) -> Self:
-        self._created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+    def manifest_of(self, experiment: Experiment) -> Manifest | None:
+        """None if there is no run here. Refuses a folder that holds anything else."""
+        if (self.path / SWEEP).exists():
+            raise FolderError(self.path, "holds a sweep")
+        if not any(
+            (self.path / name).exists() for name in (MANIFEST, PREDICTIONS, METRICS, REPORT)
+        ):
+            return None
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise self._refusal(f"cannot be created ({error.strerror})") from None
-        self._lock = os.open(self.path, os.O_RDONLY)
+            manifest = read_manifest(self.path / MANIFEST)
+        except ValueError as error:
+            raise FolderError(self.path, f"holds results of an unknown run ({error})") from None
+        if key := manifest.first_difference(experiment):
+            raise self.different(key)
+        return manifest
+
+    def different(self, what: str) -> FolderError:
+        return FolderError(self.path, f"holds a different experiment ({what} differs)")
+
+    def final_metrics(self, manifest: Manifest | None) -> dict[str, Any] | None:
+        """None unless the run is finished. The metrics are written last."""
+        if not manifest or not (self.path / REPORT).exists():
+            return None
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise self._refusal("is being written by another run") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        return self
+            metrics = json.loads((self.path / METRICS).read_bytes())
+        except (OSError, ValueError):
+            return None
+        return metrics if len(self.offsets()) == manifest.samples else None
 
-    def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):  # only empty folders go
-            for path in self._created:
-                path.rmdir()
-        os.close(self._lock)
+    def offsets(self) -> dict[SampleKey, int]:
+        """Where each finished sample's line starts."""
+        return {key_of(prediction): offset for offset, prediction in self._scan()}
 
-    def require_same(self, experiment: dict[str, Any], **others: Any) -> None:
-        """Refuses a folder whose manifest has another experiment, or other values for `others`."""
-        if not (self.path / MANIFEST).exists() and not (self.path / PREDICTIONS).exists():
-            return
-        try:
-            manifest = json.loads((self.path / MANIFEST).read_bytes())
-            found = manifest["experiment"] | {key: manifest[key] for key in others}
-        except (OSError, ValueError, KeyError, TypeError):
-            raise self._refusal("holds results without a readable manifest") from None
-        expected = experiment | others
-        if keys := [key for key in expected | found if expected.get(key) != found.get(key)]:
-            raise self._refusal(f"holds a different experiment ({keys[0]} differs)")
+    def predictions(self) -> Iterator[Prediction]:
+        return (prediction for _, prediction in self._scan())
 
-    def begin(self, manifest: dict[str, Any]) -> None:
-        content = {"format_version": FORMAT_VERSION, **manifest}
-        self._replace(MANIFEST, [json.dumps(content, indent=2, ensure_ascii=False) + "\n"])
-        # An earlier run's rows stay until this one has them all.
-        if _size(self.path / PREDICTIONS) > _size(self.path / PREVIOUS):
-            (self.path / PREDICTIONS).replace(self.path / PREVIOUS)
-        self._replace(PREDICTIONS, [])
+    def prediction_at(self, offset: int) -> Prediction:
+        with (self.path / PREDICTIONS).open("rb") as file:
+            file.seek(offset)
+            return json.loads(file.readline())
 
-    def append(self, prediction: dict[str, Any]) -> None:
-        with _open(self.path / PREDICTIONS, "a") as file:
+    def begin(self, manifest: Manifest) -> None:
+        """Cuts off a line that a crash left half written."""
+        for draft in self.path.glob(".*.draft"):
+            draft.unlink()
+        self.write_json(MANIFEST, manifest.model_dump())
+        (self.path / METRICS).unlink(missing_ok=True)
+        with (self.path / PREDICTIONS).open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+    def append(self, prediction: Prediction) -> None:
+        with (self.path / PREDICTIONS).open("ab") as file:
             file.write(_line(prediction))
 
-    def put_in_order(self, predictions: Iterable[dict[str, Any]]) -> None:
+    def put_in_order(self, keys: Iterable[SampleKey]) -> None:
+        offsets = self.offsets()
+        self.write_predictions(self.prediction_at(offsets[key]) for key in keys)
+
+    def write_predictions(self, predictions: Iterable[Prediction]) -> None:
         self._replace(PREDICTIONS, map(_line, predictions))
-        (self.path / PREVIOUS).unlink(missing_ok=True)
 
-    def _replace(self, name: str, lines: Iterable[str]) -> None:
+    def write_json(self, name: str, content: Any) -> None:
+        self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+    def write_text(self, name: str, text: str) -> None:
+        self._replace(name, [_encoded(text)])
+
+    def _scan(self) -> Iterator[tuple[int, Prediction]]:
+        """Passes over damaged lines, so that their samples count as still to do."""
+        if not (self.path / PREDICTIONS).exists():
+            return
+        with (self.path / PREDICTIONS).open("rb") as file:
+            offset = 0
+            for line in file:
+                if line.endswith(b"\n") and (prediction := _parse(line)):
+                    yield offset, prediction
+                offset += len(line)
+
+    def _replace(self, name: str, content: Iterable[bytes]) -> None:
         """The old file stays whole until the new one is."""
-        draft = self.path / f".{name}.draft"
-        with _open(draft, "w") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
-
-    def _refusal(self, problem: str) -> ValueError:
-        return ValueError(f"the folder '{self.path}' {problem}; choose another with output_dir=DIR")
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+        draft = self.path / f".{name}.{uuid.uuid4().hex[:8]}.draft"
+        try:
+            with draft.open("wb") as file:
+                file.writelines(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
-def _open(path: Path, mode: str) -> Any:
-    # A lone surrogate in an id becomes a JSON escape.
-    return path.open(mode, encoding="utf-8", errors="backslashreplace")
+def read_manifest(path: Path) -> Manifest:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+        if (version := content["format_version"]) <= FORMAT_VERSION:
+            manifest = Manifest(**content)
+            if all(isinstance(manifest.config[name], dict) for name in ("engine", "task")):
+                return manifest
+            raise ValueError
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError(f"{path} is not the manifest of a run") from None
+    raise ValueError(f"{path} has format version {version}, which needs a newer jaxinfer")
 
 
-def _line(prediction: dict[str, Any]) -> str:
+def _parse(line: bytes) -> Prediction | None:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) and value.keys() >= _REQUIRED else None
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # a lone surrogate becomes a JSON escape
+
+
+def _line(prediction: Prediction) -> bytes:
     line = json.dumps(prediction, ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # `str.splitlines` would break a row at these
         line = line.replace(separator, f"\\u{ord(separator):04x}")
-    return line + "\n"
+    return _encoded(line + "\n")

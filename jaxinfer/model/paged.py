@@ -1,5 +1,7 @@
 """The decoder's attention over a paged cache."""
 
+import dataclasses
+
 import jax
 from flax import struct
 from jax.sharding import Mesh
@@ -30,10 +32,12 @@ class PagedContext:
     offsets: Int[Array, " tokens"]
     mesh: Mesh = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
+    invariant: bool = struct.field(pytree_node=False)
 
     def attend(
         self, cache: Array, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
     ) -> tuple[Heads, Array]:
+        options = dataclasses.replace(options, invariant=self.invariant)
         heads, pages = partition("tokens", "heads"), partition(*PAGE_AXES)
         return jax.shard_map(
             lambda context, *arrays: context._attend_on_device(*arrays, options),

@@ -54,6 +54,8 @@ def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
 
 
 def decode_bucket(shapes: StepShapes, rows: int) -> Bucket:
+    if shapes.only_size:
+        return prefill_bucket(shapes, rows)
     return Bucket(True, shapes.rows_for(rows), shapes.rows_for(rows))
 
 
@@ -93,14 +95,14 @@ def describe_state(
         )
         for layer in spec.layers
     )
-    return StepState(pages, describe((shapes.max_tokens, spec.width), "float32"))
+    return StepState(pages, describe((shapes.token_buckets[-1], spec.width), "float32"))
 
 
 def step_program(compiler: Compiler, spec: ModelSpec, backend: Backend, decode: bool) -> Program:
     """(weights, state, last_tokens, inputs) -> (state, whether each row stayed finite)."""
     mesh = compiler.mesh
     outputs = StepState(sharding(mesh, *PAGE_AXES), sharding(mesh)), sharding(mesh)  # type: ignore[arg-type]
-    step = partial(_step, spec, mesh, backend, decode)
+    step = partial(_step, spec, mesh, backend, decode, compiler.deterministic)
     step.__name__ = "decode_step" if decode else "prefill_step"  # type: ignore[attr-defined]
     return compiler.program(step, donate=(1,), outputs=outputs)
 
@@ -110,6 +112,7 @@ def _step(
     mesh: Mesh,
     backend: Backend,
     decode: bool,
+    invariant: bool,
     weights: Weights,
     state: StepState,
     last_tokens: Array,
@@ -134,6 +137,7 @@ def _step(
             offsets=offsets,
             mesh=mesh,
             backend=backend,
+            invariant=invariant,
         )
         for window, table in zip(spec.windows, page_tables, strict=True)
     }

@@ -10,6 +10,15 @@ from jax.sharding import Mesh
 from jaxinfer.model.sharding import sharding
 from jaxinfer.runner.devices import hosts_of, on_cpu
 
+INVARIANT_ON_CPU = {
+    # YNNPACK sums a reduction in an order that depends on the shape, so it gets only the products,
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # and it must choose only among product kernels that round alike.
+    "xla_cpu_enable_platform_dependent_math": False,
+}
+# Autotuning keeps whichever algorithm was fastest just then, and they round differently.
+INVARIANT_ON_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_exclude_nondeterministic_ops": True}
+
 
 class Program:
     def __init__(self, jitted: Any, mesh: Mesh) -> None:
@@ -35,10 +44,12 @@ class Program:
 
 
 class Compiler:
-    def __init__(self, mesh: Mesh, cuda_graphs: bool = True) -> None:
-        self.mesh = mesh
+    def __init__(self, mesh: Mesh, cuda_graphs: bool = True, deterministic: bool = False) -> None:
+        self.mesh, self.deterministic = mesh, deterministic
         self._programs: list[Program] = []
         self._options: dict[str, Any] = {}
+        if deterministic:
+            self._options |= INVARIANT_ON_CPU if on_cpu(mesh) else INVARIANT_ON_GPU
         if on_cpu(mesh):
             self._options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
             return

@@ -67,7 +67,7 @@ class Runner:
     ) -> None:
         self.spec, self.weights, self.mesh = spec, weights, mesh
         self.shapes, self.backend = shapes, backend
-        self.compiler = Compiler(mesh, cuda_graphs=not config.enforce_eager)
+        self.compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
         self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
         self._steps = {
             decode: backbone.step_program(self.compiler, spec, backend, decode)

@@ -13,6 +13,9 @@ from jaxinfer.config import EngineConfig
 SMALLEST_PREFILL = 16
 # Prompt logprobs hold this many rows of logits at once.
 SCORED_ROWS = 128
+# A GPU's products round by their shape, so there a deterministic engine has only this one. Up to
+# about this many rows, an H100 spends a product's time on reading the weights.
+INVARIANT_GPU_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,19 @@ class StepShapes:
     max_tokens: int
     page_size: int
     max_length: int
+    only_size: int | None = None  # if set, every step is a prefill step, padded to this
 
     @classmethod
     def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
         sequences, tokens, page_size = (64, 512, 16) if on_cpu else (256, 8192, 64)
         sequences = config.max_num_seqs or sequences
         tokens = config.max_num_batched_tokens or max(tokens, sequences)
+        only_size = INVARIANT_GPU_ROWS if config.deterministic and not on_cpu else None
+        tokens = min(tokens, only_size or tokens)
         # A step takes at least one token from each of its sequences.
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
-        return cls(sequences, tokens, config.block_size or page_size, max_length)
+        return cls(sequences, tokens, config.block_size or page_size, max_length, only_size)
 
     @property
     def max_pages(self) -> int:
@@ -39,17 +45,21 @@ class StepShapes:
 
     @property
     def scored_rows(self) -> int:
-        return min(SCORED_ROWS, self.max_tokens)
+        return self.only_size or min(SCORED_ROWS, self.max_tokens)
 
     @cached_property
     def row_buckets(self) -> list[int]:
         """For decode steps and for sampling. Large ones are closer, as padding them costs more."""
+        if self.only_size:
+            return [self.only_size]
         powers = _powers_of_two(1, self.max_sequences)
         halfway = [size * 3 // 2 for size in powers if size >= 16]
         return sorted({min(size, self.max_sequences) for size in powers + halfway})
 
     @cached_property
     def token_buckets(self) -> list[int]:
+        if self.only_size:
+            return [self.only_size]
         return _powers_of_two(SMALLEST_PREFILL, self.max_tokens)
 
     def rows_for(self, count: int) -> int:

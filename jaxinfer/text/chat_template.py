@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jaxinfer.validation import Settings, read_text
+from jaxinfer.text_files import read_text
+from jaxinfer.validation import Settings
 
 
 @dataclass(frozen=True)

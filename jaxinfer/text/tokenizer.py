@@ -1,12 +1,12 @@
 """Prompts and conversations to token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from jaxinfer.outputs import Prompt
 from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
 from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
@@ -16,15 +16,6 @@ from jaxinfer.validation import brief, first_line
 ALWAYS_COUNTED = 1_000_000
 
 Conversation = Sequence[Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: list[int]
-    text: str | None = None
-    # What ends the assistant's turn, for a conversation.
-    stop_ids: frozenset[int] = frozenset()
-    stop_words: tuple[str, ...] = ()
 
 
 class Tokenizer:
@@ -39,9 +30,11 @@ class Tokenizer:
             self.encode_chat([{"role": "user", "content": "a"}])  # a broken one fails now
         self.stop_ids = self._end_of_turn(self._template) | ({self.hf.eos_token_id} - {None})
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, any_length: bool = False
+    ) -> list[int]:
         fewest = len(text) // self.vocabulary.longest_token
-        if len(text) > ALWAYS_COUNTED and fewest >= self._max_length:
+        if len(text) > ALWAYS_COUNTED and fewest >= self._max_length and not any_length:
             raise ValueError(
                 f"the prompt has {len(text)} characters, so {fewest} tokens or more, but "
                 f"max_model_len is {self._max_length}"
@@ -59,14 +52,17 @@ class Tokenizer:
         messages: Conversation,
         chat_template: str | None = None,
         options: Mapping[str, Any] | None = None,
+        answer_prefix: str = "",
+        any_length: bool = False,
     ) -> Prompt:
         template = read_chat_template(chat_template) if chat_template else self._template
-        text = self._render(_plain_messages(messages), template, options or {})
+        text = self._render(_plain_messages(messages), template, options or {}) + answer_prefix
         while self.hf.bos_token and text.startswith(2 * self.hf.bos_token):
             text = text.removeprefix(self.hf.bos_token)
         adds_bos = template is not None and not template.writes_own_bos
         stop_words = template.stop_words if template else ()
-        return Prompt(self.encode(text, adds_bos), text, self._end_of_turn(template), stop_words)
+        tokens = self.encode(text, adds_bos, any_length)
+        return Prompt(tokens, text, self._end_of_turn(template), stop_words)
 
     def _render(
         self, messages: Conversation, template: ChatTemplate | None, options: Mapping[str, Any]

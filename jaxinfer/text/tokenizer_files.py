@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.validation import first_line, has_byte_order_mark, read_text
+from jaxinfer.text_files import has_byte_order_mark, read_text
+from jaxinfer.validation import first_line
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 

@@ -61,7 +61,9 @@ def decode(
     # Only a tile's real rows travel to and from the kernel, in the eights that TMA copies.
     tile_rows = min(TILE_ROWS, -(-rows // 8) * 8)
     tiles_each = -(-rows // tile_rows)
-    if splits is None:
+    if options.invariant:
+        splits = 1
+    elif splits is None:
         most_keys = page_table.shape[1] * page_size
         most_keys = min(most_keys, options.window or most_keys)
         useful = -(-most_keys // (BLOCK_KEYS * MIN_BLOCKS_PER_SPLIT))

@@ -17,3 +17,5 @@ class AttentionOptions:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    # One order of sums for a query, in prefill and in decode, whatever is attended with it.
+    invariant: bool = False

@@ -19,10 +19,14 @@ class Tiling(NamedTuple):
     decode_in_float32: bool
     prefill_queries: int
     prefill_keys: int
+    prefill_in_float32: bool = False
+    decodes_apart: bool = True  # in prefill, one-token sequences take the decode loop
 
 
 # On a CPU, padding is what costs, and thin bf16 products are the slower ones.
 CPU_TILING = Tiling(8, 64, True, 128, 256)
+# Prefill and decode must sum over the same blocks of keys, in products that round alike.
+INVARIANT_CPU_TILING = Tiling(8, 128, True, 128, 128, prefill_in_float32=True)
 # On a GPU, each turn of a loop waits for the host, so turns are few and large. Not measured.
 GPU_TILING = Tiling(64, 1024, False, 512, 2048)
 
@@ -30,10 +34,13 @@ GPU_TILING = Tiling(64, 1024, False, 512, 2048)
 def for_platform(
     operation: Callable[..., Array], *arrays: Array, options: AttentionOptions
 ) -> Array:
+    cpu, gpu = CPU_TILING, GPU_TILING
+    if options.invariant:
+        cpu, gpu = INVARIANT_CPU_TILING, GPU_TILING._replace(decodes_apart=False)
     return lax.platform_dependent(
         *arrays,
-        cpu=partial(operation, options=options, tiling=CPU_TILING),
-        default=partial(operation, options=options, tiling=GPU_TILING),
+        cpu=partial(operation, options=options, tiling=cpu),
+        default=partial(operation, options=options, tiling=gpu),
     )
 
 
@@ -87,6 +94,7 @@ def prefill(
     tile_size = min(tokens, tiling.prefill_queries)
     starts, sizes = query_starts[:-1], jnp.diff(query_starts)
     # A whole tile for one token would be mostly padding, so those take the decode loop.
+    single &= tiling.decodes_apart
     tiles = cut_into_tiles(jnp.where(single, 0, sizes), tile_size, tokens)
     padded = jnp.pad(queries, ((0, tile_size), (0, 0), (0, 0)))
 
@@ -103,7 +111,7 @@ def prefill(
             ends=jnp.minimum(first_position + tile_size, lengths[sequence])[None],
             options=options,
             block_keys=tiling.prefill_keys,
-            product_dtype=queries.dtype,
+            product_dtype=jnp.float32 if tiling.prefill_in_float32 else queries.dtype,
         )
         # What spills past the sequence's end is overwritten by the tiles that follow.
         return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)

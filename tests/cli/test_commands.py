@@ -1,4 +1,3 @@
-import io
 import json
 import subprocess
 import sys
@@ -7,26 +6,9 @@ import pytest
 import yaml
 
 from jaxinfer import SamplingParams
-from jaxinfer.cli import main
-from jaxinfer.experiments.run_folder import PREVIOUS, RunFolder
 from tests.support import models
 from tests.support.models import edit_json
-
-
-@pytest.fixture
-def jaxinfer(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxinfer.cli._set_up_logging", lambda: None)
-
-    def run(*arguments, typed=""):
-        monkeypatch.setattr("sys.argv", ["jaxinfer", *map(str, arguments)])
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
+from tests.support.runs import predictions
 
 
 @pytest.fixture
@@ -39,10 +21,6 @@ def config(tiny_folder, tmp_path):
     }
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(values))
     return "c.yaml"
-
-
-def predictions(folder):
-    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
 
 
 def test_run_writes_what_the_engine_says(jaxinfer, config, tmp_path, tiny_llm):
@@ -74,36 +52,10 @@ def test_rows_are_ordered_independent_and_repeatable(jaxinfer, config, tmp_path)
         (i, n) for i in (0, "b", 2) for n in (0, 1)
     ]
     assert len({tuple(row["token_ids"]) for row in rows}) == 6
-    assert jaxinfer("run", config)[0] == 0
-    assert (tmp_path / "out/predictions.jsonl").read_bytes() == first
+    assert jaxinfer("run", config, "output_dir=again")[0] == 0
+    assert (tmp_path / "again/predictions.jsonl").read_bytes() == first
     jaxinfer("run", config, "task.prompts=[{id: b, prompt: hi}]", "output_dir=part")
     assert predictions(tmp_path / "part") == rows[2:4]
-
-
-def test_an_interrupted_rerun_keeps_the_finished_rows(jaxinfer, config, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    jaxinfer("run", config)
-    whole, kept = (tmp_path / "out/predictions.jsonl").read_bytes(), tmp_path / "out" / PREVIOUS
-    with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "append", interrupt)
-        assert [jaxinfer("run", config)[0] for _ in range(2)] == [130, 130]
-    assert kept.read_bytes() == whole
-    jaxinfer("run", config)
-    assert not kept.exists()
-
-
-def test_another_experiments_folder_is_left_alone(jaxinfer, config, tmp_path):
-    jaxinfer("run", config)
-    before = predictions(tmp_path / "out")
-    code, _, error = jaxinfer("run", config, "sampling.seed=1")
-    assert code == 1
-    assert "holds a different experiment (sampling.seed differs)" in error
-    assert "did you mean" in jaxinfer("run", config, f"engine.model={tmp_path}/outs")[2]
-    with RunFolder(tmp_path / "out"):
-        assert "written by another run" in jaxinfer("run", config)[2]
-    assert predictions(tmp_path / "out") == before
 
 
 def test_run_without_a_sampling_section_uses_the_models(jaxinfer, config, copied_folder, tmp_path):
@@ -120,15 +72,23 @@ def test_run_without_a_sampling_section_uses_the_models(jaxinfer, config, copied
         (["c.yml"], "did you mean 'c.yaml'?"),
         (["quickstart", "sampling.temprature=1"], "did you mean 'temperature'?"),
         (["quickstart", "engine.model=SmolLM2-135M-Instrct"], f"did you mean '{models.SMOL}'?"),
-        (["quickstart", "task.input=none.jsonl"], "there is no file 'none.jsonl'"),
+        (["quickstart", "task.input=none.jsonl"], "none.jsonl'; check the path"),
         (["quickstart", "temperature=1"], "did you mean 'sampling.temperature'?"),
         (["quickstart", "sampling.dtype=half"], "did you mean 'engine.dtype'?"),
         (["quickstart", "sampling.max_tokens="], "write null to unset it"),
         (["quickstart", "--output_dir", "out"], "No such option"),
         (
             ["c.yaml", "task.prompts=[a, {id: doc-7, prompt: bb}]", "engine.max_model_len=7"],
-            "row 'doc-7': the prompt has 7",
+            "task.prompts.1: the prompt has 7",
         ),
+        (["passkey", "task.name=vt"], "write {name: ruler, subset: vt}"),
+        (["passkey", "task.lenghts=[1k]"], "did you mean 'lengths'?"),
+        (["passkey", "task.samples=1M", "task.lengths=[1,2,3,4,5,6]"], "limit of 5,000,000"),
+        (["passkey", "task.prompt_template={context.__class__}"], "unknown field"),
+        (["passkey", "task.prompt_template={input}"], "must have {context} once"),
+        (["passkey", "shard=5/4"], "write it like 2/4"),
+        (["ruler", "task.subset=all"], "name a text file with task.haystack"),
+        (["passkey", "task={name: infinitebench, subset: passkey}"], "copy with task.input=FILE"),
         (["quickstart", "seed"], "write it like sampling.seed=1"),
         (["c.yaml", "engine.max_model_len=20"], "65 tokens, but max_model_len is 20"),
     ],
@@ -172,7 +132,7 @@ def test_a_models_escape_codes_stay_text():
     assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
 
 
-@pytest.mark.parametrize("arguments", [[], ["run"], ["chat"]])
+@pytest.mark.parametrize("arguments", [[], ["run"], ["compare"]])
 def test_help_does_not_import_jax(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "jaxinfer", *arguments, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)

@@ -142,6 +142,24 @@ def test_decode_of_several_tokens_or_tiles(case, tokens, splits, backend):
     check_decode(case, backend, lengths=[514, tokens], tokens=tokens, splits=splits)
 
 
+@needs_kernels
+def test_invariant_kernels_give_a_query_the_same_bits_in_prefill_and_decode():
+    case = Case(group=3, window=400)
+    queries, pages, table, _ = make_batch(case, [600], [30])
+    options, lengths = dataclasses.replace(case.options, invariant=True), np.int32([600])
+    prefilled = run(
+        "interpret",
+        lambda *arrays: prefill_attention(*arrays, options, "interpret"),
+        *(queries, pages, table, lengths, np.int32([0, 30])),
+    )
+    decoded = run(
+        "interpret",
+        lambda *arrays: decode_attention(*arrays, options, "interpret"),
+        *(queries[None, -1:], pages, table, lengths),
+    )
+    np.testing.assert_array_equal(decoded[0, 0], prefilled[-1])
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_xla_version_on_random_batches(seed):
     rng = np.random.default_rng(seed)

@@ -21,10 +21,10 @@ pytestmark = h100.needs_compiler
 
 
 def compile_step(
-    model, gpus, decode, pool_bytes, backend="mosaic", cuda_graphs=True, overrides=None
+    model, gpus, decode, pool_bytes, backend="mosaic", cuda_graphs=True, overrides=None, **settings
 ):
     """Returns the largest step of its kind at the default settings, and the shapes of the pool."""
-    config = EngineConfig(model=model, hf_overrides=overrides)
+    config = EngineConfig(model=model, hf_overrides=overrides, **settings)
     spec = Checkpoint(config).spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
     pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
@@ -43,7 +43,8 @@ def compile_step(
             )
 
         state = backbone.describe_state(spec, mesh, shapes, pages)
-        step = backbone.step_program(Compiler(mesh, cuda_graphs), spec, backend, decode).compile(
+        compiler = Compiler(mesh, cuda_graphs, config.deterministic)
+        step = backbone.step_program(compiler, spec, backend, bucket.decode).compile(
             build_weights(spec, describe),
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
@@ -96,3 +97,14 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
     assert_pool_stays_in_place(step, pool)
     assert step.memory_analysis().temp_size_in_bytes < 2 * GIB
     assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())
+
+
+def test_a_deterministic_decode_step_has_the_prefill_steps_products():
+    def products(decode):
+        overrides = {"num_hidden_layers": 1}
+        step, _ = compile_step(
+            "llama-3.1-8b", 1, decode, 20 * GIB, overrides=overrides, deterministic=True
+        )
+        return set(re.findall(r"= \(?f32\[(\d+),(?:6144|4096|28672)\]", step.as_text()))
+
+    assert products(decode=True) == products(decode=False) == {"256"}

@@ -1,0 +1,168 @@
+"""From a YAML file or a manifest, and overrides from the command line, to the runs to make."""
+
+import copy
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.experiments.config_keys import (
+    Values,
+    anchored,
+    flattened,
+    merged,
+    parse_override,
+    set_key,
+)
+from jaxinfer.experiments.manifest import Manifest
+from jaxinfer.experiments.run_config import RunConfig
+from jaxinfer.experiments.run_folder import MANIFEST, read_manifest
+from jaxinfer.experiments.yaml_text import MAX_BYTES, parse_yaml
+from jaxinfer.text_files import read_text
+from jaxinfer.validation import brief, closest, similar_path, suggest
+
+SHIPPED = Path(__file__).parent.parent / "configs"
+MAX_RUNS = 1000
+MAX_EXTENDS = 16
+_TOP_KEYS = (*RunConfig.model_fields, "sweep", "extends")
+
+
+@dataclass(frozen=True)
+class Point:
+    choices: Values  # its values of the swept keys
+    config: RunConfig
+
+
+@dataclass(frozen=True)
+class Plan:
+    points: list[Point]
+    sweep_folder: Path | None = None
+    repeats: Manifest | None = None
+
+
+def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
+    path = _find(name, Path())
+    values = _read_with_bases(path, [])
+    repeats = read_manifest(path) if _is_manifest(path) else None
+    beside = path.absolute().parent
+    values.setdefault("output_dir", f"{beside}-repeat" if repeats else f"runs/{path.stem}")
+    for dotted, value in map(parse_override, overrides):
+        value = anchored(dotted, value, Path.cwd())
+        if dotted == "extends":
+            raise ValueError("`extends` belongs in a config file")
+        if dotted == "sweep" or dotted.startswith("sweep."):
+            change = value if dotted == "sweep" else {dotted.removeprefix("sweep."): value}
+            values["sweep"] = {} if change is None else values["sweep"] | _sweep_keys(change)
+        else:
+            values["sweep"].pop(dotted, None)  # one value, in place of the list
+            set_key(values, dotted, value)
+    sweep = {key: options for key, options in values.pop("sweep").items() if options is not None}
+    if not sweep:
+        return Plan([Point({}, RunConfig(**values))], repeats=repeats)
+    if not isinstance(values["output_dir"], str) or not values["output_dir"]:
+        raise ValueError(f"output_dir should be a folder, not {brief(values['output_dir'])}")
+    return Plan(_grid(values, sweep), Path(values["output_dir"]).expanduser())
+
+
+def _read_with_bases(path: Path, extended_by: list[Path]) -> Values:
+    if path.resolve() in extended_by or len(extended_by) > MAX_EXTENDS:
+        raise ValueError(f"{path}: `extends` goes in a circle, or deeper than {MAX_EXTENDS} files")
+    if _is_manifest(path):
+        values = copy.deepcopy(read_manifest(path).config)
+        values["engine"].pop("distributed", None)  # it describes the launch, not the experiment
+        del values["output_dir"]
+        return values | {"sweep": {}}
+    values = parse_yaml(read_text(path, MAX_BYTES), str(path))
+    if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
+        raise ValueError(f"{path} should have the sections engine, sampling, task and output_dir")
+    if unknown := [key for key in values if key not in _TOP_KEYS]:
+        raise ValueError(
+            f"{path}: unknown key {brief(unknown[0])}; {suggest(unknown[0], _TOP_KEYS)}"
+        )
+    folder = path.absolute().parent
+    base_name, own_sweep = values.pop("extends", None), values.pop("sweep", {})
+    values = anchored("", values, folder)
+    base: Values = {"sweep": {}}
+    if base_name is not None:
+        if not isinstance(base_name, str):
+            raise ValueError(f"{path}: `extends` names one config, not {brief(base_name)}")
+        base = _read_with_bases(_find(base_name, folder, path), [*extended_by, path.resolve()])
+        base.pop("output_dir", None)  # two experiments cannot share a folder
+    fixed = flattened(values)
+    sweep = {key: options for key, options in base["sweep"].items() if key not in fixed}
+    sweep = {} if own_sweep is None else sweep | anchored("sweep", _sweep_keys(own_sweep), folder)
+    return merged(base, values) | {"sweep": sweep}
+
+
+def _sweep_keys(section: Any) -> Values:
+    if not isinstance(section, dict):
+        raise ValueError("sweep should map keys to lists, like {sampling.temperature: [0, 0.7]}")
+    sweep = flattened(section)
+    for key, options in sweep.items():
+        if key.split(".")[0] not in ("engine", "sampling", "task"):
+            raise ValueError(f"sweep: {key!r} does not start with engine, sampling or task")
+        if options is not None and not (isinstance(options, list) and options):
+            raise ValueError(f"sweep: {key} needs a list of values, not {brief(options)}")
+    return sweep
+
+
+def _grid(values: Values, sweep: Values) -> list[Point]:
+    if (count := math.prod(map(len, sweep.values()))) > MAX_RUNS:
+        raise ValueError(f"the sweep has {count} runs, and the limit is {MAX_RUNS}")
+    # The engine's keys change slowest, so that each model is loaded once.
+    keys = sorted(sweep, key=lambda key: not key.startswith("engine"))
+    points: dict[str, Point] = {}
+    for combination in itertools.product(*(sweep[key] for key in keys)):
+        choices, own = dict(zip(keys, combination, strict=True)), copy.deepcopy(values)
+        name = ",".join(f"{key}={_as_file_name(value)}" for key, value in choices.items())
+        name = name if len(name) <= 200 else f"{name[:190]}-{_digest(name)}"
+        if name in points:
+            raise ValueError(f"the sweep lists {name} twice")
+        for key in sorted(keys, key=lambda key: (key.count("."), key != "task.name")):
+            set_key(own, key, copy.deepcopy(choices[key]))
+        own["output_dir"] = str(Path(values["output_dir"], name))
+        points[name] = Point(choices, RunConfig(**own))
+    return list(points.values())
+
+
+def _as_file_name(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    if re.fullmatch(r"[\w.+-]{1,40}", text, re.ASCII):
+        return text
+    gist = re.sub(r"[^\w.]+", "-", text.rpartition("/")[2], flags=re.ASCII).strip("-")[:32]
+    return f"{gist}-{_digest(text)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+
+
+def _is_manifest(path: Path) -> bool:
+    if path.suffix.lower() != ".json":
+        return False
+    return path.name == MANIFEST or '"format_version"' in read_text(path)[:200]
+
+
+def _find(name: str, folder: Path, extended_by: Path | None = None) -> Path:
+    given = Path(name).expanduser()
+    for path in (folder / given, folder / f"{given}.yaml"):
+        # A file may extend the shipped config whose name it has taken.
+        is_itself = extended_by and path.resolve() == extended_by.resolve() and not given.suffix
+        if path.exists() and not path.is_dir() and not is_itself:
+            return path
+    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+    stem = given.name.removesuffix(".yaml")
+    if given.parent in (Path(), Path("configs")) and stem in shipped:
+        return shipped[stem]
+    match = similar_path(folder / given) or closest(given.stem, shipped)
+    if (folder / given / MANIFEST).exists():
+        match = folder / given / MANIFEST
+    hint = (
+        f"did you mean '{match}'?" if match else f"give a YAML file or one of: {', '.join(shipped)}"
+    )
+    raise ValueError(f"there is no config '{name}'; {hint}")

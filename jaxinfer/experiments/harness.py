@@ -1,0 +1,155 @@
+"""This engine as a model for lm-evaluation-harness, under the name `jaxinfer`."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import lm_eval.models  # noqa: F401  (it registers the harness's own models only if none is yet)
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from jaxinfer.config import SamplingParams
+from jaxinfer.llm import LLM
+from jaxinfer.outputs import RequestOutput
+
+logger = logging.getLogger(__name__)
+
+# Prompt logprobs take host memory, so requests are scored this many tokens at a time.
+BATCH_TOKENS = 1 << 18
+
+
+@register_model("jaxinfer")
+class HarnessModel(TemplateLM):
+    """Tokenises and truncates as the `hf` back end does, so that the numbers agree."""
+
+    def __init__(
+        self,
+        pretrained: str | None = None,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        # The engine batches, and chooses devices, by itself.
+        batch_size: object = None,
+        max_batch_size: object = None,
+        device: object = None,
+        **engine: Any,
+    ) -> None:
+        super().__init__()
+        if not (model := engine.pop("model", pretrained)):
+            raise ValueError("name the model: --model_args pretrained=NAME")
+        self.llm = LLM(str(model), **engine)
+        self.tokenizer = self.llm.get_tokenizer()
+        longest = self.llm.config.max_model_len or 0
+        if (max_length or 0) > longest:
+            raise ValueError(f"max_length is {max_length}, but max_model_len is {longest}")
+        self.max_length = max_length or longest
+        # The engine also holds the last scored token, and one token of output.
+        self._scoring_length = min(self.max_length, longest - 2)
+        self._max_gen_toks, self._add_bos = max_gen_toks, add_bos_token
+        candidates = prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        self._prefix = next((token for token in candidates if token is not None), 0)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.llm.config.model.replace("/", "__")
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        if add_special_tokens is None:
+            has_prefix = string.startswith(self.tokenizer.decode(self._prefix))
+            add_special_tokens = self._add_bos is not False and not has_prefix
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            (number, *make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self._prefix, self._scoring_length, context_len=1
+            )
+        ]
+        scores = self._loglikelihood_tokens(
+            [(None, context, scored) for _, context, scored in windows], disable_tqdm
+        )
+        totals = [0.0] * len(requests)
+        for (number, _, _), (logprob, _) in zip(windows, scores, strict=True):
+            totals[number] += logprob
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        params = [self._sampling(request.args[1]) for request in requests]
+        prompts = [self.tok_encode(request.args[0]) or [self._prefix] for request in requests]
+        rooms = [self.max_length - (own.max_tokens or 0) for own in params]
+        results = self.llm.generate(_last_tokens(prompts, rooms), params, use_tqdm=not disable_tqdm)
+        texts = [_checked(result).outputs[0].text for result in results]
+        if capped := sum(result.outputs[0].finish_reason != "stop" for result in results):
+            logger.warning("%d of %d generations did not stop by themselves", capped, len(results))
+        return texts
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        sizes = [len(continuation) for _, _, continuation in requests]
+        if max(sizes, default=0) > self._scoring_length:
+            raise ValueError(f"a continuation has {max(sizes)} tokens; {self._scoring_length} fit")
+        prompts = [
+            (context or [self._prefix]) + continuation for _, context, continuation in requests
+        ]
+        prompts = _last_tokens(prompts, [self._scoring_length + 1] * len(prompts))
+        params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
+        batch = max(1, BATCH_TOKENS // max(map(len, prompts), default=1))
+        scores: list[tuple[float, bool]] = []
+        for start in tqdm(range(0, len(prompts), batch), unit="batch", disable=disable_tqdm):
+            for result in self.llm.generate(prompts[start : start + batch], params, use_tqdm=False):
+                tokens, logprobs = result.prompt_token_ids, _checked(result).prompt_logprobs or []
+                positions = range(len(tokens) - sizes[len(scores)], len(tokens))
+                own = [(logprobs[at] or {})[tokens[at]] for at in positions]
+                scores.append((sum(x.logprob for x in own), all(x.rank == 1 for x in own)))
+        return scores
+
+    def _sampling(self, options: dict[str, Any]) -> SamplingParams:
+        options = dict(normalize_gen_kwargs(options, self._max_gen_toks))
+        max_tokens, stop = options.pop("max_gen_toks"), [x for x in options.pop("until") if x]
+        if max_tokens >= self.max_length:
+            raise ValueError(f"max_gen_toks is {max_tokens}, but the model holds {self.max_length}")
+        options.setdefault("temperature", float(options["do_sample"]))
+        del options["do_sample"]
+        if options.get("num_beams") == 1:
+            del options["num_beams"]
+        return SamplingParams(**options, max_tokens=max_tokens, stop=stop)
+
+
+def _last_tokens(prompts: list[list[int]], limits: list[int]) -> list[list[int]]:
+    pairs = list(zip(prompts, limits, strict=True))
+    if cut := sum(len(prompt) > limit for prompt, limit in pairs):
+        logger.warning("%d of %d prompts were too long, and lost their start", cut, len(prompts))
+    return [prompt[-limit:] for prompt, limit in pairs]
+
+
+def _checked(result: RequestOutput) -> RequestOutput:
+    if error := result.outputs[0].error:
+        raise ValueError(error)
+    return result

@@ -1,0 +1,205 @@
+"""From predictions to scores, each beside how the samples ended."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from jaxinfer.experiments.intervals import mean_interval, share_interval
+from jaxinfer.experiments.manifest import FORMAT_VERSION
+from jaxinfer.experiments.tasks.base import Prediction
+
+Metrics = dict[str, Any]
+
+MIN_STOPPED, MAX_LOOPED = 0.9, 0.05
+FIRST_POSITIONS = 32  # from there on, each range of positions is twice as long as the last
+BREAKDOWNS = {
+    "by_subset": ("subset",),
+    "by_length": ("length",),
+    "by_depth": ("depth",),
+    "by_length_and_depth": ("length", "depth"),
+}
+
+
+class Loss(NamedTuple):
+    total: float
+    tokens: int
+
+
+class Outcome(NamedTuple):
+    """What the metrics need of a sample."""
+
+    row: str
+    score: float | None
+    finish_reason: str
+    looped: bool
+    truncated_tokens: int
+    subset: str | None
+    length: int
+    depth: float | None
+    losses: dict[int, Loss] | None  # by the end of a range of positions, if a text was scored
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> "Outcome":
+        truncated = prediction.get("truncated_tokens", 0)
+        logprobs = prediction.get("token_logprobs")
+        return cls(
+            str(prediction["id"]),
+            prediction.get("score"),
+            prediction["finish_reason"],
+            prediction["looping"],
+            truncated,
+            prediction.get("subset"),
+            prediction.get("length") or _power_of_two(prediction["prompt_tokens"] + truncated),
+            prediction.get("depth"),
+            None if logprobs is None else _losses_by_position(logprobs),
+        )
+
+    @property
+    def stopped(self) -> bool:
+        return self.finish_reason == "stop"
+
+    @property
+    def ran_on(self) -> bool:
+        """It earned something, and then did not stop."""
+        return bool(self.score) and not self.stopped and self.losses is None
+
+    @property
+    def loss(self) -> Loss:
+        parts = (self.losses or {}).values()
+        return Loss(math.fsum(part.total for part in parts), sum(part.tokens for part in parts))
+
+
+def compute_metrics(predictions: Iterable[Prediction], speed: Metrics | None) -> Metrics:
+    outcomes = list(map(Outcome.of, predictions))
+    metrics = {"format_version": FORMAT_VERSION} | _summary(outcomes)
+    metrics["finish_reasons"] = {
+        reason: len(group) for (reason,), group in _grouped(outcomes, ("finish_reason",)).items()
+    }
+    metrics["truncated_tokens"] = sum(outcome.truncated_tokens for outcome in outcomes)
+    if any(outcome.losses is not None for outcome in outcomes):
+        metrics |= _perplexity([outcome.loss for outcome in outcomes])
+        metrics["by_position"] = _by_position(outcomes)
+    else:
+        for name, labels in BREAKDOWNS.items():
+            metrics[name] = [
+                dict(zip(labels, key, strict=True)) | _summary(group)
+                for key, group in _grouped(outcomes, labels).items()
+            ]
+    return metrics | {"warnings": _warnings(metrics), "speed": speed}
+
+
+def row_means(
+    outcomes: Iterable[Outcome], value: Callable[[Outcome], float | None]
+) -> dict[str, float]:
+    """The samples of one prompt are not independent, so each row counts once."""
+    values = defaultdict(list)
+    for outcome in outcomes:
+        if (own := value(outcome)) is not None:
+            values[outcome.row].append(own)
+    return {row: fmean(own) for row, own in values.items()}
+
+
+def _summary(outcomes: Sequence[Outcome]) -> Metrics:
+    answers = [outcome for outcome in outcomes if outcome.losses is None]
+    summary: Metrics = {
+        "rows": len({outcome.row for outcome in outcomes}),
+        "samples": len(outcomes),
+        "scored": sum(outcome.score is not None for outcome in outcomes),
+    }
+    for name, means in {
+        "score": row_means(outcomes, lambda outcome: outcome.score),
+        "strict_score": row_means(answers, lambda o: o.score and o.score * o.stopped),
+        "stopped": row_means(answers, lambda outcome: outcome.stopped),
+    }.items():
+        values = list(means.values())
+        summary[name] = fmean(values) if values else None
+        summary[f"{name}_interval"] = share_interval(values) if values else None
+    shares = {
+        "capped": [outcome.finish_reason == "length" for outcome in answers],
+        "looped": [outcome.looped for outcome in answers],
+        "ran_on": [outcome.ran_on for outcome in answers],
+        "failed": [outcome.finish_reason in ("error", "abort") for outcome in outcomes],
+        "truncated": [outcome.truncated_tokens > 0 for outcome in outcomes],
+    }
+    return summary | {name: fmean(flags) if flags else None for name, flags in shares.items()}
+
+
+def _warnings(metrics: Metrics) -> list[str]:
+    def count(name: str) -> str:
+        return f"{round(metrics[name] * metrics['samples'])} of {metrics['samples']} samples"
+
+    warnings = []
+    if metrics["stopped"] is not None and metrics["stopped"] < MIN_STOPPED:
+        warnings.append(
+            f"only {count('stopped')} stopped by themselves; {count('capped')} hit the cap"
+        )
+        if metrics["ran_on"]:
+            warnings.append(
+                f"{count('ran_on')} scored and then ran on; without those, the score is "
+                f"{metrics['strict_score']:.3f}, not {metrics['score']:.3f}"
+            )
+    if (metrics["looped"] or 0) > MAX_LOOPED:
+        warnings.append(f"{count('looped')} ended in a loop")
+    if metrics["failed"]:
+        warnings.append(f"{count('failed')} failed")
+    if metrics["truncated"]:
+        warnings.append(
+            f"{count('truncated')} lost the middle of their prompt, "
+            f"{metrics['truncated_tokens']:,} tokens in all, and the evidence may have been there"
+        )
+    if 0 < metrics["scored"] < metrics["samples"]:
+        warnings.append(
+            f"only {metrics['scored']} of {metrics['samples']} samples have a reference"
+        )
+    return warnings
+
+
+def _grouped(outcomes: Iterable[Outcome], labels: Sequence[str]) -> dict[Any, list[Outcome]]:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        if None not in (key := tuple(getattr(outcome, label) for label in labels)):
+            groups[key].append(outcome)
+    return dict(sorted(groups.items()))
+
+
+def _perplexity(windows: Iterable[Loss]) -> Metrics:
+    """The interval takes windows as independent, so it needs two."""
+    windows = [window for window in windows if window.tokens]
+    means, sizes = [w.total / w.tokens for w in windows], [w.tokens for w in windows]
+    interval = [bounded_exp(end) for end in mean_interval(means, sizes)] if len(means) > 1 else None
+    return {
+        "tokens": sum(sizes),
+        "perplexity": bounded_exp(fmean(means, sizes)) if means else None,
+        "perplexity_interval": interval,
+    }
+
+
+def bounded_exp(value: float) -> float:
+    """JSON has no infinity."""
+    return math.exp(min(value, 700))
+
+
+def _by_position(outcomes: Iterable[Outcome]) -> list[Metrics]:
+    ranges = defaultdict(list)
+    for outcome in outcomes:
+        for end, loss in (outcome.losses or {}).items():
+            ranges[end].append(loss)
+    return [
+        {"start": end // 2 if end > FIRST_POSITIONS else 1, "end": end} | _perplexity(losses)
+        for end, losses in sorted(ranges.items())
+    ]
+
+
+def _losses_by_position(logprobs: Sequence[float]) -> dict[int, Loss]:
+    """The first logprob is that of position 1."""
+    losses, start, end = {}, 1, FIRST_POSITIONS
+    while part := logprobs[start - 1 : end - 1]:
+        losses[end] = Loss(-math.fsum(part), len(part))
+        start, end = end, 2 * end
+    return losses
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,123 @@
+"""The `generate` task: the user's own prompts, from the config or from a file."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from jaxinfer.config import Name, Positive
+from jaxinfer.experiments.records import field_name, fields_of, is_conversation, read_records
+from jaxinfer.experiments.tasks import scoring
+from jaxinfer.experiments.tasks.base import Content, Encoder, Row, Task, row_id, truncate_middle
+from jaxinfer.experiments.tasks.template import fill, template_fields
+from jaxinfer.outputs import Prompt
+from jaxinfer.validation import brief
+
+PROMPT_FIELDS = ("prompt", "messages")
+REFERENCE_FIELDS = ("reference", "references", "ground_truth", "answer", "answers")
+METRICS = {
+    "exact_match": scoring.exact_match,
+    "substring": scoring.substring,
+    "f1": scoring.word_f1,
+}
+
+
+class Generate(Task):
+    prompts: list[Any] | None = None
+    input: Name | None = None
+    chat: bool = True
+    prompt_template: Name | None = None
+    answer_prefix: str = ""
+    reference_field: Name | None = None
+    metric: Literal["exact_match", "substring", "f1"] | None = None
+    max_prompt_tokens: Positive | None = None
+
+    sampling_defaults: ClassVar[None] = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.prompts is None) == (self.input is None):
+            raise ValueError("give either `prompts` or `input`")
+        if self.prompt_template and not template_fields(self.prompt_template):
+            raise ValueError("prompt_template has no field, such as {prompt}")
+        return self
+
+    @property
+    def uses_chat(self) -> bool:
+        return self.chat
+
+    def read(self) -> Iterator[Row]:
+        """Rows without an id are numbered from 0."""
+        records: Iterator[tuple[str, Any]]
+        if self.input is None:
+            records = ((f"task.prompts.{n}", item) for n, item in enumerate(self.prompts or ()))
+        else:
+            columns = template_fields(self.prompt_template or "") or PROMPT_FIELDS
+            records = read_records(Path(self.input), columns)
+        names = [field_name(self.reference_field)] if self.reference_field else REFERENCE_FIELDS
+        has_references = False
+        for number, (where, record) in enumerate(records):
+            fields = fields_of(where, record) if isinstance(record, dict) else {"prompt": record}
+            content = self._content(where, fields, record)
+            references = _references(where, next((fields[n] for n in names if n in fields), None))
+            has_references |= bool(references)
+            yield Row(row_id(where, fields.get("id"), number), content, references, where=where)
+        if (self.metric or self.reference_field) and not has_references:
+            raise ValueError(
+                f"{self.input or 'task.prompts'} has nothing to score against under "
+                f"{' or '.join(map(repr, names))}; name the field with task.reference_field"
+            )
+
+    def encode(self, row: Row, encoder: Encoder, seed: int) -> tuple[Row, Prompt]:
+        prompt = encoder.prompt(row.content, self.answer_prefix)
+        return truncate_middle(row, prompt, self.max_prompt_tokens)
+
+    def score(self, row: Row, text: str) -> float:
+        return METRICS[self.metric or "exact_match"](text, row.ground_truth)
+
+    def describe(self, row: Row) -> str:
+        return row.content if isinstance(row.content, str) else str(row.content[-1].get("content"))
+
+    def _content(self, where: str, fields: dict[str, Any], record: Any) -> Content:
+        if self.prompt_template:
+            for name in template_fields(self.prompt_template):
+                if not isinstance(fields.get(name), str | int | float):
+                    raise ValueError(f"{where}: no text for prompt_template's {{{name}}}")
+            return fill(self.prompt_template, fields)
+        content = fields.get("prompt") or _unpacked(fields.get("messages"))
+        if isinstance(content, str) and content and fields.get("prompt"):
+            return content
+        if is_conversation(content):
+            for message in content:
+                if message.get("content") is None and not message.get("tool_calls"):
+                    raise ValueError(f"{where}: the message {brief(message)} has no 'content'")
+            return content
+        hint = "; other fields need a task.prompt_template, like '{question}'"
+        if where.startswith("task."):
+            hint = "; in YAML, put numbers and text with ': ' in quotes"
+        elif not isinstance(record, dict) or any(name in fields for name in PROMPT_FIELDS):
+            hint = ""
+        raise ValueError(
+            f"{where}: expected text, or an object with 'prompt' or 'messages', not "
+            f"{brief(record)}{hint}"
+        )
+
+
+def _unpacked(value: Any) -> Any:
+    """A spreadsheet's cell holds a list as JSON."""
+    if isinstance(value, str) and value.startswith(('["', "[{")):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def _references(where: str, value: Any) -> list[str] | None:
+    value = _unpacked(value)
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(item, str | int | float) for item in items):
+        raise ValueError(f"{where}: a reference is text, a number or a list, not {brief(value)}")
+    return [text for item in items if (text := str(item).strip())] or None

@@ -1,0 +1,136 @@
+"""Tasks that are made from a seed, with prompts of an exact number of tokens."""
+
+import abc
+import dataclasses
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from jaxinfer.config import Name, Positive, Seed
+from jaxinfer.experiments.tasks.base import Encoder, OneOrMore, Row, Task, shared_length
+from jaxinfer.experiments.tasks.template import fill, require_fields
+from jaxinfer.outputs import Prompt
+
+FILLER = "The road is long. The river is wide. The wind is cold. We walk on. We come back home."
+# The haystack grows by whole units until at most this many tokens, or one unit, are left to pad.
+MAX_PADDING = 24
+Depth = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class Puzzle:
+    instruction: str
+    context: Callable[[int], str]  # from a number of units of haystack, the same every time
+    question: str
+    lead_in: str  # the opening words of the answer
+    query: str  # what the question asks about
+    answers: list[str]
+
+
+class Synthetic(Task):
+    lengths: OneOrMore[Positive] = Field(default=[1024, 4096])
+    samples: Positive = 10  # for each length
+    depths: OneOrMore[Depth] = Field(default=[0.1, 0.3, 0.5, 0.7, 0.9])
+    seed: Seed | None = None
+    chat: bool = True
+    prompt_template: Name | None = None
+    answer_prefix: str | None = None
+
+    leads_in_a_chat: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _check_template(self) -> Self:
+        if self.prompt_template:
+            known = ("context", "input", "question", "query", "instruction")
+            require_fields(self.prompt_template, known, "context")
+        return self
+
+    @property
+    def uses_chat(self) -> bool:
+        return self.chat
+
+    @abc.abstractmethod
+    def puzzle(self, row: Row, rng: random.Random) -> Puzzle: ...
+
+    def read(self) -> Iterator[Row]:
+        return self.grid("", {}, self.token_cap(), has_depth=True)
+
+    def grid(
+        self, prefix: str, labels: dict[str, Any], max_tokens: int | None, has_depth: bool
+    ) -> Iterator[Row]:
+        """Samples take the depths in turn, so more samples only add rows."""
+        for length in self.lengths:
+            for number in range(self.samples):
+                depth = {"depth": self.depths[number % len(self.depths)]} if has_depth else {}
+                own = labels | {"length": length} | depth
+                yield Row(f"{prefix}{length}-{number}", labels=own, max_tokens=max_tokens)
+
+    def encode(self, row: Row, encoder: Encoder, seed: int) -> tuple[Row, Prompt]:
+        length, room = row.labels["length"], row.max_tokens or 1
+        if length + room > encoder.max_length:
+            raise ValueError(
+                f"{length} tokens and {room} for the answer exceed max_model_len "
+                f"({encoder.max_length}); use task.lengths up to {encoder.max_length - room}"
+            )
+        seed = seed if self.seed is None else self.seed
+        puzzle = self.puzzle(row, random.Random(f"{self.name} {seed} {row.id}"))
+        template, answer_prefix = self._wording(puzzle, encoder.is_chat)
+        fields = {"instruction": puzzle.instruction, "query": puzzle.query}
+        fields |= dict.fromkeys(("input", "question"), puzzle.question)
+
+        def build(units: int) -> tuple[str, Prompt]:
+            context = puzzle.context(units).strip()
+            text = fill(template, fields | {"context": context})
+            return context, encoder.prompt(text, answer_prefix.replace("{query}", puzzle.query))
+
+        prompt = _pad(*_largest_within(build, length), length, encoder)
+        return dataclasses.replace(row, ground_truth=puzzle.answers), prompt
+
+    def _wording(self, puzzle: Puzzle, is_chat: bool) -> tuple[str, str]:
+        lead_in = ""
+        if not self.prompt_template and (self.leads_in_a_chat or not is_chat):
+            lead_in = puzzle.lead_in if is_chat else f"\n{puzzle.lead_in}"
+        template = self.prompt_template or "{instruction}\n\n{context}\n\n{input}"
+        return template, lead_in if self.answer_prefix is None else self.answer_prefix
+
+
+def bury(units: list[str], needles: list[tuple[float, str]]) -> list[str]:
+    """Puts each needle at its depth, from 0 at the start to 1 at the end."""
+    mixed = list(units)
+    for depth, needle in sorted(needles, reverse=True):
+        mixed.insert(round(depth * len(units)), needle)
+    return mixed
+
+
+def _largest_within(build: Callable[[int], tuple[str, Prompt]], length: int) -> tuple[str, Prompt]:
+    """Tokens grow almost in step with units, so interpolating takes only a few tries."""
+    low, best = 0, build(0)
+    least = low_size = len(best[1].token_ids)
+    if least > length:
+        raise ValueError(f"the task needs task.lengths of at least {least} with this tokenizer")
+    high, units = length + 1, 8
+    while length - low_size > MAX_PADDING and high - low > 1:
+        units = min(max(units, low + 1), high - 1)
+        built = build(units)
+        size = len(built[1].token_ids)
+        if size <= length:
+            low, low_size, best = units, size, built
+        else:
+            high = units
+        units += int((length - size) * units // max(size - least, units))
+    return best
+
+
+def _pad(context: str, prompt: Prompt, length: int, encoder: Encoder) -> Prompt:
+    """Fills up with the end of some filler, just before the context."""
+    tokens, text = prompt.token_ids, prompt.text or ""
+    if not (missing := length - len(tokens)):
+        return prompt
+    before = encoder.text(text[: max(text.find(context), 0)])
+    # The prompt may open with a BOS that its text does not show.
+    at = max(skip + shared_length(before, tokens[skip:]) for skip in (0, 1))
+    filler = encoder.text(f"{FILLER}\n" * (missing // 16 + 1))[-missing:]
+    return dataclasses.replace(prompt, token_ids=tokens[:at] + filler + tokens[at:], text=None)

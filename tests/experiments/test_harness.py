@@ -1,0 +1,83 @@
+"""lm-eval through this engine, against lm-eval through transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import yaml
+
+DOCUMENTS = [
+    {"question": "What is two and two?", "choices": ["four", "a fish", "x"], "label": 0},
+    {"question": "Name a colour. " * 7, "choices": ["the sea", "red", "no"], "label": 1},
+    {"question": "?", "choices": ["a", "b", "c"], "label": 2},
+]
+TASKS = {
+    "choice": {
+        "output_type": "multiple_choice",
+        "doc_to_text": "Q: {{question}}\nA:",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+    },
+    "rolling": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "{{question}}",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    },
+    "writing": {
+        "output_type": "generate_until",
+        "doc_to_text": "{{question}}",
+        "doc_to_target": "{{choices[label]}}",
+        "generation_kwargs": {"until": ["e", "\n\n"], "max_gen_toks": 12, "do_sample": False},
+        "metric_list": [{"metric": "exact_match"}],
+    },
+}
+
+
+@pytest.mark.parametrize("options", [[], ["--apply_chat_template", "--num_fewshot", "1"]])
+def test_numbers_equal_the_hf_back_ends(jaxinfer, tmp_path, monkeypatch, options):
+    from tests.support import models, tokenizers
+
+    # With ids that the tokenizer lacks, transformers would choose some, and this engine none.
+    folder = models.save(models.random_model(vocab_size=tokenizers.SIZE), tmp_path / "model")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    (tmp_path / "data.json").write_text(json.dumps(DOCUMENTS))
+    data = {"data_files": {"test": str(tmp_path / "data.json")}, "cache_dir": str(tmp_path / "hf")}
+    (tmp_path / "tasks").mkdir()
+    for name, task in TASKS.items():
+        common = {
+            "task": name,
+            "dataset_path": "json",
+            "dataset_kwargs": data,
+            "test_split": "test",
+        }
+        (tmp_path / f"tasks/{name}.yaml").write_text(yaml.safe_dump(common | task))
+
+    def evaluate(out, settings, *model):
+        arguments = ["--tasks", "tasks", "--device", "cpu", "--log_samples", "--output_path", out]
+        settings = f"pretrained={folder},dtype=float32,max_length=64{settings}"
+        assert jaxinfer("lm-eval", *model, "--model_args", settings, *arguments, *options)[0] == 0
+        (results,) = (tmp_path / out).rglob("results_*.json")
+        responses = {
+            name: [json.loads(line)["filtered_resps"] for line in path.read_text().splitlines()]
+            for name in TASKS
+            for path in (tmp_path / out).rglob(f"samples_{name}_*")
+        }
+        return json.loads(results.read_text())["results"], responses
+
+    engine = "".join(f",{key}={value}" for key, value in models.ENGINE.items())
+    (ours, found), (theirs, expected) = (
+        evaluate("ours", engine),
+        evaluate("hf", "", "--model", "hf"),
+    )
+    for name in TASKS:
+        figures = {key: x for key, x in theirs[name].items() if isinstance(x, float)}
+        assert figures
+        assert {key: ours[name][key] for key in figures} == pytest.approx(figures, rel=1e-5)
+    assert found["writing"] == expected["writing"]
+    assert any(text for (text,) in found["writing"])
+    np.testing.assert_allclose(np.float64(found["rolling"]), np.float64(expected["rolling"]), 1e-5)
+    found, expected = np.array(found["choice"]), np.array(expected["choice"])
+    np.testing.assert_allclose(np.float64(found[..., 0]), np.float64(expected[..., 0]), atol=1e-3)
+    assert (found[..., 1] == expected[..., 1]).all()

@@ -1,0 +1,109 @@
+"""Scores, their intervals, and what is said beside them."""
+
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxinfer.experiments import intervals
+from jaxinfer.experiments.metrics import compute_metrics
+from jaxinfer.experiments.tasks.generate import METRICS
+from tests.support import models, tokenizers
+from tests.support.runs import predictions, read_json
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 1), (15, 15), (3, 10), (499, 500)])
+def test_right_or_wrong_scores_get_wilsons_interval(right, count):
+    expected = stats.binomtest(right, count).proportion_ci(method="wilson")
+    found = intervals.share_interval([1.0] * right + [0.0] * (count - right))
+    assert found == pytest.approx(tuple(expected))
+
+
+def test_graded_scores_and_their_differences_get_students_interval():
+    a, b = np.random.default_rng(0).uniform(0.2, 0.8, (2, 12))
+    expected = stats.ttest_1samp(a, 0).confidence_interval()
+    assert intervals.share_interval(a.tolist()) == pytest.approx(tuple(expected))
+    expected = stats.ttest_rel(b, a).confidence_interval()
+    assert intervals.difference_interval((b - a).tolist()) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize(("lost", "won"), [(0.05, 0), (0.1, 0.3)])
+def test_paired_intervals_cover_the_truth_with_few_rows(lost, won):
+    trials = np.random.default_rng(0).choice([-1, 0, 1], (1000, 20), p=[lost, 1 - lost - won, won])
+    ends = np.array([intervals.difference_interval(trial.tolist()) for trial in trials])
+    assert np.mean((ends[:, 0] <= won - lost) & (won - lost <= ends[:, 1])) > 0.93
+
+
+@pytest.mark.parametrize(
+    ("metric", "text", "references", "score"),
+    [
+        ("exact_match", ' "PARIS." ', ["Rome", "paris"], 1),
+        ("exact_match", "314", ["3.14"], 0),
+        ("exact_match", "5", ["-5"], 0),
+        ("exact_match", "", ["A", "."], 0),
+        ("substring", "It is New\nYork, I think", ["x", "new york"], 1),
+        ("f1", "the cat sat", ["a cat"], 2 / 3),
+        ("f1", "A", ["a"], 1),
+    ],
+)
+def test_reference_metrics(metric, text, references, score):
+    assert METRICS[metric](text, references) == pytest.approx(score)
+
+
+def test_samples_of_one_prompt_do_not_narrow_the_interval():
+    def metrics(samples):
+        common = {"finish_reason": "stop", "looping": False, "prompt_tokens": 9}
+        rows = [common | {"id": n, "score": n % 2} for n in range(6) for _ in range(samples)]
+        return compute_metrics(rows, None)
+
+    assert metrics(50)["score_interval"] == metrics(1)["score_interval"]
+    assert metrics(1)["warnings"] == []
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_right_answer_that_runs_on_is_flagged_and_output_stays_text(jaxinfer, tmp_path):
+    def ids(text):
+        return tokenizers.byte_level().encode(text, add_special_tokens=False)
+
+    model = models.scripted_model([*ids("?1"), tokenizers.EOS], ids("!2<q>2"), ids("#33"))
+    markup = "<script>alert(1)</script>"
+    rows = [
+        {"prompt": "?", "reference": 1},
+        {"prompt": "?", "reference": markup, "id": markup},
+        {"prompt": markup + "!", "reference": 2},
+        {"prompt": "#", "reference": 4},
+    ]
+    config = {
+        "engine": {"model": str(models.save(model, tmp_path / "model")), **models.ENGINE},
+        "sampling": {"temperature": 0, "max_tokens": 60},
+        "task": {"name": "generate", "prompts": rows, "metric": "substring", "chat": False},
+    }
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    code, _, warnings = jaxinfer("run", "c.json", "output_dir=out")
+    assert code == 0
+    assert [row["score"] for row in predictions(tmp_path / "out")] == [1, 0, 1, 0]
+    metrics = read_json(tmp_path / "out", "metrics")
+    expected = {"score": 0.5, "strict_score": 0.25, "stopped": 0.5, "capped": 0.5, "looped": 0.5}
+    assert metrics.items() >= (expected | {"ran_on": 0.25, "failed": 0}).items()
+
+    page = Page(tmp_path / "out/report.html")
+    for text in (warnings, page.text):
+        assert "1 of 4 samples scored and then ran on" in text
+        assert "2 of 4 samples ended in a loop" in text
+    assert page.text.count(markup) >= 3
+    assert "2<q>2<q>" in page.text
+    assert not page.tags & {"script", "q"}

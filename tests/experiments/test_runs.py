@@ -1,0 +1,214 @@
+"""Resuming, splitting, sweeping, repeating and comparing runs."""
+
+import errno
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import yaml
+
+from jaxinfer.experiments import run_folder, workload
+from jaxinfer.experiments.folder_lock import locked
+from jaxinfer.experiments.run import Models
+from jaxinfer.experiments.run_folder import RunFolder
+from tests.support import models
+from tests.support.runs import contents, predictions, read_json
+
+ROWS = 7
+
+
+@pytest.fixture(scope="module")
+def kept_models():
+    return Models()
+
+
+@pytest.fixture
+def run(jaxinfer, tiny_folder, tmp_path, monkeypatch, kept_models):
+    """Runs one deterministic experiment, with changes. The model is loaded once for all tests."""
+    values = {
+        "engine": {"model": str(tiny_folder), "deterministic": True, **models.ENGINE},
+        "sampling": {"n": 2, "max_tokens": 6, "logprobs": 1},
+        "task": {"name": "generate", "input": "in.jsonl", "metric": "substring"},
+    }
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(values))
+    rows = [{"prompt": "word " * (ROWS - n), "reference": list("abcdefgh")} for n in range(ROWS)]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr("jaxinfer.experiments.sweep.Models", lambda: kept_models)
+    return lambda folder, *changes: jaxinfer("run", "c.yaml", f"output_dir={folder}", *changes)
+
+
+@pytest.fixture
+def whole(run, tmp_path):
+    assert run("whole")[0] == 0
+    return (tmp_path / "whole/predictions.jsonl").read_bytes()
+
+
+@pytest.fixture
+def forbid_loading(monkeypatch):
+    return lambda: monkeypatch.setattr(Models, "load", lambda *_: pytest.fail("a model loaded"))
+
+
+def fail_on_call(patch, owner, name, number, error):
+    original, calls = getattr(owner, name), []
+
+    def failing(*arguments):
+        calls.append(arguments)
+        if len(calls) == number:
+            raise error
+        return original(*arguments)
+
+    patch.setattr(owner, name, failing)
+
+
+def test_a_killed_run_resumes_to_the_same_bytes(run, tmp_path):
+    longer = "sampling.max_tokens=60", "sampling.n=12", "sampling.ignore_eos=true"
+    run("whole", *longer)
+    command = [sys.executable, "-m", "jaxinfer", "run", "c.yaml", "output_dir=out", *longer]
+    path, deadline = tmp_path / "out/predictions.jsonl", time.monotonic() + 240
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not (path.exists() and b"\n" in path.read_bytes()) and time.monotonic() < deadline:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.kill()
+    kept = path.read_bytes().count(b"\n")
+    assert (process.returncode, 0 < kept < 12 * ROWS) == (-signal.SIGKILL, True)
+    assert run("out", *longer)[0] == 0
+    assert path.read_bytes() == (tmp_path / "whole/predictions.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "number", "error"),
+    [
+        (RunFolder, "append", 1, KeyboardInterrupt()),
+        (RunFolder, "append", 6, KeyboardInterrupt()),  # between two samples of one row
+        (RunFolder, "append", 9, OSError(errno.ENOSPC, "No space left on device")),
+        *((run_folder.os, "fsync", n, OSError(errno.ENOSPC, "No space")) for n in range(1, 5)),
+    ],
+)
+def test_a_run_resumes_after_a_fault_at_any_write(
+    run, whole, tmp_path, monkeypatch, owner, name, number, error
+):
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, owner, name, number, error)
+        code, _, message = run("out")
+    assert code > 0
+    assert "the same command resumes" in message
+    kept = predictions(out) if (out / "predictions.jsonl").exists() else []
+    if kept:
+        with (out / "predictions.jsonl").open("ab") as file:
+            file.write(whole[:40])  # a line cut short
+
+    appended, append = [], RunFolder.append
+    monkeypatch.setattr(RunFolder, "append", lambda *x: (appended.append(x), append(*x)))
+    assert run("out")[0] == 0
+    assert len(kept) + len(appended) == 2 * ROWS
+    assert (out / "predictions.jsonl").read_bytes() == whole
+    assert {path.name for path in out.iterdir()} == {
+        path.name for path in (tmp_path / "whole").iterdir()
+    }
+
+
+def test_input_goes_to_the_engine_a_little_at_a_time(run, whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(workload, "BATCH_SAMPLES", 4)
+    run("out")
+    assert (tmp_path / "out/predictions.jsonl").read_bytes() == whole
+    speed = read_json(tmp_path / "out", "metrics")["speed"]
+    rows = predictions(tmp_path / "out")
+    assert speed["prompt_tokens"] == sum(row["prompt_tokens"] for row in rows[::2])
+    assert speed["output_tokens"] == sum(len(row["token_ids"]) for row in rows)
+
+
+def test_a_folder_is_never_overwritten(run, whole, tmp_path, forbid_loading):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/metrics.json").write_text("{}")
+    (tmp_path / "other.txt").write_text("another prompt")
+    before = contents(tmp_path)
+    forbid_loading()
+    assert run("whole")[0] == run("whole", "engine.dtype=float32")[0] == 0
+    for folder, change, message in [
+        ("whole", "sampling.seed=1", "(sampling.seed differs)"),
+        ("whole", "sampling.logprobs=null", "(sampling.logprobs differs)"),
+        ("whole", "task.prompts=[{prompt: a, reference: b}]", "(the input differs)"),
+        ("whole", "sweep.sampling.n=[1]", "holds a single run"),
+        ("theirs", "sampling.n=2", "holds results of an unknown run"),
+    ]:
+        assert message in run(folder, change)[2]
+    with locked(tmp_path / "busy"):
+        assert "written by another run" in run("busy")[2]
+        assert "written by another run" in run("busy", "shard=1/2")[2]
+    assert contents(tmp_path) == before
+
+
+def test_new_weights_under_an_old_name_are_another_experiment(run, copied_folder):
+    changes = f"engine.model={copied_folder}", "engine.deterministic=false"
+    assert run("out", *changes)[0] == 0
+    models.save(models.random_model(seed=1), copied_folder)
+    assert "a file of it differs" in run("out", *changes)[2]
+
+
+def test_parts_merge_into_the_whole_run(run, whole, tmp_path, forbid_loading):
+    run("out", "shard=0/3")
+    run("out", "shard=1/3")
+    assert "go on with shard=2/3" in run("out")[2]
+    assert "of another split" in run("out", "shard=1/2")[2]
+    assert "different experiment" in run("out", "shard=2/3", "sampling.seed=5")[2]
+    assert not (tmp_path / "out/predictions.jsonl").exists()
+    run("out", "shard=2/3")
+
+    shutil.copytree(tmp_path / "out/parts", tmp_path / "copied/parts")
+    forbid_loading()
+    assert run("copied")[0] == 0
+    for merged in (tmp_path / "out", tmp_path / "copied"):
+        assert (merged / "predictions.jsonl").read_bytes() == whole
+        for name, key in (("manifest", "prompts_hash"), ("metrics", "score_interval")):
+            assert read_json(merged, name)[key] == read_json(tmp_path / "whole", name)[key]
+
+
+def test_more_parts_than_rows(run, tmp_path):
+    one_row = "task.prompts=[{prompt: a, reference: b}]"
+    assert [run("out", one_row, f"shard={n}/2")[0] for n in (2, 1)] == [0, 0]
+    assert len(predictions(tmp_path / "out")) == 2
+
+
+def test_a_sweep_loads_its_model_once_and_equals_single_runs(run, whole, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxinfer.llm.LLM", lambda **_: pytest.fail("loaded again"))
+    assert run("out", "sweep={sampling.seed: [1, 0], task.chat: [false, true]}")[0] == 0
+    runs = read_json(tmp_path / "out", "sweep")["runs"]
+    files = [(tmp_path / "out" / x["folder"] / "predictions.jsonl").read_bytes() for x in runs]
+    assert runs[3]["choices"] == {"sampling.seed": 0, "task.chat": True}
+    assert (files[3], len(set(files))) == (whole, 4)
+    assert "holds a sweep" in run("out")[2]
+
+
+def test_compare(jaxinfer, run, whole, tmp_path):
+    run("other", "sampling.temperature=0.8")
+    code, printed, _ = jaxinfer("compare", "whole", "other")
+    lines = [line.split() for line in printed.splitlines()]
+    assert code == 0
+    assert ["sampling.temperature", "1.0", "0.8"] in lines
+
+    pairs = list(zip(predictions(tmp_path / "whole"), predictions(tmp_path / "other"), strict=True))
+    differing = [(a, b) for a, b in pairs if a["token_ids"] != b["token_ids"]]
+    assert 0 < len(differing) < len(pairs)
+    for (a, b), line in zip(differing, lines[1:], strict=False):
+        at = int(line[2])
+        assert line[:2] == [str(a["id"]), str(a["index"])]
+        assert a["token_ids"][:at] == b["token_ids"][:at]
+        assert a["token_ids"][at] != b["token_ids"][at]
+    change = sum(b["score"] - a["score"] for a, b in pairs) / len(pairs)
+    assert next(line for line in lines if line[:1] == ["score"])[4] == f"{change:+.3f}"
+    assert f"{len(pairs) - len(differing)} of {len(pairs)} paired outputs" in printed
+
+
+def test_a_manifest_repeats_its_run(jaxinfer, whole, tmp_path):
+    (tmp_path / "c.yaml").unlink()
+    assert jaxinfer("run", "whole/manifest.json")[0] == 0
+    assert (tmp_path / "whole-repeat/predictions.jsonl").read_bytes() == whole
+    assert "the settings are the same" in jaxinfer("compare", "whole", "whole-repeat")[1]
+    models.edit_json(tmp_path / "whole/manifest.json", format_version=2)
+    assert "needs a newer jaxinfer" in jaxinfer("run", "whole/manifest.json")[2]
