@@ -6,3 +6,4 @@ sampling:
 task:
   lengths: [1k]
   chat: false
+  prompt_template: "{context}\nThe pass key is"

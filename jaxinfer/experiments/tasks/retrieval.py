@@ -69,11 +69,13 @@ def _pair(key: str, value: str) -> str:
 
 
 def _digits_in_filler(name: str, digits: str, row: Row) -> Puzzle:
-    needle = f"The {name} is {digits}. Keep it in mind: the {name} is {digits}."
+    needle = f"The {name} is {digits}. Note this down: {digits} is the {name}."
+    size = {5: "five", 10: "ten"}[len(digits)]
     return Puzzle(
-        f"A {name} is hidden somewhere in the long text below. Find it, because you will be asked.",
+        f"A {size}-digit {name} is hidden somewhere in the long text below. Find it, because you "
+        "will be asked.",
         lambda count: "\n".join(bury([FILLER] * count, [(row.labels["depth"], needle)])),
-        f"What is the {name}? Answer with the number only.",
+        f"Which number is the {name}? Answer with the number only.",
         f"The {name} is",
         name,
         [digits],
