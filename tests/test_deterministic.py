@@ -82,6 +82,9 @@ def test_a_gpus_single_shape_needs_no_help_from_the_compiler(make_llm, tiny_mode
         assert bits(result) == bits(*llm.generate(prompt, params))
         assert_matches(tiny_model, result)
     assert llm.stats().compilations == compiled
+    sampled = greedy(temperature=1, top_p=0.9, seed=1)
+    alone = [bits(*llm.generate(prompt, sampled)) for prompt in prompts]
+    assert list(map(bits, llm.generate(prompts, sampled))) == alone
 
 
 @pytest.mark.real_model

@@ -10,6 +10,7 @@ import typer
 from jaxinfer.cli.terminal import print_table, printable
 from jaxinfer.experiments import formatting
 from jaxinfer.experiments.config_file import load_plan
+from jaxinfer.experiments.metrics import FAILURES
 from jaxinfer.experiments.report import label_of
 from jaxinfer.experiments.run_folder import REPORT
 from jaxinfer.experiments.sweep import execute
@@ -47,7 +48,8 @@ def run(
         print_table(formatting.score_table("run", [(name, own.metrics) for name, own in finished]))
     for _, result in finished:
         if result.metrics["failed"]:
-            errors = [row["error"] for row in result.folder.predictions() if "error" in row]
+            failed = (x for x in result.folder.predictions() if x["finish_reason"] in FAILURES)
+            errors = [sample.get("error", "it was aborted") for sample in failed]
             raise ValueError(f"{len(errors)} samples failed, the first because {errors[0]}")
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from jaxinfer.experiments.config_keys import flattened
-from jaxinfer.experiments.intervals import Interval, difference_interval, mean_interval
+from jaxinfer.experiments.intervals import Interval, difference_interval, weighted_interval
 from jaxinfer.experiments.manifest import MODEL_FILES, Manifest
 from jaxinfer.experiments.metrics import Outcome, bounded_exp, row_means
 from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, key_of, read_manifest
@@ -85,7 +85,9 @@ def _open(path: Path) -> tuple[RunFolder, Manifest]:
 
 def _different_settings(a: Manifest, b: Manifest) -> dict[str, tuple[Any, Any]]:
     own, other = (
-        flattened(run.config | run.environment | {"model_files": run.experiment[MODEL_FILES][:12]})
+        flattened(
+            run.config | run.environment | {"model_files": run.experiment.get(MODEL_FILES, "")[:12]}
+        )
         for run in (a, b)
     )
     keys = [key for key in own | other if key != "output_dir"]
@@ -102,10 +104,9 @@ def _divergence(a: Prediction, b: Prediction) -> Divergence:
 
 def _differences(pairs: list[tuple[Outcome, Outcome]]) -> dict[str, Difference]:
     differences = {}
-    for name, usable in {
-        "score": [(a, b) for a, b in pairs if None not in (a.score, b.score)],
-        "stopped": [(a, b) for a, b in pairs if a.losses is None and b.losses is None],
-    }.items():
+    answers = [(a, b) for a, b in pairs if a.losses is None and b.losses is None]
+    scored = [(a, b) for a, b in answers if None not in (a.score, b.score)]
+    for name, usable in (("score", scored), ("stopped", answers)):
         if usable:
             own, other = (
                 list(row_means(side, attrgetter(name)).values())
@@ -120,10 +121,12 @@ def _differences(pairs: list[tuple[Outcome, Outcome]]) -> dict[str, Difference]:
         sizes = [a.tokens for a, _ in losses]
         changes = [(b.total - a.total) / a.tokens for a, b in losses]
         before = sum(a.total for a, _ in losses) / sum(sizes)
-        change, interval = fmean(changes, sizes), None
-        if len(losses) > 1:
-            low, high = mean_interval(changes, sizes)
-            interval = bounded_exp(low), bounded_exp(high)
-        figures = map(bounded_exp, (before, before + change, change))
-        differences["perplexity"] = Difference(*figures, interval, len(losses))  # type: ignore[call-arg,arg-type]
+        change, ends = fmean(changes, sizes), weighted_interval(changes, sizes)
+        differences["perplexity"] = Difference(
+            bounded_exp(before),
+            bounded_exp(before + change),
+            bounded_exp(change),
+            ends and (bounded_exp(ends[0]), bounded_exp(ends[1])),
+            len(losses),
+        )
     return differences

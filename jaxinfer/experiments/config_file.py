@@ -22,6 +22,7 @@ from jaxinfer.experiments.config_keys import (
 from jaxinfer.experiments.manifest import Manifest
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import MANIFEST, read_manifest
+from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.yaml_text import MAX_BYTES, parse_yaml
 from jaxinfer.text_files import read_text
 from jaxinfer.validation import brief, closest, similar_path, suggest
@@ -30,6 +31,12 @@ SHIPPED = Path(__file__).parent.parent / "configs"
 MAX_RUNS = 1000
 MAX_EXTENDS = 16
 _TOP_KEYS = (*RunConfig.model_fields, "sweep", "extends")
+_DERIVED_FROM = {
+    "engine.model": {"engine.revision", "engine.dtype", "engine.max_model_len"},
+    "engine.seed": {"sampling.seed"},
+    "task.name": {"sampling.max_tokens"},
+    "task.subset": {"sampling.max_tokens"},
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,8 @@ class Plan:
 def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
     path = _find(name, Path())
     values = _read_with_bases(path, [])
-    repeats = read_manifest(path) if _is_manifest(path) else None
+    origin = values.pop("origin", None)
+    repeats = origin if _is_manifest(path) else None
     beside = path.absolute().parent
     values.setdefault("output_dir", f"{beside}-repeat" if repeats else f"runs/{path.stem}")
     for dotted, value in map(parse_override, overrides):
@@ -63,20 +71,35 @@ def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
             set_key(values, dotted, value)
     sweep = {key: options for key, options in values.pop("sweep").items() if options is not None}
     if not sweep:
-        return Plan([Point({}, RunConfig(**values))], repeats=repeats)
+        return Plan([Point({}, _run_config(values, origin))], repeats=repeats)
     if not isinstance(values["output_dir"], str) or not values["output_dir"]:
         raise ValueError(f"output_dir should be a folder, not {brief(values['output_dir'])}")
-    return Plan(_grid(values, sweep), Path(values["output_dir"]).expanduser())
+    return Plan(_grid(values, sweep, origin), Path(values["output_dir"]).expanduser())
+
+
+def _run_config(values: Values, origin: Manifest | None) -> RunConfig:
+    """A value that a manifest's run derived from a key is derived anew when that key changes."""
+    if origin:
+        now = flattened(values)
+        chosen = set(origin.experiment)
+        if origin.setting("sampling.max_tokens") == make_task(origin.config["task"]).token_cap():
+            chosen.discard("sampling.max_tokens")
+        for source, keys in _DERIVED_FROM.items():
+            if now.get(source, ...) != origin.setting(source):
+                for key in keys - chosen:
+                    if now.get(key) == origin.setting(key):
+                        set_key(values, key, None)
+    return RunConfig(**values)
 
 
 def _read_with_bases(path: Path, extended_by: list[Path]) -> Values:
     if path.resolve() in extended_by or len(extended_by) > MAX_EXTENDS:
         raise ValueError(f"{path}: `extends` goes in a circle, or deeper than {MAX_EXTENDS} files")
     if _is_manifest(path):
-        values = copy.deepcopy(read_manifest(path).config)
+        values = copy.deepcopy((origin := read_manifest(path)).config)
         values["engine"].pop("distributed", None)  # it describes the launch, not the experiment
-        del values["output_dir"]
-        return values | {"sweep": {}}
+        values.pop("output_dir", None)
+        return values | {"sweep": {}, "origin": origin}
     values = parse_yaml(read_text(path, MAX_BYTES), str(path))
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
         raise ValueError(f"{path} should have the sections engine, sampling, task and output_dir")
@@ -111,7 +134,7 @@ def _sweep_keys(section: Any) -> Values:
     return sweep
 
 
-def _grid(values: Values, sweep: Values) -> list[Point]:
+def _grid(values: Values, sweep: Values, origin: Manifest | None) -> list[Point]:
     if (count := math.prod(map(len, sweep.values()))) > MAX_RUNS:
         raise ValueError(f"the sweep has {count} runs, and the limit is {MAX_RUNS}")
     # The engine's keys change slowest, so that each model is loaded once.
@@ -126,7 +149,7 @@ def _grid(values: Values, sweep: Values) -> list[Point]:
         for key in sorted(keys, key=lambda key: (key.count("."), key != "task.name")):
             set_key(own, key, copy.deepcopy(choices[key]))
         own["output_dir"] = str(Path(values["output_dir"], name))
-        points[name] = Point(choices, RunConfig(**own))
+        points[name] = Point(choices, _run_config(own, origin))
     return list(points.values())
 
 

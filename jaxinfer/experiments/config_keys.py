@@ -54,15 +54,9 @@ def set_key(values: Values, dotted: str, value: Any) -> None:
             raise ValueError(f"cannot set {dotted}: {parent} has no keys")
     if parents == ["task"]:
         _make_way_in_task(values, {key: value})
-    if (
-        value is None
-        and parents in (["task"], ["sampling"], ["engine"])
-        and dotted != "engine.seed"
-    ):
-        values.pop(key, None)  # so that its default applies
-        if key in _SECTION_KEYS[parents[0]]:
-            return
     values[key] = value
+    if _unsets(".".join(parents), key, value):
+        del values[key]
 
 
 def merged(base: Values, changes: Values) -> Values:
@@ -74,6 +68,7 @@ def merged(base: Values, changes: Values) -> Values:
             if key == "task":
                 _make_way_in_task(inherited, value)
             value = merged(inherited, value)
+            value = {name: x for name, x in value.items() if not _unsets(key, name, x)}
         result[key] = value
     return result
 
@@ -102,6 +97,12 @@ def anchored(dotted: str, value: Any, folder: Path) -> Any:
     path = folder / Path(value).expanduser()
     is_path = key in (*_PATHS, "engine.chat_template") or value.startswith(".") or path.exists()
     return str(path) if is_path else value
+
+
+def _unsets(section: str, key: str, value: Any) -> bool:
+    """Null brings a key's default back. Only for the engine's seed does it mean something else."""
+    is_known = key in _SECTION_KEYS.get(section, ())
+    return value is None and is_known and (section, key) != ("engine", "seed")
 
 
 def _make_way_in_task(task: Values, changes: Values) -> None:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,11 +20,11 @@ class FolderBusy(FolderError):
 
 
 @contextmanager
-def locked(folder: Path, shared: bool = False) -> Iterator[None]:
+def locked(folder: Path, shared: bool = False, wait_seconds: float = 0) -> Iterator[None]:
     """Creates the folder, and removes it again if it stays empty."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        descriptor = _acquire(folder, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        descriptor = _acquire(folder, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, wait_seconds)
     except BlockingIOError:
         raise FolderBusy(folder, "is being written by another run") from None
     except OSError as error:
@@ -40,7 +41,8 @@ def locked(folder: Path, shared: bool = False) -> Iterator[None]:
                 path.rmdir()
 
 
-def _acquire(folder: Path, mode: int) -> int:
+def _acquire(folder: Path, mode: int, wait_seconds: float) -> int:
+    deadline = time.monotonic() + wait_seconds
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         # NFS locks only files that are open for writing, and so not the folder itself.
@@ -49,7 +51,10 @@ def _acquire(folder: Path, mode: int) -> int:
             fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
-            raise
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.05)
+            continue
         except OSError:
             return descriptor  # some network file systems have no locks
         with suppress(FileNotFoundError):

@@ -84,18 +84,15 @@ class HarnessModel(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        windows = [
-            (number, *make_disjoint_window(window))
-            for number, request in enumerate(requests)
-            for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self._prefix, self._scoring_length, context_len=1
-            )
-        ]
-        scores = self._loglikelihood_tokens(
-            [(None, context, scored) for _, context, scored in windows], disable_tqdm
-        )
-        totals = [0.0] * len(requests)
-        for (number, _, _), (logprob, _) in zip(windows, scores, strict=True):
+        owners, windows = [], []
+        for number, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self._prefix, self._scoring_length, 1):
+                context, scored = make_disjoint_window(window)
+                owners.append(number)
+                windows.append((None, context, scored))
+        totals, scores = [0.0] * len(requests), self._loglikelihood_tokens(windows, disable_tqdm)
+        for number, (logprob, _) in zip(owners, scores, strict=True):
             totals[number] += logprob
         return totals
 

@@ -7,6 +7,7 @@ from statistics import NormalDist, fmean
 Interval = tuple[float, float]
 
 Z = NormalDist().inv_cdf(0.975)
+MIN_EFFECTIVE_COUNT = 1.8
 
 
 def share_interval(values: Sequence[float]) -> Interval:
@@ -31,17 +32,25 @@ def difference_interval(differences: Sequence[float]) -> Interval:
 
 
 def mean_interval(values: Sequence[float], weights: Sequence[float] | None = None) -> Interval:
-    """Student's, for two values or more. With weights it is that of a ratio of sums."""
+    """Student's, for two values or more. Unequal weights make them count as fewer."""
     from scipy.special import stdtrit  # slow to import
 
-    count, weights = len(values), weights or [1] * len(values)
-    centre, typical = fmean(values, weights), fmean(weights)
-    squares = math.fsum(
-        (weight / typical * (value - centre)) ** 2
-        for value, weight in zip(values, weights, strict=True)
-    )
-    margin = float(stdtrit(count - 1, 0.975)) * math.sqrt(squares / (count - 1) / count)
+    weights = weights or [1] * len(values)
+    count, centre, total = effective_count(weights), fmean(values, weights), sum(weights)
+    pairs = zip(values, weights, strict=True)
+    squares = math.fsum((weight / total * (value - centre)) ** 2 for value, weight in pairs)
+    margin = float(stdtrit(count - 1, 0.975)) * math.sqrt(squares * count / (count - 1))
     return centre - margin, centre + margin
+
+
+def weighted_interval(values: Sequence[float], weights: Sequence[float]) -> Interval | None:
+    """None if one value has nearly all the weight, since the others then say nothing of spread."""
+    enough = len(values) > 1 and effective_count(weights) >= MIN_EFFECTIVE_COUNT
+    return mean_interval(values, weights) if enough else None
+
+
+def effective_count(weights: Sequence[float]) -> float:
+    return sum(weights) ** 2 / sum(weight**2 for weight in weights)
 
 
 def _clipped(interval: Interval, low: float, high: float) -> Interval:

@@ -14,7 +14,7 @@ from jaxinfer.model_files import ModelFiles
 
 FORMAT_VERSION = 1
 PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "tokenizers")
-MODEL_FILES = "the model's revision or a file of it"
+MODEL_FILES = "the model or a file of it"
 MAX_ROWS = 5_000_000
 # Of a larger file, only its size and this many bytes, evenly spread, go into its fingerprint.
 FINGERPRINT_BYTES, FINGERPRINT_BLOCK = 4 << 20, 4 << 10
@@ -68,7 +68,11 @@ class Manifest(BaseModel, extra="allow"):
 def identify(config: RunConfig) -> Experiment:
     """Reads the whole input, and so finds whatever is wrong with it before a model loads."""
     input_hash = _check_and_hash_input(config)
-    left_out = {"engine": {"distributed"}, "task": {"prompts", "input", "haystack"}}
+    # Files count by their content, wherever they are.
+    left_out = {
+        "engine": {"distributed", "model", "revision", "tokenizer", "chat_template"},
+        "task": {"prompts", "input", "haystack"},
+    }
     choices: Experiment = {}
     for name in ("engine", "sampling", "task"):
         if section := getattr(config, name):
@@ -129,8 +133,8 @@ def _fingerprint(config: RunConfig) -> str:
         elif name:
             paths = [*files.folder.iterdir(), *files.folder.glob("weights/*/manifest.ocdbt")]
             parts += [_sample(path) for path in sorted(paths) if path.suffix in _MODEL_SUFFIXES]
-    if engine.chat_template and "{" not in engine.chat_template:
-        parts.append(_sample(Path(engine.chat_template)))
+    if template := engine.chat_template:
+        parts.append(template if "{" in template else _sample(Path(template)))
     return hash_of(parts)
 
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from jaxinfer.experiments.intervals import mean_interval, share_interval
+from jaxinfer.experiments.intervals import share_interval, weighted_interval
 from jaxinfer.experiments.manifest import FORMAT_VERSION
 from jaxinfer.experiments.tasks.base import Prediction
 
 Metrics = dict[str, Any]
 
+FAILURES = ("error", "abort")
 MIN_STOPPED, MAX_LOOPED = 0.9, 0.05
 FIRST_POSITIONS = 32  # from there on, each range of positions is twice as long as the last
 BREAKDOWNS = {
@@ -79,7 +80,7 @@ def compute_metrics(predictions: Iterable[Prediction], speed: Metrics | None) ->
     }
     metrics["truncated_tokens"] = sum(outcome.truncated_tokens for outcome in outcomes)
     if any(outcome.losses is not None for outcome in outcomes):
-        metrics |= _perplexity([outcome.loss for outcome in outcomes])
+        metrics |= _perplexity([outcome.loss for outcome in outcomes]) | _token_accuracy(outcomes)
         metrics["by_position"] = _by_position(outcomes)
     else:
         for name, labels in BREAKDOWNS.items():
@@ -120,7 +121,7 @@ def _summary(outcomes: Sequence[Outcome]) -> Metrics:
         "capped": [outcome.finish_reason == "length" for outcome in answers],
         "looped": [outcome.looped for outcome in answers],
         "ran_on": [outcome.ran_on for outcome in answers],
-        "failed": [outcome.finish_reason in ("error", "abort") for outcome in outcomes],
+        "failed": [outcome.finish_reason in FAILURES for outcome in outcomes],
         "truncated": [outcome.truncated_tokens > 0 for outcome in outcomes],
     }
     return summary | {name: fmean(flags) if flags else None for name, flags in shares.items()}
@@ -132,12 +133,10 @@ def _warnings(metrics: Metrics) -> list[str]:
 
     warnings = []
     if metrics["stopped"] is not None and metrics["stopped"] < MIN_STOPPED:
-        warnings.append(
-            f"only {count('stopped')} stopped by themselves; {count('capped')} hit the cap"
-        )
+        warnings.append(f"{count('stopped')} stopped by themselves; {count('capped')} hit the cap")
         if metrics["ran_on"]:
             warnings.append(
-                f"{count('ran_on')} scored and then ran on; without those, the score is "
+                f"{count('ran_on')} scored and then ran on; counted as wrong, they make the score "
                 f"{metrics['strict_score']:.3f}, not {metrics['score']:.3f}"
             )
     if (metrics["looped"] or 0) > MAX_LOOPED:
@@ -168,11 +167,22 @@ def _perplexity(windows: Iterable[Loss]) -> Metrics:
     """The interval takes windows as independent, so it needs two."""
     windows = [window for window in windows if window.tokens]
     means, sizes = [w.total / w.tokens for w in windows], [w.tokens for w in windows]
-    interval = [bounded_exp(end) for end in mean_interval(means, sizes)] if len(means) > 1 else None
+    interval = weighted_interval(means, sizes)
     return {
         "tokens": sum(sizes),
         "perplexity": bounded_exp(fmean(means, sizes)) if means else None,
-        "perplexity_interval": interval,
+        "perplexity_interval": interval and [bounded_exp(end) for end in interval],
+    }
+
+
+def _token_accuracy(windows: Sequence[Outcome]) -> Metrics:
+    """Each token counts once, so that a short last window does not count as a whole one."""
+    windows = [window for window in windows if window.loss.tokens]
+    scores, sizes = [w.score or 0 for w in windows], [w.loss.tokens for w in windows]
+    interval = weighted_interval(scores, sizes)
+    return {
+        "score": fmean(scores, sizes) if scores else None,
+        "score_interval": interval and [min(max(end, 0), 1) for end in interval],
     }
 
 

@@ -48,6 +48,8 @@ class Parts:
         whole = first.model_copy(deep=True)
         whole.config |= {"shard": None, "output_dir": output_dir}
         for other in others:
+            if other.setting("engine.dtype") != first.setting("engine.dtype"):
+                raise FolderError(self._whole, "holds parts that ran in different dtypes")
             whole.prompts_hash = add_hashes(whole.prompts_hash, other.prompts_hash)
             whole.samples += other.samples
             whole.token_caps = list(dict.fromkeys(whole.token_caps + other.token_caps))

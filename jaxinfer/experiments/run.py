@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# A part that ends has the whole folder to itself for a moment.
+TIDY_UP_SECONDS = 2
+
 
 class Result(NamedTuple):
     folder: RunFolder
@@ -89,13 +92,13 @@ class Run:
     def _execute_part(self, models: Models) -> Result:
         if finished := self._finished(self._whole):
             return finished
-        with locked(self._whole.path, shared=True), locked(self._own.path):
+        with locked(self._whole.path, True, TIDY_UP_SECONDS), locked(self._own.path):
             if self._whole.manifest_of(self._experiment) and not self._parts().manifests:
                 raise FolderError(self._whole.path, "holds this run unsplit and unfinished")
             result = self._finished(self._own) or self._compute(models)
-        # While other parts hold the folder, the last of them will merge.
-        with suppress(FolderBusy), locked(self._whole.path):
-            if not (parts := self._parts()).unfinished():
+        if not (parts := self._parts()).unfinished():
+            # While other parts hold the folder, the last of them will merge.
+            with suppress(FolderBusy), locked(self._whole.path):
                 return self._merge(parts)
         return result
 

@@ -31,7 +31,7 @@ class RunFolder:
 
     def manifest_of(self, experiment: Experiment) -> Manifest | None:
         """None if there is no run here. Refuses a folder that holds anything else."""
-        if (self.path / SWEEP).exists():
+        if (self.path / SWEEP).exists() or self.swept_folders():
             raise FolderError(self.path, "holds a sweep")
         if not any(
             (self.path / name).exists() for name in (MANIFEST, PREDICTIONS, METRICS, REPORT)
@@ -45,18 +45,23 @@ class RunFolder:
             raise self.different(key)
         return manifest
 
+    def swept_folders(self) -> list[Path]:
+        patterns = (f"{section}*=*/" for section in ("engine", "sampling", "task"))
+        return sorted(path for pattern in patterns for path in self.path.glob(pattern))
+
     def different(self, what: str) -> FolderError:
         return FolderError(self.path, f"holds a different experiment ({what} differs)")
 
     def final_metrics(self, manifest: Manifest | None) -> dict[str, Any] | None:
         """None unless the run is finished. The metrics are written last."""
-        if not manifest or not (self.path / REPORT).exists():
-            return None
+        metrics = self.metrics() if (self.path / REPORT).exists() else None
+        return metrics if metrics and manifest and len(self.offsets()) == manifest.samples else None
+
+    def metrics(self) -> dict[str, Any] | None:
         try:
-            metrics = json.loads((self.path / METRICS).read_bytes())
+            return json.loads((self.path / METRICS).read_bytes())
         except (OSError, ValueError):
             return None
-        return metrics if len(self.offsets()) == manifest.samples else None
 
     def offsets(self) -> dict[SampleKey, int]:
         """Where each finished sample's line starts."""

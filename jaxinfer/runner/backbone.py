@@ -50,7 +50,7 @@ class Bucket(NamedTuple):
 
 def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
     size = shapes.tokens_for(tokens)
-    return Bucket(False, size, min(size, shapes.max_sequences))
+    return Bucket(False, size, shapes.only_size or min(size, shapes.max_sequences))
 
 
 def decode_bucket(shapes: StepShapes, rows: int) -> Bucket:

@@ -11,7 +11,7 @@ from jaxinfer.runner.runner import Runner
 from jaxinfer.scheduler.plan import Chunk, Draw, ScoredToken
 from jaxinfer.validation import first_line
 
-# Long enough to span several blocks of keys.
+# Long enough to span several blocks of keys, on a CPU and in the kernels.
 PROBE_TOKENS = 300
 _PARAMS = SamplingParams(temperature=0, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS)
 
@@ -52,14 +52,15 @@ class _Probe:
         step = self._runner.shapes.max_tokens
         for start in range(0, self._length, step):
             expected = self._run([self._chunk(0, start, min(start + step, self._length))])[0]
+        if not expected.scores:
+            return "it cannot be checked, since the logits are not finite"
         for name, chunks in self._steps():
             if any(outcome != expected for outcome in self._run(chunks)):
                 return f"a token's result changes in {name}"
-        if expected.scores:
-            scored = self._chunk(0, self._length - 1, self._length)
-            scored.targets = [expected.scores.token]
-            if self._runner.launch([scored]).wait()[0].targets != [expected.scores]:
-                return "a token's logprobs change when it is scored as part of a prompt"
+        scored = self._chunk(0, self._length - 1, self._length)
+        scored.targets = [expected.scores.token]
+        if self._runner.launch([scored]).wait()[0].targets != [expected.scores]:
+            return "a token's logprobs change when it is scored as part of a prompt"
         return None
 
     def _steps(self) -> Iterator[tuple[str, list[Chunk]]]:

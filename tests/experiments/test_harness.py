@@ -1,10 +1,14 @@
 """lm-eval through this engine, against lm-eval through transformers."""
 
 import json
+from functools import partialmethod
 
 import numpy as np
 import pytest
 import yaml
+from lm_eval.tasks import TaskManager
+
+from tests.support import models, tokenizers
 
 DOCUMENTS = [
     {"question": "What is two and two?", "choices": ["four", "a fish", "x"], "label": 0},
@@ -37,10 +41,11 @@ TASKS = {
 
 @pytest.mark.parametrize("options", [[], ["--apply_chat_template", "--num_fewshot", "1"]])
 def test_numbers_equal_the_hf_back_ends(jaxinfer, tmp_path, monkeypatch, options):
-    from tests.support import models, tokenizers
-
     # With ids that the tokenizer lacks, transformers would choose some, and this engine none.
     folder = models.save(models.random_model(vocab_size=tokenizers.SIZE), tmp_path / "model")
+    # Indexing the harness's own thousands of tasks would take most of this test's time.
+    only_ours = partialmethod(TaskManager.__init__, include_defaults=False)
+    monkeypatch.setattr(TaskManager, "__init__", only_ours)
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     (tmp_path / "data.json").write_text(json.dumps(DOCUMENTS))
     data = {"data_files": {"test": str(tmp_path / "data.json")}, "cache_dir": str(tmp_path / "hf")}

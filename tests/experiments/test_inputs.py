@@ -120,7 +120,7 @@ def test_prompt_files(tmp_path, name, encoding, newline):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_records_are_what_json_and_csv_wrote_wherever_reading_pauses(tmp_path, monkeypatch, seed):
-    for module in ("jaxinfer.text_files", "jaxinfer.experiments.records"):
+    for module in ("jaxinfer.text_files", "jaxinfer.experiments.records.json_values"):
         monkeypatch.setattr(f"{module}.PIECE_CHARACTERS", seed + 1)
     rng = random.Random(seed)
 
@@ -146,6 +146,10 @@ def test_messages_references_and_templates(tmp_path):
     lines = [chat, {"messages": chat, "Answer": 7}, {"prompt": "p", "references": ["a", "b"]}]
     path = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, lines)))
     assert read(path) == [Row(0, chat), Row(1, chat, ["7"]), Row(2, "p", ["a", "b"])]
+    path = write(
+        tmp_path / "a.tsv", 'Prompt\tmy set\nprompt\treference\tanswer\n"Hi" in French?\t\tb'
+    )
+    assert read(path) == [Row(0, '"Hi" in French?', ["b"])]
     path = write(tmp_path / "a.csv", "Long Question,gold\n{x} y,z")
     settings = {"prompt_template": "{{Q}} {long_question}", "reference_field": "Gold"}
     assert read(path, **settings) == [Row(0, "{Q} {x} y", ["z"])]
@@ -175,7 +179,8 @@ def test_messages_references_and_templates(tmp_path):
     ids=lambda value: value[:20],
 )
 def test_bad_prompt_files_name_the_line(tmp_path, monkeypatch, suffix, text, message):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 2 << 20)
+    for module in (records, records.json_values):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 2 << 20)
     path = write(tmp_path / f"a.{suffix}", text)
     with pytest.raises(ValueError, match=message):
         identify(load_run_config("quickstart", [f"task.input={path}"]))
@@ -183,8 +188,10 @@ def test_bad_prompt_files_name_the_line(tmp_path, monkeypatch, suffix, text, mes
 
 def test_extends_merges_and_keeps_each_files_paths(tmp_path):
     (tmp_path / "base").mkdir()
-    base = "extends: passkey\nengine: {model: ./m}\ntask: {seed: 3}\noutput_dir: taken\n"
+    base = "extends: passkey\nengine: {model: ./m}\ntask: {seed: 3, lengths: null}\n"
+    base += "output_dir: taken\n"
     write(tmp_path / "base/b.yaml", base + "sweep: {engine.dtype: [half, float]}")
+    assert load_plan(str(tmp_path / "base/b.yaml")).points[0].config.task.lengths == [1024, 4096]
     own = "extends: base/b.yaml\nengine: {dtype: bf16}\ntask: {name: perplexity, input: t.txt}"
     config = load_run_config(write(tmp_path / "c.yaml", own))
     assert (config.engine.model, config.engine.dtype) == (str(tmp_path / "base/m"), "bfloat16")

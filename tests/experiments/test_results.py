@@ -62,6 +62,17 @@ def test_samples_of_one_prompt_do_not_narrow_the_interval():
     assert metrics(1)["warnings"] == []
 
 
+def test_a_short_last_window_counts_for_its_tokens_only():
+    common = {"finish_reason": "length", "looping": False, "prompt_tokens": 9}
+    rows = [
+        common | {"id": 0, "score": 0.4, "token_logprobs": [-3.0] * 995},
+        common | {"id": 1, "score": 1.0, "token_logprobs": [-1.0] * 5},
+    ]
+    metrics = compute_metrics(rows, None)
+    assert (metrics["score"], metrics["perplexity"]) == pytest.approx((0.403, np.exp(2.99)))
+    assert metrics["score_interval"] is metrics["perplexity_interval"] is None
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()

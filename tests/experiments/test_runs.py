@@ -7,14 +7,17 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
 from jaxinfer.experiments import run_folder, workload
+from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.experiments.folder_lock import locked
 from jaxinfer.experiments.run import Models
 from jaxinfer.experiments.run_folder import RunFolder
+from jaxinfer.experiments.sweep import execute
 from tests.support import models
 from tests.support.runs import contents, predictions, read_json
 
@@ -123,18 +126,23 @@ def test_input_goes_to_the_engine_a_little_at_a_time(run, whole, tmp_path, monke
     assert speed["output_tokens"] == sum(len(row["token_ids"]) for row in rows)
 
 
-def test_a_folder_is_never_overwritten(run, whole, tmp_path, forbid_loading):
+def test_a_folder_is_never_overwritten(
+    run, whole, tmp_path, forbid_loading, tiny_folder, tmp_path_factory
+):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs/metrics.json").write_text("{}")
     (tmp_path / "other.txt").write_text("another prompt")
     before = contents(tmp_path)
     forbid_loading()
-    assert run("whole")[0] == run("whole", "engine.dtype=float32")[0] == 0
+    moved = shutil.copytree(tiny_folder, tmp_path_factory.mktemp("moved") / "model")
+    for same in ("engine.dtype=float32", f"engine.model={moved}"):
+        assert run("whole", same)[0] == 0
     for folder, change, message in [
         ("whole", "sampling.seed=1", "(sampling.seed differs)"),
         ("whole", "sampling.logprobs=null", "(sampling.logprobs differs)"),
         ("whole", "task.prompts=[{prompt: a, reference: b}]", "(the input differs)"),
         ("whole", "sweep.sampling.n=[1]", "holds a single run"),
+        ("theirs", "sweep.sampling.n=[1]", "or other results"),
         ("theirs", "sampling.n=2", "holds results of an unknown run"),
     ]:
         assert message in run(folder, change)[2]
@@ -182,7 +190,29 @@ def test_a_sweep_loads_its_model_once_and_equals_single_runs(run, whole, tmp_pat
     files = [(tmp_path / "out" / x["folder"] / "predictions.jsonl").read_bytes() for x in runs]
     assert runs[3]["choices"] == {"sampling.seed": 0, "task.chat": True}
     assert (files[3], len(set(files))) == (whole, 4)
+    before = contents(tmp_path / "out")
     assert "holds a sweep" in run("out")[2]
+    assert "holds a different sweep" in run("out", "sweep.sampling.top_k=[3]")[2]
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_split_sweep_sums_up_runs_that_other_parts_merged(run, tmp_path):
+    first, second = (
+        execute(load_plan("c.yaml", ["sweep.sampling.seed=[1,2]", f"shard={n}/2"])) for n in (1, 2)
+    )
+    for part in (first, second, second, first):
+        next(part)
+    runs = read_json(tmp_path / "runs/c", "sweep")["runs"]
+    assert [entry["metrics"]["samples"] for entry in runs] == [2 * ROWS] * 2
+
+
+def test_parts_run_at_the_same_time(run, whole, tmp_path):
+    def part(number):
+        return list(execute(load_plan("c.yaml", [f"shard={number}/5"])))
+
+    with ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(part, range(5)))
+    assert (tmp_path / "runs/c/predictions.jsonl").read_bytes() == whole
 
 
 def test_compare(jaxinfer, run, whole, tmp_path):
@@ -210,5 +240,8 @@ def test_a_manifest_repeats_its_run(jaxinfer, whole, tmp_path):
     assert jaxinfer("run", "whole/manifest.json")[0] == 0
     assert (tmp_path / "whole-repeat/predictions.jsonl").read_bytes() == whole
     assert "the settings are the same" in jaxinfer("compare", "whole", "whole-repeat")[1]
+    (changed,) = load_plan("whole/manifest.json", ["engine.seed=7", "engine.model=a/b"]).points
+    sampling, engine = changed.config.sampling, changed.config.engine
+    assert (sampling.seed, sampling.max_tokens, engine.dtype) == (None, 6, "auto")
     models.edit_json(tmp_path / "whole/manifest.json", format_version=2)
     assert "needs a newer jaxinfer" in jaxinfer("run", "whole/manifest.json")[2]

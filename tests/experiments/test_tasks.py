@@ -91,6 +91,16 @@ def test_prompts_have_exact_lengths_and_hold_their_answers(encoder, name, tmp_pa
             )
 
 
+def test_padding_stays_out_of_a_context_that_opens_the_prompt(encoder, monkeypatch):
+    monkeypatch.setattr(encoder, "is_chat", False)
+    settings = {"lengths": [700, 701], "samples": 1, "depths": 0, "prompt_template": "{context}"}
+    for row, prompt in encoded(encoder, name="passkey", **settings)[1]:
+        assert f"The pass key is {row.ground_truth[0]}." in encoder.tokenizer.decode(
+            prompt.token_ids
+        )
+        assert encoder.tokenizer.bos_token_id not in prompt.token_ids[1:]
+
+
 def test_the_seed_alone_decides_a_row(encoder):
     def tokens(**settings):
         rows = encoded(encoder, name="passkey", **{"lengths": 700, "samples": 2} | settings)[1]

@@ -123,6 +123,8 @@ def truncate_middle(row: Row, prompt: Prompt, limit: int | None) -> tuple[Row, P
 def row_id(where: str, given: Any, default: int) -> int | str:
     if given is None or given == "":
         return default
+    if isinstance(given, float) and given.is_integer():  # as pandas writes a column with gaps
+        return int(given)
     if not isinstance(given, int | str) or isinstance(given, bool):
         raise ValueError(f"{where}: an id is text or a whole number, not {brief(given)}")
     return given

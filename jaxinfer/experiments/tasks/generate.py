@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from jaxinfer.config import Name, Positive
-from jaxinfer.experiments.records import field_name, fields_of, is_conversation, read_records
+from jaxinfer.experiments.records import read_records
+from jaxinfer.experiments.records.fields import field_name, fields_of, is_conversation
 from jaxinfer.experiments.tasks import scoring
 from jaxinfer.experiments.tasks.base import Content, Encoder, Row, Task, row_id, truncate_middle
 from jaxinfer.experiments.tasks.template import fill, template_fields
@@ -50,18 +51,20 @@ class Generate(Task):
 
     def read(self) -> Iterator[Row]:
         """Rows without an id are numbered from 0."""
+        names = [field_name(self.reference_field)] if self.reference_field else REFERENCE_FIELDS
         records: Iterator[tuple[str, Any]]
         if self.input is None:
             records = ((f"task.prompts.{n}", item) for n, item in enumerate(self.prompts or ()))
         else:
             columns = template_fields(self.prompt_template or "") or PROMPT_FIELDS
-            records = read_records(Path(self.input), columns)
-        names = [field_name(self.reference_field)] if self.reference_field else REFERENCE_FIELDS
+            records = read_records(Path(self.input), columns, ["id", *names])
         has_references = False
         for number, (where, record) in enumerate(records):
             fields = fields_of(where, record) if isinstance(record, dict) else {"prompt": record}
             content = self._content(where, fields, record)
-            references = _references(where, next((fields[n] for n in names if n in fields), None))
+            references = next(
+                filter(None, (_references(where, fields.get(n)) for n in names)), None
+            )
             has_references |= bool(references)
             yield Row(row_id(where, fields.get("id"), number), content, references, where=where)
         if (self.metric or self.reference_field) and not has_references:

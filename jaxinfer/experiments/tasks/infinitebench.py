@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 from pydantic import field_validator, model_validator
 
 from jaxinfer.config import Name, Positive
-from jaxinfer.experiments.records import fields_of, read_records
+from jaxinfer.experiments.records import read_records
+from jaxinfer.experiments.records.fields import fields_of
 from jaxinfer.experiments.tasks import scoring
 from jaxinfer.experiments.tasks.base import Encoder, Row, Task, row_id, truncate_middle
 from jaxinfer.experiments.tasks.template import fill, require_fields, template_fields

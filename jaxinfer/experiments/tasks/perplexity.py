@@ -13,6 +13,7 @@ from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput
 from jaxinfer.text_files import read_text
 
 MAX_TEXT_BYTES = 64 << 20
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class Perplexity(Task):
@@ -45,7 +46,8 @@ class Perplexity(Task):
             )
         length = min(self.length or encoder.max_length, encoder.max_length - 1)
         (whole,) = self.read()
-        tokens = encoder.prompt(whole.content).token_ids
+        enough = self.samples and self.samples * length * MAX_CHARACTERS_PER_TOKEN
+        tokens = encoder.prompt(whole.content[:enough]).token_ids
         opening = tokens[:1] if tokens[:1] == [encoder.tokenizer.bos_token_id] else []
         size = max(length - len(opening), 1)
         windows = (

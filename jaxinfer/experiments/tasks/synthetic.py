@@ -130,7 +130,8 @@ def _pad(context: str, prompt: Prompt, length: int, encoder: Encoder) -> Prompt:
     if not (missing := length - len(tokens)):
         return prompt
     before = encoder.text(text[: max(text.find(context), 0)])
-    # The prompt may open with a BOS that its text does not show.
-    at = max(skip + shared_length(before, tokens[skip:]) for skip in (0, 1))
+    bos = encoder.tokenizer.bos_token_id
+    unwritten = int(tokens[0] == bos and before[:1] != [bos])  # a BOS that the text does not show
+    at = unwritten + shared_length(before, tokens[unwritten:])
     filler = encoder.text(f"{FILLER}\n" * (missing // 16 + 1))[-missing:]
     return dataclasses.replace(prompt, token_ids=tokens[:at] + filler + tokens[at:], text=None)

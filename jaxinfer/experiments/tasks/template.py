@@ -3,7 +3,7 @@
 import string
 from collections.abc import Collection, Mapping
 
-from jaxinfer.experiments.records import field_name
+from jaxinfer.experiments.records.fields import field_name
 from jaxinfer.validation import suggest
 
 _BRACES = "write {{ and }} for braces"

@@ -1,0 +1,29 @@
+"""What the readers have in common."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxinfer.validation import brief
+
+MAX_RECORD_CHARACTERS = 64 << 20
+
+Records = Iterator[tuple[str, Any]]  # each with its file and line
+
+
+def field_name(key: object) -> str:
+    return re.sub(r"[\s_-]+", "_", str(key).strip().lower())
+
+
+def fields_of(where: str, record: dict[Any, Any]) -> dict[str, Any]:
+    fields = {field_name(key): value for key, value in record.items()}
+    if len(fields) < len(record):
+        raise ValueError(f"{where}: two of the keys {brief(list(record))} are the same name")
+    return fields
+
+
+def is_conversation(value: Any) -> bool:
+    def is_message(item: Any) -> bool:
+        return isinstance(item, dict) and "role" in item
+
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
