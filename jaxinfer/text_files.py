@@ -10,7 +10,7 @@ from jaxinfer.validation import similar_path
 
 PIECE_CHARACTERS = 1 << 20
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
 def has_byte_order_mark(path: Path) -> bool:
@@ -54,6 +54,8 @@ def read_pieces(path: Path) -> Iterator[str]:
             form = ("utf-16", "surrogatepass") if is_utf16 else ("utf-8-sig", "surrogateescape")
             with io.TextIOWrapper(file, *form) as text:
                 while piece := text.readline(PIECE_CHARACTERS):
+                    if "\0" in piece:
+                        raise ValueError(f"{path}, line {line}: not UTF-8 text; it has NUL bytes")
                     if _NOT_TEXT.search(piece):
                         raise UnicodeError
                     line += piece.endswith("\n")

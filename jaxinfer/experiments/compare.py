@@ -10,6 +10,7 @@ from jaxinfer.experiments.config_keys import flattened
 from jaxinfer.experiments.intervals import Interval, difference_interval, weighted_interval
 from jaxinfer.experiments.manifest import MODEL_FILES, Manifest
 from jaxinfer.experiments.metrics import Outcome, bounded_exp, row_means
+from jaxinfer.experiments.parts import PARTS
 from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, key_of, read_manifest
 from jaxinfer.experiments.tasks.base import Prediction, shared_length
 
@@ -80,6 +81,8 @@ def _open(path: Path) -> tuple[RunFolder, Manifest]:
     folder = path.parent if path.is_file() else path
     if (folder / SWEEP).exists():
         raise ValueError(f"'{folder}' holds a sweep; name one of the runs in it")
+    if (folder / PARTS).exists() and not (folder / MANIFEST).exists():
+        raise ValueError(f"'{folder}' holds a split run whose parts are not merged yet")
     return RunFolder(folder), read_manifest(folder / MANIFEST)
 
 

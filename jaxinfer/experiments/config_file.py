@@ -59,7 +59,8 @@ def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
     repeats = origin if _is_manifest(path) else None
     beside = path.absolute().parent
     values.setdefault("output_dir", f"{beside}-repeat" if repeats else f"runs/{path.stem}")
-    for dotted, value in map(parse_override, overrides):
+    # Another task drops the old one's wording, which must not take a new wording along.
+    for dotted, value in sorted(map(parse_override, overrides), key=lambda x: x[0] != "task.name"):
         value = anchored(dotted, value, Path.cwd())
         if dotted == "extends":
             raise ValueError("`extends` belongs in a config file")
@@ -142,7 +143,9 @@ def _grid(values: Values, sweep: Values, origin: Manifest | None) -> list[Point]
     points: dict[str, Point] = {}
     for combination in itertools.product(*(sweep[key] for key in keys)):
         choices, own = dict(zip(keys, combination, strict=True)), copy.deepcopy(values)
-        name = ",".join(f"{key}={_as_file_name(value)}" for key, value in choices.items())
+        name = ",".join(
+            f"{key}={_as_file_name(value, sweep[key])}" for key, value in choices.items()
+        )
         name = name if len(name) <= 200 else f"{name[:190]}-{_digest(name)}"
         if name in points:
             raise ValueError(f"the sweep lists {name} twice")
@@ -153,12 +156,18 @@ def _grid(values: Values, sweep: Values, origin: Manifest | None) -> list[Point]
     return list(points.values())
 
 
-def _as_file_name(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, default=str)
-    if re.fullmatch(r"[\w.+-]{1,40}", text, re.ASCII):
-        return text
-    gist = re.sub(r"[^\w.]+", "-", text.rpartition("/")[2], flags=re.ASCII).strip("-")[:32]
-    return f"{gist}-{_digest(text)}"
+def _as_file_name(value: Any, options: list[Any]) -> str:
+    """Where it can, it leaves out a path's folders, so that a sweep can move."""
+
+    def text_of(option: Any) -> str:
+        return option if isinstance(option, str) else json.dumps(option, default=str)
+
+    def gist(option: Any) -> str:
+        ending = text_of(option).rpartition("/")[2]
+        return re.sub(r"[^\w.+-]+", "_", ending, flags=re.ASCII).strip("_")[:40]
+
+    is_telling = [gist(option).lower() for option in options].count(gist(value).lower()) == 1
+    return gist(value) if is_telling else f"{gist(value)}-{_digest(text_of(value))}"
 
 
 def _digest(text: str) -> str:

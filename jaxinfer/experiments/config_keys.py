@@ -17,9 +17,14 @@ _PATHS = ("task.input", "task.haystack")
 _MAYBE_PATHS = ("engine.model", "engine.tokenizer", "engine.chat_template")
 # Overrides of these are taken as typed, so that output_dir=2025 is a folder's name.
 _AS_TYPED = ("output_dir", "engine.revision", *_PATHS, *_MAYBE_PATHS)
-# So are these, unless they are a list or quoted.
-_USUALLY_AS_TYPED = ("sampling.stop", "task.prompt_template", "task.answer_prefix")
-_YAML_FORM = re.compile(r"""(?s)\[.*\]|".*"|'.*'""")
+# So are these, but for \n, unless they have this form of YAML.
+_QUOTED = r"""(?s)".*"|'.*'"""
+_TEXT_UNLESS = {
+    "task.prompt_template": _QUOTED,
+    "task.answer_prefix": _QUOTED,
+    "sampling.stop": rf"{_QUOTED}|\[.*\]",
+}
+_WORDING = {"prompt_template", "answer_prefix"}
 _REPLACES = {"input": "prompts", "prompts": "input"}
 _SECTION_KEYS = {
     "sampling": set(SamplingParams.model_fields),
@@ -32,11 +37,10 @@ def parse_override(override: str) -> tuple[str, Any]:
     dotted, equals, text = override.partition("=")
     if not equals or not all(dotted.split(".")):
         raise ValueError(f"{brief(override)} is not key=value; write it like sampling.seed=1")
-    is_text = dotted in _AS_TYPED or (
-        dotted in _USUALLY_AS_TYPED and not _YAML_FORM.fullmatch(text)
-    )
-    if is_text and text != "null":
+    if dotted in _AS_TYPED and text != "null":
         return dotted, text
+    if dotted in _TEXT_UNLESS and not re.fullmatch(f"{_TEXT_UNLESS[dotted]}|null", text):
+        return dotted, text.replace("\\n", "\n")
     value = parse_yaml(text, dotted)
     if value is None and text not in ("null", "~"):
         raise ValueError(f"{dotted}: {text!r} is not a value; write null to unset it")
@@ -109,7 +113,8 @@ def _make_way_in_task(task: Values, changes: Values) -> None:
     """Drops the keys that cannot stand beside the new ones."""
     name = changes.get("name")
     if isinstance(name, str) and name in TASKS and name != task.get("name"):
-        for key in (task.keys() & _SECTION_KEYS["task"]) - TASKS[name].model_fields.keys():
+        kept = TASKS[name].model_fields.keys() - _WORDING
+        for key in (task.keys() & _SECTION_KEYS["task"]) - kept:
             del task[key]
     for key, other in _REPLACES.items():
         if changes.get(key) is not None:

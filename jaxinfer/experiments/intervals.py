@@ -44,8 +44,8 @@ def mean_interval(values: Sequence[float], weights: Sequence[float] | None = Non
 
 
 def weighted_interval(values: Sequence[float], weights: Sequence[float]) -> Interval | None:
-    """None if one value has nearly all the weight, since the others then say nothing of spread."""
-    enough = len(values) > 1 and effective_count(weights) >= MIN_EFFECTIVE_COUNT
+    """None where the spread is unknown: all are alike, or one has nearly all the weight."""
+    enough = len(set(values)) > 1 and effective_count(weights) >= MIN_EFFECTIVE_COUNT
     return mean_interval(values, weights) if enough else None
 
 

@@ -81,7 +81,7 @@ def identify(config: RunConfig) -> Experiment:
             )
             choices |= {f"{name}.{key}": value for key, value in given.items()}
     return choices | {
-        "the source of sampling values": "config" if config.sampling else "model",
+        "the use of generation_config.json": config.samples_as_the_model_recommends,
         "the input": input_hash,
         MODEL_FILES: _fingerprint(config),
     }

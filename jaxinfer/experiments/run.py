@@ -96,7 +96,9 @@ class Run:
             if self._whole.manifest_of(self._experiment) and not self._parts().manifests:
                 raise FolderError(self._whole.path, "holds this run unsplit and unfinished")
             result = self._finished(self._own) or self._compute(models)
-        if not (parts := self._parts()).unfinished():
+        if unfinished := (parts := self._parts()).unfinished():
+            logger.info("%d of %d parts are still to finish", len(unfinished), len(parts.shards))
+        else:
             # While other parts hold the folder, the last of them will merge.
             with suppress(FolderBusy), locked(self._whole.path):
                 return self._merge(parts)

@@ -59,6 +59,16 @@ class RunConfig(Settings):
         return self
 
     @property
+    def samples_as_the_model_recommends(self) -> bool:
+        """A seed alone does not turn that off, or reseeding a run would change its temperature."""
+        return self.sampling is None or self.sampling.model_fields_set == {"seed"}
+
+    @property
+    def seed(self) -> int:
+        own = self.sampling.seed if self.sampling else None
+        return (self.engine.seed or 0) if own is None else own
+
+    @property
     def folder(self) -> Path:
         return Path(self.output_dir).expanduser()
 

@@ -44,8 +44,9 @@ class Workload:
         self, config: RunConfig, llm: "LLM", done: Container[SampleKey], spool: IO[bytes]
     ) -> None:
         self._config, self._llm, self._done, self._spool = config, llm, done, spool
-        sampling = config.sampling or llm.get_default_sampling_params()
-        self._seed = (config.engine.seed or 0) if sampling.seed is None else sampling.seed
+        sampling, self._seed = config.sampling, config.seed
+        if sampling is None or config.samples_as_the_model_recommends:
+            sampling = llm.get_default_sampling_params()
         self.sampling = sampling.model_copy(update={"seed": self._seed})
         self._ids: list[str] = []
         self._caps: dict[int | None, None] = {}

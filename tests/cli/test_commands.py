@@ -60,7 +60,7 @@ def test_rows_are_ordered_independent_and_repeatable(jaxinfer, config, tmp_path)
 
 def test_run_without_a_sampling_section_uses_the_models(jaxinfer, config, copied_folder, tmp_path):
     edit_json(copied_folder / "generation_config.json", temperature=0.3, max_new_tokens=2)
-    jaxinfer("run", config, "sampling=null", f"engine.model={copied_folder}")
+    jaxinfer("run", config, "sampling=null", "sampling.seed=1", f"engine.model={copied_folder}")
     sampling = json.loads((tmp_path / "out/manifest.json").read_text())["config"]["sampling"]
     assert (sampling["temperature"], sampling["max_tokens"]) == (0.3, 2)
 

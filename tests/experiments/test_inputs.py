@@ -69,6 +69,8 @@ def test_paths_in_a_file_are_relative_to_it_and_overrides_are_not(tmp_path):
         ("\n", ["\n"]),
         ('"\\n"', ["\n"]),
         ('[a, "#"]', ["a", "#"]),
+        ("\\n\\n", ["\n\n"]),
+        ("'\\n'", ["\\n"]),
         ("null", []),
     ],
 )
@@ -107,7 +109,7 @@ FILES = {
     "b.JSON": json.dumps([{"prompt": "one", "note": 1}, "zwö\u2028lf"], indent=2),
     "a.csv": "prompt\none\nzwö\u2028lf\n",
     "b.csv": 'sep=;\nMy prompts, v2;;\n\nNote; PROMPT ;\n1,5;one;\n;;\n;"zwö\u2028lf";',
-    "a.tsv": "ID\tPrompt\n0\tone\nID\tPrompt\n1\tzwö\u2028lf\n",
+    "a.tsv": "ID\tPrompt\n0\tone\nID\tPrompt\n1.0\tzwö\u2028lf\n",
 }
 
 
@@ -143,7 +145,8 @@ def test_records_are_what_json_and_csv_wrote_wherever_reading_pauses(tmp_path, m
 
 def test_messages_references_and_templates(tmp_path):
     chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
-    lines = [chat, {"messages": chat, "Answer": 7}, {"prompt": "p", "references": ["a", "b"]}]
+    sloppy = [{"Role": "System ", "Content": "s"}, chat[1]]
+    lines = [chat, {"messages": sloppy, "Answer": 7}, {"prompt": "p", "references": ["a", "b"]}]
     path = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, lines)))
     assert read(path) == [Row(0, chat), Row(1, chat, ["7"]), Row(2, "p", ["a", "b"])]
     path = write(
@@ -173,6 +176,8 @@ def test_messages_references_and_templates(tmp_path):
         ("csv", "prompt\na\nHello, world", "line 3: 2 cells under 1 headings"),
         ("csv", 'prompt,id\n"a\nb",1\n"c,2\nd,3', "line 4: not valid CSV"),
         ("csv", "prompt,id\n,1", "line 2: expected text"),
+        ("tsv", 'prompt\tid\n"To be\t1\nor not"\t2', "line 2: a quote that opens a cell"),
+        ("csv", "prompt\na\nprompt,answer\nb,c", "lines 1 and 3 could both be the header"),
         ("csv", "prompt,Prompt\na,b", "two columns are called 'prompt'"),
         ("csv", "question\na", "no header with a column 'prompt'"),
     ],
@@ -184,6 +189,20 @@ def test_bad_prompt_files_name_the_line(tmp_path, monkeypatch, suffix, text, mes
     path = write(tmp_path / f"a.{suffix}", text)
     with pytest.raises(ValueError, match=message):
         identify(load_run_config("quickstart", [f"task.input={path}"]))
+
+
+def test_references_keep_their_meaning(tmp_path):
+    text = '{"prompt": "a", "reference": 2.50}\n{"prompt": "b", "reference": NaN}'
+    assert [x.ground_truth for x in read(write(tmp_path / "a.jsonl", text))] == [["2.50"], None]
+    text = "prompt;reference\na;['x', \"y's\"]\nb;[1, 2]\nc;unread"
+    rows = read(write(tmp_path / "a.csv", text), samples=2)
+    assert [row.ground_truth for row in rows] == [["x", "y's"], ["[1, 2]"]]
+
+
+def test_another_task_takes_new_wording_but_not_the_old():
+    assert load_run_config("runs-on", ["task.name=kv_retrieval"]).task.prompt_template is None
+    overrides = ["task.prompt_template=[A] {context}\\n[/A]", "task.name=kv_retrieval"]
+    assert load_run_config("runs-on", overrides).task.prompt_template == "[A] {context}\n[/A]"
 
 
 def test_extends_merges_and_keeps_each_files_paths(tmp_path):

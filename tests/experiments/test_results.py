@@ -40,6 +40,7 @@ def test_paired_intervals_cover_the_truth_with_few_rows(lost, won):
     ("metric", "text", "references", "score"),
     [
         ("exact_match", ' "PARIS." ', ["Rome", "paris"], 1),
+        ("exact_match", "4", ["4.0"], 1),
         ("exact_match", "314", ["3.14"], 0),
         ("exact_match", "5", ["-5"], 0),
         ("exact_match", "", ["A", "."], 0),

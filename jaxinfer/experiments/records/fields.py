@@ -24,6 +24,6 @@ def fields_of(where: str, record: dict[Any, Any]) -> dict[str, Any]:
 
 def is_conversation(value: Any) -> bool:
     def is_message(item: Any) -> bool:
-        return isinstance(item, dict) and "role" in item
+        return isinstance(item, dict) and "role" in map(field_name, item)
 
     return isinstance(value, list) and bool(value) and all(map(is_message, value))

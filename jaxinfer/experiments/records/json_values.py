@@ -13,13 +13,23 @@ MAX_DEPTH = 32
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joined files have byte-order marks inside
 
 
+class _AsWritten(float):
+    """So that the reference 2.50 does not become 2.5."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 class JsonRecords:
     """Values one after another. The items of a list count as values, unless they are messages."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._pieces = path, read_pieces(path)
         self._text, self._at, self._line = "", 0, 1
-        self._decoder = json.JSONDecoder()
+        self._decoder = json.JSONDecoder(parse_float=_AsWritten, parse_constant=lambda _: None)
 
     def records(self) -> Records:
         while first := self._peek():

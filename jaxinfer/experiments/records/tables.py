@@ -35,8 +35,8 @@ def table_records(path: Path, needed: Collection[str], optional: Collection[str]
         record: dict[str, Any] = {name: cell.strip() for name, cell in named if name}
         repeats_header = all(field_name(cell) == name for name, cell in record.items())
         if any(record.values()) and not repeats_header:
-            if re.fullmatch("0|[1-9][0-9]{0,14}", record.get("id", "")):
-                record["id"] = int(record["id"])
+            if number := re.fullmatch(r"(0|[1-9][0-9]{0,14})(\.0)?", record.get("id", "")):
+                record["id"] = int(number[1])
             yield where, record
 
 
@@ -58,6 +58,10 @@ def _find_header(
             "task.prompt_template, like '{question}'"
         )
     header = max(candidates, key=lambda one: len({*needed, *optional}.intersection(one.names)))
+    if any(line.strip(f"{DELIMITERS} \n") for line in lines[candidates[0].line : header.line - 1]):
+        raise ValueError(
+            f"{path}: lines {candidates[0].line} and {header.line} could both be the header"
+        )
     if twice := [name for name in header.names if name and header.names.count(name) > 1]:
         raise ValueError(f"{path}, line {header.line}: two columns are called {twice[0]!r}")
     return header
@@ -87,4 +91,6 @@ def _rows(path: Path, header: _Header, lines: Iterator[str]) -> Iterator[tuple[s
             cells = last_line.split(
                 "\t"
             )  # most TSV has no quoting, so a cell may open with a quote
+        if reader.line_num > start + 1 and header.delimiter == "\t" and "\t" in "".join(cells):
+            raise ValueError(f"{where}: a quote that opens a cell runs on into the next rows")
         yield where, cells

@@ -1,7 +1,11 @@
 """The `generate` task: the user's own prompts, from the config or from a file."""
 
+import ast
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -28,6 +32,7 @@ METRICS = {
 class Generate(Task):
     prompts: list[Any] | None = None
     input: Name | None = None
+    samples: Positive | None = None  # only the first so many
     chat: bool = True
     prompt_template: Name | None = None
     answer_prefix: str = ""
@@ -59,7 +64,7 @@ class Generate(Task):
             columns = template_fields(self.prompt_template or "") or PROMPT_FIELDS
             records = read_records(Path(self.input), columns, ["id", *names])
         has_references = False
-        for number, (where, record) in enumerate(records):
+        for number, (where, record) in enumerate(islice(records, self.samples)):
             fields = fields_of(where, record) if isinstance(record, dict) else {"prompt": record}
             content = self._content(where, fields, record)
             references = next(
@@ -85,18 +90,19 @@ class Generate(Task):
 
     def _content(self, where: str, fields: dict[str, Any], record: Any) -> Content:
         if self.prompt_template:
-            for name in template_fields(self.prompt_template):
-                if not isinstance(fields.get(name), str | int | float):
-                    raise ValueError(f"{where}: no text for prompt_template's {{{name}}}")
+            names = template_fields(self.prompt_template)
+            missing = [
+                name for name in names if not isinstance(fields.get(name), str | int | float)
+            ]
+            if missing or all(fields[name] == "" for name in names):
+                name = (missing or names)[0]
+                raise ValueError(f"{where}: no text for prompt_template's {{{name}}}")
             return fill(self.prompt_template, fields)
         content = fields.get("prompt") or _unpacked(fields.get("messages"))
         if isinstance(content, str) and content and fields.get("prompt"):
             return content
         if is_conversation(content):
-            for message in content:
-                if message.get("content") is None and not message.get("tool_calls"):
-                    raise ValueError(f"{where}: the message {brief(message)} has no 'content'")
-            return content
+            return [_message(where, message) for message in content]
         hint = "; other fields need a task.prompt_template, like '{question}'"
         if where.startswith("task."):
             hint = "; in YAML, put numbers and text with ': ' in quotes"
@@ -108,13 +114,20 @@ class Generate(Task):
         )
 
 
+def _message(where: str, given: dict[str, Any]) -> dict[str, Any]:
+    message = fields_of(where, given)
+    if message.get("content") is None and not message.get("tool_calls"):
+        raise ValueError(f"{where}: the message {brief(given)} has no 'content'")
+    # A template would take "User" for some other speaker, and say nothing.
+    return message | {"role": str(message["role"]).strip().lower()}
+
+
 def _unpacked(value: Any) -> Any:
-    """A spreadsheet's cell holds a list as JSON."""
-    if isinstance(value, str) and value.startswith(('["', "[{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+    """A table's cell holds a list of text or of messages as JSON, or as Python prints it."""
+    if isinstance(value, str) and re.match(r"""\[\s*["'{]""", value):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
     return value
 
 

@@ -15,10 +15,11 @@ _LONE_LETTER = re.compile(rf"(?<![\w'-])[{LETTERS}](?![\w'-])")
 
 
 def exact_match(text: str, references: References) -> float:
-    """But for letter case, spacing, and quotes or a full stop round the whole."""
+    """But for letter case, spacing, and quotes or a full stop round the whole. 4.0 is 4."""
 
     def plain(value: str) -> str:
-        return _folded(value).strip("\"'`* ").removesuffix(".").strip("\"'`* ") or value
+        bare = _folded(value).strip("\"'`* ").removesuffix(".").strip("\"'`* ") or value
+        return re.sub(r"^(-?[0-9]+)\.0$", r"\1", bare)
 
     return float(plain(text) in map(plain, references))
 
