@@ -8,7 +8,7 @@ demo: .venv/.installed
 	.venv/bin/jaxinfer run quickstart
 
 test: .venv-dev/.installed
-	$(DEV)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(DEV)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: .venv-dev/.installed
 	$(DEV)/ruff check

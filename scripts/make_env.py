@@ -68,7 +68,9 @@ def main() -> None:
     for python in candidates:
         print(f"installing into {options.folder} with {python}", flush=True)
         create = [uv, "venv", "-q", "--clear", "--no-project", "--python", python, options.folder]
-        install = [uv, "pip", "install", "-q", "--compile-bytecode", "--python", options.folder]
+        install = [uv, "pip", "install", "-q", "--python", options.folder]
+        if os.environ.get("PYTHONDONTWRITEBYTECODE"):  # or every start would compile every import
+            install.append("--compile-bytecode")
         if all(subprocess.run(step).returncode == 0 for step in (create, install + requirements)):
             Path(options.folder, ".installed").touch()
             return

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["OMP_WAIT_POLICY"] = (
+    "passive"  # torch's idle threads would spin on the other tests' cores
+)
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.setdefault(

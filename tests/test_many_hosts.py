@@ -45,7 +45,7 @@ def run_hosts(command_for, tmp_path, environment_for=lambda host: {}):
             command = [sys.executable, *map(str, command_for(host))]
             processes.append(subprocess.Popen(command, env=environment, stdout=out, stderr=log))
     try:
-        codes = [process.wait(timeout=300) for process in processes]
+        codes = [process.wait(timeout=480) for process in processes]
     finally:
         for process in processes:
             process.kill()

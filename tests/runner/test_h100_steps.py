@@ -82,7 +82,8 @@ def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, monkeypatch):
     monkeypatch.setattr("jaxinfer.runner.programs._spans_all_hosts", lambda mesh: False)
-    step, pool = compile_step("qwen2.5-7b", 8, decode, 40 * GIB, backend="xla", cuda_graphs=False)
+    options = {"backend": "xla", "cuda_graphs": False, "overrides": {"num_hidden_layers": 2}}
+    step, pool = compile_step("qwen2.5-7b", 8, decode, 3 * GIB, **options)
     assert_pool_stays_in_place(step, pool, kernels=0)
 
 
@@ -93,9 +94,13 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
         "architectures": ["MixtralForCausalLM"],
         "sliding_window": None,
     }
-    step, pool = compile_step("zephyr-7b", 2, decode, 20 * GIB, overrides=experts)
+    (shallow, _), (step, pool) = (
+        compile_step("zephyr-7b", 2, decode, 4 * GIB, overrides=experts | {"num_hidden_layers": n})
+        for n in (2, 5)
+    )
     assert_pool_stays_in_place(step, pool)
-    assert step.memory_analysis().temp_size_in_bytes < 2 * GIB
+    few, more = (own.memory_analysis().temp_size_in_bytes for own in (shallow, step))
+    assert more + (32 - 5) / (5 - 2) * max(more - few, 0) < 2 * GIB  # at the model's 32 layers
     assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())
 
 
@@ -103,7 +108,7 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
     def products(decode):
         overrides = {"num_hidden_layers": 1}
         step, _ = compile_step(
-            "llama-3.1-8b", 1, decode, 20 * GIB, overrides=overrides, deterministic=True
+            "llama-3.1-8b", 1, decode, 2 * GIB, overrides=overrides, deterministic=True
         )
         return set(re.findall(r"= \(?f32\[(\d+),(?:6144|4096|28672)\]", step.as_text()))
 
