@@ -1,14 +1,19 @@
-.PHONY: demo test lint test-oldest-kernels demo-oldest-python benchmark
+.PHONY: demo test test-slow lint test-oldest-kernels demo-oldest-python benchmark
 
 MAKE_ENV := python3 scripts/make_env.py
 EXTRAS := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo '[cuda]')
 DEV := .venv-dev/bin
+PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 demo: .venv/.installed
 	.venv/bin/jaxinfer run quickstart
 
 test: .venv-dev/.installed
-	$(DEV)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(DEV)/pytest $(PARALLEL) -m 'not slow'
+
+test-slow: .venv-dev/.installed .venv-jax-0.11/.installed
+	$(DEV)/pytest $(PARALLEL) -m slow
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/runner/test_h100_steps.py
 
 lint: .venv-dev/.installed
 	$(DEV)/ruff check
@@ -23,7 +28,7 @@ benchmark: .venv-dev/.installed
 
 # The oldest JAX that runs the kernels.
 test-oldest-kernels: .venv-jax-0.11/.installed
-	.venv-jax-0.11/bin/pytest --numprocesses=2 tests/kernels tests/runner/test_h100_steps.py
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels
 
 # A plain install on the oldest Python, run away from the checkout.
 demo-oldest-python:

@@ -34,7 +34,7 @@ def random_requests(rng, count):
         yield stem[: rng.choice([0, 0, 7, 120, 270])] + own, params
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_batch_chunks_cache_and_preemption_change_no_bit(make_llm, tmp_path, dtype):
     # One layer has a window and one has none. Both span several blocks of keys.
     model = models.random_model("gemma2", sliding_window=150, max_position_embeddings=320)
@@ -88,6 +88,7 @@ def test_a_gpus_single_shape_needs_no_help_from_the_compiler(make_llm, tiny_mode
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_smollm_gives_the_same_bits_alone_and_in_company():
     llm = LLM(models.SMOL, deterministic=True, max_num_seqs=4, max_num_batched_tokens=32)
     story = "The old lighthouse keeper counted the ships that passed each night. " * 12

@@ -159,6 +159,7 @@ def test_sixteen_bit_engine_is_close_to_float32(make_llm, tiny_model, dtype, tol
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_pallas_kernels_give_the_answers_of_the_xla_version(make_llm, tmp_path):
     model = models.random_model(head_dim=64, max_position_embeddings=512, initializer_range=0.1)
     settings = {"dtype": "bfloat16", "block_size": 16, "max_num_batched_tokens": 64}

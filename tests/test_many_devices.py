@@ -27,6 +27,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("config", "devices"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_tensor_parallel(make_llm, tmp_path, config, devices):
     model = models.random_model(**config)
     models.save(model, tmp_path)
@@ -67,6 +68,7 @@ def test_data_parallel(make_llm, replicas, each):
     assert llm.stats().pages_in_use == 0
 
 
+@pytest.mark.slow
 def test_dummy_weights_need_only_a_config_and_are_the_same_on_any_mesh(make_llm, tmp_path):
     models.random_model().config.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="load_format='dummy'"):

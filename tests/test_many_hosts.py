@@ -66,6 +66,7 @@ def on_two_hosts(tiny_folder, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_every_host_gets_one_devices_answers(on_two_hosts, tiny_folder, tmp_path):
     from jaxinfer.config import EngineConfig
     from jaxinfer.convert import convert
@@ -112,6 +113,7 @@ def test_every_host_gets_one_devices_answers(on_two_hosts, tiny_folder, tmp_path
     assert printed[0] == printed[1] != []
 
 
+@pytest.mark.slow
 def test_hosts_that_disagree_refuse_together(on_two_hosts):
     hosts = on_two_hosts("""
         try:
@@ -140,6 +142,7 @@ def test_hosts_that_disagree_refuse_together(on_two_hosts):
     ("victim", "death"),
     [(0, "os.kill(os.getpid(), signal.SIGKILL)"), (1, "os.kill(os.getpid(), signal.SIGTERM)")],
 )
+@pytest.mark.slow
 def test_a_host_that_is_killed_ends_the_run(on_two_hosts, victim, death):
     hosts = on_two_hosts(f"""
         for _ in start(tensor_parallel_size=4).stream(prompts, SamplingParams(ignore_eos=True)):
@@ -151,6 +154,7 @@ def test_a_host_that_is_killed_ends_the_run(on_two_hosts, victim, death):
     assert all(code != 0 for code, _, _ in hosts)
 
 
+@pytest.mark.slow
 def test_a_host_whose_program_fails_is_named_by_the_other(on_two_hosts):
     hosts = on_two_hosts("""
         llm = start(tensor_parallel_size=4)

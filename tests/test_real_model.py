@@ -45,6 +45,7 @@ def check(model):
     return check
 
 
+@pytest.mark.slow
 def test_alone_batched_and_cached(check):
     llm = LLM(SMOL, dtype="float32", max_model_len=256, max_num_seqs=3, max_num_batched_tokens=256)
     scored = PARAMS.model_copy(update={"prompt_logprobs": 1})  # and so never cached

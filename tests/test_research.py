@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("family", ["llama with biases", "gemma 2", "mixtral"])
+@pytest.mark.slow
 def test_module_gives_transformers_logits_and_gradients(tmp_path, family):
     model = models.random_model(**FAMILIES[family])
     module = Decoder(models.save(model, tmp_path))
@@ -89,6 +90,7 @@ def test_the_engine_keeps_its_own_copy(make_llm, other):
         assert_matches(other[0], llm.generate(PROMPT, greedy())[0])
 
 
+@pytest.mark.slow
 def test_everything_works_under_the_callers_mesh_and_in_64_bit_mode(make_llm, tmp_path):
     model = models.random_model(**FAMILIES["mixtral"])
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("fsdp", "tp"))
@@ -147,6 +149,7 @@ def test_a_half_done_swap_is_never_used(make_llm, other, monkeypatch):
     assert_matches(other[0], llm.generate(PROMPT, greedy())[0])
 
 
+@pytest.mark.slow
 def test_the_example_script_raises_the_reward(tiny_folder, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["", f"--model={tiny_folder}", "--learning-rate=0.02"])
     runpy.run_path(str(ROOT / "scripts/sample_train_swap.py"))

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -19,6 +19,7 @@ jobs:
           python-version: |
             3.11
             3.13
-      - run: .ci/run
+      - run: .ci/run | tee ci.log && { ! grep -q '^NOT RUN' ci.log || CI=1 make test-slow; }
+        shell: bash
         env:
           UV_TORCH_BACKEND: cpu

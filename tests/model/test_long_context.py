@@ -196,6 +196,7 @@ def test_16000_tokens_through_a_window_of_4096_and_a_pool_of_5120(tmp_path):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_smollm2_at_8000_tokens():
     lines = (f"Locker {n} holds {n * 7919 % 1000} coins." for n in range(1000))
     llm = LLM(models.SMOL, dtype="float32")

@@ -71,6 +71,7 @@ def test_llama_8b_steps_update_the_pool_in_place(decode):
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.slow
 def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
     step, pool = compile_step("llama-3.1-70b", 8, decode, pool_bytes=50 * GIB)
     assert_pool_stays_in_place(step, pool)
@@ -88,6 +89,7 @@ def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, m
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.slow
 def test_mixtral_steps_hold_one_expert_at_a_time(decode):
     experts = {
         "model_type": "mixtral",

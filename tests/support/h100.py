@@ -55,6 +55,8 @@ needs_compiler = pytest.mark.skipif(
 @contextlib.contextmanager
 def h100s(count=1):
     """Yields compile-only devices, with the wheel's CUDA tools ahead of the system's."""
+    # Importing it sets variables, which would be lost if that happened inside the patch below.
+    importlib.import_module("jax.experimental.mosaic.gpu")
     cuda = next(path for entry in sys.path if (path := Path(entry, "nvidia", "cu13")).is_dir())
     tools = {"CUDA_HOME": str(cuda), "PATH": f"{cuda / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     cached = jax.config.jax_enable_compilation_cache
