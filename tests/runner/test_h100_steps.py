@@ -96,13 +96,9 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
         "architectures": ["MixtralForCausalLM"],
         "sliding_window": None,
     }
-    (shallow, _), (step, pool) = (
-        compile_step("zephyr-7b", 2, decode, 4 * GIB, overrides=experts | {"num_hidden_layers": n})
-        for n in (2, 5)
-    )
+    step, pool = compile_step("zephyr-7b", 2, decode, 20 * GIB, overrides=experts)
     assert_pool_stays_in_place(step, pool)
-    few, more = (own.memory_analysis().temp_size_in_bytes for own in (shallow, step))
-    assert more + (32 - 5) / (5 - 2) * max(more - few, 0) < 2 * GIB  # at the model's 32 layers
+    assert step.memory_analysis().temp_size_in_bytes < 2 * GIB
     assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())
 
 
