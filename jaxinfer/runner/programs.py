@@ -17,7 +17,11 @@ INVARIANT_ON_CPU = {
     "xla_cpu_enable_platform_dependent_math": False,
 }
 # Autotuning keeps whichever algorithm was fastest just then, and they round differently.
-INVARIANT_ON_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_exclude_nondeterministic_ops": True}
+INVARIANT_ON_GPU = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    "xla_gpu_enable_triton_gemm": False,  # JAX 0.11 finds no untuned configuration for these
+}
 
 
 class Program:
