@@ -65,8 +65,7 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         with self._exclusive():
-            for replica in self.replicas:
-                replica.scheduler.cache.forget_prefixes()
+            self._forget_prefixes()
 
     def checking_input(self) -> AbstractContextManager[None]:
         """Surrounds the checks that come before a call."""
@@ -112,12 +111,15 @@ class Engine:
         return self.runners[replica].launch(chunks).wait
 
     def _replace_weights(self, sources: WeightSources) -> None:
-        for replica in self.replicas:
-            replica.scheduler.cache.forget_prefixes()
+        self._forget_prefixes()
         for runner in self.runners.values():
             runner.weights_are_whole = False
         for runner in self.runners.values():
             runner.replace_weights(sources)
+
+    def _forget_prefixes(self) -> None:
+        for replica in self.replicas:
+            replica.scheduler.cache.forget_prefixes()
 
     def _is_busy(self) -> bool:
         return any(replica.samples for replica in self.replicas)

@@ -50,7 +50,7 @@ class Workload:
         self.sampling = sampling.model_copy(update={"seed": self._seed})
         self._ids: list[str] = []
         self._caps: dict[int | None, None] = {}
-        self._hash = "0"
+        self._hash = "0" * 64
         self.pending_rows = self.pending_tokens = 0
 
         encoder = Encoder(llm, config.task.uses_chat)
@@ -73,7 +73,7 @@ class Workload:
             config=resolved.model_dump(mode="json"),
             experiment=experiment,
             model_revision=engine.revision,
-            prompts_hash=add_hashes(self._hash, "0"),
+            prompts_hash=self._hash,
             samples=len(self._ids) * self.sampling.n,
             token_caps=list(self._caps),
             versions=package_versions(),

@@ -13,8 +13,8 @@ from jaxinfer.config import EngineConfig
 SMALLEST_PREFILL = 16
 # Prompt logprobs hold this many rows of logits at once.
 SCORED_ROWS = 128
-# A GPU's products round by their shape, so there a deterministic engine has only this one. Up to
-# about this many rows, an H100 spends a product's time on reading the weights.
+# A GPU's products round by their shape, so there a deterministic engine has only this one. By an
+# H100's data sheet, reading the weights takes longer than this many rows. Not measured.
 INVARIANT_GPU_ROWS = 256
 
 

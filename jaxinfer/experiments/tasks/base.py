@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -99,8 +100,9 @@ class Task(Settings, abc.ABC):
         """The prompt, or its gist, for people to read."""
         return ""
 
-    def descriptions(self, ids: Container[str]) -> dict[str, str]:
-        return {str(row.id): self.describe(row) for row in self.read() if str(row.id) in ids}
+    def descriptions(self, ids: Collection[str]) -> dict[str, str]:
+        wanted = (row for row in self.read() if str(row.id) in ids)
+        return {str(row.id): self.describe(row) for row in islice(wanted, len(ids))}
 
     def prediction(self, row: Row, request: RequestOutput, sample: CompletionOutput) -> Prediction:
         """The fields that the task adds to a sample's line, or replaces there."""
