@@ -1,0 +1,49 @@
+"""Every kernel against its XLA version in float32. Repeats must give the same bits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from gpu_parts import Rows
+from gpu_parts.batches import Heads, kernel_backend, random_batch
+from pallas_kernels import decode_attention, prefill_attention
+
+CASES = {
+    "llama": Heads(),
+    "group 7, fp16": Heads(7, 4, dtype="float16"),
+    "head 64, pages of 16": Heads(3, 3, 64, 16),
+    "head 96, window, pages of 8": Heads(1, 4, 96, 8, window=700),
+    "head 256, soft cap, pages of 128": Heads(2, 2, 256, 128, window=1500, soft_cap=2.0),
+}
+MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # of a token's output, relative to its norm
+
+
+def against_xla(toy: bool) -> Rows:
+    cases, lengths, sizes = CASES, [9000, 37, 2500, 64, 4097, 1], [1, 37, 2100, 2, 300, 1]
+    if toy:
+        cases, lengths, sizes = {"toy": Heads(2, 1, 64)}, [130, 9], [20, 1]
+    for name, heads in cases.items():
+        compare = partial(_compare, heads, toy)
+        batch = random_batch(heads, lengths, sizes)
+        yield {"name": f"prefill, {name}"} | compare(prefill_attention, *batch)
+        queries, *cache, _ = random_batch(heads, lengths, [1] * len(lengths))
+        yield {"name": f"decode, {name}"} | compare(decode_attention, queries[:, None], *cache)
+
+
+def _compare(
+    heads: Heads, toy: bool, operation: Callable[..., jax.Array], *arrays: Any
+) -> dict[str, Any]:
+    def exact(queries: jax.Array, pages: jax.Array, *rest: Any) -> jax.Array:
+        floats = queries.astype("float32"), pages.astype("float32")
+        return operation(*floats, *rest, options=heads.options, backend="xla")
+
+    kernel = jax.jit(partial(operation, options=heads.options, backend=kernel_backend(toy)))
+    found, *repeats = (np.asarray(kernel(*arrays)) for _ in range(2 if toy else 10))
+    expected = np.asarray(jax.jit(exact)(*arrays)).reshape(len(found), -1)
+    errors = np.linalg.norm(np.float32(found).reshape(expected.shape) - expected, axis=1)
+    error = float((errors / np.linalg.norm(expected, axis=1)).max())
+    same = all(repeat.tobytes() == found.tobytes() for repeat in repeats)
+    return {"error": error, "repeats": same, "ok": same and error < MAX_ERROR[heads.dtype]}
