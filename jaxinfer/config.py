@@ -1,17 +1,15 @@
 """What a user can set: for an engine, and for a request."""
 
-import os
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from jaxinfer.validation import Settings
+from jaxinfer.sparse_config import SparseAttention
+from jaxinfer.validation import Name, Settings, Size
 
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 16384
 
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([kmg])(?:i?b)?")
 _DTYPE_ALIASES = {
     "half": "float16",
     "fp16": "float16",
@@ -21,21 +19,6 @@ _DTYPE_ALIASES = {
 }
 
 
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _expand_size(value: Any) -> Any:
-    """32k, 7.5K, 1M and 4GiB count in powers of 1024, as context lengths are quoted."""
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {value}")
-    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip().lower())):
-        return round(float(size[1]) * 1024 ** ("kmg".index(size[2]) + 1))
-    return value
-
-
-Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
-Size = Annotated[int, BeforeValidator(_expand_size)]
 Positive = Annotated[Size, Field(gt=0)]
 TokenId = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
@@ -74,6 +57,7 @@ class EngineConfig(Settings):
     data_parallel_size: Positive = 1
     distributed: Cluster | Literal[False] | None = None
     attention_backend: Literal["auto", "pallas", "xla"] = "auto"
+    sparse_attention: SparseAttention | None = None
     deterministic: bool = False
     enforce_eager: bool = False
     seed: Seed | None = 0
@@ -94,6 +78,23 @@ class EngineConfig(Settings):
     def _spell_out_dtype(cls, value: Any) -> str:
         name = str(getattr(value, "__name__", value)).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
+
+    @model_validator(mode="after")
+    def _check_room_for_a_segment(self) -> Self:
+        if not self.sparse_attention:
+            return self
+        segment, budget = self.sparse_attention.segment, self.max_num_batched_tokens
+        if budget and budget < segment:
+            raise ValueError(
+                f"max_num_batched_tokens {budget} cannot hold sparse_attention's segment of "
+                f"{segment} tokens, which is never split; raise one or lower the other"
+            )
+        if segment % (self.block_size or 1):
+            raise ValueError(
+                f"sparse_attention's segment {segment} is not a multiple of block_size "
+                f"{self.block_size}"
+            )
+        return self
 
 
 class SamplingParams(Settings):

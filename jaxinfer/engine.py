@@ -1,6 +1,7 @@
 """The loop: plan a step, launch it, then commit the step before it."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,7 +23,8 @@ class Engine:
     def __init__(self, layout: Layout, runners: Mapping[int, Runner]) -> None:
         """`runners` has those replicas that use this host's devices, by number."""
         self.layout, self.runners = layout, runners
-        self.replicas = [Replica(layout) for _ in layout.meshes]
+        self._clock = partial(_seconds_without_compiling, runners)
+        self.replicas = [Replica(layout, self._clock) for _ in layout.meshes]
         self._weight_bytes = weight_bytes_per_device(layout.spec, layout.meshes[0].size)
         self._lock = threading.Lock()
         self._aborted: deque[Request] = deque()
@@ -89,6 +91,7 @@ class Engine:
                 pages_total=len(schedulers) * sum(layout.pages_by_window.values()),
                 pages_in_use=sum(scheduler.cache.pages_in_use for scheduler in schedulers),
                 computed_tokens=sum(scheduler.computed_tokens for scheduler in schedulers),
+                prefill_seconds=sum(replica.prefill_seconds for replica in self.replicas),
                 preemptions=sum(scheduler.preemptions for scheduler in schedulers),
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),
             )
@@ -150,10 +153,15 @@ class Engine:
         """Trusts nothing that a half-done step may have touched."""
         self._needs_reset = True
         for index, old in enumerate(self.replicas):
-            self.replicas[index] = new = Replica(self.layout)
+            self.replicas[index] = new = Replica(self.layout, self._clock)
+            new.prefill_seconds = old.prefill_seconds
             new.scheduler.preemptions = old.scheduler.preemptions
             new.scheduler.computed_tokens = old.scheduler.computed_tokens
             for sample, inbox in old.samples.values():
                 if not sample.output.finished():
                     sample.finish("error", error=message)
                 inbox[sample.request] = None
+
+
+def _seconds_without_compiling(runners: Mapping[int, Runner]) -> float:
+    return time.monotonic() - sum(runner.compiler.seconds for runner in runners.values())

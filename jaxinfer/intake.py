@@ -10,6 +10,7 @@ from typing import Any
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import Prompt
 from jaxinfer.request import Request
+from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.validation import brief
 
@@ -24,6 +25,7 @@ class Intake:
         pool_capacity: int | None,
         prefix_caching: bool,
         seed: int | None,
+        sparse: SparseAttention | None,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -31,6 +33,7 @@ class Intake:
         self._max_length = max_length
         self._pool_capacity = pool_capacity or max_length
         self._prefix_caching = prefix_caching
+        self._sparse = sparse
         self._seeds = random.Random(None if seed is None else seed % 2**64)
 
     @property
@@ -97,6 +100,8 @@ class Intake:
         if params.max_tokens is not None:
             limits.append(len(prompt.token_ids) + params.max_tokens)
         eos_ids = self._eos_ids | prompt.stop_ids
+        sparse = self._sparse
+        is_long = sparse and len(prompt.token_ids) >= (sparse.min_tokens or 0)
         return Request(
             request_id,
             prompt,
@@ -106,6 +111,7 @@ class Intake:
             eos_ids=frozenset(token for token in eos_ids if 0 <= token < self._vocab_size),
             vocabulary=self._tokenizer.vocabulary if self._tokenizer else None,
             shares_pages=self._prefix_caching,
+            segment=sparse.segment if sparse and is_long else None,
         )
 
     def _check_ids(self, where: str, tokens: Iterable[int]) -> None:

@@ -57,6 +57,9 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    # The share of dense attention's (query, key) pairs in the prompt; None if it failed midway.
+    attention_density: float | None = 1.0
+    attention_mass: list[list[float]] | None = None  # by layer and head, with `measure_mass`
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Stats:
     pages_total: int
     pages_in_use: int
     computed_tokens: int
+    prefill_seconds: float  # in steps that held prompt tokens, without compilation
     preemptions: int
     compilations: int
 

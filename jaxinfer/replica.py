@@ -34,26 +34,34 @@ class Layout:
 
 
 class Replica:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, clock: Callable[[], float]) -> None:
         shapes = layout.shapes
-        cache = KVCache(layout.pages_by_window, shapes.page_size)
+        cache = KVCache(layout.pages_by_window, shapes.page_size, shapes.segment)
         self.scheduler = Scheduler(cache, shapes.max_sequences, shapes.max_tokens)
         self.samples: dict[Sequence, tuple[Sample, Inbox]] = {}
+        self.prefill_seconds = 0.0
+        self._clock, self._timed_until = clock, clock()
         self._dtype = layout.spec.dtype
-        self._in_flight: deque[tuple[list[Scheduled], Launched]] = deque([([], list)])
+        self._in_flight: deque[tuple[list[Scheduled], Launched, float]] = deque([([], list, 0)])
 
     def add(self, request: Request, inbox: Inbox) -> None:
         self.samples |= {sample.sequence: (sample, inbox) for sample in request.samples}
         self.scheduler.add(request.samples[0].sequence)
 
     def launch(self, on_devices: Callable[[list[Chunk]], Launched]) -> None:
-        plan = self.scheduler.plan()
-        self._in_flight.append((plan, on_devices([item.chunk for item in plan]) if plan else list))
+        plan, now = self.scheduler.plan(), self._clock()
+        wait = on_devices([item.chunk for item in plan]) if plan else list
+        self._in_flight.append((plan, wait, now))
 
     def commit(self) -> None:
         """Waits for the older of the two steps in flight."""
-        plan, wait = self._in_flight.popleft()
-        for scheduled, result in zip(plan, wait(), strict=True):
+        plan, wait, launched = self._in_flight.popleft()
+        results = wait()
+        if plan:
+            began, self._timed_until = max(launched, self._timed_until), self._clock()
+            if not all(item.chunk.decoding for item in plan):
+                self.prefill_seconds += self._timed_until - began
+        for scheduled, result in zip(plan, results, strict=True):
             if not scheduled.void:
                 self._commit_chunk(scheduled, result)
 
@@ -69,7 +77,9 @@ class Replica:
             self.end(sequence, "error", self._non_finite_message(chunk.end))
             return
         sample.request.add_prompt_scores(chunk.start + 1, result.targets)
-        self.scheduler.commit(scheduled, result.drawn.token if result.drawn else None)
+        self.scheduler.commit(scheduled, result.drawn.token if result.drawn else None, result.tally)
+        if chunk.sparse and chunk.end == sequence.prompt_length:
+            sample.request.set_tally(sequence.tally)
         if result.drawn:
             sample.add(result.drawn)
             if sample.output.finished():

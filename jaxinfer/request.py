@@ -3,9 +3,11 @@
 import dataclasses
 from itertools import count
 
+import numpy as np
+
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, Prompt, RequestOutput
-from jaxinfer.scheduler.plan import ScoredToken
+from jaxinfer.scheduler.plan import ScoredToken, Tally
 from jaxinfer.scheduler.sequence import Sequence
 from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.repetition import LoopDetector
@@ -86,6 +88,7 @@ class Request:
         eos_ids: frozenset[int],
         vocabulary: Vocabulary | None,
         shares_pages: bool,
+        segment: int | None,
     ) -> None:
         self.id, self.prompt, self.params = request_id, prompt, params
         self.eos_ids, self.vocabulary = eos_ids, vocabulary
@@ -94,6 +97,8 @@ class Request:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
+        self._density: float | None = None if segment else 1.0
+        self._mass: list[list[float]] | None = None
         # Even without prefix caching, the request's own samples share its prompt.
         salt = b"" if shares_pages else f"request {next(self._serial_numbers):024}".encode()
         leader, *followers = sequences = [
@@ -106,6 +111,7 @@ class Request:
                 index,
                 stop_ids=eos_ids.union(params.stop_token_ids),
                 cache_salt=salt,
+                segment=segment,
             )
             for index in range(params.n)
         ]
@@ -117,6 +123,12 @@ class Request:
         if self.prompt_logprobs is not None and scores:
             top = self.params.prompt_logprobs
             self.prompt_logprobs[position:] = [self.describe(scored, top) for scored in scores]
+
+    def set_tally(self, tally: Tally) -> None:
+        """Takes that of the whole prompt."""
+        self._density = min(1.0, tally.pairs / tally.dense_pairs)
+        if tally.mass:
+            self._mass = np.minimum(np.divide(tally.mass, len(self.prompt.token_ids)), 1).tolist()
 
     def describe(self, scored: ScoredToken, top: int | None) -> dict[int, Logprob]:
         """The token itself first, then the likeliest ones."""
@@ -140,4 +152,6 @@ class Request:
             outputs=[delta for sample in self.samples if (delta := sample.take_delta())],
             finished=not self.unfinished,
             num_cached_tokens=self.samples[0].sequence.cached_tokens or 0,
+            attention_density=self._density,
+            attention_mass=self._mass,
         )

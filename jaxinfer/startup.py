@@ -1,6 +1,7 @@
 """From a config to a running engine. Whatever can be refused is refused before weights load."""
 
 import logging
+import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -30,11 +31,16 @@ from jaxinfer.runner.invariance import require_invariance
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.sparse.plan import SparsePlan, make_plan
+from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
 from jaxinfer.validation import first_line
 
 logger = logging.getLogger(__name__)
+
+# The prompt lengths from which sparse prefill wins; docs/sparse-attention.md has the measurements.
+SPARSE_FROM_ON_CPU, SPARSE_FROM_ON_GPU = 4096, 32768
 
 
 @dataclass
@@ -55,10 +61,13 @@ def start(config: EngineConfig) -> Started:
             hosts.agree(config.model_dump(mode="json", exclude={"distributed"}))
         checkpoint = Checkpoint(config, has_bfloat16())
         tokenizer = _load_tokenizer(config, checkpoint)
+        sparse = (
+            make_plan(config.sparse_attention, checkpoint.spec) if config.sparse_attention else None
+        )
         if hosts:
-            hosts.agree(_fingerprint(checkpoint, tokenizer))
+            hosts.agree(_fingerprint(checkpoint, tokenizer, sparse))
         try:
-            engine = _make_engine(config, checkpoint, tokenizer, hosts)
+            engine = _make_engine(config, checkpoint, tokenizer, sparse, hosts)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -68,6 +77,7 @@ def start(config: EngineConfig) -> Started:
             ) from None
 
     spec, shapes = engine.layout.spec, engine.layout.shapes
+    sparse_settings = _with_min_tokens(config.sparse_attention, engine.layout)
     intake = Intake(
         tokenizer,
         spec.vocab_size,
@@ -76,13 +86,17 @@ def start(config: EngineConfig) -> Started:
         _pool_capacity(engine),
         config.enable_prefix_caching,
         config.seed,
+        sparse_settings,
     )
     decided: dict[str, Any] = {
         "revision": checkpoint.files.revision,
         "dtype": spec.dtype,
         "max_model_len": spec.max_length,
         "max_num_seqs": shapes.max_sequences,
-        "max_num_batched_tokens": shapes.max_tokens,
+        "max_num_batched_tokens": max(
+            shapes.max_tokens, sparse_settings.segment if sparse_settings else 0
+        ),
+        "sparse_attention": sparse_settings,
         "block_size": shapes.page_size,
         "distributed": hosts and Cluster(num_processes=hosts.count, process_id=hosts.index),
     }
@@ -90,7 +104,11 @@ def start(config: EngineConfig) -> Started:
 
 
 def _make_engine(
-    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer | None, hosts: Hosts | None
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    sparse: SparsePlan | None,
+    hosts: Hosts | None,
 ) -> Engine:
     def from_every_host(value: Any) -> list[Any]:
         return hosts.gather(value) if hosts else [value]
@@ -100,7 +118,7 @@ def _make_engine(
     spec = checkpoint.spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
     backend = choose_backend(
-        config.attention_backend, spec, jax.local_devices()[0], shapes.page_size
+        config.attention_backend, spec, jax.local_devices()[0], shapes.page_size, bool(sparse)
     )
     if hosts and backend == "interpret":
         raise ValueError(
@@ -114,7 +132,7 @@ def _make_engine(
 
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     runners = {
-        number: Runner(config, *checkpoint.load(mesh), mesh, shapes, backend, real_ids)
+        number: Runner(config, *checkpoint.load(mesh), mesh, shapes, backend, real_ids, sparse)
         for number, mesh in enumerate(meshes)
         if jax.process_index() in hosts_of(mesh)
     }
@@ -139,11 +157,29 @@ def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer |
     return Tokenizer(folder, checkpoint.spec.max_length, config.chat_template)
 
 
-def _fingerprint(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _with_min_tokens(settings: SparseAttention | None, layout: Layout) -> SparseAttention | None:
+    if not settings:
+        return None
+    least = settings.min_tokens
+    if least is None:
+        least = SPARSE_FROM_ON_CPU if on_cpu(layout.meshes[0]) else SPARSE_FROM_ON_GPU
+    if least >= layout.spec.max_length:
+        logger.warning(
+            "every prompt will run dense: sparse_attention's min_tokens is %d, and max_model_len "
+            "is %d",
+            least, layout.spec.max_length,
+        )  # fmt: skip
+    return settings.model_copy(update={"min_tokens": least})
+
+
+def _fingerprint(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, sparse: SparsePlan | None
+) -> dict[str, Any]:
     """One name can stand for different files on different hosts."""
     return {f"config.json's {key}": value for key, value in checkpoint.settings.items()} | {
         "the model's revision": checkpoint.files.revision,
         "the tokenizer's size": tokenizer and len(tokenizer.vocabulary.ids),
+        "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),
         "the version of JAX": jax.__version__,
     }
 

@@ -1,18 +1,37 @@
 """Turning bad input into one line that names the cause."""
 
 import difflib
+import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
 brief = _brief.repr
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([kmg])(?:i?b)?")
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _expand_size(value: Any) -> Any:
+    """32k, 7.5K, 1M and 4GiB count in powers of 1024, as context lengths are quoted."""
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {value}")
+    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip().lower())):
+        return round(float(size[1]) * 1024 ** ("kmg".index(size[2]) + 1))
+    return value
+
+
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Size = Annotated[int, BeforeValidator(_expand_size)]
 
 
 class InputError(ValueError):

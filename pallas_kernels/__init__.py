@@ -1,17 +1,35 @@
 """Attention over a paged KV cache: one entry point per operation, for XLA and for Mosaic GPU."""
 
+from pallas_kernels.online_softmax import attention_scores
+from pallas_kernels.options import AttentionOptions, Backend, is_visible
 from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
-from pallas_kernels.paged_attention.options import AttentionOptions, Backend
-from pallas_kernels.paged_attention.pages import pages_shape, write_pages
+from pallas_kernels.paged_attention.pages import pages_shape, read_pages, write_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles
+from pallas_kernels.sparse_attention import sparse_prefill_attention
+from pallas_kernels.sparse_attention.index import (
+    BLOCK,
+    Span,
+    SparseIndex,
+    attended_pairs,
+    make_index,
+)
 
 __all__ = [
+    "BLOCK",
     "AttentionOptions",
     "Backend",
+    "Span",
+    "SparseIndex",
+    "attended_pairs",
+    "attention_scores",
     "cut_into_tiles",
     "decode_attention",
+    "is_visible",
+    "make_index",
     "pages_shape",
     "prefill_attention",
+    "read_pages",
+    "sparse_prefill_attention",
     "why_no_kernel",
     "write_pages",
 ]

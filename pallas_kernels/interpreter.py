@@ -11,7 +11,6 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _detecting_races = contextvars.ContextVar("detecting_races", default=False)
@@ -25,7 +24,7 @@ def launch(
         return plgpu.kernel(body, **options)(*arguments)
     _allow_several_devices()
     params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
-    with _older_interpreter_patches():
+    with _missing_operations():
         return plgpu.kernel(body, interpret=params, **options)(*arguments)
 
 
@@ -71,35 +70,33 @@ def _allow_several_devices() -> None:
 
 
 @contextlib.contextmanager
-def _older_interpreter_patches() -> Iterator[None]:
-    """Before JAX 0.12, its wgmma takes no operand from registers, and no initial accumulator."""
-    if jax.__version_info__ >= (0, 12):
-        yield
-        return
-    wgmma = plgpu.wgmma
+def _missing_operations() -> Iterator[None]:
+    """The interpreter cannot set an accumulator, nor before JAX 0.12 multiply from registers."""
+    from jax._src.pallas.mosaic_gpu import primitives
 
-    def through_shared_memory(accumulator: Any, left: Any, right: Any) -> None:
+    wgmma, load = plgpu.wgmma, primitives.wgmma_accumulator_load
+    starts: dict[int, tuple[Any, jax.Array]] = {}
+
+    def start_from(accumulator: Any, value: jax.Array) -> None:
+        starts[id(accumulator)] = accumulator, value  # holding it keeps its id from being reused
+
+    def load_with_start(accumulator: Any, **options: Any) -> jax.Array:
+        _, start = starts.get(id(accumulator), (None, 0))
+        return start + load(accumulator, **options)
+
+    def from_registers(accumulator: Any, left: Any, right: Any) -> None:
         if isinstance(left, jax.Ref) or not isinstance(left, jax.Array):
             wgmma(accumulator, left, right)
             return
-
-        def multiply(staging: Any) -> None:
-            staging[...] = left
-            plgpu.commit_smem()
-            wgmma(accumulator, staging, right)
-
-        pl.run_scoped(multiply, plgpu.SMEM(left.shape, left.dtype))
-
-    def add_to_product(body: Callable[[Any], None]) -> Callable[[Any], jax.Array]:
-        def from_zero(accumulator: Any) -> jax.Array:
-            body(accumulator)
-            return accumulator[...]
-
-        return lambda start: start + pl.run_scoped(from_zero, plgpu.ACC(start.shape, start.dtype))
+        product = jax.numpy.dot(left, right[...], preferred_element_type="float32")
+        plgpu.commit_smem()  # a real wgmma reads through the same proxy as the next copy writes
+        start_from(accumulator, starts[id(accumulator)][1] + product)
 
     with (
-        mock.patch.object(plgpu, "wgmma", through_shared_memory),
-        mock.patch.object(plgpu.ACC, "init", lambda start: start),
-        mock.patch.object(pl, "run_state", add_to_product),
+        mock.patch.object(primitives, "wgmma_accumulator_store", start_from),
+        mock.patch.object(primitives, "wgmma_accumulator_load", load_with_start),
+        mock.patch.object(
+            plgpu, "wgmma", wgmma if jax.__version_info__ >= (0, 12) else from_registers
+        ),
     ):
         yield

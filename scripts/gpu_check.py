@@ -29,8 +29,10 @@ PARTS = {
     "gemma": Part("engine.gemma", 150),
     "mixtral": Part("engine.mixtral", 150),
     "float32": Part("engine.float32", 150),
+    "sparse": Part("engine.sparse", 150),
     "invariance": Part("engine.invariance", 150),
     "attention-speed": Part("attention_speed.measure", 100, timed=True),
+    "sparse-speed": Part("sparse_speed.measure", 100, timed=True),
     "engine-speed": Part("engine_speed.measure", 200, timed=True),
 }
 TOY_PATIENCE = 4  # the interpreter on a busy CPU is slower than a GPU

@@ -6,10 +6,10 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_validator
 
-from jaxinfer.config import EngineConfig, Name, SamplingParams
+from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import Task
-from jaxinfer.validation import Settings, brief
+from jaxinfer.validation import Name, Settings, brief
 
 MAX_SHARDS = 10_000
 

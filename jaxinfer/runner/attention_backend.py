@@ -13,9 +13,12 @@ from jaxinfer.validation import first_line
 from pallas_kernels import (
     AttentionOptions,
     Backend,
+    Span,
     decode_attention,
+    make_index,
     pages_shape,
     prefill_attention,
+    sparse_prefill_attention,
     why_no_kernel,
 )
 
@@ -25,7 +28,9 @@ HOPPER = "9.0"
 TOLERANCE = 0.05  # well above 16-bit rounding, and well below a wrong key or mask
 
 
-def choose_backend(requested: str, spec: ModelSpec, device: Any, page_size: int) -> Backend:
+def choose_backend(
+    requested: str, spec: ModelSpec, device: Any, page_size: int, sparse: bool = False
+) -> Backend:
     if requested == "xla":
         return "xla"
     on_cpu = device.platform == "cpu"
@@ -41,13 +46,15 @@ def choose_backend(requested: str, spec: ModelSpec, device: Any, page_size: int)
         if too_old := why_no_kernel("bfloat16", 64, 64):
             _warn_once(too_old)
         return "xla"
-    if obstacle := obstacle or kernel_fault(spec, page_size, "mosaic", device):
+    if obstacle := obstacle or kernel_fault(spec, page_size, "mosaic", device, sparse):
         _warn_once(obstacle)
         return "xla"
     return "mosaic"
 
 
-def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: object) -> str | None:
+def kernel_fault(
+    spec: ModelSpec, page_size: int, backend: Backend, device: object, sparse: bool = False
+) -> str | None:
     """Runs each kernel on random input, and says how it differs from XLA, if it does."""
     rng = np.random.default_rng(0)
     lengths, starts = np.array([700, 70], np.int32), np.array([0, 30, 100], np.int32)
@@ -61,10 +68,16 @@ def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: obje
         unused = np.arange(length, table.shape[1] * page_size)
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
     queries = 3 * normal(100, 2 * spec.heads // spec.kv_heads, spec.head_size)
-    cases: dict[Callable[..., jax.Array], tuple[np.ndarray, ...]] = {
+    cases: dict[Callable[..., jax.Array], tuple[Any, ...]] = {
         prefill_attention: (queries.astype(pages.dtype), pages, table, lengths, starts),
         decode_attention: (queries[:2, None].astype(pages.dtype), pages, table, lengths),
     }
+    if sparse:
+        choice = (
+            rng.random((queries.shape[1], 1, 11)) < 0.3,
+            rng.integers(700, size=(queries.shape[1], 90)),
+        )
+        cases[sparse_prefill] = (queries[:64].astype(pages.dtype), pages, table[0], *choice)
     for window in spec.windows:
         options = AttentionOptions(
             spec.head_size**-0.5, window and min(window, 300), spec.score_cap
@@ -82,6 +95,20 @@ def kernel_fault(spec: ModelSpec, page_size: int, backend: Backend, device: obje
             if not (error_size := np.abs(found - expected).max()) <= TOLERANCE:
                 return f"the {operation.__name__} kernel differs from XLA by {error_size:.3g}"
     return None
+
+
+def sparse_prefill(
+    queries: jax.Array,
+    pages: jax.Array,
+    table: jax.Array,
+    blocks: jax.Array,
+    columns: jax.Array,
+    options: AttentionOptions,
+    backend: Backend,
+) -> jax.Array:
+    span = Span(*jax.numpy.array([640, 700]))
+    index = make_index(blocks, columns, columns[:, None] >= 0, span, options.window)
+    return sparse_prefill_attention(queries, pages, table, span, index, options, backend)[:60]
 
 
 @functools.cache

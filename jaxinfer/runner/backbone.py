@@ -1,9 +1,9 @@
-"""The prefill and decode steps: a plan's chunks through the decoder, into the KV pool."""
+"""The prefill, decode and sparse steps: a plan's chunks through the decoder, into the KV pool."""
 
 from collections.abc import Mapping
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jaxinfer.runner.devices import on_cpu
 from jaxinfer.runner.programs import Compiler, Program
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.scheduler.plan import ON_DEVICE, Chunk
+from jaxinfer.sparse.attention import Measures
+from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend, pages_shape
 
 HostOrDevice = np.ndarray | Array
@@ -42,21 +44,33 @@ class StepState(NamedTuple):
     hidden: Array  # [max_tokens, width] one shape for every bucket, so the sampler compiles apart
 
 
+class StepOutputs(NamedTuple):
+    finite: Array  # [rows]
+    measures: Measures | None  # of a sparse step, by layer and head
+
+
+StepKind = Literal["prefill", "decode", "sparse"]
+
+
 class Bucket(NamedTuple):
-    decode: bool
+    kind: StepKind
     tokens: int
     rows: int
 
 
 def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
     size = shapes.tokens_for(tokens)
-    return Bucket(False, size, shapes.only_size or min(size, shapes.max_sequences))
+    return Bucket("prefill", size, shapes.only_size or min(size, shapes.max_sequences))
 
 
-def decode_bucket(shapes: StepShapes, rows: int) -> Bucket:
+def decode_bucket(shapes: StepShapes, tokens: int) -> Bucket:
     if shapes.only_size:
-        return prefill_bucket(shapes, rows)
-    return Bucket(True, shapes.rows_for(rows), shapes.rows_for(rows))
+        return prefill_bucket(shapes, tokens)
+    return Bucket("decode", shapes.rows_for(tokens), shapes.rows_for(tokens))
+
+
+def sparse_bucket(shapes: StepShapes, tokens: int) -> Bucket:
+    return Bucket("sparse", shapes.segment_for(tokens), 1)
 
 
 def step_inputs(chunks: list[Chunk], bucket: Bucket, pools: int, max_pages: int) -> StepInputs:
@@ -95,15 +109,22 @@ def describe_state(
         )
         for layer in spec.layers
     )
-    return StepState(pages, describe((shapes.token_buckets[-1], spec.width), "float32"))
+    return StepState(pages, describe((shapes.largest_step, spec.width), "float32"))
 
 
-def step_program(compiler: Compiler, spec: ModelSpec, backend: Backend, decode: bool) -> Program:
-    """(weights, state, last_tokens, inputs) -> (state, whether each row stayed finite)."""
+def step_program(
+    compiler: Compiler,
+    spec: ModelSpec,
+    backend: Backend,
+    kind: StepKind,
+    sparse: SparsePlan | None = None,
+) -> Program:
+    """(weights, state, last_tokens, inputs) -> (state, StepOutputs)."""
     mesh = compiler.mesh
     outputs = StepState(sharding(mesh, *PAGE_AXES), sharding(mesh)), sharding(mesh)  # type: ignore[arg-type]
-    step = partial(_step, spec, mesh, backend, decode, compiler.deterministic)
-    step.__name__ = "decode_step" if decode else "prefill_step"  # type: ignore[attr-defined]
+    plan = sparse if kind == "sparse" else None
+    step = partial(_step, spec, mesh, backend, kind == "decode", plan, compiler.deterministic)
+    step.__name__ = f"{kind}_step"  # type: ignore[attr-defined]
     return compiler.program(step, donate=(1,), outputs=outputs)
 
 
@@ -112,12 +133,13 @@ def _step(
     mesh: Mesh,
     backend: Backend,
     decode: bool,
+    sparse: SparsePlan | None,
     invariant: bool,
     weights: Weights,
     state: StepState,
     last_tokens: Array,
     inputs: StepInputs,
-) -> tuple[StepState, Array]:
+) -> tuple[StepState, StepOutputs]:
     tokens, rows, slots, lengths, decoding, query_starts, page_tables = map(jnp.asarray, inputs)
     real = rows < len(lengths)
     row = jnp.minimum(rows, len(lengths) - 1)
@@ -141,7 +163,13 @@ def _step(
         )
         for window, table in zip(spec.windows, page_tables, strict=True)
     }
-    hidden, pages = forward(spec, mesh, weights, tokens, positions, contexts, state.pages)
+    run, measures = partial(forward, spec, mesh, weights, tokens, positions), None
+    if sparse:
+        hidden, pages, measures = sparse.forward(run, spec, mesh, contexts, state.pages)
+    else:
+        hidden, pages = run(contexts, state.pages)
     broken = ~jnp.isfinite(hidden).all(axis=1)
     finite = jnp.zeros_like(lengths).at[rows].add(broken, mode="drop") == 0
-    return StepState(pages, state.hidden.at[: len(hidden)].set(hidden)), finite
+    return StepState(pages, state.hidden.at[: len(hidden)].set(hidden)), StepOutputs(
+        finite, measures
+    )

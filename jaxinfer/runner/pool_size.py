@@ -69,7 +69,7 @@ class PoolSizer:
         if window is None:
             return shapes.max_pages
         # A chunk in flight and the next both hold pages beyond the committed window.
-        reach = window + 2 * shapes.max_tokens
+        reach = window + 2 * max(shapes.max_tokens, shapes.segment or 0)
         return min(shapes.max_pages, pages_for_window(reach, shapes.page_size))
 
 

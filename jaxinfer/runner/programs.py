@@ -1,5 +1,6 @@
 """Compiled functions. Each is compiled ahead of time, once per shape, so none recompiles unseen."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,11 +30,15 @@ class Program:
         self._jitted = jitted
         self._replicated = sharding(mesh)
         self.executables: dict[Any, jax.stages.Compiled] = {}
+        self.compile_seconds = 0.0
 
     def __call__(self, bucket: Any, *arguments: Any) -> Any:
         """`bucket` names the arguments' shapes. NumPy arguments must not be changed afterwards."""
         if bucket not in self.executables:
+            jax.block_until_ready(arguments)  # so that no step's time counts as compilation
+            started = time.monotonic()
             self.executables[bucket] = self.compile(*arguments)
+            self.compile_seconds += time.monotonic() - started
         return self.executables[bucket](*arguments)
 
     def compile(self, *arguments: Any) -> jax.stages.Compiled:
@@ -66,6 +71,10 @@ class Compiler:
     @property
     def compilations(self) -> int:
         return sum(len(program.executables) for program in self._programs)
+
+    @property
+    def seconds(self) -> float:
+        return sum(program.compile_seconds for program in self._programs)
 
     def program(
         self, function: Callable[..., Any], donate: tuple[int, ...] = (), outputs: Any = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -24,7 +24,8 @@ from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.programs import Compiler, zeros
 from jaxinfer.runner.sampler import PendingScores, Row, Sampler
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.scheduler.plan import Chunk, ChunkResult
+from jaxinfer.scheduler.plan import Chunk, ChunkResult, Tally
+from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend
 
 # Arrays of logits that the sampling stages of two overlapping steps can hold at once.
@@ -37,8 +38,9 @@ _INTERPRETER_LOCK = threading.Lock()
 
 @dataclass
 class LaunchedStep:
+    spec: ModelSpec
     chunks: list[Chunk]
-    finite: jax.Array
+    outputs: backbone.StepOutputs
     drawn: PendingScores | None
     targets: list[PendingScores]
 
@@ -46,12 +48,25 @@ class LaunchedStep:
         drawn = iter(self.drawn.wait() if self.drawn else ())
         targets = chain.from_iterable(part.wait() for part in self.targets)
         results = []
-        for chunk, finite in zip(self.chunks, np.asarray(self.finite).tolist(), strict=False):
+        for chunk, finite in zip(
+            self.chunks, np.asarray(self.outputs.finite).tolist(), strict=False
+        ):
             token = next(drawn) if chunk.draw else None
             scored = list(filter(None, islice(targets, len(chunk.targets))))
             finite &= bool(token) == bool(chunk.draw) and len(scored) == len(chunk.targets)
-            results.append(ChunkResult(finite, token, scored))
+            results.append(
+                ChunkResult(finite, token, scored, self._tally(chunk) if finite else None)
+            )
         return results
+
+    def _tally(self, chunk: Chunk) -> Tally | None:
+        if not (measures := self.outputs.measures):
+            return None
+        seen = np.arange(chunk.start, chunk.end) + 1
+        dense = sum(np.minimum(seen, layer.window or chunk.end).sum() for layer in self.spec.layers)
+        mass = None if measures.mass is None else (np.asarray(measures.mass) * len(seen)).tolist()
+        pairs = np.asarray(measures.pairs).sum(dtype=float)
+        return Tally(float(pairs), float(dense) * self.spec.heads, mass)
 
 
 class Runner:
@@ -64,14 +79,15 @@ class Runner:
         shapes: StepShapes,
         backend: Backend,
         real_ids: Iterable[int],
+        sparse: SparsePlan | None,
     ) -> None:
         self.spec, self.weights, self.mesh = spec, weights, mesh
         self.shapes, self.backend = shapes, backend
         self.compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
         self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
         self._steps = {
-            decode: backbone.step_program(self.compiler, spec, backend, decode)
-            for decode in (False, True)
+            kind: backbone.step_program(self.compiler, spec, backend, kind, sparse)
+            for kind in get_args(backbone.StepKind)
         }
         self._gpu_memory_utilization = config.gpu_memory_utilization
         self.weights_are_whole = True
@@ -106,12 +122,10 @@ class Runner:
 
     def launch(self, chunks: list[Chunk]) -> LaunchedStep:
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        choose = (
-            backbone.decode_bucket
-            if all(chunk.decoding for chunk in chunks)
-            else backbone.prefill_bucket
-        )
-        finite = self._run_backbone(chunks, choose(self.shapes, tokens))
+        choose = backbone.sparse_bucket if chunks[0].sparse else backbone.prefill_bucket
+        if all(chunk.decoding for chunk in chunks):
+            choose = backbone.decode_bucket
+        outputs = self._run_backbone(chunks, choose(self.shapes, tokens))
 
         rows: list[Row] = []
         scored_at: list[int] = []
@@ -129,7 +143,7 @@ class Runner:
         drawn = self._sampler.sample(head, hidden, rows) if rows else None
         with_top = any(chunk.params.prompt_logprobs for chunk in chunks if chunk.targets)
         scored = self._sampler.score(head, hidden, scored_at, targets, with_top)
-        return LaunchedStep(chunks, jax.copy_to_host_async(finite), drawn, scored)
+        return LaunchedStep(self.spec, chunks, jax.copy_to_host_async(outputs), drawn, scored)
 
     def warm_up(self) -> None:
         """Runs every shape on padding alone, which leaves live sequences as they are."""
@@ -138,6 +152,8 @@ class Runner:
             self._run_backbone([], backbone.prefill_bucket(shapes, size))
         for size in shapes.row_buckets:
             self._run_backbone([], backbone.decode_bucket(shapes, size))
+        for size in shapes.segment_buckets:
+            self._run_backbone([], backbone.sparse_bucket(shapes, size))
         self._sampler.warm_up(head_of(self.weights), self.state.hidden)
 
     def reset(self) -> None:
@@ -147,30 +163,36 @@ class Runner:
         self.state = zeros(self._empty_state)
         self._sampler.reset()
 
-    def _run_backbone(self, chunks: list[Chunk], bucket: backbone.Bucket) -> jax.Array:
+    def _run_backbone(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepOutputs:
         if not self.weights_are_whole:
             raise RuntimeError("update_weights was interrupted; call it again")
-        step, inputs = self._steps[bucket.decode], self._inputs(chunks, bucket)
+        step, inputs = self._steps[bucket.kind], self._inputs(chunks, bucket)
         interpreted = self.backend == "interpret"
         with _INTERPRETER_LOCK if interpreted else nullcontext():
-            self.state, finite = step(
+            self.state, outputs = step(
                 bucket, self.weights, self.state, self._sampler.last_tokens, inputs
             )
             if interpreted:
                 jax.block_until_ready(self.state)
-        return finite
+        return outputs
 
     def _inputs(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepInputs:
         return backbone.step_inputs(chunks, bucket, len(self.spec.windows), self.shapes.max_pages)
 
     def _largest_step_bytes(self) -> int:
-        """Compiles the largest prefill step over a token pool, to read off its temporaries."""
+        """Compiles the largest steps over a token pool, to read off their temporaries."""
         pages = dict.fromkeys(self.spec.windows, 2)
         state = backbone.describe_state(self.spec, self.mesh, self.shapes, pages)
-        inputs = self._inputs([], backbone.prefill_bucket(self.shapes, self.shapes.max_tokens))
-        step = self._steps[False].compile(self.weights, state, self._sampler.last_tokens, inputs)
-        analysis: Any = step.memory_analysis()
-        return analysis.temp_size_in_bytes + state.hidden.size * state.hidden.dtype.itemsize
+        buckets = [backbone.prefill_bucket(self.shapes, self.shapes.max_tokens)]
+        if self.shapes.segment:
+            buckets.append(backbone.sparse_bucket(self.shapes, self.shapes.segment))
+
+        def temporaries(bucket: backbone.Bucket) -> int:
+            arguments = self.weights, state, self._sampler.last_tokens, self._inputs([], bucket)
+            analysis: Any = self._steps[bucket.kind].compile(*arguments).memory_analysis()
+            return analysis.temp_size_in_bytes
+
+        return max(map(temporaries, buckets)) + state.hidden.size * state.hidden.dtype.itemsize
 
 
 def weight_bytes_per_device(spec: ModelSpec, devices: int) -> int:

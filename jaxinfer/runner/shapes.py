@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.config import EngineConfig
+from jaxinfer.sparse_config import SEGMENT_MULTIPLE
 
 SMALLEST_PREFILL = 16
 # Prompt logprobs hold this many rows of logits at once.
@@ -25,18 +26,22 @@ class StepShapes:
     page_size: int
     max_length: int
     only_size: int | None = None  # if set, every step is a prefill step, padded to this
+    segment: int | None = None  # the most tokens in a sparse step
 
     @classmethod
     def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
         sequences, tokens, page_size = (64, 512, 16) if on_cpu else (256, 8192, 64)
         sequences = config.max_num_seqs or sequences
-        tokens = config.max_num_batched_tokens or max(tokens, sequences)
+        segment = config.sparse_attention.segment if config.sparse_attention else 0
+        tokens = config.max_num_batched_tokens or max(tokens, sequences, segment)
+        segment = min(segment, max_length + -max_length % SEGMENT_MULTIPLE)
         only_size = INVARIANT_GPU_ROWS if config.deterministic and not on_cpu else None
         tokens = min(tokens, only_size or tokens)
         # A step takes at least one token from each of its sequences.
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
-        return cls(sequences, tokens, config.block_size or page_size, max_length, only_size)
+        page_size = config.block_size or page_size
+        return cls(sequences, tokens, page_size, max_length, only_size, segment or None)
 
     @property
     def max_pages(self) -> int:
@@ -61,6 +66,20 @@ class StepShapes:
         if self.only_size:
             return [self.only_size]
         return _powers_of_two(SMALLEST_PREFILL, self.max_tokens)
+
+    @cached_property
+    def segment_buckets(self) -> list[int]:
+        """Only a prompt's last segment is short, so a few sizes do."""
+        if not self.segment:
+            return []
+        return _powers_of_two(max(SEGMENT_MULTIPLE, self.segment // 8), self.segment)
+
+    @property
+    def largest_step(self) -> int:
+        return max(self.token_buckets[-1], self.segment or 0)
+
+    def segment_for(self, count: int) -> int:
+        return self.segment_buckets[bisect.bisect_left(self.segment_buckets, count)]
 
     def rows_for(self, count: int) -> int:
         return self.row_buckets[bisect.bisect_left(self.row_buckets, count)]

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 
 from jaxinfer.scheduler.pages import PagePool
+from jaxinfer.scheduler.plan import Tally
 from jaxinfer.scheduler.sequence import PageTable, Sequence
 
 
@@ -14,9 +15,13 @@ def pages_for_window(window: int, page_size: int) -> int:
 
 
 class KVCache:
-    def __init__(self, pages_by_window: Mapping[int | None, int], page_size: int) -> None:
+    def __init__(
+        self, pages_by_window: Mapping[int | None, int], page_size: int, segment: int | None = None
+    ) -> None:
         self.pools = [PagePool(size, window) for window, size in pages_by_window.items()]
         self.page_size = page_size
+        self._indivisible = segment or 1  # the most tokens that must be computed together
+        self._tallies: dict[int | None, Tally] = {}  # by the first pool's page that ends a segment
 
     @property
     def longest_sequence(self) -> int | None:
@@ -24,7 +29,8 @@ class KVCache:
         limits = [
             pool.size * self.page_size
             for pool in self.pools
-            if pool.window is None or pool.size < pages_for_window(pool.window, self.page_size)
+            if pool.window is None
+            or pool.size < pages_for_window(pool.window + self._indivisible - 1, self.page_size)
         ]
         return min(limits, default=None)
 
@@ -52,12 +58,20 @@ class KVCache:
         for pool, table in self._tables(sequence):
             for page in table.held():
                 pool.share(page)
+        if sequence.next_segment:
+            last = self.pools[0].find(sequence.page_hashes[hit - 1]) if hit else None
+            sequence.tally = self._tallies.get(last, Tally())
         return True
 
     def reserve(self, sequence: Sequence, wanted: int) -> int:
-        """Finds room for as many of the next `wanted` tokens as possible, and says how many."""
+        """Finds room for as many of the next `wanted` tokens as possible, and says how many.
+
+        A segment gets all of its room or none.
+        """
         room = min(len(table.pages) + pool.free_count for pool, table in self._tables(sequence))
         end = min(sequence.computed + wanted, room * self.page_size)
+        if end < sequence.computed + sequence.next_segment:
+            return 0
         for pool, table in self._tables(sequence):
             table.pages += [pool.allocate() for _ in range(self._pages(end) - len(table.pages))]
         return end - sequence.computed
@@ -67,6 +81,8 @@ class KVCache:
         filled = range(sequence.committed // self.page_size, end // self.page_size)
         sequence.committed = end
         self._hash_pages(sequence, filled.stop)
+        if sequence.segment and end <= sequence.prompt_length and end % sequence.segment == 0:
+            self._tallies[sequence.tables[0].pages[filled[-1]]] = sequence.tally
         for pool, table in self._tables(sequence):
             for index in filled:
                 pool.publish(table.pages[index], sequence.page_hashes[index])
@@ -91,7 +107,10 @@ class KVCache:
         # At least the last token is computed, and into a page of the sequence's own.
         most = (len(sequence.tokens) - 1) // self.page_size
         self._hash_pages(sequence, most)
-        usable = [True] * (most + 1)
+        usable = [
+            not sequence.segment or end % sequence.segment == 0 or end >= sequence.prompt_length
+            for end in range(0, (most + 1) * self.page_size, self.page_size)
+        ]
         for pool in self.pools:
             last_miss = -1
             for count in range(1, most + 1):
@@ -105,6 +124,11 @@ class KVCache:
         hashes = sequence.page_hashes
         for start in range(len(hashes) * self.page_size, count * self.page_size, self.page_size):
             before = hashes[-1] if hashes else sequence.cache_salt
+            if sequence.segment and start < sequence.prompt_length and not start % sequence.segment:
+                # Selection sees the whole segment, so each of its pages depends on all of it.
+                end = min(start + sequence.segment, sequence.prompt_length)
+                segment = array("i", sequence.tokens[start:end]).tobytes()
+                before = hashlib.sha256(b"sparse" + before + segment).digest()
             tokens = array("i", sequence.tokens[start : start + self.page_size])
             hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxinfer.config import SamplingParams
 
 # Stands for the token that the previous step sampled, which only the device knows yet.
@@ -37,6 +39,7 @@ class Chunk:
     # One token of output. A prompt's last token is never this, so that a prefix hit, which may
     # leave only that token, does not change how it is rounded.
     decoding: bool = False
+    sparse: bool = False  # a whole segment of a prompt, which has its step to itself
     draw: Draw | None = None
     history: History | None = None
     targets: list[int] = field(default_factory=list)  # tokens to score, from position start + 1
@@ -53,8 +56,21 @@ class ScoredToken(NamedTuple):
     top: list[tuple[int, float]]  # the likeliest tokens, where a request asked for them
 
 
+class Tally(NamedTuple):
+    """What sparse attention did, summed over segments."""
+
+    pairs: float = 0  # of a query and a key, in all layers and heads
+    dense_pairs: float = 0
+    mass: list[list[float]] | None = None  # by layer and head, summed over queries
+
+    def plus(self, other: "Tally") -> "Tally":
+        mass = np.add(self.mass or 0, other.mass).tolist() if other.mass else None
+        return Tally(self.pairs + other.pairs, self.dense_pairs + other.dense_pairs, mass)
+
+
 @dataclass(slots=True)
 class ChunkResult:
     finite: bool
     drawn: ScoredToken | None = None
     targets: list[ScoredToken] = field(default_factory=list)
+    tally: Tally | None = None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxinfer.config import adjusts_logits
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History
+from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History, Tally
 from jaxinfer.scheduler.sequence import Sequence
 
 
@@ -34,34 +34,26 @@ class Scheduler:
         self.preemptions = 0
         self.computed_tokens = 0
         self._token_budget = token_budget
+        self._ran_segment = False
         self._free_slots = list(range(max_sequences))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def plan(self) -> list[Scheduled]:
-        step: list[Scheduled] = []
-        budget, preemptions, crowded = self._token_budget, self.preemptions, False
-        position = 0
-        while budget:
-            if position == len(self.running):
-                crowded |= self.preemptions > preemptions
-                if crowded or not self._admit():
-                    break
-            sequence = self.running[position]
-            position += 1
-            if wanted := min(sequence.uncomputed, budget):
-                count = self._make_room(sequence, wanted)
-                crowded |= count < wanted
-                if count:
-                    step.append(Scheduled(sequence, sequence.epoch, self._take(sequence, count)))
-                    budget -= count
-        self.computed_tokens += self._token_budget - budget
+        """A sparse segment has a step to itself, so that no company can change its rounding and
+        with that its selection. Segments and the other sequences take turns."""
+        step = [] if self._ran_segment else self._plan_segment()
+        step = step or self._plan_dense() or self._plan_segment()
+        self._ran_segment = any(item.chunk.sparse for item in step)
+        self.computed_tokens += sum(len(item.chunk.tokens) for item in step)
         return step
 
-    def commit(self, scheduled: Scheduled, token: int | None) -> None:
+    def commit(self, scheduled: Scheduled, token: int | None, tally: Tally | None = None) -> None:
         """Accepts a chunk that came back finite, and the token that it drew."""
         sequence, _, chunk = scheduled
+        if tally:
+            sequence.tally = sequence.tally.plus(tally)
         self.cache.commit(sequence, chunk.end)
         if token is not None:
             sequence.tokens.append(token)
@@ -80,6 +72,33 @@ class Scheduler:
         self._evict(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+
+    def _plan_segment(self) -> list[Scheduled]:
+        sequence = next((sequence for sequence in self.running if sequence.next_segment), None)
+        if sequence and (count := self._make_room(sequence, sequence.next_segment)):
+            return [self._take(sequence, count)]
+        return []
+
+    def _plan_dense(self) -> list[Scheduled]:
+        step: list[Scheduled] = []
+        budget, preemptions, crowded = self._token_budget, self.preemptions, False
+        position = 0
+        while budget:
+            if position == len(self.running):
+                crowded |= self.preemptions > preemptions
+                if crowded or not self._admit():
+                    break
+            sequence = self.running[position]
+            position += 1
+            if sequence.next_segment:
+                crowded = True  # those behind it wait, and may then hit its pages
+            elif wanted := min(sequence.uncomputed, budget):
+                count = self._make_room(sequence, wanted)
+                crowded |= count < wanted
+                if count:
+                    step.append(self._take(sequence, count))
+                    budget -= count
+        return step
 
     def _admit(self) -> bool:
         while self.waiting and self.waiting[0].finished:
@@ -101,13 +120,15 @@ class Scheduler:
             self.preempt(self.running[-1])
         return count
 
-    def _take(self, sequence: Sequence, count: int) -> Chunk:
+    def _take(self, sequence: Sequence, count: int) -> Scheduled:
         assert sequence.slot is not None
         start, end, params = sequence.computed, sequence.computed + count, sequence.params
         tokens = sequence.tokens[start:end]
         tokens += [ON_DEVICE] * (count - len(tokens))
         page_tables = [table.pages.copy() for table in sequence.tables]
-        chunk = Chunk(sequence.slot, start, tokens, page_tables, params)
+        chunk = Chunk(
+            sequence.slot, start, tokens, page_tables, params, sparse=sequence.next_segment > 0
+        )
         prompt_length = sequence.prompt_length
         chunk.decoding = count == 1 and start >= prompt_length
         if sequence.scores_prompt:
@@ -122,7 +143,7 @@ class Scheduler:
                 sequence.has_history_on_device = True
             sequence.drawing += 1
         sequence.computed = end
-        return chunk
+        return Scheduled(sequence, sequence.epoch, chunk)
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

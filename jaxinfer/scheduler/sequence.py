@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.scheduler.plan import Tally
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Sequence:
     index: int = 0
     stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
     cache_salt: bytes = b""  # only sequences with equal salts share pages
+    segment: int | None = None  # if set, the prompt is sparse, and is cut every so many tokens
     scores_prompt: bool = False  # prompt logprobs are still to come
     needs_token_on_host: bool = False  # as for a grammar: planned only after its last commit
     # Other samples of the prompt, which start once its pages can be shared.
@@ -37,6 +39,7 @@ class Sequence:
     committed: int = 0  # those whose step has come back finite
     drawing: int = 0  # tokens sampled by steps in flight
     cached_tokens: int | None = None  # the prefix hit when it first ran
+    tally: Tally = field(default_factory=Tally)  # of the committed segments, cached ones included
     slot: int | None = None  # its row of the per-sequence state on the device, while it runs
     has_history_on_device: bool = False
     tables: list[PageTable] = field(default_factory=list)
@@ -54,3 +57,8 @@ class Sequence:
         if self.known >= self.max_length or (self.needs_token_on_host and self.drawing):
             return 0
         return self.known - self.computed
+
+    @property
+    def next_segment(self) -> int:
+        """Its length, or 0 if the next token is dense."""
+        return max(0, min(self.segment or 0, self.prompt_length - self.computed))

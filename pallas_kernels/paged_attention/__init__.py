@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.paged_attention import xla
-from pallas_kernels.paged_attention.options import AttentionOptions, Backend
 
 KERNEL_HEAD_SIZES = (64, 96, 128, 256)
 
@@ -39,7 +39,7 @@ def prefill_attention(
         decoding = jnp.diff(query_starts) == 1 if decoding is None else decoding
         arrays = queries, pages, page_table, lengths, query_starts, decoding
         return xla.for_platform(xla.prefill, *arrays, options=options)
-    _require_kernel(pages)
+    require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 
     return mosaic.prefill(queries, pages, page_table, lengths, query_starts, options, backend)
@@ -60,7 +60,7 @@ def decode_attention(
     """
     if backend == "xla":
         return xla.for_platform(xla.decode, queries, pages, page_table, lengths, options=options)
-    _require_kernel(pages)
+    require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 
     return mosaic.decode(queries, pages, page_table, lengths, options, backend, splits)
@@ -79,6 +79,6 @@ def why_no_kernel(dtype: DTypeLike, head_size: int, page_size: int) -> str | Non
     return None
 
 
-def _require_kernel(pages: Array) -> None:
+def require_kernel(pages: Array) -> None:
     if reason := why_no_kernel(pages.dtype, pages.shape[4], pages.shape[3]):
         raise ValueError(reason)

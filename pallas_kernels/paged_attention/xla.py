@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.paged_attention.options import MASKED, AttentionOptions
+from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
+from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.paged_attention.pages import read_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, unfold_heads
 
@@ -149,38 +150,16 @@ def _attend(
         begins = jnp.maximum(first_positions - options.window + 1, 0)
     first_blocks = begins // block_keys
 
-    def product(spec: str, left: Array, right: Array) -> Array:
-        left, right = left.astype(product_dtype), right.astype(product_dtype)
-        precision = "highest" if queries.dtype == jnp.float32 else None
-        return jnp.einsum(spec, left, right, precision=precision, preferred_element_type="float32")
-
-    def visit(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        total, peak, mass = carry
+    def visit(step: Array, softmax: Softmax) -> Softmax:
         block = (first_blocks + step)[:, None]
         columns = block * block_pages + jnp.arange(block_pages)
         page_ids = page_table.at[rows[:, None], columns].get(mode="clip")
         keys, values = read_pages(pages, page_ids, queries.dtype)
         key_positions = block * block_keys + jnp.arange(block_keys)
+        visible = is_visible(positions - key_positions[:, None, None, :], options.window)
+        written = ((key_positions >= begins[:, None]) & (key_positions < ends[:, None]))[:, None]
+        return attend_block(softmax, folded, keys, values, visible, written, options, product_dtype)
 
-        scores = product("thrd,thkd->thrk", folded, keys) * options.scale
-        if options.soft_cap is not None:
-            scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
-        distance = positions - key_positions[:, None, None, :]
-        visible = distance >= 0
-        if options.window is not None:
-            visible &= distance < options.window
-        scores = jnp.where(visible, scores, MASKED)
-        # Unused slots may hold NaN, which a zero weight would not cancel.
-        written = (key_positions >= begins[:, None]) & (key_positions < ends[:, None])
-        values = jnp.where(written[:, None, :, None], values, 0)
-
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        total = total * decay + product("thrk,thkd->thrd", weights, values)
-        return total, new_peak, mass * decay + weights.sum(axis=-1, keepdims=True)
-
-    per_row = jnp.zeros((*folded.shape[:3], 1), jnp.float32)
-    start = (jnp.zeros(folded.shape, jnp.float32), per_row + MASKED, per_row)
     steps = jnp.max(-(-ends // block_keys) - first_blocks)
-    total, _, mass = lax.fori_loop(0, steps, visit, start)
-    return unfold_heads(total / jnp.where(mass == 0, 1, mass), tokens).astype(queries.dtype)
+    softmax = lax.fori_loop(0, steps, visit, empty_softmax(folded))
+    return unfold_heads(normalised(softmax), tokens).astype(queries.dtype)

@@ -45,6 +45,28 @@ def float32(toy: bool) -> Rows:
     return _against_transformers(toy, "float32", "qwen2")
 
 
+def sparse(toy: bool) -> Rows:
+    """A full budget is dense attention. Any budget gives a prompt the same bits in any company."""
+    settings = {"segment": 128 if toy else 1024, "min_tokens": 16}
+    full = {"vertical": 4096, "slash": 0} | settings
+    yield from _against_transformers(toy, "bfloat16", "llama", {"sparse_attention": full})
+    prompts = _prompts([140, 9] if toy else [4000, 9, 2048])
+    params = SamplingParams(temperature=0, max_tokens=1, logprobs=5)
+    for pattern in ({"vertical": 100, "slash": 110}, {"pattern": "xattention", "threshold": 0.3}):
+        with _random_model(toy, "llama") as (_, folder):
+            engine = {"dtype": "bfloat16", "max_num_batched_tokens": settings["segment"]}
+            own = pattern | settings | {"measure_mass": True}
+            llm = LLM(folder, sparse_attention=own, kv_cache_memory_bytes=256 << 20, **engine)
+        batched, *_ = llm.generate(prompts, params, use_tqdm=False)
+        (cached,) = llm.generate(prompts[0], params, use_tqdm=False)
+        yield {
+            "name": str(pattern),
+            "density": cached.attention_density,
+            "mass": float(np.mean(cached.attention_mass or 0)),
+            "ok": cached.outputs == batched.outputs and cached.num_cached_tokens > 0,
+        }
+
+
 def invariance(toy: bool) -> Rows:
     prompts = _prompts([70, 9, 40] if toy else [900, 9, 300, 1500, 64, 700, 1100, 33])
     new = 3 if toy else 200
@@ -67,7 +89,9 @@ def invariance(toy: bool) -> Rows:
     yield {"name": "in a batch", "preemptions": stats.preemptions, "ok": same}
 
 
-def _against_transformers(toy: bool, dtype: str, family: str, **config: Any) -> Rows:
+def _against_transformers(
+    toy: bool, dtype: str, family: str, engine: dict[str, Any] | None = None, **config: Any
+) -> Rows:
     """16-bit logprobs may be off by as much as transformers' own are in that dtype."""
     prompts = _prompts([20, 5] if toy else [1500, 7, 300, 64])
     params = SamplingParams(
@@ -80,8 +104,9 @@ def _against_transformers(toy: bool, dtype: str, family: str, **config: Any) -> 
             dtype=dtype,
             attention_backend=backend if toy else "auto",
             max_num_seqs=4,
-            max_num_batched_tokens=32 if toy else 1024,
+            max_num_batched_tokens=128 if toy else 1024,
             kv_cache_memory_bytes=256 << 20,
+            **engine or {},
         )
         narrow = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, attn_implementation="eager"

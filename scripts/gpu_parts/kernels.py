@@ -9,7 +9,14 @@ import numpy as np
 
 from gpu_parts import Rows
 from gpu_parts.batches import Heads, kernel_backend, random_batch
-from pallas_kernels import decode_attention, prefill_attention
+from pallas_kernels import (
+    BLOCK,
+    Span,
+    decode_attention,
+    make_index,
+    prefill_attention,
+    sparse_prefill_attention,
+)
 
 CASES = {
     "llama": Heads(),
@@ -31,6 +38,25 @@ def against_xla(toy: bool) -> Rows:
         yield {"name": f"prefill, {name}"} | compare(prefill_attention, *batch)
         queries, *cache, _ = random_batch(heads, lengths, [1] * len(lengths))
         yield {"name": f"decode, {name}"} | compare(decode_attention, queries[:, None], *cache)
+        yield {"name": f"sparse, {name}"} | compare(_sparse_attention, *_segment(heads, toy))
+
+
+def _segment(heads: Heads, toy: bool) -> tuple[Any, ...]:
+    """A segment that ends within a block, with random blocks and columns."""
+    start, size, count = (128, 70, 9) if toy else (8192, 1000, 300)
+    queries, pages, table, _, _ = random_batch(heads, [start + size], [size])
+    rng, span = np.random.default_rng(0), Span(*np.int32([start, start + size]))
+    shape = queries.shape[1], -(-size // BLOCK)
+    blocks = rng.random((*shape, -(-span.end // BLOCK))) < 0.2
+    columns = np.stack([rng.permutation(span.end)[:count] for _ in blocks])
+    choice = blocks, columns, rng.random((*shape, count)) < 0.8
+    index = jax.jit(partial(make_index, window=heads.window))(*choice, span)
+    return queries, pages, table[0], span, index
+
+
+def _sparse_attention(queries: jax.Array, *arrays: Any, **settings: Any) -> jax.Array:
+    padded = jax.numpy.pad(queries, ((0, -len(queries) % BLOCK), (0, 0), (0, 0)))
+    return sparse_prefill_attention(padded, *arrays, **settings)[: len(queries)]
 
 
 def _compare(

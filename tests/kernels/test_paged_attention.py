@@ -1,6 +1,5 @@
 """Every version of paged attention against float64 NumPy, on pages whose unused slots are NaN."""
 
-import contextlib
 import dataclasses
 
 import jax
@@ -17,26 +16,8 @@ from pallas_kernels import (
 )
 from pallas_kernels.paged_attention import xla
 from tests.support import h100
+from tests.support.attention import BACKENDS, TOLERANCE, Case, make_batch, run
 from tests.support.h100 import needs_kernels
-
-TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
-BACKENDS = ["xla", pytest.param("interpret", marks=needs_kernels)]
-
-
-@dataclasses.dataclass
-class Case:
-    group: int = 4
-    kv_heads: int = 1
-    head_size: int = 64
-    page_size: int = 64
-    window: int | None = None
-    soft_cap: float | None = None
-    dtype: str = "bfloat16"
-
-    @property
-    def options(self):
-        return AttentionOptions(self.head_size**-0.5, self.window, self.soft_cap)
-
 
 CASES = {
     "group 3, two kv heads": Case(group=3, kv_heads=2),
@@ -49,49 +30,6 @@ CASES = {
     "head 256, soft cap": Case(head_size=256, group=2, soft_cap=2.0),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-
-
-def make_batch(case, lengths, sizes, seed=0):
-    """Returns queries, pages, page table and the expected output."""
-    rng = np.random.default_rng(seed)
-    dtype, heads = jnp.dtype(case.dtype), case.group * case.kv_heads
-    width = -(-max(lengths) // case.page_size)
-    table = rng.permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
-    shape = pages_shape(table.size, case.kv_heads, case.page_size, case.head_size)
-    pages = np.full(shape, np.nan, dtype)
-    queries, expected = [], []
-    for row, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
-        q = (2 * rng.standard_normal((size, heads, case.head_size))).astype(dtype)
-        kv = rng.standard_normal((length, case.kv_heads, 2, case.head_size)).astype(dtype)
-        for key in range(max(0, length - size - (case.window or length) + 1), length):
-            pages[table[row, key // case.page_size], :, :, key % case.page_size] = kv[key]
-        queries.append(q)
-        expected.append(plain_attention(case, q.astype(np.float64), kv.astype(np.float64)))
-    return np.concatenate(queries), pages, table, np.concatenate(expected)
-
-
-def plain_attention(case, queries, kv):
-    output = np.zeros_like(queries)
-    kv = kv.repeat(case.group, axis=1)
-    for row, query in enumerate(queries):
-        end = len(kv) - len(queries) + row + 1
-        seen = kv[max(0, end - (case.window or end)) : end]
-        scores = np.einsum("hd,khd->hk", query, seen[:, :, 0]) / np.sqrt(case.head_size)
-        if case.soft_cap:
-            scores = case.soft_cap * np.tanh(scores / case.soft_cap)
-        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        output[row] = np.einsum("hk,khd->hd", weights / weights.sum(1)[:, None], seen[:, :, 1])
-    return output
-
-
-def run(backend, function, *arguments):
-    checks = contextlib.nullcontext()
-    if backend == "interpret":
-        from pallas_kernels.interpreter import race_detection
-
-        checks = race_detection()
-    with checks:
-        return np.asarray(jax.jit(function)(*arguments)).astype(np.float64)
 
 
 def check_prefill(case, backend, lengths, sizes):
@@ -247,12 +185,6 @@ def test_kernel_compiles_for_hopper(case, operation, tmp_path):
         "prefill": (prefill_attention, (queries, pages, table, lengths, np.int32([0, 1, 2]))),
         "decode": (decode_attention, (queries[:, None], pages, table, lengths)),
     }[operation]
-    code = h100.compile_kernel(
+    h100.assert_good_kernel(
         lambda *arrays: attend(*arrays, case.options, "mosaic"), arguments, tmp_path
     )
-    assert code.architecture == "sm_90a"
-    assert code.spilled_bytes == 0
-    assert code.shared_bytes <= h100.SHARED_BYTES_PER_BLOCK
-    assert "Performance Loss" not in code.assembler_log
-    assert "HGMMA" in code.instructions
-    assert "UTMALDG" in code.instructions

@@ -25,12 +25,15 @@ def gpu(kind, capability):
 
 
 def test_check_passes_sound_kernels(spec):
-    assert kernel_fault(spec, 64, "interpret", jax.devices()[0]) is None
+    assert kernel_fault(spec, 64, "interpret", jax.devices()[0], sparse=True) is None
 
 
-@pytest.mark.parametrize(("part", "page_size"), [("_mask", 32), ("_clear_unused", 128)])
+@pytest.mark.parametrize(
+    ("part", "page_size"),
+    [("paged_attention.mosaic.hide_unseen", 32), ("hopper.attention._Block._clear_unwritten", 128)],
+)
 def test_check_names_a_kernel_that_skips_a_part(spec, monkeypatch, part, page_size):
-    monkeypatch.setattr(f"pallas_kernels.paged_attention.hopper.{part}", lambda first, *_: first)
+    monkeypatch.setattr(f"pallas_kernels.{part}", lambda first, *_: first)
     fault = kernel_fault(spec, page_size, "interpret", jax.devices()[0])
     assert fault.startswith("the prefill_attention kernel differs from XLA by")
 

@@ -44,7 +44,7 @@ def compile_step(
 
         state = backbone.describe_state(spec, mesh, shapes, pages)
         compiler = Compiler(mesh, cuda_graphs, config.deterministic)
-        step = backbone.step_program(compiler, spec, backend, bucket.decode).compile(
+        step = backbone.step_program(compiler, spec, backend, bucket.kind).compile(
             build_weights(spec, describe),
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),

@@ -86,7 +86,9 @@ def compile_kernel(function, arguments, folder):
     """Compiles a function that holds one kernel, which this process has not compiled before."""
     with h100s() as devices, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder)):
         placed = jax.NamedSharding(jax.sharding.Mesh(devices, ("gpu",)), jax.P())
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in arguments]
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
+        )
         jax.jit(function).lower(*shapes).compile()
 
     def dump(suffix):
@@ -102,3 +104,13 @@ def compile_kernel(function, arguments, folder):
         assembler_log=log,
         instructions=dump(".sass_ctrl"),
     )
+
+
+def assert_good_kernel(function, arguments, folder):
+    code = compile_kernel(function, arguments, folder)
+    assert code.architecture == "sm_90a"
+    assert code.spilled_bytes == 0
+    assert code.shared_bytes <= SHARED_BYTES_PER_BLOCK
+    assert "Performance Loss" not in code.assembler_log
+    assert "HGMMA" in code.instructions
+    assert "UTMALDG" in code.instructions

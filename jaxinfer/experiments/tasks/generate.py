@@ -11,14 +11,14 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from jaxinfer.config import Name, Positive
+from jaxinfer.config import Positive
 from jaxinfer.experiments.records import read_records
 from jaxinfer.experiments.records.fields import field_name, fields_of, is_conversation
 from jaxinfer.experiments.tasks import scoring
 from jaxinfer.experiments.tasks.base import Content, Encoder, Row, Task, row_id, truncate_middle
 from jaxinfer.experiments.tasks.template import fill, template_fields
 from jaxinfer.outputs import Prompt
-from jaxinfer.validation import brief
+from jaxinfer.validation import Name, brief
 
 PROMPT_FIELDS = ("prompt", "messages")
 REFERENCE_FIELDS = ("reference", "references", "ground_truth", "answer", "answers")

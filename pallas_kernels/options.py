@@ -1,7 +1,9 @@
-"""What every version of paged attention is told at compile time."""
+"""What every version of attention is told at compile time."""
 
 from dataclasses import dataclass
 from typing import Literal
+
+from jax import Array
 
 # "interpret" runs the Mosaic GPU kernels on a CPU.
 Backend = Literal["xla", "mosaic", "interpret"]
@@ -19,3 +21,8 @@ class AttentionOptions:
     soft_cap: float | None = None
     # One order of sums for a query, in prefill and in decode, whatever is attended with it.
     invariant: bool = False
+
+
+def is_visible(distance: Array, window: int | None) -> Array:
+    """Whether a query sees the key that lies this far before it."""
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)

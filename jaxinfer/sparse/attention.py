@@ -1,0 +1,95 @@
+"""The decoder's attention in a step that holds one segment of a prompt."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.model.decoder import Heads
+from jaxinfer.model.paged import PAGE_AXES, PagedContext
+from jaxinfer.model.sharding import partition
+from jaxinfer.sparse.mass import mass_kept
+from jaxinfer.sparse.selector import LayerHeads, Selector, read_segment, select
+from pallas_kernels import (
+    AttentionOptions,
+    Backend,
+    Span,
+    attended_pairs,
+    sparse_prefill_attention,
+    write_pages,
+)
+
+
+@dataclass(frozen=True)
+class Method:
+    """What is fixed when a step is compiled."""
+
+    selector: Selector
+    measures_mass: bool = False
+
+
+class Measures(NamedTuple):
+    pairs: Float[Array, " heads"]
+    mass: Float[Array, " heads"] | None
+
+
+@struct.dataclass
+class SparseContext:
+    """Takes a layer's pages with its `LayerHeads`, and gives them back with its `Measures`."""
+
+    paged: PagedContext  # of one sequence
+    method: Method = struct.field(pytree_node=False)
+
+    def attend(
+        self,
+        cache: tuple[Array, LayerHeads],
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        options: AttentionOptions,
+    ) -> tuple[Heads, tuple[Array, Measures]]:
+        heads, pages, each = partition("tokens", "heads"), partition(*PAGE_AXES), partition("heads")
+        return jax.shard_map(
+            lambda context, *arrays: context._attend_on_device(*arrays, options),
+            mesh=self.paged.mesh,
+            in_specs=(partition(), pages, each, heads, heads, heads),
+            out_specs=(heads, (pages, each)),
+            check_vma=False,
+        )(self, *cache, queries, keys, values)
+
+    def _attend_on_device(
+        self,
+        pages: Array,
+        heads: LayerHeads,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        options: AttentionOptions,
+    ) -> tuple[Heads, tuple[Array, Measures]]:
+        paged = self.paged
+        assert paged.query_starts is not None
+        pages = write_pages(pages, keys, values, paged.write_to, paged.offsets)
+        span = Span(paged.lengths[0] - paged.query_starts[1], paged.lengths[0])
+        output, measures = attend_segment(
+            self.method, heads, queries, pages, paged.page_table[0], span, options, paged.backend
+        )
+        return output, (pages, measures)
+
+
+def attend_segment(
+    method: Method,
+    heads: LayerHeads,
+    queries: Heads,
+    pages: Array,
+    page_table: Int[Array, " max_pages"],
+    span: Span,
+    options: AttentionOptions,
+    backend: Backend,
+) -> tuple[Heads, Measures]:
+    segment = read_segment(queries, pages, page_table, span, options.window)
+    index = select(method.selector, segment, heads, options)
+    output = sparse_prefill_attention(queries, pages, page_table, span, index, options, backend)
+    mass = mass_kept(segment, index, options) if method.measures_mass else None
+    return output, Measures(attended_pairs(index, span, options.window), mass)

@@ -1,0 +1,104 @@
+"""From the `sparse_attention` settings to every head's pattern."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxinfer.model.paged import PagedContext
+from jaxinfer.model.sharding import PADDING, head_layout
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.sparse import patterns
+from jaxinfer.sparse.attention import Measures, Method, SparseContext
+from jaxinfer.sparse.head_file import read_budgets
+from jaxinfer.sparse.selector import (
+    Budget,
+    ByBudget,
+    ForEveryHead,
+    Kind,
+    LayerHeads,
+    Segment,
+    Selector,
+    select,
+)
+from jaxinfer.sparse_config import SparseAttention
+from jaxinfer.validation import first_line
+from pallas_kernels import AttentionOptions, Span
+
+# A head that only pads a device attends its own blocks and no more.
+NOTHING = Budget(Kind.A_SHAPE, 0, 0)
+
+
+@dataclass(frozen=True)
+class SparsePlan:
+    method: Method
+    budgets: list[list[Budget]]  # for each layer and query head
+
+    def forward(
+        self,
+        decoder: Callable[..., tuple[Array, tuple[Any, ...]]],
+        spec: ModelSpec,
+        mesh: Mesh,
+        contexts: Mapping[int | None, PagedContext],
+        pages: tuple[Array, ...],
+    ) -> tuple[Array, tuple[Array, ...], Measures]:
+        """Calls `decoder(contexts, caches)` with sparse attention. Measures are [layers, heads]."""
+        numbers = head_layout(spec, mesh.size).queries.ravel()
+        heads = [
+            LayerHeads(
+                jnp.full(len(numbers), layer, jnp.int32),
+                jnp.array(np.maximum(numbers, 0)),
+                jnp.array([NOTHING if head == PADDING else budgets[head] for head in numbers]),
+            )
+            for layer, budgets in enumerate(self.budgets)
+        ]
+        sparse = {window: SparseContext(paged, self.method) for window, paged in contexts.items()}
+        hidden, caches = decoder(sparse, tuple(zip(pages, heads, strict=True)))
+        pages, by_layer = zip(*caches, strict=True)
+        real = np.flatnonzero(numbers != PADDING)
+        return hidden, pages, jax.tree.map(lambda *layers: jnp.stack(layers)[:, real], *by_layer)
+
+
+def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
+    layers, given = len(spec.layers), settings.model_dump()
+    everywhere = {
+        "vertical_slash": Budget(Kind.VERTICAL_SLASH, given["vertical"], given["slash"]),
+        "a_shape": Budget(Kind.A_SHAPE, given["sinks"], given["local"]),
+        "block_sparse": Budget(Kind.BLOCK_SPARSE, given["blocks"]),
+    }.get(str(settings.pattern), NOTHING)
+    budgets = [[everywhere] * spec.heads] * layers
+    if settings.config:
+        budgets = read_budgets(Path(settings.config).expanduser(), layers, spec.heads)
+
+    selector: Selector = ByBudget.for_any_of(list(chain.from_iterable(budgets)))
+    if settings.pattern == "xattention":
+        options = {name: given[name] for name in ("threshold", "stride")}
+        selector = ForEveryHead(partial(patterns.xattention, **options))
+    elif own := settings.own_pattern():
+        selector = ForEveryHead(own)
+        _try_out(selector, spec)
+    return SparsePlan(Method(selector, settings.measure_mass), budgets)
+
+
+def _try_out(selector: Selector, spec: ModelSpec) -> None:
+    """Traces a user's pattern, so that its mistakes show before the weights load."""
+
+    def run() -> Any:
+        queries, keys = (jnp.zeros((1, rows, spec.head_size), spec.dtype) for rows in (1024, 4096))
+        zero = jnp.zeros(1, jnp.int32)
+        heads = LayerHeads(zero, zero, jnp.array([NOTHING]))
+        segment = Segment(queries, keys, Span(zero[0], zero[0]))
+        return select(selector, segment, heads, AttentionOptions(spec.score_scale))
+
+    try:
+        jax.eval_shape(run)
+    except Exception as error:
+        raise ValueError(f"sparse_attention: the pattern failed: {first_line(error)}") from error

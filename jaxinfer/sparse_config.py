@@ -1,0 +1,79 @@
+"""The settings of sparse prefill."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from jaxinfer.validation import Name, Settings, Size, brief, first_line, suggest
+
+SEGMENT_MULTIPLE = 128
+# The published defaults.
+PATTERNS: dict[str, dict[str, float]] = {
+    "vertical_slash": {"vertical": 1000, "slash": 6096},
+    "a_shape": {"sinks": 128, "local": 3968},
+    "block_sparse": {"blocks": 100},
+    "xattention": {"threshold": 0.9, "stride": 8},
+}
+
+Count = Annotated[Size, Field(ge=0, lt=2**30)]
+
+
+class SparseAttention(Settings):
+    """One pattern for every head, or `config`: a file of MInference's with one for each."""
+
+    pattern: Any = None  # a name, a function, or a function's "module:name"
+    config: Name | None = None
+    vertical: Count | None = None
+    slash: Count | None = None
+    sinks: Count | None = None
+    local: Count | None = None
+    blocks: Count | None = None
+    threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+    stride: Literal[4, 8, 16] | None = None
+    min_tokens: Count | None = None  # by default, where sparse starts to win on the device
+    segment: Annotated[Count, Field(gt=0, multiple_of=SEGMENT_MULTIPLE)] = 8192
+    measure_mass: bool = False
+
+    @field_validator("pattern")
+    @classmethod
+    def _check_pattern(cls, value: Any) -> Any:
+        if isinstance(value, str) and ":" not in value and value not in PATTERNS:
+            raise ValueError(f"{brief(value)} is not known; {suggest(value, PATTERNS)}")
+        if not (value is None or isinstance(value, str) or callable(value)):
+            raise ValueError(f"should be a name or a function, not {brief(value)}")
+        return value
+
+    @field_serializer("pattern", when_used="json-unless-none")
+    def _name_pattern(self, value: Any) -> str:
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return value if isinstance(value, str) else f"{named.__module__}:{named.__qualname__}"
+
+    @model_validator(mode="after")
+    def _fill_in_the_patterns_own_keys(self) -> Self:
+        if self.pattern is not None and self.config:
+            raise ValueError("give `pattern` or `config`, not both")
+        values = self.__dict__  # assigning would validate again, for ever
+        if self.pattern is None and not self.config:
+            values["pattern"] = "vertical_slash"
+        for name, defaults in PATTERNS.items():
+            for key, default in defaults.items():
+                if self.pattern == name and values[key] is None:
+                    values[key] = default
+                elif self.pattern != name and values[key] is not None:
+                    raise ValueError(f"`{key}` applies only with pattern {name!r}")
+        return self
+
+    def own_pattern(self) -> Callable[..., Any] | None:
+        if not isinstance(self.pattern, str):
+            return self.pattern
+        if self.pattern in PATTERNS:
+            return None
+        try:
+            return pkgutil.resolve_name(self.pattern)
+        except Exception as error:  # importing runs the user's module
+            raise ValueError(
+                f"sparse_attention: cannot import {brief(self.pattern)} ({first_line(error)}); "
+                "write it as module:function, with the module installed or on PYTHONPATH"
+            ) from error

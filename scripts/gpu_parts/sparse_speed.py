@@ -1,0 +1,66 @@
+"""One layer of Llama-3.1-8B's sparse prefill attention, with its index, beside dense cuDNN.
+
+Random weights have no structure to find, so queries and keys are one vector plus noise, under RoPE.
+Attention then falls with distance, unevenly, as in trained heads. The time follows the density.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gpu_parts import Rows
+from gpu_parts.attention_speed import library_attention
+from gpu_parts.batches import Heads, kernel_backend
+from gpu_parts.timing import busiest_kernels, median_seconds
+from jaxinfer.model.primitives import rotate, rotation_at
+from jaxinfer.model.spec import Rope
+from jaxinfer.sparse.attention import Measures, Method, attend_segment
+from jaxinfer.sparse.selector import Budget, ByBudget, Kind, LayerHeads
+from pallas_kernels import Span
+
+BUDGET = Budget(Kind.VERTICAL_SLASH, 512, 2048)  # MInference's for this model
+
+
+def measure(toy: bool) -> Rows:
+    heads, segment = (Heads(1, 1, 64), 128) if toy else (Heads(), 8192)
+    for length in [128] if toy else [16384, 32768, 131072]:
+        run = whole_prompt(heads, length, segment, toy)
+        times = median_seconds({"ours": run, "cudnn": library_attention(heads, length, toy)})
+        pairs = sum(float(measures.pairs.mean()) for _, measures in run())
+        yield {
+            "name": f"vertical-slash {BUDGET[1:]}, {length}",
+            "density": pairs / (length * (length + 1) / 2),
+            "ms": 1e3 * times["ours"],
+            "times_cudnn": times["cudnn"] / times["ours"],
+            "profile": busiest_kernels(run),
+        }
+
+
+def whole_prompt(heads: Heads, length: int, segment: int, toy: bool) -> Callable[[], list]:
+    count = heads.group * heads.kv_heads
+    rope = Rope(tuple(500_000 ** -np.linspace(0, 1, heads.size // 2, endpoint=False)))
+
+    @jax.jit
+    def make() -> tuple[list[jax.Array], jax.Array]:
+        def normal(seed: int, *shape: int) -> jax.Array:
+            return jax.random.normal(jax.random.key(seed), (*shape, heads.size))
+
+        rotation, shared = rotation_at(rope, jnp.arange(length)), normal(0, heads.kv_heads)
+        queries = rotate(shared.repeat(heads.group, axis=0) + normal(1, length, count), rotation)
+        keys = rotate(shared + normal(2, length, heads.kv_heads), rotation)
+        pages = jnp.stack([keys, normal(3, length, heads.kv_heads)], axis=2).astype(heads.dtype)
+        pages = pages.reshape(-1, heads.page_size, *pages.shape[1:]).transpose(0, 2, 3, 1, 4)
+        return jnp.split(queries.astype(heads.dtype), length // segment), pages
+
+    @jax.jit
+    def attend(queries: jax.Array, pages: jax.Array, end: jax.Array) -> tuple[jax.Array, Measures]:
+        layer = LayerHeads(jnp.zeros(count, int), jnp.arange(count), jnp.array([BUDGET] * count))
+        where = pages, jnp.arange(len(pages)), Span(end - segment, end)
+        method = Method(ByBudget((BUDGET,)))
+        return attend_segment(method, layer, queries, *where, heads.options, kernel_backend(toy))
+
+    segments, pages = make()
+    ends = jax.device_put(list(np.arange(segment, length + 1, segment, np.int32)))
+    return lambda: [attend(own, pages, end) for own, end in zip(segments, ends, strict=True)]

@@ -1,0 +1,101 @@
+"""The published selections in float64 NumPy, for one head and one segment, and dense attention
+under a mask. `queries` start at position `start`, and `keys` run from 0 to the segment's end."""
+
+import numpy as np
+from scipy.special import softmax
+
+BLOCK = 64
+
+
+def visible(start, end, window=None):
+    distance = np.arange(start, end)[:, None] - np.arange(end)
+    return (distance >= 0) & (distance < (window or end))
+
+
+def probabilities(queries, keys, mask, soft_cap=None):
+    scores = queries @ keys.T / np.sqrt(keys.shape[1])
+    if soft_cap:
+        scores = soft_cap * np.tanh(scores / soft_cap)
+    return softmax(np.where(mask, scores, -np.inf), axis=1)
+
+
+def vertical_slash_lines(queries, keys, start, vertical, slash, window=None):
+    end = len(keys)
+    weights = probabilities(queries, keys, visible(start, end, window))[-64:]
+    by_column, by_offset = weights.sum(axis=0), np.zeros(end)
+    for position, row in zip(range(end - len(weights), end), weights, strict=True):
+        by_offset[: position + 1] += row[position::-1]
+    by_column[:30] = by_offset[:100] = np.inf
+    return (
+        np.argsort(-by_column, kind="stable")[: max(vertical, 30)],
+        np.argsort(-by_offset, kind="stable")[: max(slash, 50)],
+    )
+
+
+def vertical_slash(queries, keys, start, vertical, slash, window=None):
+    columns, offsets = vertical_slash_lines(queries, keys, start, vertical, slash, window)
+    distance = np.arange(start, len(keys))[:, None] - np.arange(len(keys))
+    return widened(np.isin(distance, offsets), start, offsets) | np.isin(range(len(keys)), columns)
+
+
+def a_shape(queries, keys, start, sinks, local, window=None):
+    distance = np.arange(start, len(keys))[:, None] - np.arange(len(keys))
+    return widened((np.arange(len(keys)) < sinks) | (distance < local), start, range(local))
+
+
+def block_sparse(queries, keys, start, blocks, window=None):
+    def means(rows):
+        return [rows[first : first + BLOCK].sum(0) / BLOCK for first in range(0, len(rows), BLOCK)]
+
+    seen, chosen = visible(start, len(keys), window), np.zeros((len(queries), len(keys)), bool)
+    for first, query in zip(range(0, len(queries), BLOCK), means(queries), strict=True):
+        rows = slice(first, first + BLOCK)
+        ranked = np.argsort([-query @ key for key in means(keys)])
+        for block in [n for n in ranked if seen[rows, n * BLOCK : (n + 1) * BLOCK].any()][:blocks]:
+            chosen[rows, block * BLOCK : (block + 1) * BLOCK] = True
+    return chosen
+
+
+def xattention(queries, keys, start, threshold, stride, window=None):
+    end, size = keys.shape
+    queries, keys = (np.pad(rows, ((0, -len(rows) % 128), (0, 0))) for rows in (queries, keys))
+    scores = sum(queries[stride - 1 - t :: stride] @ keys[t::stride].T for t in range(stride))
+    seen = visible(start, len(keys), window)[::stride, ::stride]
+    weights = softmax(np.where(seen, scores / stride / np.sqrt(size), -np.inf), axis=1)
+    weights[-(-(end - start) // stride) :] = 0
+    cells = 128 // stride
+    masses = weights.reshape(-1, cells, len(keys) // 128, cells).sum(axis=(1, 3))
+    chosen = np.zeros(masses.shape, bool)
+    for row, mass in enumerate(masses):
+        chosen[row, [0, start // 128 + row]] = True
+        for block in np.argsort(-mass):
+            chosen[row, block] |= mass[chosen[row]].sum() < threshold * mass.sum()
+    return chosen.repeat(128, axis=0).repeat(128, axis=1)[: end - start, :end]
+
+
+def widened(mask, start, offsets):
+    """To whole tiles. A last block of queries that is cut short has the tiles of a whole one."""
+    rows, keys = mask.shape
+    distance = np.arange(start + rows, start + rows + -rows % BLOCK)[:, None] - np.arange(keys)
+    mask = np.pad(np.vstack([mask, np.isin(distance, offsets)]), ((0, 0), (0, -keys % BLOCK)))
+    tiles = mask.reshape(len(mask) // BLOCK, BLOCK, -1, BLOCK).any(axis=(1, 3))
+    return tiles.repeat(BLOCK, axis=0).repeat(BLOCK, axis=1)[:rows, :keys]
+
+
+def attended(chosen, start, window=None):
+    """With each block's own keys, and with the blocks of columns on the window's edge."""
+    end = chosen.shape[1]
+    own, block = np.arange(start, end)[:, None] // BLOCK, np.arange(end) // BLOCK
+    if window:
+        on_edge = (own - block + 1) * BLOCK > window
+        chosen = chosen | widened(chosen & on_edge, start, [])
+    return (chosen | (own == block)) & visible(start, end, window)
+
+
+def mask_of(index, head, start, end, window=None):
+    """What a `SparseIndex` names, as [queries, keys] counts."""
+    blocks, columns, column_mask = (np.asarray(part[head]) for part in index)
+    named = blocks.repeat(BLOCK, axis=1).astype(int)
+    for row, used in enumerate(column_mask):
+        np.add.at(named[row], columns[used], 1)
+    return named.repeat(BLOCK, axis=0)[: end - start, :end] * visible(start, end, window)
