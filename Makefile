@@ -25,6 +25,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python scripts/benchmark_decode.py
 	$(DEV)/python scripts/benchmark_long_context.py
 	$(DEV)/python scripts/benchmark_deterministic.py
+	$(DEV)/python scripts/benchmark_sparse.py
 
 # The oldest JAX that runs the kernels.
 test-oldest-kernels: .venv-jax-0.11/.installed

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from jaxinfer.cli import lm_eval
+from jaxinfer.cli.calibrate import calibrate
 from jaxinfer.cli.chat import chat
 from jaxinfer.cli.compare import compare
 from jaxinfer.cli.convert import convert
@@ -28,6 +29,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(chat)
 app.command()(compare)
+app.command()(calibrate)
 app.command()(convert)
 app.command(context_settings=lm_eval.SETTINGS)(lm_eval.lm_eval)
 

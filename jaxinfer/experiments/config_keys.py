@@ -12,7 +12,7 @@ from jaxinfer.validation import brief
 
 Values = dict[str, Any]
 
-_PATHS = ("task.input", "task.haystack")
+_PATHS = ("task.input", "task.haystack", "engine.sparse_attention.config")
 # These may be a path, or else a hub name or a template.
 _MAYBE_PATHS = ("engine.model", "engine.tokenizer", "engine.chat_template")
 # Overrides of these are taken as typed, so that output_dir=2025 is a folder's name.

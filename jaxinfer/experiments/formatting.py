@@ -28,6 +28,14 @@ def percent(share: float | None) -> str:
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
+def density(metrics: Metrics) -> float:
+    return metrics.get("attention_density") or 1.0
+
+
+def is_sparse(metrics: Metrics) -> bool:
+    return density(metrics) < 1
+
+
 def score_table(heading: str, rows: list[tuple[Any, Metrics]]) -> list[list[str]]:
     """The header comes first. A column that no row has a value for is left out."""
     columns = [(heading, [str(label) for label, _ in rows])]
@@ -38,6 +46,8 @@ def score_table(heading: str, rows: list[tuple[Any, Metrics]]) -> list[list[str]
     for name in ("perplexity", "score"):
         columns.append((f"{name} (95%)", [estimate(metrics, name) for _, metrics in rows]))
     columns += [(name, [percent(metrics.get(name)) for _, metrics in rows]) for name in ENDINGS]
+    if any(is_sparse(metrics) for _, metrics in rows):
+        columns.append(("density", [number(density(metrics)) for _, metrics in rows]))
     used = [[name, *cells] for name, cells in columns if set(cells) != {"-"}]
     return [list(row) for row in zip(*used, strict=True)]
 

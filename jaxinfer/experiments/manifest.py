@@ -1,6 +1,7 @@
 """The record of what was run, and on what. It decides whether two runs are one experiment."""
 
 import hashlib
+import inspect
 import json
 import platform
 from importlib import metadata
@@ -11,6 +12,8 @@ from pydantic import BaseModel
 
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.model_files import ModelFiles
+from jaxinfer.sparse_config import SparseAttention
+from jaxinfer.text_files import read_text
 
 FORMAT_VERSION = 1
 PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "tokenizers")
@@ -43,8 +46,10 @@ class Manifest(BaseModel, extra="allow"):
         return self.model_dump(include={"versions", "devices", "attention_backend"})
 
     def setting(self, dotted: str) -> Any:
-        section, _, key = dotted.partition(".")
-        return (self.config.get(section) or {}).get(key, ...)
+        found: Any = self.config
+        for key in dotted.split("."):
+            found = found.get(key, ...) if isinstance(found, dict) else ...
+        return found
 
     def first_difference(self, experiment: Experiment) -> str | None:
         """Spelling out a value that was in effect anyway makes no difference."""
@@ -70,7 +75,14 @@ def identify(config: RunConfig) -> Experiment:
     input_hash = _check_and_hash_input(config)
     # Files count by their content, wherever they are.
     left_out = {
-        "engine": {"distributed", "model", "revision", "tokenizer", "chat_template"},
+        "engine": {
+            "distributed",
+            "model",
+            "revision",
+            "tokenizer",
+            "chat_template",
+            "sparse_attention",
+        },
         "task": {"prompts", "input", "haystack"},
     }
     choices: Experiment = {}
@@ -80,11 +92,15 @@ def identify(config: RunConfig) -> Experiment:
                 mode="json", exclude_defaults=True, exclude=left_out.get(name)
             )
             choices |= {f"{name}.{key}": value for key, value in given.items()}
-    return choices | {
-        "the use of generation_config.json": config.samples_as_the_model_recommends,
-        "the input": input_hash,
-        MODEL_FILES: _fingerprint(config),
-    }
+    return (
+        choices
+        | _sparse_choices(config.engine.sparse_attention)
+        | {
+            "the use of generation_config.json": config.samples_as_the_model_recommends,
+            "the input": input_hash,
+            MODEL_FILES: _fingerprint(config),
+        }
+    )
 
 
 def package_versions() -> dict[str, str | None]:
@@ -104,6 +120,18 @@ def hash_of(value: Any) -> str:
 def add_hashes(first: str, second: str) -> str:
     """A sum, so that the hashes of a run's parts add up to that of the whole."""
     return f"{(int(first, 16) + int(second, 16)) % 2**256:064x}"
+
+
+def _sparse_choices(sparse: SparseAttention | None) -> Experiment:
+    if not sparse:
+        return {}
+    given = sparse.model_dump(mode="json", exclude_defaults=True, exclude={"config"})
+    choices = {f"engine.sparse_attention.{key}": value for key, value in given.items()}
+    if sparse.config:
+        choices["the per-head file"] = hash_of(read_text(Path(sparse.config).expanduser()))
+    if source := getattr(inspect.getmodule(sparse.own_pattern()), "__file__", None):
+        choices["the pattern's source file"] = _sample(Path(source))
+    return choices
 
 
 def _check_and_hash_input(config: RunConfig) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxinfer.experiments.intervals import share_interval, weighted_interval
 from jaxinfer.experiments.manifest import FORMAT_VERSION
 from jaxinfer.experiments.tasks.base import Prediction
@@ -40,6 +42,8 @@ class Outcome(NamedTuple):
     length: int
     depth: float | None
     losses: dict[int, Loss] | None  # by the end of a range of positions, if a text was scored
+    density: float
+    mass: np.ndarray | None  # by layer and head
 
     @classmethod
     def of(cls, prediction: Prediction) -> "Outcome":
@@ -55,6 +59,8 @@ class Outcome(NamedTuple):
             prediction.get("length") or _power_of_two(prediction["prompt_tokens"] + truncated),
             prediction.get("depth"),
             None if logprobs is None else _losses_by_position(logprobs),
+            prediction.get("attention_density", 1.0),
+            np.array(mass, np.float32) if (mass := prediction.get("attention_mass")) else None,
         )
 
     @property
@@ -79,6 +85,8 @@ def compute_metrics(predictions: Iterable[Prediction], speed: Metrics | None) ->
         reason: len(group) for (reason,), group in _grouped(outcomes, ("finish_reason",)).items()
     }
     metrics["truncated_tokens"] = sum(outcome.truncated_tokens for outcome in outcomes)
+    if masses := [outcome.mass for outcome in outcomes if outcome.mass is not None]:
+        metrics["attention_mass"] = np.mean(masses, axis=0, dtype=float).round(4).tolist()
     if any(outcome.losses is not None for outcome in outcomes):
         metrics |= _perplexity([outcome.loss for outcome in outcomes]) | _token_accuracy(outcomes)
         metrics["by_position"] = _by_position(outcomes)
@@ -117,14 +125,15 @@ def _summary(outcomes: Sequence[Outcome]) -> Metrics:
         values = list(means.values())
         summary[name] = fmean(values) if values else None
         summary[f"{name}_interval"] = share_interval(values) if values else None
-    shares = {
+    shares: dict[str, Sequence[float]] = {
+        "attention_density": [outcome.density for outcome in outcomes],
         "capped": [outcome.finish_reason == "length" for outcome in answers],
         "looped": [outcome.looped for outcome in answers],
         "ran_on": [outcome.ran_on for outcome in answers],
         "failed": [outcome.finish_reason in FAILURES for outcome in outcomes],
         "truncated": [outcome.truncated_tokens > 0 for outcome in outcomes],
     }
-    return summary | {name: fmean(flags) if flags else None for name, flags in shares.items()}
+    return summary | {name: fmean(each) if each else None for name, each in shares.items()}
 
 
 def _warnings(metrics: Metrics) -> list[str]:

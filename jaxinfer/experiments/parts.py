@@ -68,5 +68,5 @@ class Parts:
         speeds = [
             speed for metrics in self._metrics.values() if (speed := (metrics or {})["speed"])
         ]
-        totals = ("seconds", "samples", "prompt_tokens", "output_tokens")
-        return whole, speed_of(*(sum(speed[name] for speed in speeds) for name in totals))
+        totals = ("seconds", "samples", "prompt_tokens", "output_tokens", "prefill_seconds")
+        return whole, speed_of(*(sum(speed.get(name, 0) for speed in speeds) for name in totals))

@@ -46,9 +46,11 @@ class Progress:
             self._show()
             yield delta
 
-    def speed(self) -> dict[str, Any]:
+    def speed(self, prefill_seconds: float) -> dict[str, Any]:
         seconds = time.monotonic() - self._start
-        return speed_of(seconds, self._finished, self._prompt_tokens, self._output_tokens)
+        return speed_of(
+            seconds, self._finished, self._prompt_tokens, self._output_tokens, prefill_seconds
+        )
 
     def _show(self) -> None:
         now, done = time.monotonic(), self._prompt_tokens + ANSWER_WEIGHT * self._finished
@@ -70,10 +72,11 @@ class Progress:
 
 
 def speed_of(
-    seconds: float, samples: int, prompt_tokens: int, output_tokens: int
+    seconds: float, samples: int, prompt_tokens: int, output_tokens: int, prefill_seconds: float
 ) -> dict[str, Any]:
     return {
         "seconds": seconds,
+        "prefill_seconds": prefill_seconds,
         "samples": samples,
         "prompt_tokens": prompt_tokens,
         "output_tokens": output_tokens,

@@ -56,6 +56,7 @@ def sweep_report(name: str, entries: Sequence[dict[str, Any]], planned: int) -> 
         ),
         links=[f"./{quote(entry['folder'])}/{REPORT}" for entry in entries],
         charts={figure: _chart(numbered, figure) for figure in ("score", "perplexity")},
+        by_density=_density_charts(numbered),
     )
 
 
@@ -80,18 +81,27 @@ def _chart(rows: list[tuple[str, Metrics]], figure: str) -> dict[str, Any] | Non
     rows = [(label, metrics) for label, metrics in rows if metrics.get(figure) is not None]
     if len(rows) < 2:
         return None
-    top = 1 if figure == "score" else 1.25 * max(metrics[figure] for _, metrics in rows)
+    top = 1 if figure == "score" else 1.25 * max(metrics[figure] for _, metrics in rows) or 1
     points = [
         {
             "label": label,
             "title": formatting.estimate(metrics, figure),
             "value": metrics[figure] / top,
-            "ends": [min(end / top, 1) for end in metrics[f"{figure}_interval"] or ()],
+            "ends": [min(end / top, 1) for end in metrics.get(f"{figure}_interval") or ()],
+            "density": formatting.density(metrics),
             "stopped": metrics.get("stopped") if figure == "score" else None,
         }
         for label, metrics in rows
     ]
     return {"figure": figure, "top": top, "points": points}
+
+
+def _density_charts(rows: list[tuple[str, Metrics]]) -> list[dict[str, Any]]:
+    if not any(formatting.is_sparse(metrics) for _, metrics in rows):
+        return []
+    figure = "perplexity" if any("perplexity" in metrics for _, metrics in rows) else "score"
+    timed = [(label, metrics | (metrics["speed"] or {})) for label, metrics in rows]
+    return [chart for name in (figure, "prefill_seconds") if (chart := _chart(timed, name))]
 
 
 def _shortened(text: object, size: int = SHOWN_CHARACTERS) -> str:

@@ -138,7 +138,7 @@ class Run:
             with progress, closing(workload.run(progress)) as predictions:
                 for prediction in predictions:
                     folder.append(prediction)
-                speed = progress.speed() if workload.pending_rows else None
+                speed = progress.speed(workload.prefill_seconds) if workload.pending_rows else None
         folder.put_in_order(workload.keys())
         return self._conclude(folder, manifest, speed)
 
@@ -158,6 +158,11 @@ class Run:
 
     def _conclude(self, folder: RunFolder, manifest: Manifest, speed: Metrics | None) -> Result:
         metrics = compute_metrics(folder.predictions(), speed)
+        if self._config.engine.sparse_attention and metrics["attention_density"] == 1:
+            metrics["warnings"].append(
+                "sparse attention skipped nothing: the prompts are below its min_tokens, or its "
+                "budgets cover them"
+            )
         if manifest.other_environments:
             metrics["warnings"].append("the rows come from different devices or package versions")
         folder.write_text(REPORT, run_report(self._config.task, folder, manifest, metrics))

@@ -52,7 +52,11 @@ def _write_summary(top: Path, points: list[Point]) -> None:
             {
                 "folder": point.config.folder.name,
                 "choices": point.choices,
-                "metrics": {key: value for key, value in metrics.items() if key[:3] != "by_"},
+                "metrics": {
+                    key: value
+                    for key, value in metrics.items()
+                    if not key.startswith(("by_", "attention_mass"))
+                },
             }
             for point in points
             if (metrics := RunFolder(point.config.folder).metrics())

@@ -51,6 +51,7 @@ class Workload:
         self._ids: list[str] = []
         self._caps: dict[int | None, None] = {}
         self._hash = "0" * 64
+        self._prefill_before = llm.stats().prefill_seconds
         self.pending_rows = self.pending_tokens = 0
 
         encoder = Encoder(llm, config.task.uses_chat)
@@ -61,6 +62,10 @@ class Workload:
                     self._add(position, row, encoder)
                 except ValueError as error:
                     raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
+
+    @property
+    def prefill_seconds(self) -> float:
+        return self._llm.stats().prefill_seconds - self._prefill_before
 
     def keys(self) -> Iterator[SampleKey]:
         """In input order."""
@@ -138,6 +143,10 @@ class Workload:
             **row.labels,
             **self._config.task.prediction(row, request, sample),
         }
+        if self._config.engine.sparse_attention and request.attention_density is not None:
+            prediction["attention_density"] = round(request.attention_density, 6)
+        if request.attention_mass:
+            prediction["attention_mass"] = np.round(request.attention_mass, 4).tolist()
         if sample.error:
             prediction["error"] = sample.error
         logprobs = {"logprobs": sample.logprobs, "prompt_logprobs": request.prompt_logprobs}

@@ -1,5 +1,6 @@
 """The decoder's attention in a step that holds one segment of a prompt."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,17 +23,35 @@ from pallas_kernels import (
 )
 
 
-@dataclass(frozen=True)
-class Method:
-    """What is fixed when a step is compiled."""
-
-    selector: Selector
-    measures_mass: bool = False
-
-
 class Measures(NamedTuple):
     pairs: Float[Array, " heads"]
     mass: Float[Array, " heads"] | None
+
+
+# Hashable, and called as `Sparse` is.
+Method = Callable[..., tuple[Heads, Measures]]
+
+
+@dataclass(frozen=True)
+class Sparse:
+    selector: Selector
+    measures_mass: bool = False
+
+    def __call__(
+        self,
+        heads: LayerHeads,
+        queries: Heads,
+        pages: Array,
+        page_table: Int[Array, " max_pages"],
+        span: Span,
+        options: AttentionOptions,
+        backend: Backend,
+    ) -> tuple[Heads, Measures]:
+        segment = read_segment(queries, pages, page_table, span, options.window)
+        index = select(self.selector, segment, heads, options)
+        output = sparse_prefill_attention(queries, pages, page_table, span, index, options, backend)
+        mass = mass_kept(segment, index, options) if self.measures_mass else None
+        return output, Measures(attended_pairs(index, span, options.window), mass)
 
 
 @struct.dataclass
@@ -72,24 +91,7 @@ class SparseContext:
         assert paged.query_starts is not None
         pages = write_pages(pages, keys, values, paged.write_to, paged.offsets)
         span = Span(paged.lengths[0] - paged.query_starts[1], paged.lengths[0])
-        output, measures = attend_segment(
-            self.method, heads, queries, pages, paged.page_table[0], span, options, paged.backend
+        output, measures = self.method(
+            heads, queries, pages, paged.page_table[0], span, options, paged.backend
         )
         return output, (pages, measures)
-
-
-def attend_segment(
-    method: Method,
-    heads: LayerHeads,
-    queries: Heads,
-    pages: Array,
-    page_table: Int[Array, " max_pages"],
-    span: Span,
-    options: AttentionOptions,
-    backend: Backend,
-) -> tuple[Heads, Measures]:
-    segment = read_segment(queries, pages, page_table, span, options.window)
-    index = select(method.selector, segment, heads, options)
-    output = sparse_prefill_attention(queries, pages, page_table, span, index, options, backend)
-    mass = mass_kept(segment, index, options) if method.measures_mass else None
-    return output, Measures(attended_pairs(index, span, options.window), mass)

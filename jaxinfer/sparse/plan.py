@@ -17,7 +17,7 @@ from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import PADDING, head_layout
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.sparse import patterns
-from jaxinfer.sparse.attention import Measures, Method, SparseContext
+from jaxinfer.sparse.attention import Measures, Method, Sparse, SparseContext
 from jaxinfer.sparse.head_file import read_budgets
 from jaxinfer.sparse.selector import (
     Budget,
@@ -85,7 +85,7 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
     elif own := settings.own_pattern():
         selector = ForEveryHead(own)
         _try_out(selector, spec)
-    return SparsePlan(Method(selector, settings.measure_mass), budgets)
+    return SparsePlan(Sparse(selector, settings.measure_mass), budgets)
 
 
 def _try_out(selector: Selector, spec: ModelSpec) -> None:

@@ -16,7 +16,7 @@ from gpu_parts.batches import Heads, kernel_backend
 from gpu_parts.timing import busiest_kernels, median_seconds
 from jaxinfer.model.primitives import rotate, rotation_at
 from jaxinfer.model.spec import Rope
-from jaxinfer.sparse.attention import Measures, Method, attend_segment
+from jaxinfer.sparse.attention import Measures, Sparse
 from jaxinfer.sparse.selector import Budget, ByBudget, Kind, LayerHeads
 from pallas_kernels import Span
 
@@ -58,8 +58,8 @@ def whole_prompt(heads: Heads, length: int, segment: int, toy: bool) -> Callable
     def attend(queries: jax.Array, pages: jax.Array, end: jax.Array) -> tuple[jax.Array, Measures]:
         layer = LayerHeads(jnp.zeros(count, int), jnp.arange(count), jnp.array([BUDGET] * count))
         where = pages, jnp.arange(len(pages)), Span(end - segment, end)
-        method = Method(ByBudget((BUDGET,)))
-        return attend_segment(method, layer, queries, *where, heads.options, kernel_backend(toy))
+        method = Sparse(ByBudget((BUDGET,)))
+        return method(layer, queries, *where, heads.options, kernel_backend(toy))
 
     segments, pages = make()
     ends = jax.device_put(list(np.arange(segment, length + 1, segment, np.int32)))

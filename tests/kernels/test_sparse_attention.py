@@ -1,4 +1,4 @@
-"""Sparse attention against float64 NumPy under the same mask, on pages whose unused slots are NaN."""
+"""Sparse attention against float64 NumPy under the same mask, with NaN in the unused slots."""
 
 import jax
 import numpy as np

@@ -15,6 +15,7 @@ from jaxinfer.runner import backbone
 from jaxinfer.runner.pool_size import GIB, PoolSizer
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.sparse.plan import make_plan
 from tests.support import h100
 
 pytestmark = h100.needs_compiler
@@ -32,6 +33,8 @@ def compile_step(
     bucket = backbone.prefill_bucket(shapes, shapes.max_tokens)
     if decode:
         bucket = backbone.decode_bucket(shapes, shapes.max_sequences)
+    if sparse := config.sparse_attention and make_plan(config.sparse_attention, spec):
+        bucket = backbone.sparse_bucket(shapes, shapes.segment)
 
     with h100.h100s(gpus) as devices:
         mesh = Mesh(devices, (MODEL_AXIS,))
@@ -44,7 +47,7 @@ def compile_step(
 
         state = backbone.describe_state(spec, mesh, shapes, pages)
         compiler = Compiler(mesh, cuda_graphs, config.deterministic)
-        step = backbone.step_program(compiler, spec, backend, bucket.kind).compile(
+        step = backbone.step_program(compiler, spec, backend, bucket.kind, sparse).compile(
             build_weights(spec, describe),
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
@@ -111,3 +114,20 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
         return set(re.findall(r"= \(?f32\[(\d+),(?:6144|4096|28672)\]", step.as_text()))
 
     assert products(decode=True) == products(decode=False) == {"256"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "pattern",
+    [{"vertical": 13244, "slash": 18340}, {"pattern": "xattention"}],  # the largest published
+    ids=["vertical-slash", "xattention"],
+)
+def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):
+    layers = {"num_hidden_layers": 2} if "pattern" in pattern else {}
+    overrides = {"max_position_embeddings": 1 << 20} | layers
+    step, pool = compile_step(
+        "qwen2.5-7b", 4, False, 50 * GIB, overrides=overrides, sparse_attention=pattern
+    )
+    assert_pool_stays_in_place(step, pool)
+    # A float32 score for each of a device's 7 heads, 8,192 queries and every key would be 224 GiB.
+    assert step.memory_analysis().temp_size_in_bytes < 4 * GIB

@@ -8,9 +8,19 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jaxinfer import SamplingParams
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ON_DEVICE
+from jaxinfer.scheduler.plan import ON_DEVICE, Tally
 from jaxinfer.scheduler.scheduler import Scheduler
 from jaxinfer.scheduler.sequence import Sequence
+
+SPARSE_FROM = 6
+
+
+def origin(sequence, text, position):
+    """All that a position's keys depend on: in a sparse prompt, the whole of its segment."""
+    if not (size := sequence.segment):
+        return text[: position + 1], None
+    sparse_end = min(position // size * size + size, sequence.prompt_length)
+    return text[: position + 1], text[:sparse_end]
 
 
 def next_token(text, sample_index):
@@ -25,9 +35,11 @@ class Scheduling(RuleBasedStateMachine):
         page_size=st.sampled_from([1, 2, 4]),
         slots=st.integers(1, 4),
         budget=st.integers(1, 12),
+        segment=st.sampled_from([None, None, 4, 8]),
     )
-    def start(self, windows, pages, page_size, slots, budget):
-        self.cache = KVCache(dict.fromkeys(windows, pages), page_size)
+    def start(self, windows, pages, page_size, slots, budget, segment):
+        self.cache = KVCache(dict.fromkeys(windows, pages), page_size, segment)
+        self.segment, budget = segment, max(budget, segment or 0)
         self.scheduler = Scheduler(self.cache, slots, budget)
         self.slots, self.budget = slots, budget
         self.sequences, self.in_flight = [], []
@@ -45,8 +57,11 @@ class Scheduling(RuleBasedStateMachine):
         capacity = self.cache.longest_sequence or 100
         prompt = (stem + tail)[:capacity]
         limit = min(len(prompt) + new, capacity + 1)
+        segment = self.segment if len(prompt) >= SPARSE_FROM else None
         leader, *followers = group = [
-            Sequence(list(prompt), len(prompt), limit, SamplingParams(), index=index)
+            Sequence(
+                list(prompt), len(prompt), limit, SamplingParams(), index=index, segment=segment
+            )
             for index in range(n)
         ]
         leader.followers, leader.scores_prompt = followers, scores_prompt
@@ -63,7 +78,10 @@ class Scheduling(RuleBasedStateMachine):
             previous, self.in_flight = self.in_flight, self.run_on_device(plan)
             for item, token in previous:
                 if not item.void:
-                    self.scheduler.commit(item, token)
+                    tally = Tally(len(item.chunk.tokens)) if item.chunk.sparse else None
+                    self.scheduler.commit(item, token, tally)
+                    if tally and all(pool.window != 1 for pool in self.cache.pools):
+                        assert item.sequence.tally.pairs == item.chunk.end
                     if len(item.sequence.tokens) == item.sequence.max_length:
                         self.scheduler.finish(item.sequence)
 
@@ -108,12 +126,16 @@ class Scheduling(RuleBasedStateMachine):
             assert not (sequence.needs_token_on_host and ON_DEVICE in chunk.tokens)
             texts.append(text := (*sequence.tokens[: chunk.start], *fed))
             assert len(text) == chunk.end
+            assert chunk.sparse == bool(sequence.segment and chunk.start < sequence.prompt_length)
+            if chunk.sparse:
+                assert (len(plan), chunk.start % sequence.segment) == (1, 0)
+                assert chunk.end == min(chunk.start + sequence.segment, sequence.prompt_length)
             for number, table in enumerate(chunk.page_tables):
                 for position in range(chunk.start, chunk.end):
                     page = table[position // size]
                     assert self.cache.pools[number].holders[page] == 1, "a shared page is written"
                     assert writers.setdefault((number, page), sequence) is sequence
-                    self.memory[number, page, position % size] = text[: position + 1]
+                    self.memory[number, page, position % size] = origin(sequence, text, position)
 
         results = []
         for item, text in zip(plan, texts, strict=True):
@@ -122,7 +144,9 @@ class Scheduling(RuleBasedStateMachine):
                 window = self.cache.pools[number].window or chunk.end
                 for position in range(max(0, chunk.start - window + 1), chunk.end):
                     found = self.memory[number, table[position // size], position % size]
-                    assert found == text[: position + 1], "attention would read another's keys"
+                    assert found == origin(item.sequence, text, position), (
+                        "attention would read another's keys"
+                    )
             token = None
             if chunk.draw:
                 assert chunk.draw.output_position == chunk.end - item.sequence.prompt_length
@@ -133,5 +157,5 @@ class Scheduling(RuleBasedStateMachine):
 
 TestScheduling = Scheduling.TestCase
 TestScheduling.settings = settings(
-    max_examples=300, stateful_step_count=40, deadline=None, database=None
+    max_examples=400, stateful_step_count=40, deadline=None, database=None
 )

@@ -16,7 +16,7 @@ from tests.support.models import greedy, random_prompt
 
 SEGMENT, MIN_TOKENS = 256, 300
 ENGINE = {"max_num_seqs": 4, "block_size": 16}
-# Every head differs, and so do the layers. The last head is left to the default, which is dense here.
+# Every head differs, and so do the layers. The last head gets the default, which is dense here.
 HEADS = [
     [("vertical_and_slash", 40 + 9 * head, 101 + layer) for head in range(4)]
     + [("stream_llm", 10, 1 + 64 * layer)]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.sparse import patterns
-from jaxinfer.sparse.attention import Method, attend_segment
+from jaxinfer.sparse.attention import Sparse
 from jaxinfer.sparse.head import Head
 from jaxinfer.sparse.selector import (
     Budget,
@@ -119,7 +119,7 @@ def test_vertical_slash_finds_the_published_lines_before_widening(start, size):
 def test_each_pattern_gives_dense_attention_under_its_mask(method, case, backend):
     selector, choose = method(case)
     arguments, _ = prepare(case, 512, 90, MIXED[: case.group * case.kv_heads], rows=128)
-    attend = partial(attend_segment, Method(selector), options=case.options, backend=backend)
+    attend = partial(Sparse(selector), options=case.options, backend=backend)
     output = run(backend, lambda *arrays: attend(*arrays)[0], *arguments)
     for head, (_, expected) in enumerate(expected_masks(case, arguments, choose)):
         np.testing.assert_allclose(output[:90, head], expected, atol=TOLERANCE[case.dtype])
@@ -136,7 +136,7 @@ def test_a_full_budget_is_dense(threshold):
     ]
     selector, _ = by_threshold(case, threshold) if threshold else by_budget(case, full)
     arguments, dense = prepare(case, 768, 200, full)
-    attend = partial(attend_segment, Method(selector, True), options=case.options, backend="xla")
+    attend = partial(Sparse(selector, True), options=case.options, backend="xla")
     output, measures = jax.jit(attend)(*arguments)
     np.testing.assert_allclose(output[:200], dense, atol=TOLERANCE[case.dtype])
     assert measures.pairs.tolist() == [sparse.visible(768, 968).sum()] * 4
