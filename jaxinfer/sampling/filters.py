@@ -5,9 +5,9 @@ They work on gaps: how far each token's tempered logit lies below the best. The 
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxinfer.sampling.cutoff import cutoff
 from jaxinfer.sampling.penalties import Logits
 
 Gaps = Float[Array, "rows vocab"]
@@ -15,7 +15,6 @@ PerRow = Float[Array, " rows"]
 
 # Below this a temperature means greedy.
 MIN_TEMPERATURE = 1e-5
-_INFINITY_BITS = 0x7F800000
 
 
 def temper(logits: Logits, real: Bool[Array, " vocab"], temperature: PerRow, min_p: PerRow) -> Gaps:
@@ -36,16 +35,4 @@ def keep_top_p(gaps: Gaps, top_p: PerRow) -> Gaps:
 
 
 def _keep_best(gaps: Gaps, mass: Array, wanted: PerRow) -> Gaps:
-    """Finds the least gap within which the mass reaches `wanted`, by bisecting its bits."""
-    # Floats without a sign are ordered as their bits are.
-    bits = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
-
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        enough = jnp.where(bits <= middle[:, None], mass, 0).sum(axis=1) >= wanted
-        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
-
-    low = jnp.zeros(len(gaps), jnp.int32)
-    _, limit = lax.fori_loop(0, 31, halve, (low, low + _INFINITY_BITS))
-    return jnp.where(bits <= limit[:, None], gaps, jnp.inf)
+    return jnp.where(gaps <= cutoff(gaps, mass, wanted), gaps, jnp.inf)

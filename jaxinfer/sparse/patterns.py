@@ -7,8 +7,9 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jaxinfer.sampling.cutoff import cutoff, smallest
 from jaxinfer.sparse.head import Head, Selection
 from pallas_kernels import BLOCK
 
@@ -25,34 +26,24 @@ HIDDEN = -1e30
 Carry = TypeVar("Carry")
 
 
-def vertical_slash(head: Head, vertical: Array, slash: Array, most: tuple[int, int]) -> Selection:
-    """The columns and diagonals that the last queries attend most. `most` bounds the budgets."""
-    columns, offsets = strongest_lines(head, vertical, slash, most)
+def vertical_slash(head: Head, vertical: Array, slash: Array, max_vertical: int) -> Selection:
+    """The columns and diagonals that the last queries attend most."""
+    is_column, is_offset = strongest_lines(head, vertical, slash)
+    ranks = jnp.arange(1, min(max(max_vertical, MIN_VERTICAL), len(head.keys)) + 1)
+    columns = jnp.searchsorted(jnp.cumsum(is_column), ranks)  # past the last key, if too few
     # A diagonal crosses two key blocks for each query block, unless it lies along their edges.
-    count = len(head.key_blocks)
-    crossed = jnp.where(offsets < 0, count, jnp.stack([offsets // BLOCK, -(-offsets // BLOCK)]))
-    by_distance = jnp.zeros(count, bool).at[crossed].set(True, mode="drop")
-    distances = jnp.clip(head.query_blocks - head.key_blocks, 0, count - 1)
+    offsets = is_offset.reshape(-1, BLOCK)
+    by_distance = offsets.any(axis=1) | jnp.pad(offsets[:-1, 1:].any(axis=1), (1, 0))
+    distances = jnp.clip(head.query_blocks - head.key_blocks, 0, len(offsets) - 1)
     return Selection(by_distance[distances], columns)
 
 
-def strongest_lines(
-    head: Head, vertical: Array, slash: Array, most: tuple[int, int]
-) -> tuple[Array, Array]:
-    """The columns, and the diagonals as offsets before the query. Both are padded with -1."""
-
-    def strongest(mass: Array, forced: int, budget: Array, most: int, least: int) -> Array:
-        place = jnp.arange(len(mass))
-        ranked = jnp.where(place >= head.end, -1, jnp.where(place < forced, jnp.inf, mass))
-        _, best = lax.top_k(ranked, min(max(most, least), len(mass)))
-        wanted = jnp.minimum(jnp.maximum(budget, least), head.end)
-        return jnp.where(jnp.arange(len(best)) < wanted, best, -1)
-
-    by_column, by_offset = _line_masses(head)
-    return (
-        strongest(by_column, FORCED_COLUMNS, vertical, most[0], MIN_VERTICAL),
-        strongest(by_offset, FORCED_OFFSETS, slash, most[1], MIN_SLASH),
-    )
+def strongest_lines(head: Head, vertical: Array, slash: Array) -> Bool[Array, "2 keys"]:
+    """Marks the columns, and the diagonals by their offset before the query."""
+    place, forced = jnp.arange(len(head.keys)), jnp.array([[FORCED_COLUMNS], [FORCED_OFFSETS]])
+    gaps = jnp.where(place < forced, 0, 1 / jnp.stack(_line_masses(head)))
+    budgets = jnp.stack([jnp.maximum(vertical, MIN_VERTICAL), jnp.maximum(slash, MIN_SLASH)])
+    return smallest(jnp.where(place < head.end, gaps, jnp.inf), jnp.minimum(budgets, head.end))
 
 
 def a_shape(head: Head, sinks: Array, local: Array) -> Selection:
@@ -61,7 +52,7 @@ def a_shape(head: Head, sinks: Array, local: Array) -> Selection:
     return Selection((head.key_blocks * BLOCK < sinks) | (least_distance < local))
 
 
-def block_sparse(head: Head, blocks: Array, most: int) -> Selection:
+def block_sparse(head: Head, blocks: Array) -> Selection:
     """The key blocks whose mean scores highest against the query block's mean."""
 
     def means(rows: Array) -> Array:
@@ -70,10 +61,8 @@ def block_sparse(head: Head, blocks: Array, most: int) -> Selection:
     scores = head.scores(means(head.queries), means(head.keys))
     first_queries, first_keys = BLOCK * head.query_blocks[:, 0], BLOCK * head.key_blocks
     seen = head.sees(first_queries, first_keys) | head.sees(first_queries, first_keys + BLOCK - 1)
-    _, best = lax.top_k(jnp.where(seen, scores, -jnp.inf), min(most, scores.shape[1]))
-    chosen = jnp.arange(best.shape[1]) < blocks
-    rows = jnp.arange(len(scores))[:, None]
-    return Selection(jnp.zeros(scores.shape, bool).at[rows, best].set(chosen))
+    scores = jnp.where(seen, scores, -jnp.inf)
+    return Selection(smallest(scores.max(axis=1, keepdims=True) - scores, blocks))
 
 
 def xattention(head: Head, threshold: float, stride: int) -> Selection:
@@ -82,12 +71,9 @@ def xattention(head: Head, threshold: float, stride: int) -> Selection:
     block = jnp.arange(mass.shape[1])
     own = head.start // XATTENTION_BLOCK + jnp.arange(len(mass))[:, None]
     forced = (block == 0) | (block == own)
-    others = jnp.where(forced, 0, mass)
-    descending = -jnp.sort(-others, axis=1)
-    # Summing what would be left out keeps a threshold of 1 exact.
-    rest = lax.cumsum(descending, axis=1, reverse=True)
-    needed = rest > (1 - threshold) * mass.sum(axis=1, keepdims=True)
-    chosen = forced | (others >= jnp.where(needed, descending, jnp.inf).min(axis=1, keepdims=True))
+    gaps = jnp.where(forced, 0, 1 / mass)
+    wanted = mass.sum(axis=1) * threshold if threshold < 1 else jnp.float32(jnp.inf)
+    chosen = gaps <= cutoff(gaps, mass, wanted)
     split = XATTENTION_BLOCK // BLOCK
     return Selection(chosen.repeat(split, axis=0).repeat(split, axis=1))
 

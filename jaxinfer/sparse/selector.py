@@ -36,29 +36,27 @@ Selector = Callable[[Head, Int[Array, "3"]], Selection]
 class ByBudget:
     """Runs every kind of pattern that some head has, and keeps the head's own."""
 
-    largest: tuple[Budget, ...]
+    kinds: frozenset[Kind]
+    max_vertical: int
 
     @classmethod
     def for_any_of(cls, budgets: Sequence[Budget]) -> "ByBudget":
-        def largest(kind: Kind) -> Budget:
-            _, firsts, seconds = zip(*(one for one in budgets if one.kind == kind), strict=True)
-            return Budget(kind, max(firsts), max(seconds))
-
-        return cls(tuple(map(largest, sorted({budget.kind for budget in budgets}))))
+        columns = [budget.first for budget in budgets if budget.kind == Kind.VERTICAL_SLASH]
+        return cls(frozenset(budget.kind for budget in budgets), max(columns, default=0))
 
     def __call__(self, head: Head, budget: Array) -> Selection:
         kind, first, second = budget
         blocks, columns = jnp.bool(False), None
-        for most in self.largest:
-            if most.kind == Kind.VERTICAL_SLASH:
-                found = patterns.vertical_slash(head, first, second, (most.first, most.second))
-            elif most.kind == Kind.A_SHAPE:
+        for present in sorted(self.kinds):
+            if present == Kind.VERTICAL_SLASH:
+                found = patterns.vertical_slash(head, first, second, self.max_vertical)
+            elif present == Kind.A_SHAPE:
                 found = patterns.a_shape(head, first, second)
             else:
-                found = patterns.block_sparse(head, first, most.first)
-            blocks |= found.blocks & (kind == most.kind)
+                found = patterns.block_sparse(head, first)
+            blocks |= found.blocks & (kind == present)
             if found.columns is not None:
-                columns = jnp.where(kind == most.kind, found.columns, -1)
+                columns = jnp.where(kind == present, found.columns, -1)
         return Selection(blocks, columns)
 
 

@@ -58,7 +58,7 @@ def whole_prompt(heads: Heads, length: int, segment: int, toy: bool) -> Callable
     def attend(queries: jax.Array, pages: jax.Array, end: jax.Array) -> tuple[jax.Array, Measures]:
         layer = LayerHeads(jnp.zeros(count, int), jnp.arange(count), jnp.array([BUDGET] * count))
         where = pages, jnp.arange(len(pages)), Span(end - segment, end)
-        method = Sparse(ByBudget((BUDGET,)))
+        method = Sparse(ByBudget.for_any_of([BUDGET]))
         return method(layer, queries, *where, heads.options, kernel_backend(toy))
 
     segments, pages = make()

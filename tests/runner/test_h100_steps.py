@@ -119,7 +119,7 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
-    [{"vertical": 13244, "slash": 18340}, {"pattern": "xattention"}],  # the largest published
+    [{"vertical": 22032, "slash": 24528}, {"pattern": "xattention"}],  # the largest published
     ids=["vertical-slash", "xattention"],
 )
 def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):

@@ -101,11 +101,11 @@ def test_vertical_slash_finds_the_published_lines_before_widening(start, size):
     @jax.jit
     def lines(*arrays):
         head = Head(*arrays, 0, 0, AttentionOptions(0.25))
-        return patterns.strongest_lines(head, 90, 170, most=(200, 200))
+        return patterns.strongest_lines(head, 90, 170)
 
     expected = sparse.vertical_slash_lines(np.float64(queries[:size]), keys[:end], start, 90, 170)
     for found, wanted in zip(lines(queries, keys, start, end), expected, strict=True):
-        assert set(found.tolist()) - {-1} == set(wanted)
+        assert set(np.flatnonzero(found)) == set(wanted)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
