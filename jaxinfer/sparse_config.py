@@ -1,7 +1,11 @@
 """The settings of sparse prefill."""
 
+import hashlib
+import inspect
 import pkgutil
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
@@ -9,8 +13,9 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from jaxinfer.validation import Name, Settings, Size, brief, first_line, suggest
 
 SEGMENT_MULTIPLE = 128
+DEFAULT_SEGMENT = 8192
 # The published defaults.
-PATTERNS: dict[str, dict[str, float]] = {
+PATTERNS: dict[str, dict[str, Any]] = {
     "vertical_slash": {"vertical": 1000, "slash": 6096},
     "a_shape": {"sinks": 128, "local": 3968},
     "block_sparse": {"blocks": 100},
@@ -33,7 +38,7 @@ class SparseAttention(Settings):
     threshold: Annotated[float, Field(gt=0, le=1)] | None = None
     stride: Literal[4, 8, 16] | None = None
     min_tokens: Count | None = None  # by default, where sparse starts to win on the device
-    segment: Annotated[Count, Field(gt=0, multiple_of=SEGMENT_MULTIPLE)] = 8192
+    segment: Annotated[Count, Field(gt=0, multiple_of=SEGMENT_MULTIPLE)] = DEFAULT_SEGMENT
     measure_mass: bool = False
 
     @field_validator("pattern")
@@ -77,3 +82,13 @@ class SparseAttention(Settings):
                 f"sparse_attention: cannot import {brief(self.pattern)} ({first_line(error)}); "
                 "write it as module:function, with the module installed or on PYTHONPATH"
             ) from error
+
+    def own_pattern_hash(self) -> str | None:
+        """Of the file that names it. A `partial`'s own module would be the standard library's."""
+        if not (pattern := self.own_pattern()):
+            return None
+        module = inspect.getmodule(pattern)
+        if isinstance(self.pattern, str):
+            module = sys.modules[self.pattern.partition(":")[0]]
+        path = Path(getattr(module, "__file__", None) or "")
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None

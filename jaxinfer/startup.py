@@ -39,9 +39,6 @@ from jaxinfer.validation import first_line
 
 logger = logging.getLogger(__name__)
 
-# The prompt lengths from which sparse prefill wins; docs/sparse-attention.md has the measurements.
-SPARSE_FROM_ON_CPU, SPARSE_FROM_ON_GPU = 4096, 32768
-
 
 @dataclass
 class Started:
@@ -65,7 +62,7 @@ def start(config: EngineConfig) -> Started:
             make_plan(config.sparse_attention, checkpoint.spec) if config.sparse_attention else None
         )
         if hosts:
-            hosts.agree(_fingerprint(checkpoint, tokenizer, sparse))
+            hosts.agree(_fingerprint(config, checkpoint, tokenizer, sparse))
         try:
             engine = _make_engine(config, checkpoint, tokenizer, sparse, hosts)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -77,7 +74,7 @@ def start(config: EngineConfig) -> Started:
             ) from None
 
     spec, shapes = engine.layout.spec, engine.layout.shapes
-    sparse_settings = _with_min_tokens(config.sparse_attention, engine.layout)
+    sparse_settings = _with_min_tokens(config.sparse_attention, sparse, engine.layout)
     intake = Intake(
         tokenizer,
         spec.vocab_size,
@@ -157,12 +154,14 @@ def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer |
     return Tokenizer(folder, checkpoint.spec.max_length, config.chat_template)
 
 
-def _with_min_tokens(settings: SparseAttention | None, layout: Layout) -> SparseAttention | None:
-    if not settings:
+def _with_min_tokens(
+    settings: SparseAttention | None, plan: SparsePlan | None, layout: Layout
+) -> SparseAttention | None:
+    if not settings or not plan:
         return None
     least = settings.min_tokens
     if least is None:
-        least = SPARSE_FROM_ON_CPU if on_cpu(layout.meshes[0]) else SPARSE_FROM_ON_GPU
+        least = plan.default_min_tokens(on_cpu(layout.meshes[0]))
     if least >= layout.spec.max_length:
         logger.warning(
             "every prompt will run dense: sparse_attention's min_tokens is %d, and max_model_len "
@@ -173,13 +172,18 @@ def _with_min_tokens(settings: SparseAttention | None, layout: Layout) -> Sparse
 
 
 def _fingerprint(
-    checkpoint: Checkpoint, tokenizer: Tokenizer | None, sparse: SparsePlan | None
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    sparse: SparsePlan | None,
 ) -> dict[str, Any]:
     """One name can stand for different files on different hosts."""
     return {f"config.json's {key}": value for key, value in checkpoint.settings.items()} | {
         "the model's revision": checkpoint.files.revision,
         "the tokenizer's size": tokenizer and len(tokenizer.vocabulary.ids),
         "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),
+        "the pattern's source": config.sparse_attention
+        and config.sparse_attention.own_pattern_hash(),
         "the version of JAX": jax.__version__,
     }
 

@@ -1,7 +1,7 @@
 """Attention over a paged KV cache: one entry point per operation, for XLA and for Mosaic GPU."""
 
 from pallas_kernels.online_softmax import attention_scores
-from pallas_kernels.options import AttentionOptions, Backend, is_visible
+from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible
 from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
 from pallas_kernels.paged_attention.pages import pages_shape, read_pages, write_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles
@@ -16,6 +16,7 @@ from pallas_kernels.sparse_attention.index import (
 
 __all__ = [
     "BLOCK",
+    "MASKED",
     "AttentionOptions",
     "Backend",
     "Span",

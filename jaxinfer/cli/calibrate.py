@@ -9,6 +9,7 @@ from pydantic import Field
 
 from jaxinfer.cli.terminal import printable
 from jaxinfer.config import EngineConfig, Positive
+from jaxinfer.sparse_config import DEFAULT_SEGMENT
 from jaxinfer.text_files import read_text
 from jaxinfer.validation import Settings
 
@@ -41,7 +42,7 @@ def calibrate(
     tokens: Annotated[
         str | None, typer.Option(help="How much of the text; by default the context, up to 32k.")
     ] = None,
-    segment: Annotated[str, typer.Option(help="As in sparse_attention.")] = "8192",
+    segment: Annotated[str, typer.Option(help="As in sparse_attention.")] = str(DEFAULT_SEGMENT),
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "auto",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
     tensor_parallel_size: Annotated[int, typer.Option(help="Devices to spread it over.")] = 1,

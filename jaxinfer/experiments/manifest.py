@@ -1,7 +1,6 @@
 """The record of what was run, and on what. It decides whether two runs are one experiment."""
 
 import hashlib
-import inspect
 import json
 import platform
 from importlib import metadata
@@ -129,8 +128,8 @@ def _sparse_choices(sparse: SparseAttention | None) -> Experiment:
     choices = {f"engine.sparse_attention.{key}": value for key, value in given.items()}
     if sparse.config:
         choices["the per-head file"] = hash_of(read_text(Path(sparse.config).expanduser()))
-    if source := getattr(inspect.getmodule(sparse.own_pattern()), "__file__", None):
-        choices["the pattern's source file"] = _sample(Path(source))
+    if source := sparse.own_pattern_hash():
+        choices["the pattern's source file"] = source
     return choices
 
 

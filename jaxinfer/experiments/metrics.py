@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
     length: int
     depth: float | None
     losses: dict[int, Loss] | None  # by the end of a range of positions, if a text was scored
-    density: float
+    density: float | None
     mass: np.ndarray | None  # by layer and head
 
     @classmethod
@@ -126,7 +126,7 @@ def _summary(outcomes: Sequence[Outcome]) -> Metrics:
         summary[name] = fmean(values) if values else None
         summary[f"{name}_interval"] = share_interval(values) if values else None
     shares: dict[str, Sequence[float]] = {
-        "attention_density": [outcome.density for outcome in outcomes],
+        "attention_density": [outcome.density for outcome in outcomes if outcome.density],
         "capped": [outcome.finish_reason == "length" for outcome in answers],
         "looped": [outcome.looped for outcome in answers],
         "ran_on": [outcome.ran_on for outcome in answers],

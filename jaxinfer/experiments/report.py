@@ -17,6 +17,7 @@ from jaxinfer.experiments.tasks.base import Prediction, Task
 
 WORST_SAMPLES = 12
 SHOWN_CHARACTERS = 1200
+PREFILL_TIME = "prefill seconds per 1,000 tokens"
 
 
 def run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics: Metrics) -> str:
@@ -100,8 +101,13 @@ def _density_charts(rows: list[tuple[str, Metrics]]) -> list[dict[str, Any]]:
     if not any(formatting.is_sparse(metrics) for _, metrics in rows):
         return []
     figure = "perplexity" if any("perplexity" in metrics for _, metrics in rows) else "score"
-    timed = [(label, metrics | (metrics["speed"] or {})) for label, metrics in rows]
-    return [chart for name in (figure, "prefill_seconds") if (chart := _chart(timed, name))]
+    # For each token, since a resumed run has timed only some of its rows.
+    timed = [
+        (label, metrics | {PREFILL_TIME: 1000 * speed["prefill_seconds"] / speed["prompt_tokens"]})
+        for label, metrics in rows
+        if (speed := metrics["speed"] or {}).get("prefill_seconds") and speed["prompt_tokens"]
+    ]
+    return list(filter(None, [_chart(rows, figure), _chart(timed, PREFILL_TIME)]))
 
 
 def _shortened(text: object, size: int = SHOWN_CHARACTERS) -> str:

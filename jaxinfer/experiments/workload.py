@@ -143,8 +143,9 @@ class Workload:
             **row.labels,
             **self._config.task.prediction(row, request, sample),
         }
-        if self._config.engine.sparse_attention and request.attention_density is not None:
-            prediction["attention_density"] = round(request.attention_density, 6)
+        if self._config.engine.sparse_attention:
+            density = request.attention_density
+            prediction["attention_density"] = density and round(density, 6)
         if request.attention_mass:
             prediction["attention_mass"] = np.round(request.attention_mass, 4).tolist()
         if sample.error:

@@ -90,7 +90,7 @@ class Scheduler:
                     break
             sequence = self.running[position]
             position += 1
-            if sequence.next_segment:
+            if sequence.segment and sequence.committed < sequence.prompt_length:
                 crowded = True  # those behind it wait, and may then hit its pages
             elif wanted := min(sequence.uncomputed, budget):
                 count = self._make_room(sequence, wanted)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.sparse.selector import Budget, Kind
+from jaxinfer.sparse_config import PATTERNS
 from jaxinfer.text_files import read_text
 from jaxinfer.validation import brief, suggest
 
@@ -15,9 +16,8 @@ KINDS = {
     "stream_llm": Kind.A_SHAPE,
     "block_sparse": Kind.BLOCK_SPARSE,
 }
-# As MInference has them.
-UNLISTED_HEAD = Budget(Kind.VERTICAL_SLASH, 1000, 6096)
-BLOCK_SPARSE_HEAD = Budget(Kind.BLOCK_SPARSE, 100)
+UNLISTED_HEAD = Budget(Kind.VERTICAL_SLASH, *PATTERNS["vertical_slash"].values())
+BLOCK_SPARSE_HEAD = Budget(Kind.BLOCK_SPARSE, *PATTERNS["block_sparse"].values())
 
 
 def read_budgets(path: Path, layers: int, heads: int) -> list[list[Budget]]:

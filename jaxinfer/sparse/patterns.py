@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxinfer.sampling.cutoff import cutoff, smallest
 from jaxinfer.sparse.head import Head, Selection
-from pallas_kernels import BLOCK
+from pallas_kernels import BLOCK, MASKED
 
 # MInference's constants.
 LAST_QUERIES = 64
@@ -21,7 +21,6 @@ XATTENTION_BLOCK = 128
 
 # Estimates take the keys this many at a time, so their work follows the live keys.
 CPU_CHUNK, GPU_CHUNK = 2048, 16384
-HIDDEN = -1e30
 
 Carry = TypeVar("Carry")
 
@@ -86,12 +85,12 @@ def _line_masses(head: Head) -> tuple[Float[Array, " keys"], Float[Array, " keys
 
     def masked(first: Array, keys: Array) -> Array:
         seen = real & head.sees(positions, first + jnp.arange(len(keys)))
-        return jnp.where(seen, head.scores(queries, keys), HIDDEN)
+        return jnp.where(seen, head.scores(queries, keys), MASKED)
 
     def add_total(log_total: Array, first: Array, keys: Array) -> Array:
         return jnp.logaddexp(log_total, jax.nn.logsumexp(masked(first, keys), axis=1))
 
-    log_total = _over_keys(head, add_total, jnp.full(LAST_QUERIES, HIDDEN))
+    log_total = _over_keys(head, add_total, jnp.full(LAST_QUERIES, MASKED))
 
     def add_lines(sums: tuple[Array, Array], first: Array, keys: Array) -> tuple[Array, Array]:
         weights = jnp.where(real, jnp.exp(masked(first, keys) - log_total[:, None]), 0)
@@ -116,11 +115,11 @@ def _antidiagonal_masses(head: Head, stride: int) -> Float[Array, "query_blocks 
     def add_blocks(log_masses: Array, first: Array, keys: Array) -> Array:
         strided = keys.reshape(-1, stride * size)
         seen = head.sees(positions, first + stride * jnp.arange(len(strided)))
-        scores = jnp.where(seen, head.scores(queries, strided), HIDDEN)
+        scores = jnp.where(seen, head.scores(queries, strided), MASKED)
         found = jax.nn.logsumexp(scores.reshape(len(queries), -1, cells), axis=2)
         return lax.dynamic_update_slice_in_dim(log_masses, found, first // XATTENTION_BLOCK, 1)
 
-    empty = jnp.full((len(queries), len(head.keys) // XATTENTION_BLOCK), HIDDEN)
+    empty = jnp.full((len(queries), len(head.keys) // XATTENTION_BLOCK), MASKED)
     masses = jax.nn.softmax(_over_keys(head, add_blocks, empty), axis=1)
     masses = jnp.where((positions < head.end)[:, None], masses, 0)
     return masses.reshape(-1, cells, masses.shape[1]).sum(axis=1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jax
@@ -25,22 +26,33 @@ from jaxinfer.sparse.selector import (
     ForEveryHead,
     Kind,
     LayerHeads,
-    Segment,
     Selector,
+    read_segment,
     select,
 )
 from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.validation import first_line
-from pallas_kernels import AttentionOptions, Span
+from pallas_kernels import BLOCK, AttentionOptions, Span, pages_shape
 
 # A head that only pads a device attends its own blocks and no more.
 NOTHING = Budget(Kind.A_SHAPE, 0, 0)
+# Sparse starts to win once a prompt outweighs selection, and is several times its heads' budgets.
+LEAST_TOKENS_ON_CPU, LEAST_TOKENS_ON_GPU = 2048, 32768
+TOKENS_PER_BUDGETED_KEY = 4
 
 
 @dataclass(frozen=True)
 class SparsePlan:
     method: Method
     budgets: list[list[Budget]]  # for each layer and query head
+
+    def default_min_tokens(self, on_cpu: bool) -> int:
+        keys = fmean(
+            first * BLOCK if kind == Kind.BLOCK_SPARSE else first + second
+            for kind, first, second in chain.from_iterable(self.budgets)
+        )
+        least = LEAST_TOKENS_ON_CPU if on_cpu else LEAST_TOKENS_ON_GPU
+        return max(least, min(round(TOKENS_PER_BUDGETED_KEY * keys), 2**30 - 1))
 
     def forward(
         self,
@@ -84,18 +96,19 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
         selector = ForEveryHead(partial(patterns.xattention, **options))
     elif own := settings.own_pattern():
         selector = ForEveryHead(own)
-        _try_out(selector, spec)
+        _try_out(selector, spec, settings.segment)
     return SparsePlan(Sparse(selector, settings.measure_mass), budgets)
 
 
-def _try_out(selector: Selector, spec: ModelSpec) -> None:
+def _try_out(selector: Selector, spec: ModelSpec, size: int) -> None:
     """Traces a user's pattern, so that its mistakes show before the weights load."""
 
     def run() -> Any:
-        queries, keys = (jnp.zeros((1, rows, spec.head_size), spec.dtype) for rows in (1024, 4096))
+        queries = jnp.zeros((size, 1, spec.head_size), spec.dtype)
+        pages = jnp.zeros(pages_shape(1, 1, spec.max_length, spec.head_size), spec.dtype)
         zero = jnp.zeros(1, jnp.int32)
         heads = LayerHeads(zero, zero, jnp.array([NOTHING]))
-        segment = Segment(queries, keys, Span(zero[0], zero[0]))
+        segment = read_segment(queries, pages, zero, Span(zero[0], zero[0]), None)
         return select(selector, segment, heads, AttentionOptions(spec.score_scale))
 
     try:

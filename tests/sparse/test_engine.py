@@ -192,3 +192,9 @@ def test_a_pattern_of_ones_own(make_sparse, model):
 def test_bad_settings_are_refused_by_name(make_sparse, pattern, settings, cause):
     with pytest.raises(ValueError, match=cause):
         make_sparse(pattern, **settings)
+
+
+def test_default_min_tokens_leaves_dense_what_the_budgets_would_cover(make_sparse, caplog):
+    settings = make_sparse({"min_tokens": None}).config.sparse_attention
+    assert settings.min_tokens == 4 * (1000 + 6096)
+    assert "every prompt will run dense" in caplog.text

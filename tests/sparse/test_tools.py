@@ -12,6 +12,7 @@ from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.sparse import search
 from jaxinfer.sparse.head_file import read_budgets
 from jaxinfer.sparse.selector import Kind
+from jaxinfer.sparse_config import SparseAttention
 from tests.support import models
 from tests.support.runs import contents, predictions, read_json
 
@@ -129,7 +130,7 @@ def test_a_sweep_plots_against_density_and_knows_its_per_head_file(jaxinfer, fol
     assert len(re.findall(r"layer 0, head \d: 0\.", (run / "report.html").read_text())) == 6
     page = (tmp_path / "out" / "report.html").read_text()
     assert "Score against density" in page
-    assert "Prefill seconds against density" in page
+    assert "per 1,000 tokens against density" in page
 
     before = contents(run)
     assert jaxinfer("run", run / "manifest.json", f"output_dir={run}")[0] == 0
@@ -151,3 +152,13 @@ def test_the_manuals_pattern_runs_by_its_module_name(folder, tmp_path, monkeypat
     llm = LLM(folder, sparse_attention={"pattern": "my_module:dilated", "min_tokens": 0})
     (result,) = llm.generate(models.random_prompt(1000), models.greedy(1))
     assert 0.4 < result.attention_density < 0.7
+
+
+def test_a_run_knows_the_file_that_names_its_pattern(tmp_path, monkeypatch):
+    source = "import functools; pattern = functools.partial(max, {})"
+    monkeypatch.syspath_prepend(tmp_path)
+    hashes = set()
+    for size in (4, 40):
+        (tmp_path / "partly.py").write_text(source.format(size))
+        hashes.add(SparseAttention(pattern="partly:pattern").own_pattern_hash())
+    assert len(hashes) == 2
