@@ -71,7 +71,10 @@ def _sample(checkpoint: Checkpoint, text: str, tokens: int | None) -> list[int]:
     tokenizer = Tokenizer(checkpoint.files.folder, longest, None)
     sample = tokenizer.encode(text[: wanted * CHARACTERS_PER_TOKEN], any_length=True)[:wanted]
     if len(sample) < MIN_TOKENS:
-        raise ValueError(f"the sample has {len(sample)} tokens, and the search needs {MIN_TOKENS}")
+        raise ValueError(
+            f"the sample has {len(sample)} tokens, and the search needs {MIN_TOKENS}; "
+            "check --text and --tokens"
+        )
     if len(sample) < wanted:
         logger.warning("the text has only %d tokens, not %d", len(sample), wanted)
     return sample

@@ -45,7 +45,9 @@ class SparseAttention(Settings):
     @classmethod
     def _check_pattern(cls, value: Any) -> Any:
         if isinstance(value, str) and ":" not in value and value not in PATTERNS:
-            raise ValueError(f"{brief(value)} is not known; {suggest(value, PATTERNS)}")
+            raise ValueError(
+                f"{brief(value)} is not known; {suggest(value, [*PATTERNS, 'module:function'])}"
+            )
         if not (value is None or isinstance(value, str) or callable(value)):
             raise ValueError(f"should be a name or a function, not {brief(value)}")
         return value

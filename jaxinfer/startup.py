@@ -31,7 +31,7 @@ from jaxinfer.runner.invariance import require_invariance
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.sparse.plan import SparsePlan, make_plan
+from jaxinfer.sparse.plan import SparsePlan, make_plan, try_out
 from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
@@ -114,6 +114,8 @@ def _make_engine(
     meshes = make_meshes(devices, config.tensor_parallel_size, config.data_parallel_size)
     spec = checkpoint.spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
+    if own := config.sparse_attention and config.sparse_attention.own_pattern():
+        try_out(own, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages)
     backend = choose_backend(
         config.attention_backend, spec, jax.local_devices()[0], shapes.page_size, bool(sparse)
     )

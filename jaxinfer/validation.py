@@ -104,7 +104,7 @@ def _one_line_errors() -> Iterator[None]:
         elif error["type"] == "missing":
             problem = "a value is required"
         elif error["type"] == "literal_error":
-            choices = re.findall(r"'(.*?)'", error["ctx"]["expected"])
+            choices = re.split(", | or ", error["ctx"]["expected"].replace("'", ""))
             problem = f"{brief(error['input'])} is not known; {suggest(error['input'], choices)}"
         elif error["type"] == "model_type":
             problem = f"should be a mapping of keys to values, not {brief(error['input'])}"

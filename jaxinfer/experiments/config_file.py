@@ -16,8 +16,10 @@ from jaxinfer.experiments.config_keys import (
     anchored,
     flattened,
     merged,
+    nested,
     parse_override,
     set_key,
+    value_at,
 )
 from jaxinfer.experiments.manifest import Manifest
 from jaxinfer.experiments.run_config import RunConfig
@@ -34,6 +36,10 @@ _TOP_KEYS = (*RunConfig.model_fields, "sweep", "extends")
 _DERIVED_FROM = {
     "engine.model": {"engine.revision", "engine.dtype", "engine.max_model_len"},
     "engine.seed": {"sampling.seed"},
+    "engine.sparse_attention": {
+        "engine.max_num_batched_tokens",
+        "engine.sparse_attention.min_tokens",
+    },
     "task.name": {"sampling.max_tokens"},
     "task.subset": {"sampling.max_tokens"},
 }
@@ -70,6 +76,7 @@ def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
         else:
             values["sweep"].pop(dotted, None)  # one value, in place of the list
             set_key(values, dotted, value)
+            _set_in_options(values["sweep"], dotted, value)
     sweep = {key: options for key, options in values.pop("sweep").items() if options is not None}
     if not sweep:
         return Plan([Point({}, _run_config(values, origin))], repeats=repeats)
@@ -78,17 +85,25 @@ def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
     return Plan(_grid(values, sweep, origin), Path(values["output_dir"]).expanduser())
 
 
+def _set_in_options(sweep: Values, dotted: str, value: Any) -> None:
+    """An override of a key inside a swept mapping holds for each of its values."""
+    for key, options in sweep.items():
+        for option in options if options and dotted.startswith(f"{key}.") else ():
+            if isinstance(option, dict):
+                set_key(nested(key, option), dotted, value)
+
+
 def _run_config(values: Values, origin: Manifest | None) -> RunConfig:
     """A value that a manifest's run derived from a key is derived anew when that key changes."""
     if origin:
-        now = flattened(values)
+        now = copy.deepcopy(values)
         chosen = set(origin.experiment)
         if origin.setting("sampling.max_tokens") == make_task(origin.config["task"]).token_cap():
             chosen.discard("sampling.max_tokens")
         for source, keys in _DERIVED_FROM.items():
-            if now.get(source, ...) != origin.setting(source):
+            if value_at(now, source) != origin.setting(source):
                 for key in keys - chosen:
-                    if now.get(key) == origin.setting(key):
+                    if value_at(now, key) == origin.setting(key) is not ...:
                         set_key(values, key, None)
     return RunConfig(**values)
 
@@ -150,19 +165,28 @@ def _grid(values: Values, sweep: Values, origin: Manifest | None) -> list[Point]
         if name in points:
             raise ValueError(f"the sweep lists {name} twice")
         for key in sorted(keys, key=lambda key: (key.count("."), key != "task.name")):
-            set_key(own, key, copy.deepcopy(choices[key]))
+            choice = copy.deepcopy(choices[key])
+            if isinstance(choice, dict):
+                own = merged(own, nested(key, choice))
+            else:
+                set_key(own, key, choice)
         own["output_dir"] = str(Path(values["output_dir"], name))
         points[name] = Point(choices, _run_config(own, origin))
     return list(points.values())
 
 
 def _as_file_name(value: Any, options: list[Any]) -> str:
-    """Where it can, it leaves out a path's folders, so that a sweep can move."""
+    """Where it can, it leaves out a path's folders, so that a sweep can move, and the keys that
+    all mappings share."""
+
+    mappings = [option for option in options if isinstance(option, dict)]
 
     def text_of(option: Any) -> str:
         return option if isinstance(option, str) else json.dumps(option, default=str)
 
     def gist(option: Any) -> str:
+        if isinstance(option, dict) and len(mappings) > 1:
+            option = {k: v for k, v in option.items() if any(m.get(k) != v for m in mappings)}
         ending = text_of(option).rpartition("/")[2]
         return re.sub(r"[^\w.+-]+", "_", ending, flags=re.ASCII).strip("_")[:40]
 

@@ -1,6 +1,7 @@
 """Changing a config's values by dotted key, as overrides, `extends` and sweeps all do."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.tasks import TASKS
 from jaxinfer.experiments.yaml_text import parse_yaml
+from jaxinfer.sparse_config import PATTERNS
 from jaxinfer.validation import brief
 
 Values = dict[str, Any]
@@ -47,6 +49,18 @@ def parse_override(override: str) -> tuple[str, Any]:
     return dotted, value
 
 
+def value_at(values: Any, dotted: str) -> Any:
+    """Gives ... for a key that is not there."""
+    for key in dotted.split("."):
+        values = values.get(key, ...) if isinstance(values, dict) else ...
+    return values
+
+
+def nested(dotted: str, value: Any) -> Values:
+    key, _, rest = dotted.partition(".")
+    return {key: nested(rest, value) if rest else value}
+
+
 def set_key(values: Values, dotted: str, value: Any) -> None:
     *parents, key = dotted.split(".")
     _refuse_misplaced(parents, key)
@@ -56,8 +70,8 @@ def set_key(values: Values, dotted: str, value: Any) -> None:
         values = values[parent]
         if not isinstance(values, dict):
             raise ValueError(f"cannot set {dotted}: {parent} has no keys")
-    if parents == ["task"]:
-        _make_way_in_task(values, {key: value})
+    if parents:
+        _make_way(parents[-1], values, {key: value})
     values[key] = value
     if _unsets(".".join(parents), key, value):
         del values[key]
@@ -69,8 +83,7 @@ def merged(base: Values, changes: Values) -> Values:
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(result.get(key), dict):
             inherited = dict(result[key])
-            if key == "task":
-                _make_way_in_task(inherited, value)
+            _make_way(key, inherited, value)
             value = merged(inherited, value)
             value = {name: x for name, x in value.items() if not _unsets(key, name, x)}
         result[key] = value
@@ -109,8 +122,17 @@ def _unsets(section: str, key: str, value: Any) -> bool:
     return value is None and is_known and (section, key) != ("engine", "seed")
 
 
-def _make_way_in_task(task: Values, changes: Values) -> None:
+def _make_way(name: str, section: Values, changes: Values) -> None:
     """Drops the keys that cannot stand beside the new ones."""
+    if name == "task":
+        _make_way_in_task(section, changes)
+    elif name == "sparse_attention" and (changes.get("pattern") or changes.get("config")):
+        others = (keys for pattern, keys in PATTERNS.items() if pattern != changes.get("pattern"))
+        for key in chain(("pattern", "config"), *others):
+            section.pop(key, None)
+
+
+def _make_way_in_task(task: Values, changes: Values) -> None:
     name = changes.get("name")
     if isinstance(name, str) and name in TASKS and name != task.get("name"):
         kept = TASKS[name].model_fields.keys() - _WORDING

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from jaxinfer.experiments.config_keys import value_at
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.model_files import ModelFiles
 from jaxinfer.sparse_config import SparseAttention
@@ -45,10 +46,7 @@ class Manifest(BaseModel, extra="allow"):
         return self.model_dump(include={"versions", "devices", "attention_backend"})
 
     def setting(self, dotted: str) -> Any:
-        found: Any = self.config
-        for key in dotted.split("."):
-            found = found.get(key, ...) if isinstance(found, dict) else ...
-        return found
+        return value_at(self.config, dotted)
 
     def first_difference(self, experiment: Experiment) -> str | None:
         """Spelling out a value that was in effect anyway makes no difference."""

@@ -1,6 +1,7 @@
 """MInference's per-head files: for each layer, a head's number maps to [type, a, b, score]."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from jaxinfer.sparse.selector import Budget, Kind
 from jaxinfer.sparse_config import PATTERNS
 from jaxinfer.text_files import read_text
 from jaxinfer.validation import brief, suggest
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 16 << 20
 KINDS = {
@@ -34,7 +37,7 @@ def read_budgets(path: Path, layers: int, heads: int) -> list[list[Budget]]:
             f'{path} should list layers like [{{"0": ["vertical_and_slash", 500, 700, 1]}}]'
         )
     if len(content) != layers:
-        raise ValueError(f"{path} has {len(content)} layers, and this model has {layers}")
+        raise ValueError(f"{path} is for {len(content)} layer(s), and this model has {layers}")
 
     numbers = [str(number) for number in range(heads)]
     for number, layer in enumerate(content):
@@ -45,6 +48,8 @@ def read_budgets(path: Path, layers: int, heads: int) -> list[list[Budget]]:
                 layer[key] = _budget(entry)
             except ValueError as error:
                 raise ValueError(f"{path}, layer {number}, head {brief(key)}: {error}") from None
+    if unlisted := layers * heads - sum(map(len, content)):
+        logger.warning("%s leaves %d of %d heads to the default", path, unlisted, layers * heads)
     return [[layer.get(key, UNLISTED_HEAD) for key in numbers] for layer in content]
 
 

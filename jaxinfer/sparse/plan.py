@@ -96,22 +96,26 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
         selector = ForEveryHead(partial(patterns.xattention, **options))
     elif own := settings.own_pattern():
         selector = ForEveryHead(own)
-        _try_out(selector, spec, settings.segment)
     return SparsePlan(Sparse(selector, settings.measure_mass), budgets)
 
 
-def _try_out(selector: Selector, spec: ModelSpec, size: int) -> None:
-    """Traces a user's pattern, so that its mistakes show before the weights load."""
+def try_out(
+    pattern: Callable[..., Any], spec: ModelSpec, sizes: list[int], page_size: int, max_pages: int
+) -> None:
+    """Traces a user's pattern at each size, so that its mistakes show before the weights load."""
 
-    def run() -> Any:
+    def run(size: int) -> Any:
         queries = jnp.zeros((size, 1, spec.head_size), spec.dtype)
-        pages = jnp.zeros(pages_shape(1, 1, spec.max_length, spec.head_size), spec.dtype)
-        zero = jnp.zeros(1, jnp.int32)
-        heads = LayerHeads(zero, zero, jnp.array([NOTHING]))
-        segment = read_segment(queries, pages, zero, Span(zero[0], zero[0]), None)
-        return select(selector, segment, heads, AttentionOptions(spec.score_scale))
+        pages = jnp.zeros(pages_shape(1, 1, page_size, spec.head_size), spec.dtype)
+        zeros = jnp.zeros(max_pages, jnp.int32)
+        segment = read_segment(queries, pages, zeros, Span(zeros[0], zeros[0]), None)
+        heads = LayerHeads(zeros[:1], zeros[:1], jnp.array([NOTHING]))
+        return select(ForEveryHead(pattern), segment, heads, AttentionOptions(spec.score_scale))
 
-    try:
-        jax.eval_shape(run)
-    except Exception as error:
-        raise ValueError(f"sparse_attention: the pattern failed: {first_line(error)}") from error
+    for size in sizes:
+        try:
+            jax.eval_shape(partial(run, size))
+        except Exception as error:
+            raise ValueError(
+                f"sparse_attention: the pattern failed on {size} queries: {first_line(error)}"
+            ) from error

@@ -179,6 +179,8 @@ def test_a_pattern_of_ones_own(make_sparse, model):
         ({"pattern": "vertical"}, {}, "did you mean 'vertical_slash'"),
         ({"pattern": "a_shape", "slash": 5}, {}, "`slash` applies only with"),
         ({"pattern": "a_shape", "config": "x.json"}, {}, "not both"),
+        ({"pattern": "xattention", "stride": 5}, {}, "choose from 4, 8, 16"),
+        ({"pattern": lambda head: Selection(np.ones((4, 16), bool))}, {}, r"128 .* \(2, 16\)"),
         ({"segment": 100}, {}, "multiple of 128"),
         ({"slash": 9}, {"max_num_batched_tokens": 255}, "255 cannot hold .* 256"),
         ({"slash": 9}, {"block_size": 24}, "not a multiple of block_size 24"),

@@ -39,7 +39,7 @@ def test_a_per_head_file_has_minferences_meaning(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[{}]", "has 1 layers, and this model has 2"),
+        ("[{}]", "for 1 layer.* this model has 2"),
         ('[{}, {"3": ["stream_llm", 1, 1, 1]}]', "layer 1, head '3': .* 0 to 2"),
         (ENTRY % '["vertical_slash", 1, 1, 1]', "did you mean 'vertical_and_slash'"),
         (ENTRY % '["stream_llm", -1, 1, 1]', "whole number .* not -1"),
@@ -135,6 +135,8 @@ def test_a_sweep_plots_against_density_and_knows_its_per_head_file(jaxinfer, fol
     before = contents(run)
     assert jaxinfer("run", run / "manifest.json", f"output_dir={run}")[0] == 0
     assert contents(run) == before
+    longer = [str(dense / "manifest.json"), ["engine.sparse_attention={pattern: a_shape}"]]
+    assert load_plan(*longer).points[0].config.engine.max_num_batched_tokens is None
     heads.write_text("[{}]")
     assert "the per-head file differs" in jaxinfer("run", "configs/both.yaml", "output_dir=out")[2]
 
@@ -162,3 +164,16 @@ def test_a_run_knows_the_file_that_names_its_pattern(tmp_path, monkeypatch):
         (tmp_path / "partly.py").write_text(source.format(size))
         hashes.add(SparseAttention(pattern="partly:pattern").own_pattern_hash())
     assert len(hashes) == 2
+
+
+def test_settings_inside_a_swept_mapping_reach_every_sparse_run(tmp_path):
+    own = "{extends: sparse, engine: {sparse_attention: {segment: 4k, slash: 7}}}"
+    (path := tmp_path / "own.yaml").write_text(own)
+    dense, *sparse = load_plan(str(path), ["engine.sparse_attention.min_tokens=5"]).points
+    assert dense.config.engine.sparse_attention is None
+    settings = [point.config.engine.sparse_attention for point in sparse]
+    assert [(s.segment, s.min_tokens, s.slash) for s in settings] == [
+        (4096, 5, 160),
+        (4096, 5, None),
+    ]
+    assert sparse[1].config.folder.name.endswith("=pattern_xattention_threshold_0.9")
