@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["OMP_WAIT_POLICY"] = (
     "passive"  # torch's idle threads would spin on the other tests' cores

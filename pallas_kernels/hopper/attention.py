@@ -30,8 +30,8 @@ from pallas_kernels.options import AttentionOptions, Backend
 
 Ref = Any
 KEYS, VALUES = 0, 1
-REGISTERS_PER_LANE = 512  # a multiprocessor's, shared by a block's warpgroups
-PRODUCER_REGISTERS = 32
+# For each thread, by the number of consumers. A multiprocessor has 512 for a thread of each group.
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = {2: 240, 3: 160}, 24
 
 
 class Schedule(NamedTuple):
@@ -162,16 +162,13 @@ class _Block:
         warpgroup = lax.axis_index("warpgroup")
 
         def consume() -> None:
-            share = (REGISTERS_PER_LANE - PRODUCER_REGISTERS) // consumers
-            plgpu.set_max_registers(min(share, 232), action="increase")
+            plgpu.set_max_registers(CONSUMER_REGISTERS[consumers], action="increase")
             self._consume(warpgroup)
 
         lax.cond(warpgroup < consumers, consume, self._produce)
 
     def _produce(self) -> None:
-        plgpu.set_max_registers(
-            PRODUCER_REGISTERS + 8 * (self.schedule.consumers == 2), action="decrease"
-        )
+        plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
         stages = self.schedule.stages
 
         @pl.loop(0, self.job.steps + stages)

@@ -109,9 +109,10 @@ def decode(
 
 def _prefill_schedule(pages: Array) -> Schedule:
     _, _, _, page_size, head_size = pages.shape
-    # Wide heads leave no registers for 128 keys, and a block must not straddle a larger page's end.
-    narrow = head_size > 128 or (page_size > 64 and page_size % PREFILL.block_keys)
-    return PREFILL._replace(block_keys=64) if narrow else PREFILL
+    if head_size > 128:  # only a lone warpgroup has the registers
+        return DECODE
+    straddles_pages = page_size > PREFILL.block_keys and page_size % PREFILL.block_keys
+    return PREFILL._replace(block_keys=64) if straddles_pages else PREFILL
 
 
 def _plan(
