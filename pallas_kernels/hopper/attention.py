@@ -30,19 +30,16 @@ from pallas_kernels.options import AttentionOptions, Backend
 
 Ref = Any
 KEYS, VALUES = 0, 1
-# For each thread, by the number of consumers. A multiprocessor has 512 for a thread of each group.
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = {2: 240, 3: 160}, 24
+# For each thread. Two consumers and a producer share 512.
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = 240, 24
 
 
 class Schedule(NamedTuple):
-    """Several consumers share their keys, which a further warpgroup then loads for them."""
+    """Two consumers share their keys, which a third warpgroup then loads for them."""
 
     consumers: int  # warpgroups, each with 64 rows of the tile
     block_keys: int
-    stages: int
-    overlap: bool = True
-    turns: bool = False
-    lane: bool = False
+    stages: int  # at least two
 
 
 class Job(Protocol):
@@ -71,7 +68,6 @@ class Shared(NamedTuple):
     filled: Ref  # [2 * stages]
     emptied: Ref
     cleared: Ref
-    turn: Ref
 
 
 def attend(
@@ -86,7 +82,7 @@ def attend(
     backend: Backend,
 ) -> Sequence[Array]:
     """`make_job` takes a ref for each argument and each output. The last grid axis runs fastest."""
-    consumers, block_keys, stages, *_ = schedule
+    consumers, block_keys, stages = schedule
     head_size, dtype = outputs[0].shape[-1], outputs[0].dtype
     ring = _swizzled((stages, block_keys, head_size), dtype)
     shared = Shared(
@@ -98,7 +94,6 @@ def attend(
         filled=plgpu.Barrier(num_arrivals=-(-block_keys // page_size), num_barriers=2 * stages),
         emptied=plgpu.Barrier(num_arrivals=consumers, num_barriers=2 * stages),
         cleared=plgpu.Barrier(num_arrivals=consumers),
-        turn=plgpu.Barrier(num_barriers=consumers),
     )
 
     def kernel(*refs: Ref) -> None:
@@ -107,7 +102,6 @@ def attend(
         pl.when(job.steps > 0)(block.run)
 
     threads = {"num_threads": consumers + 1, "thread_name": "warpgroup"} if consumers > 1 else {}
-    semantics = plgpu.LoweringSemantics.Lane if schedule.lane else plgpu.LoweringSemantics.Warpgroup
     return launch(
         kernel,
         arguments,
@@ -116,9 +110,7 @@ def attend(
         scratch_types=list(shared),
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=semantics, reduction_scratch_bytes=0
-        ),
+        compiler_params=plgpu.CompilerParams(approx_math=True),
         **threads,
     )
 
@@ -152,7 +144,7 @@ class _Block:
     options: AttentionOptions
 
     def run(self) -> None:
-        consumers, _, stages, *_ = self.schedule
+        consumers, _, stages = self.schedule
         if consumers == 1:
             for step in range(stages):
                 for half in (KEYS, VALUES):
@@ -162,7 +154,7 @@ class _Block:
         warpgroup = lax.axis_index("warpgroup")
 
         def consume() -> None:
-            plgpu.set_max_registers(CONSUMER_REGISTERS[consumers], action="increase")
+            plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
             self._consume(warpgroup)
 
         lax.cond(warpgroup < consumers, consume, self._produce)
@@ -179,7 +171,7 @@ class _Block:
                 self._load(step, half)
 
     def _consume(self, consumer: Array | int) -> None:
-        """Each turn multiplies one block's keys and the last block's values, beside a softmax."""
+        """A block's softmax runs while the previous block's values are multiplied."""
         job, shared, schedule = self.job, self.shared, self.schedule
         rows = min(ROWS, job.queries.shape[0])
         own_rows = pl.ds(consumer * ROWS, rows)
@@ -209,36 +201,23 @@ class _Block:
             def multiply(products: Ref, total: Ref) -> tuple[Softmax, Array, Array]:
                 softmax, last_weights, total[...] = carry
                 self._await(step, KEYS, consumer)
-                if schedule.turns:
-                    plgpu.barrier_wait(shared.turn.at[consumer])
                 score(step, products)
                 plgpu.wgmma(total, last_weights, self._stage(step - 1, VALUES))
-                if schedule.turns:
-                    plgpu.barrier_arrive(shared.turn.at[lax.rem(consumer + 1, schedule.consumers)])
-                scored = plgpu.wgmma_accumulator_load(products, wait_n=int(schedule.overlap))
-                if not schedule.overlap:
-                    summed = total[...]
-                    self._release(step - 1, VALUES)
-                softmax, weights, decay = soften(step, scored, softmax)
-                softmax, weights, decay = lax.optimization_barrier((softmax, weights, decay))
+                scored = plgpu.wgmma_accumulator_load(products, wait_n=1)
+                # The compilers would move the softmax after the wait for `total`. This barrier
+                # stops LLVM, and the loop that waits for the values stops ptxas.
+                softmax, weights, decay = lax.optimization_barrier(soften(step, scored, softmax))
                 self._await(step, VALUES, consumer)
-                if schedule.overlap:
-                    summed = total[...]
-                    self._release(step - 1, VALUES)
+                summed = total[...]
+                self._release(step - 1, VALUES)
                 return softmax, weights.astype(queries.dtype), summed * per_row(decay, summed)
 
             return pl.run_scoped(multiply, scores_type, total_type)
 
         plgpu.copy_gmem_to_smem(job.queries.at[own_rows], staged, ready)
-        if schedule.turns:
-            pl.when(consumer == schedule.consumers - 1)(
-                lambda: plgpu.barrier_arrive(shared.turn.at[0])
-            )
         plgpu.barrier_wait(ready)
         start = pl.run_scoped(first, scores_type)
         softmax, weights, earlier = lax.fori_loop(1, job.steps, visit, start)
-        if schedule.turns:
-            pl.when(consumer == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))
 
         def last(total: Ref) -> Array:
             total[...] = earlier
@@ -276,7 +255,7 @@ class _Block:
 
     def _release(self, step: Array, half: int) -> None:
         """Call it only once the product that read the stage has been waited for."""
-        if self.schedule.consumers == 1:
+        if self.schedule.consumers == 1:  # Mosaic has the warps meet before a copy starts
             self._load(step + self.schedule.stages, half)
         else:
             plgpu.barrier_arrive(self._barrier(self.shared.emptied, step, half))

@@ -107,6 +107,8 @@ def compile_kernel(function, arguments, folder):
 
 
 def assert_good_kernel(function, arguments, folder):
+    from pallas_kernels.hopper.attention import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+
     code = compile_kernel(function, arguments, folder)
     assert code.architecture == "sm_90a"
     assert code.spilled_bytes == 0
@@ -114,3 +116,5 @@ def assert_good_kernel(function, arguments, folder):
     assert "Performance Loss" not in code.assembler_log
     assert "HGMMA" in code.instructions
     assert "UTMALDG" in code.instructions
+    if "USETMAXREG" in code.instructions:  # a warpgroup would wait for ever for missing registers
+        assert 3 * code.registers >= 2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS
