@@ -89,7 +89,7 @@ def whole_prefill(length: int, rounds: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, nargs="*", default=[1024, 2048, 4096, FULL])
+    parser.add_argument("--lengths", type=int, nargs="*", default=[1024, 2048, FULL])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long-rounds", type=int, default=1, help=f"for {FULL} tokens or more")
     options = parser.parse_args()

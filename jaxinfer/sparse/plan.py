@@ -37,6 +37,7 @@ from pallas_kernels import BLOCK, AttentionOptions, Span, pages_shape
 # A head that only pads a device attends its own blocks and no more.
 NOTHING = Budget(Kind.A_SHAPE, 0, 0)
 # Sparse starts to win once a prompt outweighs selection, and is several times its heads' budgets.
+# The GPU's figure is not measured.
 LEAST_TOKENS_ON_CPU, LEAST_TOKENS_ON_GPU = 2048, 32768
 TOKENS_PER_BUDGETED_KEY = 4
 

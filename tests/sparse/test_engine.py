@@ -143,6 +143,7 @@ def test_generated_tokens_are_not_served_to_a_prompt_that_holds_them(llm, model)
     models.assert_matches(masked_model(model, 552)[0], second)
 
 
+@pytest.mark.slow
 def test_preempted_requests_and_further_samples_get_the_same_tokens(llm, make_sparse):
     prompts, params = [random_prompt(length) for length in (330, 350, 20)], greedy(150)
     small = make_sparse(kv_cache_memory_bytes=800 * 512, max_model_len=700)
