@@ -159,3 +159,15 @@ TestScheduling = Scheduling.TestCase
 TestScheduling.settings = settings(
     max_examples=400, stateful_step_count=40, deadline=None, database=None
 )
+
+
+def test_a_segment_that_was_finished_by_generated_tokens_is_not_served_to_a_prompt():
+    cache = KVCache({None: 10}, page_size=4, segment=8)
+    first = Sequence([0] * 9, 6, 20, SamplingParams(), segment=8)
+    assert cache.admit(first)
+    cache.reserve(first, 8)
+    cache.commit(first, 8)
+    for prompt_length, hit in [(9, 0), (7, 0), (6, 8)]:  # the last is `first`, after preemption
+        later = Sequence([0] * 9, prompt_length, 20, SamplingParams(), segment=8)
+        assert cache.admit(later)
+        assert later.computed == hit
