@@ -13,7 +13,7 @@ test: .venv-dev/.installed
 
 test-slow: .venv-dev/.installed .venv-jax-0.11/.installed
 	$(DEV)/pytest $(PARALLEL) -m slow
-	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/runner/test_h100_steps.py
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels tests/runner/test_h100_steps.py
 
 lint: .venv-dev/.installed
 	$(DEV)/ruff check
@@ -27,9 +27,9 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python scripts/benchmark_deterministic.py
 	$(DEV)/python scripts/benchmark_sparse.py
 
-# The oldest JAX that runs the kernels.
+# The oldest JAX that runs the kernels. `test-slow` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
-	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -k 'heads or fp16 or fence'
 
 # A plain install on the oldest Python, run away from the checkout.
 demo-oldest-python:

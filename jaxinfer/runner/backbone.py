@@ -170,6 +170,5 @@ def _step(
         hidden, pages = run(contexts, state.pages)
     broken = ~jnp.isfinite(hidden).all(axis=1)
     finite = jnp.zeros_like(lengths).at[rows].add(broken, mode="drop") == 0
-    return StepState(pages, state.hidden.at[: len(hidden)].set(hidden)), StepOutputs(
-        finite, measures
-    )
+    state = StepState(pages, state.hidden.at[: len(hidden)].set(hidden))
+    return state, StepOutputs(finite, measures)

@@ -48,15 +48,13 @@ class LaunchedStep:
         drawn = iter(self.drawn.wait() if self.drawn else ())
         targets = chain.from_iterable(part.wait() for part in self.targets)
         results = []
-        for chunk, finite in zip(
-            self.chunks, np.asarray(self.outputs.finite).tolist(), strict=False
-        ):
+        finite_rows = np.asarray(self.outputs.finite).tolist()
+        for chunk, finite in zip(self.chunks, finite_rows, strict=False):
             token = next(drawn) if chunk.draw else None
             scored = list(filter(None, islice(targets, len(chunk.targets))))
             finite &= bool(token) == bool(chunk.draw) and len(scored) == len(chunk.targets)
-            results.append(
-                ChunkResult(finite, token, scored, self._tally(chunk) if finite else None)
-            )
+            tally = self._tally(chunk) if finite else None
+            results.append(ChunkResult(finite, token, scored, tally))
         return results
 
     def _tally(self, chunk: Chunk) -> Tally | None:

@@ -201,3 +201,12 @@ def test_default_min_tokens_leaves_dense_what_the_budgets_would_cover(make_spars
     settings = make_sparse({"min_tokens": None}).config.sparse_attention
     assert settings.min_tokens == 4 * (1000 + 6096)
     assert "every prompt will run dense" in caplog.text
+
+
+@pytest.mark.slow
+def test_warmup_compiles_the_sparse_steps(make_sparse):
+    llm = make_sparse(max_num_seqs=1, max_num_batched_tokens=SEGMENT, deterministic=True)
+    llm.warmup()
+    before = llm.stats().compilations
+    assert run(llm, random_prompt(SEGMENT + 50))[0].attention_density < 1
+    assert llm.stats().compilations == before
