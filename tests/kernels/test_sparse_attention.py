@@ -89,4 +89,6 @@ def test_kernel_compiles_for_hopper(case, tmp_path):
         lambda *arrays: sparse_prefill_attention(*arrays, case.options, "mosaic"),
         arguments,
         tmp_path,
+        # A known shortfall, which the newer compiler does not have.
+        spilled_bytes=48 if case.head_size == 256 and jax.__version_info__ < (0, 12) else 0,
     )

@@ -106,12 +106,12 @@ def compile_kernel(function, arguments, folder):
     )
 
 
-def assert_good_kernel(function, arguments, folder):
+def assert_good_kernel(function, arguments, folder, spilled_bytes=0):
     from pallas_kernels.hopper.attention import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 
     code = compile_kernel(function, arguments, folder)
     assert code.architecture == "sm_90a"
-    assert code.spilled_bytes == 0
+    assert code.spilled_bytes <= spilled_bytes
     assert code.shared_bytes <= SHARED_BYTES_PER_BLOCK
     assert "Performance Loss" not in code.assembler_log
     assert "HGMMA" in code.instructions
