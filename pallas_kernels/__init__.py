@@ -1,7 +1,17 @@
-"""Attention over a paged KV cache: one entry point per operation, for XLA and for Mosaic GPU."""
+"""Paged attention and quantised products: one entry point each, for XLA and for Mosaic GPU."""
 
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible
+from pallas_kernels.packed_product import packed_product
+from pallas_kernels.packed_product.matrix import (
+    BITS,
+    INPUT_MULTIPLE,
+    OUTPUT_MULTIPLE,
+    Coding,
+    PackedMatrices,
+    middle_code,
+    pack_codes,
+)
 from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
 from pallas_kernels.paged_attention.pages import pages_shape, read_pages, write_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles
@@ -15,10 +25,15 @@ from pallas_kernels.sparse_attention.index import (
 )
 
 __all__ = [
+    "BITS",
     "BLOCK",
+    "INPUT_MULTIPLE",
     "MASKED",
+    "OUTPUT_MULTIPLE",
     "AttentionOptions",
     "Backend",
+    "Coding",
+    "PackedMatrices",
     "Span",
     "SparseIndex",
     "attended_pairs",
@@ -27,6 +42,9 @@ __all__ = [
     "decode_attention",
     "is_visible",
     "make_index",
+    "middle_code",
+    "pack_codes",
+    "packed_product",
     "pages_shape",
     "prefill_attention",
     "read_pages",

@@ -16,15 +16,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper.softmax import (
-    ROWS,
-    Softmax,
-    capped,
-    empty_softmax,
-    iota,
-    per_row,
-    weigh,
-)
+from pallas_kernels.hopper.layouts import ROWS, iota, per_row, swizzled
+from pallas_kernels.hopper.softmax import Softmax, capped, empty_softmax, weigh
 from pallas_kernels.interpreter import launch
 from pallas_kernels.options import AttentionOptions, Backend
 
@@ -84,9 +77,9 @@ def attend(
     """`make_job` takes a ref for each argument and each output. The last grid axis runs fastest."""
     consumers, block_keys, stages = schedule
     head_size, dtype = outputs[0].shape[-1], outputs[0].dtype
-    ring = _swizzled((stages, block_keys, head_size), dtype)
+    ring = swizzled((stages, block_keys, head_size), dtype)
     shared = Shared(
-        queries=_swizzled((consumers, ROWS, head_size), dtype),
+        queries=swizzled((consumers, ROWS, head_size), dtype),
         keys=ring,
         values=ring,
         log_mass=plgpu.SMEM((ROWS,), jnp.float32),
@@ -282,9 +275,3 @@ class _Block:
 
             plgpu.barrier_arrive(self.shared.cleared)
             plgpu.barrier_wait(self.shared.cleared)
-
-
-def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
-    swizzle = math.gcd(128, shape[-1] * dtype.itemsize)
-    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.hopper.layouts import ROWS, iota, per_row
 from pallas_kernels.options import AttentionOptions, is_visible
 
-ROWS = 64  # wgmma's height
 LOG2_E = math.log2(math.e)
 # A power of two scales exactly, so a fused multiply-add cancels it in a row that sees no key.
 HIDDEN = -(2.0**100)
@@ -18,14 +18,6 @@ HIDDEN = -(2.0**100)
 class Softmax(NamedTuple):
     peak: Array  # in units of log 2
     mass: Array
-
-
-def iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
-
-
-def per_row(vector: Array, like: Array) -> Array:
-    return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
 def empty_softmax() -> Softmax:

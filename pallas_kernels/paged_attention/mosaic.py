@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.hopper.attention import Ref, Schedule, attend, load_pages
-from pallas_kernels.hopper.softmax import ROWS, hide_unseen
+from pallas_kernels.hopper.layouts import ROWS
+from pallas_kernels.hopper.softmax import hide_unseen
 from pallas_kernels.options import MASKED, AttentionOptions, Backend
 from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, owners, unfold_heads
 

@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hopper.attention import Ref, Schedule, attend, load_pages
-from pallas_kernels.hopper.softmax import HIDDEN, hide_unseen, iota
+from pallas_kernels.hopper.layouts import iota
+from pallas_kernels.hopper.softmax import HIDDEN, hide_unseen
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.sparse_attention.index import (
     BLOCK,

@@ -118,3 +118,4 @@ def assert_good_kernel(function, arguments, folder, spilled_bytes=0):
     assert "UTMALDG" in code.instructions
     if "USETMAXREG" in code.instructions:  # a warpgroup would wait for ever for missing registers
         assert 3 * code.registers >= 2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS
+    return code

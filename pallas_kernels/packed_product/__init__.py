@@ -1,0 +1,39 @@
+"""The product of activations and quantised weights."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.options import Backend
+from pallas_kernels.packed_product import xla
+from pallas_kernels.packed_product.matrix import PackedMatrices
+
+# The kernel unpacks the weights anew for every 128 tokens. With many tokens, dequantising them
+# once for XLA's own product is less work. The crossing point has not been measured.
+MOST_KERNEL_TOKENS = 512
+SMALLEST_KERNEL_GROUP = 16
+
+
+def packed_product(
+    x: Array,
+    matrices: PackedMatrices,
+    index: Array | int = 0,
+    backend: Backend = "xla",
+    splits: int | None = None,
+) -> Array:
+    """[tokens, inputs] times one of the stack, accumulated and returned in float32.
+
+    The kernel takes integer codes, 16-bit activations and few tokens; the rest runs on XLA. It cuts
+    the inputs into at most `splits` parts; by default, enough to fill the GPU.
+    """
+    index = jnp.asarray(index, jnp.int32)
+    if (
+        backend == "xla"
+        or matrices.coding == "float8"
+        or matrices.group_size < SMALLEST_KERNEL_GROUP
+        or x.dtype == jnp.float32
+        or len(x) > MOST_KERNEL_TOKENS
+    ):
+        return xla.product(x, matrices, index)
+    from pallas_kernels.packed_product import mosaic
+
+    return mosaic.product(x, matrices, index, backend, splits)

@@ -1,0 +1,156 @@
+"""The Hopper kernel for integer weights and 16-bit activations.
+
+It computes the transposed product, so that the weights are the wgmma operand that comes from
+registers, and a few tokens are padded to 8 rather than to 64.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.hopper.layouts import ROWS, iota, per_row, swizzled
+from pallas_kernels.interpreter import launch
+from pallas_kernels.options import Backend
+from pallas_kernels.packed_product.matrix import INPUT_MULTIPLE, RUN, PackedMatrices, middle_code
+
+Ref = Any
+STEP = INPUT_MULTIPLE  # inputs in a stage
+MOST_TOKENS = 128  # in a thread block
+# A block unpacks and multiplies in turn, so each of an H100's 132 SMs should hold several.
+BLOCKS_TO_FILL_GPU = 4 * 132
+LEAST_STEPS = 4  # in a split, to pay for filling its pipeline
+# The bits of the number whose last mantissa bit is worth 1, and that number.
+_UNIT_MANTISSA = {"bfloat16": (0x4300, 128), "float16": (0x6400, 1024)}
+
+
+class Stages(NamedTuple):
+    x: Ref
+    words: Ref
+    scales: Ref
+    zeros: Ref | None
+
+
+def product(
+    x: Array, matrices: PackedMatrices, index: Array, backend: Backend, splits: int | None
+) -> Array:
+    tokens = min(MOST_TOKENS, -(-len(x) // 8) * 8)
+    padded = jnp.pad(x, ((0, -len(x) % tokens), (0, 0)))
+    tiles = 1 if matrices.outputs % (2 * ROWS) else 2
+    grid = {"outputs": matrices.outputs // (tiles * ROWS), "tokens": len(padded) // tokens}
+    steps = matrices.inputs // STEP
+    if splits is None:
+        splits = min(BLOCKS_TO_FILL_GPU // (grid["outputs"] * grid["tokens"]), steps // LEAST_STEPS)
+    grid["split"] = splits = min(max(splits, 1), steps)
+
+    depth = 4 if tokens <= 32 else 2  # so that at least two blocks fit in an SM's shared memory
+    by_group = plgpu.SMEM((depth, STEP // matrices.group_size, tiles * ROWS), x.dtype)
+    stages = Stages(
+        x=swizzled((depth, tokens, STEP), x.dtype, RUN),
+        words=swizzled((depth, STEP * matrices.bits // 16, tiles * ROWS), matrices.words.dtype),
+        scales=by_group,
+        zeros=None if matrices.zeros is None else by_group,
+    )
+    sources = Stages(padded, matrices.words, matrices.scales, matrices.zeros)
+    filled = plgpu.Barrier(num_arrivals=len(jax.tree.leaves(sources)), num_barriers=depth)
+    partial_sums = launch(
+        partial(_kernel, matrices.bits, middle_code(matrices.coding)),
+        (index.reshape(1), sources),
+        interpret=backend == "interpret",
+        out_type=jax.ShapeDtypeStruct((splits, matrices.outputs, len(padded)), jnp.float32),
+        scratch_types=[stages, filled],
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+    )
+    # Not atomics, whose order of sums would change from run to run.
+    return partial_sums.sum(axis=0).T[: len(x)]
+
+
+def _kernel(
+    bits: int, middle: int, index: Ref, sources: Stages, output: Ref, stages: Stages, filled: Ref
+) -> None:
+    depth, tokens, _ = stages.x.shape
+    outputs = stages.words.shape[2]
+    first_output = lax.axis_index("outputs") * outputs
+    own_tokens = pl.ds(lax.axis_index("tokens") * tokens, tokens)
+    split, matrix = lax.axis_index("split"), index[0]
+    steps, splits = sources.x.shape[1] // STEP, output.shape[0]
+    begin, end = lax.div(split * steps, splits), lax.div((split + 1) * steps, splits)
+
+    def load(step: Array) -> None:
+        @pl.when(step < end)
+        def _() -> None:
+            slot = lax.rem(step, depth)
+            x = sources.x.at[own_tokens, pl.ds(step * STEP, STEP)]
+            plgpu.copy_gmem_to_smem(x, stages.x.at[slot], filled.at[slot])
+            for source, ring in zip(sources[1:], stages[1:], strict=True):
+                if ring is not None:
+                    rows = pl.ds(step * ring.shape[1], ring.shape[1])
+                    part = source.at[matrix, rows, pl.ds(first_output, outputs)]
+                    plgpu.copy_gmem_to_smem(part, ring.at[slot], filled.at[slot])
+
+    def visit(step: Array, totals: list[Array]) -> list[Array]:
+        slot = lax.rem(step, depth)
+        plgpu.barrier_wait(filled.at[slot])
+        stage = Stages(*(None if ring is None else ring.at[slot] for ring in stages))
+
+        def multiply(*accumulators: Ref) -> list[Array]:
+            for tile, (accumulator, total) in enumerate(zip(accumulators, totals, strict=True)):
+                runs = _dequantised(stage, pl.ds(tile * ROWS, ROWS), bits, middle)
+                accumulator[...] = total
+                for number, weights in enumerate(runs):
+                    x = stage.x.at[:, pl.ds(number * RUN, RUN)]
+                    plgpu.wgmma(accumulator, weights, x.transpose((1, 0)))
+            return [accumulator[...] for accumulator in accumulators]
+
+        totals = pl.run_scoped(multiply, *[plgpu.ACC((ROWS, tokens), jnp.float32)] * len(totals))
+        plgpu.commit_smem()  # the loads into registers must end before TMA refills the stage
+        load(step + depth)
+        return totals
+
+    for ahead in range(depth):
+        load(begin + ahead)
+    zero = plgpu.layout_cast(jnp.zeros((ROWS, tokens), jnp.float32), plgpu.Layout.WGMMA)
+    totals = lax.fori_loop(begin, end, visit, [zero] * (outputs // ROWS))
+    for tile, total in enumerate(totals):
+        output[split, pl.ds(first_output + tile * ROWS, ROWS), own_tokens] = total
+
+
+def _dequantised(stage: Stages, outputs: Any, bits: int, middle: int) -> list[Array]:
+    """A stage's weights for 64 outputs, as [outputs, RUN] arrays in the order of the inputs."""
+    dtype, group_size = stage.x.dtype, STEP // stage.scales.shape[0]
+    pattern, offset = _UNIT_MANTISSA[dtype.name]
+
+    def nibble(words: Array, shift: int) -> Array:
+        """Plus `offset`. Setting the exponent's bits is far faster than converting an integer."""
+        return lax.bitcast_convert_type(((words >> shift) & 0xF) | pattern, dtype)
+
+    def by_group(values: Ref, first: int, like: Array) -> Array:
+        def of(position: int) -> Array:
+            row = values.at[(first + position) // group_size, outputs]
+            return per_row(plgpu.load(row, layout=plgpu.Layout.WGMMA.reduce(1)), like)
+
+        found = of(0)
+        for position in range(group_size, RUN, group_size):
+            found = jnp.where(iota(like.shape, 1) < position, found, of(position))
+        return found
+
+    runs: list[Array] = []
+    for top in range(0, stage.words.shape[0], RUN):
+        tile = stage.words.at[pl.ds(top, RUN), outputs]
+        words = plgpu.load(tile.transpose((1, 0)), layout=plgpu.Layout.WGMMA_TRANSPOSED)
+        words = plgpu.layout_cast(words, plgpu.Layout.WGMMA)
+        for shift in range(0, 16, bits):
+            first, codes = len(runs) * RUN, nibble(words, shift)
+            zero = middle if stage.zeros is None else by_group(stage.zeros, first, codes)
+            # Every step before the scaling is exact, even with bfloat16's eight bits.
+            if bits == 4:
+                centred = codes - (zero + offset)
+            else:
+                centred = (nibble(words, shift + 4) - offset) * 16 + (codes - offset) - zero
+            runs.append(centred * by_group(stage.scales, first, codes))
+    return runs
