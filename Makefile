@@ -26,6 +26,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python scripts/benchmark_long_context.py
 	$(DEV)/python scripts/benchmark_deterministic.py
 	$(DEV)/python scripts/benchmark_sparse.py
+	$(DEV)/python scripts/benchmark_quantised.py
 
 # The oldest JAX that runs the kernels. `test-slow` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed

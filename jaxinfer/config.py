@@ -23,6 +23,10 @@ Positive = Annotated[Size, Field(gt=0)]
 TokenId = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+# The first two round at load. The rest are vLLM's names, and only confirm what is stored.
+Quantization = Literal[
+    "int4", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8"
+]
 
 
 class Cluster(Settings):
@@ -46,6 +50,7 @@ class EngineConfig(Settings):
     hf_overrides: dict[str, Any] | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Quantization | None = None
     max_model_len: Annotated[Size, Field(ge=2)] | None = None
     max_num_seqs: Positive | None = None
     max_num_batched_tokens: Positive | None = None
@@ -64,7 +69,6 @@ class EngineConfig(Settings):
     # Accepted so that vLLM scripts run. A model's own code is never run, and no statistics logged.
     trust_remote_code: bool = False
     disable_log_stats: bool = True
-    quantization: None = None
 
     @field_validator("distributed", mode="wrap")
     @classmethod

@@ -12,7 +12,7 @@ from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.replica import Inbox, Launched, Layout, Replica
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
-from jaxinfer.runner.runner import Runner, weight_bytes_per_device
+from jaxinfer.runner.runner import Runner
 from jaxinfer.scheduler.plan import Chunk
 from jaxinfer.validation import first_line
 
@@ -25,7 +25,6 @@ class Engine:
         self.layout, self.runners = layout, runners
         self._clock = partial(_seconds_without_compiling, runners)
         self.replicas = [Replica(layout, self._clock) for _ in layout.meshes]
-        self._weight_bytes = weight_bytes_per_device(layout.spec, layout.meshes[0].size)
         self._lock = threading.Lock()
         self._aborted: deque[Request] = deque()
         self._needs_reset = False
@@ -87,7 +86,7 @@ class Engine:
             return Stats(
                 attention_backend="xla" if layout.backend == "xla" else "pallas",
                 devices=tuple(d.device_kind for mesh in layout.meshes for d in mesh.devices.flat),
-                weight_bytes_per_device=self._weight_bytes,
+                weight_bytes_per_device=layout.weight_bytes,
                 pages_total=len(schedulers) * sum(layout.pages_by_window.values()),
                 pages_in_use=sum(scheduler.cache.pages_in_use for scheduler in schedulers),
                 computed_tokens=sum(scheduler.computed_tokens for scheduler in schedulers),

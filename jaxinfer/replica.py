@@ -31,6 +31,7 @@ class Layout:
     backend: Backend
     meshes: list[Mesh]
     pages_by_window: dict[int | None, int]
+    weight_bytes: int  # on each device
 
 
 class Replica:

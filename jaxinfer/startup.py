@@ -29,6 +29,7 @@ from jaxinfer.runner.devices import (
 )
 from jaxinfer.runner.invariance import require_invariance
 from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.runner.product_backend import choose_product_backend
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sparse.plan import SparsePlan, make_plan, try_out
@@ -36,6 +37,7 @@ from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
 from jaxinfer.validation import first_line
+from pallas_kernels import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -125,13 +127,20 @@ def _make_engine(
         )
     if "xla" in from_every_host(backend):
         backend = "xla"
+    products: Backend = "xla"
+    if checkpoint.quantisation:
+        device = jax.local_devices()[0]
+        products = choose_product_backend(config.attention_backend, spec.dtype, device)
+        products = "xla" if "xla" in from_every_host(products) else products
 
     sizer = PoolSizer(spec, shapes, config.tensor_parallel_size)
     pages = sizer.pages(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
 
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     runners = {
-        number: Runner(config, *checkpoint.load(mesh), mesh, shapes, backend, real_ids, sparse)
+        number: Runner(
+            config, *checkpoint.load(mesh, products), mesh, shapes, backend, real_ids, sparse
+        )
         for number, mesh in enumerate(meshes)
         if jax.process_index() in hosts_of(mesh)
     }
@@ -143,7 +152,9 @@ def _make_engine(
         if config.deterministic:
             require_invariance(runner, min(pages.values()))
 
-    layout = Layout(runners[min(runners)].spec if runners else spec, shapes, backend, meshes, pages)
+    held = max(from_every_host(max((run.weight_bytes for run in runners.values()), default=0)))
+    spec = runners[min(runners)].spec if runners else spec
+    layout = Layout(spec, shapes, backend, meshes, pages, held)
     if not hosts:
         return Engine(layout, runners)
     return (Leader if hosts.index == LEADER else Follower)(layout, runners, hosts)

@@ -62,7 +62,8 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
+        strict = cls.model_config["extra"] == "forbid"
+        for key in values if strict and isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {brief(key)}; {suggest(key, cls.model_fields)}")
         return values

@@ -1,7 +1,7 @@
 """Paged attention and quantised products: one entry point each, for XLA and for Mosaic GPU."""
 
 from pallas_kernels.online_softmax import attention_scores
-from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible
+from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
 from pallas_kernels.packed_product import packed_product
 from pallas_kernels.packed_product.matrix import (
     BITS,
@@ -50,5 +50,6 @@ __all__ = [
     "read_pages",
     "sparse_prefill_attention",
     "why_no_kernel",
+    "why_no_kernels_for",
     "write_pages",
 ]

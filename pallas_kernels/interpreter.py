@@ -17,7 +17,7 @@ _detecting_races = contextvars.ContextVar("detecting_races", default=False)
 
 
 def launch(
-    body: Callable[..., None], arguments: Sequence[jax.Array], *, interpret: bool, **options: Any
+    body: Callable[..., None], arguments: Sequence[Any], *, interpret: bool, **options: Any
 ) -> Any:
     """Calls `plgpu.kernel(body, **options)` on the arguments."""
     if not interpret:

@@ -1,9 +1,12 @@
-"""What every version of attention is told at compile time."""
+"""What every version of an operation is told at compile time."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 # "interpret" runs the Mosaic GPU kernels on a CPU.
 Backend = Literal["xla", "mosaic", "interpret"]
@@ -26,3 +29,11 @@ class AttentionOptions:
 def is_visible(distance: Array, window: int | None) -> Array:
     """Whether a query sees the key that lies this far before it."""
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
+def why_no_kernels_for(dtype: DTypeLike) -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the kernels need JAX 0.11.2 or later (Python 3.12), and this is {jax.__version__}"
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
+        return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    return None

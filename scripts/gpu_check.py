@@ -25,6 +25,7 @@ class Part(NamedTuple):
 
 PARTS = {
     "kernels": Part("kernels.against_xla", 150),
+    "products": Part("products.against_xla", 150),
     "llama": Part("engine.llama", 150),
     "gemma": Part("engine.gemma", 150),
     "mixtral": Part("engine.mixtral", 150),
@@ -32,6 +33,7 @@ PARTS = {
     "sparse": Part("engine.sparse", 150),
     "invariance": Part("engine.invariance", 150),
     "attention-speed": Part("attention_speed.measure", 100, timed=True),
+    "product-speed": Part("products.measure", 100, timed=True),
     "sparse-speed": Part("sparse_speed.measure", 100, timed=True),
     "engine-speed": Part("engine_speed.measure", 200, timed=True),
 }

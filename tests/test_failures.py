@@ -50,9 +50,17 @@ def test_non_finite_values_end_one_request_and_touch_no_other(make_llm, tmp_path
     assert llm.stats().pages_in_use == 0
 
 
+def test_float16_survives_a_huge_feed_forward_and_residual_stream(make_llm, tmp_path):
+    model = models.random_model(mlp_bias=True)
+    model.model.layers[0].mlp.up_proj.weight.data *= 5e4
+    llm = make_llm(models.save(model, tmp_path), dtype="float16", quantization="int8")
+    (result,) = llm.generate(random_prompt(30), greedy(2, prompt_logprobs=1))
+    models.assert_matches(model, result, 0.1, is_greedy=False)
+
+
 def test_float16_overflow_is_an_error_that_names_the_cure(make_llm, tmp_path):
     model = models.random_model()
-    model.model.layers[0].mlp.up_proj.weight.data *= 2e4
+    model.model.layers[0].self_attn.v_proj.weight.data *= 5e4
     models.save(model, tmp_path)
     (failed,) = make_llm(tmp_path, dtype="float16").generate(random_prompt(30), greedy())[0].outputs
     assert failed.finish_reason == "error"

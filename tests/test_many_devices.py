@@ -93,8 +93,9 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_on_any_mesh(make_llm,
 )
 def test_shipped_shapes_have_their_models_sizes(name, billions):
     from jaxinfer.checkpoint.checkpoint import Checkpoint
+    from jaxinfer.checkpoint.sources import tensors_by_name
     from jaxinfer.config import EngineConfig
-    from jaxinfer.runner.runner import weight_bytes_per_device
 
     spec = Checkpoint(EngineConfig(model=name)).spec
-    assert round(weight_bytes_per_device(spec, 1) / 2e9, 2) == billions
+    count = sum(np.prod(tensor.shape) for tensor in tensors_by_name(spec).values())
+    assert round(count / 1e9, 2) == billions

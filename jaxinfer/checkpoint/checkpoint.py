@@ -6,16 +6,24 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxinfer.checkpoint.converted import is_converted, read_converted
+from jaxinfer.checkpoint.converted import (
+    OWN_LAYOUT,
+    format_version,
+    list_converted,
+    read_own_layout,
+)
 from jaxinfer.checkpoint.dummy import dummy_weights
 from jaxinfer.checkpoint.model_config import make_spec, read_config
+from jaxinfer.checkpoint.quantised.rounding import ROUNDINGS, rounded, rounding_settings
+from jaxinfer.checkpoint.quantised.settings import Quantisation, find_settings, parse_settings
 from jaxinfer.checkpoint.safetensors_files import list_tensors
-from jaxinfer.checkpoint.sources import WeightSources
+from jaxinfer.checkpoint.sources import Stored, WeightSources
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.model_files import ModelFiles
+from pallas_kernels import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +31,9 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 class Checkpoint:
-    def __init__(self, config: EngineConfig, has_bfloat16: bool = True) -> None:
+    def __init__(
+        self, config: EngineConfig, has_bfloat16: bool = True, group_size: int | None = None
+    ) -> None:
         self.files = ModelFiles(config.model, config.revision)
         self.settings = read_config(self.files, config.hf_overrides)
         self.spec = make_spec(self.settings, config.dtype, config.max_model_len)
@@ -32,6 +42,10 @@ class Checkpoint:
             self.spec = dataclasses.replace(self.spec, dtype="float16")
         self._generation = self.files.read_json("generation_config.json") or {}
         self._dummy = config.load_format == "dummy"
+        self.rounding: dict[str, Any] | None = None  # settings, if it is quantised as it is read
+        if config.quantization in ROUNDINGS:
+            self.rounding = rounding_settings(config.quantization, self.spec, group_size)
+        self.quantisation = self._quantisation(config.quantization)
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -50,14 +64,42 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(f"generation_config.json: {error}; pass SamplingParams") from None
 
-    def load(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
+    def load(self, mesh: Mesh, products: Backend = "xla") -> tuple[ModelSpec, Weights]:
         """The weights can show that the head is not tied after all, so the spec comes with them."""
         if self._dummy:
-            return self.spec, dummy_weights(self.spec, mesh)
+            return self.spec, dummy_weights(self.spec, self.quantisation, mesh, products)
         sources = self.sources()
-        return sources.spec, sources.load(mesh)
+        return sources.spec, sources.load(mesh, products)
 
     def sources(self) -> WeightSources:
-        if is_converted(self.files):
-            return read_converted(self.files, self.spec)
-        return in_transformers_layout(list_tensors(self.files.weight_files()), self.spec)
+        if format_version(self.files) == OWN_LAYOUT:
+            return read_own_layout(self.tensors(), self.spec)
+        return in_transformers_layout(self.tensors(), self.spec, self.quantisation)
+
+    def tensors(self) -> list[Stored]:
+        if format_version(self.files):
+            return list_converted(self.files)
+        tensors = list_tensors(self.files.weight_files())
+        if not self.rounding:
+            return tensors
+        in_transformers_layout(tensors, self.spec)  # so that errors name what is in the files
+        return list(rounded(tensors, self.rounding, self.spec.dtype))
+
+    def _quantisation(self, asked: str | None) -> Quantisation | None:
+        name, found = self.files.name, find_settings(self.files, self.settings)
+        stored = parse_settings(*found) if found else None
+        if self.rounding:
+            if stored or format_version(self.files):
+                already = f"quantised ({stored.quant_method})" if stored else "converted"
+                raise ValueError(f"{name} is already {already}; round the original to {asked}")
+            return parse_settings("quantization", self.rounding)
+        if asked and not stored:
+            raise ValueError(
+                f"quantization is {asked!r}, but {name} is not quantised; 'int4' and 'int8' round "
+                "its weights as they load"
+            )
+        if asked and stored and asked.removesuffix("_marlin") != stored.quant_method:
+            raise ValueError(
+                f"quantization is {asked!r}, but {name} is {stored.quant_method}; leave it out"
+            )
+        return stored

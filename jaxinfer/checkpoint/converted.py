@@ -1,14 +1,15 @@
-"""Converted checkpoints: Orbax arrays in the layout of one device, which load on any mesh.
+"""Converted checkpoints: Orbax arrays, which load on any mesh.
 
-Each layer is an Orbax item of its own, so that only one is ever in the host's memory.
+Version 1 holds the layout of one device. Version 2 holds a quantised checkpoint's own tensors, so
+that no stored file depends on how a kernel wants its bits. Each layer is an Orbax item of its own,
+so that only one is ever in the host's memory.
 """
 
 import dataclasses
 import functools
-import json
-import shutil
-import tempfile
+import re
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,27 +17,31 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.checkpoint.new_folder import write_json
 from jaxinfer.checkpoint.sources import Stored, WeightSources, in_own_layout, tensors_by_name
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model_files import SMALL_FILES, ModelFiles
+from jaxinfer.model_files import ModelFiles
 from jaxinfer.validation import first_line
 
-FORMAT_VERSION = 1
+OWN_LAYOUT, TRANSFORMERS_LAYOUT = 1, 2  # the format versions
 MARKER = "jaxinfer.json"
 
 
-def is_converted(files: ModelFiles) -> bool:
-    return (files.folder / MARKER).exists()
+def format_version(files: ModelFiles) -> int | None:
+    """None for a checkpoint that has not been converted."""
+    if (marker := files.read_json(MARKER)) is None:
+        return None
+    if (version := marker.get("format_version")) not in (OWN_LAYOUT, TRANSFORMERS_LAYOUT):
+        raise ValueError(
+            f"{files.name} has format version {version}, and this jaxinfer reads {OWN_LAYOUT} and "
+            f"{TRANSFORMERS_LAYOUT}; upgrade jaxinfer"
+        )
+    return version
 
 
-def read_converted(files: ModelFiles, spec: ModelSpec) -> WeightSources:
+def list_converted(files: ModelFiles) -> list[Stored]:
     marker = files.read_json(MARKER) or {}
     files.fetch(["weights/*"])
-    if (version := marker.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(
-            f"{files.name} has format version {version}, and this jaxinfer reads {FORMAT_VERSION}; "
-            "upgrade jaxinfer"
-        )
 
     @functools.lru_cache(maxsize=1)
     def restore(item: str) -> dict[str, np.ndarray]:
@@ -51,67 +56,62 @@ def read_converted(files: ModelFiles, spec: ModelSpec) -> WeightSources:
         return restore(_item(name))[name]
 
     try:
-        stored = {
-            name: Stored(name, tuple(shape), marker["dtype"], functools.partial(read, name))
+        dtypes = marker.get("dtypes") or dict.fromkeys(marker["shapes"], marker["dtype"])
+        return [
+            Stored(name, tuple(shape), dtypes[name], functools.partial(read, name))
             for name, shape in marker["shapes"].items()
-        }
+        ]
     except (KeyError, TypeError, AttributeError):
         raise ValueError(f"{files.folder / MARKER} is damaged; convert the model again") from None
+
+
+def read_own_layout(tensors: list[Stored], spec: ModelSpec) -> WeightSources:
+    stored = {tensor.name: tensor for tensor in tensors}
     spec = dataclasses.replace(spec, tied_head=spec.tied_head and "head" not in stored)
     return in_own_layout(stored, spec)
 
 
-def require_free(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"'{folder}' exists and is not an empty folder; choose another")
-
-
-def write_converted(
-    files: ModelFiles, settings: dict[str, Any], sources: WeightSources, folder: Path
-) -> None:
-    """The folder appears only once it is whole."""
-    folder, spec = folder.resolve(), sources.spec
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        draft = Path(scratch, "draft")
-        draft.mkdir()
-        for path in (path for pattern in SMALL_FILES for path in files.folder.glob(pattern)):
-            if not path.name.endswith(".index.json"):
-                shutil.copyfile(path, draft / path.name)
-        _write_arrays(sources, draft / "weights")
-        settings = {key: value for key, value in settings.items() if key != "torch_dtype"}
-        marker = {
-            "format_version": FORMAT_VERSION,
-            "source": {"model": files.name, "revision": files.revision},
-            "dtype": spec.dtype,
-            "shapes": {name: tensor.shape for name, tensor in tensors_by_name(spec).items()},
-        }
-        for name, content in (("config.json", settings | {"dtype": spec.dtype}), (MARKER, marker)):
-            (draft / name).write_text(json.dumps(content, indent=1) + "\n")
-        draft.replace(folder)
-
-
-def _write_arrays(sources: WeightSources, folder: Path) -> None:
-    tensors, items = tensors_by_name(sources.spec), defaultdict(list)
-    for name in tensors:
-        items[_item(name)].append(name)
+def write_own_layout(files: ModelFiles, sources: WeightSources, folder: Path) -> None:
+    tensors, dtype = tensors_by_name(sources.spec), sources.spec.dtype
 
     def read(name: str) -> np.ndarray:
         source = sources.by_name[name]
         order = [source.axes.index(axis) for axis in tensors[name].axes]
-        return np.ascontiguousarray(
-            source.read().transpose(order), jax.numpy.dtype(sources.spec.dtype)
-        )
+        return np.ascontiguousarray(source.read().transpose(order), jax.numpy.dtype(dtype))
 
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    _write(files, {"format_version": OWN_LAYOUT, "dtype": dtype}, shapes, read, folder)
+
+
+def write_transformers_layout(files: ModelFiles, tensors: list[Stored], folder: Path) -> None:
+    stored = {tensor.name: tensor for tensor in tensors}
+    marker = {"format_version": TRANSFORMERS_LAYOUT, "dtypes": {t.name: t.dtype for t in tensors}}
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    _write(files, marker, shapes, lambda name: stored[name].read(), folder)
+
+
+def _write(
+    files: ModelFiles,
+    marker: dict[str, Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    read: Callable[[str], np.ndarray],
+    folder: Path,
+) -> None:
+    items = defaultdict(list)
+    for name in shapes:
+        items[_item(name)].append(name)
     # In a thread, so that an interrupt lets Orbax finish its item before the draft is removed.
     with _checkpointer() as checkpointer, ThreadPoolExecutor(1) as writer:
         for item, names in items.items():
             arrays = {name: read(name) for name in names}
-            writer.submit(checkpointer.save, folder / item, arrays).result()
+            writer.submit(checkpointer.save, folder / "weights" / item, arrays).result()
+    source = {"model": files.name, "revision": files.revision}
+    write_json(folder / MARKER, marker | {"source": source, "shapes": shapes})
 
 
 def _item(name: str) -> str:
-    return f"layer_{name.split('.')[1]}" if name.startswith("layers.") else name
+    layer = re.search(r"\blayers\.(\d+)\.", name)
+    return f"layer_{layer[1]}" if layer else re.sub(r"\W", "_", name)
 
 
 def _checkpointer() -> Any:

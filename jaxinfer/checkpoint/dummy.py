@@ -9,13 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.quantised.matrices import Codes, Matrix, consecutive_groups
+from jaxinfer.checkpoint.quantised.packing import QuantisedSource
+from jaxinfer.checkpoint.quantised.settings import Quantisation, Scheme
 from jaxinfer.checkpoint.sources import build_weights
+from jaxinfer.checkpoint.transformers_layout import quantised_sources
 from jaxinfer.model.sharding import sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
+from pallas_kernels import Backend, middle_code
 
 
-def dummy_weights(spec: ModelSpec, mesh: Mesh) -> Weights:
+def dummy_weights(
+    spec: ModelSpec, quantisation: Quantisation | None, mesh: Mesh, backend: Backend
+) -> Weights:
+    quantised = dummy_sources(spec, quantisation)
+
     @functools.cache
     def maker(tensor: Tensor, is_norm: bool) -> Any:
         def make(seed: jax.Array) -> jax.Array:
@@ -29,7 +38,49 @@ def dummy_weights(spec: ModelSpec, mesh: Mesh) -> Weights:
 
         return jax.jit(make, out_shardings=sharding(mesh, *tensor.axes))
 
-    def make_named(name: str, tensor: Tensor) -> jax.Array:
-        return maker(tensor, name.endswith("norm"))(np.uint32(zlib.crc32(name.encode())))
+    def make_named(name: str, tensor: Tensor) -> Any:
+        if name in quantised:
+            return quantised[name].place(mesh, backend)
+        return maker(tensor, name.endswith("norm"))(_seed(name))
 
     return build_weights(spec, make_named)
+
+
+def dummy_sources(spec: ModelSpec, quantisation: Quantisation | None) -> dict[str, QuantisedSource]:
+    """For the linear weights that the settings quantise."""
+    if not quantisation:
+        return {}
+
+    def matrix(module: str, inputs: int, outputs: int) -> Matrix:
+        scheme = quantisation.scheme(module)
+        indexed = bool(scheme and scheme.act_order)
+
+        def groups() -> np.ndarray:
+            in_order = consecutive_groups(inputs, scheme)
+            # One seed, since modules that share their input are ordered alike.
+            return np.random.default_rng(0).permutation(in_order) if indexed else in_order
+
+        read = functools.partial(_codes, _seed(module), scheme, inputs, outputs, spec.width**-0.5)
+        return Matrix(module, scheme, outputs, groups, read, indexed)
+
+    return quantised_sources(spec, matrix)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _codes(
+    seed: jax.Array, scheme: Scheme | None, inputs: int, outputs: int, bound: float
+) -> Codes:
+    values = jax.random.uniform(jax.random.key(seed), (inputs, outputs), "float32", -1, 1)
+    if not scheme:
+        return Codes(values * bound)
+    by_group = jnp.ones((-(-inputs // (scheme.group_size or inputs)), outputs))
+    if scheme.coding == "float8":
+        return Codes(values.astype(jnp.float8_e4m3fn).view(jnp.uint8), by_group * bound)
+    middle = middle_code(scheme.coding)
+    codes = (jnp.rint(values * (middle - 1)) + middle).astype(jnp.uint8)
+    zeros = None if scheme.symmetric else (by_group * middle).astype(jnp.uint8)
+    return Codes(codes, by_group * bound / middle, zeros)
+
+
+def _seed(name: str) -> np.uint32:
+    return np.uint32(zlib.crc32(name.encode()))

@@ -80,9 +80,6 @@ def family_of(values: dict[str, Any]) -> Family:
         found = f"{', '.join(names)} (model_type {values.get('model_type')!r})".strip()
         supported = ", ".join(family.architecture for family in FAMILIES.values())
         raise ValueError(f"architecture {found} is not supported; these are: {supported}")
-    if quantization := values.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed")
-        raise ValueError(f"{method} quantisation is not supported; use the 16-bit checkpoint")
     if values.get("use_bidirectional_attention"):
         raise ValueError("use_bidirectional_attention is not supported: this model cannot generate")
     return family

@@ -26,7 +26,12 @@ def apply_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[s
     if overrides.keys() & _ROPE_KEYS:
         merged = {key: value for key, value in merged.items() if key not in _ROPE_KEYS}
         merged["rope_parameters"] = _new_rope(parse_config(values).rope_parameters, overrides)
-    if unknown := overrides.keys() - values.keys() - _ROPE_KEYS - {"torch_dtype"}:
+    if (
+        unknown := overrides.keys()
+        - values.keys()
+        - _ROPE_KEYS
+        - {"torch_dtype", "quantization_config"}
+    ):
         known = set(parse_config(values).to_dict()) | _LAYER_TYPE_SOURCES
         for key in sorted(unknown - known):
             hint = f"; did you mean {match!r}?" if (match := closest(key, known)) else ""

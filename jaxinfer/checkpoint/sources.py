@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from jax.sharding import Mesh
 from jaxinfer.model.sharding import SHARDED_AXES, sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights, describe_weights
+from pallas_kernels import Backend
+
+FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -33,15 +36,27 @@ class Source:
     read: Callable[[], Any]
 
 
+class PackedSource(Protocol):
+    """A quantised weight, which lays itself out on the devices."""
+
+    def place(self, mesh: Mesh, backend: Backend) -> Any: ...
+
+
 @dataclass(frozen=True)
 class WeightSources:
     """Checked against the spec, and named like layers.0.attention.qkv.weight."""
 
     spec: ModelSpec
     by_name: Mapping[str, Source]
+    quantised: Mapping[str, PackedSource] = field(default_factory=dict)
 
-    def load(self, mesh: Mesh) -> Weights:
-        return build_weights(self.spec, lambda name, tensor: self.place(name, tensor, mesh))
+    def load(self, mesh: Mesh, backend: Backend) -> Weights:
+        def make(name: str, tensor: Tensor) -> Any:
+            if name in self.quantised:
+                return self.quantised[name].place(mesh, backend)
+            return self.place(name, tensor, mesh)
+
+        return build_weights(self.spec, make)
 
     def place(self, name: str, tensor: Tensor, mesh: Mesh) -> jax.Array:
         """Sends each device its shard. The device transposes it, far faster than NumPy would."""
@@ -95,8 +110,10 @@ def in_own_layout(stored: Mapping[str, Stored], spec: ModelSpec) -> WeightSource
 
 
 def require_floats(array: Stored) -> None:
-    if array.dtype not in ("float64", "float32", "float16", "bfloat16"):
-        raise ValueError(f"{array.name} is stored as {array.dtype}, which is not supported")
+    if array.dtype not in FLOATS:
+        raise ValueError(
+            f"{array.name} is stored as {array.dtype}, which no quantisation settings explain"
+        )
 
 
 @functools.lru_cache(maxsize=256)

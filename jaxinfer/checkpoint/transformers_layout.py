@@ -3,12 +3,15 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxinfer.checkpoint.quantised.matrices import Matrix, Module, is_quantised
+from jaxinfer.checkpoint.quantised.packing import QuantisedSource, sort_hidden_units
+from jaxinfer.checkpoint.quantised.settings import Quantisation
 from jaxinfer.checkpoint.sources import (
     Source,
     Stored,
@@ -68,13 +71,17 @@ _INPUT_AXES = {
 _LAYER_ARRAY = re.compile(r"layers\.(\d+)\.(.*?)(?:\.(weight|bias))?")
 
 
-def in_transformers_layout(tensors: Iterable[Stored], spec: ModelSpec) -> WeightSources:
+def in_transformers_layout(
+    tensors: Iterable[Stored], spec: ModelSpec, quantisation: Quantisation | None = None
+) -> WeightSources:
     """Checks every name and shape against the spec before any weight is loaded."""
     stored: dict[str, Stored] = {}
     for tensor in tensors:
         name = _PREFIX.sub("", tensor.name)
         if not _IGNORED.search(name) and stored.setdefault(name, tensor) is not tensor:
             raise ValueError(f"the checkpoint has {tensor.name} twice")
+    if is_quantised("lm_head", stored):
+        spec = dataclasses.replace(spec, tied_head=False)
     if spec.tied_head and {_HEAD, _EMBEDDING} <= stored.keys():
         # Fine-tunes sometimes train a separate head and leave the flag set.
         if _equal(stored[_HEAD], stored[_EMBEDDING]):
@@ -82,18 +89,50 @@ def in_transformers_layout(tensors: Iterable[Stored], spec: ModelSpec) -> Weight
         else:
             spec = dataclasses.replace(spec, tied_head=False)
 
-    sources, unused = {}, {tensor.name for tensor in stored.values()}
+    sources, quantised, used = {}, {}, set[str]()
+
+    def matrix(module: str, inputs: int, outputs: int) -> Matrix:
+        assert quantisation
+        return Module(module, inputs, outputs, stored, used).matrix(quantisation)
+
     for name, wanted in tensors_by_name(spec).items():
         options, inputs = _ways_to_store(name, wanted, spec)
-        parts = _first_present(options, stored)
-        sources[name] = _source(parts, wanted, inputs, spec)
-        unused -= {part.name for part in parts}
+        names = next((names for names in options if _is_stored(names[0], stored)), options[0])
+        if packed := [part for part in names if _is_stored_quantised(part, stored)]:
+            if not quantisation or name == "embedding":
+                why = "which is not supported" if quantisation else "but no settings say how"
+                raise ValueError(f"{packed[0]} is stored quantised, {why}")
+            quantised[name] = _quantised_source(names, wanted, inputs, spec, matrix)
+            continue
+        if missing := [part for part in names if part not in stored]:
+            raise ValueError(f"the checkpoint lacks the tensor {missing[0]}")
+        sources[name] = _source([stored[part] for part in names], wanted, inputs, spec)
+        used |= {stored[part].name for part in names}
+    unused = [
+        t.name for key, t in stored.items() if t.name not in used and not _is_idle(key, stored)
+    ]
     if unused:
         raise ValueError(
             f"the checkpoint has {len(unused)} tensors that its config.json does not describe, "
             f"such as {min(unused)}"
         )
-    return WeightSources(spec, sources)
+    return WeightSources(spec, *sort_hidden_units(sources, quantised))
+
+
+def quantised_sources(
+    spec: ModelSpec, matrix: Callable[[str, int, int], Matrix]
+) -> dict[str, QuantisedSource]:
+    """For a model with no files. `matrix` takes a module's name, its inputs and its outputs."""
+    sources = {}
+    for name, wanted in tensors_by_name(spec).items():
+        if name.endswith(".weight") or name == "head":
+            options, inputs = _ways_to_store(name, wanted, spec)
+            names = next(o for o in options if ("experts" in o[0]) == (wanted.axes[0] == "experts"))
+            names = [part if part == _HEAD else f"model.{part}" for part in names]
+            source = _quantised_source(names, wanted, inputs, spec, matrix)
+            if "router" not in name and any(module.scheme for module in source.experts[0]):
+                sources[name] = source
+    return sort_hidden_units({}, sources)[1]
 
 
 def _ways_to_store(
@@ -116,11 +155,46 @@ def _ways_to_store(
     return options, _INPUT_AXES[array] if part == "weight" else ()
 
 
-def _first_present(options: list[list[str]], stored: Mapping[str, Stored]) -> list[Stored]:
-    names = next((names for names in options if names[0] in stored), options[0])
-    if missing := [name for name in names if name not in stored]:
-        raise ValueError(f"the checkpoint lacks the tensor {missing[0]}")
-    return [stored[name] for name in names]
+def _is_stored(name: str, stored: Mapping[str, Stored]) -> bool:
+    return name in stored or _is_stored_quantised(name, stored)
+
+
+def _is_stored_quantised(name: str, stored: Mapping[str, Stored]) -> bool:
+    return name.endswith(".weight") and is_quantised(name.removesuffix(".weight"), stored)
+
+
+def _is_idle(name: str, stored: Mapping[str, Stored]) -> bool:
+    """Older libraries wrote zeros for the biases and the zero points that a module lacks."""
+    module, _, suffix = name.rpartition(".")
+    optional = suffix in ("bias", "weight_zero_point") and is_quantised(module, stored)
+    return optional and not stored[name].read().any()
+
+
+def _quantised_source(
+    names: list[str],
+    tensor: Tensor,
+    inputs: tuple[str, ...],
+    spec: ModelSpec,
+    matrix: Callable[[str, int, int], Matrix],
+) -> QuantisedSource:
+    sizes = dict(zip(tensor.axes, tensor.shape, strict=True))
+    experts = sizes.pop("experts") if tensor.axes[0] == "experts" else 1
+    outputs = tuple(axis for axis in sizes if axis not in inputs)
+    taken, given = (Tensor(axes, tuple(map(sizes.__getitem__, axes))) for axes in (inputs, outputs))
+    rows = _rows_of_parts(math.prod(given.shape), len(names) // experts, outputs, spec)
+    modules = (name.removesuffix(".weight") for name in names)
+    matrices = [
+        [matrix(next(modules), math.prod(taken.shape), count) for count in rows]
+        for _ in range(experts)
+    ]
+    return QuantisedSource(spec, taken, given, matrices)
+
+
+def _rows_of_parts(rows: int, parts: int, axes: tuple[str, ...], spec: ModelSpec) -> list[int]:
+    shares = [1] * parts
+    if "qkv_heads" in axes and parts == 3:
+        shares = [spec.heads, spec.kv_heads, spec.kv_heads]
+    return [rows * share // sum(shares) for share in shares]
 
 
 def _source(
@@ -133,12 +207,9 @@ def _source(
     stacked = shape[:1] if tensor.axes[0] == "experts" and len(parts[0].shape) == 3 else ()
     columns = (math.prod(sizes[axis] for axis in inputs),) if inputs else ()
     rows = math.prod(shape) // math.prod(stacked + columns)
-    shares = [1] * len(parts)
-    if "qkv_heads" in axes and len(parts) == 3:
-        shares = [spec.heads, spec.kv_heads, spec.kv_heads]
-    for part, share in zip(parts, shares, strict=True):
+    for part, count in zip(parts, _rows_of_parts(rows, len(parts), axes, spec), strict=True):
         require_floats(part)
-        expected = (*stacked, rows * share // sum(shares), *columns)
+        expected = (*stacked, count, *columns)
         if part.shape != expected:
             raise ValueError(
                 f"{part.name} has the shape {list(part.shape)}, but config.json implies "

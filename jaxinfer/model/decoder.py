@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.model.feed_forward import Tokens, feed_forward, mixture_of_experts
-from jaxinfer.model.primitives import Rotation, contract, project, rms_norm, rotate, rotation_at
+from jaxinfer.model.linear import PackedWeight, project
+from jaxinfer.model.primitives import Rotation, contract, rms_norm, rotate, rotation_at
 from jaxinfer.model.sharding import MODEL_AXIS, head_layout
 from jaxinfer.model.spec import LayerSpec, ModelSpec
 from jaxinfer.model.weights import Attention, Layer, Weights
@@ -55,7 +56,9 @@ def head_of(weights: Weights) -> Float[Array, "vocab width"]:
 
 
 def logits(spec: ModelSpec, head: Array, hidden: Tokens) -> Float[Array, "tokens vocab"]:
-    scores = contract(hidden, head, (1,), (1,))[:, : spec.vocab_size]
+    packed = isinstance(head, PackedWeight)
+    scores = head.multiply(hidden) if packed else contract(hidden, head, (1,), (1,))  # type: ignore[attr-defined]
+    scores = scores[:, : spec.vocab_size]
     return scores if spec.logit_cap is None else spec.logit_cap * jnp.tanh(scores / spec.logit_cap)
 
 

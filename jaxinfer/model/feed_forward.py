@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxinfer.model.primitives import project
+from jaxinfer.model.linear import PackedWeight, project
 from jaxinfer.model.sharding import MODEL_AXIS, partition
 from jaxinfer.model.spec import ModelSpec, Routing
 from jaxinfer.model.weights import FeedForward, Linear
@@ -22,12 +22,19 @@ _ACTIVATIONS = {
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
 MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 256
+FLOAT16_ROOM = 2.0**15
 
 
 def feed_forward(spec: ModelSpec, weights: FeedForward, x: Tokens) -> Tokens:
     gate_up = project(weights.gate_up, x)
     activate = _ACTIVATIONS[spec.activation]
-    return project(weights.down, activate(gate_up[:, 0]) * gate_up[:, 1])  # type: ignore[operator]
+    hidden = activate(gate_up[:, 0]) * gate_up[:, 1]  # type: ignore[operator]
+    if spec.dtype != "float16":
+        return project(weights.down, hidden)
+    # No norm bounds this product, and in real models it passes float16's largest number.
+    excess = jnp.maximum(jnp.abs(hidden).max(axis=1, keepdims=True) / FLOAT16_ROOM, 1)
+    fed = project(Linear(weights.down.weight), hidden / excess) * excess
+    return fed if weights.down.bias is None else fed + weights.down.bias
 
 
 def mixture_of_experts(
@@ -39,7 +46,7 @@ def mixture_of_experts(
         shares /= shares.sum(axis=1, keepdims=True)
 
     def mix(gate_up: Array, down: Array, x: Array, experts: Array, shares: Array) -> Array:
-        outputs = _run_chosen(spec, FeedForward(Linear(gate_up), Linear(down)), x, experts)
+        outputs = _run_chosen(spec, routing.experts, gate_up, down, x, experts)
         return (outputs * shares[..., None]).sum(axis=1)
 
     arrays = weights.gate_up.weight, weights.down.weight, x, experts, shares
@@ -47,7 +54,11 @@ def mixture_of_experts(
         return mix(*arrays)
     # Each device has a slice of every expert, so one sum after the loop joins them all.
     whole = partition()
-    sliced = partition("experts", "width", "gate_up", "hidden"), partition("experts", "hidden")
+    axes = ("experts", "width", "gate_up", "hidden"), ("experts", "hidden")
+    sliced = [
+        partition("shares") if isinstance(weight, PackedWeight) else partition(*own)
+        for weight, own in zip(arrays, axes, strict=False)
+    ]
     return jax.shard_map(
         lambda *local: lax.psum(mix(*local), MODEL_AXIS),
         mesh=mesh,
@@ -58,10 +69,10 @@ def mixture_of_experts(
 
 
 def _run_chosen(
-    spec: ModelSpec, weights: FeedForward, x: Tokens, experts: Array
+    spec: ModelSpec, count: int, gate_up: Array, down: Array, x: Tokens, experts: Array
 ) -> Float[Array, "tokens chosen width"]:
     """Sorts the (token, expert) pairs by expert, and runs them a tile at a time."""
-    pairs, count = experts.size, len(weights.down.weight)
+    pairs = experts.size
     rows = min(len(x), max(MIN_TILE_ROWS, min(pairs // count, MAX_TILE_ROWS)))
     order = jnp.argsort(experts.ravel())
     sizes = jnp.bincount(experts.ravel(), length=count)
@@ -74,7 +85,7 @@ def _run_chosen(
         start = starts[expert] + tiles.offset[tile]
 
         def run() -> Array:
-            own = jax.tree.map(lambda stacked: stacked[expert], weights)
+            own = FeedForward(Linear(gate_up[expert]), Linear(down[expert]))
             result = feed_forward(spec, own, lax.dynamic_slice_in_dim(inputs, start, rows))
             # What spills past the expert's last pair is overwritten by the tiles that follow.
             return lax.dynamic_update_slice_in_dim(outputs, result, start, 0)

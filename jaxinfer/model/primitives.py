@@ -5,7 +5,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.model.spec import ModelSpec, Rope
-from jaxinfer.model.weights import Linear
 
 Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
 
@@ -23,11 +22,6 @@ def contract(x: Array, weight: Array, x_axes: tuple[int, ...], axes: tuple[int, 
         precision="highest" if weight.dtype == jnp.float32 else None,
         preferred_element_type=jnp.float32,
     )[:rows]
-
-
-def project(linear: Linear, x: Float[Array, "tokens *inputs"]) -> Float[Array, "tokens *outputs"]:
-    y = contract(x, linear.weight, tuple(range(1, x.ndim)), tuple(range(x.ndim - 1)))
-    return y if linear.bias is None else y + linear.bias
 
 
 def rms_norm(spec: ModelSpec, weight: Array | None, x: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor
 
 MODEL_AXIS = "model"
-SHARDED_AXES = frozenset({"vocab", "qkv_heads", "heads", "kv_heads", "hidden"})
+SHARDED_AXES = frozenset({"vocab", "qkv_heads", "heads", "kv_heads", "hidden", "shares"})
 PADDING = -1
 
 

@@ -13,7 +13,7 @@ Leaf = Any
 
 @struct.dataclass
 class Linear:
-    weight: Leaf  # input axes, then output axes
+    weight: Leaf  # input axes, then output axes; or a `PackedWeight` that stands for them
     bias: Leaf | None = None
 
 

@@ -35,9 +35,8 @@ def choose_backend(
         return "xla"
     on_cpu = device.platform == "cpu"
     obstacle = why_no_kernel(spec.dtype, spec.head_size, page_size)
-    capability = getattr(device, "compute_capability", None)
-    if not obstacle and not on_cpu and capability != HOPPER:
-        obstacle = f"the kernels are for Hopper GPUs, and this is {device.device_kind}"
+    if not obstacle and not on_cpu:
+        obstacle = why_not_on(device)
     if requested == "pallas":
         if obstacle:
             raise ValueError(f"attention_backend='pallas' cannot run: {obstacle}")
@@ -50,6 +49,12 @@ def choose_backend(
         _warn_once(obstacle)
         return "xla"
     return "mosaic"
+
+
+def why_not_on(device: Any) -> str | None:
+    if getattr(device, "compute_capability", None) == HOPPER:
+        return None
+    return f"the kernels are for Hopper GPUs, and this is {device.device_kind}"
 
 
 def kernel_fault(

@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.sources import WeightSources, tensors_by_name
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.decoder import head_of
-from jaxinfer.model.sharding import SHARDED_AXES, spread_shape
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner import backbone
@@ -89,6 +88,10 @@ class Runner:
         }
         self._gpu_memory_utilization = config.gpu_memory_utilization
         self.weights_are_whole = True
+        self.weight_bytes = sum(  # on each device
+            math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            for array in jax.tree.leaves(weights)
+        )
 
     def pool_budget(self) -> int:
         """The bytes that each device can spare for the KV pool."""
@@ -96,10 +99,7 @@ class Runner:
         if memory is None:
             return PoolSizer(self.spec, self.shapes, self.mesh.size).cpu_budget()
         row_bytes = 4 * self.spec.vocab_size
-        own = (
-            weight_bytes_per_device(self.spec, self.mesh.size)
-            + 2 * self.shapes.max_sequences * row_bytes
-        )
+        own = self.weight_bytes + 2 * self.shapes.max_sequences * row_bytes
         logit_rows = max(self.shapes.max_sequences, self.shapes.scored_rows)
         working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
         return gpu_budget(memory, self._gpu_memory_utilization, own, working)
@@ -191,12 +191,3 @@ class Runner:
             return analysis.temp_size_in_bytes
 
         return max(map(temporaries, buckets)) + state.hidden.size * state.hidden.dtype.itemsize
-
-
-def weight_bytes_per_device(spec: ModelSpec, devices: int) -> int:
-    elements = sum(
-        math.prod(spread_shape(tensor, spec, devices))
-        // (devices if SHARDED_AXES.intersection(tensor.axes) else 1)
-        for tensor in tensors_by_name(spec).values()
-    )
-    return elements * jax.numpy.dtype(spec.dtype).itemsize

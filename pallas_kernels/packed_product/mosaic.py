@@ -44,7 +44,10 @@ def product(
     grid = {"outputs": matrices.outputs // (tiles * ROWS), "tokens": len(padded) // tokens}
     steps = matrices.inputs // STEP
     if splits is None:
-        splits = min(BLOCKS_TO_FILL_GPU // (grid["outputs"] * grid["tokens"]), steps // LEAST_STEPS)
+        to_fill = BLOCKS_TO_FILL_GPU // (grid["outputs"] * grid["tokens"])
+        # Writing and reading the partial sums should move fewer bytes than the weights do.
+        affordable = matrices.inputs * matrices.bits // (2 * 32 * len(padded))
+        splits = min(to_fill, affordable, steps // LEAST_STEPS)
     grid["split"] = splits = min(max(splits, 1), steps)
 
     depth = 4 if tokens <= 32 else 2  # so that at least two blocks fit in an SM's shared memory
@@ -88,7 +91,7 @@ def _kernel(
             x = sources.x.at[own_tokens, pl.ds(step * STEP, STEP)]
             plgpu.copy_gmem_to_smem(x, stages.x.at[slot], filled.at[slot])
             for source, ring in zip(sources[1:], stages[1:], strict=True):
-                if ring is not None:
+                if source is not None and ring is not None:
                     rows = pl.ds(step * ring.shape[1], ring.shape[1])
                     part = source.at[matrix, rows, pl.ds(first_output, outputs)]
                     plgpu.copy_gmem_to_smem(part, ring.at[slot], filled.at[slot])

@@ -1,6 +1,7 @@
 """The product in plain JAX, which dequantises a panel of outputs at a time."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,13 +14,18 @@ from pallas_kernels.packed_product.matrix import (
 )
 
 # Weights in a panel: what a CPU's cache holds, and what keeps a GPU busy between launches.
-CPU_PANEL, GPU_PANEL = 1 << 19, 1 << 26
+CPU_PANEL, GPU_PANEL = 1 << 20, 1 << 26
 
 
 def product(x: Array, matrices: PackedMatrices, index: Array) -> Array:
     # Dequantising depends on no activation, so XLA could otherwise do it for every layer up front.
     x, matrices = lax.optimization_barrier((x, matrices))
-    on_cpu, on_gpu = (partial(_by_panels, size) for size in (CPU_PANEL, GPU_PANEL))
+
+    def on_cpu(x: Array, *rest: Any) -> Array:
+        # A panel is made in float32, and rounding it costs more than a narrower product saves.
+        return _by_panels(CPU_PANEL, x.astype(jnp.float32), *rest)
+
+    on_gpu = partial(_by_panels, GPU_PANEL)
     return lax.platform_dependent(x, matrices, index, cpu=on_cpu, default=on_gpu)
 
 

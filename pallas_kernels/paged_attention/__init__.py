@@ -9,12 +9,11 @@ Both operations read pages that already hold the new tokens (see `write_pages`):
 Slots that a sequence cannot see may hold anything, NaN included. Padding gives unspecified output.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.options import AttentionOptions, Backend
+from pallas_kernels.options import AttentionOptions, Backend, why_no_kernels_for
 from pallas_kernels.paged_attention import xla
 
 KERNEL_HEAD_SIZES = (64, 96, 128, 256)
@@ -67,11 +66,9 @@ def decode_attention(
 
 
 def why_no_kernel(dtype: DTypeLike, head_size: int, page_size: int) -> str | None:
-    """What keeps the Mosaic GPU kernels from this case, or None if they take it."""
-    if jax.__version_info__ < (0, 11, 2):
-        return f"the kernels need JAX 0.11.2 or later (Python 3.12), and this is {jax.__version__}"
-    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
-        return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    """What keeps the attention kernels from this case, or None if they take it."""
+    if reason := why_no_kernels_for(dtype):
+        return reason
     if head_size not in KERNEL_HEAD_SIZES:
         return f"the kernels take head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
     if page_size not in (8, 16, 32) and page_size % 64:

@@ -52,7 +52,7 @@ def test_config_saved_by_a_windows_editor(make_llm, tiny_model, copied_folder):
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.* not supported"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq quantisation"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' quantisation"),
         ({"intermediate_size": 64}, r"gate_proj.* \[72, 48\].* implies \[64, 48\]"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ({"num_hidden_layers": 1}, "9 tensors that its config.json does not describe"),

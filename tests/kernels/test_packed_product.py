@@ -35,8 +35,9 @@ def check(coding, tokens, inputs, outputs, group, zeros, dtype, **options):
     matrices, weights = random_matrices(coding, inputs, outputs, group, zeros, dtype, stack=2)
     x = np.random.default_rng(1).standard_normal((tokens, inputs)).astype(jnp.dtype(dtype))
     found = np.asarray(jax.jit(partial(packed_product, **options))(x, matrices, 1))
-    # Each weight is rounded once, to the activations' type, and the sums are float32.
-    expected = x.astype(float) @ weights[1].astype(x.dtype).astype(float)
+    # The kernel rounds each weight once, to the activations' type. All sums are float32.
+    rounded = weights[1].astype(x.dtype if options else "float32")
+    expected = x.astype(float) @ rounded.astype(float)
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-4)
 
 

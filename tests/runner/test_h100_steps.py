@@ -1,5 +1,6 @@
 """Whole steps of real model shapes, compiled for H100s. Nothing here runs on a GPU."""
 
+import functools
 import math
 import re
 
@@ -8,6 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.checkpoint.dummy import dummy_sources
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding, spread_shape
@@ -26,7 +28,8 @@ def compile_step(
 ):
     """Returns the largest step of its kind at the default settings, and the shapes of the pool."""
     config = EngineConfig(model=model, hf_overrides=overrides, **settings)
-    spec = Checkpoint(config).spec
+    checkpoint = Checkpoint(config)
+    spec, quantised = checkpoint.spec, dummy_sources(checkpoint.spec, checkpoint.quantisation)
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
     pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
     assert min(pages.values()) >= shapes.max_pages
@@ -39,7 +42,18 @@ def compile_step(
     with h100.h100s(gpus) as devices:
         mesh = Mesh(devices, (MODEL_AXIS,))
 
-        def describe(_, tensor):
+        def stacked(share):
+            shape = (gpus * share.shape[0], *share.shape[1:])
+            return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding(mesh, "shares"))
+
+        @functools.cache
+        def packed(name):
+            (share,) = jax.eval_shape(lambda: quantised[name].shares(gpus, [0], backend))
+            return jax.tree.map(stacked, share).replace(mesh=mesh if gpus > 1 else None)
+
+        def describe(name, tensor):
+            if name in quantised:
+                return packed(re.sub(r"\d+", "0", name))
             where = sharding(mesh, *tensor.axes)
             return jax.ShapeDtypeStruct(
                 spread_shape(tensor, spec, gpus), spec.dtype, sharding=where
@@ -131,3 +145,40 @@ def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):
     assert_pool_stays_in_place(step, pool)
     # A float32 score for each of a device's 7 heads, 8,192 queries and every key would be 224 GiB.
     assert step.memory_analysis().temp_size_in_bytes < 4 * GIB
+
+
+ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
+AWQ = {"quant_method": "awq"}
+
+
+@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("model", "gpus", "quantisation", "pool_gib", "changes"),
+    [
+        pytest.param("llama-3.1-70b", 8, ACT_ORDER, 1, {"num_hidden_layers": 2}, id="two layers"),
+        pytest.param("llama-3.1-70b", 1, ACT_ORDER, 30, {}, marks=pytest.mark.slow, id="70b"),
+        pytest.param("llama-3.1-70b", 8, ACT_ORDER, 60, {}, marks=pytest.mark.slow, id="70b on 8"),
+        pytest.param("yi-34b", 1, AWQ, 48, {}, marks=pytest.mark.slow, id="34b"),
+    ],
+)
+def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, changes, decode):
+    overrides = changes | {"quantization_config": quantisation}
+    length = 4096 if model == "yi-34b" else 65536
+    step, pool = compile_step(
+        model, gpus, decode, pool_gib * GIB, overrides=overrides, max_model_len=length
+    )
+    assert_pool_stays_in_place(step, pool, kernels=5 if decode else 1)
+    memory, code = step.memory_analysis(), step.as_text()
+    print(f"{memory.argument_size_in_bytes / GIB:.2f} + {memory.temp_size_in_bytes / GIB:.3f} GiB")
+    spec = Checkpoint(EngineConfig(model=model)).spec
+    if decode:
+        # Beside the pool and the embedding, no 16-bit array is as large as a weight.
+        shapes = set(re.findall(r"bf16\[([\d,]+)\]", code))
+        shapes -= {",".join(map(str, pool[0])), f"{spec.vocab_size // gpus},{spec.width}"}
+        smallest_weight = spec.width**2 // gpus
+        assert max(math.prod(map(int, s.split(","))) for s in shapes) < smallest_weight
+        assert memory.temp_size_in_bytes < 2 * spec.width**2
+    else:
+        assert memory.temp_size_in_bytes < 4 * GIB // gpus + GIB
+    if gpus > 1:  # only the attention's output is gathered, for act-order
+        assert len(re.findall(r" all-gather(?:-start)?\(", code)) == len(pool)

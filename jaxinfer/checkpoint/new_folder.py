@@ -1,0 +1,37 @@
+"""Writing a model's folder so that it appears only once it is whole."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.model_files import SMALL_FILES, ModelFiles
+
+
+def require_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"'{folder}' exists and is not an empty folder; choose another")
+
+
+@contextmanager
+def drafting(folder: Path, files: ModelFiles, config: dict[str, Any], dtype: str) -> Iterator[Path]:
+    """Yields a draft that has the config and the model's other small files, for its weights."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        draft = Path(scratch, "draft")
+        draft.mkdir()
+        for path in (path for pattern in SMALL_FILES for path in files.folder.glob(pattern)):
+            if not path.name.endswith(".index.json"):
+                shutil.copyfile(path, draft / path.name)
+        config = {key: value for key, value in config.items() if key != "torch_dtype"}
+        write_json(draft / "config.json", config | {"dtype": dtype})
+        yield draft
+        draft.replace(folder)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=1) + "\n")

@@ -1,0 +1,88 @@
+"""A linear layer's product, whether its weight is an array or is quantised and packed."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.model.primitives import contract
+from jaxinfer.model.sharding import MODEL_AXIS, SHARDED_AXES, partition
+from jaxinfer.model.weights import Linear
+from pallas_kernels import Backend, PackedMatrices, packed_product
+
+
+def _static(**options: Any) -> Any:
+    return struct.field(pytree_node=False, **options)
+
+
+@struct.dataclass
+class Part:
+    """Consecutive outputs that were quantised alike. Queries, keys and values need not be."""
+
+    matrices: PackedMatrices | Float[Array, "stack inputs outputs"]
+    order: Int[Array, "stack inputs"] | None  # of the inputs, where groups were not consecutive
+    outputs: int = _static()  # without padding
+
+    def multiply(self, x: Float[Array, "tokens inputs"], index: Array, backend: Backend) -> Array:
+        if self.order is not None:
+            x = x[:, self.order[index]]
+        if not isinstance(self.matrices, PackedMatrices):
+            return contract(x, self.matrices[index], (1,), (0,))
+        x = jnp.pad(x, ((0, 0), (0, self.matrices.inputs - x.shape[1])))
+        return packed_product(x, self.matrices, index, backend)[:, : self.outputs]
+
+
+@struct.dataclass
+class PackedWeight:
+    """Each device has whole matrices of its own, stacked by expert."""
+
+    parts: tuple[Part, ...]
+    input_axes: tuple[str, ...] = _static()
+    output_axes: tuple[str, ...] = _static()
+    output_shape: tuple[int, ...] = _static()  # on one device
+    dtype: str = _static()  # of the activations
+    backend: Backend = _static()
+    mesh: Mesh | None = _static(default=None)  # None for one device's share
+    expert: Array | None = None
+
+    def __getitem__(self, expert: Array) -> "PackedWeight":
+        """One expert of a device's share. The product reads it where it lies."""
+        return dataclasses.replace(self, mesh=None, expert=expert)
+
+    def multiply(self, x: Float[Array, "tokens *inputs"]) -> Float[Array, "tokens *outputs"]:
+        x = x.astype(self.dtype)
+        if self.mesh is None:
+            return self._multiply_share(x)
+
+        def on_device(share: PackedWeight, x: Array) -> Array:
+            y = share._multiply_share(x)
+            return lax.psum(y, MODEL_AXIS) if SHARDED_AXES.intersection(self.input_axes) else y
+
+        # Reordered inputs may come from any device.
+        reordered = any(part.order is not None for part in self.parts)
+        inputs = partition() if reordered else partition("tokens", *self.input_axes)
+        return jax.shard_map(
+            on_device,
+            mesh=self.mesh,
+            in_specs=(partition("shares"), inputs),
+            out_specs=partition("tokens", *self.output_axes),
+            check_vma=False,
+        )(self, x)
+
+    def _multiply_share(self, x: Array) -> Array:
+        index = jnp.int32(0) if self.expert is None else self.expert
+        outputs = [part.multiply(x.reshape(len(x), -1), index, self.backend) for part in self.parts]
+        return jnp.concatenate(outputs, axis=1).reshape(len(x), *self.output_shape)
+
+
+def project(linear: Linear, x: Float[Array, "tokens *inputs"]) -> Float[Array, "tokens *outputs"]:
+    if isinstance(linear.weight, PackedWeight):
+        y = linear.weight.multiply(x)
+    else:
+        y = contract(x, linear.weight, tuple(range(1, x.ndim)), tuple(range(x.ndim - 1)))
+    return y if linear.bias is None else y + linear.bias

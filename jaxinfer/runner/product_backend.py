@@ -1,0 +1,51 @@
+"""Choosing between the Pallas kernel and the XLA version of the quantised product."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.runner.attention_backend import TOLERANCE, why_not_on
+from jaxinfer.validation import first_line
+from pallas_kernels import BITS, Backend, PackedMatrices, packed_product, why_no_kernels_for
+
+logger = logging.getLogger(__name__)
+
+
+def choose_product_backend(requested: str, dtype: str, device: Any) -> Backend:
+    """`requested` is `attention_backend`, whose own choice has refused what cannot run."""
+    on_cpu = device.platform == "cpu"
+    if requested == "pallas":
+        return "interpret" if on_cpu else "mosaic"
+    if requested == "xla" or on_cpu:
+        return "xla"
+    obstacle = why_no_kernels_for(dtype) or why_not_on(device)
+    if obstacle := obstacle or product_fault(dtype, "mosaic", device):
+        logger.warning("quantised products run on XLA, not on the Pallas kernel: %s", obstacle)
+        return "xla"
+    return "mosaic"
+
+
+def product_fault(dtype: str, backend: Backend, device: Any) -> str | None:
+    """Runs the kernel on random input, and says how it differs from XLA, if it does."""
+    rng, inputs, kind = np.random.default_rng(0), 1280, jax.numpy.dtype(dtype)
+    run = jax.jit(packed_product, static_argnames="backend")
+    cases: list[Any] = [("int4", 3, 128, 128, False), ("int8", 40, 64, 16, True)]
+    for coding, tokens, outputs, group_size, has_zeros in cases:
+        bits, by_group = BITS[coding], (1, inputs // group_size, outputs)
+        matrices = PackedMatrices(
+            rng.integers(1 << 16, size=(1, inputs * bits // 16, outputs), dtype=np.uint16),
+            (rng.uniform(0.1, 0.3, by_group) / (1 << bits)).astype(kind),  # type: ignore[arg-type]
+            rng.integers(1 << bits, size=by_group).astype(kind) if has_zeros else None,
+            coding,
+        )
+        x = rng.standard_normal((tokens, inputs)).astype(kind)
+        placed = jax.device_put((x, matrices), device)
+        try:
+            found, expected = (np.asarray(run(*placed, backend=b)) for b in (backend, "xla"))
+        except Exception as error:  # whatever the compiler or the driver raises
+            return f"the {coding} kernel failed: {first_line(error)}"
+        if not (error_size := np.abs(found - expected).max()) <= TOLERANCE:
+            return f"the {coding} kernel differs from XLA by {error_size:.3g}"
+    return None
