@@ -77,6 +77,7 @@ class ModelFiles:
             return [self.folder / name for name in names]
         if index:
             raise ValueError(f"{self.name} lacks {missing[0]}, which its index lists")
+        self.fetch(["*.safetensors"])  # AutoGPTQ names the file after its settings
         if others := sorted(self.folder.glob("*.safetensors")):
             return others
         if self.revision or any(self.folder.glob("*.bin")) or any(self.folder.glob("*.pt*")):

@@ -1,6 +1,7 @@
 """Random weights, made on the devices. They are the same on any mesh."""
 
 import functools
+import re
 import zlib
 from typing import Any
 
@@ -52,7 +53,8 @@ def dummy_sources(spec: ModelSpec, quantisation: Quantisation | None) -> dict[st
         return {}
 
     def matrix(module: str, inputs: int, outputs: int) -> Matrix:
-        scheme = quantisation.scheme(module)
+        # Mixtral's settings leave out its router as "gate", which its experts' real names lack.
+        scheme = quantisation.scheme(re.sub(r"(experts\.\d+)\.gate_", r"\1.up_", module))
         indexed = bool(scheme and scheme.act_order)
 
         def groups() -> np.ndarray:

@@ -39,7 +39,13 @@ def read_config(files: ModelFiles, overrides: dict[str, Any] | None) -> dict[str
         raise ValueError(f"{files.name} has no config.json; name a model in transformers' format")
     overrides = copy.deepcopy(overrides or {})
     if values.get("model_type") == "gemma3":  # a text model beside a vision tower
-        shared = ("eos_token_id", "dtype", "torch_dtype", "quantization_config")
+        shared = (
+            "eos_token_id",
+            "dtype",
+            "torch_dtype",
+            "quantization_config",
+            "compression_config",
+        )
         outer = {key: values[key] for key in shared if key in values}
         values = values.get("text_config", {}) | outer | {"model_type": "gemma3_text"}
         overrides |= overrides.pop("text_config", {})

@@ -5,7 +5,7 @@ import math
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and float8)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -15,7 +15,7 @@ from jaxinfer.checkpoint.sources import FLOATS, Stored
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn", "I64": "int64", "I32": "int32", "U32": "uint32",
+    "F8_E4M3": "float8_e4m3fn", "I64": "int64", "I32": "int32", "U32": "uint32", "I8": "int8",
 }  # fmt: skip
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 FILE_BYTES = 2 << 30  # a file is held in memory while it is written
@@ -25,16 +25,15 @@ def list_tensors(paths: list[Path]) -> list[Stored]:
     tensors = []
     for path in paths:
         try:
-            with safe_open(path, "np") as file:
-                for name in file.keys():  # noqa: SIM118
-                    view = file.get_slice(name)
-                    dtype = _DTYPES.get(view.get_dtype(), view.get_dtype())
-                    read = _read_float8 if dtype.startswith("float8") else _read
-                    shape = tuple(view.get_shape())
-                    tensors.append(Stored(name, shape, dtype, partial(read, path, name)))
+            with safe_open(path, "np"):  # checks the header against the file
+                start, entries = _header(path)
         except (SafetensorError, OSError) as error:
             cause = _where_it_ends(path) or error
             raise ValueError(f"{path} is damaged or incomplete ({cause}); fetch it again") from None
+        for name, entry in sorted(entries.items()):
+            dtype, shape = _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
+            read = partial(_read, path, start + entry["data_offsets"][0], shape, dtype)
+            tensors.append(Stored(name, shape, dtype, read))
     return tensors
 
 
@@ -62,18 +61,9 @@ def write_tensors(tensors: list[Stored], float_type: str, folder: Path) -> None:
         write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
 
 
-def _read(path: Path, name: str) -> np.ndarray:
-    # Opened for each tensor, so that the pages already read do not stay mapped.
-    with safe_open(path, "np") as file:
-        return file.get_tensor(name)
-
-
-def _read_float8(path: Path, name: str) -> np.ndarray:
-    """safetensors gives these only to torch."""
-    start, entries = _header(path)
-    begin, end = entries[name]["data_offsets"]
-    raw = np.fromfile(path, np.uint8, end - begin, offset=start + begin)
-    return raw.view(ml_dtypes.float8_e4m3fn).reshape(entries[name]["shape"])
+def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """safetensors would keep pages mapped, or parse the header again: hours, for 128 experts."""
+    return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
 
 def _header(path: Path) -> tuple[int, dict[str, dict]]:

@@ -13,6 +13,7 @@ from jaxinfer.checkpoint.quantised.matrices import Matrix, Module, is_quantised
 from jaxinfer.checkpoint.quantised.packing import QuantisedSource, sort_hidden_units
 from jaxinfer.checkpoint.quantised.settings import Quantisation
 from jaxinfer.checkpoint.sources import (
+    FLOATS,
     Source,
     Stored,
     WeightSources,
@@ -167,7 +168,8 @@ def _is_idle(name: str, stored: Mapping[str, Stored]) -> bool:
     """Older libraries wrote zeros for the biases and the zero points that a module lacks."""
     module, _, suffix = name.rpartition(".")
     optional = suffix in ("bias", "weight_zero_point") and is_quantised(module, stored)
-    return optional and not stored[name].read().any()
+    readable = stored[name].dtype in (*FLOATS, "int8", "int32")
+    return optional and readable and not stored[name].read().any()
 
 
 def _quantised_source(

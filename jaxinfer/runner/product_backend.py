@@ -29,19 +29,23 @@ def choose_product_backend(requested: str, dtype: str, device: Any) -> Backend:
 
 def product_fault(dtype: str, backend: Backend, device: Any) -> str | None:
     """Runs the kernel on random input, and says how it differs from XLA, if it does."""
-    rng, inputs, kind = np.random.default_rng(0), 1280, jax.numpy.dtype(dtype)
+    rng, inputs, kind = np.random.default_rng(0), 1024, jax.numpy.dtype(dtype)
     run = jax.jit(packed_product, static_argnames="backend")
-    cases: list[Any] = [("int4", 3, 128, 128, False), ("int8", 40, 64, 16, True)]
+    cases: list[Any] = [
+        ("int4", 3, 128, 128, False),
+        ("int4", 130, 128, 64, True),
+        ("int8", 40, 64, 16, True),
+    ]
     for coding, tokens, outputs, group_size, has_zeros in cases:
-        bits, by_group = BITS[coding], (1, inputs // group_size, outputs)
+        bits, by_group = BITS[coding], (2, inputs // group_size, outputs)
         matrices = PackedMatrices(
-            rng.integers(1 << 16, size=(1, inputs * bits // 16, outputs), dtype=np.uint16),
+            rng.integers(1 << 16, size=(2, inputs * bits // 16, outputs), dtype=np.uint16),
             (rng.uniform(0.1, 0.3, by_group) / (1 << bits)).astype(kind),  # type: ignore[arg-type]
             rng.integers(1 << bits, size=by_group).astype(kind) if has_zeros else None,
             coding,
         )
         x = rng.standard_normal((tokens, inputs)).astype(kind)
-        placed = jax.device_put((x, matrices), device)
+        placed = jax.device_put((x, matrices, np.int32(1)), device)
         try:
             found, expected = (np.asarray(run(*placed, backend=b)) for b in (backend, "xla"))
         except Exception as error:  # whatever the compiler or the driver raises

@@ -185,6 +185,8 @@ def ct(weights=None, group=None, **settings):
     ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes' quantisation is not supported"),
+        ({"load_in_4bit": True}, "'bitsandbytes' quantisation is not supported"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         ("gptq", "should be a mapping"),
         ({"quant_method": "gptq", "bits": 3}, "bits: 3 is not supported"),
         ({"bits": 4, "checkpoint_format": "marlin"}, "'marlin' is not supported"),

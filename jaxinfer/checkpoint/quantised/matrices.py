@@ -94,8 +94,9 @@ class Module:
                 points = (points + 1) & ((1 << bits) - 1)
             if scheme.symmetric and (points != middle_code(scheme.coding)).any():
                 raise ValueError(
-                    f"{zeros.name} does not hold the zero points of a symmetric checkpoint; check "
-                    "`sym` and `checkpoint_format` in the quantisation settings"
+                    f"{zeros.name} does not hold the zero points of a symmetric checkpoint; in the "
+                    "quantisation settings, correct `checkpoint_format` if all of them are off by "
+                    "one, and otherwise set `sym` to false"
                 )
             values = _unpack(weight.read(), bits, 0, inputs)
             return Codes(values, _finite(scales), None if scheme.symmetric else points)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from jaxinfer.model_files import ModelFiles
 from jaxinfer.validation import Settings, brief
@@ -12,7 +12,10 @@ from pallas_kernels import Coding
 
 Layout = Literal["gptq", "autogptq", "gptq_v2", "awq", "pack-quantized", "float8"]
 GroupSize = Annotated[int, Field(ge=-1)]
-Tile = tuple[Annotated[int, Field(gt=0)], Annotated[int, Field(gt=0)]]
+Tile = Annotated[
+    tuple[PositiveInt, PositiveInt],
+    BeforeValidator(lambda tile: tile.split("x") if isinstance(tile, str) else tile),  # "128x128"
+]
 HEAD = "lm_head"
 
 
@@ -86,7 +89,10 @@ class Gptq(Quantisation):
             if _matches(pattern.removeprefix("+:").removeprefix("-:"), module):
                 if pattern.startswith("-:") or changes is False:
                     return None
-                own = Gptq(**self.model_dump() | (changes if isinstance(changes, dict) else {}))
+                try:
+                    own = Gptq(**self.model_dump() | (changes if isinstance(changes, dict) else {}))
+                except ValueError as error:
+                    raise ValueError(f"the `dynamic` rule for {module}: {error}") from None
                 break
         layout: Layout = "gptq_v2"
         if own.format == "gptq":
@@ -115,6 +121,7 @@ class Awq(Quantisation):
 class Fp8(Quantisation):
     fmt: Annotated[str, _one_of("e4m3")] = "e4m3"
     scale_fmt: Annotated[str | None, _one_of("float", None)] = None
+    kv_cache_scheme: Absent = None
     weight_block_size: Tile | None = None
     ignored_layers: Names = Field(default=[])
     modules_to_not_convert: Names = Field(default=[])
@@ -214,8 +221,11 @@ def find_settings(files: ModelFiles, config: dict[str, Any]) -> tuple[str, Any] 
 def parse_settings(where: str, values: Any) -> Quantisation:
     if not isinstance(values, dict):
         raise ValueError(f"{where} should be a mapping, not {brief(values)}")
-    is_awq = values.keys() & {"zero_point", "w_bit"}  # older libraries did not name themselves
-    method = str(values.get("quant_method") or ("awq" if is_awq else "gptq")).lower()
+    # Older libraries did not name themselves.
+    signs = {"zero_point": "awq", "w_bit": "awq", "load_in_4bit": "bitsandbytes"}
+    unnamed = next((method for key, method in signs.items() if key in values), "gptq")
+    method = str(values.get("quant_method") or unnamed).lower()
+    values = {key: value for key, value in values.items() if value is not None}
     if method not in METHODS:
         raise ValueError(
             f"{brief(method)} quantisation is not supported; these are: {', '.join(METHODS)}"
