@@ -98,7 +98,7 @@ class Checkpoint:
                 f"quantization is {asked!r}, but {name} is not quantised; 'int4' and 'int8' round "
                 "its weights as they load"
             )
-        if asked and stored and asked.removesuffix("_marlin") != stored.quant_method:
+        if asked and stored and not stored.is_called(asked.removesuffix("_marlin")):
             raise ValueError(
                 f"quantization is {asked!r}, but {name} is {stored.quant_method}; leave it out"
             )

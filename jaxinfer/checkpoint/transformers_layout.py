@@ -1,6 +1,7 @@
 """From transformers' tensor names and layouts to ours."""
 
 import dataclasses
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +23,8 @@ from jaxinfer.checkpoint.sources import (
 )
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor
+
+logger = logging.getLogger(__name__)
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PREFIX = re.compile(r"^(_orig_mod\.|language_model\.|model\.)*")
@@ -101,8 +104,9 @@ def in_transformers_layout(
         names = next((names for names in options if _is_stored(names[0], stored)), options[0])
         if packed := [part for part in names if _is_stored_quantised(part, stored)]:
             if not quantisation or name == "embedding":
-                why = "which is not supported" if quantisation else "but no settings say how"
-                raise ValueError(f"{packed[0]} is stored quantised, {why}")
+                why = "but neither config.json nor a quantize_config.json says how"
+                why = "which is not supported" if quantisation else why
+                raise ValueError(f"{packed[0].removesuffix('.weight')} is stored quantised, {why}")
             quantised[name] = _quantised_source(names, wanted, inputs, spec, matrix)
             continue
         if missing := [part for part in names if part not in stored]:
@@ -117,6 +121,8 @@ def in_transformers_layout(
             f"the checkpoint has {len(unused)} tensors that its config.json does not describe, "
             f"such as {min(unused)}"
         )
+    if quantisation and not quantised:
+        logger.warning("the model has quantisation settings, but none of its weights is quantised")
     return WeightSources(spec, *sort_hidden_units(sources, quantised))
 
 

@@ -185,7 +185,10 @@ def ct(weights=None, group=None, **settings):
     ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes' quantisation is not supported"),
-        ({"load_in_4bit": True}, "'bitsandbytes' quantisation is not supported"),
+        (
+            {"load_in_4bit": True, "llm_int8_threshold": 6},
+            "'bitsandbytes' quantisation is not supported",
+        ),
         ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         ("gptq", "should be a mapping"),
         ({"quant_method": "gptq", "bits": 3}, "bits: 3 is not supported"),
@@ -220,7 +223,14 @@ def test_other_layouts_are_refused_by_name(settings, message):
         ({"bias": lambda _: np.ones(128, "f2")}, {}, "does not describe, such as .*q_proj.bias"),
         ({}, {"bits": 8}, "q_proj.qweight has the shape"),
         ({}, {"group_size": 64}, "q_proj.qzeros has the shape"),
-        ({}, {"checkpoint_format": "gptq_v2"}, "q_proj.qzeros does not hold the zero points"),
+        ({}, {"checkpoint_format": "gptq_v2"}, "q_proj.qzeros is off by one; .* to 'gptq' "),
+        (
+            {"qzeros": lambda old: (old.view("u4") + 0x11111111).view("i4")},
+            {"sym": False},
+            "to 'gptq_v2'",
+        ),
+        ({"qzeros": lambda old: old - 3}, {}, "q_proj.qzeros holds asymmetric zero points"),
+        ({}, {"format": "marlin"}, "'marlin' is not supported"),
         ({}, {"dynamic": {"-:.*q_proj": {}}}, "q_proj is stored quantised, but the"),
         ({}, {"dynamic": {"(": {}}}, r"pattern '\('"),
         ({}, {"quant_method": "awq", "format": "gemm"}, "q_proj.qweight has the shape"),
@@ -237,7 +247,7 @@ def test_an_inconsistent_file_is_refused_by_tensor(make_llm, copy, tensors, sett
 def test_a_truncated_file_and_lost_settings_are_refused_by_tensor(make_llm, copy):
     folder = copy("awq")
     edit_json(folder / "config.json", quantization_config=...)
-    with pytest.raises(ValueError, match=r"q_proj\.weight is stored quantised, but no settings"):
+    with pytest.raises(ValueError, match=r"q_proj is stored quantised, but neither"):
         make_llm(folder)
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

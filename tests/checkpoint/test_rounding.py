@@ -35,14 +35,17 @@ def test_transformers_reads_what_convert_writes(
     assert ((before - after).abs() <= 0.501 * steps).all()
 
 
-def test_experts_are_rounded_and_their_router_is_not(make_llm, tmp_path):
-    model = models.random_model("mixtral", num_hidden_layers=1, num_local_experts=3, **SIZES)
-    llm = make_llm(models.save(model, tmp_path), quantization="int8")
+@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_experts_are_rounded_and_their_router_is_not(jaxinfer, make_llm, tmp_path, family):
+    sizes = SIZES | {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    source = models.save(models.random_model(family, num_hidden_layers=1, **sizes), tmp_path / "in")
+    assert jaxinfer("convert", source, "out", "--quantize", "int4")[0] == 0
+    llm = make_llm(tmp_path / "out")
     block = llm._engine.runners[0].weights.layers[0].feed_forward
     assert block.router.weight.shape == (64, 3)
     assert block.down.weight.parts[0].matrices.words.shape[0] == 3
-    (result,) = llm.generate(random_prompt(6), greedy(2, prompt_logprobs=1))
-    models.assert_matches(model, result, 0.15, is_greedy=False)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").eval()
+    models.assert_matches(theirs, llm.generate(random_prompt(6), greedy(1, prompt_logprobs=3))[0])
 
 
 @pytest.mark.parametrize(

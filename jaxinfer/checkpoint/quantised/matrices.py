@@ -92,12 +92,7 @@ class Module:
             points = np.asarray(_unpack(words, bits, 1, outputs))
             if scheme.layout == "autogptq":
                 points = (points + 1) & ((1 << bits) - 1)
-            if scheme.symmetric and (points != middle_code(scheme.coding)).any():
-                raise ValueError(
-                    f"{zeros.name} does not hold the zero points of a symmetric checkpoint; in the "
-                    "quantisation settings, correct `checkpoint_format` if all of them are off by "
-                    "one, and otherwise set `sym` to false"
-                )
+            _check_zero_points(zeros.name, points, scheme)
             values = _unpack(weight.read(), bits, 0, inputs)
             return Codes(values, _finite(scales), None if scheme.symmetric else points)
 
@@ -186,6 +181,21 @@ def _unpack(
     codes = (words >> (shifts if axis else shifts[:, None])) & ((1 << bits) - 1)
     codes = jax.lax.collapse(codes.astype(jnp.uint8), axis, axis + 2)
     return jax.lax.slice_in_dim(codes, 0, count, axis=axis)
+
+
+def _check_zero_points(name: str, points: np.ndarray, scheme: Scheme) -> None:
+    """A file of one GPTQ version that is read as the other gives fluent nonsense."""
+    offsets = np.unique(points).astype(int) - middle_code(scheme.coding)
+    actual = "gptq" if scheme.layout == "gptq_v2" else "gptq_v2"
+    if offsets.tolist() == [-1 if actual == "gptq" else 1]:
+        raise ValueError(
+            f"every zero point in {name} is off by one; set `checkpoint_format` to {actual!r} in "
+            "the quantisation settings"
+        )
+    if scheme.symmetric and offsets.any():
+        raise ValueError(
+            f"{name} holds asymmetric zero points; set `sym` to false in the quantisation settings"
+        )
 
 
 def _finite(scales: Stored) -> np.ndarray:

@@ -32,7 +32,8 @@ def rounding_settings(name: str, spec: ModelSpec, group_size: int | None = None)
     weights = {
         "num_bits": ROUNDINGS[name],
         "type": "int",
-        "symmetric": name == "int8",  # a zero point matters only with few levels
+        # A zero point matters only with few levels, and transformers reads none for experts.
+        "symmetric": name == "int8" or any(layer.routing for layer in spec.layers),
         "strategy": "group",
         "group_size": group_size or math.gcd(USUAL_GROUP_SIZE, *inputs),
     }

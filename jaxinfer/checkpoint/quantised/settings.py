@@ -35,7 +35,7 @@ def _one_of(*choices: Any) -> Any:
     def check(value: Any) -> Any:
         value = value.lower() if isinstance(value, str) else value
         if value not in choices:
-            known = ", ".join(str(choice) for choice in choices if choice is not None)
+            known = ", ".join(repr(choice) for choice in choices if choice is not None)
             raise ValueError(f"{brief(value)} is not supported; these are: {known}")
         return value
 
@@ -64,6 +64,9 @@ class Quantisation(_Section):
         """None for a module that the settings leave unquantised."""
         raise NotImplementedError
 
+    def is_called(self, name: str) -> bool:
+        return name == self.quant_method
+
 
 class Gptq(Quantisation):
     bits: Annotated[int, _one_of(4, 8)] = Field(validation_alias=AliasChoices("bits", "w_bit"))
@@ -73,6 +76,7 @@ class Gptq(Quantisation):
     format: Annotated[str, _one_of("gptq", "gptq_v2")] = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
+    second_format: Annotated[str, _one_of("gptq", "gptq_v2")] = Field("gptq", alias="format")
     pack_dtype: Annotated[str, _one_of("int32")] = "int32"
     lm_head: bool = False
     dynamic: dict[str, dict[str, Any] | bool | None] | None = None
@@ -185,6 +189,10 @@ class CompressedTensors(Quantisation):
         for group in self.config_groups.values():
             group.scheme(self.format)
 
+    def is_called(self, name: str) -> bool:
+        floats = any(group.weights.type == "float" for group in self.config_groups.values())
+        return super().is_called(name) or (name == "fp8" and floats)
+
     def scheme(self, module: str) -> Scheme | None:
         def closeness(target: str) -> int:
             """A name outranks a pattern, which outranks the class."""
@@ -222,7 +230,7 @@ def parse_settings(where: str, values: Any) -> Quantisation:
     if not isinstance(values, dict):
         raise ValueError(f"{where} should be a mapping, not {brief(values)}")
     # Older libraries did not name themselves.
-    signs = {"zero_point": "awq", "w_bit": "awq", "load_in_4bit": "bitsandbytes"}
+    signs = {"zero_point": "awq", "w_bit": "awq", "llm_int8_threshold": "bitsandbytes"}
     unnamed = next((method for key, method in signs.items() if key in values), "gptq")
     method = str(values.get("quant_method") or unnamed).lower()
     values = {key: value for key, value in values.items() if value is not None}
