@@ -3,14 +3,25 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.config import SamplingParams
-from jaxinfer.outputs import CompletionOutput, Logprob, Prompt, RequestOutput, Stats
+from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    Logprob,
+    Prompt,
+    RequestOutput,
+    Stats,
+)
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
 __all__ = [
     "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "Logprob",
     "Prompt",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from jaxinfer.sparse_config import SparseAttention
+from jaxinfer.speculation_config import Speculation
 from jaxinfer.validation import Name, Settings, Size
 
 MAX_LOGPROBS = 20
@@ -63,6 +64,7 @@ class EngineConfig(Settings):
     distributed: Cluster | Literal[False] | None = None
     attention_backend: Literal["auto", "pallas", "xla"] = "auto"
     sparse_attention: SparseAttention | None = None
+    speculative_config: Speculation | None = None
     deterministic: bool = False
     enforce_eager: bool = False
     seed: Seed | None = 0
@@ -105,6 +107,7 @@ class SamplingParams(Settings):
     """How to continue a prompt. The names and meanings are vLLM's."""
 
     n: Size = Field(default=1, ge=1, le=MAX_SAMPLES)
+    best_of: Annotated[Size, Field(ge=1, le=MAX_SAMPLES)] | None = None
     seed: Seed | None = None
     temperature: float = Field(default=1.0, ge=0)
     top_k: int = Field(default=0, ge=-1)
@@ -137,13 +140,35 @@ class SamplingParams(Settings):
         return None if value == -1 else value
 
     @model_validator(mode="after")
-    def _check_token_range(self) -> Self:
+    def _check_ranges(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        if self.best_of is not None and self.best_of < self.n:
+            raise ValueError(f"best_of {self.best_of} is less than n {self.n}")
         return self
 
     def clone(self) -> Self:
         return type(self)(**self.model_dump(exclude_defaults=True, warnings=False))
+
+
+class BeamSearchParams(Settings):
+    """The names are vLLM's, and `early_stopping` is transformers'."""
+
+    beam_width: Positive
+    max_tokens: Positive
+    ignore_eos: bool = False
+    temperature: float = Field(default=0.0, ge=0, le=0)  # a search does not sample
+    length_penalty: float = Field(default=1.0, ge=-10, le=10)
+    early_stopping: bool | Literal["never"] = False
+    include_stop_str_in_output: bool = False
+
+    def __init__(self, *in_order: Any, **values: Any) -> None:
+        """As vLLM's, it takes the width and the length without their names."""
+        if len(in_order) > 2:
+            raise ValueError("name the arguments after beam_width and max_tokens")
+        super().__init__(
+            **dict(zip(("beam_width", "max_tokens"), in_order, strict=False)), **values
+        )
 
 
 def adjusts_logits(params: SamplingParams) -> bool:

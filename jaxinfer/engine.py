@@ -93,6 +93,8 @@ class Engine:
                 prefill_seconds=sum(replica.prefill_seconds for replica in self.replicas),
                 preemptions=sum(scheduler.preemptions for scheduler in schedulers),
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),
+                drafted_tokens=sum(scheduler.drafted_tokens for scheduler in schedulers),
+                accepted_tokens=sum(scheduler.accepted_tokens for scheduler in schedulers),
             )
 
     def _run(
@@ -154,8 +156,8 @@ class Engine:
         for index, old in enumerate(self.replicas):
             self.replicas[index] = new = Replica(self.layout, self._clock)
             new.prefill_seconds = old.prefill_seconds
-            new.scheduler.preemptions = old.scheduler.preemptions
-            new.scheduler.computed_tokens = old.scheduler.computed_tokens
+            for count in ("preemptions", "computed_tokens", "drafted_tokens", "accepted_tokens"):
+                setattr(new.scheduler, count, getattr(old.scheduler, count))
             for sample, inbox in old.samples.values():
                 if not sample.output.finished():
                     sample.finish("error", error=message)

@@ -3,7 +3,8 @@
 import dataclasses
 import operator
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxinfer.outputs import Prompt
 from jaxinfer.request import Request
 from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.vocabulary import Vocabulary
 from jaxinfer.validation import brief
 
 
@@ -33,6 +35,7 @@ class Intake:
         self._max_length = max_length
         self._pool_capacity = pool_capacity or max_length
         self._prefix_caching = prefix_caching
+        self._salts = count()
         self._sparse = sparse
         self._seeds = random.Random(None if seed is None else seed % 2**64)
 
@@ -91,15 +94,34 @@ class Intake:
             raise ValueError("min_tokens cannot be met when every token is a stop token")
         return params
 
-    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        return self._tokenizer.vocabulary if self._tokenizer else None
+
+    def eos_ids(self, prompt: Prompt) -> frozenset[int]:
+        return frozenset(t for t in self._eos_ids | prompt.stop_ids if 0 <= t < self._vocab_size)
+
+    def longest_output(self, prompt: Prompt) -> int:
+        # The last token is never computed, so it needs no room in the pool.
+        return min(self._max_length, self._pool_capacity + 1) - len(prompt.token_ids)
+
+    def cache_salt(self) -> bytes:
+        """Even without prefix caching, the samples or beams of one prompt share its pages."""
+        return b"" if self._prefix_caching else f"request {next(self._salts):024}".encode()
+
+    def make_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        output_so_far: Sequence[int] = (),
+        cache_salt: bytes | None = None,
+    ) -> Request:
         """Takes the parameters that `check` returned."""
         if prompt.stop_words and not params.ignore_eos:
             params.stop = [*params.stop, *prompt.stop_words]
-        # The last token is never computed, so it needs no room in the pool.
-        limits = [self._max_length, self._pool_capacity + 1]
-        if params.max_tokens is not None:
-            limits.append(len(prompt.token_ids) + params.max_tokens)
-        eos_ids = self._eos_ids | prompt.stop_ids
+        longest = self.longest_output(prompt)
+        longest = min(longest, len(output_so_far) + (params.max_tokens or longest))
         sparse = self._sparse
         is_long = sparse and len(prompt.token_ids) >= (sparse.min_tokens or 0)
         return Request(
@@ -107,10 +129,11 @@ class Intake:
             prompt,
             params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            max_length=min(limits),
-            eos_ids=frozenset(token for token in eos_ids if 0 <= token < self._vocab_size),
-            vocabulary=self._tokenizer.vocabulary if self._tokenizer else None,
-            shares_pages=self._prefix_caching,
+            max_length=len(prompt.token_ids) + longest,
+            eos_ids=self.eos_ids(prompt),
+            vocabulary=self.vocabulary,
+            cache_salt=self.cache_salt() if cache_salt is None else cache_salt,
+            output_so_far=output_so_far,
             segment=sparse.segment if sparse and is_long else None,
         )
 

@@ -7,10 +7,18 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from jaxinfer.beam_search import Search, advance_all
 from jaxinfer.checkpoint.pytrees import read_pytree
-from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.intake import is_token_list
-from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, Stats, finished_samples
+from jaxinfer.outputs import (
+    BeamSearchOutput,
+    CompletionOutput,
+    Prompt,
+    RequestOutput,
+    Stats,
+    finished_samples,
+)
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.startup import start
@@ -92,6 +100,33 @@ class LLM:
 
         items = _as_list(prompts, is_one=lambda value: _is_chat(value) or _is_prompt(value))
         return self._engine.run(self._requests(items, read, sampling_params))
+
+    def beam_search(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[BeamSearchOutput]:
+        """The likeliest continuations of one prompt or several, in input order."""
+        items, searches = _as_list(prompts, is_one=_is_prompt), []
+        with self._engine.checking_input():
+            if not isinstance(params, BeamSearchParams):
+                raise ValueError(f"expected BeamSearchParams, not {brief(params)}")
+            for index, item in enumerate(items):
+                try:
+                    searches.append(Search(self._intake, self._intake.read_prompt(item), params))
+                except ValueError as error:
+                    raise InputError(index, len(items), str(error)) from None
+        # A batch's worth at a time: between its steps, only the prefix cache keeps a beam's pages.
+        size = max(1, self._engine.layout.shapes.max_sequences // params.beam_width)
+        with tqdm(total=len(items), unit="prompt", disable=not use_tqdm, smoothing=0) as progress:
+            for first in range(0, len(searches), size):
+                batch = searches[first : first + size]
+                while advance_all(batch, lambda requests: self._run(requests, use_tqdm=False)):
+                    pass
+                progress.update(len(batch))
+        return [search.output() for search in searches]
 
     def tokenize(self, prompt: str | Conversation, *, answer_prefix: str = "") -> Prompt:
         """The tokens that text or a conversation would be run as, even if they are too many.

@@ -62,6 +62,25 @@ class RequestOutput:
     attention_mass: list[list[float]] | None = None  # by layer and head, with `measure_mass`
 
 
+@dataclass
+class BeamSearchSequence:
+    """As in vLLM, `tokens` and `text` begin with the prompt."""
+
+    tokens: list[int]
+    text: str
+    output_text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    score: float  # that, over the output's length to the power of `length_penalty`
+    finish_reason: FinishReason
+    error: str | None = None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first
+
+
 @dataclass(frozen=True)
 class Stats:
     """The engine's state, and its counts since it started."""
@@ -75,6 +94,8 @@ class Stats:
     prefill_seconds: float  # in steps that held prompt tokens, without compilation
     preemptions: int
     compilations: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def finished_samples(

@@ -12,7 +12,7 @@ from jaxinfer.request import Request, Sample
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.plan import Chunk, ChunkResult
-from jaxinfer.scheduler.scheduler import Scheduled, Scheduler
+from jaxinfer.scheduler.scheduler import Drafting, Scheduled, Scheduler
 from jaxinfer.scheduler.sequence import Sequence
 from pallas_kernels import Backend
 
@@ -38,7 +38,10 @@ class Replica:
     def __init__(self, layout: Layout, clock: Callable[[], float]) -> None:
         shapes = layout.shapes
         cache = KVCache(layout.pages_by_window, shapes.page_size, shapes.segment)
-        self.scheduler = Scheduler(cache, shapes.max_sequences, shapes.max_tokens)
+        drafting = None
+        if shapes.draft_tokens:
+            drafting = Drafting(shapes.draft_tokens, shapes.drafting_sequences, shapes.max_length)
+        self.scheduler = Scheduler(cache, shapes.max_sequences, shapes.max_tokens, drafting)
         self.samples: dict[Sequence, tuple[Sample, Inbox]] = {}
         self.prefill_seconds = 0.0
         self._clock, self._timed_until = clock, clock()
@@ -74,6 +77,10 @@ class Replica:
     def _commit_chunk(self, scheduled: Scheduled, result: ChunkResult) -> None:
         sequence, _, chunk = scheduled
         sample, inbox = self.samples[sequence]
+        if not result.finite and result.drafted is not None:
+            sequence.may_speculate = False  # a wrong draft may be to blame, so it tries without
+            self.scheduler.preempt(sequence)
+            return
         if not result.finite:
             self.end(sequence, "error", self._non_finite_message(chunk.end))
             return
@@ -83,6 +90,12 @@ class Replica:
             sample.request.set_tally(sequence.tally)
         if result.drawn:
             sample.add(result.drawn)
+            accepted = 0
+            while accepted < len(result.bonus) and not sample.output.finished():
+                self.scheduler.accept(sequence, result.bonus[accepted].token)
+                sample.add(result.bonus[accepted])
+                accepted += 1
+            self.scheduler.record_drafts(sequence, result.drafted or 0, accepted)
             if sample.output.finished():
                 self._retire(sequence)
             elif sample.request.reports_each_token:

@@ -1,7 +1,7 @@
 """A request on the host: its samples, when each one stops, and the output so far."""
 
 import dataclasses
-from itertools import count
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Sample:
             self.finish("stop", stop)
         elif params.stop_on_repetition and may_stop and self._loops.looping():
             self.finish("repetition")
-        elif self.sequence.prompt_length + len(output.token_ids) >= self.sequence.max_length:
+        elif len(self.sequence.tokens) >= self.sequence.max_length:
             self.finish("length")
 
     def finish(
@@ -75,8 +75,6 @@ class Sample:
 
 
 class Request:
-    _serial_numbers = count()
-
     def __init__(
         self,
         request_id: str,
@@ -87,33 +85,32 @@ class Request:
         max_length: int,
         eos_ids: frozenset[int],
         vocabulary: Vocabulary | None,
-        shares_pages: bool,
+        cache_salt: bytes,
         segment: int | None,
+        output_so_far: Iterable[int] = (),
     ) -> None:
         self.id, self.prompt, self.params = request_id, prompt, params
         self.eos_ids, self.vocabulary = eos_ids, vocabulary
-        self.unfinished = params.n
+        self.unfinished = params.best_of or params.n
         self.reports_each_token = True  # or else only each finished sample
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         self._density: float | None = None if segment else 1.0
         self._mass: list[list[float]] | None = None
-        # Even without prefix caching, the request's own samples share its prompt.
-        salt = b"" if shares_pages else f"request {next(self._serial_numbers):024}".encode()
         leader, *followers = sequences = [
             Sequence(
-                list(prompt.token_ids),
+                [*prompt.token_ids, *output_so_far],
                 len(prompt.token_ids),
                 max_length,
                 params,
                 seed,
                 index,
                 stop_ids=eos_ids.union(params.stop_token_ids),
-                cache_salt=salt,
+                cache_salt=cache_salt,
                 segment=segment,
             )
-            for index in range(params.n)
+            for index in range(self.unfinished)
         ]
         leader.followers, leader.scores_prompt = followers, self.prompt_logprobs is not None
         self.samples = [Sample(self, sequence) for sequence in sequences]
@@ -149,9 +146,22 @@ class Request:
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.token_ids,
             prompt_logprobs=self.prompt_logprobs,
-            outputs=[delta for sample in self.samples if (delta := sample.take_delta())],
+            outputs=[delta for sample in self._shown() if (delta := sample.take_delta())],
             finished=not self.unfinished,
             num_cached_tokens=self.samples[0].sequence.cached_tokens or 0,
             attention_density=self._density,
             attention_mass=self._mass,
         )
+
+    def _shown(self) -> list[Sample]:
+        """With `best_of`, none until all have ended. A failure ranks first, so that it is seen."""
+        if len(self.samples) == self.params.n:
+            return self.samples
+        if self.unfinished:
+            return []
+        ranked = sorted(
+            self.samples, key=lambda s: (s.output.error is None, -s.output.cumulative_logprob)
+        )
+        for index, sample in enumerate(ranked):
+            sample.output.index = index
+        return ranked[: self.params.n]

@@ -4,6 +4,7 @@ import logging
 import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.cluster.engines import Follower, Leader
 from jaxinfer.cluster.hosts import LEADER, Hosts, join
 from jaxinfer.config import Cluster, EngineConfig
+from jaxinfer.drafter import Drafter
 from jaxinfer.engine import Engine
 from jaxinfer.intake import Intake
 from jaxinfer.model_files import ModelFiles
@@ -63,10 +65,13 @@ def start(config: EngineConfig) -> Started:
         sparse = (
             make_plan(config.sparse_attention, checkpoint.spec) if config.sparse_attention else None
         )
+        drafter = None
+        if config.speculative_config:
+            drafter = Drafter(config, checkpoint.spec, tokenizer, jax.default_backend() == "cpu")
         if hosts:
             hosts.agree(_fingerprint(config, checkpoint, tokenizer, sparse))
         try:
-            engine = _make_engine(config, checkpoint, tokenizer, sparse, hosts)
+            engine = _make_engine(config, checkpoint, tokenizer, sparse, drafter, hosts)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -96,6 +101,7 @@ def start(config: EngineConfig) -> Started:
             shapes.max_tokens, sparse_settings.segment if sparse_settings else 0
         ),
         "sparse_attention": sparse_settings,
+        "speculative_config": drafter and drafter.settings,
         "block_size": shapes.page_size,
         "distributed": hosts and Cluster(num_processes=hosts.count, process_id=hosts.index),
     }
@@ -107,6 +113,7 @@ def _make_engine(
     checkpoint: Checkpoint,
     tokenizer: Tokenizer | None,
     sparse: SparsePlan | None,
+    drafter: Drafter | None,
     hosts: Hosts | None,
 ) -> Engine:
     def from_every_host(value: Any) -> list[Any]:
@@ -116,6 +123,8 @@ def _make_engine(
     meshes = make_meshes(devices, config.tensor_parallel_size, config.data_parallel_size)
     spec = checkpoint.spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
+    if drafter:
+        shapes = drafter.extend(shapes)
     if own := config.sparse_attention and config.sparse_attention.own_pattern():
         try_out(own, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages)
     backend = choose_backend(
@@ -134,7 +143,8 @@ def _make_engine(
         products = "xla" if "xla" in from_every_host(products) else products
 
     sizer = PoolSizer(spec, shapes, config.tensor_parallel_size)
-    pages = sizer.pages(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
+    pages_within = partial(drafter.pages, sizer, shapes) if drafter else sizer.pages
+    pages = pages_within(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
 
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     runners = {
@@ -144,9 +154,11 @@ def _make_engine(
         for number, mesh in enumerate(meshes)
         if jax.process_index() in hosts_of(mesh)
     }
+    for runner in runners.values():
+        runner.proposer = drafter.make(runner, real_ids) if drafter else None
     if pages is None:
         budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
-        pages = sizer.pages(min(chain.from_iterable(budgets)))
+        pages = pages_within(min(chain.from_iterable(budgets)))
     for runner in runners.values():
         runner.allocate(pages)
         if config.deterministic:

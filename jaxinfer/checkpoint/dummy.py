@@ -3,6 +3,7 @@
 import functools
 import re
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,8 +25,15 @@ from pallas_kernels import Backend, middle_code
 def dummy_weights(
     spec: ModelSpec, quantisation: Quantisation | None, mesh: Mesh, backend: Backend
 ) -> Weights:
-    quantised = dummy_sources(spec, quantisation)
+    quantised, dense = dummy_sources(spec, quantisation), dummy_maker(spec, mesh)
 
+    def make(name: str, tensor: Tensor) -> Any:
+        return quantised[name].place(mesh, backend) if name in quantised else dense(name, tensor)
+
+    return build_weights(spec, make)
+
+
+def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Array]:
     @functools.cache
     def maker(tensor: Tensor, is_norm: bool) -> Any:
         def make(seed: jax.Array) -> jax.Array:
@@ -39,12 +47,7 @@ def dummy_weights(
 
         return jax.jit(make, out_shardings=sharding(mesh, *tensor.axes))
 
-    def make_named(name: str, tensor: Tensor) -> Any:
-        if name in quantised:
-            return quantised[name].place(mesh, backend)
-        return maker(tensor, name.endswith("norm"))(_seed(name))
-
-    return build_weights(spec, make_named)
+    return lambda name, tensor: maker(tensor, name.endswith("norm"))(_seed(name))
 
 
 def dummy_sources(spec: ModelSpec, quantisation: Quantisation | None) -> dict[str, QuantisedSource]:

@@ -16,7 +16,12 @@ Values = dict[str, Any]
 
 _PATHS = ("task.input", "task.haystack", "engine.sparse_attention.config")
 # These may be a path, or else a hub name or a template.
-_MAYBE_PATHS = ("engine.model", "engine.tokenizer", "engine.chat_template")
+_MAYBE_PATHS = (
+    "engine.model",
+    "engine.tokenizer",
+    "engine.chat_template",
+    "engine.speculative_config.model",
+)
 # Overrides of these are taken as typed, so that output_dir=2025 is a folder's name.
 _AS_TYPED = ("output_dir", "engine.revision", *_PATHS, *_MAYBE_PATHS)
 # So are these, but for \n, unless they have this form of YAML.

@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxinfer.experiments.folder_lock import FolderError
 from jaxinfer.experiments.manifest import Experiment, Manifest, add_hashes
 from jaxinfer.experiments.metrics import Metrics
-from jaxinfer.experiments.progress import speed_of
+from jaxinfer.experiments.progress import ENGINE_COUNTS, speed_of
 from jaxinfer.experiments.run_config import Shard
 from jaxinfer.experiments.run_folder import RunFolder
 
@@ -68,5 +68,5 @@ class Parts:
         speeds = [
             speed for metrics in self._metrics.values() if (speed := (metrics or {})["speed"])
         ]
-        totals = ("seconds", "samples", "prompt_tokens", "output_tokens", "prefill_seconds")
+        totals = ("seconds", "samples", "prompt_tokens", "output_tokens", *ENGINE_COUNTS)
         return whole, speed_of(*(sum(speed.get(name, 0) for speed in speeds) for name in totals))

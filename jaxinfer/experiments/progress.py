@@ -11,6 +11,7 @@ from jaxinfer.outputs import RequestOutput
 
 logger = logging.getLogger(__name__)
 
+ENGINE_COUNTS = ("prefill_seconds", "drafted_tokens", "accepted_tokens")  # of `Stats`
 LOG_SECONDS = 30
 # Roughly how many prompt tokens take the time of one answer. It only shapes the estimate.
 ANSWER_WEIGHT = 256
@@ -46,11 +47,10 @@ class Progress:
             self._show()
             yield delta
 
-    def speed(self, prefill_seconds: float) -> dict[str, Any]:
+    def speed(self, counts: Iterable[Any]) -> dict[str, Any]:
+        """Takes how much each of ENGINE_COUNTS has grown."""
         seconds = time.monotonic() - self._start
-        return speed_of(
-            seconds, self._finished, self._prompt_tokens, self._output_tokens, prefill_seconds
-        )
+        return speed_of(seconds, self._finished, self._prompt_tokens, self._output_tokens, *counts)
 
     def _show(self) -> None:
         now, done = time.monotonic(), self._prompt_tokens + ANSWER_WEIGHT * self._finished
@@ -72,7 +72,13 @@ class Progress:
 
 
 def speed_of(
-    seconds: float, samples: int, prompt_tokens: int, output_tokens: int, prefill_seconds: float
+    seconds: float,
+    samples: int,
+    prompt_tokens: int,
+    output_tokens: int,
+    prefill_seconds: float,
+    drafted_tokens: int,
+    accepted_tokens: int,
 ) -> dict[str, Any]:
     return {
         "seconds": seconds,
@@ -82,4 +88,7 @@ def speed_of(
         "output_tokens": output_tokens,
         "prompt_tokens_per_second": prompt_tokens / seconds if seconds else 0.0,
         "output_tokens_per_second": output_tokens / seconds if seconds else 0.0,
+        "drafted_tokens": drafted_tokens,
+        "accepted_tokens": accepted_tokens,
+        "acceptance_rate": accepted_tokens / drafted_tokens if drafted_tokens else None,
     }

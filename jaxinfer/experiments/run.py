@@ -138,7 +138,7 @@ class Run:
             with progress, closing(workload.run(progress)) as predictions:
                 for prediction in predictions:
                     folder.append(prediction)
-                speed = progress.speed(workload.prefill_seconds) if workload.pending_rows else None
+                speed = progress.speed(workload.engine_counts) if workload.pending_rows else None
         folder.put_in_order(workload.keys())
         return self._conclude(folder, manifest, speed)
 

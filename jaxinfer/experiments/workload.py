@@ -18,7 +18,7 @@ from jaxinfer.experiments.manifest import (
     hash_of,
     package_versions,
 )
-from jaxinfer.experiments.progress import Progress
+from jaxinfer.experiments.progress import ENGINE_COUNTS, Progress
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import SampleKey
 from jaxinfer.experiments.tasks.base import Encoder, Prediction, Row
@@ -51,7 +51,7 @@ class Workload:
         self._ids: list[str] = []
         self._caps: dict[int | None, None] = {}
         self._hash = "0" * 64
-        self._prefill_before = llm.stats().prefill_seconds
+        self._stats_before = llm.stats()
         self.pending_rows = self.pending_tokens = 0
 
         encoder = Encoder(llm, config.task.uses_chat)
@@ -64,8 +64,9 @@ class Workload:
                     raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
 
     @property
-    def prefill_seconds(self) -> float:
-        return self._llm.stats().prefill_seconds - self._prefill_before
+    def engine_counts(self) -> list[float]:
+        now = self._llm.stats()
+        return [getattr(now, name) - getattr(self._stats_before, name) for name in ENGINE_COUNTS]
 
     def keys(self) -> Iterator[SampleKey]:
         """In input order."""

@@ -56,3 +56,7 @@ class ModelSpec:
     def windows(self) -> list[int | None]:
         """The distinct windows, in order of appearance. Each has its own pool of pages."""
         return list(dict.fromkeys(layer.window for layer in self.layers))
+
+    @property
+    def widest_window(self) -> int | None:
+        return max(self.windows, key=lambda window: window or self.max_length)

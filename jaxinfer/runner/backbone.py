@@ -63,10 +63,11 @@ def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
     return Bucket("prefill", size, shapes.only_size or min(size, shapes.max_sequences))
 
 
-def decode_bucket(shapes: StepShapes, tokens: int) -> Bucket:
+def decode_bucket(shapes: StepShapes, sequences: int, drafts: int = 0) -> Bucket:
     if shapes.only_size:
-        return prefill_bucket(shapes, tokens)
-    return Bucket("decode", shapes.rows_for(tokens), shapes.rows_for(tokens))
+        return prefill_bucket(shapes, sequences)
+    rows = shapes.rows_for(sequences)
+    return Bucket("decode", rows * (1 + drafts), rows)
 
 
 def sparse_bucket(shapes: StepShapes, tokens: int) -> Bucket:
@@ -84,7 +85,7 @@ def step_inputs(chunks: list[Chunk], bucket: Bucket, pools: int, max_pages: int)
         rows=padded(np.repeat(np.arange(bucket.rows), sizes), bucket.tokens, filler=bucket.rows),
         slots=padded([chunk.slot for chunk in chunks], bucket.rows),
         lengths=padded([chunk.end for chunk in chunks], bucket.rows),
-        decoding=padded([chunk.decoding for chunk in chunks], bucket.rows, bool),
+        decoding=padded([c.decoding and len(c.tokens) == 1 for c in chunks], bucket.rows, bool),
         query_starts=np.cumulative_sum(sizes, dtype=np.int32, include_initial=True),
         page_tables=page_tables,
     )

@@ -59,9 +59,22 @@ class _Probe:
                 return f"a token's result changes in {name}"
         scored = self._chunk(0, self._length - 1, self._length)
         scored.targets = [expected.scores.token]
-        if self._runner.launch([scored]).wait()[0].targets != [expected.scores]:
+        if self._runner.launch_with([scored], None).wait()[0].targets != [expected.scores]:
             return "a token's logprobs change when it is scored as part of a prompt"
+        if not all(hidden == expected.hidden for hidden in self._as_last_draft()):
+            return "a token's result changes when it is checked as a draft"
         return None
+
+    def _as_last_draft(self) -> Iterator[bytes]:
+        shapes = self._runner.shapes
+        first = self._length - 1 - shapes.draft_tokens
+        if not shapes.drafting_sequences or first < 0:
+            return
+        for rows in sorted({1, shapes.drafting_sequences}):
+            chunks = [self._chunk(slot, first, first + 1) for slot in range(rows)]
+            self._runner.launch_with(chunks, [self._tokens[first + 1 :]] * rows).wait()
+            hidden, width = np.array(self._runner.state.hidden), 1 + shapes.draft_tokens
+            yield from (row.tobytes() for row in hidden[width - 1 : rows * width : width])
 
     def _steps(self) -> Iterator[tuple[str, list[Chunk]]]:
         """The smallest and the largest of each kind: compiling them all would take minutes."""
@@ -87,7 +100,7 @@ class _Probe:
         return Chunk(slot, start, self._tokens[start:end], tables, _PARAMS, draw=draw)
 
     def _run(self, chunks: list[Chunk]) -> list[_Outcome]:
-        results = self._runner.launch(chunks).wait()
+        results = self._runner.launch_with(chunks, None).wait()
         # Rounding to 16 bits before the head would hide a small change in the hidden state.
         hidden = np.array(self._runner.state.hidden)
         ends = np.cumsum([len(chunk.tokens) for chunk in chunks])

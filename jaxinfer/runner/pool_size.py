@@ -35,6 +35,11 @@ class PoolSizer:
         pages = sum(count * self._pages_for_one(window) for window, count in self._layers.items())
         return sequences * pages * self._page_bytes
 
+    def pages_beside(self, draft: "PoolSizer", budget: int) -> dict[int | None, int]:
+        """A draft model has as many pages in each layer as this model's largest pool."""
+        drafts = max(self.pages(budget).values()) * draft._layers.total() * draft._page_bytes
+        return self.pages(budget * budget // (budget + drafts))
+
     def cpu_budget(self) -> int:
         """Modest: 1 GiB, or one full sequence if a quarter of the memory allows."""
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

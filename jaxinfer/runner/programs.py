@@ -1,5 +1,6 @@
 """Compiled functions. Each is compiled ahead of time, once per shape, so none recompiles unseen."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,7 @@ class Program:
 class Compiler:
     def __init__(self, mesh: Mesh, cuda_graphs: bool = True, deterministic: bool = False) -> None:
         self.mesh, self.deterministic = mesh, deterministic
+        self._cuda_graphs = cuda_graphs
         self._programs: list[Program] = []
         self._options: dict[str, Any] = {}
         if deterministic:
@@ -67,6 +69,12 @@ class Compiler:
         if not _spans_all_hosts(mesh):
             # XLA would share out the tuning among all hosts, and wait for those of other replicas.
             self._options["xla_gpu_shard_autotuning"] = False
+
+    def for_helper(self, mesh: Mesh) -> "Compiler":
+        """For what need not be deterministic. Its compilations count as this one's."""
+        helper = Compiler(mesh, self._cuda_graphs)
+        helper._programs = self._programs
+        return helper
 
     @property
     def compilations(self) -> int:
@@ -98,4 +106,11 @@ def zeros(description: Any) -> Any:
     """Fills a tree of `ShapeDtypeStruct`s with zeros, made on their devices."""
     return jax.tree.map(
         lambda like: jax.numpy.zeros(like.shape, like.dtype, device=like.sharding), description
+    )
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(tree)
     )

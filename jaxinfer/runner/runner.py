@@ -1,6 +1,6 @@
 """Launches plans on one mesh, without waiting for them."""
 
-import math
+import dataclasses
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -20,11 +20,12 @@ from jaxinfer.model.weights import Weights
 from jaxinfer.runner import backbone
 from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
-from jaxinfer.runner.programs import Compiler, zeros
+from jaxinfer.runner.programs import Compiler, bytes_per_device, zeros
 from jaxinfer.runner.sampler import PendingScores, Row, Sampler
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.plan import Chunk, ChunkResult, Tally
 from jaxinfer.sparse.plan import SparsePlan
+from jaxinfer.speculation.proposer import Proposer
 from pallas_kernels import Backend
 
 # Arrays of logits that the sampling stages of two overlapping steps can hold at once.
@@ -42,18 +43,26 @@ class LaunchedStep:
     outputs: backbone.StepOutputs
     drawn: PendingScores | None
     targets: list[PendingScores]
+    drafts: list[list[int]] | None  # for each chunk
 
     def wait(self) -> list[ChunkResult]:
         drawn = iter(self.drawn.wait() if self.drawn else ())
         targets = chain.from_iterable(part.wait() for part in self.targets)
         results = []
         finite_rows = np.asarray(self.outputs.finite).tolist()
-        for chunk, finite in zip(self.chunks, finite_rows, strict=False):
-            token = next(drawn) if chunk.draw else None
+        for number, (chunk, finite) in enumerate(zip(self.chunks, finite_rows, strict=False)):
+            drafts = self.drafts[number] if self.drafts else []
+            tokens = list(islice(drawn, 1 + len(drafts) if chunk.draw else 0))
             scored = list(filter(None, islice(targets, len(chunk.targets))))
-            finite &= bool(token) == bool(chunk.draw) and len(scored) == len(chunk.targets)
-            tally = self._tally(chunk) if finite else None
-            results.append(ChunkResult(finite, token, scored, tally))
+            finite &= all(tokens) and len(scored) == len(chunk.targets)
+            result = ChunkResult(finite, tokens[0] if tokens else None, scored)
+            result.tally = self._tally(chunk) if finite else None
+            result.drafted = len(drafts) if self.drafts else None
+            for draft, token, following in zip(drafts, tokens, tokens[1:], strict=False):
+                if not token or not following or token.token != draft:
+                    break
+                result.bonus.append(following)
+            results.append(result)
         return results
 
     def _tally(self, chunk: Chunk) -> Tally | None:
@@ -77,10 +86,12 @@ class Runner:
         backend: Backend,
         real_ids: Iterable[int],
         sparse: SparsePlan | None,
+        compiler: Compiler | None = None,
     ) -> None:
         self.spec, self.weights, self.mesh = spec, weights, mesh
         self.shapes, self.backend = shapes, backend
-        self.compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
+        self.proposer: Proposer | None = None
+        self.compiler = compiler or Compiler(mesh, not config.enforce_eager, config.deterministic)
         self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
         self._steps = {
             kind: backbone.step_program(self.compiler, spec, backend, kind, sparse)
@@ -88,10 +99,14 @@ class Runner:
         }
         self._gpu_memory_utilization = config.gpu_memory_utilization
         self.weights_are_whole = True
-        self.weight_bytes = sum(  # on each device
-            math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-            for array in jax.tree.leaves(weights)
-        )
+        self.weight_bytes = bytes_per_device(weights)
+
+    @property
+    def own_bytes(self) -> int:
+        """On each device, without the pool."""
+        counts_and_biases = 2 * self.shapes.max_sequences * 4 * self.spec.vocab_size
+        helper = self.proposer.device_bytes if self.proposer else 0
+        return self.weight_bytes + counts_and_biases + helper
 
     def pool_budget(self) -> int:
         """The bytes that each device can spare for the KV pool."""
@@ -99,16 +114,18 @@ class Runner:
         if memory is None:
             return PoolSizer(self.spec, self.shapes, self.mesh.size).cpu_budget()
         row_bytes = 4 * self.spec.vocab_size
-        own = self.weight_bytes + 2 * self.shapes.max_sequences * row_bytes
-        logit_rows = max(self.shapes.max_sequences, self.shapes.scored_rows)
+        logit_rows = max(self.shapes.sampling_buckets[-1], self.shapes.scored_rows)
         working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
-        return gpu_budget(memory, self._gpu_memory_utilization, own, working)
+        return gpu_budget(memory, self._gpu_memory_utilization, self.own_bytes, working)
 
     def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
         self._empty_state = backbone.describe_state(
             self.spec, self.mesh, self.shapes, pages_by_window
         )
         self.state: backbone.StepState = zeros(self._empty_state)
+        self._widest_pool = pages_by_window[self.spec.widest_window]
+        if self.proposer:
+            self.proposer.allocate(self._widest_pool)
 
     def replace_weights(self, sources: WeightSources) -> None:
         """One array at a time, since the pool leaves no room for a second copy of the model."""
@@ -119,29 +136,45 @@ class Runner:
         self.weights, self.weights_are_whole = jax.tree.unflatten(structure, arrays), True
 
     def launch(self, chunks: list[Chunk]) -> LaunchedStep:
-        tokens = sum(len(chunk.tokens) for chunk in chunks)
-        choose = backbone.sparse_bucket if chunks[0].sparse else backbone.prefill_bucket
-        if all(chunk.decoding for chunk in chunks):
-            choose = backbone.decode_bucket
-        outputs = self._run_backbone(chunks, choose(self.shapes, tokens))
+        if not self.proposer:
+            return self.launch_with(chunks, None)
+        for chunk in chunks:
+            self.proposer.hear(chunk)
+        count, asking = self.shapes.draft_tokens, [chunk for chunk in chunks if chunk.wants_drafts]
+        proposed = iter(self.proposer.propose(asking, count) if asking else ())
+        drafts = [next(proposed) if chunk.wants_drafts else [] for chunk in chunks]
+        step = self.launch_with(chunks, drafts if any(drafts) else None)
+        self.proposer.observe(chunks, self.state.hidden, count if step.drafts else 0)
+        return step
+
+    def launch_with(self, chunks: list[Chunk], drafts: list[list[int]] | None) -> LaunchedStep:
+        """With drafts, every chunk is decoding and has room for a full set."""
+        extra = self.shapes.draft_tokens if drafts else 0
+        outputs = self._run_backbone(*self._with_bucket(chunks, drafts))
 
         rows: list[Row] = []
         scored_at: list[int] = []
         targets: list[int] = []
         first = 0
-        for chunk in chunks:
+        for number, chunk in enumerate(chunks):
             scored_at += range(first, first + len(chunk.targets))
             targets += chunk.targets
             first += len(chunk.tokens)
             if chunk.history:
                 self._sampler.load_history(chunk.slot, chunk.history, chunk.params)
             if chunk.draw:
-                rows.append(Row(first - 1, chunk.slot, chunk.params, chunk.draw))
+                own = drafts[number] if drafts else []
+                for ahead in range(1 + len(own)):
+                    draw = chunk.draw.ahead(ahead, chunk.params.min_tokens) if ahead else chunk.draw
+                    rows.append(Row(first - 1 + ahead, chunk.slot, chunk.params, draw, own[:ahead]))
+            first += extra
         head, hidden = head_of(self.weights), self.state.hidden
         drawn = self._sampler.sample(head, hidden, rows) if rows else None
         with_top = any(chunk.params.prompt_logprobs for chunk in chunks if chunk.targets)
         scored = self._sampler.score(head, hidden, scored_at, targets, with_top)
-        return LaunchedStep(self.spec, chunks, jax.copy_to_host_async(outputs), drawn, scored)
+        return LaunchedStep(
+            self.spec, chunks, jax.copy_to_host_async(outputs), drawn, scored, drafts
+        )
 
     def warm_up(self) -> None:
         """Runs every shape on padding alone, which leaves live sequences as they are."""
@@ -150,6 +183,10 @@ class Runner:
             self._run_backbone([], backbone.prefill_bucket(shapes, size))
         for size in shapes.row_buckets:
             self._run_backbone([], backbone.decode_bucket(shapes, size))
+        for size in shapes.drafting_buckets:
+            self._run_backbone([], backbone.decode_bucket(shapes, size, shapes.draft_tokens))
+        if self.proposer:
+            self.proposer.warm_up(self.state.hidden)
         for size in shapes.segment_buckets:
             self._run_backbone([], backbone.sparse_bucket(shapes, size))
         self._sampler.warm_up(head_of(self.weights), self.state.hidden)
@@ -160,6 +197,26 @@ class Runner:
             array.delete()  # a traceback may still refer to the old pool
         self.state = zeros(self._empty_state)
         self._sampler.reset()
+        if self.proposer:
+            self.proposer.allocate(self._widest_pool)
+
+    def _with_bucket(
+        self, chunks: list[Chunk], drafts: list[list[int]] | None
+    ) -> tuple[list[Chunk], backbone.Bucket]:
+        shapes, count = self.shapes, self.shapes.draft_tokens
+        if drafts:
+            # Short drafts are filled up with real tokens, since unwritten keys could hold NaN.
+            longer = [
+                dataclasses.replace(
+                    chunk, tokens=chunk.tokens + (own + chunk.tokens * count)[:count]
+                )
+                for chunk, own in zip(chunks, drafts, strict=True)
+            ]
+            return longer, backbone.decode_bucket(shapes, len(chunks), count)
+        if all(chunk.decoding for chunk in chunks):
+            return chunks, backbone.decode_bucket(shapes, len(chunks))
+        choose = backbone.sparse_bucket if chunks[0].sparse else backbone.prefill_bucket
+        return chunks, choose(shapes, sum(len(chunk.tokens) for chunk in chunks))
 
     def _run_backbone(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepOutputs:
         if not self.weights_are_whole:

@@ -30,6 +30,7 @@ class Row(NamedTuple):
     slot: int
     params: SamplingParams
     draw: Draw
+    drafts: Sequence[int] = ()  # before it; the rows that check them come just before it too
 
 
 class PendingScores(NamedTuple):
@@ -99,13 +100,17 @@ class Sampler:
         self._history = self._reset_slot(None, self._history, *arguments)
 
     def sample(self, head: Array, hidden: Array, rows: Sequence[Row]) -> PendingScores:
-        size = self._shapes.rows_for(len(rows))
+        size = self._shapes.sampled_rows_for(len(rows))
         indices = padded([row.hidden_index for row in rows], size)
         slots = padded([row.slot for row in rows], size, filler=self._shapes.max_sequences)
+        drafts = np.full((size, self._shapes.draft_tokens), self._vocab, np.int32)
+        for own, row in zip(drafts, rows, strict=False):
+            if row.drafts:
+                own[: len(row.drafts)] = row.drafts[::-1]  # the nearest first
         raw = self._head(size, head, hidden, indices)
-        tokens = self._choose(size, self._adjust(size, raw, rows, slots), rows)
+        tokens = self._choose(size, self._adjust(size, raw, rows, slots, drafts), rows)
         self.last_tokens, self._history, scores = self._record(
-            size, self.last_tokens, self._history, slots, raw, tokens
+            size, self.last_tokens, self._history, slots, drafts, raw, tokens
         )
         return self._pending(len(rows), raw, scores, any(row.params.logprobs for row in rows))
 
@@ -130,11 +135,13 @@ class Sampler:
         self.load_history(slot, History([0], []), every_stage)
         for params in (every_stage, SamplingParams(temperature=0)):
             row = Row(0, slot, params, Draw(0, 0, 0, frozenset({0})))
-            for size in self._shapes.row_buckets:
+            for size in self._shapes.sampling_buckets:
                 self.sample(head, hidden, [row] * size).wait()
         self.score(head, hidden, [0], [0], with_top=True)
 
-    def _adjust(self, size: int, logits: Array, rows: Sequence[Row], slots: np.ndarray) -> Array:
+    def _adjust(
+        self, size: int, logits: Array, rows: Sequence[Row], slots: np.ndarray, drafts: np.ndarray
+    ) -> Array:
         active = [adjusts_logits(row.params) for row in rows]
         if any(active):
             settings = penalties.Penalties(
@@ -142,6 +149,7 @@ class Sampler:
                 _setting(rows, "repetition_penalty", size).clip(*_FLOAT_RANGE),
                 _setting(rows, "presence_penalty", size),
                 _setting(rows, "frequency_penalty", size),
+                drafts,
             )
             logits = self._penalise(size, logits, self._history, slots, settings)
         if any(row.draw.banned for row in rows):
@@ -174,8 +182,17 @@ class Sampler:
 
 
 def _record(
-    last_tokens: Array, history: penalties.TokenHistory, slots: Array, raw: Array, tokens: Array
+    last_tokens: Array,
+    history: penalties.TokenHistory,
+    slots: Array,
+    drafts: Array,
+    raw: Array,
+    tokens: Array,
 ) -> tuple[Array, penalties.TokenHistory, logprobs.Scores]:
+    """A row counts only if the rows before it drew its drafts."""
+    before = np.arange(len(tokens))[:, None] - 1 - np.arange(drafts.shape[1])
+    counts = ((drafts == raw.shape[1]) | (drafts == tokens[before.clip(0)])).all(axis=1)
+    slots = jax.numpy.where(counts, slots, len(last_tokens))
     return (
         last_tokens.at[slots].set(tokens, mode="drop"),
         penalties.count_tokens(history, slots, tokens),

@@ -1,6 +1,7 @@
 """The few shapes that steps are compiled for."""
 
 import bisect
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,8 @@ class StepShapes:
     max_length: int
     only_size: int | None = None  # if set, every step is a prefill step, padded to this
     segment: int | None = None  # the most tokens in a sparse step
+    draft_tokens: int = 0  # that a step checks for each sequence
+    drafting_sequences: int = 0  # the most in such a step
 
     @classmethod
     def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
@@ -43,6 +46,16 @@ class StepShapes:
         page_size = config.block_size or page_size
         return cls(sequences, tokens, page_size, max_length, only_size, segment or None)
 
+    def with_drafts(self, tokens: int, sequences: int) -> "StepShapes":
+        sequences = min(sequences, self.max_sequences)
+        if self.only_size:
+            sequences = min(sequences, self.only_size // (1 + tokens))
+        return dataclasses.replace(self, draft_tokens=tokens, drafting_sequences=sequences)
+
+    def plain(self) -> "StepShapes":
+        """For a draft model."""
+        return dataclasses.replace(self, segment=None, draft_tokens=0, drafting_sequences=0)
+
     @property
     def max_pages(self) -> int:
         """The width of every page table: it is never cut to fit a shape."""
@@ -54,12 +67,25 @@ class StepShapes:
 
     @cached_property
     def row_buckets(self) -> list[int]:
-        """For decode steps and for sampling. Large ones are closer, as padding them costs more."""
+        """For decode steps. Large ones are closer, as padding them costs more."""
         if self.only_size:
             return [self.only_size]
         powers = _powers_of_two(1, self.max_sequences)
         halfway = [size * 3 // 2 for size in powers if size >= 16]
         return sorted({min(size, self.max_sequences) for size in powers + halfway})
+
+    @cached_property
+    def drafting_buckets(self) -> list[int]:
+        """Sequences in a step that checks drafts."""
+        most = self.rows_for(self.drafting_sequences) if self.drafting_sequences else 0
+        return [size for size in self.row_buckets if size <= most]
+
+    @cached_property
+    def sampling_buckets(self) -> list[int]:
+        if self.only_size:
+            return [self.only_size]
+        checked = [size * (1 + self.draft_tokens) for size in self.drafting_buckets]
+        return sorted({*self.row_buckets, *checked})
 
     @cached_property
     def token_buckets(self) -> list[int]:
@@ -76,13 +102,16 @@ class StepShapes:
 
     @property
     def largest_step(self) -> int:
-        return max(self.token_buckets[-1], self.segment or 0)
+        return max(self.token_buckets[-1], self.segment or 0, self.sampling_buckets[-1])
 
     def segment_for(self, count: int) -> int:
         return self.segment_buckets[bisect.bisect_left(self.segment_buckets, count)]
 
     def rows_for(self, count: int) -> int:
         return self.row_buckets[bisect.bisect_left(self.row_buckets, count)]
+
+    def sampled_rows_for(self, count: int) -> int:
+        return self.sampling_buckets[bisect.bisect_left(self.sampling_buckets, count)]
 
     def tokens_for(self, count: int) -> int:
         return self.token_buckets[bisect.bisect_left(self.token_buckets, count)]

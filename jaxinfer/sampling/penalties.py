@@ -22,11 +22,13 @@ class Penalties(NamedTuple):
     repetition: Array
     presence: Array
     frequency: Array
+    drafts: Array  # [rows, k] that come before the row; past the vocabulary for none
 
 
 def penalise(logits: Logits, history: TokenHistory, slots: Array, penalties: Penalties) -> Logits:
-    active, repetition, presence, frequency = (column[:, None] for column in penalties)
-    counts = history.counts[slots]
+    active, repetition, presence, frequency = (column[:, None] for column in penalties[:4])
+    rows = jnp.arange(len(slots))[:, None]
+    counts = history.counts[slots].at[rows, penalties.drafts].add(2, mode="drop")
     in_output = counts // 2
     adjusted = logits + history.biases[slots]
     discouraged = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)

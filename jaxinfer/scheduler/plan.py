@@ -19,6 +19,18 @@ class Draw(NamedTuple):
     output_position: int
     banned: frozenset[int]
 
+    def ahead(self, count: int, min_tokens: int) -> "Draw":
+        position = self.output_position + count
+        banned = self.banned if position < min_tokens else frozenset()
+        return self._replace(output_position=position, banned=banned)
+
+
+class News(NamedTuple):
+    """A sequence's tokens that its proposer has not had. A start of 0 means a new owner."""
+
+    start: int
+    tokens: list[int]
+
 
 class History(NamedTuple):
     """What a slot's penalty counts start from."""
@@ -43,6 +55,11 @@ class Chunk:
     draw: Draw | None = None
     history: History | None = None
     targets: list[int] = field(default_factory=list)  # tokens to score, from position start + 1
+    news: News | None = None
+    # Whether its pages have room for drafts after it, and whether it wants any. In a step, all
+    # chunks have that room or none has.
+    has_room: bool = False
+    wants_drafts: bool = False
 
     @property
     def end(self) -> int:
@@ -74,3 +91,5 @@ class ChunkResult:
     drawn: ScoredToken | None = None
     targets: list[ScoredToken] = field(default_factory=list)
     tally: Tally | None = None
+    drafted: int | None = None  # None if its step checked no drafts at all
+    bonus: list[ScoredToken] = field(default_factory=list)  # one for each accepted draft

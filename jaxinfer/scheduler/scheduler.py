@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxinfer.config import adjusts_logits
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History, Tally
+from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History, News, Tally
 from jaxinfer.scheduler.sequence import Sequence
 
 
@@ -20,6 +20,12 @@ class Scheduled(NamedTuple):
         return self.epoch != self.sequence.epoch
 
 
+class Drafting(NamedTuple):
+    tokens: int  # for each sequence
+    most_sequences: int  # a larger batch gets no drafts
+    max_length: int  # of a page table
+
+
 class Scheduler:
     """First come, first served. At most one planned step is uncommitted when the next is planned.
 
@@ -27,12 +33,20 @@ class Scheduler:
     so that step's writes land before those of the next owner.
     """
 
-    def __init__(self, cache: KVCache, max_sequences: int, token_budget: int) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        max_sequences: int,
+        token_budget: int,
+        drafting: Drafting | None = None,
+    ) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.computed_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
+        self._drafting = drafting
         self._token_budget = token_budget
         self._ran_segment = False
         self._free_slots = list(range(max_sequences))
@@ -43,10 +57,14 @@ class Scheduler:
     def plan(self) -> list[Scheduled]:
         """A sparse segment has a step to itself, so that no company can change its rounding and
         with that its selection. Segments and the other sequences take turns."""
+        if any(map(self._holds_up_the_plan, self.running)):
+            return []
         step = [] if self._ran_segment else self._plan_segment()
         step = step or self._plan_dense() or self._plan_segment()
         self._ran_segment = any(item.chunk.sparse for item in step)
         self.computed_tokens += sum(len(item.chunk.tokens) for item in step)
+        if self._drafting:
+            self._make_room_for_drafts(step, self._drafting)
         return step
 
     def commit(self, scheduled: Scheduled, token: int | None, tally: Tally | None = None) -> None:
@@ -61,6 +79,19 @@ class Scheduler:
             sequence.scores_prompt = False
             self._start_followers(sequence)
 
+    def record_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        self.drafted_tokens += drafted
+        self.accepted_tokens += accepted
+        sequence.back_off.record(drafted, accepted)
+        sequence.awaits_verdict = False
+
+    def accept(self, sequence: Sequence, following: int) -> None:
+        """The last token was also the draft, so it has been computed, and has drawn `following`."""
+        sequence.computed += 1
+        self.computed_tokens += 1
+        self.cache.commit(sequence, sequence.computed)
+        sequence.tokens.append(following)
+
     def finish(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is. One that waits is dropped when its turn comes."""
         sequence.finished = True
@@ -72,6 +103,32 @@ class Scheduler:
         self._evict(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+
+    def _holds_up_the_plan(self, sequence: Sequence) -> bool:
+        """Drafts follow the last token. If the others went ahead, the batch would split in two."""
+        return sequence.awaits_verdict or (sequence.drawing > 0 and self._wants_drafts(sequence))
+
+    def _wants_drafts(self, sequence: Sequence) -> bool:
+        small = self._drafting is not None and len(self.running) <= self._drafting.most_sequences
+        has_use = sequence.known + 1 < sequence.max_length
+        return small and has_use and sequence.may_speculate and not sequence.back_off.pause
+
+    def _make_room_for_drafts(self, step: list[Scheduled], drafting: Drafting) -> None:
+        """Only in a step of decoding alone, and never at the cost of a preemption."""
+        wanted = [self._wants_drafts(sequence) for sequence, _, _ in step]
+        if any(wanted) and all(
+            chunk.decoding
+            and chunk.draw
+            and chunk.tokens != [ON_DEVICE]
+            and sequence.may_speculate
+            and chunk.end + drafting.tokens <= drafting.max_length
+            and self.cache.reserve(sequence, drafting.tokens) == drafting.tokens
+            for sequence, _, chunk in step
+        ):
+            for (sequence, _, chunk), wants_drafts in zip(step, wanted, strict=True):
+                chunk.page_tables = [table.pages.copy() for table in sequence.tables]
+                chunk.has_room, chunk.wants_drafts = True, wants_drafts
+                sequence.awaits_verdict = True
 
     def _plan_segment(self) -> list[Scheduled]:
         sequence = next((sequence for sequence in self.running if sequence.next_segment), None)
@@ -129,6 +186,9 @@ class Scheduler:
         chunk = Chunk(
             sequence.slot, start, tokens, page_tables, params, sparse=sequence.next_segment > 0
         )
+        if self._drafting:
+            chunk.news = News(sequence.told, sequence.tokens[sequence.told :])
+            sequence.told = len(sequence.tokens)
         prompt_length = sequence.prompt_length
         chunk.decoding = count == 1 and start >= prompt_length
         if sequence.scores_prompt:
@@ -151,7 +211,8 @@ class Scheduler:
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.has_history_on_device = None, False
-        sequence.computed = sequence.committed = sequence.drawing = 0
+        sequence.computed = sequence.committed = sequence.drawing = sequence.told = 0
+        sequence.awaits_verdict = False
         sequence.epoch += 1
 
     def _start_followers(self, leader: Sequence) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.scheduler.back_off import BackOff
 from jaxinfer.scheduler.plan import Tally
 
 
@@ -42,6 +43,10 @@ class Sequence:
     tally: Tally = field(default_factory=Tally)  # of the committed segments, cached ones included
     slot: int | None = None  # its row of the per-sequence state on the device, while it runs
     has_history_on_device: bool = False
+    told: int = 0  # tokens that the proposer has had
+    may_speculate: bool = True
+    back_off: BackOff = field(default_factory=BackOff)
+    awaits_verdict: bool = False  # its step in flight may accept drafts
     tables: list[PageTable] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
     epoch: int = 0  # rises when it leaves the device, which voids its steps in flight

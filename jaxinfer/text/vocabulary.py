@@ -37,6 +37,12 @@ class Vocabulary:
         self._anchor_size = len(self._decode(self._anchor))
         self._known: dict[int, bytes] = {}
 
+    @property
+    def pieces(self) -> dict[int, str]:
+        return {
+            id_: piece for piece, id_ in self._backend.get_vocab(with_added_tokens=True).items()
+        }
+
     def bytes_of(self, token: int) -> bytes:
         if token not in self._known:
             self._known[token] = self._look_up(token)

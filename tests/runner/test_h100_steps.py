@@ -11,20 +11,31 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.dummy import dummy_sources
 from jaxinfer.checkpoint.sources import build_weights
+from jaxinfer.checkpoint.speculator import build_speculator
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding, spread_shape
 from jaxinfer.runner import backbone
+from jaxinfer.runner.mlp_proposer import speculator_program
 from jaxinfer.runner.pool_size import GIB, PoolSizer
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sparse.plan import make_plan
+from jaxinfer.speculation.mlp import SpeculatorSpec
 from tests.support import h100
 
 pytestmark = h100.needs_compiler
 
 
 def compile_step(
-    model, gpus, decode, pool_bytes, backend="mosaic", cuda_graphs=True, overrides=None, **settings
+    model,
+    gpus,
+    decode,
+    pool_bytes,
+    backend="mosaic",
+    cuda_graphs=True,
+    overrides=None,
+    drafts=0,
+    **settings,
 ):
     """Returns the largest step of its kind at the default settings, and the shapes of the pool."""
     config = EngineConfig(model=model, hf_overrides=overrides, **settings)
@@ -36,6 +47,8 @@ def compile_step(
     bucket = backbone.prefill_bucket(shapes, shapes.max_tokens)
     if decode:
         bucket = backbone.decode_bucket(shapes, shapes.max_sequences)
+    if drafts:
+        bucket = backbone.decode_bucket(shapes, 32, drafts)
     if sparse := config.sparse_attention and make_plan(config.sparse_attention, spec):
         bucket = backbone.sparse_bucket(shapes, shapes.segment)
 
@@ -182,3 +195,22 @@ def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, c
         assert memory.temp_size_in_bytes < 4 * GIB // gpus + GIB
     if gpus > 1:  # only the attention's output is gathered, for act-order
         assert len(re.findall(r" all-gather(?:-start)?\(", code)) == len(pool)
+
+
+@pytest.mark.slow
+def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
+    overrides = {"quantization_config": ACT_ORDER}
+    step, pool = compile_step("llama-3.1-70b", 8, True, 55 * GIB, overrides=overrides, drafts=4)
+    assert_pool_stays_in_place(step, pool, kernels=5)
+
+    spec = SpeculatorSpec(128256, 8192, 3584, stages=4, tied=True, scales_input=True)
+    with h100.h100s(8) as devices:
+        mesh = Mesh(devices[:1], (MODEL_AXIS,))
+        like = functools.partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
+        weights = build_speculator(spec, lambda _, tensor: like(tensor.shape, "bfloat16"))
+        program = speculator_program(Compiler(mesh), spec, 4)
+        draft = program.compile(weights, like((32, 8192), "float32"), like((32,), "int32"))
+    memories = [compiled.memory_analysis() for compiled in (step, draft)]
+    sizes = [memory.argument_size_in_bytes + memory.temp_size_in_bytes for memory in memories]
+    assert sizes[1] < 2 * GIB
+    assert sum(sizes) < 0.9 * h100.MEMORY_BYTES

@@ -1,0 +1,128 @@
+"""Beam search, as transformers does it, over requests for one token each.
+
+Beams share their full pages through the prefix cache, as the samples of one prompt do.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from jaxinfer.config import MAX_LOGPROBS, BeamSearchParams, SamplingParams
+from jaxinfer.intake import Intake
+from jaxinfer.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    Logprob,
+    Prompt,
+    RequestOutput,
+)
+from jaxinfer.request import Request
+from jaxinfer.text.output_text import OutputText
+
+
+@dataclass(frozen=True)
+class _Beam:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    total: float = 0.0
+
+
+class Search:
+    """One prompt's beams. The constructor refuses what cannot be searched."""
+
+    def __init__(self, intake: Intake, prompt: Prompt, params: BeamSearchParams) -> None:
+        self._intake, self._prompt, self._params = intake, prompt, params
+        self._stop_ids = frozenset() if params.ignore_eos else intake.eos_ids(prompt)
+        # So many of a beam's tokens may be needed, if its likeliest ones all end it.
+        wanted = params.beam_width + len(self._stop_ids)
+        if wanted > MAX_LOGPROBS:
+            raise ValueError(
+                f"beam_width is {params.beam_width}, and can be at most "
+                f"{MAX_LOGPROBS - len(self._stop_ids)} with {len(self._stop_ids)} stop tokens"
+            )
+        step = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=wanted, ignore_eos=True)
+        self._step = intake.check(prompt, step)
+        self._most_tokens = min(params.max_tokens, intake.longest_output(prompt))
+        self._salt = intake.cache_salt()
+        self._running: list[_Beam] = [_Beam()]
+        self._finished: list[_Beam] = []
+        self._error: str | None = None
+
+    def requests(self, first_id: int) -> list[Request]:
+        """None once the search is over."""
+        return [
+            self._intake.make_request(
+                str(number), self._prompt, self._step, beam.tokens, self._salt
+            )
+            for number, beam in enumerate(self._running, first_id)
+        ]
+
+    def advance(self, outputs: list[CompletionOutput]) -> None:
+        width, candidates = self._params.beam_width, []
+        for beam, output in zip(self._running, outputs, strict=True):
+            if not output.logprobs:
+                self._error, self._running, self._finished = output.error, [], [beam]
+                return
+            for token, entry in output.logprobs[0].items():
+                candidates.append((beam.total + entry.logprob, beam, token, output.logprobs[0]))
+        candidates.sort(key=lambda candidate: -candidate[0])
+        self._running = []
+        for rank, (total, beam, token, entries) in enumerate(candidates):
+            if len(self._running) == width:
+                break
+            longer = _Beam([*beam.tokens, token], [*beam.logprobs, entries], total)
+            if token not in self._stop_ids and len(longer.tokens) < self._most_tokens:
+                self._running.append(longer)
+            elif rank < width:
+                self._finished.append(longer)
+        self._finished = sorted(self._finished, key=lambda beam: -self._score(beam))[:width]
+        if self._running and len(self._finished) == width and not self._may_improve():
+            self._running = []
+
+    def output(self) -> BeamSearchOutput:
+        return BeamSearchOutput([self._describe(beam) for beam in self._finished])
+
+    def _score(self, beam: _Beam, length: int | None = None) -> float:
+        return beam.total / (length or len(beam.tokens) or 1) ** self._params.length_penalty
+
+    def _may_improve(self) -> bool:
+        early_stopping = self._params.early_stopping
+        if early_stopping is True:
+            return False
+        may_grow = early_stopping == "never" and self._params.length_penalty > 0
+        best = self._score(self._running[0], self._most_tokens if may_grow else None)
+        return best > self._score(self._finished[-1])
+
+    def _describe(self, beam: _Beam) -> BeamSearchSequence:
+        stopped = not self._error and beam.tokens[-1] in self._stop_ids
+        hidden = stopped and not self._params.include_stop_str_in_output
+        text = OutputText(self._intake.vocabulary, SamplingParams())
+        for token in beam.tokens[: -1 if hidden else None]:
+            text.add(token)
+        text.finish()
+        return BeamSearchSequence(
+            tokens=self._prompt.token_ids + beam.tokens,
+            text=(self._prompt.text or "") + text.text,
+            output_text=text.text,
+            logprobs=beam.logprobs,
+            cum_logprob=beam.total,
+            score=self._score(beam),
+            finish_reason="error" if self._error else "stop" if stopped else "length",
+            error=self._error,
+        )
+
+
+def advance_all(
+    searches: Iterable[Search], run: Callable[[list[Request]], list[RequestOutput]]
+) -> int:
+    """Adds a token to every search, in one batch. Returns how many were still going."""
+    batch: list[Request] = []
+    spans = []
+    for search in searches:
+        if own := search.requests(len(batch)):
+            spans.append((search, slice(len(batch), len(batch) + len(own))))
+            batch += own
+    outputs = [result.outputs[0] for result in run(batch)] if batch else []
+    for search, span in spans:
+        search.advance(outputs[span])
+    return len(spans)

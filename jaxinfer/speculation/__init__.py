@@ -1,0 +1,1 @@
+"""Guessing the next few tokens, for the target to check."""

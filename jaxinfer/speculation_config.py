@@ -1,0 +1,55 @@
+"""`speculative_config`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from jaxinfer.validation import Name, Settings
+
+MAX_DRAFT_TOKENS = 16
+DEFAULT_DRAFT_TOKENS = 4
+
+Method = Literal["ngram", "draft_model", "mlp_speculator"]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Speculation(Settings):
+    """The names are vLLM's. Without `method`, the config of `model` says what it is."""
+
+    method: Method | None = None
+    model: Name | None = None
+    revision: str | None = None
+    num_speculative_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
+    draft_tensor_parallel_size: Count | None = None
+    prompt_lookup_min: Count | None = None
+    prompt_lookup_max: Annotated[int, Field(ge=1, le=64)] | None = None
+    disable_by_batch_size: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ngram_may_be_the_model(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("model") in ("ngram", "[ngram]"):
+            return {"method": "ngram"} | values | {"model": None}
+        return values
+
+    @model_validator(mode="after")
+    def _check_the_methods_keys(self) -> Self:
+        if self.method != "ngram" and not self.model:
+            raise ValueError("name a `model` that drafts, or set `method` to 'ngram'")
+        foreign: tuple[str, ...] = ("prompt_lookup_min", "prompt_lookup_max")
+        if self.method == "ngram":
+            foreign = ("model", "revision", "draft_tensor_parallel_size")
+        if given := [key for key in foreign if getattr(self, key)]:
+            raise ValueError(f"{given[0]} does not apply to {self.method or 'a draft model'}")
+        if not self.lookup_sizes:
+            raise ValueError(
+                f"prompt_lookup_min {self.prompt_lookup_min} exceeds prompt_lookup_max "
+                f"{self.prompt_lookup_max}"
+            )
+        return self
+
+    @property
+    def lookup_sizes(self) -> range:
+        """Longest first."""
+        most = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
+        return range(most, (self.prompt_lookup_min or min(2, most)) - 1, -1)

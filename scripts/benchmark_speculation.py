@@ -1,0 +1,80 @@
+"""Speculation's speed for one sequence, and its acceptance rates. The engines take turns."""
+
+import argparse
+import statistics
+import time
+
+from jaxinfer import LLM, SamplingParams
+
+CODE = '''def read_scores(path):
+    """Return the score of each student in the file."""
+    scores = {}
+    with open(path) as file:
+        for line in file:
+            name, value = line.strip().split(",")
+            scores[name] = float(value)
+    return scores
+'''
+TASKS = {
+    "copy and edit": f"Rename the function to load_scores. Reply with the code only.\n\n{CODE}",
+    "free writing": "Write a story about a lighthouse keeper.",
+}
+
+
+def answer(llm: LLM, task: str, params: SamplingParams) -> tuple[float, list[int]]:
+    """Tokens a second after the first, and the tokens."""
+    tokens: list[int] = []
+    start = 0.0
+    for delta in llm.stream([{"role": "user", "content": task}], params):
+        start = start if tokens else time.perf_counter()
+        tokens += delta.outputs[0].token_ids
+    return (len(tokens) - 1) / (time.perf_counter() - start), tokens
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[0.0])
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    proposers = {"plain": None, "n-gram": {"method": "ngram"}, "draft": {"model": options.draft}}
+    settings = {"dtype": options.dtype, "max_model_len": 512, "max_num_seqs": 1}
+    engines = {
+        n: LLM(options.model, speculative_config=c, **settings) for n, c in proposers.items()
+    }
+    for llm in engines.values():
+        for temperature in options.temperatures:  # compiles, on drafts that are all accepted
+            params = SamplingParams(temperature=temperature, max_tokens=12, logit_bias={100: 99})
+            llm.generate([100] * 8, params, use_tqdm=False)
+    for temperature in options.temperatures:
+        params = SamplingParams(temperature=temperature, seed=0, max_tokens=options.tokens)
+        for name, task in TASKS.items():
+            compare(f"{name} at temperature {temperature}", engines, task, params, options.rounds)
+
+
+def compare(
+    title: str, engines: dict[str, LLM], task: str, params: SamplingParams, count: int
+) -> None:
+    before = {name: llm.stats() for name, llm in engines.items()}
+    rounds = [{n: answer(llm, task, params) for n, llm in engines.items()} for _ in range(count)]
+    speed = statistics.median(results["plain"][0] for results in rounds)
+    print(f"{title}: {len(rounds[0]['plain'][1])} tokens, {speed:.2f} a second")
+    for name in list(engines)[1:]:
+        ratios = [results[name][0] / results["plain"][0] for results in rounds]
+        same = all(results[name][1] == results["plain"][1] for results in rounds)
+        after = engines[name].stats()
+        accepted = (after.accepted_tokens - before[name].accepted_tokens) // count
+        drafted = (after.drafted_tokens - before[name].drafted_tokens) // count
+        print(
+            f"  {name}: {statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to "
+            f"{max(ratios):.2f}), {accepted} of {drafted} drafts accepted, same tokens: {same}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

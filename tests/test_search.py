@@ -1,0 +1,93 @@
+"""Beam search against transformers, and `best_of`."""
+
+import pytest
+import torch
+import transformers
+
+from jaxinfer import LLM, BeamSearchParams, SamplingParams
+from tests.support import models, tokenizers
+from tests.support.models import random_prompt
+
+
+def assert_same_beams(model, prompt, found, params, stop_ids):
+    expected = model.generate(
+        torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt), dtype=int),
+        do_sample=False,
+        num_beams=params.beam_width,
+        num_return_sequences=params.beam_width,
+        max_new_tokens=params.max_tokens,
+        length_penalty=params.length_penalty,
+        early_stopping=params.early_stopping,
+        eos_token_id=stop_ids,
+        pad_token_id=stop_ids[0],
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    lengths = len(prompt) + (expected.beam_indices >= 0).sum(1)
+    beams = [row[:length].tolist() for row, length in zip(expected.sequences, lengths, strict=True)]
+    assert [beam.tokens for beam in found.sequences] == beams
+    scores = [beam.score for beam in found.sequences]
+    assert scores == pytest.approx(expected.sequences_scores.tolist(), rel=1e-3, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("length_penalty", "early_stopping"), [(1.0, False), (1.0, True), (2.0, "never"), (0.0, False)]
+)
+def test_beams_are_transformers(make_llm, tmp_path, length_penalty, early_stopping):
+    model = models.random_model()
+    model.lm_head.weight.data[tokenizers.EOS] *= 4  # so that beams end at many lengths
+    llm = make_llm(models.save(model, tmp_path), max_num_seqs=8)
+    prompts = [random_prompt(length)["prompt_token_ids"] for length in (3, 9, 20)]
+    params = BeamSearchParams(3, 12, length_penalty=length_penalty, early_stopping=early_stopping)
+    results = llm.beam_search(prompts, params)
+    stop_ids = sorted(llm._intake.eos_ids(llm.tokenize("a")))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_same_beams(model, prompt, result, params, stop_ids)
+    assert "stop" in {beam.finish_reason for result in results for beam in result.sequences}
+
+
+@pytest.mark.real_model
+@pytest.mark.slow
+def test_real_models_beams_are_transformers():
+    llm = LLM(models.SMOL, dtype="float32", max_model_len=128, max_num_seqs=8)
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.SMOL, dtype=torch.float32)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompts, params = [llm.tokenize(question), llm.tokenize("Once upon")], BeamSearchParams(4, 14)
+    results = llm.beam_search(prompts, params)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_same_beams(model, prompt.token_ids, result, params, [2])
+    assert "Paris" in results[0].sequences[0].output_text
+    assert results[1].sequences[0].text.startswith("Once upon a time")
+
+
+def test_beams_share_their_pages_even_without_prefix_caching(make_llm):
+    llm = make_llm(enable_prefix_caching=False)
+    (result,) = llm.beam_search(random_prompt(100), BeamSearchParams(4, 6, ignore_eos=True))
+    assert [len(beam.tokens) for beam in result.sequences] == [106] * 4
+    assert llm.stats().computed_tokens <= 100 + 4 * 5 * models.ENGINE["block_size"]
+    assert llm.stats().pages_in_use == 0
+
+
+def test_a_search_ends_at_the_context_limit_and_refuses_what_it_cannot_do(tiny_llm):
+    (result,) = tiny_llm.beam_search(random_prompt(126), BeamSearchParams(2, 50, ignore_eos=True))
+    assert [(len(b.tokens), b.finish_reason) for b in result.sequences] == [(128, "length")] * 2
+    with pytest.raises(ValueError, match="beam_width is 30, and can be at most"):
+        tiny_llm.beam_search("a", BeamSearchParams(30, 5))
+    with pytest.raises(ValueError, match="expected BeamSearchParams"):
+        tiny_llm.beam_search("a", SamplingParams())
+    with pytest.raises(ValueError, match="input 1: the prompt has 128 tokens"):
+        tiny_llm.beam_search(["a", random_prompt(128)], BeamSearchParams(2, 5))
+
+
+def test_best_of_returns_the_likeliest_of_its_samples(tiny_llm):
+    prompt, settings = random_prompt(9), {"seed": 4, "max_tokens": 6}
+    every = tiny_llm.generate(prompt, SamplingParams(n=6, **settings))[0].outputs
+    likeliest = sorted(every, key=lambda sample: -sample.cumulative_logprob)[:2]
+    assert likeliest != every[:2]
+    params = SamplingParams(n=2, best_of=6, **settings)
+    streamed = [sample for delta in tiny_llm.stream(prompt, params) for sample in delta.outputs]
+    for best in (tiny_llm.generate(prompt, params)[0].outputs, streamed):
+        assert [(s.index, s.text) for s in best] == list(enumerate(s.text for s in likeliest))
+    with pytest.raises(ValueError, match="best_of 1 is less than n 2"):
+        SamplingParams(n=2, best_of=1)
