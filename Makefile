@@ -27,6 +27,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python scripts/benchmark_deterministic.py
 	$(DEV)/python scripts/benchmark_sparse.py
 	$(DEV)/python scripts/benchmark_quantised.py
+	$(DEV)/python scripts/benchmark_speculation.py
 
 # The oldest JAX that runs the kernels. `test-slow` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
