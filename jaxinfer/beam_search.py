@@ -48,8 +48,12 @@ class Search:
         self._finished: list[_Beam] = []
         self._error: str | None = None
 
+    def most_pages(self, page_size: int) -> int:
+        shared = len(self._prompt.token_ids) // page_size
+        return shared + self._params.beam_width * (self._most_tokens // page_size + 2)
+
     def requests(self, first_id: int) -> list[Request]:
-        """None once the search is over."""
+        """One for each beam that is still running."""
         return [
             self._intake.make_request(
                 str(number), self._prompt, self._step, beam.tokens, self._salt
@@ -110,6 +114,18 @@ class Search:
             finish_reason="error" if self._error else "stop" if stopped else "length",
             error=self._error,
         )
+
+
+def in_batches(searches: list[Search], most: int, pages: int, page_size: int) -> list[list[Search]]:
+    """Between steps only the prefix cache keeps a beam's pages, so a batch has to fit the pool."""
+    batches: list[list[Search]] = []
+    room = 0
+    for search in searches:
+        if (room := room - search.most_pages(page_size)) < 0 or len(batches[-1]) >= most:
+            batches.append([])
+            room = pages - search.most_pages(page_size)
+        batches[-1].append(search)
+    return batches
 
 
 def advance_all(

@@ -45,29 +45,30 @@ class Drafter:
                 decided |= self._open_model(given, given.model, tokenizer)
             except ValueError as error:
                 raise ValueError(f"speculative_config: {error}") from None
-        self.settings = Speculation(**decided | given.model_dump(exclude_none=True))
+            decided["revision"] = self._files.revision
+        # A branch gives way to its commit, so that a run's manifest pins the draft.
+        chosen = given.model_dump(exclude_none=True, exclude={"revision"})
+        self.settings = Speculation(**decided | chosen)
 
-    def extend(self, shapes: StepShapes) -> StepShapes:
+    def extend(self, shapes: StepShapes, meshes: list[Mesh]) -> StepShapes:
         tokens, large = self.settings.num_speculative_tokens, self.settings.disable_by_batch_size
         assert tokens and large
-        return shapes.with_drafts(tokens, large - 1)
-
-    def pages(self, target: PoolSizer, shapes: StepShapes, budget: int) -> dict[int | None, int]:
-        if not self.draft_spec:
-            return target.pages(budget)
-        devices = self.settings.draft_tensor_parallel_size or 1
-        return target.pages_beside(PoolSizer(self.draft_spec, shapes, devices), budget)
+        devices, page_bytes = self.settings.draft_tensor_parallel_size or meshes[0].size, 0
+        if devices < meshes[0].size and any(len(hosts_of(mesh)) > 1 for mesh in meshes):
+            # Each host would draft for itself, and they might disagree.
+            raise ValueError(
+                "speculative_config: a model that spans hosts needs "
+                f"draft_tensor_parallel_size={meshes[0].size}"
+            )
+        if spec := self.draft_spec:
+            page_bytes = PoolSizer(spec, shapes, devices).bytes_of(dict.fromkeys(spec.windows, 1))
+        return shapes.with_drafts(tokens, large - 1, page_bytes)
 
     def make(self, target: Runner, real_ids: Iterable[int]) -> Proposer:
         settings, config, mesh = self.settings, self._config, target.mesh
         if settings.method == "ngram":
             return NgramProposer(settings.lookup_sizes)
         if settings.draft_tensor_parallel_size != mesh.size:
-            if len(hosts_of(mesh)) > 1:  # each would draft for itself, and they might disagree
-                raise ValueError(
-                    "speculative_config: a model that spans hosts needs "
-                    f"draft_tensor_parallel_size={mesh.size}"
-                )
             mesh = Mesh(mesh.devices[:1], mesh.axis_names)
         compiler = target.compiler.for_helper(mesh)
         if not self.draft_spec:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxinfer.beam_search import Search, advance_all
+from jaxinfer.beam_search import Search, advance_all, in_batches
 from jaxinfer.checkpoint.pytrees import read_pytree
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.intake import is_token_list
@@ -118,11 +118,13 @@ class LLM:
                     searches.append(Search(self._intake, self._intake.read_prompt(item), params))
                 except ValueError as error:
                     raise InputError(index, len(items), str(error)) from None
-        # A batch's worth at a time: between its steps, only the prefix cache keeps a beam's pages.
-        size = max(1, self._engine.layout.shapes.max_sequences // params.beam_width)
+        shapes, pages = (
+            self._engine.layout.shapes,
+            min(self._engine.layout.pages_by_window.values()),
+        )
+        most = shapes.max_sequences // params.beam_width
         with tqdm(total=len(items), unit="prompt", disable=not use_tqdm, smoothing=0) as progress:
-            for first in range(0, len(searches), size):
-                batch = searches[first : first + size]
+            for batch in in_batches(searches, most, pages, shapes.page_size):
                 while advance_all(batch, lambda requests: self._run(requests, use_tqdm=False)):
                     pass
                 progress.update(len(batch))

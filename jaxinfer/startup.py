@@ -4,7 +4,6 @@ import logging
 import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -124,7 +123,7 @@ def _make_engine(
     spec = checkpoint.spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
     if drafter:
-        shapes = drafter.extend(shapes)
+        shapes = drafter.extend(shapes, meshes)
     if own := config.sparse_attention and config.sparse_attention.own_pattern():
         try_out(own, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages)
     backend = choose_backend(
@@ -143,8 +142,7 @@ def _make_engine(
         products = "xla" if "xla" in from_every_host(products) else products
 
     sizer = PoolSizer(spec, shapes, config.tensor_parallel_size)
-    pages_within = partial(drafter.pages, sizer, shapes) if drafter else sizer.pages
-    pages = pages_within(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
+    pages = sizer.pages(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
 
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     runners = {
@@ -158,7 +156,7 @@ def _make_engine(
         runner.proposer = drafter.make(runner, real_ids) if drafter else None
     if pages is None:
         budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
-        pages = pages_within(min(chain.from_iterable(budgets)))
+        pages = sizer.pages(min(chain.from_iterable(budgets)))
     for runner in runners.values():
         runner.allocate(pages)
         if config.deterministic:

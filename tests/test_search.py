@@ -69,6 +69,12 @@ def test_beams_share_their_pages_even_without_prefix_caching(make_llm):
     assert llm.stats().pages_in_use == 0
 
 
+def test_prompts_that_would_evict_each_other_are_searched_in_turn(make_llm):
+    llm = make_llm(kv_cache_memory_bytes=40 * 2048)  # 160 tokens
+    llm.beam_search([random_prompt(100), random_prompt(101)], BeamSearchParams(2, 6))
+    assert llm.stats().computed_tokens < 300
+
+
 def test_a_search_ends_at_the_context_limit_and_refuses_what_it_cannot_do(tiny_llm):
     (result,) = tiny_llm.beam_search(random_prompt(126), BeamSearchParams(2, 50, ignore_eos=True))
     assert [(len(b.tokens), b.finish_reason) for b in result.sequences] == [(128, "length")] * 2

@@ -79,6 +79,7 @@ def identify(config: RunConfig) -> Experiment:
             "tokenizer",
             "chat_template",
             "sparse_attention",
+            "speculative_config",
         },
         "task": {"prompts", "input", "haystack"},
     }
@@ -89,6 +90,9 @@ def identify(config: RunConfig) -> Experiment:
                 mode="json", exclude_defaults=True, exclude=left_out.get(name)
             )
             choices |= {f"{name}.{key}": value for key, value in given.items()}
+    if speculation := config.engine.speculative_config:
+        given = speculation.model_dump(exclude_none=True, exclude={"revision"})
+        choices |= {f"engine.speculative_config.{key}": value for key, value in given.items()}
     return (
         choices
         | _sparse_choices(config.engine.sparse_attention)

@@ -121,14 +121,15 @@ class Workload:
 
     def _batches(self) -> Iterator[list[_Job]]:
         self._spool.seek(0)
-        weight = self.sampling.n + LOGPROB_WEIGHT * (self.sampling.prompt_logprobs is not None)
+        drawn = self.sampling.best_of or self.sampling.n
+        weight = drawn + LOGPROB_WEIGHT * (self.sampling.prompt_logprobs is not None)
         jobs, size = [], 0
         for left in reversed(range(self.pending_rows)):
             row, bare, tokens = pickle.load(self._spool)
             prompt = dataclasses.replace(bare, token_ids=tokens.tolist())
             jobs.append(_Job(row, prompt, self._params(row)))
             size += weight * len(tokens)
-            if not left or size >= BATCH_TOKENS or len(jobs) * self.sampling.n >= BATCH_SAMPLES:
+            if not left or size >= BATCH_TOKENS or len(jobs) * drawn >= BATCH_SAMPLES:
                 yield jobs
                 jobs, size = [], 0
 

@@ -1,5 +1,6 @@
 """How many pages the KV pool gets."""
 
+import bisect
 import logging
 import os
 from collections import Counter
@@ -24,7 +25,7 @@ class PoolSizer:
     """All sizes are for one device."""
 
     def __init__(self, spec: ModelSpec, shapes: StepShapes, devices: int) -> None:
-        self._shapes = shapes
+        self._shapes, self._widest = shapes, spec.widest_window
         self._layers = Counter(layer.window for layer in spec.layers)
         elements = head_layout(spec, devices).kv.shape[1] * 2 * shapes.page_size * spec.head_size
         self._page_bytes = elements * jnp.dtype(spec.dtype).itemsize  # in one layer
@@ -32,13 +33,11 @@ class PoolSizer:
 
     def bytes_for(self, sequences: int) -> int:
         """What this many sequences of the full length need."""
-        pages = sum(count * self._pages_for_one(window) for window, count in self._layers.items())
-        return sequences * pages * self._page_bytes
+        return sequences * self.bytes_of({w: self._pages_for_one(w) for w in self._layers})
 
-    def pages_beside(self, draft: "PoolSizer", budget: int) -> dict[int | None, int]:
-        """A draft model has as many pages in each layer as this model's largest pool."""
-        drafts = max(self.pages(budget).values()) * draft._layers.total() * draft._page_bytes
-        return self.pages(budget * budget // (budget + drafts))
+    def bytes_of(self, pages: Mapping[int | None, int]) -> int:
+        own = sum(count * pages[window] for window, count in self._layers.items())
+        return own * self._page_bytes + pages[self._widest] * self._shapes.draft_page_bytes
 
     def cpu_budget(self) -> int:
         """Modest: 1 GiB, or one full sequence if a quarter of the memory allows."""
@@ -47,11 +46,22 @@ class PoolSizer:
         return min(budget, self.bytes_for(self._shapes.max_sequences))
 
     def pages(self, budget: int) -> dict[int | None, int]:
-        """An even split by layer, except that full attention gets what one sequence needs."""
-        layers, total = self._layers, budget // self._page_bytes
-        if total < layers.total():
-            least = layers.total() * self._page_bytes
+        totals = range(self._layers.total(), budget // self._page_bytes + 1)
+        fitting = bisect.bisect(totals, budget, key=lambda total: self.bytes_of(self._split(total)))
+        if not fitting:
+            least = self.bytes_of(dict.fromkeys(self._layers, 1))
             raise ValueError(f"a KV pool of {budget} bytes is too small: one page takes {least}")
+        pages = self._split(totals[fitting - 1])
+        if max(pages.values()) > self._max_pages:
+            logger.warning(
+                "the KV pool is cut to %d pages, to keep a layer's below 2**31 elements",
+                self._max_pages,
+            )
+        return {window: min(count, self._max_pages) for window, count in pages.items()}
+
+    def _split(self, total: int) -> dict[int | None, int]:
+        """An even split by layer, except that full attention gets what one sequence needs."""
+        layers = self._layers
         pages = dict.fromkeys(layers, total // layers.total())
         if len(layers) > 1 and None in layers:
             windows = [window for window in layers if window is not None]
@@ -62,12 +72,7 @@ class PoolSizer:
             each = min(pages[None], useful, max(for_one, beside_full))
             pages |= dict.fromkeys(windows, each)
             pages[None] = (total - windowed_layers * each) // layers[None]
-        if max(pages.values()) > self._max_pages:
-            logger.warning(
-                "the KV pool is cut to %d pages, to keep a layer's below 2**31 elements",
-                self._max_pages,
-            )
-        return {window: min(count, self._max_pages) for window, count in pages.items()}
+        return pages
 
     def _pages_for_one(self, window: int | None) -> int:
         shapes = self._shapes

@@ -140,7 +140,7 @@ class Sampler:
         self.score(head, hidden, [0], [0], with_top=True)
 
     def _adjust(
-        self, size: int, logits: Array, rows: Sequence[Row], slots: np.ndarray, drafts: np.ndarray
+        self, size: int, logits: Array, rows: Sequence[Row], slots: np.ndarray, drafts: Any
     ) -> Array:
         active = [adjusts_logits(row.params) for row in rows]
         if any(active):

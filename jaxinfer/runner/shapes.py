@@ -30,6 +30,7 @@ class StepShapes:
     segment: int | None = None  # the most tokens in a sparse step
     draft_tokens: int = 0  # that a step checks for each sequence
     drafting_sequences: int = 0  # the most in such a step
+    draft_page_bytes: int = 0  # that a draft model adds to each page of the widest pool
 
     @classmethod
     def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
@@ -46,11 +47,13 @@ class StepShapes:
         page_size = config.block_size or page_size
         return cls(sequences, tokens, page_size, max_length, only_size, segment or None)
 
-    def with_drafts(self, tokens: int, sequences: int) -> "StepShapes":
+    def with_drafts(self, tokens: int, sequences: int, page_bytes: int) -> "StepShapes":
         sequences = min(sequences, self.max_sequences)
         if self.only_size:
             sequences = min(sequences, self.only_size // (1 + tokens))
-        return dataclasses.replace(self, draft_tokens=tokens, drafting_sequences=sequences)
+        return dataclasses.replace(
+            self, draft_tokens=tokens, drafting_sequences=sequences, draft_page_bytes=page_bytes
+        )
 
     def plain(self) -> "StepShapes":
         """For a draft model."""

@@ -56,10 +56,7 @@ class Chunk:
     history: History | None = None
     targets: list[int] = field(default_factory=list)  # tokens to score, from position start + 1
     news: News | None = None
-    # Whether its pages have room for drafts after it, and whether it wants any. In a step, all
-    # chunks have that room or none has.
-    has_room: bool = False
-    wants_drafts: bool = False
+    wants_drafts: bool = False  # if any does, every chunk of the step has room for them
 
     @property
     def end(self) -> int:

@@ -110,7 +110,7 @@ class Scheduler:
 
     def _wants_drafts(self, sequence: Sequence) -> bool:
         small = self._drafting is not None and len(self.running) <= self._drafting.most_sequences
-        has_use = sequence.known + 1 < sequence.max_length
+        has_use = sequence.known < sequence.max_length
         return small and has_use and sequence.may_speculate and not sequence.back_off.pause
 
     def _make_room_for_drafts(self, step: list[Scheduled], drafting: Drafting) -> None:
@@ -127,7 +127,7 @@ class Scheduler:
         ):
             for (sequence, _, chunk), wants_drafts in zip(step, wanted, strict=True):
                 chunk.page_tables = [table.pages.copy() for table in sequence.tables]
-                chunk.has_room, chunk.wants_drafts = True, wants_drafts
+                chunk.wants_drafts = wants_drafts
                 sequence.awaits_verdict = True
 
     def _plan_segment(self) -> list[Scheduled]:

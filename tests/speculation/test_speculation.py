@@ -240,6 +240,8 @@ def test_a_run_reports_its_acceptance_rate(jaxinfer, tiny_folder, tmp_path):
     assert jaxinfer("run", "quickstart", *engine, *sampling)[0] == 0
     speed = json.loads((tmp_path / "out" / "metrics.json").read_text())["speed"]
     assert speed["acceptance_rate"] == speed["accepted_tokens"] / speed["drafted_tokens"] > 0.5
+    status, _, errors = jaxinfer("run", "out/manifest.json", "output_dir=out")
+    assert status == 0, errors
 
 
 def test_a_draft_with_another_vocabulary_is_refused(make_llm, copied_folder, tmp_path):
@@ -270,3 +272,13 @@ def test_a_draft_with_another_vocabulary_is_refused(make_llm, copied_folder, tmp
 def test_bad_settings_are_refused(make_llm, proposers, method, changes, message):
     with pytest.raises(ValueError, match=message):
         make_llm(speculative_config=proposers[method] | changes)
+
+
+def test_a_draft_model_shares_the_budget_and_does_not_shorten_the_default_pool(make_llm, proposers):
+    plain, fast = (
+        make_llm(max_num_seqs=1, speculative_config=c) for c in (None, proposers["draft"])
+    )
+    assert fast.stats().pages_total == plain.stats().pages_total
+    page = 2 * 2 * 2 * 4 * 16 * 4  # layers, heads, keys and values, tokens, head size, bytes
+    fast = make_llm(speculative_config=proposers["draft"], kv_cache_memory_bytes=21 * page)
+    assert fast.stats().pages_total == 10
