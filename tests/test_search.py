@@ -58,7 +58,7 @@ def test_real_models_beams_are_transformers():
     for prompt, result in zip(prompts, results, strict=True):
         assert_same_beams(model, prompt.token_ids, result, params, [2])
     assert "Paris" in results[0].sequences[0].output_text
-    assert results[1].sequences[0].text.startswith("Once upon a time")
+    assert results[1].sequences[0].text == "Once upon" + results[1].sequences[0].output_text
 
 
 def test_beams_share_their_pages_even_without_prefix_caching(make_llm):

@@ -104,11 +104,11 @@ def test_across_8192_tokens(make_llm, proposers, tiny_folder, method):
     assert assert_changes_nothing(plain, fast, [random_prompt(8184)] * 2, params)
 
 
-SPARSE = {"vertical": 8, "slash": 1, "min_tokens": 1, "segment": 64}
+SPARSE = {"vertical": 8, "slash": 1, "min_tokens": 1, "segment": 128}
 FEATURES = {
     "deterministic": ("draft", {"deterministic": True}),
     "quantised": ("draft", {"quantization": "int8"}),
-    "sparse": ("draft", {"sparse_attention": SPARSE, "max_num_batched_tokens": 64}),
+    "sparse": ("draft", {"sparse_attention": SPARSE, "max_num_batched_tokens": 128}),
     "draft on both devices": ("draft", {"tensor_parallel_size": 2}),
     "draft on one of two": ("draft", {"tensor_parallel_size": 2}),
     "speculator on both devices": ("mlp", {"tensor_parallel_size": 2}),
