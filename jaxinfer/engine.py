@@ -46,7 +46,7 @@ class Engine:
                     replica.launch(partial(self._launch, number))
                 for replica in self.replicas:
                     replica.commit()
-            deltas = [request.take_delta() for request in inbox]
+            deltas = [request.take_delta() for request in inbox if not request.is_choosing]
             inbox.clear()
             return deltas
 

@@ -61,7 +61,7 @@ class Intake:
             return Prompt(_token_list(item["prompt_token_ids"]), item.get("prompt"))
         raise ValueError(
             f"a prompt is text or {{'prompt_token_ids': [...]}}, not {brief(item)}; "
-            "messages go to `chat`"
+            "messages go to `chat`, or through `tokenize`"
         )
 
     def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:

@@ -95,7 +95,9 @@ class Replica:
                 self.scheduler.accept(sequence, result.bonus[accepted].token)
                 sample.add(result.bonus[accepted])
                 accepted += 1
-            self.scheduler.record_drafts(sequence, result.drafted or 0, accepted)
+            # Drafts past the end of the output were neither right nor wrong.
+            drafted = accepted if sample.output.finished() else result.drafted or 0
+            self.scheduler.record_drafts(sequence, drafted, accepted)
             if sample.output.finished():
                 self._retire(sequence)
             elif sample.request.reports_each_token:

@@ -153,12 +153,15 @@ class Request:
             attention_mass=self._mass,
         )
 
+    @property
+    def is_choosing(self) -> bool:
+        """With `best_of`, nothing is known until all samples have ended."""
+        return len(self.samples) > self.params.n and self.unfinished > 0
+
     def _shown(self) -> list[Sample]:
-        """With `best_of`, none until all have ended. A failure ranks first, so that it is seen."""
+        """With `best_of`, a failure ranks first, so that it is seen."""
         if len(self.samples) == self.params.n:
             return self.samples
-        if self.unfinished:
-            return []
         ranked = sorted(
             self.samples, key=lambda s: (s.output.error is None, -s.output.cumulative_logprob)
         )

@@ -92,7 +92,7 @@ def test_best_of_returns_the_likeliest_of_its_samples(tiny_llm):
     likeliest = sorted(every, key=lambda sample: -sample.cumulative_logprob)[:2]
     assert likeliest != every[:2]
     params = SamplingParams(n=2, best_of=6, **settings)
-    streamed = [sample for delta in tiny_llm.stream(prompt, params) for sample in delta.outputs]
+    (streamed,) = (delta.outputs for delta in tiny_llm.stream(prompt, params))
     for best in (tiny_llm.generate(prompt, params)[0].outputs, streamed):
         assert [(s.index, s.text) for s in best] == list(enumerate(s.text for s in likeliest))
     with pytest.raises(ValueError, match="best_of 1 is less than n 2"):

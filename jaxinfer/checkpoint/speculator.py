@@ -72,8 +72,8 @@ def load_speculator(
         require_floats(found)
         if found.shape != tensor.shape:
             raise ValueError(
-                f"{found.name} has the shape {list(found.shape)}, but config.json implies "
-                f"{list(tensor.shape)}"
+                f"{files.name}: {found.name} has the shape {list(found.shape)}, but its "
+                f"config.json implies {list(tensor.shape)}"
             )
         source = Source(tensor.axes, found.read)
         return WeightSources(target, {name: source}).place(name, tensor, mesh)

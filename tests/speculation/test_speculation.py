@@ -80,7 +80,7 @@ def test_a_draft_that_is_the_target_is_always_right(tiny_llm, make_llm, tiny_fol
     assert_changes_nothing(tiny_llm, fast, PROMPTS * 2, params)
     stats = fast.stats()
     assert stats.preemptions
-    assert stats.drafted_tokens - stats.accepted_tokens <= 6 * 3  # those past max_tokens
+    assert stats.drafted_tokens == stats.accepted_tokens
 
 
 @pytest.mark.parametrize(
