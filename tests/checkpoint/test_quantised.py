@@ -100,11 +100,13 @@ def test_act_order_gives_equal_logits_on_one_device_and_two(check):
 @needs_kernels
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "devices"), [("gptq-4bit-v2-head", 2), ("gptq-experts", 1)])
-def test_engine_on_the_kernels(check, copy, name, devices, monkeypatch):
+def test_engine_on_the_kernel(check, name, devices, monkeypatch):
     from pallas_kernels.packed_product import xla
 
     monkeypatch.delattr(xla, "product")
-    settings = {"attention_backend": "pallas", "block_size": 16, "tensor_parallel_size": devices}
+    # The attention kernels do not take these models' small heads.
+    monkeypatch.setattr("jaxinfer.startup.choose_backend", lambda *_: "xla")
+    settings = {"attention_backend": "pallas", "tensor_parallel_size": devices}
     check(name, tolerance=0.05, dtype="float16", **settings)
 
 
