@@ -20,8 +20,11 @@ from tests.support.models import edit_json, greedy
 DATA = Path(__file__).parent.parent / "data" / "quantised"
 NAMES = sorted(path.name for path in DATA.iterdir())
 ACT_ORDER, Q_PROJ = "gptq-4bit-act-order", "model.layers.0.self_attn.q_proj"
-# Between them: act-order with biases and unlike parts, a packed head, and experts.
-SPLIT_FIRST = ["packed-4bit-act-order", "gptq-4bit-v2-head", "gptq-experts"]
+
+
+def every_fixture(*quick):
+    """The others repeat these ones' paths with other settings, and are left to the slow tests."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in NAMES]
 
 
 @pytest.fixture
@@ -68,14 +71,15 @@ def matrices(folder):
     return {m.name: m for source in sources for expert in source.experts for m in expert}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    every_fixture("gptq-mixed", "gptq-4bit-v2-head", "awq", "packed-4bit-ignore", "fp8-block"),
+)
 def test_logprobs_are_the_dequantised_models(check, name):
     check(name)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in SPLIT_FIRST else pytest.mark.slow) for n in NAMES]
-)
+@pytest.mark.parametrize("name", every_fixture("packed-4bit-act-order", "gptq-experts"))
 def test_two_devices(check, name):
     check(name, tensor_parallel_size=2)
 
@@ -148,7 +152,7 @@ def test_a_zero_point_of_0_in_gptq_version_1(copy, meta, word):
     assert matrices(folder)[Q_PROJ].read().zeros[0, :8].tolist() == [1, 0, 3, 4, 5, 6, 7, 8]
 
 
-@pytest.mark.parametrize("name", ["gptq-mixed", "fp8-tensor"])
+@pytest.mark.parametrize("name", ["gptq-mixed", pytest.param("fp8-tensor", marks=pytest.mark.slow)])
 def test_orbax_conversion_keeps_the_weights_quantised(check, jaxinfer, tmp_path, name):
     assert jaxinfer("convert", DATA / name, "out")[0] == 0
     converted, original = check(name, tmp_path / "out"), check(name)

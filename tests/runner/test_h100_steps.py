@@ -164,7 +164,9 @@ ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, 
 AWQ = {"quant_method": "awq"}
 
 
-@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    "decode", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["decode", "prefill"]
+)
 @pytest.mark.parametrize(
     ("model", "gpus", "quantisation", "pool_gib", "changes"),
     [

@@ -83,9 +83,8 @@ def test_a_draft_that_is_the_target_is_always_right(tiny_llm, make_llm, tiny_fol
     assert stats.drafted_tokens == stats.accepted_tokens
 
 
-@pytest.mark.parametrize(
-    "method", ["draft", *(pytest.param(m, marks=pytest.mark.slow) for m in ("ngram", "mlp"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ngram", "draft", "mlp"])
 def test_across_a_window_edge_and_up_to_the_context_limit(make_llm, proposers, tmp_path, method):
     folder = models.save(models.random_model("mistral", sliding_window=10), tmp_path)
     settings = {"max_model_len": 48, "max_num_seqs": 1}
