@@ -1,6 +1,7 @@
 """Tensor and data parallelism give one device's answers."""
 
 import jax
+import numpy as np
 import pytest
 
 from tests.support import models
