@@ -186,6 +186,6 @@ def test_converted_checkpoint_is_plain_orbax_with_a_version(
     shutil.rmtree(folder / "weights/layer_1")
     with pytest.raises(ValueError, match="layer_1 is damaged"):
         make_llm(folder)
-    edit_json(folder / "jaxinfer.json", format_version=2)
-    with pytest.raises(ValueError, match="format version 2"):
+    edit_json(folder / "jaxinfer.json", format_version=3)
+    with pytest.raises(ValueError, match="format version 3"):
         make_llm(folder)
