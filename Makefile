@@ -28,6 +28,8 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python scripts/benchmark_sparse.py
 	$(DEV)/python scripts/benchmark_quantised.py
 	$(DEV)/python scripts/benchmark_speculation.py
+	$(DEV)/python -m scripts.benchmark_server
+	$(DEV)/python -m scripts.load_server
 
 # The oldest JAX that runs the kernels. `test-slow` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
@@ -43,7 +45,7 @@ demo-oldest-python:
 	$(MAKE_ENV) .venv --editable '.$(EXTRAS)'
 
 .venv-dev/.installed: pyproject.toml
-	$(MAKE_ENV) .venv-dev --editable '.[eval]' --group dev
+	$(MAKE_ENV) .venv-dev --editable '.[eval,serve]' --group dev
 
 .venv-jax-0.11/.installed: pyproject.toml
 	$(MAKE_ENV) .venv-jax-0.11 --editable . --group kernel-test jax==0.11.2 jax-cuda13-plugin==0.11.2

@@ -13,6 +13,7 @@ from jaxinfer.outputs import (
     RequestOutput,
     Stats,
 )
+from jaxinfer.structure_config import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -28,6 +29,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
 ]
 
 # Without torch, transformers would warn that models are not available.

@@ -3,7 +3,7 @@
 Beams share their full pages through the prefix cache, as the samples of one prompt do.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from jaxinfer.config import MAX_LOGPROBS, BeamSearchParams, SamplingParams
@@ -16,6 +16,7 @@ from jaxinfer.outputs import (
     Prompt,
     RequestOutput,
 )
+from jaxinfer.replica import Layout
 from jaxinfer.request import Request
 from jaxinfer.text.output_text import OutputText
 
@@ -32,6 +33,7 @@ class Search:
 
     def __init__(self, intake: Intake, prompt: Prompt, params: BeamSearchParams) -> None:
         self._intake, self._prompt, self._params = intake, prompt, params
+        self.width = params.beam_width
         self._stop_ids = frozenset() if params.ignore_eos else intake.eos_ids(prompt)
         # So many of a beam's tokens may be needed, if its likeliest ones all end it.
         wanted = params.beam_width + len(self._stop_ids)
@@ -50,10 +52,9 @@ class Search:
 
     def most_pages(self, page_size: int) -> int:
         shared = len(self._prompt.token_ids) // page_size
-        return shared + self._params.beam_width * (self._most_tokens // page_size + 2)
+        return shared + self.width * (self._most_tokens // page_size + 2)
 
     def requests(self, first_id: int) -> list[Request]:
-        """One for each beam that is still running."""
         return [
             self._intake.make_request(
                 str(number), self._prompt, self._step, beam.tokens, self._salt
@@ -61,9 +62,10 @@ class Search:
             for number, beam in enumerate(self._running, first_id)
         ]
 
-    def advance(self, outputs: list[CompletionOutput]) -> None:
-        width, candidates = self._params.beam_width, []
-        for beam, output in zip(self._running, outputs, strict=True):
+    def advance(self, outputs: Iterator[CompletionOutput]) -> None:
+        """Takes one output for each of its requests."""
+        width, candidates = self.width, []
+        for beam, output in [(beam, next(outputs)) for beam in self._running]:
             if not output.logprobs:
                 self._error, self._running, self._finished = output.error, [], [beam]
                 return
@@ -116,29 +118,30 @@ class Search:
         )
 
 
-def in_batches(searches: list[Search], most: int, pages: int, page_size: int) -> list[list[Search]]:
+def in_batches(searches: list[Search], layout: Layout) -> list[list[Search]]:
     """Between steps only the prefix cache keeps a beam's pages, so a batch has to fit the pool."""
+    pages, shapes = min(layout.pages_by_window.values()), layout.shapes
     batches: list[list[Search]] = []
     room = 0
     for search in searches:
-        if (room := room - search.most_pages(page_size)) < 0 or len(batches[-1]) >= most:
+        needed, most = search.most_pages(shapes.page_size), shapes.max_sequences // search.width
+        if (room := room - needed) < 0 or len(batches[-1]) >= most:
             batches.append([])
-            room = pages - search.most_pages(page_size)
+            room = pages - needed
         batches[-1].append(search)
     return batches
 
 
-def advance_all(
-    searches: Iterable[Search], run: Callable[[list[Request]], list[RequestOutput]]
-) -> int:
-    """Adds a token to every search, in one batch. Returns how many were still going."""
-    batch: list[Request] = []
-    spans = []
+def next_requests(searches: Iterable[Search]) -> list[Request]:
+    """One for each beam that is still running."""
+    requests: list[Request] = []
     for search in searches:
-        if own := search.requests(len(batch)):
-            spans.append((search, slice(len(batch), len(batch) + len(own))))
-            batch += own
-    outputs = [result.outputs[0] for result in run(batch)] if batch else []
-    for search, span in spans:
-        search.advance(outputs[span])
-    return len(spans)
+        requests += search.requests(len(requests))
+    return requests
+
+
+def advance_all(searches: Iterable[Search], results: list[RequestOutput]) -> None:
+    """Takes the results of `next_requests`."""
+    outputs = (result.outputs[0] for result in results)
+    for search in searches:
+        search.advance(outputs)

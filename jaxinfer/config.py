@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.speculation_config import Speculation
+from jaxinfer.structure_config import StructuredOutputsParams
 from jaxinfer.validation import Name, Settings, Size
 
 MAX_LOGPROBS = 20
@@ -128,6 +129,7 @@ class SamplingParams(Settings):
     spaces_between_special_tokens: bool = True
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod

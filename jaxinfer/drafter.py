@@ -10,12 +10,10 @@ from jaxinfer.checkpoint.speculator import load_speculator, speculator_spec
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model_files import ModelFiles
-from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.devices import hosts_of
 from jaxinfer.runner.mlp_proposer import MlpProposer
 from jaxinfer.runner.model_proposer import ModelProposer, within_sight
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.product_backend import choose_product_backend
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.speculation.ngram import NgramProposer
@@ -23,6 +21,7 @@ from jaxinfer.speculation.proposer import Proposer
 from jaxinfer.speculation_config import DEFAULT_DRAFT_TOKENS, Speculation
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
+from pallas_kernels import Backend
 
 # The batch from which checking drafts is expected to cost more than it saves. A GPU's is a guess.
 LARGE_BATCH_ON_CPU, LARGE_BATCH_ON_GPU = 5, 33
@@ -35,7 +34,7 @@ class Drafter:
         given = config.speculative_config
         assert given
         self._config, self._target = config, target
-        self.draft_spec: ModelSpec | None = None  # if it needs pages
+        self.checkpoint: Checkpoint | None = None  # of a draft model
         decided: dict[str, Any] = {
             "num_speculative_tokens": DEFAULT_DRAFT_TOKENS,
             "disable_by_batch_size": LARGE_BATCH_ON_CPU if on_cpu else LARGE_BATCH_ON_GPU,
@@ -60,33 +59,27 @@ class Drafter:
                 "speculative_config: a model that spans hosts needs "
                 f"draft_tensor_parallel_size={meshes[0].size}"
             )
-        if spec := self.draft_spec:
+        if self.checkpoint:
+            spec = self.checkpoint.spec
             page_bytes = PoolSizer(spec, shapes, devices).bytes_of(dict.fromkeys(spec.windows, 1))
         return shapes.with_drafts(tokens, large - 1, page_bytes)
 
-    def make(self, target: Runner, real_ids: Iterable[int]) -> Proposer:
+    def make(
+        self, target: Runner, real_ids: Iterable[int], backend: Backend, products: Backend
+    ) -> Proposer:
         settings, config, mesh = self.settings, self._config, target.mesh
         if settings.method == "ngram":
             return NgramProposer(settings.lookup_sizes)
         if settings.draft_tensor_parallel_size != mesh.size:
             mesh = Mesh(mesh.devices[:1], mesh.axis_names)
         compiler = target.compiler.for_helper(mesh)
-        if not self.draft_spec:
+        if not self.checkpoint:
             dummy = config.load_format == "dummy"
             weights = load_speculator(self._files, self._speculator, self._target, mesh, dummy)
             return MlpProposer(self._speculator, weights, target.shapes, target.compiler, compiler)
 
-        shapes, device, asked = (
-            target.shapes.plain(),
-            mesh.local_devices[0],
-            config.attention_backend,
-        )
-        backend = target.backend
-        if backend != "xla":
-            backend = choose_backend(asked, self.draft_spec, device, shapes.page_size)
-        quantised = self._checkpoint.quantisation
-        products = choose_product_backend(asked, self._target.dtype, device) if quantised else "xla"
-        spec, draft_weights = self._checkpoint.load(mesh, products)
+        spec, draft_weights = self.checkpoint.load(mesh, products)
+        shapes = target.shapes.plain()
         spec = within_sight(spec, self._target)
         runner = Runner(
             config, spec, draft_weights, mesh, shapes, backend, real_ids, None, compiler
@@ -112,9 +105,8 @@ class Drafter:
         if method == "draft_model":
             settings: dict[str, Any] = {"model": model, "revision": given.revision}
             settings |= {"dtype": target.dtype, "load_format": self._config.load_format}
-            self._checkpoint = Checkpoint(EngineConfig(**settings))
-            self.draft_spec = self._checkpoint.spec
-            _require_same_vocabulary(files, self.draft_spec.vocab_size, target, tokenizer)
+            self.checkpoint = Checkpoint(EngineConfig(**settings))
+            _require_same_vocabulary(files, self.checkpoint.spec.vocab_size, target, tokenizer)
             return decided
 
         self._speculator = spec = speculator_spec(config)

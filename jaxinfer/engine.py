@@ -72,6 +72,13 @@ class Engine:
         """Surrounds the checks that come before a call."""
         return nullcontext()
 
+    def leading(self) -> AbstractContextManager[None]:
+        """Surrounds calls of `add` and `step`, which the other hosts do not make."""
+        return nullcontext()
+
+    def require_hosts(self) -> None:
+        """Raises if one of them has gone."""
+
     def update_weights(self, sources: WeightSources) -> None:
         with self._lock, plain_jax():
             self._drop_aborted()
@@ -83,18 +90,19 @@ class Engine:
         with self._lock:
             self._drop_aborted()
             layout, schedulers = self.layout, [replica.scheduler for replica in self.replicas]
+            running = sum(len(scheduler.running) for scheduler in schedulers)
+            counts = [vars(scheduler.counts) for scheduler in schedulers]
             return Stats(
                 attention_backend="xla" if layout.backend == "xla" else "pallas",
                 devices=tuple(d.device_kind for mesh in layout.meshes for d in mesh.devices.flat),
                 weight_bytes_per_device=layout.weight_bytes,
                 pages_total=len(schedulers) * sum(layout.pages_by_window.values()),
                 pages_in_use=sum(scheduler.cache.pages_in_use for scheduler in schedulers),
-                computed_tokens=sum(scheduler.computed_tokens for scheduler in schedulers),
                 prefill_seconds=sum(replica.prefill_seconds for replica in self.replicas),
-                preemptions=sum(scheduler.preemptions for scheduler in schedulers),
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),
-                drafted_tokens=sum(scheduler.drafted_tokens for scheduler in schedulers),
-                accepted_tokens=sum(scheduler.accepted_tokens for scheduler in schedulers),
+                running_sequences=running,
+                waiting_sequences=sum(len(replica.samples) for replica in self.replicas) - running,
+                **{name: sum(own[name] for own in counts) for name in counts[0]},
             )
 
     def _run(
@@ -155,9 +163,7 @@ class Engine:
         self._needs_reset = True
         for index, old in enumerate(self.replicas):
             self.replicas[index] = new = Replica(self.layout, self._clock)
-            new.prefill_seconds = old.prefill_seconds
-            for count in ("preemptions", "computed_tokens", "drafted_tokens", "accepted_tokens"):
-                setattr(new.scheduler, count, getattr(old.scheduler, count))
+            new.prefill_seconds, new.scheduler.counts = old.prefill_seconds, old.scheduler.counts
             for sample, inbox in old.samples.values():
                 if not sample.output.finished():
                     sample.finish("error", error=message)

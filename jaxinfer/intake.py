@@ -4,9 +4,10 @@ import dataclasses
 import operator
 import random
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import Prompt
@@ -15,6 +16,9 @@ from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 from jaxinfer.validation import brief
+
+if TYPE_CHECKING:
+    from jaxinfer.text.grammar import Grammar, Grammars
 
 
 class Intake:
@@ -47,6 +51,12 @@ class Intake:
                 "strings, or name a tokenizer with `tokenizer`"
             )
         return self._tokenizer
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from jaxinfer.text.grammar import Grammars  # most programs never need llguidance
+
+        return Grammars(self.tokenizer.hf, self._vocab_size)
 
     def read_prompt(self, item: Any) -> Prompt:
         if isinstance(item, Prompt):
@@ -82,9 +92,9 @@ class Intake:
                 f"the prompt has {length} tokens, but the KV pool holds {self._pool_capacity}; "
                 "raise kv_cache_memory_bytes or gpu_memory_utilization"
             )
-        self._check_ids("the prompt", prompt.token_ids)
-        self._check_ids("stop_token_ids", params.stop_token_ids)
-        self._check_ids("logit_bias", params.logit_bias or ())
+        self.check_ids("the prompt", prompt.token_ids)
+        self.check_ids("stop_token_ids", params.stop_token_ids)
+        self.check_ids("logit_bias", params.logit_bias or ())
         if params.stop:
             _ = self.tokenizer
         if (
@@ -92,6 +102,7 @@ class Intake:
             and len(self._eos_ids.union(params.stop_token_ids)) >= self._vocab_size
         ):
             raise ValueError("min_tokens cannot be met when every token is a stop token")
+        self._grammar(prompt, params)
         return params
 
     @property
@@ -135,9 +146,16 @@ class Intake:
             cache_salt=self.cache_salt() if cache_salt is None else cache_salt,
             output_so_far=output_so_far,
             segment=sparse.segment if sparse and is_long else None,
+            grammar=self._grammar(prompt, params),
         )
 
-    def _check_ids(self, where: str, tokens: Iterable[int]) -> None:
+    def _grammar(self, prompt: Prompt, params: SamplingParams) -> "Grammar | None":
+        if not params.structured_outputs:
+            return None
+        ends = frozenset() if params.ignore_eos else self.eos_ids(prompt)
+        return self.grammars.start(params.structured_outputs, ends)
+
+    def check_ids(self, where: str, tokens: Iterable[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._vocab_size:
                 raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxinfer.beam_search import Search, advance_all, in_batches
+from jaxinfer.beam_search import Search, advance_all, in_batches, next_requests
 from jaxinfer.checkpoint.pytrees import read_pytree
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.intake import is_token_list
@@ -23,7 +23,7 @@ from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation
-from jaxinfer.validation import InputError, brief
+from jaxinfer.validation import brief, check_each
 
 PromptInput = str | Mapping[str, Any] | list[int] | Prompt
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -109,24 +109,15 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[BeamSearchOutput]:
         """The likeliest continuations of one prompt or several, in input order."""
-        items, searches = _as_list(prompts, is_one=_is_prompt), []
+        items, intake = _as_list(prompts, is_one=_is_prompt), self._intake
         with self._engine.checking_input():
             if not isinstance(params, BeamSearchParams):
                 raise ValueError(f"expected BeamSearchParams, not {brief(params)}")
-            for index, item in enumerate(items):
-                try:
-                    searches.append(Search(self._intake, self._intake.read_prompt(item), params))
-                except ValueError as error:
-                    raise InputError(index, len(items), str(error)) from None
-        shapes, pages = (
-            self._engine.layout.shapes,
-            min(self._engine.layout.pages_by_window.values()),
-        )
-        most = shapes.max_sequences // params.beam_width
+            searches = check_each(lambda x: Search(intake, intake.read_prompt(x), params), items)
         with tqdm(total=len(items), unit="prompt", disable=not use_tqdm, smoothing=0) as progress:
-            for batch in in_batches(searches, most, pages, shapes.page_size):
-                while advance_all(batch, lambda requests: self._run(requests, use_tqdm=False)):
-                    pass
+            for batch in in_batches(searches, self._engine.layout):
+                while requests := next_requests(batch):
+                    advance_all(batch, self._run(requests, use_tqdm=False))
                 progress.update(len(batch))
         return [search.output() for search in searches]
 
@@ -186,14 +177,9 @@ class LLM:
         params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(items)
         if len(params) != len(items):
             raise ValueError(f"there are {len(params)} SamplingParams for {len(items)} prompts")
-        checked = []
-        for index, item in enumerate(items):
-            try:
-                prompt = read(item)
-                checked.append((prompt, self._intake.check(prompt, params[index])))
-            except ValueError as error:
-                raise InputError(index, len(items), str(error)) from None
-        return checked
+        return check_each(
+            lambda item, own: (prompt := read(item), self._intake.check(prompt, own)), items, params
+        )
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         for request in requests:

@@ -1,6 +1,5 @@
 """What the engine returns."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -96,20 +95,42 @@ class Stats:
     compilations: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    prefilled_tokens: int = 0  # of prompts, without those found in the prefix cache
+    generated_tokens: int = 0
+    running_sequences: int = 0
+    waiting_sequences: int = 0
 
 
 def finished_samples(
     deltas: Iterable[RequestOutput],
 ) -> Iterator[tuple[RequestOutput, CompletionOutput]]:
     """Joins a stream's pieces, and yields each sample as it finishes, with its last delta."""
-    pieces: dict[tuple[str, int], list[CompletionOutput]] = defaultdict(list)
+    unfinished: dict[tuple[str, int], CompletionOutput] = {}
     for delta in deltas:
-        for last in delta.outputs:
-            pieces[delta.request_id, last.index].append(last)
-            if last.finished():
-                own = pieces.pop((delta.request_id, last.index))
-                last.text = "".join(piece.text for piece in own)
-                last.token_ids = [token for piece in own for token in piece.token_ids]
-                if last.logprobs is not None:
-                    last.logprobs = [entry for piece in own for entry in piece.logprobs or ()]
-                yield delta, last
+        for piece in delta.outputs:
+            key = delta.request_id, piece.index
+            sample = join(unfinished.pop(key, None), piece)
+            if sample.finished():
+                yield delta, sample
+            else:
+                unfinished[key] = sample
+
+
+def join(earlier: CompletionOutput | None, later: CompletionOutput) -> CompletionOutput:
+    """Two pieces of a sample as one. It uses up both."""
+    if earlier:
+        earlier.token_ids += later.token_ids
+        if earlier.logprobs is not None:
+            earlier.logprobs += later.logprobs or ()
+        later.text = earlier.text + later.text
+        later.token_ids, later.logprobs = earlier.token_ids, earlier.logprobs
+    return later
+
+
+def merge(earlier: RequestOutput | None, later: RequestOutput) -> RequestOutput:
+    """Two deltas of a request as one. It uses up both."""
+    if earlier:
+        samples = {sample.index: sample for sample in earlier.outputs}
+        samples |= {own.index: join(samples.get(own.index), own) for own in later.outputs}
+        later.outputs = [samples[index] for index in sorted(samples)]
+    return later

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,10 +14,16 @@ from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.repetition import LoopDetector
 from jaxinfer.text.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from jaxinfer.text.grammar import Grammar
+
 
 class Sample:
-    def __init__(self, request: "Request", sequence: Sequence) -> None:
+    def __init__(self, request: "Request", sequence: Sequence, grammar: "Grammar | None") -> None:
         params = sequence.params
+        self._grammar = grammar and grammar.copy()
+        if grammar:
+            sequence.mask, sequence.may_speculate = grammar.banned, False
         self.request, self.sequence = request, sequence
         self.output = CompletionOutput(sequence.index)
         if params.logprobs is not None:
@@ -42,7 +49,13 @@ class Sample:
             return
         self._loops.add(token)
         may_stop = len(output.token_ids) > params.min_tokens
-        if stop := self._text.add(token, may_stop):
+        stop = self._text.add(token, may_stop)
+        try:
+            is_complete = self._follow_grammar(token)
+        except ValueError as error:
+            self.finish("error", error=str(error))
+            return
+        if stop or is_complete:
             self.finish("stop", stop)
         elif params.stop_on_repetition and may_stop and self._loops.looping():
             self.finish("repetition")
@@ -73,6 +86,14 @@ class Sample:
         self._sent_finish = output.finished()
         return delta
 
+    def _follow_grammar(self, token: int) -> bool:
+        """Returns whether it allows nothing more."""
+        if not self._grammar:
+            return False
+        self._grammar.add(token)
+        self.sequence.mask = self._grammar.banned
+        return self._grammar.is_complete
+
 
 class Request:
     def __init__(
@@ -88,6 +109,7 @@ class Request:
         cache_salt: bytes,
         segment: int | None,
         output_so_far: Iterable[int] = (),
+        grammar: "Grammar | None" = None,
     ) -> None:
         self.id, self.prompt, self.params = request_id, prompt, params
         self.eos_ids, self.vocabulary = eos_ids, vocabulary
@@ -98,6 +120,8 @@ class Request:
             self.prompt_logprobs = [None]
         self._density: float | None = None if segment else 1.0
         self._mass: list[list[float]] | None = None
+        if grammar:  # each step's plan carries the parameters to the other hosts
+            params = params.model_copy(update={"structured_outputs": None})
         leader, *followers = sequences = [
             Sequence(
                 [*prompt.token_ids, *output_so_far],
@@ -113,7 +137,7 @@ class Request:
             for index in range(self.unfinished)
         ]
         leader.followers, leader.scores_prompt = followers, self.prompt_logprobs is not None
-        self.samples = [Sample(self, sequence) for sequence in sequences]
+        self.samples = [Sample(self, sequence, grammar) for sequence in sequences]
 
     def add_prompt_scores(self, position: int, scores: list[ScoredToken]) -> None:
         """A preempted prompt is scored again from its start."""

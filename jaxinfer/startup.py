@@ -69,6 +69,7 @@ def start(config: EngineConfig) -> Started:
             drafter = Drafter(config, checkpoint.spec, tokenizer, jax.default_backend() == "cpu")
         if hosts:
             hosts.agree(_fingerprint(config, checkpoint, tokenizer, sparse))
+            hosts.agree({"the draft": drafter and drafter.settings.model_dump()})
         try:
             engine = _make_engine(config, checkpoint, tokenizer, sparse, drafter, hosts)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -126,20 +127,11 @@ def _make_engine(
         shapes = drafter.extend(shapes, meshes)
     if own := config.sparse_attention and config.sparse_attention.own_pattern():
         try_out(own, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages)
-    backend = choose_backend(
-        config.attention_backend, spec, jax.local_devices()[0], shapes.page_size, bool(sparse)
-    )
-    if hosts and backend == "interpret":
-        raise ValueError(
-            "attention_backend='pallas' cannot run: the interpreter needs a single host"
-        )
-    if "xla" in from_every_host(backend):
-        backend = "xla"
-    products: Backend = "xla"
-    if checkpoint.quantisation:
-        device = jax.local_devices()[0]
-        products = choose_product_backend(config.attention_backend, spec.dtype, device)
-        products = "xla" if "xla" in from_every_host(products) else products
+    asked = config.attention_backend
+    backend, products = _backends(asked, checkpoint, shapes.page_size, bool(sparse), hosts)
+    for_draft: tuple[Backend, Backend] = ("xla", "xla")
+    if drafter and drafter.checkpoint and (backend, products) != for_draft:
+        for_draft = _backends(asked, drafter.checkpoint, shapes.page_size, False, hosts)
 
     sizer = PoolSizer(spec, shapes, config.tensor_parallel_size)
     pages = sizer.pages(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
@@ -153,7 +145,7 @@ def _make_engine(
         if jax.process_index() in hosts_of(mesh)
     }
     for runner in runners.values():
-        runner.proposer = drafter.make(runner, real_ids) if drafter else None
+        runner.proposer = drafter.make(runner, real_ids, *for_draft) if drafter else None
     if pages is None:
         budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
         pages = sizer.pages(min(chain.from_iterable(budgets)))
@@ -168,6 +160,25 @@ def _make_engine(
     if not hosts:
         return Engine(layout, runners)
     return (Leader if hosts.index == LEADER else Follower)(layout, runners, hosts)
+
+
+def _backends(
+    asked: str, checkpoint: Checkpoint, page_size: int, sparse: bool, hosts: Hosts | None
+) -> tuple[Backend, Backend]:
+    """For attention and for quantised products. A kernel runs on every host or on none."""
+
+    def agreed(own: Backend) -> Backend:
+        return "xla" if hosts and "xla" in hosts.gather(own) else own
+
+    spec, device = checkpoint.spec, jax.local_devices()[0]
+    attention = choose_backend(asked, spec, device, page_size, sparse)
+    if hosts and attention == "interpret":
+        raise ValueError(
+            "attention_backend='pallas' cannot run: the interpreter needs a single host"
+        )
+    if not checkpoint.quantisation:
+        return agreed(attention), "xla"
+    return agreed(attention), agreed(choose_product_backend(asked, spec.dtype, device))
 
 
 def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:

@@ -4,10 +4,10 @@ import difflib
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -32,6 +32,7 @@ def _expand_size(value: Any) -> Any:
 
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Size = Annotated[int, BeforeValidator(_expand_size)]
+Checked = TypeVar("Checked")
 
 
 class InputError(ValueError):
@@ -44,6 +45,17 @@ class InputError(ValueError):
 
     def __reduce__(self) -> tuple[type, tuple[int, int, str]]:
         return InputError, (self.position, self._count, self.problem)
+
+
+def check_each(check: Callable[..., Checked], *columns: Sequence[Any]) -> list[Checked]:
+    """As `map`, and a refusal says which input it is about."""
+    checked = []
+    for position, row in enumerate(zip(*columns, strict=True)):
+        try:
+            checked.append(check(*row))
+        except ValueError as error:
+            raise InputError(position, len(columns[0]), str(error)) from None
+    return checked
 
 
 class Settings(BaseModel):

@@ -14,9 +14,17 @@ CODE = '''def read_scores(path):
             name, value = line.strip().split(",")
             scores[name] = float(value)
     return scores
+
+
+def print_ranking(path, count=3):
+    """Print the students with the highest scores."""
+    scores = read_scores(path)
+    ranking = sorted(scores, key=scores.get, reverse=True)
+    for place, name in enumerate(ranking[:count], start=1):
+        print(place, name, scores[name])
 '''
 TASKS = {
-    "copy and edit": f"Rename the function to load_scores. Reply with the code only.\n\n{CODE}",
+    "copy and edit": f"Rename read_scores to load_scores. Reply with the code only.\n\n{CODE}",
     "free writing": "Write a story about a lighthouse keeper.",
 }
 
@@ -37,7 +45,7 @@ def main() -> None:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.0])
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 

@@ -63,7 +63,7 @@ def test_data_parallel(make_llm, replicas, each):
     llm = make_llm(max_num_seqs=1, data_parallel_size=replicas, tensor_parallel_size=each)
     request = PROMPTS * 3, [greedy(6), greedy(9, temperature=1, n=2)] * 3  # seeded by the engine
     assert samples(llm.generate(*request)) == samples(make_llm(max_num_seqs=1).generate(*request))
-    assert all(replica.scheduler.computed_tokens for replica in llm._engine.replicas)
+    assert all(replica.scheduler.counts.computed_tokens for replica in llm._engine.replicas)
     used = [d for runner in llm._engine.runners.values() for d in runner.state.hidden.devices()]
     assert len(set(used)) == len(llm.stats().devices) == replicas * each
     assert llm.stats().pages_in_use == 0

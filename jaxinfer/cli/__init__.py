@@ -8,12 +8,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from jaxinfer.cli import lm_eval
 from jaxinfer.cli.calibrate import calibrate
 from jaxinfer.cli.chat import chat
 from jaxinfer.cli.compare import compare
 from jaxinfer.cli.convert import convert
+from jaxinfer.cli.lm_eval import lm_eval
 from jaxinfer.cli.run import run
+from jaxinfer.cli.serve import serve
 from jaxinfer.cli.terminal import printable
 from jaxinfer.validation import first_line
 
@@ -31,7 +32,10 @@ app.command()(chat)
 app.command()(compare)
 app.command()(calibrate)
 app.command()(convert)
-app.command(context_settings=lm_eval.SETTINGS)(lm_eval.lm_eval)
+# These read their own arguments, --help included.
+_UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+app.command(context_settings=_UNPARSED)(serve)
+app.command(context_settings=_UNPARSED)(lm_eval)
 
 
 @app.callback(invoke_without_command=True)

@@ -5,9 +5,6 @@ import sys
 
 import typer
 
-# Every argument, --help included, is the harness's.
-SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-
 
 def lm_eval(context: typer.Context) -> None:
     """Run lm-evaluation-harness on this engine, with the harness's own arguments."""

@@ -88,6 +88,19 @@ class Leader(_ClusterEngine):
         call = self._begin_call(requests)
         yield from self._run(requests, lambda inbox: self._step_and_tell(call, inbox))
 
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        with self._hosts.together():
+            yield
+            self._catch_up()
+
+    def require_hosts(self) -> None:
+        self._hosts.require_all()
+
+    def step(self, inbox: Inbox) -> list[RequestOutput]:
+        with self._hosts.together():
+            return super().step(inbox)
+
     def _catch_up(self) -> None:
         self._order(self._hosts.others, messages.NextCall())
 
@@ -144,6 +157,11 @@ class Follower(_ClusterEngine):
                 yield delta
         finally:
             del self._news[call]
+
+    def follow(self) -> None:
+        """For as long as host 0 is `leading`."""
+        with self._hosts.together():
+            self._catch_up()
 
     def stats(self) -> Stats:
         """Host 0's, as of the last request that finished."""

@@ -98,6 +98,12 @@ class Hosts:
                 _publish(f"{self._name}/{self.index}", self._failure)
             raise
 
+    def require_all(self) -> None:
+        self._require_health()
+        for host in self.others:
+            if gone := self._why_gone(host):
+                raise ConnectionError(gone)
+
     def _require_health(self) -> None:
         if self._failure:
             raise ConnectionError(f"this engine has ended, because {self._failure}")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.scheduler.plan import Chunk, ChunkResult
@@ -45,5 +45,8 @@ class NextCall:
 
 
 Order = Launch | Report | News | NextCall
-ORDER_JSON: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
+ORDER_JSON: TypeAdapter[Order] = TypeAdapter(
+    Annotated[Order, Field(discriminator="kind")],
+    config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"),
+)
 RESULTS_JSON = TypeAdapter(list[ChunkResult])

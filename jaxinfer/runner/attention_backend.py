@@ -73,32 +73,41 @@ def kernel_fault(
         unused = np.arange(length, table.shape[1] * page_size)
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
     queries = 3 * normal(100, 2 * spec.heads // spec.kv_heads, spec.head_size)
-    cases: dict[Callable[..., jax.Array], tuple[Any, ...]] = {
-        prefill_attention: (queries.astype(pages.dtype), pages, table, lengths, starts),
-        decode_attention: (queries[:2, None].astype(pages.dtype), pages, table, lengths),
-    }
+    queries = queries.astype(pages.dtype)
+    with_drafts = queries[:10].reshape(2, 5, *queries.shape[1:])
+    cases: list[tuple[Callable[..., jax.Array], tuple[Any, ...]]] = [
+        (prefill_attention, (queries, pages, table, lengths, starts)),
+        (decode_attention, (queries[:2, None], pages, table, lengths)),
+        (decode_attention, (with_drafts, pages, table, lengths)),
+    ]
     if sparse:
         choice = (
             rng.random((queries.shape[1], 1, 11)) < 0.3,
             rng.integers(700, size=(queries.shape[1], 90)),
         )
-        cases[sparse_prefill] = (queries[:64].astype(pages.dtype), pages, table[0], *choice)
+        cases.append((sparse_prefill, (queries[:64], pages, table[0], *choice)))
     for window in spec.windows:
         options = AttentionOptions(
             spec.head_size**-0.5, window and min(window, 300), spec.score_cap
         )
-        for operation, arguments in cases.items():
-            run = jax.jit(operation, static_argnames=("options", "backend"))
-            placed = jax.device_put(arguments, device)
-            try:
-                found, expected = (
-                    np.asarray(run(*placed, options=options, backend=version), np.float32)
-                    for version in (backend, "xla")
-                )
-            except Exception as error:  # whatever the compiler or the driver raises
-                return f"the {operation.__name__} kernel failed: {first_line(error)}"
-            if not (error_size := np.abs(found - expected).max()) <= TOLERANCE:
-                return f"the {operation.__name__} kernel differs from XLA by {error_size:.3g}"
+        for operation, arguments in cases:
+            run = functools.partial(
+                jax.jit(operation, static_argnames=("options", "backend")), options=options
+            )
+            if fault := fault_against_xla(run, jax.device_put(arguments, device), backend):
+                return f"the {operation.__name__} kernel {fault}"
+    return None
+
+
+def fault_against_xla(run: Callable[..., Any], arguments: Any, backend: Backend) -> str | None:
+    try:
+        found, expected = (
+            np.asarray(run(*arguments, backend=version), np.float32) for version in (backend, "xla")
+        )
+    except Exception as error:  # whatever the compiler or the driver raises
+        return f"failed: {first_line(error)}"
+    if not (error_size := np.abs(found - expected).max()) <= TOLERANCE:
+        return f"differs from XLA by {error_size:.3g}"
     return None
 
 

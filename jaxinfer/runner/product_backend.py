@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.runner.attention_backend import TOLERANCE, why_not_on
-from jaxinfer.validation import first_line
+from jaxinfer.runner.attention_backend import fault_against_xla, why_not_on
 from pallas_kernels import BITS, Backend, PackedMatrices, packed_product, why_no_kernels_for
 
 logger = logging.getLogger(__name__)
@@ -46,10 +45,6 @@ def product_fault(dtype: str, backend: Backend, device: Any) -> str | None:
         )
         x = rng.standard_normal((tokens, inputs)).astype(kind)
         placed = jax.device_put((x, matrices, np.int32(1)), device)
-        try:
-            found, expected = (np.asarray(run(*placed, backend=b)) for b in (backend, "xla"))
-        except Exception as error:  # whatever the compiler or the driver raises
-            return f"the {coding} kernel failed: {first_line(error)}"
-        if not (error_size := np.abs(found - expected).max()) <= TOLERANCE:
-            return f"the {coding} kernel differs from XLA by {error_size:.3g}"
+        if fault := fault_against_xla(run, placed, backend):
+            return f"the {coding} kernel {fault}"
     return None

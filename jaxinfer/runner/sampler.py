@@ -152,9 +152,11 @@ class Sampler:
                 drafts,
             )
             logits = self._penalise(size, logits, self._history, slots, settings)
-        if any(row.draw.banned for row in rows):
+        if any(row.draw.banned or row.draw.mask for row in rows):
             banned = np.zeros((size, -(-self._vocab // 8)), np.uint8)
             for index, row in enumerate(rows):
+                if row.draw.mask:
+                    banned[index] = np.frombuffer(row.draw.mask, np.uint8)
                 for token in row.draw.banned:
                     banned[index, token // 8] |= 0x80 >> token % 8
             logits = self._ban(size, logits, banned)

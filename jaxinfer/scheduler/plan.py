@@ -18,6 +18,7 @@ class Draw(NamedTuple):
     sample_index: int
     output_position: int
     banned: frozenset[int]
+    mask: bytes | None = None  # bans more: a bit for each token, as `numpy.packbits` lays them out
 
     def ahead(self, count: int, min_tokens: int) -> "Draw":
         position = self.output_position + count

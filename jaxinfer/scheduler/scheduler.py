@@ -1,6 +1,7 @@
 """Spends each step's token budget on closing the gap between known and computed tokens."""
 
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxinfer.config import adjusts_logits
@@ -26,6 +27,18 @@ class Drafting(NamedTuple):
     max_length: int  # of a page table
 
 
+@dataclass
+class Counts:
+    """Since the engine started. The names are those of `Stats`."""
+
+    preemptions: int = 0
+    computed_tokens: int = 0
+    prefilled_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
 class Scheduler:
     """First come, first served. At most one planned step is uncommitted when the next is planned.
 
@@ -43,9 +56,7 @@ class Scheduler:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.preemptions = 0
-        self.computed_tokens = 0
-        self.drafted_tokens = self.accepted_tokens = 0
+        self.counts = Counts()
         self._drafting = drafting
         self._token_budget = token_budget
         self._ran_segment = False
@@ -62,7 +73,7 @@ class Scheduler:
         step = [] if self._ran_segment else self._plan_segment()
         step = step or self._plan_dense() or self._plan_segment()
         self._ran_segment = any(item.chunk.sparse for item in step)
-        self.computed_tokens += sum(len(item.chunk.tokens) for item in step)
+        self.counts.computed_tokens += sum(len(item.chunk.tokens) for item in step)
         if self._drafting:
             self._make_room_for_drafts(step, self._drafting)
         return step
@@ -73,22 +84,25 @@ class Scheduler:
         if tally:
             sequence.tally = sequence.tally.plus(tally)
         self.cache.commit(sequence, chunk.end)
+        self.counts.prefilled_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
         if token is not None:
+            self.counts.generated_tokens += 1
             sequence.tokens.append(token)
             sequence.drawing -= 1
             sequence.scores_prompt = False
             self._start_followers(sequence)
 
     def record_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        self.drafted_tokens += drafted
-        self.accepted_tokens += accepted
+        self.counts.drafted_tokens += drafted
+        self.counts.accepted_tokens += accepted
         sequence.back_off.record(drafted, accepted)
         sequence.awaits_verdict = False
 
     def accept(self, sequence: Sequence, following: int) -> None:
         """The last token was also the draft, so it has been computed, and has drawn `following`."""
         sequence.computed += 1
-        self.computed_tokens += 1
+        self.counts.computed_tokens += 1
+        self.counts.generated_tokens += 1
         self.cache.commit(sequence, sequence.computed)
         sequence.tokens.append(following)
 
@@ -102,11 +116,13 @@ class Scheduler:
     def preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
         self.waiting.appendleft(sequence)
-        self.preemptions += 1
+        self.counts.preemptions += 1
 
     def _holds_up_the_plan(self, sequence: Sequence) -> bool:
-        """Drafts follow the last token. If the others went ahead, the batch would split in two."""
-        return sequence.awaits_verdict or (sequence.drawing > 0 and self._wants_drafts(sequence))
+        """Drafts and masks follow the last token. If the others went ahead, the batch would split
+        in two."""
+        needs_token = sequence.mask is not None or self._wants_drafts(sequence)
+        return sequence.awaits_verdict or (sequence.drawing > 0 and needs_token)
 
     def _wants_drafts(self, sequence: Sequence) -> bool:
         small = self._drafting is not None and len(self.running) <= self._drafting.most_sequences
@@ -138,11 +154,11 @@ class Scheduler:
 
     def _plan_dense(self) -> list[Scheduled]:
         step: list[Scheduled] = []
-        budget, preemptions, crowded = self._token_budget, self.preemptions, False
+        budget, preemptions, crowded = self._token_budget, self.counts.preemptions, False
         position = 0
         while budget:
             if position == len(self.running):
-                crowded |= self.preemptions > preemptions
+                crowded |= self.counts.preemptions > preemptions
                 if crowded or not self._admit():
                     break
             sequence = self.running[position]
@@ -196,7 +212,7 @@ class Scheduler:
         if end == sequence.known:
             position = end - prompt_length
             banned = sequence.stop_ids if position < params.min_tokens else frozenset()
-            chunk.draw = Draw(sequence.seed, sequence.index, position, banned)
+            chunk.draw = Draw(sequence.seed, sequence.index, position, banned, sequence.mask)
             if adjusts_logits(params) and not sequence.has_history_on_device:
                 known = sequence.tokens
                 chunk.history = History(known[:prompt_length], known[prompt_length:])

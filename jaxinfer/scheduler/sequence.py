@@ -32,7 +32,7 @@ class Sequence:
     cache_salt: bytes = b""  # only sequences with equal salts share pages
     segment: int | None = None  # if set, the prompt is sparse, and is cut every so many tokens
     scores_prompt: bool = False  # prompt logprobs are still to come
-    needs_token_on_host: bool = False  # as for a grammar: planned only after its last commit
+    mask: bytes | None = None  # what a grammar bans next, which follows from the last token
     # Other samples of the prompt, which start once its pages can be shared.
     followers: list["Sequence"] = field(default_factory=list)
 
@@ -59,9 +59,7 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         """The tokens that the next step could take. The very last one is never computed."""
-        if self.known >= self.max_length or (self.needs_token_on_host and self.drawing):
-            return 0
-        return self.known - self.computed
+        return 0 if self.known >= self.max_length else self.known - self.computed
 
     @property
     def next_segment(self) -> int:

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from jaxinfer.outputs import Prompt
 from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
 from jaxinfer.text.tokenizer_files import load_tokenizer
@@ -75,7 +73,7 @@ class Tokenizer:
             return self.hf.apply_chat_template(
                 messages, chat_template=jinja, tokenize=False, **options
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"the chat template failed: {first_line(error)}") from None
 
     def _end_of_turn(self, template: ChatTemplate | None) -> frozenset[int]:

@@ -48,6 +48,14 @@ class Vocabulary:
             self._known[token] = self._look_up(token)
         return self._known[token]
 
+    def name_of(self, token: int) -> str:
+        """Its text. Part of a character is spelt as OpenAI does, so that tokens stay distinct."""
+        data = self.bytes_of(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
     def _look_up(self, token: int) -> bytes:
         piece = self._backend.id_to_token(token)
         if piece is None:

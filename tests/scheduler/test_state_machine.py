@@ -65,7 +65,7 @@ class Scheduling(RuleBasedStateMachine):
             for index in range(n)
         ]
         leader.followers, leader.scores_prompt = followers, scores_prompt
-        leader.needs_token_on_host = on_host
+        leader.mask = b"" if on_host else None
         self.sequences += group
         self.scheduler.add(leader)
 
@@ -123,7 +123,7 @@ class Scheduling(RuleBasedStateMachine):
         size, texts, writers = self.cache.page_size, [], {}
         for sequence, _, chunk in plan:
             fed = [self.last_tokens[chunk.slot] if t == ON_DEVICE else t for t in chunk.tokens]
-            assert not (sequence.needs_token_on_host and ON_DEVICE in chunk.tokens)
+            assert sequence.mask is None or ON_DEVICE not in chunk.tokens
             texts.append(text := (*sequence.tokens[: chunk.start], *fed))
             assert len(text) == chunk.end
             assert chunk.sparse == bool(sequence.segment and chunk.start < sequence.prompt_length)

@@ -1,0 +1,104 @@
+"""The engine as the server uses it. Not public."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from jaxinfer.beam_search import Search, advance_all, in_batches, next_requests
+from jaxinfer.cluster.engines import Follower
+from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
+from jaxinfer.engine_loop import EngineEnded, EngineLoop
+from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, merge
+from jaxinfer.startup import start
+from jaxinfer.text.tokenizer import Conversation
+from jaxinfer.validation import check_each
+
+__all__ = ["AsyncLLM", "Deltas", "EngineEnded", "whole_outputs"]
+
+# Work starts when it is first read, and is aborted when it is closed.
+Deltas = AsyncGenerator[list[RequestOutput], None]
+
+
+class AsyncLLM:
+    """One thread calls `run`. What checks or tokenises blocks, and may run on any other."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        started = start(config)
+        self.config, self._intake, self._engine = started.config, started.intake, started.engine
+        self.default_sampling = started.checkpoint.default_sampling()
+        self.vocabulary = self._intake.vocabulary
+        one_token = SamplingParams(temperature=0, seed=0, max_tokens=1)
+        probe = partial(self._intake.make_request, "probe", Prompt([0]), one_token)
+        self.loop = EngineLoop(self._engine, probe)
+
+    @property
+    def is_follower(self) -> bool:
+        return isinstance(self._engine, Follower)
+
+    def warm_up(self) -> None:
+        self._engine.warm_up()
+        self.loop.stats = self._engine.stats()
+
+    def run(self) -> None:
+        """Until `loop.stop`, on host 0 if there are several."""
+        if isinstance(self._engine, Follower):
+            self._engine.follow()
+        else:
+            self.loop.run()
+
+    def encode(self, text: str, add_special_tokens: bool) -> Prompt:
+        return Prompt(self._intake.tokenizer.encode(text, add_special_tokens), text)
+
+    def encode_chat(self, messages: Conversation, options: Mapping[str, Any]) -> Prompt:
+        return self._intake.tokenizer.encode_chat(messages, None, options)
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
+        self._intake.check_ids("the list", tokens)
+        return self._intake.tokenizer.hf.backend_tokenizer.decode(tokens, skip_special_tokens)
+
+    def longest_output(self, prompt: Prompt) -> int:
+        return self._intake.longest_output(prompt)
+
+    def generate(self, prompts: list[Prompt], params: SamplingParams, each_token: bool) -> Deltas:
+        checked = check_each(lambda prompt: self._intake.check(prompt, params), prompts)
+        requests = list(map(partial(self._intake.make_request, ""), prompts, checked))
+        for request in requests:
+            request.reports_each_token = each_token
+        return self.loop.stream(requests)
+
+    def beam_search(self, prompts: list[Prompt], params: BeamSearchParams, n: int) -> Deltas:
+        """Each prompt's `n` best beams come as finished samples."""
+        searches = check_each(lambda prompt: Search(self._intake, prompt, params), prompts)
+        return self._search(prompts, searches, n)
+
+    async def _search(self, prompts: list[Prompt], searches: list[Search], n: int) -> Deltas:
+        for batch in in_batches(searches, self._engine.layout):
+            while requests := next_requests(batch):
+                advance_all(batch, await whole_outputs(self.loop.stream(requests)))
+        yield list(map(partial(_as_samples, n), range(len(prompts)), prompts, searches))
+
+
+async def whole_outputs(deltas: Deltas) -> list[RequestOutput]:
+    """In input order."""
+    results: dict[str, RequestOutput] = {}
+    async with aclosing(deltas):
+        async for news in deltas:
+            results |= {own.request_id: merge(results.get(own.request_id), own) for own in news}
+    return [results[str(position)] for position in range(len(results))]
+
+
+def _as_samples(n: int, position: int, prompt: Prompt, search: Search) -> RequestOutput:
+    samples = [
+        CompletionOutput(
+            index,
+            beam.output_text,
+            beam.tokens[len(prompt.token_ids) :],
+            beam.logprobs,
+            beam.cum_logprob,
+            beam.finish_reason,
+            error=beam.error,
+        )
+        for index, beam in enumerate(search.output().sequences[:n])
+    ]
+    return RequestOutput(str(position), prompt.text, prompt.token_ids, None, samples, True, 0)

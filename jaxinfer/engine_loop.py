@@ -1,0 +1,137 @@
+"""Runs an engine on one thread, for callers on an event loop."""
+
+import asyncio
+import itertools
+import logging
+import queue
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from functools import partial
+
+from jaxinfer.engine import Engine
+from jaxinfer.outputs import RequestOutput, merge
+from jaxinfer.replica import Inbox
+from jaxinfer.request import Request
+from jaxinfer.validation import first_line
+
+logger = logging.getLogger(__name__)
+
+IDLE_SECONDS = 1.0  # between looks at the other hosts
+
+
+class EngineEnded(RuntimeError):
+    pass
+
+
+class _Call:
+    """What a caller has not read yet. It is merged, so a slow reader costs only its output."""
+
+    def __init__(self) -> None:
+        self.news: dict[int, RequestOutput] = {}
+        self.has_news = asyncio.Event()
+
+
+class EngineLoop:
+    """The two threads share only a queue of orders, and the event loop's own queue."""
+
+    def __init__(self, engine: Engine, make_probe: Callable[[], Request]) -> None:
+        self.stats = engine.stats()  # as of the last step, so that reading never waits for one
+        self.ended: str | None = None  # why
+        self._engine, self._make_probe = engine, make_probe
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._inbox: Inbox = {}
+        self._events: asyncio.AbstractEventLoop | None = None
+        self._callers: dict[str, tuple[_Call, int]] = {}  # by request, with its position
+        self._ids = itertools.count()
+
+    async def stream(self, requests: list[Request]) -> AsyncGenerator[list[RequestOutput], None]:
+        """Yields what is new, with positions as ids. Closing it aborts what is unfinished."""
+        self._events = asyncio.get_running_loop()
+        call, unfinished = _Call(), len(requests)
+        for position, request in enumerate(requests):
+            request.id = str(next(self._ids))
+            self._callers[request.id] = call, position
+        self._orders.put(partial(self._engine.add, requests, self._inbox))
+        try:
+            while unfinished:
+                if self.ended and not call.news:
+                    raise EngineEnded(self.ended)
+                await call.has_news.wait()
+                call.has_news.clear()
+                news, call.news = list(call.news.values()), {}
+                unfinished -= sum(delta.finished for delta in news)
+                yield news
+        finally:
+            for request in requests:
+                del self._callers[request.id]
+            if unfinished:
+                self._orders.put(partial(self._engine.abort, requests))
+
+    def run(self) -> None:
+        """Blocks until `stop`. A failed step costs its requests, and is fatal only if it recurs."""
+        reason = "the engine has stopped"
+        try:
+            self.stats = self._engine.stats()
+            with self._engine.leading():
+                while self._take_orders():
+                    try:
+                        self._step()
+                    except Exception:
+                        logger.exception("a step failed")
+                        self._probe()
+        except BaseException as error:
+            reason = f"the engine has died: {first_line(error)}"
+            raise
+        finally:
+            self.ended = reason
+            self._on_event_loop(self._wake_all)
+
+    def stop(self) -> None:
+        self._orders.put(None)
+
+    def _take_orders(self) -> bool:
+        """Waits for one if there is nothing else to do."""
+        while not self._has_work() or not self._orders.empty():
+            try:
+                order = self._orders.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                self._engine.require_hosts()
+                continue
+            if order is None:
+                return False
+            order()
+        return True
+
+    def _has_work(self) -> bool:
+        return bool(self._inbox) or any(replica.samples for replica in self._engine.replicas)
+
+    def _step(self) -> None:
+        deltas = self._engine.step(self._inbox)
+        self.stats = self._engine.stats()
+        if deltas:
+            self._on_event_loop(partial(self._deliver, deltas))
+
+    def _probe(self) -> None:
+        """Raises unless the engine can still draw a token."""
+        self._engine.require_hosts()
+        inbox: Inbox = {}
+        self._engine.add([self._make_probe()], inbox)
+        while not self._engine.step(inbox):
+            pass
+
+    def _on_event_loop(self, action: Callable[[], None]) -> None:
+        if self._events:
+            with suppress(RuntimeError):  # it has closed, and nobody is left to tell
+                self._events.call_soon_threadsafe(action)
+
+    def _deliver(self, deltas: list[RequestOutput]) -> None:
+        for delta in deltas:
+            if caller := self._callers.get(delta.request_id):
+                call, position = caller
+                delta.request_id = str(position)
+                call.news[position] = merge(call.news.get(position), delta)
+                call.has_news.set()
+
+    def _wake_all(self) -> None:
+        for call, _ in self._callers.values():
+            call.has_news.set()

@@ -1,0 +1,114 @@
+"""The server's life. The engine has the main thread, and HTTP another."""
+
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+import uvicorn
+
+from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.config import EngineConfig
+from jaxinfer.server.app import make_app
+from jaxinfer.server.service import Service
+from jaxinfer.server.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+LINGER_SECONDS = 10.0  # for /health to say why the engine has died
+# Longer than clients keep a connection, so that none is closed just as it is used again.
+KEEP_ALIVE_SECONDS = 75
+
+
+class Http:
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        settings = service.settings
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            make_app(service),
+            log_config=None,
+            access_log=not settings.disable_uvicorn_access_log,
+            ws="none",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.shutdown_timeout,  # type: ignore[arg-type]
+        )
+        self._server = uvicorn.Server(config)
+
+        def run() -> None:
+            try:
+                self._server.run([listener])
+            finally:
+                service.llm.loop.stop()
+
+        listener.listen()
+        self.thread = threading.Thread(target=run, name="http", daemon=True)
+        self.thread.start()
+
+    def drain(self) -> None:
+        """Takes no new requests, and stops the engine once the others are answered."""
+        self._server.should_exit = True
+
+
+def serve(engine: EngineConfig, settings: ServerSettings) -> None:
+    # A taken port is found before the model loads. In a cluster, only host 0 needs one.
+    listener = None if engine.distributed else bind(settings)
+    logger.info("loading %s", engine.model)
+    llm = AsyncLLM(engine)
+    if llm.is_follower:
+        llm.warm_up()
+        _on_first_signal(lambda: logger.info("this host ends when host 0 has drained"))
+        llm.run()
+        return
+
+    access = logging.getLogger("uvicorn.access")
+    access.addHandler(logging.StreamHandler())
+    access.setLevel(logging.INFO)
+    access.propagate = False
+    service = Service(llm, settings)
+    http = Http(service, listener or bind(settings))
+    logger.info("listening on %s; warming up, which compiles every step", http.url)
+    llm.warm_up()
+
+    def drain() -> None:
+        logger.info("draining for up to %g s; a second signal ends it", settings.shutdown_timeout)
+        http.drain()
+
+    _on_first_signal(drain)
+    service.is_warm = True
+    logger.info("ready: %s/v1 serves %s", http.url, ", ".join(service.names))
+    try:
+        llm.run()
+    except Exception as error:
+        logger.exception("the engine has died")
+        http.thread.join(LINGER_SECONDS)
+        http.drain()
+        http.thread.join(LINGER_SECONDS)
+        raise ValueError(llm.loop.ended) from error
+
+
+def bind(settings: ServerSettings) -> socket.socket:
+    """It does not listen yet, so that clients are refused, and not kept waiting, during a load."""
+    host, port = settings.host, settings.port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise ValueError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    return listener
+
+
+def _on_first_signal(action: Callable[[], None]) -> None:
+    signals = (signal.SIGTERM, signal.SIGINT)
+
+    def handle(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)
+        action()
+
+    for number in signals:
+        signal.signal(number, handle)

@@ -1,0 +1,99 @@
+"""A request's prompts, as tokens."""
+
+import inspect
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.outputs import Prompt
+from jaxinfer.server.errors import ApiError, blaming
+from jaxinfer.server.protocol import (
+    CompletionRequest,
+    Conversation,
+    DetokenizeRequest,
+    Json,
+    TokenizeRequest,
+)
+from jaxinfer.validation import check_each
+
+# As keywords these would steer the renderer, or replace the template, and not be its variables.
+_RESERVED = {
+    "messages",
+    "conversations",
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+} - {"documents"}
+
+
+class Prompts:
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm = llm
+
+    def of_completion(self, request: CompletionRequest) -> list[Prompt]:
+        def read(item: str | list[int]) -> Prompt:
+            if isinstance(item, str):
+                return self._llm.encode(item, request.add_special_tokens)
+            shown = request.echo and self._llm.vocabulary
+            return Prompt(
+                item, self._llm.decode(item, request.skip_special_tokens) if shown else ""
+            )
+
+        with blaming("prompt"):
+            return check_each(read, request.prompt)
+
+    def of_conversation(self, request: Conversation) -> Prompt:
+        if reserved := _RESERVED.intersection(request.chat_template_kwargs):
+            field = f"chat_template_kwargs.{min(reserved)}"
+            raise ApiError(400, f"{field}: this is not a variable of the template", field)
+        continues = request.continue_final_message
+        options = request.chat_template_kwargs | {
+            "add_generation_prompt": request.add_generation_prompt and not continues,
+            "continue_final_message": continues,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools] or None,
+        }
+        messages = [message.model_dump(exclude_unset=True) for message in request.messages]
+        for message in messages:
+            if message.get("tool_calls") == []:  # templates test for the key alone
+                del message["tool_calls"]
+        with blaming("messages"):
+            return self._llm.encode_chat(messages, options)
+
+    @cached_property
+    def template_shows_tools(self) -> bool:
+        function = {
+            "name": "jaxinfer0tool",
+            "description": "a",
+            "parameters": {"type": "object", "properties": {}, "required": []},
+        }
+        options = {"tools": [{"type": "function", "function": function}]}
+        try:
+            prompt = self._llm.encode_chat([{"role": "user", "content": "a"}], options)
+        except ValueError:
+            return True  # it rendered the request's own, and only this sample offends it
+        return "jaxinfer0tool" in (prompt.text or "")
+
+    def tokenize(self, request: TokenizeRequest) -> Json:
+        if (request.prompt is None) != bool(request.messages):
+            raise ApiError(400, "prompt: give either it or messages", "prompt")
+        if request.prompt is not None:
+            with blaming("prompt"):
+                prompt = self._llm.encode(request.prompt, request.add_special_tokens is not False)
+        elif request.add_special_tokens:
+            field = "add_special_tokens"
+            raise ApiError(400, f"{field}: with messages, the chat template writes them", field)
+        else:
+            prompt = self.of_conversation(request)
+        names = None
+        if request.return_token_strs and self._llm.vocabulary:
+            names = list(map(self._llm.vocabulary.name_of, prompt.token_ids))
+        return {
+            "count": len(prompt.token_ids),
+            "max_model_len": self._llm.config.max_model_len,
+            "tokens": prompt.token_ids,
+            "token_strs": names,
+            "prompt": prompt.text,
+        }
+
+    def detokenize(self, request: DetokenizeRequest) -> Json:
+        with blaming("tokens"):
+            return {"prompt": self._llm.decode(request.tokens)}

@@ -1,0 +1,237 @@
+"""The bodies of requests. A field that is not here is refused, and null is the same as absent."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictInt,
+    model_validator,
+)
+
+from jaxinfer.config import SamplingParams, TokenId, TopCount
+from jaxinfer.server import settings as limits
+from jaxinfer.validation import Settings, brief, closest
+
+Json = dict[str, Any]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+_LISTED = Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)
+
+
+def _without_nulls(values: Json) -> Json:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _as_batch(prompt: Any) -> list[Any]:
+    def is_one(value: Any) -> bool:
+        is_ids = isinstance(value, list) and set(map(type, value)) <= {int}
+        return is_ids or isinstance(value, str)
+
+    if is_one(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(map(is_one, prompt)):
+        return prompt
+    raise ValueError(f"should be text, token ids, or a list of either, not {brief(prompt)}")
+
+
+def _read_arguments(text: Any) -> Any:
+    """Templates print a call's arguments as JSON themselves."""
+    try:
+        return json.loads(text) if isinstance(text, str) else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def _only_text(content: Any) -> Any:
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and part.get("type", "text") != "text":
+            raise ValueError(f"only text parts are supported, not {brief(part['type'])}")
+    return content
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        return _without_nulls(values) if isinstance(values, dict) else values
+
+
+class _ForTemplate(_Part):
+    """Its other keys go to the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(_ForTemplate):
+    name: str
+    arguments: Annotated[Any, AfterValidator(_read_arguments)] = None
+
+
+class ToolCall(_ForTemplate):
+    function: CalledFunction
+
+
+class Message(_ForTemplate):
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"],
+        AfterValidator(lambda role: "system" if role == "developer" else role),
+    ]
+    content: Annotated[
+        Any, BeforeValidator(_only_text, json_schema_input_type=str | list[TextPart])
+    ] = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+
+
+class Function(_Part):
+    name: str = Field(min_length=1, max_length=256)
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class Tool(_Part):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(_Part):
+    name: str
+
+
+class ToolChoice(_Part):
+    type: Literal["none", "auto", "required", "function"]
+    function: FunctionName | None = None
+
+
+class NamedSchema(_Part):
+    name: str = ""
+    description: str = ""
+    schema_: Json = Field(alias="schema")
+    strict: bool = True  # it is always enforced
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type 'json_schema' and the field json_schema need each other")
+        return self
+
+
+class StreamOptions(_Part):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Body(Settings):
+    model: str | None = None
+
+    def __init__(self, /, **values: Any) -> None:
+        values, known = _without_nulls(values), type(self).model_fields
+        for key in (key for key in values if key not in known):
+            hint = f"; did you mean {match!r}?" if (match := closest(key, known, 0.85)) else ""
+            raise ValueError(f"{brief(key)[1:-1]}: this field is not supported{hint}")
+        super().__init__(**values)
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = Field({})
+
+
+class Generation(Body, SamplingParams):
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    best_of: int | None = Field(None, ge=1, le=limits.MAX_N)
+    stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)] = Field(
+        [], description="A list, or one string."
+    )
+    stop_token_ids: Annotated[list[TokenId], _LISTED] = Field([])
+    logit_bias: dict[TokenId, float] | None = Field(None, max_length=limits.MAX_LISTED_TOKENS)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, fail_fast=True)
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    # These say who is asking, and change no answer.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: Json = Field({})
+
+    @property
+    def samples(self) -> int:
+        return self.best_of or self.n
+
+
+class CompletionRequest(Generation):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once", "max_tokens": 9}]})
+
+    prompt: Annotated[
+        list[Any],
+        PlainValidator(
+            _as_batch, json_schema_input_type=str | list[str] | list[int] | list[list[int]]
+        ),
+    ]
+    max_tokens: int | None = Field(None, ge=0)
+    add_special_tokens: bool = True
+    suffix: Literal[""] = ""
+
+
+class ChatRequest(Conversation, Generation):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}]
+        }
+    )
+
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    max_completion_tokens: int | None = Field(None, ge=1)
+    tool_choice: Annotated[
+        ToolChoice,
+        BeforeValidator(
+            lambda value: {"type": value} if isinstance(value, str) else value,
+            json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice,
+        ),
+    ] = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
+    service_tier: Literal["auto", "default"] = "auto"
+
+
+class TokenizeRequest(Conversation):
+    """Text in `prompt`, or `messages`."""
+
+    messages: list[Message] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: list[StrictInt] = Field(fail_fast=True)

@@ -1,0 +1,157 @@
+"""Tool calls: the schema that forces one, and reading them out of a model's text."""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jsonschema_rs
+
+from jaxinfer.server.protocol import ChatRequest, Function, Json
+from jaxinfer.validation import brief, first_line
+
+OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"  # Hermes and Qwen
+PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before its bare JSON
+_BARE_START = re.compile(rf"\s*({re.escape(PYTHON_TAG)}|[\[{{])")
+_AFTER_CALL = re.compile(rf"\s*({CLOSE_TAG}|;)?\s*")
+_SPACE = re.compile(r"\s*")
+_COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
+
+
+class Tools:
+    """Those that a request lets the model call."""
+
+    def __init__(self, request: ChatRequest) -> None:
+        choice = request.tool_choice
+        functions = {tool.function.name: tool.function for tool in request.tools}
+        if len(functions) < len(request.tools):
+            raise ValueError("tools: two of them have the same name")
+        if choice.type == "function":
+            name = choice.function.name if choice.function else ""
+            if name not in functions:
+                raise ValueError(f"tool_choice: there is no tool named {brief(name)} in tools")
+            functions = {name: functions[name]}
+        if choice.type == "required" and not functions:
+            raise ValueError("tool_choice: 'required' needs tools")
+        self.functions = {} if choice.type == "none" else functions
+        self.are_forced = choice.type in ("required", "function")
+        self.are_parallel = request.parallel_tool_calls and choice.type != "function"
+
+    def schema(self, or_else: Json | None = None) -> Json:
+        """For a call, or a list of them, in the form that Llama 3 writes and Hermes wraps."""
+        calls = [_call_schema(own, n) for n, own in enumerate(self.functions.values())]
+        call = {"$ref": "#/$defs/call"}
+        forms: list[Json] = [call]
+        if self.are_parallel:
+            forms.append({"type": "array", "items": call, "minItems": 1})
+        if or_else is not None:
+            forms.append(_embedded(or_else, "answer"))
+        return {"anyOf": forms, "$defs": {"call": {"anyOf": calls}}}
+
+    def checks(self) -> dict[str, Callable[[Any], bool]]:
+        """By name, whether arguments will do. A grammar has already seen to a forced call's."""
+        return {
+            name: _validator(own) if own.strict and not self.are_forced else lambda _: True
+            for name, own in self.functions.items()
+        }
+
+
+class CallReader:
+    """Passes text on until a call may have begun, and keeps the rest until the output ends."""
+
+    def __init__(self, checks: Mapping[str, Callable[[Any], bool]], parallel: bool) -> None:
+        self._checks, self._parallel = checks, parallel
+        self._held = ""
+        self._at_start, self._in_call = True, False
+
+    def add(self, text: str) -> str:
+        held = self._held = self._held + text
+        if self._in_call or (self._at_start and PYTHON_TAG.startswith(held.lstrip())):
+            return ""
+        if self._at_start and _BARE_START.match(held):
+            self._in_call = True
+            return ""
+        start = held.find(OPEN_TAG)
+        self._in_call = start >= 0
+        if not self._in_call:
+            start = held.rfind("<")
+            start = start if start >= 0 and OPEN_TAG.startswith(held[start:]) else len(held)
+        passed = held[:start].rstrip()  # space before a call is no content
+        self._held, self._at_start = held[len(passed) :], self._at_start and not passed
+        return passed
+
+    def finish(self) -> tuple[str, list[Json]]:
+        """What is not a whole call of a known tool stays text."""
+        held, text, at = self._held, "", 0
+        calls: list[Json] = []
+        expects_json = self._at_start and bool(_BARE_START.match(held))
+        while at < len(held):
+            tag = at if expects_json else held.find(OPEN_TAG, at)
+            if tag < 0:
+                break
+            opening = OPEN_TAG if not expects_json else PYTHON_TAG
+            start = _skip_space(held, tag)
+            start += len(opening) * held.startswith(opening, start)
+            found, end = self._read(held, _skip_space(held, start))
+            if found:
+                text, calls, at = text + held[at:tag].rstrip(), calls + found, end
+            elif expects_json:
+                expects_json = False
+            else:
+                text, at = text + held[at:start], start
+        return text + held[at:], calls if self._parallel else calls[:1]
+
+    def _read(self, text: str, start: int) -> tuple[list[Json], int]:
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+            calls = [self._call(own) for own in (value if isinstance(value, list) else [value])]
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return [], start
+        after = _AFTER_CALL.match(text, end)
+        return calls, after.end() if after else end
+
+    def _call(self, value: Any) -> Json:
+        name, arguments = value["name"], value.get("arguments", value.get("parameters", {}))
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        is_call = value.keys() <= {"name", "arguments", "parameters", "type"}
+        if not (is_call and isinstance(arguments, dict) and self._checks[name](arguments)):
+            raise ValueError
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        function = {"name": name, "arguments": text}
+        return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+
+
+def _skip_space(text: str, start: int) -> int:
+    return found.end() if (found := _SPACE.match(text, start)) else start
+
+
+def _call_schema(function: Function, number: int) -> Json:
+    arguments: Json = {"type": "object"} | (function.parameters or {"properties": {}})
+    if "properties" in arguments and not _COMBINING & arguments.keys():
+        arguments.setdefault("additionalProperties", False)  # a function takes no others
+    return {
+        "type": "object",
+        "properties": {"name": {"const": function.name}, "arguments": _embedded(arguments, number)},
+        "required": ["name", "arguments"],
+        "additionalProperties": False,
+    }
+
+
+def _embedded(schema: Json, name: int | str) -> Json:
+    """With an id of its own, its references still start from its own root."""
+    return {"$id": f"urn:jaxinfer:{name}"} | schema
+
+
+def _validator(function: Function) -> Callable[[Any], bool]:
+    def refuse(uri: str) -> Any:
+        raise ValueError("a schema cannot refer to another document")
+
+    try:
+        return jsonschema_rs.validator_for(
+            function.parameters or {},
+            retriever=refuse,
+            pattern_options=jsonschema_rs.RegexOptions(),  # in linear time
+        ).is_valid
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise ValueError(f"tools: {brief(function.name)}: {first_line(error)[:300]}") from None

@@ -1,0 +1,154 @@
+import asyncio
+import logging
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.config import EngineConfig
+from jaxinfer.server import metrics
+from scripts.load_server import load
+from tests.support import models
+from tests.support.models import random_prompt
+from tests.support.server import Server, serving, wait_until
+
+LONG = {"prompt": "a", "max_tokens": 100, "ignore_eos": True}
+SHORT = {"prompt": "b", "max_tokens": 2, "temperature": 0}
+
+
+def live(server):
+    stats = server.llm._engine.stats()  # the loop's own are as of its last step
+    return stats.running_sequences + stats.waiting_sequences
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("phase", ["queued", "prefilling", "decoding", "searching"])
+def test_a_disconnect_aborts_every_sample_and_frees_its_pages(server, phase, stream):
+    prompt = random_prompt(80, seed=10 * len(phase) + stream)["prompt_token_ids"]
+    body = {"prompt": prompt, "n": 3, "max_tokens": 40, "ignore_eos": True, "stream": stream}
+    engine, before = server.llm._engine, server.stats.generated_tokens
+    with server.stepping() as steps:
+        with server.send_only(body | {"use_beam_search": phase == "searching"}):
+            wait_until(lambda: engine.replicas[0].samples)
+            for _ in range({"queued": 0, "prefilling": 2}.get(phase, 10)):
+                steps.release()
+            wait_until(lambda: not steps._value and live(server))
+            wait_until(lambda: phase in ("queued", "searching") or server.stats.pages_in_use)
+            assert (server.stats.generated_tokens > before) == (phase in ("decoding", "searching"))
+        wait_until(lambda: not live(server))  # without a further step
+        assert engine.stats().pages_in_use == 0
+
+
+def test_a_client_that_does_not_read_stalls_nobody(server):
+    body = LONG | {"n": 24, "stream": True, "logprobs": 20, "prompt": "a" * 20, "echo": True}
+    before = server.stats.generated_tokens
+    with server.send_only(body) as client:
+        wait_until(lambda: server.http._server.server_state.connections)
+        for connection in list(server.http._server.server_state.connections):
+            own = connection.transport.get_extra_info("socket")
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
+        wait_until(lambda: server.stats.generated_tokens == before + 2400)
+        assert server.answer(SHORT)["choices"]
+        wait_until(lambda: server.service._open_samples == 24)  # it is still being written to
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        assert client.recv(15) == b"HTTP/1.1 200 OK"
+
+
+def test_a_full_queue_gets_a_429_and_recovers(server):
+    with server.stepping(), server.send_only(LONG | {"prompt": ["a"] * 3, "n": 100}):
+        wait_until(lambda: live(server) == 300)
+        response = server.post(SHORT | {"n": 5})
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+        assert "300 samples" in response.json()["error"]["message"]
+    wait_until(lambda: not live(server))
+    assert server.answer(SHORT | {"n": 5})["choices"]
+
+
+def test_a_failed_step_costs_only_its_requests(server, monkeypatch):
+    expected, runner = server.answer(SHORT)["choices"], server.llm._engine.runners[0]
+    launch = runner.launch
+
+    def fail_on_long_requests(chunks):
+        if any(chunk.params.ignore_eos for chunk in chunks):
+            raise RuntimeError("out of luck")
+        return launch(chunks)
+
+    monkeypatch.setattr(runner, "launch", fail_on_long_requests)
+    response = server.post(LONG)
+    assert response.status_code == 500 and "out of luck" in response.json()["error"]["message"]
+    assert "out of luck" in server.chunks(LONG)[-1]["error"]["message"]
+    assert server.answer(SHORT)["choices"] == expected
+    assert server.client.get("/health").status_code == 200
+
+
+def test_health_follows_the_engine_and_alone_needs_no_key(served_folder):
+    llm = AsyncLLM(EngineConfig(model=served_folder, **models.ENGINE))
+    server, key = Server(llm, api_key=["k1", "k2"]), {"authorization": "Bearer k2"}
+    for path in ("/v1/models", "/metrics", "/docs", "/openapi.json", "/tokenize", "/health/"):
+        for wrong in ("", "Bearer k", "k2", "Bearer é".encode()):
+            assert server.client.get(path, headers={"authorization": wrong}).status_code == 401
+    assert server.client.get("/metrics", headers=key).status_code == 200
+    assert server.client.get("/health").status_code == 503
+    assert server.post(SHORT, headers=key).status_code == 503
+    server.service.is_warm = True
+    assert server.client.get("/health").status_code == 200
+
+    llm._engine.runners[0].launch = lambda chunks: 1 / 0
+    with ThreadPoolExecutor() as pool:
+        died = pool.submit(llm.run)
+        assert server.post(SHORT, headers=key).status_code == 503
+        assert isinstance(died.exception(), ZeroDivisionError)
+    health = server.client.get("/health")
+    assert health.status_code == 503 and "division by zero" in health.text
+    server.http.drain()
+
+
+def test_the_log_has_throughput_and_no_prompt(served_folder, caplog, monkeypatch):
+    monkeypatch.setattr(metrics, "LOG_SECONDS", 0.05)
+    caplog.set_level(logging.INFO)
+    with serving(served_folder) as server:
+        server.answer(SHORT | {"prompt": "a secret"})
+        wait_until(lambda: "tokens/s" in caplog.text)
+    assert "running" in caplog.text and "KV cache" in caplog.text and "secret" not in caplog.text
+
+
+def test_a_mixed_load_is_answered_and_compiles_nothing(server):
+    server.llm.warm_up()
+    compiled = server.stats.compilations
+    outcomes = asyncio.run(load(server.url, range(120), clients=16))
+    assert outcomes.keys() == {"answered", "refused", "hung up"}
+    assert outcomes["answered"] >= 84 and server.stats.compilations == compiled
+
+
+@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
+)
+def test_schemathesis_gets_no_server_error(server, path, examples):
+    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
+    statuses = set()
+
+    @settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None,
+        suppress_health_check=list(HealthCheck), phases=[Phase.generate],
+    )  # fmt: skip
+    @given(st.one_of([operation.as_strategy(mode) for mode in schemathesis.GenerationMode]))
+    def send(case):
+        bodies = [case.body]
+        if isinstance(case.body, dict):  # so that one field at a time gets past all the others
+            valid = {"messages": [{"role": "user", "content": "a"}]} if "chat" in path else {}
+            valid = valid or ({"tokens": [9]} if "detok" in path else {"prompt": "a"})
+            valid |= {"max_tokens": 2} if "v1" in path else {}
+            bodies += [valid | {key: value} for key, value in case.body.items()]
+        for body in bodies:
+            case.body = body
+            response = case.call(timeout=120)
+            assert response.status_code < 500 and "server_error" not in response.text
+            statuses.add(response.status_code)
+
+    send()
+    assert {200, 400} <= statuses

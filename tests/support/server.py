@@ -1,0 +1,119 @@
+"""A server on loopback inside the test's process, where its engine can be watched and held."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import openai
+
+from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.config import EngineConfig
+from jaxinfer.server.process import Http, bind
+from jaxinfer.server.service import Service
+from jaxinfer.server.settings import ServerSettings
+from tests.support import models, tokenizers
+
+HI = [{"role": "user", "content": "hi"}]
+CALL = '{"name": "add", "arguments": {"x": 1}}'
+# Each is one token, so that `saying` can put it in the model's mouth.
+PIECES = ["Sure. ", "<tool_call>", CALL, "</tool_call>"]
+TEMPLATE = (
+    "{{ note }}{% for tool in tools or () %}[{{ tool.function.name }}]{% endfor %}"
+    "{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.arguments.x }}{% endfor %}"
+    + tokenizers.TEMPLATE.removeprefix("{{ bos_token }}")
+)
+
+
+def save_model(model, folder):
+    tokenizer = tokenizers.byte_level(TEMPLATE)
+    tokenizer.add_tokens(PIECES)
+    return models.save(model, folder, tokenizer)
+
+
+def saying(*pieces):
+    """Fields that make any model write these tokens, once each, and then stop."""
+    ids = [tokenizers.SIZE + PIECES.index(x) if x in PIECES else x for x in pieces]
+    biases = {token: 1000 - 100 * n for n, token in enumerate([*ids, tokenizers.EOS])}
+    return {"logit_bias": biases, "repetition_penalty": 100, "temperature": 0}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Server:
+    def __init__(self, llm, **settings):
+        self.llm, settings = llm, ServerSettings(port=0, served_model_name="tiny", **settings)
+        self.service, listener = Service(llm, settings), bind(settings)
+        self.address, self.http = listener.getsockname(), Http(self.service, listener)
+        self.url = self.http.url
+        self.client = httpx.Client(base_url=self.url, timeout=120)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="-", max_retries=0)
+
+    @property
+    def stats(self):
+        return self.llm.loop.stats
+
+    def post(self, body, route=None, **options):
+        route = route or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
+        return self.client.post(route, json=body, **options)
+
+    def answer(self, body, route=None):
+        response = self.post(body, route)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def chunks(self, body):
+        response = self.post(body | {"stream": True})
+        assert response.headers["content-type"].startswith("text/event-stream"), response.text
+        *events, done, end = response.text.split("\n\n")
+        assert (done, end) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def send_only(self, body):
+        """A client that reads nothing."""
+        data, client = json.dumps(body).encode(), socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(self.address)
+        head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+        client.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        return client
+
+    @contextmanager
+    def stepping(self):
+        """The engine takes a step only for each release of the semaphore."""
+        engine, steps, held = self.llm._engine, threading.Semaphore(0), True
+
+        def step(inbox):
+            while held and not inbox and not steps.acquire(timeout=0.01):
+                if not self.llm.loop._orders.empty():
+                    return []
+            return type(engine).step(engine, inbox)
+
+        engine.step = step
+        try:
+            yield steps
+        finally:
+            held = False
+            del engine.step
+
+
+@contextmanager
+def serving(folder, engine=None, **settings):
+    llm = AsyncLLM(EngineConfig(model=folder, **models.ENGINE | (engine or {})))
+    server = Server(llm, **settings)
+    thread = threading.Thread(target=llm.run, daemon=True)
+    thread.start()
+    server.service.is_warm = True
+    try:
+        yield server
+    finally:
+        server.client.close()
+        server.http.drain()
+        thread.join(60)
