@@ -8,6 +8,7 @@ import pytest
 
 from jaxinfer import SamplingParams, StructuredOutputsParams
 from jaxinfer.cluster import messages
+from jaxinfer.outputs import finished_samples
 from jaxinfer.scheduler.plan import Chunk, Draw
 from tests.support import models, tokenizers
 
@@ -93,6 +94,14 @@ def test_a_bad_form_is_refused_before_any_work(tiny_llm, form, problem):
     with pytest.raises(ValueError, match=problem):
         tiny_llm.generate(["a", "b"], [SamplingParams(), SamplingParams(structured_outputs=form)])
     assert tiny_llm.stats().computed_tokens == before
+
+
+def test_a_grammar_that_turns_costly_fails_alone(tiny_llm, monkeypatch):
+    params = [SamplingParams(structured_outputs={"regex": "[ab]{9}"}), models.greedy(4)]
+    deltas = tiny_llm.stream(["a", "b"], params)
+    monkeypatch.setattr("jaxinfer.text.grammar.MASK_SECONDS", -1)
+    samples = {delta.request_id: sample for delta, sample in finished_samples(deltas)}
+    assert "for one token" in samples["0"].error and samples["1"].finish_reason == "length"
 
 
 def test_a_mask_reaches_the_other_hosts():

@@ -15,6 +15,7 @@ MAX_SEQUENCES = 1024  # prompts times samples
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_SCHEMA_CHARACTERS = 128 << 10
+MAX_STRICT_REFERENCES = 40  # in one tool; each pair can double the time to check a call
 MAX_PROMPT_LOGPROBS = 1 << 20
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import jsonschema_rs
 
 from jaxinfer.server.protocol import ChatRequest, Function, Json
+from jaxinfer.server.settings import MAX_STRICT_REFERENCES
 from jaxinfer.validation import brief, first_line
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"  # Hermes and Qwen
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before its bare JSON
 _BARE_START = re.compile(rf"\s*({re.escape(PYTHON_TAG)}|[\[{{])")
 _AFTER_CALL = re.compile(rf"\s*({CLOSE_TAG}|;)?\s*")
+_REFERENCE = re.compile(r'"\$\w*[rR]ef":')
 _SPACE = re.compile(r"\s*")
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
 
@@ -148,6 +150,10 @@ def _validator(function: Function) -> Callable[[Any], bool]:
         raise ValueError("a schema cannot refer to another document")
 
     try:
+        if (
+            count := len(_REFERENCE.findall(json.dumps(function.parameters)))
+        ) > MAX_STRICT_REFERENCES:
+            raise ValueError(f"{count} references exceed the limit of {MAX_STRICT_REFERENCES}")
         return jsonschema_rs.validator_for(
             function.parameters or {},
             retriever=refuse,

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import time
 from functools import lru_cache, partial
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from jaxinfer.text.grammar_trial import require_tractable
 
 # Free whitespace would let a model write it for ever.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MASK_SECONDS = 0.5  # of CPU time, for which every request in the batch waits
 KEPT = 32  # compiled grammars
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -35,7 +37,10 @@ class Grammar:
         return other
 
     def _look_ahead(self) -> None:
+        began = time.thread_time()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if time.thread_time() - began > MASK_SECONDS:
+            raise ValueError(f"structured_outputs: it takes over {MASK_SECONDS} s for one token")
         allowed = np.unpackbits(mask, count=self._size, bitorder="little")
         allowed[self._own_ends + self._ends] = 0
         may_end, may_go_on = self._matcher.is_accepting(), allowed.any()

@@ -10,16 +10,17 @@ CPU_SECONDS = 3
 # With a smaller stack than any that the engine's threads have.
 _SCRIPT = f"""
 import resource, sys, threading
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_CPU, ({CPU_SECONDS}, {CPU_SECONDS}))
 threading.stack_size(1 << 20)
 definition = sys.stdin.buffer.read().decode()
-thread = threading.Thread(target=LLMatcher.validate_grammar, args=[definition])
+tokens = LLTokenizer("byte")
+thread = threading.Thread(target=lambda: LLMatcher(tokens, definition).compute_bitmask())
 thread.start()
 thread.join()
 """
-# A shorter grammar can do neither harm, and is spared the start of a process.
+# A shorter grammar cannot overflow the stack, and is spared the start of a process.
 SAFE_CHARACTERS = 2000
 
 

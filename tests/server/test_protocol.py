@@ -169,6 +169,10 @@ def nest(depth):
     return json.loads('{"a":' * depth + "1" + "}" * depth)
 
 
+def strict_tool(schema):
+    return {"type": "function", "function": {"name": "f", "strict": True, "parameters": schema}}
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
 REFUSED = [
     ({"temperature": -1}, "temperature", "not -1"),
@@ -209,6 +213,7 @@ REFUSED = [
         "chat_template_kwargs.chat_template",
         "not a variable",
     ),
+    ({"messages": HI, "tools": [strict_tool({"allOf": [{"$ref": "#"}] * 41})]}, "tools", "of 40"),
     ({"messages": HI, "tool_choice": "required"}, "tool_choice", "needs tools"),
 ]
 
@@ -227,8 +232,7 @@ def test_a_refusal_names_its_field_and_numbers(server, stream):
 def test_a_schema_cannot_name_a_file(server, tmp_path):
     (file := tmp_path / "schema.json").write_text('{"const": 1}')
     schema = {"$ref": file.as_uri()}
-    tool = {"type": "function", "function": {"name": "f", "strict": True, "parameters": schema}}
-    for fields in ({"guided_json": schema}, {"tools": [tool]}):
+    for fields in ({"guided_json": schema}, {"tools": [strict_tool(schema)]}):
         assert server.post({"messages": HI} | fields).status_code == 400
 
 
