@@ -53,16 +53,17 @@ class AsyncLLM:
     def encode_chat(self, messages: Conversation, options: Mapping[str, Any]) -> Prompt:
         return self._intake.tokenizer.encode_chat(messages, None, options)
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
+    def decode(self, tokens: list[int]) -> str:
         self._intake.check_ids("the list", tokens)
-        return self._intake.tokenizer.hf.backend_tokenizer.decode(tokens, skip_special_tokens)
+        return self._intake.tokenizer.hf.backend_tokenizer.decode(tokens, skip_special_tokens=False)
 
     def longest_output(self, prompt: Prompt) -> int:
         return self._intake.longest_output(prompt)
 
     def generate(self, prompts: list[Prompt], params: SamplingParams, each_token: bool) -> Deltas:
-        checked = check_each(lambda prompt: self._intake.check(prompt, params), prompts)
-        requests = list(map(partial(self._intake.make_request, ""), prompts, checked))
+        check_each(self._intake.check_prompt, prompts)
+        params = self._intake.check(prompts[0], params)
+        requests = [self._intake.make_request("", prompt, params) for prompt in prompts]
         for request in requests:
             request.reports_each_token = each_token
         return self.loop.stream(requests)

@@ -60,7 +60,8 @@ class EngineLoop:
                 call.has_news.clear()
                 news, call.news = list(call.news.values()), {}
                 unfinished -= sum(delta.finished for delta in news)
-                yield news
+                if news:
+                    yield news
         finally:
             for request in requests:
                 del self._callers[request.id]
@@ -69,7 +70,7 @@ class EngineLoop:
 
     def run(self) -> None:
         """Blocks until `stop`. A failed step costs its requests, and is fatal only if it recurs."""
-        reason = "the engine has stopped"
+        reason = "the server has shut down"
         try:
             self.stats = self._engine.stats()
             with self._engine.leading():

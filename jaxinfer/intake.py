@@ -74,11 +74,7 @@ class Intake:
             "messages go to `chat`, or through `tokenize`"
         )
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
-        """Returns a copy of the parameters, since the caller may change theirs meanwhile."""
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"expected SamplingParams, not {brief(params)}")
-        params = params.clone()  # also checks lists that were changed in place
+    def check_prompt(self, prompt: Prompt) -> None:
         length = len(prompt.token_ids)
         if not length:
             raise ValueError("the prompt is empty; it needs at least one token")
@@ -93,6 +89,13 @@ class Intake:
                 "raise kv_cache_memory_bytes or gpu_memory_utilization"
             )
         self.check_ids("the prompt", prompt.token_ids)
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
+        """Returns a copy of the parameters, since the caller may change theirs meanwhile."""
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"expected SamplingParams, not {brief(params)}")
+        params = params.clone()  # also checks lists that were changed in place
+        self.check_prompt(prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias or ())
         if params.stop:
@@ -130,7 +133,7 @@ class Intake:
     ) -> Request:
         """Takes the parameters that `check` returned."""
         if prompt.stop_words and not params.ignore_eos:
-            params.stop = [*params.stop, *prompt.stop_words]
+            params = params.model_copy(update={"stop": [*params.stop, *prompt.stop_words]})
         longest = self.longest_output(prompt)
         longest = min(longest, len(output_so_far) + (params.max_tokens or longest))
         sparse = self._sparse

@@ -21,6 +21,7 @@ with warnings.catch_warnings():
         regex: str | None = None
         choice: Annotated[list[str], Field(min_length=1)] | None = None
         whitespace_pattern: str | None = None
+        disable_any_whitespace: bool = True  # accepted for vLLM's sake; spacing is never free
 
         @field_validator("json", mode="before")
         @classmethod

@@ -47,12 +47,15 @@ def main() -> None:
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.0])
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--proposers", nargs="+", default=["n-gram", "draft"])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     options = parser.parse_args()
 
     proposers = {"plain": None, "n-gram": {"method": "ngram"}, "draft": {"model": options.draft}}
     settings = {"dtype": options.dtype, "max_model_len": 512, "max_num_seqs": 1}
     engines = {
-        n: LLM(options.model, speculative_config=c, **settings) for n, c in proposers.items()
+        name: LLM(options.model, speculative_config=proposers[name], **settings)
+        for name in ("plain", *options.proposers)
     }
     for llm in engines.values():
         for temperature in options.temperatures:  # compiles, on drafts that are all accepted
@@ -60,8 +63,9 @@ def main() -> None:
             llm.generate([100] * 8, params, use_tqdm=False)
     for temperature in options.temperatures:
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=options.tokens)
-        for name, task in TASKS.items():
-            compare(f"{name} at temperature {temperature}", engines, task, params, options.rounds)
+        for name in options.tasks:
+            title = f"{name} at temperature {temperature}"
+            compare(title, engines, TASKS[name], params, options.rounds)
 
 
 def compare(

@@ -76,8 +76,12 @@ async def send(session: aiohttp.ClientSession, url: str, number: int) -> str:
     if number % 5:
         return await ask()
     body |= {"max_tokens": 40, "ignore_eos": True, "stream": body["stream"] or number % 10 == 5}
+    if number % 10:
+        return await ask()
+    body |= {"min_tokens": 40, "n": 3}
+    body = {key: body[key] for key in body.keys() - {"guided_json", "use_beam_search", "best_of"}}
     with suppress(TimeoutError):
-        return await asyncio.wait_for(ask(), None if number % 10 else rng.uniform(0.005, 0.5))
+        return await asyncio.wait_for(ask(), rng.uniform(0.005, 0.2))
     return "hung up"
 
 
@@ -103,17 +107,18 @@ def main() -> None:
     flags = ["--load-format=dummy", f"--hf-overrides={json.dumps(SMALL)}", "--max-model-len=256"]
     flags += ["--max-num-seqs=16", "--max-num-batched-tokens=64", "--kv-cache-memory-bytes=1M"]
     with server_process("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
-        url, outcomes = server.url, Counter[str]()
+        url, outcomes, memory = server.url, Counter[str](), []
         compiled = read_metrics(url)["compilations_total"]
         for start in range(0, options.requests, 250):
             numbers = range(start, min(start + 250, options.requests))
             outcomes += asyncio.run(load(url, numbers, options.clients))
-            memory = read_metrics(url)["process_resident_memory_bytes"]
-            print(f"{numbers.stop} requests: {memory / 2**20:.0f} MiB", flush=True)
+            memory.append(read_metrics(url)["process_resident_memory_bytes"] / 2**20)
+            print(f"{numbers.stop} requests: {memory[-1]:.0f} MiB", flush=True)
         time.sleep(1)  # for the last hang-ups to arrive
         metrics = read_metrics(url)
         faults = {
             "wrong outcomes": sum(n for name, n in outcomes.items() if name[0].isupper()),
+            "memory grew 2% in the second half": memory[-1] > 1.02 * memory[len(memory) // 2 - 1],
             "pages held": metrics["pages_in_use"],
             "compilations after warm-up": metrics["compilations_total"] - compiled,
             "tracebacks": server.log.read_text().count("Traceback"),

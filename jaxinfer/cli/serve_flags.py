@@ -3,7 +3,7 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -37,8 +37,10 @@ _ALWAYS_SO: dict[str, Any] = {
     "enable_chunked_prefill": {"action": "store_true"},
     "disable_log_requests": {"action": "store_true"},
     "tool_call_parser": {"choices": ["hermes", "llama3_json"]},
+    "pipeline_parallel_size": {"choices": ["1"]},
+    "tokenizer_mode": {"choices": ["auto"]},
+    "kv_cache_dtype": {"choices": ["auto"]},
 }
-_KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,14 +57,15 @@ def read_flags(arguments: list[str]) -> tuple[EngineConfig, ServerSettings]:
     flags = vars(known)
     if (model := flags.pop("MODEL")) and flags.setdefault("model", model) != model:
         raise ValueError(f"two models are named: {brief(model)} and {brief(flags['model'])}")
-    for key in flags.keys() & _MAPPINGS:
-        flags[key] = parse_yaml(flags[key], _flag(key))
+    for name in flags.keys() & _MAPPINGS:
+        flags[name] = parse_yaml(flags[name], _flag(name))
     file = flags.pop("config", None)
     values = merged(_read_file(Path(file).expanduser()) if file else {}, _by_field(flags))
     if "model" not in values:
         raise ValueError("name a model: jaxinfer serve MODEL")
-    if keys := [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)]:
-        values.setdefault("api_key", keys[0])
+    key = os.environ.get("JAXINFER_API_KEY", os.environ.get("VLLM_API_KEY") or None)
+    if key is not None and not values.setdefault("api_key", key):
+        raise ValueError("JAXINFER_API_KEY is empty; unset it to serve without a key")
     own = {key: values.pop(key) for key in ServerSettings.model_fields if key in values}
     return EngineConfig(**values), ServerSettings(**own)
 
@@ -98,6 +101,8 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"nargs": "+", "action": "extend", "metavar": "VALUE", "help": about}
     if name == "distributed":
         return {"nargs": "?", "const": "true", "metavar": "JSON"}
+    if get_origin(field.annotation) is Literal:
+        about = ", ".join(get_args(field.annotation))
     if not field.is_required() and field.default is not None:
         about += f" (default: {field.default})"
     return {"metavar": "JSON" if name in _MAPPINGS else "VALUE", "help": about.strip()}
@@ -111,6 +116,10 @@ def _read_file(path: Path) -> Values:
     flags: Values = {}
     for key, value in (*values.pop("engine", {}).items(), *values.items()):
         name = str(key).lstrip("-").replace("-", "_")
+        if name.startswith("no_") and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
+        if str(value) not in (choices := _ALWAYS_SO.get(name, {}).get("choices", [str(value)])):
+            raise ValueError(f"{path}: {key} can only be {' or '.join(choices)}")
         if name not in _FIELDS | _ALIASES | _ALWAYS_SO:
             raise ValueError(f"{path}: unknown key {brief(key)}; {_hint(name)}")
         if name in flags:
@@ -144,5 +153,5 @@ def _flag(name: str) -> str:
 
 
 def _hint(name: str, prefix: str = "") -> str:
-    match = closest(name.replace("-", "_"), _FIELDS | _ALIASES, cutoff=0.75)
+    match = closest(name.replace("-", "_"), _FIELDS | _ALIASES, cutoff=0.85)
     return f"did you mean {prefix}{match.replace('_', '-')}?" if match else "see serve --help"

@@ -81,6 +81,7 @@ def detokenize(body: DetokenizeRequest, service: Served) -> Json:
     return service.jobs.prompts.detokenize(body)
 
 
+@routes.head(OPEN_PATH, include_in_schema=False)
 @routes.get(OPEN_PATH)
 async def health(service: Served) -> Json:
     """503 until warm-up has ended, and if the engine has died."""

@@ -66,13 +66,13 @@ class ChatChoice:
             rest, calls = self._calls.finish()
             text += rest
 
-        message: Json = {"content": text} if text else {}
         choice = _ending(sample)
         if not self._has_begun:
-            content = self._echoed + text
-            message = {"role": "assistant", "content": content or (None if calls else "")}
+            text, self._has_begun = self._echoed + text, True
             choice |= _prompt_logprobs(request, result)
-            self._has_begun = True
+        message: Json = {"content": text} if text else {}
+        if not request.stream:
+            message = {"role": "assistant", "content": text or (None if calls else "")}
         if calls:
             numbered = [{"index": number} | call for number, call in enumerate(calls)]
             message["tool_calls"] = numbered if request.stream else calls

@@ -12,7 +12,7 @@ from jaxinfer.server.choices import ChatChoice, Choice, CompletionChoice
 from jaxinfer.server.errors import ApiError, blaming
 from jaxinfer.server.prompts import Prompts
 from jaxinfer.server.protocol import ChatRequest, CompletionRequest, Generation, Json
-from jaxinfer.server.settings import MAX_PROMPT_LOGPROBS
+from jaxinfer.server.settings import MAX_OUTPUT_LOGPROBS, MAX_PROMPT_LOGPROBS
 from jaxinfer.server.tools import OPEN_TAG, CallReader, Tools
 
 logger = logging.getLogger(__name__)
@@ -76,8 +76,10 @@ class Jobs:
                     "a call with tool_choice, or start the server with another --chat-template",
                     "tools",
                 )
-            if self._hides_tag:
+            if self._hides_tag and not request.use_beam_search:
                 decided["skip_special_tokens"] = False
+        elif checks:
+            decided["stop"] = []  # they are for text, and would cut the call short
         self._check_room([prompt], limit_field, decided["max_tokens"])
 
         def new_choice() -> Choice:
@@ -99,15 +101,24 @@ class Jobs:
                 "context_length_exceeded",
             )
 
+    def _check_logprobs(self, request: Generation, prompts: list[Prompt], decided: Json) -> None:
+        """They stay in memory until the request ends."""
+        longest = decided["max_tokens"] or self._llm.default_sampling.max_tokens
+        read = sum(len(prompt.token_ids) for prompt in prompts) * request.n
+        written = sum(longest or self._llm.longest_output(x) for x in prompts) * request.samples
+        for top, tokens, limit, advice in (
+            (decided["prompt_logprobs"], read, MAX_PROMPT_LOGPROBS, "send fewer prompt tokens"),
+            (decided["logprobs"], written, MAX_OUTPUT_LOGPROBS, "lower max_tokens or n"),
+        ):
+            if top is not None and (count := tokens * (1 + top)) > limit:
+                message = f"logprobs: that is up to {count}, and the limit is {limit}; {advice}"
+                raise ApiError(400, message, "logprobs")
+
     def _start(
         self, request: Generation, prompts: list[Prompt], decided: Json, field: str, form_field: str
     ) -> Deltas:
         self._check_room(prompts, "min_tokens", request.min_tokens)
-        if (top := decided["prompt_logprobs"]) is not None:
-            count = sum(len(prompt.token_ids) for prompt in prompts) * request.n * (1 + top)
-            if count > MAX_PROMPT_LOGPROBS:
-                message = f"that is {count} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}"
-                raise ApiError(400, f"logprobs: {message}", "logprobs")
+        self._check_logprobs(request, prompts, decided)
         if self._logs_prompts:
             logger.info("prompts: %r", [prompt.text or prompt.token_ids for prompt in prompts])
         renamed = {"structured_outputs": form_field}

@@ -45,7 +45,10 @@ class Metrics(Collector):
         self.first_token = seconds("time_to_first_token", "Of streamed requests")
         self.duration = seconds("request_duration", "Of requests that reached the engine")
         self.finished = Counter(
-            "jaxinfer_finished_samples", "Of those answered", ["finish_reason"], registry=registry
+            "jaxinfer_finished_samples",
+            "Those never sent count as abort",
+            ["finish_reason"],
+            registry=registry,
         )
 
     def collect(self) -> Iterator[Metric]:

@@ -30,7 +30,7 @@ def sampling_params(request: Generation, defaults: SamplingParams, decided: Json
 
 
 def beam_params(request: Generation, decided: Json, longest: int) -> BeamSearchParams:
-    neutral: Json = {"temperature": (0,), "top_k": (0, -1), "logit_bias": ({},)}
+    neutral: Json = {"temperature": (0, 1), "top_k": (0, -1), "logit_bias": ({},)}
     for field, value in _given(request, decided).items():
         harmless = neutral.get(field, (SamplingParams.model_fields[field].default,))
         if field not in _FOR_BEAMS_TOO and value not in harmless:

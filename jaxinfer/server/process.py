@@ -16,7 +16,7 @@ from jaxinfer.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-LINGER_SECONDS = 10.0  # for /health to say why the engine has died
+LINGER_SECONDS = 10.0  # for clients and /health to hear why the engine has ended
 # Longer than clients keep a connection, so that none is closed just as it is used again.
 KEEP_ALIVE_SECONDS = 75
 
@@ -32,9 +32,11 @@ class Http:
             access_log=not settings.disable_uvicorn_access_log,
             ws="none",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.shutdown_timeout,  # type: ignore[arg-type]
+            timeout_graceful_shutdown=int(settings.shutdown_timeout + LINGER_SECONDS),
         )
         self._server = uvicorn.Server(config)
+        self._deadline = threading.Timer(settings.shutdown_timeout, service.llm.loop.stop)
+        self._deadline.daemon = True
 
         def run() -> None:
             try:
@@ -47,13 +49,16 @@ class Http:
         self.thread.start()
 
     def drain(self) -> None:
-        """Takes no new requests, and stops the engine once the others are answered."""
-        self._server.should_exit = True
+        """Takes no new requests, and stops the engine once the others are answered, or in time."""
+        if not self._server.should_exit:
+            self._server.should_exit = True
+            self._deadline.start()
 
 
 def serve(engine: EngineConfig, settings: ServerSettings) -> None:
     # A taken port is found before the model loads. In a cluster, only host 0 needs one.
     listener = None if engine.distributed else bind(settings)
+    _log_with_times()
     logger.info("loading %s", engine.model)
     llm = AsyncLLM(engine)
     if llm.is_follower:
@@ -62,10 +67,6 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
         llm.run()
         return
 
-    access = logging.getLogger("uvicorn.access")
-    access.addHandler(logging.StreamHandler())
-    access.setLevel(logging.INFO)
-    access.propagate = False
     service = Service(llm, settings)
     http = Http(service, listener or bind(settings))
     logger.info("listening on %s; warming up, which compiles every step", http.url)
@@ -86,6 +87,7 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
         http.drain()
         http.thread.join(LINGER_SECONDS)
         raise ValueError(llm.loop.ended) from error
+    http.thread.join()
 
 
 def bind(settings: ServerSettings) -> socket.socket:
@@ -112,3 +114,12 @@ def _on_first_signal(action: Callable[[], None]) -> None:
 
     for number in signals:
         signal.signal(number, handle)
+
+
+def _log_with_times() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for name, level in (("jaxinfer", "INFO"), ("uvicorn.access", "INFO"), ("uvicorn", "WARNING")):
+        own = logging.getLogger(name)
+        own.handlers, own.propagate = [handler], False
+        own.setLevel(level)

@@ -34,9 +34,7 @@ class Prompts:
             if isinstance(item, str):
                 return self._llm.encode(item, request.add_special_tokens)
             shown = request.echo and self._llm.vocabulary
-            return Prompt(
-                item, self._llm.decode(item, request.skip_special_tokens) if shown else ""
-            )
+            return Prompt(item, self._llm.decode(item) if shown else "")
 
         with blaming("prompt"):
             return check_each(read, request.prompt)

@@ -20,6 +20,16 @@ from jaxinfer.validation import Settings, brief, closest
 
 Json = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+# Clients send these to ask for nothing, so they count as absent.
+_SWITCHED_OFF: Json = {
+    "bad_words": [],
+    "functions": [],
+    "priority": 0,
+    "return_token_ids": False,
+    "stop": "",
+    "store": False,
+    "suffix": "",
+}
 _LISTED = Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)
 
 
@@ -143,7 +153,8 @@ class Body(Settings):
     model: str | None = None
 
     def __init__(self, /, **values: Any) -> None:
-        values, known = _without_nulls(values), type(self).model_fields
+        values = {k: v for k, v in _without_nulls(values).items() if _SWITCHED_OFF.get(k) != v}
+        known = type(self).model_fields
         for key in (key for key in values if key not in known):
             hint = f"; did you mean {match!r}?" if (match := closest(key, known, 0.85)) else ""
             raise ValueError(f"{brief(key)[1:-1]}: this field is not supported{hint}")
@@ -156,6 +167,13 @@ class Conversation(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field({})
+
+    @model_validator(mode="after")
+    def _check_the_ending(self) -> Self:
+        is_asked = "add_generation_prompt" in self.model_fields_set and self.add_generation_prompt
+        if is_asked and self.continue_final_message:
+            raise ValueError("add_generation_prompt: it contradicts continue_final_message")
+        return self
 
 
 class Generation(Body, SamplingParams):
@@ -186,6 +204,11 @@ class Generation(Body, SamplingParams):
     def samples(self) -> int:
         return self.best_of or self.n
 
+    @property
+    def may_need_grammar(self) -> bool:
+        fields = ("guided_", "structured_outputs", "response_format", "tool_choice")
+        return any(field.startswith(fields) for field in self.model_fields_set)
+
 
 class CompletionRequest(Generation):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once", "max_tokens": 9}]})
@@ -198,7 +221,9 @@ class CompletionRequest(Generation):
     ]
     max_tokens: int | None = Field(None, ge=0)
     add_special_tokens: bool = True
-    suffix: Literal[""] = ""
+    logprobs: Annotated[TopCount | None, BeforeValidator(lambda x: None if x is False else x)] = (
+        None
+    )
 
 
 class ChatRequest(Conversation, Generation):
@@ -219,7 +244,7 @@ class ChatRequest(Conversation, Generation):
         ),
     ] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    store: Literal[False] = False
+    add_special_tokens: Literal[False] = False  # the template writes them
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     service_tier: Literal["auto", "default"] = "auto"
 

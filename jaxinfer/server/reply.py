@@ -35,7 +35,11 @@ class Reply:
         }
         self._choices: dict[int, Choice] = defaultdict(job.new_choice)
         self._prompts: dict[str, tuple[int, int]] = {}  # each one's tokens, and those cached
-        self._completion_tokens = 0
+        self._completion_tokens = self._finished = 0
+
+    def record_end(self, prompts: int) -> None:
+        self._metrics.duration.observe(time.monotonic() - self._arrived)
+        self._metrics.finished.labels("abort").inc(prompts * self._request.n - self._finished)
 
     async def whole(self) -> str:
         results = await whole_outputs(self._job.deltas)
@@ -48,6 +52,11 @@ class Reply:
     async def events(self) -> AsyncGenerator[str, None]:
         """The status has been sent, so a failure is an event."""
         options = self._request.stream_options
+        if isinstance(self._request, ChatRequest):
+            # OpenAI's client needs the choices to begin in order.
+            delta = {"role": "assistant", "content": None if self._request.tools else ""}
+            opening = {"delta": delta, "logprobs": None, "finish_reason": None}
+            yield self._as_events([{"index": n} | opening for n in range(self._request.n)])
         try:
             async with aclosing(self._job.deltas) as deltas:
                 async for news in deltas:
@@ -66,7 +75,10 @@ class Reply:
         yield "data: [DONE]\n\n"
 
     def _chunks(self, news: list[RequestOutput]) -> str:
-        choices, options, usage = self._take(news), self._request.stream_options, {}
+        return self._as_events(self._take(news))
+
+    def _as_events(self, choices: list[Json]) -> str:
+        options, usage = self._request.stream_options, {}
         if options.include_usage:
             usage["usage"] = self._usage() if options.continuous_usage_stats else None
         return "".join(_event(self._head | {"choices": [choice]} | usage) for choice in choices)
@@ -88,6 +100,7 @@ class Reply:
     def _checked(self, sample: CompletionOutput) -> CompletionOutput:
         if sample.finish_reason:
             self._metrics.finished.labels(sample.finish_reason).inc()
+            self._finished += 1
         if sample.error and sample.error.startswith(_FORM_ERROR):
             field = self._job.form_field
             raise ApiError(400, field + sample.error.removeprefix(_FORM_ERROR), field)
@@ -98,7 +111,7 @@ class Reply:
         return sample
 
     def _usage(self) -> Json:
-        prompt, cached = map(sum, zip(*self._prompts.values(), strict=True))
+        prompt, cached = map(sum, zip((0, 0), *self._prompts.values(), strict=True))
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._completion_tokens,

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, contextmanager
 
 from fastapi.responses import Response, StreamingResponse
@@ -28,6 +29,9 @@ class Service:
         self.is_warm = False
         self._places = (llm.config.max_num_seqs or 0) * llm.config.data_parallel_size
         self._open_samples = 0
+        self._grammar_threads = ThreadPoolExecutor(
+            2
+        )  # so that slow schemas hold up only their like
 
     def require_engine(self) -> None:
         if problem := self.llm.loop.ended or (not self.is_warm and "the engine is warming up"):
@@ -45,8 +49,10 @@ class Service:
         arrived, model = time.monotonic(), self.model_for(body)
         self.require_engine()
         cleanup.enter_context(self._room_for(prompts, body.samples))
-        reply = Reply(await asyncio.to_thread(prepare), model, self.metrics, arrived)
-        cleanup.callback(lambda: self.metrics.duration.observe(time.monotonic() - arrived))
+        threads = self._grammar_threads if body.may_need_grammar else None
+        job = await asyncio.get_running_loop().run_in_executor(threads, prepare)
+        reply = Reply(job, model, self.metrics, arrived)
+        cleanup.callback(reply.record_end, prompts)
         if not body.stream:
             return Response(await reply.whole(), media_type="application/json")
         events = await cleanup.enter_async_context(aclosing(reply.events()))
@@ -59,6 +65,7 @@ class Service:
         if count > (most := min(MAX_SEQUENCES, self._places + queue)):
             field = "prompt" if prompts > 1 else "n"
             message = f"{prompts} prompts of {samples} samples each exceed the limit of {most}"
+            message += " (max_num_seqs and max_queued_requests)" * (most < MAX_SEQUENCES)
             raise ApiError(400, f"{field}: {message}", field)
         if self._open_samples + count > self._places + queue:
             message = (

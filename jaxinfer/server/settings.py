@@ -16,7 +16,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_SCHEMA_CHARACTERS = 128 << 10
 MAX_STRICT_REFERENCES = 40  # in one tool; each pair can double the time to check a call
-MAX_PROMPT_LOGPROBS = 1 << 20
+MAX_PROMPT_LOGPROBS, MAX_OUTPUT_LOGPROBS = 1 << 20, 4 << 20
 
 
 class ServerSettings(Settings):
@@ -38,4 +38,5 @@ class ServerSettings(Settings):
     @field_validator("api_key", "served_model_name", mode="before")
     @classmethod
     def _accept_one(cls, value: Any) -> Any:
-        return [str(item) for item in (value if isinstance(value, list) else [value])]
+        items = value if isinstance(value, list) else [value]
+        return [str(item) if type(item) is int else item for item in items]

@@ -15,9 +15,10 @@ from jaxinfer.validation import brief, first_line
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"  # Hermes and Qwen
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before its bare JSON
 _BARE_START = re.compile(rf"\s*({re.escape(PYTHON_TAG)}|[\[{{])")
-_AFTER_CALL = re.compile(rf"\s*({CLOSE_TAG}|;)?\s*")
+# A list is read call by call, so that one that is cut short keeps its whole calls.
+_BEFORE_CALL = re.compile(rf"\s*({OPEN_TAG}|{re.escape(PYTHON_TAG)})?\s*\[?\s*")
+_AFTER_CALL = re.compile(rf"(\s*({CLOSE_TAG}|[;,\]]))?(\s*$)?")
 _REFERENCE = re.compile(r'"\$\w*[rR]ef":')
-_SPACE = re.compile(r"\s*")
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
 
 
@@ -49,7 +50,11 @@ class Tools:
             forms.append({"type": "array", "items": call, "minItems": 1})
         if or_else is not None:
             forms.append(_embedded(or_else, "answer"))
-        return {"anyOf": forms, "$defs": {"call": {"anyOf": calls}}}
+        schema: Json = {"anyOf": forms, "$defs": {"call": {"anyOf": calls}}}
+        for own in (or_else, *(function.parameters for function in self.functions.values())):
+            if own and "x-guidance" in own:  # llguidance reads its options at the root alone
+                schema["x-guidance"] = own["x-guidance"]
+        return schema
 
     def checks(self) -> dict[str, Callable[[Any], bool]]:
         """By name, whether arguments will do. A grammar has already seen to a forced call's."""
@@ -92,29 +97,26 @@ class CallReader:
             tag = at if expects_json else held.find(OPEN_TAG, at)
             if tag < 0:
                 break
-            opening = OPEN_TAG if not expects_json else PYTHON_TAG
-            start = _skip_space(held, tag)
-            start += len(opening) * held.startswith(opening, start)
-            found, end = self._read(held, _skip_space(held, start))
+            start = _end_of(_BEFORE_CALL, held, tag)
+            found, end = self._read(held, start, is_bare=expects_json)
             if found:
-                text, calls, at = text + held[at:tag].rstrip(), calls + found, end
+                text, calls, at = text + held[at:tag].rstrip(), [*calls, found], end
             elif expects_json:
                 expects_json = False
             else:
                 text, at = text + held[at:start], start
         return text + held[at:], calls if self._parallel else calls[:1]
 
-    def _read(self, text: str, start: int) -> tuple[list[Json], int]:
+    def _read(self, text: str, start: int, is_bare: bool) -> tuple[Json | None, int]:
         try:
             value, end = json.JSONDecoder().raw_decode(text, start)
-            calls = [self._call(own) for own in (value if isinstance(value, list) else [value])]
+            return self._call(value, is_bare), _end_of(_AFTER_CALL, text, end)
         except (ValueError, TypeError, KeyError, RecursionError):
-            return [], start
-        after = _AFTER_CALL.match(text, end)
-        return calls, after.end() if after else end
+            return None, start
 
-    def _call(self, value: Any) -> Json:
-        name, arguments = value["name"], value.get("arguments", value.get("parameters", {}))
+    def _call(self, value: Any, is_bare: bool) -> Json:
+        absent: Json | None = None if is_bare else {}  # a name alone may well be an answer
+        name, arguments = value["name"], value.get("arguments", value.get("parameters", absent))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         is_call = value.keys() <= {"name", "arguments", "parameters", "type"}
         if not (is_call and isinstance(arguments, dict) and self._checks[name](arguments)):
@@ -124,8 +126,8 @@ class CallReader:
         return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
 
 
-def _skip_space(text: str, start: int) -> int:
-    return found.end() if (found := _SPACE.match(text, start)) else start
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return found.end() if (found := pattern.match(text, start)) else start
 
 
 def _call_schema(function: Function, number: int) -> Json:

@@ -41,11 +41,12 @@ def test_flags_outrank_the_file_and_the_file_the_environment(tmp_path, monkeypat
     monkeypatch.setenv("JAXINFER_API_KEY", "from the environment")
     (file := tmp_path / "serve.yaml").write_text(
         "engine: {model: ./m, dtype: bf16}\nsession-len: 64\nport: 1\napi_key: 123\n"
-        "speculative-config: {method: ngram}\n"
+        "speculative-config: {method: ngram}\nno-enable-prefix-caching: true"
     )
     flags = ["--config", str(file), "--max-model-len=32", "--num-speculative-tokens=2"]
     engine, server = read_flags(flags)
     assert (engine.model, engine.dtype) == (str(tmp_path / "m"), "bfloat16")
+    assert not engine.enable_prefix_caching
     speculation = engine.speculative_config
     assert (speculation.method, speculation.num_speculative_tokens) == ("ngram", 2)
     assert (engine.max_model_len, server.port, server.api_key) == (32, 1, ["123"])
@@ -66,6 +67,16 @@ def test_flags_outrank_the_file_and_the_file_the_environment(tmp_path, monkeypat
 def test_a_mistake_gets_one_line(jaxinfer, flags, problem):
     status, _, error = jaxinfer("serve", *flags)
     assert status == 1 and problem in error and error.count("\n") == 1
+
+
+def test_a_key_from_a_variable_that_was_not_set_is_refused(tmp_path, monkeypatch):
+    for value in ("", "[null]"):
+        (file := tmp_path / "serve.yaml").write_text(f"api_key: {value}")
+        with pytest.raises(ValueError, match="api_key"):
+            read_flags(["m", "--config", str(file)])
+    monkeypatch.setenv("JAXINFER_API_KEY", "")
+    with pytest.raises(ValueError, match="is empty"):
+        read_flags(["m"])
 
 
 def test_a_taken_port_is_found_before_the_model(jaxinfer):

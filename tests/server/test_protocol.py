@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import time
 
 import numpy as np
 import pytest
@@ -67,13 +68,15 @@ def test_a_stream_adds_up_to_the_whole_answer_and_has_no_empty_piece(server, see
     assert last["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
     for choice in whole["choices"]:
         pieces = [x for chunk in chunks for x in chunk["choices"] if x["index"] == choice["index"]]
+        if is_chat:
+            assert chunks[choice["index"]]["choices"] == [opening := pieces.pop(0)]
+            assert opening["delta"] == {"role": "assistant", "content": ""}
         texts = [x["delta"].get("content", "") if is_chat else x["text"] for x in pieces]
         assert "".join(texts) == (choice["message"]["content"] if is_chat else choice["text"])
         assert all(texts[:-1])
         reasons = [piece["finish_reason"] for piece in pieces]
         assert reasons == [None] * (len(pieces) - 1) + [choice["finish_reason"]]
         if is_chat:
-            assert pieces[0]["delta"]["role"] == "assistant"
             tokens = [x["token"] for piece in pieces for x in piece["logprobs"]["content"]]
             assert tokens == [x["token"] for x in choice["logprobs"]["content"]]
             assert all(map(ChatCompletionChunk.model_validate, chunks))
@@ -83,11 +86,11 @@ def test_a_stream_adds_up_to_the_whole_answer_and_has_no_empty_piece(server, see
                 assert joined == choice["logprobs"][key]
 
 
-def test_a_character_of_three_tokens_is_sent_once_and_whole(server):
+def test_a_character_of_three_tokens_is_sent_once_and_whole(server, monkeypatch):
     tokens = tokenizers.byte_level().encode("中", add_special_tokens=False)
-    with server.stepping() as steps:
-        steps.release(100)
-        chunk = server.chunks({"prompt": "a", "logprobs": 0} | saying(*tokens))[0]
+    engine, step = server.llm._engine, server.llm._engine.step
+    monkeypatch.setattr(engine, "step", lambda inbox: time.sleep(0.05) or step(inbox))  # no merging
+    chunk = server.chunks({"prompt": "a", "logprobs": 0} | saying(*tokens))[0]
     assert chunk["choices"][0]["text"] == "中"
     names = chunk["choices"][0]["logprobs"]["tokens"]
     assert names[:3] == ["bytes:\\xe4", "bytes:\\xb8", "bytes:\\xad"]
@@ -151,6 +154,11 @@ def test_the_generation_config_fills_in_what_a_request_leaves_out(server, monkey
     assert first["text"] != second["text"]
 
 
+def test_fields_that_ask_for_nothing_are_accepted(server):
+    off = {"logprobs": False, "stop": "", "priority": 0, "bad_words": [], "anything": None}
+    assert server.answer({"prompt": "a", "max_tokens": 1} | off)["choices"][0]["logprobs"] is None
+
+
 def test_models_metrics_and_the_openapi_page(server):
     def generated():
         families = text_string_to_metric_families(server.client.get("/metrics").text)
@@ -191,7 +199,7 @@ REFUSED = [
     ({"stop": "a" * 257}, "stop.0", "256"),
     ({"stop_token_ids": [999]}, "stop_token_ids", "999"),
     ({"logit_bias": {"999": 1}}, "logit_bias", "999"),
-    ({"suffix": "a"}, "suffix", "'a'"),
+    ({"suffix": "a"}, "suffix", "not supported"),
     ({"length_penalty": 2}, "length_penalty", "use_beam_search"),
     ({"use_beam_search": True, "stop": "a"}, "stop", "use_beam_search"),
     ({"use_beam_search": True, "n": 20}, "n", "at most 18"),
@@ -214,6 +222,11 @@ REFUSED = [
         "not a variable",
     ),
     ({"messages": HI, "tools": [strict_tool({"allOf": [{"$ref": "#"}] * 41})]}, "tools", "of 40"),
+    (
+        {"messages": HI, "add_generation_prompt": True, "continue_final_message": True},
+        "add_generation_prompt",
+        "contradicts",
+    ),
     ({"messages": HI, "tool_choice": "required"}, "tool_choice", "needs tools"),
 ]
 
@@ -227,6 +240,14 @@ def test_a_refusal_names_its_field_and_numbers(server, stream):
         error = response.json()["error"]
         assert (error["type"], error["param"]) == ("invalid_request_error", param), error
         assert problem in error["message"] and len(error["message"]) < 400
+
+
+@pytest.mark.parametrize("limit", ["MAX_PROMPT_LOGPROBS", "MAX_OUTPUT_LOGPROBS"])
+def test_the_logprobs_of_one_request_are_bounded(server, monkeypatch, limit):
+    monkeypatch.setattr(f"jaxinfer.server.jobs.{limit}", 12)
+    body = {"prompt": "a", "echo": True, "n": 2, "max_tokens": 2}
+    assert server.answer(body | {"logprobs": 2})
+    assert "up to 16, and the limit is 12" in server.post(body | {"logprobs": 3}).text
 
 
 def test_a_schema_cannot_name_a_file(server, tmp_path):

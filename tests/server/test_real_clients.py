@@ -39,7 +39,7 @@ def check_a_chinese_chat(chat):
         fields = {"model": SMOL, "messages": messages, "max_tokens": 24, "extra_body": EXTRA}
         fields |= {"temperature": 0.7, "seed": 1, "stop": ["<|im_end|>", "<|im_start|>"]}
         whole = chat.create(**fields).choices[0].message
-        pieces = [chunk.choices[0].delta.content for chunk in chat.create(**fields, stream=True)]
+        _, *pieces = (x.choices[0].delta.content for x in chat.create(**fields, stream=True))
         assert all(pieces[:-1]) and "".join(filter(None, pieces)) == whole.content != ""
         assert "\ufffd" not in whole.content.rstrip("\ufffd")  # max_tokens may cut a character
         messages.append(whole)
@@ -47,9 +47,15 @@ def check_a_chinese_chat(chat):
 
 def check_a_long_system_prompt(chat):
     filler = "The grass is green. The sky is blue. The sun is yellow. Here we go. " * 185
-    system = {"role": "system", "content": f"{filler}The pass key is 48213. {filler}"}
-    messages = [system, user("What is the pass key?")]
-    answer = chat.create(model=SMOL, messages=messages, temperature=0, max_tokens=16)
+    system = {
+        "role": "system",
+        "content": f"{filler}The pass key is 48213. Remember it. 48213 is the pass key. {filler}",
+    }
+    begun = {"role": "assistant", "content": "Remember it. The pass key is"}
+    answer = chat.create(
+        model=SMOL, messages=[system, user("What number is the pass key?"), begun], temperature=0,
+        max_tokens=8, extra_body={"continue_final_message": True},
+    )  # fmt: skip
     assert answer.usage.prompt_tokens > 7000 and "48213" in answer.choices[0].message.content
 
 

@@ -43,6 +43,31 @@ def test_a_disconnect_aborts_every_sample_and_frees_its_pages(server, phase, str
         assert engine.stats().pages_in_use == 0
 
 
+def test_a_disconnect_behind_a_full_batch_leaves_the_batch_alone(server):
+    with server.stepping() as steps, server.send_only(LONG | {"n": 4}):
+        wait_until(lambda: live(server) == 4)
+        steps.release(4)
+        with server.send_only(LONG | {"n": 3}):
+            wait_until(lambda: live(server) == 7)
+            steps.release(2)
+            wait_until(lambda: server.stats.waiting_sequences == 3)
+        wait_until(lambda: live(server) == 4)
+
+
+def test_what_outlasts_a_drain_gets_an_error_in_the_protocols_form(served_folder):
+    usage = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    with (
+        serving(served_folder, shutdown_timeout=0.1) as server,
+        server.stepping(),
+        ThreadPoolExecutor() as pool,
+    ):
+        whole, streamed = pool.submit(server.post, LONG), pool.submit(server.chunks, LONG | usage)
+        wait_until(lambda: live(server) == 2)
+        server.http.drain()
+        assert whole.result().status_code == 503
+        assert streamed.result() == [whole.result().json()]
+
+
 def test_a_client_that_does_not_read_stalls_nobody(server):
     body = LONG | {"n": 24, "stream": True, "logprobs": 20, "prompt": "a" * 20, "echo": True}
     before = server.stats.generated_tokens

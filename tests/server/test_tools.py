@@ -25,12 +25,15 @@ LLAMA = '{"name": "add", "parameters": {"x": 2}}'
         (f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{LLAMA}</tool_call>", "", [1, 2]),
         (f"Let me see.\n<tool_call>{CALL}</tool_call>", "Let me see.", [1]),
         (f"\n<tool_call>{CALL}", "", [1]),
-        (f"<tool_call>{CALL}</tool_call> Done.", "Done.", [1]),
+        (f"So. <tool_call>{CALL}</tool_call> Done.", "So. Done.", [1]),
+        (f"<tool_call>{CALL}</tool_call>\n", "", [1]),
+        ('{"name": "add"}', ..., []),
         (f"<|python_tag|>{LLAMA}; {CALL}", "", [2, 1]),
         (f" [{CALL}, {LLAMA}]", "", [1, 2]),
         ('{"name": "add", "arguments": "{\\"x\\": 3}"}', "", [3]),
         ('<tool_call>{"name": "add", "arguments": {"x": "</tool_call>"}}', "", ["</tool_call>"]),
         (f"{{a}} <tool_call>{CALL}</tool_call>", "{a}", [1]),
+        (f'[{CALL}, {{"name":', ' {"name":', [1]),
         (f"Like {CALL}", ..., []),
         (f"<tool_call>{CALL[:-3]}", ..., []),
         ('<tool_call>{"name": "other", "arguments": {}}</tool_call>', ..., []),
@@ -66,10 +69,11 @@ def test_plain_text_is_not_held_back():
     "choice", ["required", {"type": "function", "function": {"name": "paint"}}]
 )
 def test_a_forced_call_fits_its_schema_even_from_a_random_model(server, choice):
-    answer = server.openai.chat.completions.create(
+    with server.openai.chat.completions.stream(
         model="tiny", messages=HI, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False,
-        n=6, seed=0, temperature=9,
-    )  # fmt: skip
+        n=6, seed=0, temperature=9, stop="}",
+    ) as stream:  # fmt: skip
+        answer = stream.get_final_completion()
     names = set()
     for own in answer.choices:
         (call,) = own.message.tool_calls

@@ -101,7 +101,7 @@ class Server:
             yield steps
         finally:
             held = False
-            del engine.step
+            vars(engine).pop("step")
 
 
 @contextmanager
@@ -117,3 +117,4 @@ def serving(folder, engine=None, **settings):
         server.client.close()
         server.http.drain()
         thread.join(60)
+        assert not thread.is_alive()
