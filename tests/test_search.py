@@ -37,8 +37,10 @@ def assert_same_beams(model, prompt, found, params, stop_ids):
 def test_beams_are_transformers(make_llm, tmp_path, length_penalty, early_stopping):
     model = models.random_model()
     model.lm_head.weight.data[tokenizers.EOS] *= 4  # so that beams end at many lengths
+    # Two stops then often straddle the width, where only the better one may finish.
+    model.lm_head.weight.data[tokenizers.END_OF_TURN] = 0.9 * model.lm_head.weight[tokenizers.EOS]
     llm = make_llm(models.save(model, tmp_path), max_num_seqs=8)
-    prompts = [random_prompt(length)["prompt_token_ids"] for length in (3, 9, 20)]
+    prompts = [random_prompt(length)["prompt_token_ids"] for length in (3, 4, 5, 6, 9, 20)]
     params = BeamSearchParams(3, 12, length_penalty=length_penalty, early_stopping=early_stopping)
     results = llm.beam_search(prompts, params)
     stop_ids = sorted(llm._intake.eos_ids(llm.tokenize("a")))

@@ -81,6 +81,9 @@ def test_a_draft_that_is_the_target_is_always_right(tiny_llm, make_llm, tiny_fol
     stats = fast.stats()
     assert stats.preemptions
     assert stats.drafted_tokens == stats.accepted_tokens
+    # Here each draft changes the penalties of the next position.
+    repeating = greedy(30, logit_bias=FEW | {23: 30.0}, frequency_penalty=2)
+    assert assert_changes_nothing(tiny_llm, fast, PROMPTS[1], repeating) == 1
 
 
 @pytest.mark.slow
