@@ -33,7 +33,7 @@ benchmark: .venv-dev/.installed
 
 # The oldest JAX that runs the kernels. `test-slow` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
-	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -k 'heads or fp16 or fence'
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -m 'not slow' -k 'heads or fp16 or fence'
 
 # A plain install on the oldest Python, run away from the checkout.
 demo-oldest-python:

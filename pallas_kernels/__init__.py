@@ -1,5 +1,6 @@
 """Paged attention and quantised products: one entry point each, for XLA and for Mosaic GPU."""
 
+from pallas_kernels.gpu.architecture import why_not_on
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
 from pallas_kernels.packed_product import packed_product
@@ -51,5 +52,6 @@ __all__ = [
     "sparse_prefill_attention",
     "why_no_kernel",
     "why_no_kernels_for",
+    "why_not_on",
     "write_pages",
 ]

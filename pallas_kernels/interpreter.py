@@ -14,6 +14,7 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _detecting_races = contextvars.ContextVar("detecting_races", default=False)
+_products_are_late = contextvars.ContextVar("products_are_late", default=False)
 
 
 def launch(
@@ -24,24 +25,37 @@ def launch(
         return plgpu.kernel(body, **options)(*arguments)
     _allow_several_devices()
     params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
-    with _missing_operations():
+    with _missing_operations(), _late_products():
         return plgpu.kernel(body, interpret=params, **options)(*arguments)
 
 
+def store_anywhere(target: Any, value: jax.Array) -> None:
+    """From JAX 0.12, a plain store refuses to write part of a cache line."""
+    if jax.__version_info__ < (0, 12):
+        target[...] = value
+    else:
+        plgpu.store(target, value, optimized=False)
+
+
 @contextlib.contextmanager
-def race_detection() -> Iterator[None]:
-    """Raises if a kernel that is traced, interpreted and awaited in this block has a data race."""
+def race_detection(late_products: bool = False) -> Iterator[None]:
+    """Raises if a kernel that is traced, interpreted and awaited in this block has a data race.
+
+    The interpreter ends a `wgmma` as soon as it starts. With `late_products` it runs only when it
+    is waited for, which shows an operand that is overwritten meanwhile.
+    """
     # Private, so imported only where a change in JAX cannot break the kernels on a GPU.
     from jax._src import dispatch
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 
-    token = _detecting_races.set(True)
+    token, lateness = _detecting_races.set(True), _products_are_late.set(late_products)
     try:
         yield
         if interpret_pallas_call.get_races().races_found:
             raise RuntimeError("the kernel has a data race")
     finally:
         _detecting_races.reset(token)
+        _products_are_late.reset(lateness)
         # A failed kernel would otherwise fail the next one too.
         interpret_pallas_call.reset_gpu_interpret_mode_state()
         dispatch.runtime_tokens.clear()
@@ -71,10 +85,11 @@ def _allow_several_devices() -> None:
 
 @contextlib.contextmanager
 def _missing_operations() -> Iterator[None]:
-    """The interpreter cannot set an accumulator, nor before JAX 0.12 multiply from registers."""
+    """The interpreter has no `mma` or cp.async, cannot set an accumulator, and before JAX 0.12
+    cannot multiply from registers."""
     from jax._src.pallas.mosaic_gpu import primitives
 
-    wgmma, load = plgpu.wgmma, primitives.wgmma_accumulator_load
+    wgmma, copy, load = plgpu.wgmma, plgpu.copy_gmem_to_smem, primitives.wgmma_accumulator_load
     starts: dict[int, tuple[Any, jax.Array]] = {}
 
     def start_from(accumulator: Any, value: jax.Array) -> None:
@@ -92,11 +107,47 @@ def _missing_operations() -> Iterator[None]:
         plgpu.commit_smem()  # a real wgmma reads through the same proxy as the next copy writes
         start_from(accumulator, starts[id(accumulator)][1] + product)
 
+    def mma(total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+        return total + jax.numpy.dot(left, right, preferred_element_type="float32")
+
+    def copy_at_once(source: Any, target: Any, barrier: Any = None, **_: Any) -> None:
+        """This shows a refill that comes too early. A missing wait shows on the TMA path."""
+        if barrier is None:
+            target[...] = source[...]
+        else:
+            copy(source, target, barrier)
+
     with (
+        mock.patch.multiple(
+            plgpu, mma=mma, copy_gmem_to_smem=copy_at_once, wait_gmem_to_smem=lambda _: None
+        ),
+        mock.patch("pallas_kernels.gpu.mma.mma_from_registers", mma),
         mock.patch.object(primitives, "wgmma_accumulator_store", start_from),
         mock.patch.object(primitives, "wgmma_accumulator_load", load_with_start),
         mock.patch.object(
             plgpu, "wgmma", wgmma if jax.__version_info__ >= (0, 12) else from_registers
         ),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _late_products() -> Iterator[None]:
+    from jax._src.pallas.mosaic_gpu import primitives
+
+    wgmma, load = plgpu.wgmma, primitives.wgmma_accumulator_load
+    in_flight: list[tuple[Any, ...]] = []
+
+    def wait_and_load(accumulator: Any, wait_n: int = 0) -> jax.Array:
+        while len(in_flight) > wait_n:
+            wgmma(*in_flight.pop(0))
+        return load(accumulator)
+
+    with contextlib.ExitStack() as stack:
+        if _products_are_late.get():
+            stack.enter_context(mock.patch.object(plgpu, "wgmma", lambda *x: in_flight.append(x)))
+            for module in (plgpu, primitives):
+                stack.enter_context(
+                    mock.patch.object(module, "wgmma_accumulator_load", wait_and_load)
+                )
         yield

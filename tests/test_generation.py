@@ -5,7 +5,7 @@ import pytest
 
 from jaxinfer import SamplingParams
 from tests.support import models
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import needs_kernels
 from tests.support.models import assert_matches, greedy, random_prompt, samples
 
 PAGE_BYTES = 2 * 2 * 2 * 4 * 16 * 4  # layers, KV heads, K and V, tokens, head size, float32

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import needs_kernels
 
 SCRIPT = Path(__file__).parent.parent / "scripts" / "gpu_check.py"
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import models
 from tests.support.families import FAMILIES
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import needs_kernels
 from tests.support.models import assert_matches, greedy, random_prompt, samples
 
 PROMPTS = [random_prompt(30), random_prompt(5)]

@@ -20,11 +20,11 @@ from pallas_kernels import (
     prefill_attention,
     sparse_prefill_attention,
     why_no_kernel,
+    why_not_on,
 )
 
 logger = logging.getLogger(__name__)
 
-HOPPER = "9.0"
 TOLERANCE = 0.05  # well above 16-bit rounding, and well below a wrong key or mask
 
 
@@ -49,12 +49,6 @@ def choose_backend(
         _warn_once(obstacle)
         return "xla"
     return "mosaic"
-
-
-def why_not_on(device: Any) -> str | None:
-    if getattr(device, "compute_capability", None) == HOPPER:
-        return None
-    return f"the kernels are for Hopper GPUs, and this is {device.device_kind}"
 
 
 def kernel_fault(

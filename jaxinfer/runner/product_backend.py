@@ -6,8 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.runner.attention_backend import fault_against_xla, why_not_on
-from pallas_kernels import BITS, Backend, PackedMatrices, packed_product, why_no_kernels_for
+from jaxinfer.runner.attention_backend import fault_against_xla
+from pallas_kernels import (
+    BITS,
+    Backend,
+    PackedMatrices,
+    packed_product,
+    why_no_kernels_for,
+    why_not_on,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -58,17 +58,17 @@ class Compiler:
         self.mesh, self.deterministic = mesh, deterministic
         self._cuda_graphs = cuda_graphs
         self._programs: list[Program] = []
-        self._options: dict[str, Any] = {}
+        self.options: dict[str, Any] = {}
         if deterministic:
-            self._options |= INVARIANT_ON_CPU if on_cpu(mesh) else INVARIANT_ON_GPU
+            self.options |= INVARIANT_ON_CPU if on_cpu(mesh) else INVARIANT_ON_GPU
         if on_cpu(mesh):
-            self._options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
+            self.options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
             return
         if not cuda_graphs:
-            self._options["xla_gpu_enable_command_buffer"] = ""
+            self.options["xla_gpu_enable_command_buffer"] = ""
         if not _spans_all_hosts(mesh):
             # XLA would share out the tuning among all hosts, and wait for those of other replicas.
-            self._options["xla_gpu_shard_autotuning"] = False
+            self.options["xla_gpu_shard_autotuning"] = False
 
     def for_helper(self, mesh: Mesh) -> "Compiler":
         """For what need not be deterministic. Its compilations count as this one's."""
@@ -92,7 +92,7 @@ class Compiler:
             function,
             donate_argnums=donate,
             out_shardings=outputs or sharding(self.mesh),
-            compiler_options=self._options,
+            compiler_options=self.options,
         )
         self._programs.append(Program(jitted, self.mesh))
         return self._programs[-1]

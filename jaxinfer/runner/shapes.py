@@ -28,6 +28,7 @@ class StepShapes:
     max_length: int
     only_size: int | None = None  # if set, every step is a prefill step, padded to this
     segment: int | None = None  # the most tokens in a sparse step
+    least_rows: int = 1  # of a decode step
     draft_tokens: int = 0  # that a step checks for each sequence
     drafting_sequences: int = 0  # the most in such a step
     draft_page_bytes: int = 0  # that a draft model adds to each page of the widest pool
@@ -45,7 +46,9 @@ class StepShapes:
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
         page_size = config.block_size or page_size
-        return cls(sequences, tokens, page_size, max_length, only_size, segment or None)
+        # On a GPU a second row costs nothing, and XLA's norm of a lone row takes two launches.
+        least_rows = 1 if on_cpu else min(2, sequences)
+        return cls(sequences, tokens, page_size, max_length, only_size, segment or None, least_rows)
 
     def with_drafts(self, tokens: int, sequences: int, page_bytes: int) -> "StepShapes":
         sequences = min(sequences, self.max_sequences)
@@ -73,7 +76,7 @@ class StepShapes:
         """For decode steps. Large ones are closer, as padding them costs more."""
         if self.only_size:
             return [self.only_size]
-        powers = _powers_of_two(1, self.max_sequences)
+        powers = _powers_of_two(self.least_rows, self.max_sequences)
         halfway = [size * 3 // 2 for size in powers if size >= 16]
         return sorted({min(size, self.max_sequences) for size in powers + halfway})
 

@@ -1,10 +1,11 @@
-"""The Hopper kernel for integer weights and 16-bit activations.
+"""The GPU kernel for integer weights and 16-bit activations.
 
-It computes the transposed product, so that the weights are the wgmma operand that comes from
+It computes the transposed product, so that the weights are the operand that comes from
 registers, and a few tokens are padded to 8 rather than to 64.
 """
 
-from functools import partial
+from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +14,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper.layouts import ROWS, iota, per_row, swizzled
+from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, fence, start_copy
+from pallas_kernels.gpu.layouts import ROWS, Ref, iota, per_row, swizzled, zeros
+from pallas_kernels.gpu.mma import mma
 from pallas_kernels.interpreter import launch
 from pallas_kernels.options import Backend
 from pallas_kernels.packed_product.matrix import INPUT_MULTIPLE, RUN, PackedMatrices, middle_code
 
-Ref = Any
 STEP = INPUT_MULTIPLE  # inputs in a stage
 MOST_TOKENS = 128  # in a thread block
-# A block unpacks and multiplies in turn, so each of an H100's 132 SMs should hold several.
-BLOCKS_TO_FILL_GPU = 4 * 132
 LEAST_STEPS = 4  # in a split, to pay for filling its pipeline
 # The bits of the number whose last mantissa bit is worth 1, and that number.
 _UNIT_MANTISSA = {"bfloat16": (0x4300, 128), "float16": (0x6400, 1024)}
@@ -38,20 +39,24 @@ class Stages(NamedTuple):
 def product(
     x: Array, matrices: PackedMatrices, index: Array, backend: Backend, splits: int | None
 ) -> Array:
-    tokens = min(MOST_TOKENS, -(-len(x) // 8) * 8)
+    gpu = current_gpu()
+    # `mma` takes the activations through registers too.
+    tokens = min(MOST_TOKENS if gpu.has_wgmma else MOST_TOKENS // 2, -(-len(x) // 8) * 8)
     padded = jnp.pad(x, ((0, -len(x) % tokens), (0, 0)))
     tiles = 1 if matrices.outputs % (2 * ROWS) else 2
     grid = {"outputs": matrices.outputs // (tiles * ROWS), "tokens": len(padded) // tokens}
     steps = matrices.inputs // STEP
     if splits is None:
-        to_fill = BLOCKS_TO_FILL_GPU // (grid["outputs"] * grid["tokens"])
+        to_fill = gpu.blocks_to_fill // (grid["outputs"] * grid["tokens"])
         # Writing and reading the partial sums should move fewer bytes than the weights do.
         affordable = matrices.inputs * matrices.bits // (2 * 32 * len(padded))
         splits = min(to_fill, affordable, steps // LEAST_STEPS)
     grid["split"] = splits = min(max(splits, 1), steps)
 
     depth = 4 if tokens <= 32 else 2  # so that at least two blocks fit in an SM's shared memory
-    by_group = plgpu.SMEM((depth, STEP // matrices.group_size, tiles * ROWS), x.dtype)
+    by_group: Any = plgpu.SMEM((depth, STEP // matrices.group_size, tiles * ROWS), x.dtype)
+    if not gpu.has_tma:  # too small a copy for cp.async, so they are read where they lie
+        by_group = None
     stages = Stages(
         x=swizzled((depth, tokens, STEP), x.dtype, RUN),
         words=swizzled((depth, STEP * matrices.bits // 16, tiles * ROWS), matrices.words.dtype),
@@ -59,7 +64,7 @@ def product(
         zeros=None if matrices.zeros is None else by_group,
     )
     sources = Stages(padded, matrices.words, matrices.scales, matrices.zeros)
-    filled = plgpu.Barrier(num_arrivals=len(jax.tree.leaves(sources)), num_barriers=depth)
+    filled = copy_barriers(len(jax.tree.leaves(sources)), depth)
     partial_sums = launch(
         partial(_kernel, matrices.bits, middle_code(matrices.coding)),
         (index.reshape(1), sources),
@@ -84,41 +89,58 @@ def _kernel(
     steps, splits = sources.x.shape[1] // STEP, output.shape[0]
     begin, end = lax.div(split * steps, splits), lax.div((split + 1) * steps, splits)
 
+    def parts(step: Array) -> Stages:
+        def part(source: Ref | None) -> Ref | None:
+            if source is None:
+                return None
+            rows = source.shape[1] // steps
+            return source.at[matrix, pl.ds(step * rows, rows), pl.ds(first_output, outputs)]
+
+        return Stages(sources.x.at[own_tokens, pl.ds(step * STEP, STEP)], *map(part, sources[1:]))
+
     def load(step: Array) -> None:
         @pl.when(step < end)
         def _() -> None:
             slot = lax.rem(step, depth)
-            x = sources.x.at[own_tokens, pl.ds(step * STEP, STEP)]
-            plgpu.copy_gmem_to_smem(x, stages.x.at[slot], filled.at[slot])
-            for source, ring in zip(sources[1:], stages[1:], strict=True):
-                if source is not None and ring is not None:
-                    rows = pl.ds(step * ring.shape[1], ring.shape[1])
-                    part = source.at[matrix, rows, pl.ds(first_output, outputs)]
-                    plgpu.copy_gmem_to_smem(part, ring.at[slot], filled.at[slot])
+            for source, ring in zip(parts(step), stages, strict=True):
+                if ring is not None:
+                    start_copy(source, ring.at[slot], barrier_at(filled, slot))
 
     def visit(step: Array, totals: list[Array]) -> list[Array]:
-        slot = lax.rem(step, depth)
-        plgpu.barrier_wait(filled.at[slot])
-        stage = Stages(*(None if ring is None else ring.at[slot] for ring in stages))
+        slot, copies = lax.rem(step, depth), sum(ring is not None for ring in stages)
+        await_copies(barrier_at(filled, slot), (depth - 1) * copies, step + depth <= end)
+        pairs = zip(parts(step), stages, strict=True)
+        stage = Stages(*(source if ring is None else ring.at[slot] for source, ring in pairs))
+        runs = [stage.x.at[:, pl.ds(at, RUN)].transpose((1, 0)) for at in range(0, STEP, RUN)]
+
+        def operands(tile: int) -> Iterator[tuple[Array, Ref]]:
+            weights = _dequantised(stage, pl.ds(tile * ROWS, ROWS), bits, middle)
+            return zip(weights, runs, strict=True)
 
         def multiply(*accumulators: Ref) -> list[Array]:
             for tile, (accumulator, total) in enumerate(zip(accumulators, totals, strict=True)):
-                runs = _dequantised(stage, pl.ds(tile * ROWS, ROWS), bits, middle)
+                pairs = operands(tile)
                 accumulator[...] = total
-                for number, weights in enumerate(runs):
-                    x = stage.x.at[:, pl.ds(number * RUN, RUN)]
-                    plgpu.wgmma(accumulator, weights, x.transpose((1, 0)))
+                for pair in pairs:
+                    plgpu.wgmma(accumulator, *pair)
             return [accumulator[...] for accumulator in accumulators]
 
-        totals = pl.run_scoped(multiply, *[plgpu.ACC((ROWS, tokens), jnp.float32)] * len(totals))
-        plgpu.commit_smem()  # the loads into registers must end before TMA refills the stage
+        if current_gpu().has_wgmma:
+            totals = pl.run_scoped(
+                multiply, *[plgpu.ACC((ROWS, tokens), jnp.float32)] * len(totals)
+            )
+        else:
+            totals = [
+                reduce(lambda total, pair: mma(total, *pair), operands(tile), total)
+                for tile, total in enumerate(totals)
+            ]
+        fence()
         load(step + depth)
         return totals
 
     for ahead in range(depth):
         load(begin + ahead)
-    zero = plgpu.layout_cast(jnp.zeros((ROWS, tokens), jnp.float32), plgpu.Layout.WGMMA)
-    totals = lax.fori_loop(begin, end, visit, [zero] * (outputs // ROWS))
+    totals = lax.fori_loop(begin, end, visit, [zeros((ROWS, tokens))] * (outputs // ROWS))
     for tile, total in enumerate(totals):
         output[split, pl.ds(first_output + tile * ROWS, ROWS), own_tokens] = total
 
@@ -135,7 +157,8 @@ def _dequantised(stage: Stages, outputs: Any, bits: int, middle: int) -> list[Ar
     def by_group(values: Ref, first: int, like: Array) -> Array:
         def of(position: int) -> Array:
             row = values.at[(first + position) // group_size, outputs]
-            return per_row(plgpu.load(row, layout=plgpu.Layout.WGMMA.reduce(1)), like)
+            by_row = plgpu.Layout.WGMMA.reduce(1)
+            return per_row(plgpu.load(row, layout=by_row, optimized=current_gpu().has_tma), like)
 
         found = of(0)
         for position in range(group_size, RUN, group_size):

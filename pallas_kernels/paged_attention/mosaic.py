@@ -1,4 +1,4 @@
-"""Lays prefill and decode out as tiles for the Hopper kernel, and gathers its results.
+"""Lays prefill and decode out as tiles for the GPU kernel, and gathers its results.
 
 The query heads that share a KV head are folded into a tile's rows: a sequence's row r is at
 position r // group.
@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.hopper.attention import Ref, Schedule, attend, load_pages
-from pallas_kernels.hopper.layouts import ROWS
-from pallas_kernels.hopper.softmax import hide_unseen
+from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.attention import attend
+from pallas_kernels.gpu.job import MMA_SCHEDULE, Schedule, load_pages
+from pallas_kernels.gpu.layouts import ROWS, Ref
+from pallas_kernels.gpu.softmax import hide_unseen
 from pallas_kernels.options import MASKED, AttentionOptions, Backend
 from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, owners, unfold_heads
 
-PREFILL = Schedule(consumers=2, block_keys=128, stages=2)
+PREFILL = Schedule(consumers=2, block_keys=128, stages=2, producer=True)
 DECODE = Schedule(consumers=1, block_keys=64, stages=2)
-# Two resident blocks on each of an H100's 132 multiprocessors, twice over.
-BLOCKS_TO_FILL_GPU = 528
 # A shorter split would spend more on its set-up and partial result than on its keys.
 MIN_BLOCKS_PER_SPLIT = 4
 
@@ -83,14 +83,15 @@ def decode(
     # Only a tile's real rows travel to and from the kernel, in the eights that TMA copies.
     tile_rows = min(ROWS, -(-rows // 8) * 8)
     tiles_each = -(-rows // tile_rows)
-    schedule = DECODE
+    gpu = current_gpu()
+    schedule = DECODE if gpu.has_wgmma else MMA_SCHEDULE
     if options.invariant:
-        schedule, splits = DECODE._replace(block_keys=_prefill_schedule(pages).block_keys), 1
+        schedule, splits = schedule._replace(block_keys=_prefill_schedule(pages).block_keys), 1
     elif splits is None:
         most_keys = page_table.shape[1] * page_size
         most_keys = min(most_keys, options.window or most_keys)
         useful = -(-most_keys // (schedule.block_keys * MIN_BLOCKS_PER_SPLIT))
-        splits = max(1, min(useful, BLOCKS_TO_FILL_GPU // (sequences * tiles_each * kv_heads)))
+        splits = max(1, min(useful, gpu.blocks_to_fill // (sequences * tiles_each * kv_heads)))
 
     sequence, tile = jnp.divmod(jnp.arange(sequences * tiles_each), tiles_each)
     first_rows = (lengths[sequence] - tokens) * group + tile * tile_rows
@@ -110,6 +111,8 @@ def decode(
 
 def _prefill_schedule(pages: Array) -> Schedule:
     _, _, _, page_size, head_size = pages.shape
+    if not current_gpu().has_wgmma:
+        return MMA_SCHEDULE
     if head_size > 128:  # only a lone warpgroup has the registers
         return DECODE
     straddles_pages = page_size > PREFILL.block_keys and page_size % PREFILL.block_keys
@@ -172,7 +175,7 @@ def _attend_tiles(
         def key(self, step: Array) -> Array:
             return (self.first_block + step) * schedule.block_keys
 
-        def load(self, step: Array, half: int, stage: Ref, barrier: Ref) -> None:
+        def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
             where = self.head, self.key(step), self.length
             load_pages(self.pages, self.table, *where, half, stage, barrier)
 
@@ -191,7 +194,7 @@ def _attend_tiles(
         (queries, pages, page_table, *work),
         outputs,
         {"head": kv_heads, "split": splits, "tile": tiles},
-        page_size=pages.shape[3],
+        pages=pages,
         schedule=schedule,
         options=options,
         backend=backend,

@@ -1,4 +1,4 @@
-"""Sparse attention as a job for the Hopper kernel: one head's block of queries at a time."""
+"""Sparse attention as a job for the GPU kernel: one head's block of queries at a time."""
 
 from functools import partial
 
@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper.attention import Ref, Schedule, attend, load_pages
-from pallas_kernels.hopper.layouts import iota
-from pallas_kernels.hopper.softmax import HIDDEN, hide_unseen
+from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.attention import attend
+from pallas_kernels.gpu.copies import start_copy
+from pallas_kernels.gpu.job import MMA_SCHEDULE, Schedule, load_pages
+from pallas_kernels.gpu.layouts import Ref, iota
+from pallas_kernels.gpu.softmax import HIDDEN, hide_unseen
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
@@ -21,7 +23,7 @@ from pallas_kernels.sparse_attention.index import (
     listed_blocks,
 )
 
-SPARSE = Schedule(consumers=1, block_keys=BLOCK, stages=2)
+SPARSE = Schedule(consumers=1, block_keys=BLOCK, stages=2, producer=True, teams=2)
 WORD = 32  # bits of a column mask
 
 
@@ -36,9 +38,12 @@ def attend_segment(
 ) -> Array:
     heads, query_blocks, _ = index.blocks.shape
     bits = index.column_mask.reshape(heads, query_blocks, -1, WORD).astype(jnp.int32)
-    tiled = queries.reshape(query_blocks, BLOCK, heads, -1)
+    tiled = queries.reshape(query_blocks, BLOCK, -1)
+    schedule = SPARSE if current_gpu().has_wgmma else MMA_SCHEDULE
+    if pages.shape[4] > 128:  # only a lone warpgroup has the registers
+        schedule = schedule._replace(producer=False, teams=1)
     (output,) = attend(
-        partial(_Job, options.window),
+        partial(_Job, options.window, schedule),
         (
             tiled,
             pages,
@@ -50,9 +55,9 @@ def attend_segment(
             (bits << jnp.arange(WORD)).sum(axis=3),
         ),
         [jax.ShapeDtypeStruct(tiled.shape, tiled.dtype)],
-        {"head": heads, "tile": query_blocks},
-        page_size=pages.shape[3],
-        schedule=SPARSE,
+        {"head": heads, "tile": -(-query_blocks // schedule.teams)},
+        pages=pages,
+        schedule=schedule,
         options=options,
         backend=backend,
     )
@@ -67,6 +72,7 @@ class _Job:
     def __init__(
         self,
         window: int | None,
+        schedule: Schedule,
         queries: Ref,
         pages: Ref,
         table: Ref,
@@ -79,16 +85,18 @@ class _Job:
         output: Ref,
     ) -> None:
         # Later queries have more keys, so they start first.
-        head, tile = lax.axis_index("head"), queries.shape[0] - 1 - lax.axis_index("tile")
-        self.queries, self.output = queries.at[tile, :, head], output.at[tile, :, head]
+        wanted = queries.shape[0] - 1 - lax.axis_index("tile") * schedule.teams - schedule.team
+        head, tile = lax.axis_index("head"), jnp.maximum(wanted, 0)
+        own = pl.ds(head * pages.shape[4], pages.shape[4])
+        self.queries, self.output = queries.at[tile, :, own], output.at[tile, :, own]
         self._window, self._pages, self._table = window, pages, table
-        self._kv_head = lax.div(head, queries.shape[2] // pages.shape[1])
+        self._kv_head = lax.div(head, blocks.shape[0] // pages.shape[1])
         self._first, self._end = span[0] + tile * BLOCK, span[1]
         self._blocks, self._block_count = blocks.at[head, tile], block_counts[head, tile]
         self._columns, self._words = columns.at[head], column_words.at[head, tile]
-        self.steps = self._block_count + column_steps[head, tile]
+        self.steps = jnp.where(wanted < 0, 0, self._block_count + column_steps[head, tile])
 
-    def load(self, step: Array, half: int, stage: Ref, barrier: Ref) -> None:
+    def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
         def block() -> None:
             where = self._kv_head, self._key(step), self._end
             load_pages(self._pages, self._table, *where, half, stage, barrier)
@@ -98,8 +106,7 @@ class _Job:
             size = min(self._pages.shape[3], BLOCK)
             for offset in range(0, BLOCK, size):
                 rows = pl.ds((step - self._block_count) * BLOCK + offset, size)
-                target = stage.at[pl.ds(offset, size)]
-                plgpu.copy_gmem_to_smem(self._columns.at[half, rows], target, barrier)
+                start_copy(self._columns.at[half, rows], stage.at[pl.ds(offset, size)], barrier)
 
         lax.cond(step < self._block_count, block, columns)
 

@@ -14,7 +14,7 @@ from jaxinfer.checkpoint.quantised.settings import parse_settings
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner.product_backend import choose_product_backend, product_fault
 from tests.support import models
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import needs_kernels
 from tests.support.models import edit_json, greedy
 
 DATA = Path(__file__).parent.parent / "data" / "quantised"

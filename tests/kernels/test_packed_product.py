@@ -1,6 +1,5 @@
-"""The quantised product against float64 NumPy. The kernel is interpreted and compiled, not run."""
+"""The quantised product against float64 NumPy. The kernel is interpreted, not run."""
 
-import re
 from functools import partial
 
 import jax
@@ -11,7 +10,7 @@ import pytest
 
 from pallas_kernels import BITS, PackedMatrices, pack_codes, packed_product
 from pallas_kernels.packed_product import xla
-from tests.support import h100
+from tests.support import gpus
 
 
 def random_matrices(coding, inputs, outputs, group, zeros, dtype, stack=1):
@@ -57,7 +56,7 @@ def test_xla_with_panels_that_do_not_divide_the_outputs(
     check(coding, tokens, 256, 320, group, zeros, dtype)
 
 
-@h100.needs_kernels
+@pytest.mark.parametrize("form", gpus.FORMS)
 @pytest.mark.parametrize(
     ("coding", "tokens", "inputs", "outputs", "group", "zeros", "dtype", "splits"),
     [
@@ -67,28 +66,14 @@ def test_xla_with_panels_that_do_not_divide_the_outputs(
         pytest.param("int8", 3, 128, 192, 64, True, "bfloat16", 4, id="eight bits"),
     ],
 )
-def test_kernel(coding, tokens, inputs, outputs, group, zeros, dtype, splits, monkeypatch):
-    from pallas_kernels.interpreter import race_detection
-
+def test_kernel(coding, tokens, inputs, outputs, group, zeros, dtype, splits, form, monkeypatch):
     monkeypatch.delattr(xla, "product")
-    with race_detection():
-        check(
-            coding, tokens, inputs, outputs, group, zeros, dtype, backend="interpret", splits=splits
-        )
+    with gpus.checked_as(form) as backend:
+        check(coding, tokens, inputs, outputs, group, zeros, dtype, backend=backend, splits=splits)
 
 
-@h100.needs_compiler
-@pytest.mark.parametrize(
-    ("coding", "tokens", "group", "zeros", "dtype"),
-    [
-        ("int4", 1, 128, False, "bfloat16"),
-        pytest.param("int4", 256, 32, True, "float16", id="many tokens in fp16"),
-        ("int8", 48, 16, True, "bfloat16"),
-    ],
-)
-def test_kernel_compiles_for_an_h100(coding, tokens, group, zeros, dtype, tmp_path):
-    matrices, _ = random_matrices(coding, 2048, 256, group, zeros, dtype)
-    arguments = jax.ShapeDtypeStruct((tokens, 2048), dtype), matrices
-    code = h100.assert_good_kernel(partial(packed_product, backend="mosaic"), arguments, tmp_path)
-    assert re.search(r"HGMMA\.64x\d+x16\.F32\S* R\d+, R\d+, gdesc", code.instructions)  # registers
-    assert 2 * code.shared_bytes <= h100.SHARED_BYTES_PER_BLOCK
+@pytest.mark.parametrize("form", gpus.OTHER_FORMS)
+def test_other_forms_of_the_kernel_in_fp16(form, monkeypatch):
+    monkeypatch.delattr(xla, "product")
+    with gpus.checked_as(form) as backend:
+        check("int4", 3, 640, 64, 64, True, "float16", backend=backend, splits=1)

@@ -15,9 +15,8 @@ from pallas_kernels import (
     write_pages,
 )
 from pallas_kernels.paged_attention import xla
-from tests.support import h100
 from tests.support.attention import BACKENDS, TOLERANCE, Case, make_batch, run
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import FORMS, OTHER_FORMS, needs_kernels
 
 CASES = {
     "group 3, two kv heads": Case(group=3, kv_heads=2),
@@ -38,7 +37,7 @@ def check_prefill(case, backend, lengths, sizes):
     starts = np.cumsum([0, *sizes], dtype=np.int32)
     output = run(
         backend,
-        lambda *arrays: prefill_attention(*arrays, case.options, backend),
+        lambda backend, *arrays: prefill_attention(*arrays, case.options, backend),
         *(padded, pages, table, np.int32(lengths), starts),
     )
     np.testing.assert_allclose(output[: len(queries)], expected, atol=TOLERANCE[case.dtype])
@@ -51,7 +50,7 @@ def check_decode(case, backend, lengths, tokens=1, splits=None):
     padded[live] = queries.reshape(-1, *padded.shape[1:])
     output = run(
         backend,
-        lambda *arrays: decode_attention(*arrays, case.options, backend, splits),
+        lambda backend, *arrays: decode_attention(*arrays, case.options, backend, splits),
         *(padded, pages, table, np.int32(lengths)),
     )
     output = output[live].reshape(expected.shape)
@@ -80,19 +79,26 @@ def test_decode_of_several_tokens_or_tiles(case, tokens, splits, backend):
     check_decode(case, backend, lengths=[514, tokens], tokens=tokens, splits=splits)
 
 
-@needs_kernels
-def test_invariant_kernels_give_a_query_the_same_bits_in_prefill_and_decode():
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_other_forms_of_the_kernel_with_small_pages_and_two_heads(form):
+    case = Case(group=3, kv_heads=2, page_size=32, window=300)
+    check_prefill(case, form, lengths=[330], sizes=[21])
+    check_decode(case, form, lengths=[514], splits=2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_invariant_kernels_give_a_query_the_same_bits_in_prefill_and_decode(form):
     case = Case(group=3, window=400)
     queries, pages, table, _ = make_batch(case, [600], [30])
     options, lengths = dataclasses.replace(case.options, invariant=True), np.int32([600])
     prefilled = run(
-        "interpret",
-        lambda *arrays: prefill_attention(*arrays, options, "interpret"),
+        form,
+        lambda backend, *arrays: prefill_attention(*arrays, options, backend),
         *(queries, pages, table, lengths, np.int32([0, 30])),
     )
     decoded = run(
-        "interpret",
-        lambda *arrays: decode_attention(*arrays, options, "interpret"),
+        form,
+        lambda backend, *arrays: decode_attention(*arrays, options, backend),
         *(queries[None, -1:], pages, table, lengths),
     )
     np.testing.assert_array_equal(decoded[0, 0], prefilled[-1])
@@ -155,7 +161,27 @@ def test_kernels_refuse_what_they_cannot_do(case, cause):
 def test_race_detection_sees_a_missing_fence(monkeypatch):
     monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
     with pytest.raises(RuntimeError, match=r"(?i)\brace\b"):
-        check_decode(Case(), "interpret", lengths=[10])
+        check_decode(Case(), "hopper", lengths=[10])
+
+
+@needs_kernels
+def test_late_products_show_a_stage_that_is_refilled_under_a_wgmma(monkeypatch):
+    from pallas_kernels.gpu.wgmma_attention import WgmmaBlock as Block
+
+    wait, release, waits = Block._await, Block._release, []
+
+    def wait_and_release_the_last(block, step, half, consumer):
+        waits.append(half)
+        if half and waits.count(half) > 1:  # in the loop, where the last values are in use
+            release(block, step - 1, half)
+        wait(block, step, half, consumer)
+
+    monkeypatch.setattr(Block, "_await", wait_and_release_the_last)
+    monkeypatch.setattr(Block, "_release", lambda *given: given[2] or release(*given))
+    check_decode(Case(), "hopper", lengths=[192], splits=1)
+    waits.clear()
+    with pytest.raises(Exception, match=r"(?i)\brace\b|Not equal"):
+        check_decode(Case(), "late wgmma", lengths=[192], splits=1)
 
 
 @needs_kernels
@@ -173,18 +199,3 @@ def test_interpreted_devices_do_not_disturb_each_other():
     )
     output = jax.jit(attend)(queries[:, None], pages, table, np.int32(lengths))
     np.testing.assert_allclose(np.float64(output[:, 0]), expected, atol=TOLERANCE[case.dtype])
-
-
-@h100.needs_compiler
-@each_case
-@pytest.mark.parametrize("operation", ["prefill", "decode"])
-def test_kernel_compiles_for_hopper(case, operation, tmp_path):
-    queries, pages, table, _ = make_batch(case, [1000, 9], [1, 1])
-    lengths = np.int32([1000, 9])
-    attend, arguments = {
-        "prefill": (prefill_attention, (queries, pages, table, lengths, np.int32([0, 1, 2]))),
-        "decode": (decode_attention, (queries[:, None], pages, table, lengths)),
-    }[operation]
-    h100.assert_good_kernel(
-        lambda *arrays: attend(*arrays, case.options, "mosaic"), arguments, tmp_path
-    )

@@ -6,8 +6,9 @@ import pytest
 
 from pallas_kernels import BLOCK, Span, attended_pairs, make_index, sparse_prefill_attention
 from pallas_kernels.sparse_attention import xla
-from tests.support import h100, sparse
+from tests.support import sparse
 from tests.support.attention import BACKENDS, TOLERANCE, Case, make_batch, run, unpaged
+from tests.support.gpus import OTHER_FORMS
 
 CASES = {
     "group 2, two kv heads": Case(group=2, kv_heads=2),
@@ -44,7 +45,7 @@ def check(case, backend, start, size, **choices):
     queries, pages, table, span, index = arguments
     output = run(
         backend,
-        lambda *arrays: sparse_prefill_attention(*arrays, case.options, backend),
+        lambda backend, *arrays: sparse_prefill_attention(*arrays, case.options, backend),
         *arguments,
     )
     kv = unpaged(pages, table, span.end)
@@ -81,14 +82,6 @@ def test_xla_version_on_random_segments(seed, monkeypatch):
     check(case, "xla", start, size, columns=int(rng.integers(600)), seed=seed)
 
 
-@h100.needs_compiler
-@each_case
-def test_kernel_compiles_for_hopper(case, tmp_path):
-    arguments, _ = random_segment(case, 128, 100)
-    h100.assert_good_kernel(
-        lambda *arrays: sparse_prefill_attention(*arrays, case.options, "mosaic"),
-        arguments,
-        tmp_path,
-        # A known shortfall, which the newer compiler does not have.
-        spilled_bytes=48 if case.head_size == 256 and jax.__version_info__ < (0, 12) else 0,
-    )
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_other_forms_of_the_kernel_with_two_heads(form):
+    check(Case(group=2), form, start=192, size=50)

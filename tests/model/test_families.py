@@ -7,7 +7,7 @@ import transformers
 
 from tests.support import models
 from tests.support.families import FAMILIES
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import needs_kernels
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt
 
 TOLERANCE = 3e-3

@@ -10,7 +10,7 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner import attention_backend
 from jaxinfer.runner.attention_backend import choose_backend, kernel_fault
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import needs_kernels
 
 pytestmark = needs_kernels
 
@@ -30,7 +30,10 @@ def test_check_passes_sound_kernels(spec):
 
 @pytest.mark.parametrize(
     ("part", "page_size"),
-    [("paged_attention.mosaic.hide_unseen", 32), ("hopper.attention._Block._clear_unwritten", 128)],
+    [
+        ("paged_attention.mosaic.hide_unseen", 32),
+        ("gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128),
+    ],
 )
 def test_check_names_a_kernel_that_skips_a_part(spec, monkeypatch, part, page_size):
     monkeypatch.setattr(f"pallas_kernels.{part}", lambda first, *_: first)
@@ -45,13 +48,14 @@ def test_check_reports_a_kernel_that_does_not_run(spec):
 def test_auto_falls_back_with_one_warning_and_pallas_never_does(spec, monkeypatch, caplog):
     attention_backend._warn_once.cache_clear()
     monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: None)
-    hopper, ampere = gpu("H100", "9.0"), gpu("A100", "8.0")
-    assert choose_backend("auto", spec, hopper, 64) == "mosaic"
-    assert [choose_backend("auto", spec, ampere, 64) for _ in range(2)] == ["xla"] * 2
-    assert caplog.text.count("this is A100") == 1
+    hopper, volta = gpu("H100", "9.0"), gpu("V100", "7.0")
+    for card in (hopper, gpu("A100", "8.0"), gpu("B200", "10.0")):
+        assert choose_backend("auto", spec, card, 64) == "mosaic"
+    assert [choose_backend("auto", spec, volta, 64) for _ in range(2)] == ["xla"] * 2
+    assert caplog.text.count("this is V100") == 1
     assert choose_backend("auto", dataclasses.replace(spec, head_size=80), hopper, 64) == "xla"
-    with pytest.raises(ValueError, match="this is A100"):
-        choose_backend("pallas", spec, ampere, 64)
+    with pytest.raises(ValueError, match="this is V100"):
+        choose_backend("pallas", spec, volta, 64)
     monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: "it is wrong")
     assert choose_backend("auto", spec, hopper, 64) == "xla"
     assert "it is wrong" in caplog.text

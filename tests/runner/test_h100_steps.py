@@ -9,78 +9,27 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.dummy import dummy_sources
-from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.checkpoint.speculator import build_speculator
 from jaxinfer.config import EngineConfig
-from jaxinfer.model.sharding import MODEL_AXIS, sharding, spread_shape
-from jaxinfer.runner import backbone
+from jaxinfer.model.sharding import MODEL_AXIS, sharding
 from jaxinfer.runner.mlp_proposer import speculator_program
-from jaxinfer.runner.pool_size import GIB, PoolSizer
+from jaxinfer.runner.pool_size import GIB
 from jaxinfer.runner.programs import Compiler
-from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.sparse.plan import make_plan
 from jaxinfer.speculation.mlp import SpeculatorSpec
-from tests.support import h100
+from scripts.compiler import steps
+from scripts.compiler.gpus import CARDS, described
+from tests.support.gpus import needs_compiler
 
-pytestmark = h100.needs_compiler
+pytestmark = needs_compiler
+MEMORY_BYTES = CARDS["h100"].memory_gib * GIB
 
 
-def compile_step(
-    model,
-    gpus,
-    decode,
-    pool_bytes,
-    backend="mosaic",
-    cuda_graphs=True,
-    overrides=None,
-    drafts=0,
-    **settings,
-):
-    """Returns the largest step of its kind at the default settings, and the shapes of the pool."""
-    config = EngineConfig(model=model, hf_overrides=overrides, **settings)
-    checkpoint = Checkpoint(config)
-    spec, quantised = checkpoint.spec, dummy_sources(checkpoint.spec, checkpoint.quantisation)
-    shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
-    pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
-    assert min(pages.values()) >= shapes.max_pages
-    bucket = backbone.prefill_bucket(shapes, shapes.max_tokens)
-    if decode:
-        bucket = backbone.decode_bucket(shapes, shapes.max_sequences)
-    if drafts:
-        bucket = backbone.decode_bucket(shapes, 32, drafts)
-    if sparse := config.sparse_attention and make_plan(config.sparse_attention, spec):
-        bucket = backbone.sparse_bucket(shapes, shapes.segment)
-
-    with h100.h100s(gpus) as devices:
-        mesh = Mesh(devices, (MODEL_AXIS,))
-
-        def stacked(share):
-            shape = (gpus * share.shape[0], *share.shape[1:])
-            return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding(mesh, "shares"))
-
-        @functools.cache
-        def packed(name):
-            (share,) = jax.eval_shape(lambda: quantised[name].shares(gpus, [0], backend))
-            return jax.tree.map(stacked, share).replace(mesh=mesh if gpus > 1 else None)
-
-        def describe(name, tensor):
-            if name in quantised:
-                return packed(re.sub(r"\d+", "0", name))
-            where = sharding(mesh, *tensor.axes)
-            return jax.ShapeDtypeStruct(
-                spread_shape(tensor, spec, gpus), spec.dtype, sharding=where
-            )
-
-        state = backbone.describe_state(spec, mesh, shapes, pages)
-        compiler = Compiler(mesh, cuda_graphs, config.deterministic)
-        step = backbone.step_program(compiler, spec, backend, bucket.kind, sparse).compile(
-            build_weights(spec, describe),
-            state,
-            jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
-            backbone.step_inputs([], bucket, len(pages), shapes.max_pages),
-        )
-    return step, [layer.sharding.shard_shape(layer.shape) for layer in state.pages]
+def compile_step(model, gpus, decode, pool_bytes, backend="mosaic", drafts=0, **settings):
+    config = EngineConfig(model=model, tensor_parallel_size=gpus, **settings)
+    step = steps.compile_step(
+        config, decode, pool_bytes, backend=backend, rows=32 if drafts else None, drafts=drafts
+    )
+    return step.compiled, step.pool
 
 
 def assert_pool_stays_in_place(step, pool, kernels=1):
@@ -90,14 +39,33 @@ def assert_pool_stays_in_place(step, pool, kernels=1):
     assert re.search(shape, code)
     assert not re.search(rf"= {shape}\S* (copy|transpose)\(", code)
     assert len(re.findall(r'custom_call_target="mosaic_gpu', code)) == kernels * len(pool)
-    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * h100.MEMORY_BYTES
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * MEMORY_BYTES
 
 
-@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
-def test_llama_8b_steps_update_the_pool_in_place(decode):
-    step, pool = compile_step("llama-3.1-8b", 1, decode, pool_bytes=52 * GIB)
-    assert_pool_stays_in_place(step, pool)
-    assert step.memory_analysis().temp_size_in_bytes < 2 * math.prod(pool[0])
+@pytest.mark.parametrize(
+    ("decode", "rows"),
+    [(True, 1), pytest.param(True, 256, marks=pytest.mark.slow), (False, 8192)],
+    ids=["one sequence", "decode", "prefill"],
+)
+def test_llama_8b_steps_move_no_weight_or_pool_and_decode_in_few_launches(decode, rows):
+    found = steps.measure_llama_8b(CARDS["h100"], decode, rows)
+    assert_pool_stays_in_place(found.step.compiled, found.step.pool)
+    assert found.step.moved_arrays() == []
+    assert found.temporary_bytes < 2 * math.prod(found.step.pool[0])
+    if decode:
+        assert 8 <= found.launches_a_layer <= (12 if rows == 256 else 14)
+        if jax.__version_info__ >= (0, 12):
+            assert (found.step.graphs(), found.step.outside_graphs()) == (1, 0)
+
+
+def test_a_copied_pool_is_noticed(monkeypatch):
+    def undonated(compiler, function, donate, outputs):
+        return program(compiler, function, outputs=outputs)
+
+    program = Compiler.program
+    monkeypatch.setattr(Compiler, "program", undonated)
+    config = EngineConfig(model="llama-3.1-8b", hf_overrides={"num_hidden_layers": 1})
+    assert steps.compile_step(config, True, GIB).moved_arrays()
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
@@ -113,7 +81,7 @@ def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, monkeypatch):
     monkeypatch.setattr("jaxinfer.runner.programs._spans_all_hosts", lambda mesh: False)
-    options = {"backend": "xla", "cuda_graphs": False, "overrides": {"num_hidden_layers": 2}}
+    options = {"backend": "xla", "enforce_eager": True, "hf_overrides": {"num_hidden_layers": 2}}
     step, pool = compile_step("qwen2.5-7b", 8, decode, 3 * GIB, **options)
     assert_pool_stays_in_place(step, pool, kernels=0)
 
@@ -126,7 +94,7 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
         "architectures": ["MixtralForCausalLM"],
         "sliding_window": None,
     }
-    step, pool = compile_step("zephyr-7b", 2, decode, 20 * GIB, overrides=experts)
+    step, pool = compile_step("zephyr-7b", 2, decode, 20 * GIB, hf_overrides=experts)
     assert_pool_stays_in_place(step, pool)
     assert step.memory_analysis().temp_size_in_bytes < 2 * GIB
     assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())
@@ -136,7 +104,7 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
     def products(decode):
         overrides = {"num_hidden_layers": 1}
         step, _ = compile_step(
-            "llama-3.1-8b", 1, decode, 2 * GIB, overrides=overrides, deterministic=True
+            "llama-3.1-8b", 1, decode, 2 * GIB, hf_overrides=overrides, deterministic=True
         )
         return set(re.findall(r"= \(?f32\[(\d+),(?:6144|4096|28672)\]", step.as_text()))
 
@@ -153,7 +121,7 @@ def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):
     layers = {"num_hidden_layers": 2} if "pattern" in pattern else {}
     overrides = {"max_position_embeddings": 1 << 20} | layers
     step, pool = compile_step(
-        "qwen2.5-7b", 4, False, 50 * GIB, overrides=overrides, sparse_attention=pattern
+        "qwen2.5-7b", 4, False, 50 * GIB, hf_overrides=overrides, sparse_attention=pattern
     )
     assert_pool_stays_in_place(step, pool)
     # A float32 score for each of a device's 7 heads, 8,192 queries and every key would be 224 GiB.
@@ -180,7 +148,7 @@ def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, c
     overrides = changes | {"quantization_config": quantisation}
     length = 4096 if model == "yi-34b" else 65536
     step, pool = compile_step(
-        model, gpus, decode, pool_gib * GIB, overrides=overrides, max_model_len=length
+        model, gpus, decode, pool_gib * GIB, hf_overrides=overrides, max_model_len=length
     )
     assert_pool_stays_in_place(step, pool, kernels=5 if decode else 1)
     memory, code = step.memory_analysis(), step.as_text()
@@ -202,11 +170,11 @@ def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, c
 @pytest.mark.slow
 def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
     overrides = {"quantization_config": ACT_ORDER}
-    step, pool = compile_step("llama-3.1-70b", 8, True, 55 * GIB, overrides=overrides, drafts=4)
+    step, pool = compile_step("llama-3.1-70b", 8, True, 55 * GIB, hf_overrides=overrides, drafts=4)
     assert_pool_stays_in_place(step, pool, kernels=5)
 
     spec = SpeculatorSpec(128256, 8192, 3584, stages=4, tied=True, scales_input=True)
-    with h100.h100s(8) as devices:
+    with described(count=8) as devices:
         mesh = Mesh(devices[:1], (MODEL_AXIS,))
         like = functools.partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
         weights = build_speculator(spec, lambda _, tensor: like(tensor.shape, "bfloat16"))
@@ -215,4 +183,4 @@ def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
     memories = [compiled.memory_analysis() for compiled in (step, draft)]
     sizes = [memory.argument_size_in_bytes + memory.temp_size_in_bytes for memory in memories]
     assert sizes[1] < 2 * GIB
-    assert sum(sizes) < 0.9 * h100.MEMORY_BYTES
+    assert sum(sizes) < 0.9 * MEMORY_BYTES

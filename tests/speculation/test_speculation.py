@@ -17,7 +17,7 @@ from jaxinfer.runner.mlp_proposer import MlpProposer
 from jaxinfer.speculation.mlp import speculate
 from jaxinfer.speculation.ngram import NgramProposer
 from tests.support import models, speculator, tokenizers
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import needs_kernels
 from tests.support.models import greedy, random_prompt, samples
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}

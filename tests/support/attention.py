@@ -1,18 +1,16 @@
 """Random paged input for the attention operations, and their float64 reference."""
 
-import contextlib
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from pallas_kernels import AttentionOptions, pages_shape
-from tests.support.h100 import needs_kernels
+from tests.support.gpus import FORMS, checked_as
 
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
-BACKENDS = ["xla", pytest.param("interpret", marks=needs_kernels)]
+BACKENDS = ["xla", *FORMS]
 
 
 @dataclasses.dataclass
@@ -63,14 +61,11 @@ def plain_attention(case, queries, kv):
     return output
 
 
-def run(backend, function, *arguments):
-    checks = contextlib.nullcontext()
-    if backend == "interpret":
-        from pallas_kernels.interpreter import race_detection
-
-        checks = race_detection()
-    with checks:
-        return np.asarray(jax.jit(function)(*arguments)).astype(np.float64)
+def run(version, function, *arguments):
+    """The function takes the back end first."""
+    with checked_as(version) as backend:
+        output = jax.jit(lambda *arrays: function(backend, *arrays))(*arguments)
+        return np.asarray(output).astype(np.float64)
 
 
 def unpaged(pages, table, length):

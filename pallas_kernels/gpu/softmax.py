@@ -1,4 +1,4 @@
-"""An exp2 online softmax over tiles of scores in wgmma's register layout."""
+"""An exp2 online softmax over tiles of scores in the accumulators' layout."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper.layouts import ROWS, iota, per_row
+from pallas_kernels.gpu.layouts import ROWS, iota, per_row
 from pallas_kernels.options import AttentionOptions, is_visible
 
 LOG2_E = math.log2(math.e)

@@ -1,0 +1,53 @@
+"""The attention kernel: a thread block attends one tile of queries to a run of key blocks.
+
+A `Job` says which, so that prefill, decode and sparse attention are one kernel.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.job import Job, Schedule
+from pallas_kernels.gpu.layouts import Ref
+from pallas_kernels.gpu.mma_attention import MmaBlock
+from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
+from pallas_kernels.interpreter import launch
+from pallas_kernels.options import AttentionOptions, Backend
+
+
+def attend(
+    make_job: Callable[..., Job],
+    arguments: Sequence[Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    grid: dict[str, int],
+    *,
+    pages: Array,
+    schedule: Schedule,
+    options: AttentionOptions,
+    backend: Backend,
+) -> Sequence[Array]:
+    """`make_job` takes a ref for each argument and each output. The last grid axis runs fastest."""
+    block = WgmmaBlock if current_gpu().has_wgmma else MmaBlock
+    _, _, _, page_size, head_size = pages.shape
+
+    def kernel(*refs: Ref) -> None:
+        job = make_job(*refs[:-1])
+        pl.when(job.steps > 0)(block(job, refs[-1], schedule, options).run)
+
+    warpgroups = schedule.teams * (schedule.consumers + 1)
+    threads = {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    return launch(
+        kernel,
+        arguments,
+        interpret=backend == "interpret",
+        out_type=tuple(outputs),
+        scratch_types=[block.scratch(schedule, page_size, head_size, pages.dtype)],
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        **(threads if schedule.producer else {}),
+    )

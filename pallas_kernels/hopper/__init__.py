@@ -1,1 +1,0 @@
-"""What the Hopper attention kernels share."""

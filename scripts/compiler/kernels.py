@@ -1,0 +1,123 @@
+"""What the assembler makes of each kernel."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import (
+    BITS,
+    AttentionOptions,
+    Coding,
+    PackedMatrices,
+    Span,
+    SparseIndex,
+    decode_attention,
+    packed_product,
+    pages_shape,
+    prefill_attention,
+    sparse_prefill_attention,
+)
+from scripts.compiler.gpus import Card, described
+
+Kernel = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class MachineCode(NamedTuple):
+    architecture: str
+    threads: int
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    resident_blocks: int
+    assembler_log: str
+    instructions: str
+
+
+def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> MachineCode:
+    """Compiles a function that holds one kernel, which this process has not compiled before."""
+    with (
+        described(card) as devices,
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+    ):
+        placed = jax.NamedSharding(jax.sharding.Mesh(devices, ("gpu",)), jax.P())
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
+        )
+        jax.jit(function).lower(*shapes).compile()
+        log, ptx, resources, instructions = (
+            next(Path(folder).glob(f"*.{suffix}")).read_text()
+            for suffix in ("ptxas", "ptx", "resources.txt", "sass_ctrl")
+        )
+    usage = {
+        "threads": int(re.findall(r"\.(?:req|max)ntid (\d+)", ptx)[0]),
+        "registers": int(re.findall(r"Used (\d+) registers", log)[0]),
+        "shared_bytes": int(re.findall(r"smem_scratch_bytes=(\d+)", resources)[0]),
+    }
+    return MachineCode(
+        architecture=re.findall(r"sm_\w+", log)[0],
+        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        resident_blocks=card.resident_blocks(**usage),
+        assembler_log=log,
+        instructions=instructions,
+        **usage,
+    )
+
+
+def _attention(
+    head_size: int, page_size: int, group: int, dtype: str = "bfloat16", **changes: Any
+) -> dict[str, Kernel]:
+    like, heads = jax.ShapeDtypeStruct, 8 * group
+    settings = {"options": AttentionOptions(head_size**-0.5, **changes), "backend": "mosaic"}
+    pages, width = like(pages_shape(1024, 8, page_size, head_size), dtype), 8192 // page_size
+    queries = like((512, heads, head_size), dtype)
+
+    def integers(*shape: int) -> Any:
+        return like(shape, jnp.int32)
+
+    cache = pages, integers(4, width), integers(4)
+    index = SparseIndex(
+        like((heads, 8, 128), bool), integers(heads, 64), like((heads, 8, 64), bool)
+    )
+    segment = queries, pages, integers(width), Span(integers(), integers()), index
+    return {
+        "decode": (
+            partial(decode_attention, **settings),
+            (like((4, 1, heads, head_size), dtype), *cache),
+        ),
+        "prefill": (partial(prefill_attention, **settings), (queries, *cache, integers(5))),
+        "sparse": (partial(sparse_prefill_attention, **settings), segment),
+    }
+
+
+def _product(coding: Coding, tokens: int, group_size: int, zeros: bool, dtype: str) -> Kernel:
+    like: Any = jax.ShapeDtypeStruct
+    by_group = like((1, 4096 // group_size, 4096), dtype)
+    words = like((1, 4096 * BITS[coding] // 16, 4096), "uint16")
+    matrices = PackedMatrices(words, by_group, by_group if zeros else None, coding)
+    return partial(packed_product, backend="mosaic"), (like((tokens, 4096), dtype), matrices)
+
+
+def _named(suffix: str, kernels: dict[str, Kernel]) -> dict[str, Kernel]:
+    return {f"{name}, {suffix}": kernel for name, kernel in kernels.items()}
+
+
+LLAMA = _attention(128, 64, 4) | {"W4A16": _product("int4", 16, 128, False, "bfloat16")}
+KERNELS = (
+    LLAMA
+    | _named("head 64, pages of 16, fp16", _attention(64, 16, 3, "float16"))
+    | _named("head 96, pages of 8, window", _attention(96, 8, 1, window=700))
+    | _named("head 256, soft cap", _attention(256, 64, 2, window=4096, soft_cap=50.0))
+    | {
+        "W4A16, 256 rows, zeros, fp16": _product("int4", 256, 32, True, "float16"),
+        "W8A16, 48 rows, groups of 16": _product("int8", 48, 16, True, "bfloat16"),
+    }
+)
