@@ -106,10 +106,11 @@ class Search:
         for token in beam.tokens[: -1 if hidden else None]:
             text.add(token)
         text.finish()
+        output_text = text.take_settled()
         return BeamSearchSequence(
             tokens=self._prompt.token_ids + beam.tokens,
-            text=(self._prompt.text or "") + text.text,
-            output_text=text.text,
+            text=(self._prompt.text or "") + output_text,
+            output_text=output_text,
             logprobs=beam.logprobs,
             cum_logprob=beam.total,
             score=self._score(beam),

@@ -13,7 +13,7 @@ from jaxinfer.replica import Inbox, Launched, Layout, Replica
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner
-from jaxinfer.scheduler.plan import Chunk
+from jaxinfer.scheduler.plan import Plan
 from jaxinfer.validation import first_line
 
 
@@ -119,8 +119,8 @@ class Engine:
         finally:
             self.abort(requests)
 
-    def _launch(self, replica: int, chunks: list[Chunk]) -> Launched:
-        return self.runners[replica].launch(chunks).wait
+    def _launch(self, replica: int, plan: Plan) -> Launched:
+        return self.runners[replica].launch(plan).wait
 
     def _replace_weights(self, sources: WeightSources) -> None:
         self._forget_prefixes()

@@ -11,15 +11,15 @@ from jaxinfer.outputs import FinishReason
 from jaxinfer.request import Request, Sample
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import Chunk, ChunkResult
-from jaxinfer.scheduler.scheduler import Drafting, Scheduled, Scheduler
+from jaxinfer.scheduler.plan import ChunkResult, Plan, Results
+from jaxinfer.scheduler.scheduler import Drafting, Scheduled, Scheduler, Step
 from jaxinfer.scheduler.sequence import Sequence
 from pallas_kernels import Backend
 
 # A caller's requests that have news, in order: a dict used as an ordered set.
 Inbox = dict[Request, None]
 # Waits for a launched step.
-Launched = Callable[[], list[ChunkResult]]
+Launched = Callable[[], Results]
 
 
 @dataclass(frozen=True)
@@ -46,26 +46,34 @@ class Replica:
         self.prefill_seconds = 0.0
         self._clock, self._timed_until = clock, clock()
         self._dtype = layout.spec.dtype
-        self._in_flight: deque[tuple[list[Scheduled], Launched, float]] = deque([([], list, 0)])
+        self._in_flight: deque[tuple[Step, Launched | None, float]] = deque([(Step(), None, 0)])
 
     def add(self, request: Request, inbox: Inbox) -> None:
         self.samples |= {sample.sequence: (sample, inbox) for sample in request.samples}
         self.scheduler.add(request.samples[0].sequence)
 
-    def launch(self, on_devices: Callable[[list[Chunk]], Launched]) -> None:
-        plan, now = self.scheduler.plan(), self._clock()
-        wait = on_devices([item.chunk for item in plan]) if plan else list
-        self._in_flight.append((plan, wait, now))
+    def launch(self, on_devices: Callable[[Plan], Launched]) -> None:
+        step, now = self.scheduler.plan(), self._clock()
+        self._in_flight.append((step, on_devices(step.plan()) if step else None, now))
 
     def commit(self) -> None:
         """Waits for the older of the two steps in flight."""
-        plan, wait, launched = self._in_flight.popleft()
+        step, wait, launched = self._in_flight.popleft()
+        if not wait:
+            return
         results = wait()
-        if plan:
-            began, self._timed_until = max(launched, self._timed_until), self._clock()
-            if not all(item.chunk.decoding for item in plan):
-                self.prefill_seconds += self._timed_until - began
-        for scheduled, result in zip(plan, results, strict=True):
+        began, self._timed_until = max(launched, self._timed_until), self._clock()
+        if not all(item.chunk.decoding for item in step.scheduled):
+            self.prefill_seconds += self._timed_until - began
+        for sequence, scored in self.scheduler.commit_repeats(step, results.repeats):
+            sample, inbox = self.samples[sequence]
+            if not scored:
+                self.end(sequence, "error", self._non_finite_message(sequence.committed + 1))
+            elif sample.add(scored):
+                self._retire(sequence)
+            elif sample.request.reports_each_token:
+                inbox[sample.request] = None
+        for scheduled, result in zip(step.scheduled, results.chunks, strict=True):
             if not scheduled.void:
                 self._commit_chunk(scheduled, result)
 

@@ -29,27 +29,67 @@ class Sample:
         if params.logprobs is not None:
             self.output.logprobs = []
         self._text = OutputText(request.vocabulary, params)
-        self._loops = LoopDetector()
-        self._sent_tokens = self._sent_text = 0
+        self._loops = LoopDetector(self.output.token_ids)
+        self._eos_ids = frozenset() if params.ignore_eos else request.eos_ids
+        self._stop_ids = self._eos_ids.union(params.stop_token_ids)
+        self._may_end_early = bool(grammar or params.stop or params.stop_on_repetition)
+        self._decoded = self._sent_tokens = 0
         self._sent_finish = False
 
-    def add(self, scored: ScoredToken) -> None:
-        """Takes the next token, and finishes if it should. A stop outranks the length limit."""
-        params, output, token = self.sequence.params, self.output, scored.token
+    def add(self, scored: ScoredToken) -> bool:
+        """Takes the next token, and returns whether it was the last. A stop outranks the limit."""
+        sequence, output, token = self.sequence, self.output, scored.token
         output.token_ids.append(token)
         output.cumulative_logprob += scored.logprob
         if output.logprobs is not None:
-            output.logprobs.append(self.request.describe(scored, params.logprobs))
+            output.logprobs.append(self.request.describe(scored, sequence.params.logprobs))
 
-        is_eos = token in self.request.eos_ids and not params.ignore_eos
-        if is_eos or token in params.stop_token_ids:
-            if params.include_stop_str_in_output:
+        if token in self._stop_ids:
+            self._decode_until(len(output.token_ids) - 1)
+            self._decoded += 1
+            if sequence.params.include_stop_str_in_output:
                 self._text.add(token, may_stop=False)
-            self.finish("stop", None if is_eos else token)
-            return
-        self._loops.add(token)
-        may_stop = len(output.token_ids) > params.min_tokens
+            self.finish("stop", None if token in self._eos_ids else token)
+        elif self._may_end_early:
+            self._add_and_look_for_an_end(token)
+        if len(sequence.tokens) >= sequence.max_length and not output.finish_reason:
+            self.finish("length")
+        return output.finish_reason is not None
+
+    def finish(
+        self, reason: FinishReason, stop_reason: int | str | None = None, error: str | None = None
+    ) -> None:
+        self._decode_until(len(self.output.token_ids))
+        self._text.finish()
+        output = self.output
+        output.looping = self._loops.looping()
+        output.finish_reason, output.stop_reason, output.error = reason, stop_reason, error
+        self.request.unfinished -= 1
+
+    def take_delta(self) -> CompletionOutput | None:
+        output, start = self.output, self._sent_tokens
+        if self._sent_finish or (start == len(output.token_ids) and not output.finish_reason):
+            return None
+        self._sent_tokens = len(output.token_ids)
+        self._decode_until(self._sent_tokens)
+        text, token_ids = self._text.take_settled(), output.token_ids[start:]
+        logprobs = None if output.logprobs is None else output.logprobs[start:]
+        if not output.finish_reason:
+            return CompletionOutput(
+                output.index, text, token_ids, logprobs, output.cumulative_logprob
+            )
+        self._sent_finish = True
+        return dataclasses.replace(output, text=text, token_ids=token_ids, logprobs=logprobs)
+
+    def _decode_until(self, end: int) -> None:
+        self._text.extend(self.output.token_ids[self._decoded : end])
+        self._decoded = end
+
+    def _add_and_look_for_an_end(self, token: int) -> None:
+        params = self.sequence.params
+        may_stop = len(self.output.token_ids) > params.min_tokens
         stop = self._text.add(token, may_stop)
+        self._decoded += 1
         try:
             is_complete = self._follow_grammar(token)
         except ValueError as error:
@@ -59,32 +99,6 @@ class Sample:
             self.finish("stop", stop)
         elif params.stop_on_repetition and may_stop and self._loops.looping():
             self.finish("repetition")
-        elif len(self.sequence.tokens) >= self.sequence.max_length:
-            self.finish("length")
-
-    def finish(
-        self, reason: FinishReason, stop_reason: int | str | None = None, error: str | None = None
-    ) -> None:
-        self._text.finish()
-        output = self.output
-        output.text, output.looping = self._text.text, self._loops.looping()
-        output.finish_reason, output.stop_reason, output.error = reason, stop_reason, error
-        self.request.unfinished -= 1
-
-    def take_delta(self) -> CompletionOutput | None:
-        output, start = self.output, self._sent_tokens
-        if self._sent_finish or (start == len(output.token_ids) and not output.finished()):
-            return None
-        end = len(output.text) if output.finished() else self._text.settled_size()
-        delta = dataclasses.replace(
-            output,
-            text=self._text.text[self._sent_text : end],
-            token_ids=output.token_ids[start:],
-            logprobs=None if output.logprobs is None else output.logprobs[start:],
-        )
-        self._sent_tokens, self._sent_text = len(output.token_ids), end
-        self._sent_finish = output.finished()
-        return delta
 
     def _follow_grammar(self, token: int) -> bool:
         """Returns whether it allows nothing more."""

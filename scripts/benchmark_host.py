@@ -18,8 +18,9 @@ import numpy as np
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.replica import Inbox
 from jaxinfer.runner.backbone import StepOutputs
+from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.programs import Program
-from jaxinfer.runner.runner import LaunchedStep, Runner
+from jaxinfer.runner.runner import Runner
 from jaxinfer.sampling.logprobs import Scores
 
 SEQUENCES, PAGE, LONGEST, STEPS = 256, 64, 32768, 64
@@ -67,7 +68,7 @@ def timed(owner: type, name: str) -> Any:
 
 
 def decoding(model: str, context: int, waiting: int, streamed: bool) -> Callable[[], Any]:
-    """Returns a function that takes a step, once all of the prompts are computed."""
+    """Returns a function that takes STEPS steps, once all of the prompts are computed."""
     llm = LLM(
         model,
         load_format="dummy",
@@ -89,15 +90,22 @@ def decoding(model: str, context: int, waiting: int, streamed: bool) -> Callable
     while len(requests[SEQUENCES - 1].samples[0].output.token_ids) < STEPS:
         llm._engine.step(inbox)
     assert llm.stats().running_sequences == SEQUENCES
-    return lambda: llm._engine.step(inbox)
+
+    def steps() -> None:
+        for _ in range(STEPS):
+            llm._engine.step(inbox)
+        for request in requests[:SEQUENCES]:  # so that unstreamed text is decoded too
+            request.take_delta()
+
+    steps()
+    return steps
 
 
-def milliseconds(step: Callable[[], Any]) -> tuple[float, float]:
+def milliseconds(steps: Callable[[], Any]) -> tuple[float, float]:
     """Planning, committing and detokenising; and making the runner's arrays and reading them."""
     runner_seconds.clear()
     start = time.perf_counter()
-    for _ in range(STEPS):
-        step()
+    steps()
     whole, runner = time.perf_counter() - start, runner_seconds.total()
     return 1e3 * (whole - runner) / STEPS, 1e3 * runner / STEPS
 

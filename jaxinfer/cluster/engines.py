@@ -24,7 +24,7 @@ from jaxinfer.replica import Inbox, Launched, Layout
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import hosts_of, plain_jax
 from jaxinfer.runner.runner import Runner
-from jaxinfer.scheduler.plan import Chunk, ChunkResult
+from jaxinfer.scheduler.plan import Plan, Results
 
 
 class _ClusterEngine(Engine, abc.ABC):
@@ -112,14 +112,14 @@ class Leader(_ClusterEngine):
                 self._order(self._hosts.others, messages.News(call, bare, stats))
             return deltas
 
-    def _launch(self, replica: int, chunks: list[Chunk]) -> Launched:
+    def _launch(self, replica: int, plan: Plan) -> Launched:
         first, *rest = hosts_of(self.layout.meshes[replica])
-        self._order(rest, messages.Launch(replica, chunks, report=False))
+        self._order(rest, messages.Launch(replica, plan, report=False))
         if first == LEADER:
-            return super()._launch(replica, chunks)
-        self._order([first], messages.Launch(replica, chunks, report=True))
+            return super()._launch(replica, plan)
+        self._order([first], messages.Launch(replica, plan, report=True))
 
-        def wait() -> list[ChunkResult]:
+        def wait() -> Results:
             self._order([first], messages.Report(replica))
             return RESULTS_JSON.validate_json(self._hosts.receive(RESULTS, first))
 
@@ -179,8 +179,8 @@ class Follower(_ClusterEngine):
 
     def _obey(self, order: messages.Order) -> None:
         match order:
-            case messages.Launch(replica, chunks, report):
-                launched = self._launch(replica, chunks)
+            case messages.Launch(replica, plan, report):
+                launched = self._launch(replica, plan)
                 if report:
                     self._unreported[replica].append(launched)
             case messages.Report(replica):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from jaxinfer.outputs import RequestOutput, Stats
-from jaxinfer.scheduler.plan import Chunk, ChunkResult
+from jaxinfer.scheduler.plan import Plan, Results
 
 ORDERS, RESULTS = "orders", "results"
 
@@ -14,7 +14,7 @@ ORDERS, RESULTS = "orders", "results"
 @dataclass
 class Launch:
     replica: int
-    chunks: list[Chunk]
+    plan: Plan
     report: bool  # host 0 has no device in this replica, so it will ask for the results
     kind: Literal["launch"] = "launch"
 
@@ -49,4 +49,4 @@ ORDER_JSON: TypeAdapter[Order] = TypeAdapter(
     Annotated[Order, Field(discriminator="kind")],
     config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"),
 )
-RESULTS_JSON = TypeAdapter(list[ChunkResult])
+RESULTS_JSON = TypeAdapter(Results)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from itertools import chain
 from typing import Literal, NamedTuple
 
 import jax
@@ -18,8 +17,8 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner.devices import on_cpu
 from jaxinfer.runner.programs import Compiler, Program
-from jaxinfer.runner.shapes import StepShapes, padded
-from jaxinfer.scheduler.plan import ON_DEVICE, Chunk
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.plan import ON_DEVICE
 from jaxinfer.sparse.attention import Measures
 from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend, pages_shape
@@ -72,23 +71,6 @@ def decode_bucket(shapes: StepShapes, sequences: int, drafts: int = 0) -> Bucket
 
 def sparse_bucket(shapes: StepShapes, tokens: int) -> Bucket:
     return Bucket("sparse", shapes.segment_for(tokens), 1)
-
-
-def step_inputs(chunks: list[Chunk], bucket: Bucket, pools: int, max_pages: int) -> StepInputs:
-    sizes = padded([len(chunk.tokens) for chunk in chunks], bucket.rows)
-    page_tables = np.zeros((pools, bucket.rows, max_pages), np.int32)
-    for row, chunk in enumerate(chunks):
-        for pool, pages in enumerate(chunk.page_tables):
-            page_tables[pool, row, : len(pages)] = pages
-    return StepInputs(
-        tokens=padded(list(chain.from_iterable(chunk.tokens for chunk in chunks)), bucket.tokens),
-        rows=padded(np.repeat(np.arange(bucket.rows), sizes), bucket.tokens, filler=bucket.rows),
-        slots=padded([chunk.slot for chunk in chunks], bucket.rows),
-        lengths=padded([chunk.end for chunk in chunks], bucket.rows),
-        decoding=padded([c.decoding and len(c.tokens) == 1 for c in chunks], bucket.rows, bool),
-        query_starts=np.cumulative_sum(sizes, dtype=np.int32, include_initial=True),
-        page_tables=page_tables,
-    )
 
 
 def describe_state(

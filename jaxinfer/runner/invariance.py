@@ -59,7 +59,7 @@ class _Probe:
                 return f"a token's result changes in {name}"
         scored = self._chunk(0, self._length - 1, self._length)
         scored.targets = [expected.scores.token]
-        if self._runner.launch_with([scored], None).wait()[0].targets != [expected.scores]:
+        if self._runner.launch_with([scored]).wait().chunks[0].targets != [expected.scores]:
             return "a token's logprobs change when it is scored as part of a prompt"
         if not all(hidden == expected.hidden for hidden in self._as_last_draft()):
             return "a token's result changes when it is checked as a draft"
@@ -100,7 +100,7 @@ class _Probe:
         return Chunk(slot, start, self._tokens[start:end], tables, _PARAMS, draw=draw)
 
     def _run(self, chunks: list[Chunk]) -> list[_Outcome]:
-        results = self._runner.launch_with(chunks, None).wait()
+        results = self._runner.launch_with(chunks).wait().chunks
         # Rounding to 16 bits before the head would hide a small change in the hidden state.
         hidden = np.array(self._runner.state.hidden)
         ends = np.cumsum([len(chunk.tokens) for chunk in chunks])

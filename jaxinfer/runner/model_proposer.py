@@ -65,7 +65,7 @@ class ModelProposer(Proposer):
 
         drafts: dict[int, list[int]] = {chunk.slot: [] for chunk in chunks}
         for step in steps:
-            for chunk, result in zip(step.chunks, step.wait(), strict=True):
+            for chunk, result in zip(step.chunks, step.wait().chunks, strict=True):
                 if chunk.draw:  # any token will do where the draft model has overflowed
                     drafts[chunk.slot].append(result.drawn.token if result.drawn else 0)
         for slot, tokens in drafts.items():
@@ -114,7 +114,7 @@ class ModelProposer(Proposer):
                 if done < len(whole.tokens):
                     part.draw = part.history = None
                 steps[-1].append(part)
-        return [self._runner.launch(step) for step in steps]
+        return [self._runner.launch_with(step) for step in steps]
 
 
 def _following(chunk: Chunk, ahead: int) -> Chunk:

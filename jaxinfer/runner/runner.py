@@ -4,12 +4,9 @@ import dataclasses
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import chain, islice
 from typing import Any, get_args
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.sources import WeightSources, tensors_by_name
@@ -19,11 +16,14 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner import backbone
 from jaxinfer.runner.devices import gpu_memory
+from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.programs import Compiler, bytes_per_device, zeros
-from jaxinfer.runner.sampler import PendingScores, Row, Sampler
+from jaxinfer.runner.sampler import Sampler
+from jaxinfer.runner.sampling_rows import Row
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.scheduler.plan import Chunk, ChunkResult, Tally
+from jaxinfer.runner.slots import Slots
+from jaxinfer.scheduler.plan import Chunk, Plan
 from jaxinfer.sparse.plan import SparsePlan
 from jaxinfer.speculation.proposer import Proposer
 from pallas_kernels import Backend
@@ -34,45 +34,6 @@ LOGIT_COPIES = 8
 GPU_HEADROOM = 512 << 20
 # The kernel interpreter has one state for the whole process, so its steps take turns.
 _INTERPRETER_LOCK = threading.Lock()
-
-
-@dataclass
-class LaunchedStep:
-    spec: ModelSpec
-    chunks: list[Chunk]
-    outputs: backbone.StepOutputs
-    drawn: PendingScores | None
-    targets: list[PendingScores]
-    drafts: list[list[int]] | None  # for each chunk
-
-    def wait(self) -> list[ChunkResult]:
-        drawn = iter(self.drawn.wait() if self.drawn else ())
-        targets = chain.from_iterable(part.wait() for part in self.targets)
-        results = []
-        finite_rows = np.asarray(self.outputs.finite).tolist()
-        for number, (chunk, finite) in enumerate(zip(self.chunks, finite_rows, strict=False)):
-            drafts = self.drafts[number] if self.drafts else []
-            tokens = list(islice(drawn, 1 + len(drafts) if chunk.draw else 0))
-            scored = list(filter(None, islice(targets, len(chunk.targets))))
-            finite &= all(tokens) and len(scored) == len(chunk.targets)
-            result = ChunkResult(finite, tokens[0] if tokens else None, scored)
-            result.tally = self._tally(chunk) if finite else None
-            result.drafted = len(drafts) if self.drafts else None
-            for draft, token, following in zip(drafts, tokens, tokens[1:], strict=False):
-                if not token or not following or token.token != draft:
-                    break
-                result.bonus.append(following)
-            results.append(result)
-        return results
-
-    def _tally(self, chunk: Chunk) -> Tally | None:
-        if not (measures := self.outputs.measures):
-            return None
-        seen = np.arange(chunk.start, chunk.end) + 1
-        dense = sum(np.minimum(seen, layer.window or chunk.end).sum() for layer in self.spec.layers)
-        mass = None if measures.mass is None else (np.asarray(measures.mass) * len(seen)).tolist()
-        pairs = np.asarray(measures.pairs).sum(dtype=float)
-        return Tally(float(pairs), float(dense) * self.spec.heads, mass)
 
 
 class Runner:
@@ -93,6 +54,7 @@ class Runner:
         self.proposer: Proposer | None = None
         self.compiler = compiler or Compiler(mesh, not config.enforce_eager, config.deterministic)
         self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
+        self._slots = Slots(shapes, len(spec.windows))
         self._steps = {
             kind: backbone.step_program(self.compiler, spec, backend, kind, sparse)
             for kind in get_args(backbone.StepKind)
@@ -135,9 +97,10 @@ class Runner:
             old.delete()
         self.weights, self.weights_are_whole = jax.tree.unflatten(structure, arrays), True
 
-    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
+    def launch(self, plan: Plan) -> LaunchedStep:
+        repeats, chunks = plan
         if not self.proposer:
-            return self.launch_with(chunks, None)
+            return self.launch_with(chunks, repeats=repeats)
         for chunk in chunks:
             self.proposer.hear(chunk)
         count, asking = self.shapes.draft_tokens, [chunk for chunk in chunks if chunk.wants_drafts]
@@ -147,15 +110,20 @@ class Runner:
         self.proposer.observe(chunks, self.state.hidden, count if step.drafts else 0)
         return step
 
-    def launch_with(self, chunks: list[Chunk], drafts: list[list[int]] | None) -> LaunchedStep:
+    def launch_with(
+        self,
+        chunks: list[Chunk],
+        drafts: list[list[int]] | None = None,
+        repeats: list[int] | None = None,
+    ) -> LaunchedStep:
         """With drafts, every chunk is decoding and has room for a full set."""
-        extra = self.shapes.draft_tokens if drafts else 0
-        outputs = self._run_backbone(*self._with_bucket(chunks, drafts))
+        extra, repeats = self.shapes.draft_tokens if drafts else 0, repeats or []
+        outputs = self._run_backbone(*self._with_bucket(len(repeats), chunks, drafts), repeats)
 
         rows: list[Row] = []
         scored_at: list[int] = []
         targets: list[int] = []
-        first = 0
+        first = len(repeats)
         for number, chunk in enumerate(chunks):
             scored_at += range(first, first + len(chunk.targets))
             targets += chunk.targets
@@ -169,11 +137,11 @@ class Runner:
                     rows.append(Row(first - 1 + ahead, chunk.slot, chunk.params, draw, own[:ahead]))
             first += extra
         head, hidden = head_of(self.weights), self.state.hidden
-        drawn = self._sampler.sample(head, hidden, rows) if rows else None
+        drawn = self._sampler.sample(head, hidden, repeats, rows) if repeats or rows else None
         with_top = any(chunk.params.prompt_logprobs for chunk in chunks if chunk.targets)
         scored = self._sampler.score(head, hidden, scored_at, targets, with_top)
         return LaunchedStep(
-            self.spec, chunks, jax.copy_to_host_async(outputs), drawn, scored, drafts
+            self.spec, len(repeats), chunks, jax.copy_to_host_async(outputs), drawn, scored, drafts
         )
 
     def warm_up(self) -> None:
@@ -201,7 +169,7 @@ class Runner:
             self.proposer.allocate(self._widest_pool)
 
     def _with_bucket(
-        self, chunks: list[Chunk], drafts: list[list[int]] | None
+        self, repeats: int, chunks: list[Chunk], drafts: list[list[int]] | None
     ) -> tuple[list[Chunk], backbone.Bucket]:
         shapes, count = self.shapes, self.shapes.draft_tokens
         if drafts:
@@ -214,14 +182,16 @@ class Runner:
             ]
             return longer, backbone.decode_bucket(shapes, len(chunks), count)
         if all(chunk.decoding for chunk in chunks):
-            return chunks, backbone.decode_bucket(shapes, len(chunks))
+            return chunks, backbone.decode_bucket(shapes, repeats + len(chunks))
         choose = backbone.sparse_bucket if chunks[0].sparse else backbone.prefill_bucket
-        return chunks, choose(shapes, sum(len(chunk.tokens) for chunk in chunks))
+        return chunks, choose(shapes, repeats + sum(len(chunk.tokens) for chunk in chunks))
 
-    def _run_backbone(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepOutputs:
+    def _run_backbone(
+        self, chunks: list[Chunk], bucket: backbone.Bucket, repeats: list[int] | None = None
+    ) -> backbone.StepOutputs:
         if not self.weights_are_whole:
             raise RuntimeError("update_weights was interrupted; call it again")
-        step, inputs = self._steps[bucket.kind], self._inputs(chunks, bucket)
+        step, inputs = self._steps[bucket.kind], self._slots.inputs(repeats or [], chunks, bucket)
         interpreted = self.backend == "interpret"
         with _INTERPRETER_LOCK if interpreted else nullcontext():
             self.state, outputs = step(
@@ -230,9 +200,6 @@ class Runner:
             if interpreted:
                 jax.block_until_ready(self.state)
         return outputs
-
-    def _inputs(self, chunks: list[Chunk], bucket: backbone.Bucket) -> backbone.StepInputs:
-        return backbone.step_inputs(chunks, bucket, len(self.spec.windows), self.shapes.max_pages)
 
     def _largest_step_bytes(self) -> int:
         """Compiles the largest steps over a token pool, to read off their temporaries."""
@@ -243,7 +210,8 @@ class Runner:
             buckets.append(backbone.sparse_bucket(self.shapes, self.shapes.segment))
 
         def temporaries(bucket: backbone.Bucket) -> int:
-            arguments = self.weights, state, self._sampler.last_tokens, self._inputs([], bucket)
+            inputs = self._slots.inputs([], [], bucket)
+            arguments = self.weights, state, self._sampler.last_tokens, inputs
             analysis: Any = self._steps[bucket.kind].compile(*arguments).memory_analysis()
             return analysis.temp_size_in_bytes
 

@@ -4,33 +4,26 @@ Each stage is its own small program, so options add stages and never multiply co
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxinfer.config import SamplingParams, adjusts_logits
+from jaxinfer.config import SamplingParams
 from jaxinfer.model import decoder
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.programs import Compiler, zeros
+from jaxinfer.runner.sampling_rows import SMALLEST, Row, RowTable
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.sampling import draw, filters, logprobs, penalties
 from jaxinfer.scheduler.plan import Draw, History, ScoredToken
 
-# Settings are Python floats, and must stay finite and above zero as float32.
-_FLOAT_RANGE = (1e-30, 1e30)
-
-
-class Row(NamedTuple):
-    """One position to sample at. A sequence may have several in a step."""
-
-    hidden_index: int
-    slot: int
-    params: SamplingParams
-    draw: Draw
-    drafts: Sequence[int] = ()  # before it; the rows that check them come just before it too
+Columns = dict[str, np.ndarray]
+# Three times as fast as the constructor, which is written in Python.
+_scored_token: Any = partial(tuple.__new__, ScoredToken)
 
 
 class PendingScores(NamedTuple):
@@ -47,7 +40,7 @@ class PendingScores(NamedTuple):
         if self.top:
             ids, top_values = (np.asarray(x)[: self.rows].tolist() for x in self.top)
             tops = [list(zip(*row, strict=True)) for row in zip(ids, top_values, strict=True)]
-        scored = map(ScoredToken, tokens, values, ranks, tops)
+        scored = map(_scored_token, zip(tokens, values, ranks, tops, strict=True))
         return [token if ok else None for token, ok in zip(scored, finite, strict=True)]
 
 
@@ -62,6 +55,7 @@ class Sampler:
         )
         real = np.isin(np.arange(self._vocab), np.fromiter(real_ids, np.int64))
         self._real = jax.make_array_from_callback(real.shape, self._replicated, lambda _: real)
+        self._rows = RowTable(shapes)
         self.reset()
 
         def head(weight: Array, hidden: Array, indices: Array) -> Array:
@@ -99,20 +93,25 @@ class Sampler:
         arguments = np.int32(slot), counts.astype(np.int32), biases
         self._history = self._reset_slot(None, self._history, *arguments)
 
-    def sample(self, head: Array, hidden: Array, rows: Sequence[Row]) -> PendingScores:
-        size = self._shapes.sampled_rows_for(len(rows))
-        indices = padded([row.hidden_index for row in rows], size)
-        slots = padded([row.slot for row in rows], size, filler=self._shapes.max_sequences)
+    def sample(
+        self, head: Array, hidden: Array, repeats: list[int], rows: Sequence[Row]
+    ) -> PendingScores:
+        count = len(repeats) + len(rows)
+        size = self._shapes.sampled_rows_for(count)
+        columns = self._rows.columns(repeats, rows, size)
         drafts = np.full((size, self._shapes.draft_tokens), self._vocab, np.int32)
-        for own, row in zip(drafts, rows, strict=False):
+        for own, row in zip(drafts[len(repeats) :], rows, strict=False):
             if row.drafts:
                 own[: len(row.drafts)] = row.drafts[::-1]  # the nearest first
-        raw = self._head(size, head, hidden, indices)
-        tokens = self._choose(size, self._adjust(size, raw, rows, slots, drafts), rows)
-        self.last_tokens, self._history, scores = self._record(
-            size, self.last_tokens, self._history, slots, drafts, raw, tokens
+        raw = self._head(size, head, hidden, columns["hidden_index"])
+        logits = self._without_banned(
+            self._penalised(raw, columns, drafts, size), size, count, rows
         )
-        return self._pending(len(rows), raw, scores, any(row.params.logprobs for row in rows))
+        tokens = self._choose(size, logits, columns)
+        self.last_tokens, self._history, scores = self._record(
+            size, self.last_tokens, self._history, columns["slot"], drafts, raw, tokens
+        )
+        return self._pending(count, raw, scores, bool(columns["wants_top"].any()))
 
     def score(
         self, head: Array, hidden: Array, indices: list[int], tokens: list[int], with_top: bool
@@ -136,45 +135,45 @@ class Sampler:
         for params in (every_stage, SamplingParams(temperature=0)):
             row = Row(0, slot, params, Draw(0, 0, 0, frozenset({0})))
             for size in self._shapes.sampling_buckets:
-                self.sample(head, hidden, [row] * size).wait()
+                self.sample(head, hidden, [], [row] * size).wait()
         self.score(head, hidden, [0], [0], with_top=True)
 
-    def _adjust(
-        self, size: int, logits: Array, rows: Sequence[Row], slots: np.ndarray, drafts: Any
-    ) -> Array:
-        active = [adjusts_logits(row.params) for row in rows]
-        if any(active):
-            settings = penalties.Penalties(
-                padded(active, size, np.bool_),
-                _setting(rows, "repetition_penalty", size).clip(*_FLOAT_RANGE),
-                _setting(rows, "presence_penalty", size),
-                _setting(rows, "frequency_penalty", size),
-                drafts,
-            )
-            logits = self._penalise(size, logits, self._history, slots, settings)
-        if any(row.draw.banned or row.draw.mask for row in rows):
-            banned = np.zeros((size, -(-self._vocab // 8)), np.uint8)
-            for index, row in enumerate(rows):
-                if row.draw.mask:
-                    banned[index] = np.frombuffer(row.draw.mask, np.uint8)
-                for token in row.draw.banned:
-                    banned[index, token // 8] |= 0x80 >> token % 8
-            logits = self._ban(size, logits, banned)
-        return logits
+    def _penalised(self, logits: Array, columns: Columns, drafts: Any, size: int) -> Array:
+        if not columns["adjusts_logits"].any():
+            return logits
+        settings: list[Any] = [
+            columns["adjusts_logits"],
+            columns["repetition_penalty"].clip(SMALLEST),
+            columns["presence_penalty"],
+            columns["frequency_penalty"],
+            drafts,
+        ]
+        history, slots = self._history, columns["slot"]
+        return self._penalise(size, logits, history, slots, penalties.Penalties(*settings))
 
-    def _choose(self, size: int, logits: Array, rows: Sequence[Row]) -> Array:
-        random = [row.params for row in rows if row.params.temperature >= filters.MIN_TEMPERATURE]
-        if not random:
+    def _without_banned(self, logits: Array, size: int, count: int, rows: Sequence[Row]) -> Array:
+        """`rows` are the last of `count`. A repeat bans nothing."""
+        if not any(row.draw.banned or row.draw.mask for row in rows):
+            return logits
+        banned = np.zeros((size, -(-self._vocab // 8)), np.uint8)
+        for own, row in zip(banned[count - len(rows) :], rows, strict=False):
+            if row.draw.mask:
+                own[:] = np.frombuffer(row.draw.mask, np.uint8)
+            for token in row.draw.banned:
+                own[token // 8] |= 0x80 >> token % 8
+        return self._ban(size, logits, banned)
+
+    def _choose(self, size: int, logits: Array, columns: Columns) -> Array:
+        temperature, top_k, top_p = (columns[name] for name in ("temperature", "top_k", "top_p"))
+        is_random = temperature >= filters.MIN_TEMPERATURE
+        if not is_random.any():
             return self._greedy(size, logits, self._real)
-        temperature = _setting(rows, "temperature", size)
-        gaps = self._temper(size, logits, self._real, temperature, _setting(rows, "min_p", size))
-        if any(params.top_k > 0 for params in random):
-            gaps = self._top_k(size, gaps, _setting(rows, "top_k", size))
-        if any(params.top_p < 1 for params in random):
-            gaps = self._top_p(size, gaps, _setting(rows, "top_p", size))
-        sources = np.zeros((size, 4), np.uint32)
-        sources[: len(rows)] = [draw.noise_source(*row.draw[:3]) for row in rows]
-        return self._draw(size, gaps, temperature, sources)
+        gaps = self._temper(size, logits, self._real, temperature, columns["min_p"])
+        if (top_k[is_random] > 0).any():
+            gaps = self._top_k(size, gaps, top_k)
+        if (top_p[is_random] < 1).any():
+            gaps = self._top_p(size, gaps, top_p)
+        return self._draw(size, gaps, temperature, columns["noise_source"])
 
     def _pending(
         self, count: int, raw: Array, scores: logprobs.Scores, with_top: bool
@@ -200,8 +199,3 @@ def _record(
         penalties.count_tokens(history, slots, tokens),
         logprobs.score(raw, tokens),
     )
-
-
-def _setting(rows: Sequence[Row], name: str, size: int) -> Any:
-    values = [min(getattr(row.params, name), _FLOAT_RANGE[1]) for row in rows]
-    return padded(values, size, np.float32)

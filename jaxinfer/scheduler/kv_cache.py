@@ -22,6 +22,9 @@ class KVCache:
         self.page_size = page_size
         self._indivisible = segment or 1  # the most tokens that must be computed together
         self._tallies: dict[int | None, Tally] = {}  # by the first pool's page that ends a segment
+        # Where in a page a token must end for `commit` to publish or free one.
+        windows = filter(None, pages_by_window)
+        self.eventful_offsets = {0} | {(window - 1) % page_size for window in windows}
 
     @property
     def longest_sequence(self) -> int | None:

@@ -64,6 +64,14 @@ class Chunk:
         return self.start + len(self.tokens)
 
 
+class Plan(NamedTuple):
+    """To repeat a slot is to decode the token that it last drew, with its last chunk's pages and
+    settings. Most rows of most steps are repeats, which cost the host almost nothing."""
+
+    repeats: list[int]  # slots
+    chunks: list[Chunk]
+
+
 class ScoredToken(NamedTuple):
     token: int
     logprob: float
@@ -91,3 +99,8 @@ class ChunkResult:
     tally: Tally | None = None
     drafted: int | None = None  # None if its step checked no drafts at all
     bonus: list[ScoredToken] = field(default_factory=list)  # one for each accepted draft
+
+
+class Results(NamedTuple):
+    repeats: list[ScoredToken | None]  # None where the step was not finite
+    chunks: list[ChunkResult]

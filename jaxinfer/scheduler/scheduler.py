@@ -1,12 +1,12 @@
 """Spends each step's token budget on closing the gap between known and computed tokens."""
 
 from collections import deque
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from jaxinfer.config import adjusts_logits
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History, News, Tally
+from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History, News, Plan, ScoredToken, Tally
 from jaxinfer.scheduler.sequence import Sequence
 
 
@@ -19,6 +19,20 @@ class Scheduled(NamedTuple):
     def void(self) -> bool:
         """The sequence finished or was preempted while this chunk was in flight."""
         return self.epoch != self.sequence.epoch
+
+
+@dataclass
+class Step:
+    repeats: list[Sequence] = field(default_factory=list)
+    epochs: list[int] = field(default_factory=list)  # of the repeats
+    scheduled: list[Scheduled] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.repeats or self.scheduled)
+
+    def plan(self) -> Plan:
+        slots: list[Any] = [sequence.slot for sequence in self.repeats]
+        return Plan(slots, [item.chunk for item in self.scheduled])
 
 
 class Drafting(NamedTuple):
@@ -65,18 +79,39 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
-    def plan(self) -> list[Scheduled]:
+    def plan(self) -> Step:
         """A sparse segment has a step to itself, so that no company can change its rounding and
         with that its selection. Segments and the other sequences take turns."""
-        if any(map(self._holds_up_the_plan, self.running)):
-            return []
-        step = [] if self._ran_segment else self._plan_segment()
-        step = step or self._plan_dense() or self._plan_segment()
-        self._ran_segment = any(item.chunk.sparse for item in step)
-        self.counts.computed_tokens += sum(len(item.chunk.tokens) for item in step)
+        changing = [sequence for sequence in self.running if not sequence.repeats_left]
+        if any(map(self._holds_up_the_plan, changing)):
+            return Step()
+        step = Step() if self._ran_segment else self._plan_segment(changing)
+        step = step or self._plan_dense() or self._plan_segment(self.running)
+        chunks = [item.chunk for item in step.scheduled]
+        self._ran_segment = any(chunk.sparse for chunk in chunks)
+        self.counts.computed_tokens += len(step.repeats) + sum(len(c.tokens) for c in chunks)
         if self._drafting:
-            self._make_room_for_drafts(step, self._drafting)
+            self._make_room_for_drafts(step.scheduled, self._drafting)
         return step
+
+    def commit_repeats(
+        self, step: Step, results: list[ScoredToken | None]
+    ) -> list[tuple[Sequence, ScoredToken | None]]:
+        """Accepts those that came back finite, and returns all that are not void."""
+        page_size, eventful, live = self.cache.page_size, self.cache.eventful_offsets, []
+        for sequence, epoch, scored in zip(step.repeats, step.epochs, results, strict=True):
+            if epoch != sequence.epoch:
+                continue
+            live.append((sequence, scored))
+            if scored:
+                end = sequence.committed + 1
+                if end % page_size in eventful:
+                    self.cache.commit(sequence, end)
+                sequence.committed = end
+                sequence.tokens.append(scored.token)
+                sequence.drawing -= 1
+                self.counts.generated_tokens += 1
+        return live
 
     def commit(self, scheduled: Scheduled, token: int | None, tally: Tally | None = None) -> None:
         """Accepts a chunk that came back finite, and the token that it drew."""
@@ -146,30 +181,37 @@ class Scheduler:
                 chunk.wants_drafts = wants_drafts
                 sequence.awaits_verdict = True
 
-    def _plan_segment(self) -> list[Scheduled]:
-        sequence = next((sequence for sequence in self.running if sequence.next_segment), None)
+    def _plan_segment(self, candidates: list[Sequence]) -> Step:
+        sequence = next((sequence for sequence in candidates if sequence.next_segment), None)
         if sequence and (count := self._make_room(sequence, sequence.next_segment)):
-            return [self._take(sequence, count)]
-        return []
+            return Step(scheduled=[self._take(sequence, count)])
+        return Step()
 
-    def _plan_dense(self) -> list[Scheduled]:
-        step: list[Scheduled] = []
+    def _plan_dense(self) -> Step:
+        step, running = Step(), self.running
         budget, preemptions, crowded = self._token_budget, self.counts.preemptions, False
         position = 0
         while budget:
-            if position == len(self.running):
+            if position == len(running):
                 crowded |= self.counts.preemptions > preemptions
                 if crowded or not self._admit():
                     break
-            sequence = self.running[position]
+            sequence = running[position]
             position += 1
-            if sequence.segment and sequence.committed < sequence.prompt_length:
+            if sequence.repeats_left:
+                sequence.repeats_left -= 1
+                sequence.computed += 1
+                sequence.drawing += 1
+                step.repeats.append(sequence)
+                step.epochs.append(sequence.epoch)
+                budget -= 1
+            elif sequence.segment and sequence.committed < sequence.prompt_length:
                 crowded = True  # those behind it wait, and may then hit its pages
             elif wanted := min(sequence.uncomputed, budget):
                 count = self._make_room(sequence, wanted)
                 crowded |= count < wanted
                 if count:
-                    step.append(self._take(sequence, count))
+                    step.scheduled.append(self._take(sequence, count))
                     budget -= count
         return step
 
@@ -218,6 +260,10 @@ class Scheduler:
                 chunk.history = History(known[:prompt_length], known[prompt_length:])
                 sequence.has_history_on_device = True
             sequence.drawing += 1
+            if not (banned or chunk.sparse or sequence.mask is not None or self._drafting):
+                # Until it needs another page, or reaches the token that is never computed.
+                in_page = -end % self.cache.page_size
+                sequence.repeats_left = min(in_page, sequence.max_length - sequence.known)
         sequence.computed = end
         return Scheduled(sequence, sequence.epoch, chunk)
 
@@ -228,7 +274,7 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.has_history_on_device = None, False
         sequence.computed = sequence.committed = sequence.drawing = sequence.told = 0
-        sequence.awaits_verdict = False
+        sequence.repeats_left, sequence.awaits_verdict = 0, False
         sequence.epoch += 1
 
     def _start_followers(self, leader: Sequence) -> None:

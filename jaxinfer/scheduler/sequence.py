@@ -18,7 +18,7 @@ class PageTable:
         return self.pages[self.first_held :]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """Always: committed <= computed <= known."""
 
@@ -42,6 +42,7 @@ class Sequence:
     cached_tokens: int | None = None  # the prefix hit when it first ran
     tally: Tally = field(default_factory=Tally)  # of the committed segments, cached ones included
     slot: int | None = None  # its row of the per-sequence state on the device, while it runs
+    repeats_left: int = 0  # steps that will need no chunk
     has_history_on_device: bool = False
     told: int = 0  # tokens that the proposer has had
     may_speculate: bool = True

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.text.vocabulary import Vocabulary
@@ -18,44 +18,74 @@ class OutputText:
     """Stops are sought in the text as shown, and in the text with its hidden special tokens."""
 
     def __init__(self, vocabulary: Vocabulary | None, params: SamplingParams) -> None:
-        self.text = ""
         self._vocabulary = vocabulary
         self._params = params
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        # Appending to a str would copy it, so that long outputs would slow every step.
+        self._pieces: list[str] = []
+        self._size = self._taken = 0  # in characters; these matter to stop strings alone
+        self._unfinished = b""  # the first bytes of a character
         self._after_added_token = False
-        self._shown, self._raw = _Tail(params.stop), _Tail(params.stop)
+        self._tails = [_Tail(params.stop), _Tail(params.stop)] if params.stop else []
+        self._plain = vocabulary.plain_text if vocabulary else {}
 
     def add(self, token: int, may_stop: bool = True) -> str | None:
         """Returns the stop string that this token completes, if any."""
-        if self._vocabulary is None:
+        piece, hidden = self._decode(token)
+        size, shown = self._size, "" if hidden else piece
+        self._pieces.append(shown)
+        self._size += len(shown)
+        if not self._tails:
             return None
-        data, added = self._vocabulary.bytes_of(token), self._vocabulary.added.get(token)
-        if added and self._after_added_token and not self._params.spaces_between_special_tokens:
-            data = added.encode()
-        self._after_added_token = added is not None
-
-        hidden = self._params.skip_special_tokens and token in self._vocabulary.special
-        piece = data.decode(errors="replace") if hidden else self._utf8.decode(data)
-        size, shown = len(self.text), "" if hidden else piece
-        self.text += shown
-        if not self._params.stop:
-            return None
-        matches = self._shown.extend(shown, size, False), self._raw.extend(piece, size, hidden)
+        as_shown, raw = self._tails
+        matches = as_shown.extend(shown, size, False), raw.extend(piece, size, hidden)
         match = min(filter(None, matches), default=None)
         if not (match and may_stop):
             return None
         included = match.stop if self._params.include_stop_str_in_output else ""
-        self.text = self.text[: match.start] + included
-        self._utf8.reset()
+        self._pieces = ["".join(self._pieces)[: match.start - self._taken], included]
+        self._unfinished = b""
         return match.stop
+
+    def extend(self, tokens: list[int]) -> None:
+        """For a text without stop strings, which can be decoded when it is wanted."""
+        pieces: list[Any] = list(map(self._plain.get, tokens))
+        if self._unfinished or None in pieces:
+            for token in tokens:
+                self.add(token)
+        elif pieces:
+            self._pieces += pieces
+            self._after_added_token = False
 
     def finish(self) -> None:
         """An unfinished character becomes U+FFFD, as the tokenizer would decode it."""
-        self.text += self._utf8.decode(b"", final=True)
+        self._pieces.append(self._unfinished.decode(errors="replace"))
+        self._tails = []
 
-    def settled_size(self) -> int:
-        """How much of the text no later stop string can take back."""
-        return min(self._shown.offsets[:1] + self._raw.offsets[:1], default=len(self.text))
+    def take_settled(self) -> str:
+        """The text since the last call that no later stop string can take back."""
+        text = "".join(self._pieces)
+        if self._tails and (held := [at for tail in self._tails for at in tail.offsets[:1]]):
+            end = min(held) - self._taken
+            text, self._pieces = text[:end], [text[end:]]
+        else:
+            self._pieces = []
+        self._taken += len(text)
+        return text
+
+    def _decode(self, token: int) -> tuple[str, bool]:
+        """Also returns whether the token is hidden."""
+        if self._vocabulary is None:
+            return "", False
+        data, added = self._vocabulary.bytes_of(token), self._vocabulary.added.get(token)
+        if added and self._after_added_token and not self._params.spaces_between_special_tokens:
+            data = added.encode()
+        self._after_added_token = added is not None
+        if self._params.skip_special_tokens and token in self._vocabulary.special:
+            return data.decode(errors="replace"), True
+        data = self._unfinished + data
+        piece, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return piece, False
 
 
 class _Tail:

@@ -7,14 +7,15 @@ _ECHO = MIN_SPAN - MIN_SPAN // MIN_REPEATS
 
 
 class LoopDetector:
-    def __init__(self) -> None:
-        self._tokens = ""  # a character per token, for the speed of str's search
+    """Watches a list that grows, and reads it only when asked."""
 
-    def add(self, token: int) -> None:
-        self._tokens += chr(token)
+    def __init__(self, token_ids: list[int]) -> None:
+        self._token_ids = token_ids
+        self._tokens = ""  # a character per token, for the speed of str's search
 
     def looping(self) -> bool:
         """Whether the tokens end in MIN_REPEATS or more whole cycles that span MIN_SPAN or more."""
+        self._tokens += "".join(map(chr, self._token_ids[len(self._tokens) :]))
         tokens, size = self._tokens, len(self._tokens)
         if size < MIN_SPAN:
             return False

@@ -1,6 +1,7 @@
 """The bytes that each token adds to a text."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -36,6 +37,7 @@ class Vocabulary:
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids or self.ids[:1]
         self._anchor_size = len(self._decode(self._anchor))
         self._known: dict[int, bytes] = {}
+        self.plain_text: dict[int, str] = {}  # of the ordinary tokens seen so far that are text
 
     @property
     def pieces(self) -> dict[int, str]:
@@ -45,7 +47,10 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         if token not in self._known:
-            self._known[token] = self._look_up(token)
+            data = self._known[token] = self._look_up(token)
+            if token not in self.added and token not in self.special:
+                with suppress(UnicodeDecodeError):
+                    self.plain_text[token] = data.decode()
         return self._known[token]
 
     def name_of(self, token: int) -> str:

@@ -22,6 +22,8 @@ PREFILL = Schedule(consumers=2, block_keys=128, stages=2, producer=True)
 DECODE = Schedule(consumers=1, block_keys=64, stages=2)
 # A shorter split would spend more on its set-up and partial result than on its keys.
 MIN_BLOCKS_PER_SPLIT = 4
+# XLA takes a third launch to merge more.
+MOST_SPLITS = 31
 
 
 class Work(NamedTuple):
@@ -90,7 +92,7 @@ def decode(
     elif splits is None:
         most_keys = page_table.shape[1] * page_size
         most_keys = min(most_keys, options.window or most_keys)
-        useful = -(-most_keys // (schedule.block_keys * MIN_BLOCKS_PER_SPLIT))
+        useful = min(MOST_SPLITS, -(-most_keys // (schedule.block_keys * MIN_BLOCKS_PER_SPLIT)))
         splits = max(1, min(useful, gpu.blocks_to_fill // (sequences * tiles_each * kv_heads)))
 
     sequence, tile = jnp.divmod(jnp.arange(sequences * tiles_each), tiles_each)
@@ -102,6 +104,8 @@ def decode(
     tiled = tiled.reshape(sequences, kv_heads, tiles_each, tile_rows, head_size).swapaxes(1, 2)
     tiled = tiled.reshape(-1, kv_heads, tile_rows, head_size)
     parts = _attend_tiles(tiled, pages, page_table, work, group, options, schedule, backend)
+    tile_rows = min(tile_rows, rows)  # dropped before the merge, the padding costs no launch
+    parts = [part[:, :, :, :tile_rows] for part in parts]
     merged = parts[0][:, :, 0] if splits == 1 else _merge(work, *parts)
 
     merged = merged.reshape(sequences, tiles_each, kv_heads, tile_rows, head_size).swapaxes(1, 2)
@@ -205,6 +209,7 @@ def _attend_tiles(
 def _merge(work: Work, partial: Array, log_mass: Array) -> Array:
     """Averages the splits by their softmax mass. A split with no keys wrote nothing."""
     written = (work.block_counts > 0)[:, None, :, None, None]
-    log_mass = jnp.where(written, log_mass[..., : partial.shape[3], None], MASKED)
-    weights = jnp.exp2(log_mass - log_mass.max(axis=2, keepdims=True))
-    return (weights * jnp.where(written, partial, 0)).sum(axis=2) / weights.sum(axis=2)
+    log_mass = jnp.where(written, log_mass[..., None], MASKED)
+    # One reduction, where the largest and then the sum would take a launch each.
+    total = lax.reduce(log_mass, jnp.float32(MASKED), jnp.logaddexp2, (2,))
+    return (jnp.exp2(log_mass - total[:, :, None]) * jnp.where(written, partial, 0)).sum(axis=2)

@@ -20,6 +20,7 @@ from jaxinfer.runner import backbone
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.runner.slots import Slots
 from jaxinfer.sparse.plan import make_plan
 from pallas_kernels import Backend
 from scripts.compiler.gpus import CARDS, Card, described
@@ -108,7 +109,7 @@ def compile_step(
             weights,
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
-            backbone.step_inputs([], bucket, len(pages), shapes.max_pages),
+            Slots(shapes, len(pages)).inputs([], [], bucket),
         )
         thunks = next(Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")).read_text()
     return Step(compiled, _shards(state.pages), set(_shards(jax.tree.leaves(weights))), thunks)

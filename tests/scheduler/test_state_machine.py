@@ -1,6 +1,7 @@
 """The scheduler against a pretend device whose KV slots record the text that was written there."""
 
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import seed, settings
 from hypothesis import strategies as st
@@ -8,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jaxinfer import SamplingParams
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ON_DEVICE, Tally
-from jaxinfer.scheduler.scheduler import Scheduler
+from jaxinfer.scheduler.plan import ON_DEVICE, ScoredToken, Tally
+from jaxinfer.scheduler.scheduler import Scheduled, Scheduler, Step
 from jaxinfer.scheduler.sequence import Sequence
 
 SPARSE_FROM = 6
@@ -42,8 +43,8 @@ class Scheduling(RuleBasedStateMachine):
         self.segment, budget = segment, max(budget, segment or 0)
         self.scheduler = Scheduler(self.cache, slots, budget)
         self.slots, self.budget = slots, budget
-        self.sequences, self.in_flight = [], []
-        self.memory, self.last_tokens = {}, {}
+        self.sequences, self.in_flight = [], (Step(), [])
+        self.memory, self.last_tokens, self.last_chunks = {}, {}, {}
 
     @rule(
         stem=st.sampled_from([[], [0] * 9, [0, 1] * 4]),
@@ -72,18 +73,35 @@ class Scheduling(RuleBasedStateMachine):
     @rule(count=st.integers(1, 4))
     def step(self, count):
         for _ in range(count):
-            plan = self.scheduler.plan()
+            step = self.scheduler.plan()
+            plan = self.spell_out(step)
             assert sum(len(item.chunk.tokens) for item in plan) <= self.budget
             assert len({item.chunk.slot for item in plan}) == len(plan) <= self.slots
-            previous, self.in_flight = self.in_flight, self.run_on_device(plan)
-            for item, token in previous:
+            (step, results), self.in_flight = self.in_flight, (step, self.run_on_device(plan))
+            repeats = [ScoredToken(token, 0, 1, []) for _, token in results[: len(step.repeats)]]
+            live = [sequence for sequence, _ in self.scheduler.commit_repeats(step, repeats)]
+            for item, token in results[len(repeats) :]:
                 if not item.void:
                     tally = Tally(len(item.chunk.tokens)) if item.chunk.sparse else None
                     self.scheduler.commit(item, token, tally)
                     if tally and all(pool.window != 1 for pool in self.cache.pools):
                         assert item.sequence.tally.pairs == item.chunk.end
-                    if len(item.sequence.tokens) == item.sequence.max_length:
-                        self.scheduler.finish(item.sequence)
+                    live.append(item.sequence)
+            for sequence in live:
+                assert len(sequence.tokens) <= sequence.max_length
+                if len(sequence.tokens) == sequence.max_length:
+                    self.scheduler.finish(sequence)
+
+    def spell_out(self, step):
+        """Repeats as the chunks that a device would make of them, and then the rest."""
+        plan = []
+        for sequence, epoch in zip(step.repeats, step.epochs, strict=True):
+            last = self.last_chunks[sequence.slot]
+            fields = {"tokens": [ON_DEVICE], "draw": last.draw.ahead(1, 0), "sparse": False}
+            plan.append(Scheduled(sequence, epoch, replace(last, start=last.end, **fields)))
+        plan += step.scheduled
+        self.last_chunks |= {item.chunk.slot: item.chunk for item in plan}
+        return plan
 
     @precondition(lambda self: self.live())
     @rule(data=st.data())
@@ -102,6 +120,9 @@ class Scheduling(RuleBasedStateMachine):
             held = Counter(p for s in self.scheduler.running for p in s.tables[number].held())
             assert pool.holders == [held[page] for page in range(pool.size)]
             assert pool.free_count == pool.size - len(held)
+            for sequence in self.scheduler.running if pool.window else ():
+                behind = max(0, sequence.committed - pool.window + 1) // self.cache.page_size
+                assert sequence.tables[number].first_held == behind
 
     def teardown(self):
         if not hasattr(self, "scheduler"):

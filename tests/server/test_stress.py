@@ -97,10 +97,10 @@ def test_a_failed_step_costs_only_its_requests(server, monkeypatch):
     expected, runner = server.answer(SHORT)["choices"], server.llm._engine.runners[0]
     launch = runner.launch
 
-    def fail_on_long_requests(chunks):
-        if any(chunk.params.ignore_eos for chunk in chunks):
+    def fail_on_long_requests(plan):
+        if any(chunk.params.ignore_eos for chunk in plan.chunks):
             raise RuntimeError("out of luck")
-        return launch(chunks)
+        return launch(plan)
 
     monkeypatch.setattr(runner, "launch", fail_on_long_requests)
     response = server.post(LONG)

@@ -17,16 +17,13 @@ def tokenizer(request):
 
 def stream(vocabulary, tokens, **options):
     """Returns the pieces that a stream would send, and the stop string."""
-    text, pieces, sent = OutputText(vocabulary, SamplingParams(**options)), [], 0
+    text, pieces = OutputText(vocabulary, SamplingParams(**options)), []
     for token in tokens:
         if stop := text.add(token):
             break
-        assert text.settled_size() >= sent
-        pieces.append(text.text[sent : text.settled_size()])
-        sent = text.settled_size()
+        pieces.append(text.take_settled())
     text.finish()
-    assert text.text.startswith("".join(pieces))
-    return [*pieces, text.text[sent:]], stop
+    return [*pieces, text.take_settled()], stop
 
 
 def bytewise(tokenizer, text):

@@ -12,9 +12,9 @@ PARAGRAPHS = "\n\n".join(
 
 def first_flag(tokens):
     """How many tokens it takes until they are looping."""
-    detector, ids = LoopDetector(), {}
+    detector, ids = LoopDetector(seen := []), {}
     for count, token in enumerate(tokens, start=1):
-        detector.add(ids.setdefault(token, 55000 + 100 * len(ids)))
+        seen.append(ids.setdefault(token, 55000 + 100 * len(ids)))
         if detector.looping():
             return count
     return None
@@ -51,10 +51,9 @@ def test_detector_agrees_with_the_definition():
 
     rng, flagged = random.Random(0), 0
     for _ in range(100):
-        detector, tokens = LoopDetector(), []
+        detector = LoopDetector(tokens := [])
         inner = rng.choices([0, 1], k=rng.randint(1, 13))
         for token in (inner * rng.randint(1, 9) + [2]) * 5:
-            detector.add(token)
             tokens.append(token)
             assert detector.looping() == by_definition(tokens)
             flagged += detector.looping()
