@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from jaxinfer.cli.bench import bench
 from jaxinfer.cli.calibrate import calibrate
 from jaxinfer.cli.chat import chat
 from jaxinfer.cli.compare import compare
@@ -35,6 +36,7 @@ app.command()(convert)
 # These read their own arguments, --help included.
 _UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 app.command(context_settings=_UNPARSED)(serve)
+app.command(context_settings=_UNPARSED)(bench)
 app.command(context_settings=_UNPARSED)(lm_eval)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field
 
-from jaxinfer.cli.terminal import printable
+from jaxinfer.cli.terminal import printable, require_writable
 from jaxinfer.config import EngineConfig, Positive
 from jaxinfer.sparse_config import DEFAULT_SEGMENT
 from jaxinfer.text_files import read_text
@@ -60,8 +60,7 @@ def calibrate(
     config, output = EngineConfig(**given), output.expanduser()
     if os.path.lexists(output):
         raise ValueError(f"'{output}' exists already; remove it, or choose another --output")
-    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise ValueError(f"cannot write '{output}': its folder is missing or read-only")
+    require_writable(output)
     sample = read_text(text.expanduser()) if text else _python_manual()
 
     from jaxinfer.calibrate import calibrate as run

@@ -1,10 +1,13 @@
 """`jaxinfer serve`."""
 
 import importlib.util
+import os
 
 import typer
 
-from jaxinfer.cli.serve_flags import read_flags
+from jaxinfer.cli.flags import Flags
+from jaxinfer.config import EngineConfig
+from jaxinfer.server.settings import ServerSettings
 
 _NEEDED = ("fastapi", "uvicorn", "prometheus_client", "jsonschema_rs")
 
@@ -17,3 +20,12 @@ def serve(context: typer.Context) -> None:
     from jaxinfer.server import process
 
     process.serve(engine, settings)
+
+
+def read_flags(arguments: list[str]) -> tuple[EngineConfig, ServerSettings]:
+    """Flags and the file outrank the environment."""
+    engine, own = Flags("serve", serve.__doc__ or "", ServerSettings).read(arguments)
+    key = os.environ.get("JAXINFER_API_KEY", os.environ.get("VLLM_API_KEY") or None)
+    if key is not None and not own.setdefault("api_key", key):
+        raise ValueError("JAXINFER_API_KEY is empty; unset it to serve without a key")
+    return engine, ServerSettings(**own)

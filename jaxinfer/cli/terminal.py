@@ -1,7 +1,9 @@
-"""Printing text that a user or a model wrote."""
+"""A command's output: text that a user or a model wrote, tables and files."""
 
+import os
 import re
 import sys
+from pathlib import Path
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -18,3 +20,11 @@ def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def require_writable(path: Path) -> None:
+    """For a result's file, before the work that it would cost."""
+    if path.is_dir():
+        raise ValueError(f"cannot write '{path}': it is a folder")
+    if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise ValueError(f"cannot write '{path}': its folder is missing or read-only")

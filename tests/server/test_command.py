@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from jaxinfer.cli.serve_flags import read_flags
+from jaxinfer.cli.serve import read_flags
 from jaxinfer.config import EngineConfig
 from scripts.server_process import server_process
 from tests.support import models

@@ -1,0 +1,1 @@
+"""`jaxinfer bench`: speed, beside what the machine allows."""

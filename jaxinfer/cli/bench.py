@@ -1,0 +1,75 @@
+"""`jaxinfer bench`."""
+
+import json
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from jaxinfer.bench.workloads import BenchSettings
+from jaxinfer.cli.flags import Flags
+from jaxinfer.cli.terminal import printable, require_writable
+
+if TYPE_CHECKING:
+    from jaxinfer.bench.measure import Result
+
+FORMAT_VERSION = 1
+_HEADINGS = ("output tokens/s", "first token, ms", "each later token, ms")
+
+
+def bench(context: typer.Context) -> None:
+    """Measure throughput and latency, beside the machine's limits."""
+    config, own = Flags("bench", bench.__doc__ or "", BenchSettings).read(context.args)
+    settings = BenchSettings(**own)
+    output, profile = (
+        Path(name).expanduser() if name else None
+        for name in (settings.output_json, settings.profile)
+    )
+    if output:
+        require_writable(output)
+    if profile:
+        profile.mkdir(parents=True, exist_ok=True)
+
+    from jaxinfer.bench.measure import Bench
+
+    run = Bench(config, settings)
+    stats, (bandwidth, rate) = run.llm.stats(), run.ceilings
+    print(
+        f"{len(stats.devices)} x {stats.devices[0]}: {bandwidth / 1e9:,.1f} GB/s and "
+        f"{rate / 1e9:,.0f} GFLOP/s each, as measured; {run.llm.config.dtype}, attention on "
+        f"{stats.attention_backend}\n"
+    )
+    print(f"{'work':14}" + "".join(f"{heading:>22}{'limit':>10}" for heading in _HEADINGS))
+    results = []
+    for result in run.results():
+        print(_line(result), flush=True)
+        results.append(
+            {
+                "work": result.work,
+                "measured": result.measured._asdict(),
+                "limit": result.limit._asdict(),
+                "rounds": [figures._asdict() for figures in result.rounds],
+            }
+        )
+    if output:
+        report = {
+            "format_version": FORMAT_VERSION,
+            "versions": {name: metadata.version(name) for name in ("jaxinfer", "jax")},
+            "devices": stats.devices,
+            "ceilings": run.ceilings._asdict(),
+            "engine": run.llm.config.model_dump(mode="json"),
+            "settings": settings.model_dump(),
+            "results": results,
+        }
+        output.write_text(json.dumps(report, indent=1) + "\n")
+    if profile:
+        run.trace(str(profile))
+        print(printable(f"\nwrote a trace under {profile}; open it with XProf or Perfetto"))
+
+
+def _line(result: "Result") -> str:
+    line = f"{printable(result.work):14}"
+    for measured, limit, unit in zip(result.measured, result.limit, (1, 1e3, 1e3), strict=True):
+        line += f"{unit * measured:22,.1f}{unit * limit:10,.1f}" if measured and limit else ""
+    return line
