@@ -22,7 +22,9 @@ lint: .venv-dev/.installed
 	$(DEV)/lint-imports
 
 benchmark: .venv-dev/.installed
-	$(DEV)/python scripts/benchmark_decode.py
+	$(DEV)/python -m scripts.benchmark_peers
+	$(DEV)/python scripts/benchmark_start.py
+	$(DEV)/python scripts/benchmark_host.py
 	$(DEV)/python scripts/benchmark_long_context.py
 	$(DEV)/python scripts/benchmark_deterministic.py
 	$(DEV)/python scripts/benchmark_sparse.py

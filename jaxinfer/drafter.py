@@ -10,7 +10,7 @@ from jaxinfer.checkpoint.speculator import load_speculator, speculator_spec
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model_files import ModelFiles
-from jaxinfer.runner.devices import hosts_of
+from jaxinfer.runner.devices import hosts_of, on_cpu
 from jaxinfer.runner.mlp_proposer import MlpProposer
 from jaxinfer.runner.model_proposer import ModelProposer, within_sight
 from jaxinfer.runner.pool_size import PoolSizer
@@ -78,7 +78,7 @@ class Drafter:
             weights = load_speculator(self._files, self._speculator, self._target, mesh, dummy)
             return MlpProposer(self._speculator, weights, target.shapes, target.compiler, compiler)
 
-        spec, draft_weights = self.checkpoint.load(mesh, products)
+        spec, draft_weights = self.checkpoint.load(mesh, products, on_cpu(mesh))
         shapes = target.shapes.plain()
         spec = within_sight(spec, self._target)
         runner = Runner(

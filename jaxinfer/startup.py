@@ -139,7 +139,13 @@ def _make_engine(
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     runners = {
         number: Runner(
-            config, *checkpoint.load(mesh, products), mesh, shapes, backend, real_ids, sparse
+            config,
+            *checkpoint.load(mesh, products, on_cpu(mesh)),
+            mesh,
+            shapes,
+            backend,
+            real_ids,
+            sparse,
         )
         for number, mesh in enumerate(meshes)
         if jax.process_index() in hosts_of(mesh)

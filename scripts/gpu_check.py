@@ -1,7 +1,8 @@
 """Checks and times the kernels and the engine on a GPU. It downloads nothing.
 
 Each part runs in a process of its own, with a time limit, so that a crash or a hang costs only that
-part. The checks run side by side, and then the timed parts one after another.
+part. The checks run side by side, and then the timed parts one after another. All of it ends within
+eight minutes, and a part may use the time that earlier ones have left.
 """
 
 import argparse
@@ -19,25 +20,25 @@ from typing import Any, NamedTuple
 
 class Part(NamedTuple):
     function: str  # in gpu_parts; it takes `toy` and yields a row for each result
-    seconds: int
-    timed: bool = False
+    timed_seconds: int = 0  # that are kept for it, if it needs the GPU to itself
 
 
 PARTS = {
-    "kernels": Part("kernels.against_xla", 150),
-    "products": Part("products.against_xla", 150),
-    "llama": Part("engine.llama", 150),
-    "gemma": Part("engine.gemma", 150),
-    "mixtral": Part("engine.mixtral", 150),
-    "float32": Part("engine.float32", 150),
-    "sparse": Part("engine.sparse", 150),
-    "invariance": Part("engine.invariance", 150),
-    "attention-speed": Part("attention_speed.measure", 100, timed=True),
-    "product-speed": Part("products.measure", 100, timed=True),
-    "sparse-speed": Part("sparse_speed.measure", 100, timed=True),
-    "engine-speed": Part("engine_speed.measure", 200, timed=True),
+    "kernels": Part("kernels.against_xla"),
+    "products": Part("products.against_xla"),
+    "llama": Part("engine.llama"),
+    "gemma": Part("engine.gemma"),
+    "mixtral": Part("engine.mixtral"),
+    "float32": Part("engine.float32"),
+    "sparse": Part("engine.sparse"),
+    "invariance": Part("engine.invariance"),
+    "attention-speed": Part("attention_speed.measure", 45),
+    "product-speed": Part("products.measure", 35),
+    "sparse-speed": Part("sparse_speed.measure", 50),
+    "engine-speed": Part("engine_speed.measure", 150),
+    "tiles": Part("tiles.measure", 60),
 }
-TOY_PATIENCE = 4  # the interpreter on a busy CPU is slower than a GPU
+SECONDS = 470
 
 
 def run_here(name: str, toy: bool, rows_path: Path) -> None:
@@ -47,11 +48,11 @@ def run_here(name: str, toy: bool, rows_path: Path) -> None:
             print(json.dumps(row), file=rows)
 
 
-def run_apart(name: str, toy: bool) -> dict[str, Any]:
+def run_apart(name: str, toy: bool, deadline: float) -> dict[str, Any]:
     part, environment, started = PARTS[name], dict(os.environ), time.monotonic()
-    if not part.timed:
+    if not part.timed_seconds:
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    limit = part.seconds * (TOY_PATIENCE if toy else 1)
+    limit = max(0, deadline - started)
     with tempfile.NamedTemporaryFile("r") as file:
         command = [sys.executable, __file__, name, "--rows", file.name, *["--toy"] * toy]
         try:
@@ -60,7 +61,7 @@ def run_apart(name: str, toy: bool) -> dict[str, Any]:
             )
             error = ended.returncode and f"exit status {ended.returncode}\n{ended.stderr[-3000:]}"
         except subprocess.TimeoutExpired:
-            error = f"stopped after {limit} s"
+            error = f"stopped after {limit:.0f} s; run it alone, or with more --seconds"
         rows = [json.loads(line) for line in file if line.endswith("\n")]
     ok = not error and all(row.get("ok", True) for row in rows)
     seconds = round(time.monotonic() - started)
@@ -82,6 +83,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"by default all: {', '.join(PARTS)}")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--toy", action="store_true", help="tiny sizes, for a CPU")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all of the parts")
     parser.add_argument("--rows", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     names = options.parts or list(PARTS)
@@ -93,15 +95,19 @@ def main() -> None:
 
     results: dict[str, Any] = {}
 
+    timed = [name for name in names if PARTS[name].timed_seconds]
+    end, scale = time.monotonic() + options.seconds, min(1, options.seconds / SECONDS)
+
     def run(name: str) -> None:
-        results[name] = run_apart(name, options.toy)
+        later = timed[timed.index(name) + 1 :] if name in timed else timed
+        kept = scale * sum(PARTS[other].timed_seconds for other in later)
+        results[name] = run_apart(name, options.toy, end - kept)
 
     try:
         with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as together:
-            list(together.map(run, [name for name in names if not PARTS[name].timed]))
-        for name in names:
-            if PARTS[name].timed:
-                run(name)
+            list(together.map(run, [name for name in names if name not in timed]))
+        for name in timed:
+            run(name)
     finally:
         options.output.write_text(json.dumps({"format_version": 1, "parts": results}, indent=1))
     if failed := [name for name, result in results.items() if not result["ok"]]:

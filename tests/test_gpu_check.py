@@ -21,7 +21,7 @@ def check(tmp_path, *arguments):
 @needs_kernels
 @pytest.mark.slow
 def test_every_part_passes_at_toy_size(tmp_path):
-    code, parts = check(tmp_path, "--toy")
+    code, parts = check(tmp_path, "--toy", "--seconds", "2000")
     assert code == 0
     assert all(part["ok"] and part["rows"] for part in parts.values())
 
@@ -31,3 +31,9 @@ def test_a_failed_part_is_recorded_and_the_rest_still_run(tmp_path, monkeypatch)
     code, parts = check(tmp_path, "kernels", "attention-speed")
     assert code == 1
     assert ["backend 'none'" in part["error"] for part in parts.values()] == [True, True]
+
+
+def test_parts_that_outlast_the_time_are_stopped_and_recorded(tmp_path):
+    code, parts = check(tmp_path, "kernels", "tiles", "--toy", "--seconds", "0")
+    assert code == 1
+    assert [part["error"].startswith("stopped after") for part in parts.values()] == [True, True]

@@ -67,7 +67,10 @@ def workload(name: str, seed: int = 0) -> Workload:
         return Workload(name, [shape.prompt] * shape.requests, [shape.output] * shape.requests)
     rng = np.random.default_rng(seed % 2**64)
     prompts, outputs = (
-        np.exp(rng.uniform(*np.log(limits), shape.requests)).round().astype(int).tolist()
-        for limits in (MIXED_PROMPTS, MIXED_OUTPUTS)
+        np.exp(rng.uniform(np.log(least), np.log(most), shape.requests))
+        .round()
+        .astype(int)
+        .tolist()
+        for least, most in (MIXED_PROMPTS, MIXED_OUTPUTS)
     )
     return Workload(name, prompts, outputs)

@@ -64,12 +64,16 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(f"generation_config.json: {error}; pass SamplingParams") from None
 
-    def load(self, mesh: Mesh, products: Backend = "xla") -> tuple[ModelSpec, Weights]:
+    def load(
+        self, mesh: Mesh, products: Backend = "xla", outputs_first: bool = False
+    ) -> tuple[ModelSpec, Weights]:
         """The weights can show that the head is not tied after all, so the spec comes with them."""
         if self._dummy:
-            return self.spec, dummy_weights(self.spec, self.quantisation, mesh, products)
+            return self.spec, dummy_weights(
+                self.spec, self.quantisation, mesh, products, outputs_first
+            )
         sources = self.sources()
-        return sources.spec, sources.load(mesh, products)
+        return sources.spec, sources.load(mesh, products, outputs_first)
 
     def sources(self) -> WeightSources:
         if format_version(self.files) == OWN_LAYOUT:

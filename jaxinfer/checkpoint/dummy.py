@@ -23,14 +23,18 @@ from pallas_kernels import Backend, middle_code
 
 
 def dummy_weights(
-    spec: ModelSpec, quantisation: Quantisation | None, mesh: Mesh, backend: Backend
+    spec: ModelSpec,
+    quantisation: Quantisation | None,
+    mesh: Mesh,
+    backend: Backend,
+    outputs_first: bool,
 ) -> Weights:
     quantised, dense = dummy_sources(spec, quantisation), dummy_maker(spec, mesh)
 
     def make(name: str, tensor: Tensor) -> Any:
         return quantised[name].place(mesh, backend) if name in quantised else dense(name, tensor)
 
-    return build_weights(spec, make)
+    return build_weights(spec, make, outputs_first)
 
 
 def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Array]:
@@ -40,9 +44,10 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
             if is_norm:
                 return jnp.full(tensor.shape, 1 - spec.norm_offset, spec.dtype)
             bound = spec.width**-0.5  # keeps activations in range at any depth
-            values = jax.random.uniform(
-                jax.random.key(seed), tensor.shape, "float32", -bound, bound
-            )
+            order = np.argsort(tensor.axes)  # so that the values do not depend on the layout
+            shape = [tensor.shape[axis] for axis in order]
+            values = jax.random.uniform(jax.random.key(seed), shape, "float32", -bound, bound)
+            values = values.transpose(np.argsort(order))
             return spread(values.astype(spec.dtype), tensor.axes, spec, mesh.size)
 
         return jax.jit(make, out_shardings=sharding(mesh, *tensor.axes))

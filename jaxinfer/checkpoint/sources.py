@@ -50,13 +50,13 @@ class WeightSources:
     by_name: Mapping[str, Source]
     quantised: Mapping[str, PackedSource] = field(default_factory=dict)
 
-    def load(self, mesh: Mesh, backend: Backend) -> Weights:
+    def load(self, mesh: Mesh, backend: Backend, outputs_first: bool = False) -> Weights:
         def make(name: str, tensor: Tensor) -> Any:
             if name in self.quantised:
                 return self.quantised[name].place(mesh, backend)
             return self.place(name, tensor, mesh)
 
-        return build_weights(self.spec, make)
+        return build_weights(self.spec, make, outputs_first)
 
     def place(self, name: str, tensor: Tensor, mesh: Mesh) -> jax.Array:
         """Sends each device its shard. The device transposes it, far faster than NumPy would."""
@@ -78,14 +78,17 @@ class WeightSources:
         return jax.block_until_ready(convert(placed))
 
 
-def build_weights(spec: ModelSpec, make: Callable[[str, Tensor], Any]) -> Weights:
+def build_weights(
+    spec: ModelSpec, make: Callable[[str, Tensor], Any], outputs_first: bool = False
+) -> Weights:
     return jax.tree.map_with_path(
-        lambda path, tensor: make(dotted(path), tensor), describe_weights(spec)
+        lambda path, tensor: make(dotted(path), tensor), describe_weights(spec, outputs_first)
     )
 
 
-def tensors_by_name(spec: ModelSpec) -> dict[str, Tensor]:
-    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(describe_weights(spec))}
+def tensors_by_name(spec: ModelSpec, outputs_first: bool = False) -> dict[str, Tensor]:
+    leaves = jax.tree.leaves_with_path(describe_weights(spec, outputs_first))
+    return {dotted(path): leaf for path, leaf in leaves}
 
 
 def dotted(path: jax.tree_util.KeyPath) -> str:

@@ -1,5 +1,6 @@
 """The gated feed-forward block, dense or as a mixture of experts."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -33,7 +34,7 @@ def feed_forward(spec: ModelSpec, weights: FeedForward, x: Tokens) -> Tokens:
         return project(weights.down, hidden)
     # No norm bounds this product, and in real models it passes float16's largest number.
     excess = jnp.maximum(jnp.abs(hidden).max(axis=1, keepdims=True) / FLOAT16_ROOM, 1)
-    fed = project(Linear(weights.down.weight), hidden / excess) * excess
+    fed = project(dataclasses.replace(weights.down, bias=None), hidden / excess) * excess
     return fed if weights.down.bias is None else fed + weights.down.bias
 
 

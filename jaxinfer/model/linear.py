@@ -1,6 +1,7 @@
 """A linear layer's product, whether its weight is an array or is quantised and packed."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -83,6 +84,11 @@ class PackedWeight:
 def project(linear: Linear, x: Float[Array, "tokens *inputs"]) -> Float[Array, "tokens *outputs"]:
     if isinstance(linear.weight, PackedWeight):
         y = linear.weight.multiply(x)
+    elif linear.outputs_first:
+        # Given more than two axes, XLA would copy the weight.
+        outputs = linear.weight.shape[: 1 - x.ndim]
+        matrix = linear.weight.reshape(math.prod(outputs), -1)
+        y = contract(x.reshape(len(x), -1), matrix, (1,), (1,)).reshape(len(x), *outputs)
     else:
         y = contract(x, linear.weight, tuple(range(1, x.ndim)), tuple(range(x.ndim - 1)))
     return y if linear.bias is None else y + linear.bias

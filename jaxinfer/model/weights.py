@@ -15,6 +15,8 @@ Leaf = Any
 class Linear:
     weight: Leaf  # input axes, then output axes; or a `PackedWeight` that stands for them
     bias: Leaf | None = None
+    # An array with the output axes first, which XLA on a CPU multiplies by a few rows faster.
+    outputs_first: bool = struct.field(pytree_node=False, default=False)
 
 
 @struct.dataclass
@@ -58,18 +60,18 @@ class Tensor:
     shape: tuple[int, ...]
 
 
-def describe_weights(spec: ModelSpec) -> Weights:
+def describe_weights(spec: ModelSpec, outputs_first: bool = False) -> Weights:
     """The weights as one device holds them: a tree of `Tensor`."""
     table = Tensor(("vocab", "width"), (spec.vocab_size, spec.width))
     return Weights(
         embedding=table,
-        layers=tuple(_describe_layer(spec, layer) for layer in spec.layers),
+        layers=tuple(_describe_layer(spec, layer, outputs_first) for layer in spec.layers),
         final_norm=Tensor(("width",), (spec.width,)),
         head=None if spec.tied_head else table,
     )
 
 
-def _describe_layer(spec: ModelSpec, layer: LayerSpec) -> Layer:
+def _describe_layer(spec: ModelSpec, layer: LayerSpec, outputs_first: bool) -> Layer:
     routing = layer.routing
     sizes = {
         "width": spec.width,
@@ -86,7 +88,9 @@ def _describe_layer(spec: ModelSpec, layer: LayerSpec) -> Layer:
         return Tensor(names, tuple(sizes[name] for name in names)) if present else None
 
     def linear(inputs: str, outputs: str, bias: bool = False) -> Linear:
-        return Linear(tensor(f"{inputs} {outputs}"), tensor(outputs, bias))
+        flipped = outputs_first and "experts" not in inputs
+        axes = f"{outputs} {inputs}" if flipped else f"{inputs} {outputs}"
+        return Linear(tensor(axes), tensor(outputs, bias), flipped)
 
     each = "experts" if routing else ""
     return Layer(

@@ -92,7 +92,8 @@ class Runner:
     def replace_weights(self, sources: WeightSources) -> None:
         """One array at a time, since the pool leaves no room for a second copy of the model."""
         arrays, structure = jax.tree.flatten(self.weights)
-        for index, (name, tensor) in enumerate(tensors_by_name(self.spec).items()):
+        tensors = tensors_by_name(self.spec, self.weights.layers[0].attention.qkv.outputs_first)
+        for index, (name, tensor) in enumerate(tensors.items()):
             old, arrays[index] = arrays[index], sources.place(name, tensor, self.mesh)
             old.delete()
         self.weights, self.weights_are_whole = jax.tree.unflatten(structure, arrays), True

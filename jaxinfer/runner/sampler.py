@@ -68,8 +68,8 @@ class Sampler:
         self._greedy = compiler.program(draw.greedy)
         self._temper = compiler.program(filters.temper)
         self._top_k = compiler.program(filters.keep_top_k)
-        self._top_p = compiler.program(filters.keep_top_p)
         self._draw = compiler.program(draw.draw)
+        self._draw_with_top_p = compiler.program(draw.draw_with_top_p)
         self._record = compiler.program(_record, donate=(0, 1))
         self._score = compiler.program(logprobs.score)
         self._likeliest = compiler.program(logprobs.likeliest)
@@ -132,7 +132,7 @@ class Sampler:
         slot = self._shapes.max_sequences
         every_stage = SamplingParams(top_k=1, top_p=0.5, presence_penalty=1, logprobs=1)
         self.load_history(slot, History([0], []), every_stage)
-        for params in (every_stage, SamplingParams(temperature=0)):
+        for params in (every_stage, SamplingParams(), SamplingParams(temperature=0)):
             row = Row(0, slot, params, Draw(0, 0, 0, frozenset({0})))
             for size in self._shapes.sampling_buckets:
                 self.sample(head, hidden, [], [row] * size).wait()
@@ -172,7 +172,7 @@ class Sampler:
         if (top_k[is_random] > 0).any():
             gaps = self._top_k(size, gaps, top_k)
         if (top_p[is_random] < 1).any():
-            gaps = self._top_p(size, gaps, top_p)
+            return self._draw_with_top_p(size, gaps, temperature, columns["noise_source"], top_p)
         return self._draw(size, gaps, temperature, columns["noise_source"])
 
     def _pending(

@@ -7,12 +7,13 @@ import jax
 
 from gpu_parts import Rows
 from gpu_parts.batches import Heads, kernel_backend, random_batch
-from gpu_parts.timing import busiest_kernels, ceilings, median_seconds
+from gpu_parts.profiles import busiest_kernels
+from jaxinfer.bench.machine import measure_ceilings, time_in_turns
 from pallas_kernels import decode_attention, prefill_attention
 
 
 def measure(toy: bool) -> Rows:
-    bandwidth, rate = ceilings(toy)
+    bandwidth, rate = measure_ceilings()
     device = jax.devices()[0].device_kind
     yield {"name": device, "jax": jax.__version__, "TB/s": bandwidth / 1e12, "TFLOP/s": rate / 1e12}
     heads = Heads(2, 1, 64) if toy else Heads()
@@ -21,7 +22,7 @@ def measure(toy: bool) -> Rows:
     for sequences, length in [(1, 128)] if toy else [(1, 32768), (16, 32768), (256, 1024)]:
         queries, *cache, _ = random_batch(heads, [length] * sequences, [1] * sequences)
         run = partial(jax.jit(partial(decode_attention, **settings)), queries[:, None], *cache)
-        seconds = median_seconds({"ours": run})["ours"]
+        seconds = time_in_turns({"ours": run})["ours"]
         yield {
             "name": f"decode, {sequences} x {length}",
             "ms": 1e3 * seconds,
@@ -32,7 +33,7 @@ def measure(toy: bool) -> Rows:
     for length in [64] if toy else [2048, 16384]:
         batch = random_batch(heads, [length], [length])
         run = partial(jax.jit(partial(prefill_attention, **settings)), *batch)
-        times = median_seconds({"ours": run, "cudnn": library_attention(heads, length, toy)})
+        times = time_in_turns({"ours": run, "cudnn": library_attention(heads, length, toy)})
         operations = 2 * length**2 * heads.group * heads.kv_heads * heads.size
         yield {
             "name": f"causal prefill, {length}",

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from gpu_parts import Rows
-from gpu_parts.timing import busiest_kernels, ceilings
+from gpu_parts.profiles import busiest_kernels
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.bench.machine import measure_ceilings
 from jaxinfer.runner.devices import configure_jax
 
 VOCAB, WIDTH = 128256, 4096
@@ -18,7 +19,7 @@ ROUNDS = 3
 
 def measure(toy: bool) -> Rows:
     configure_jax(0.9)  # the ceilings start JAX, and need memory that the pool will take
-    bandwidth, rate = ceilings(toy)
+    bandwidth, rate = measure_ceilings()
     started = time.perf_counter()
     llm = LLM(
         "llama-3.1-8b",

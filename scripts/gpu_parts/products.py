@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_parts import Rows
 from gpu_parts.batches import kernel_backend
-from gpu_parts.timing import ceilings, median_seconds
+from jaxinfer.bench.machine import measure_ceilings, time_in_turns
 from pallas_kernels import BITS, Coding, PackedMatrices, packed_product
 
 # Coding, tokens, inputs, outputs, group size, dtype.
@@ -24,7 +24,7 @@ MAX_ERROR = {"bfloat16": 5e-3, "float16": 1e-3}  # relative; the kernel rounds e
 def against_xla(toy: bool) -> Rows:
     kernel = jax.jit(partial(packed_product, backend=kernel_backend(toy)))
     for case in [("int4", 3, 256, 64, 64, "bfloat16")] if toy else CASES:
-        x, matrices = _random_case(*case)
+        x, matrices = random_case(*case)
         found, *repeats = (np.asarray(kernel(x, matrices)) for _ in range(2 if toy else 10))
         expected = np.asarray(jax.jit(packed_product)(x.astype("float32"), matrices))
         errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
@@ -35,7 +35,7 @@ def against_xla(toy: bool) -> Rows:
 
 def measure(toy: bool) -> Rows:
     """Llama-3.1-70B's largest product, which is too large to stay in the L2 cache."""
-    bandwidth, _ = ceilings(toy)
+    bandwidth, _ = measure_ceilings()
     inputs, outputs = (128, 64) if toy else (8192, 57344)
     dense = jax.random.normal(jax.random.key(0), (inputs, outputs), "bfloat16")
     plain = jax.jit(partial(jnp.dot, preferred_element_type="float32"))
@@ -43,8 +43,8 @@ def measure(toy: bool) -> Rows:
         jax.jit(partial(packed_product, backend=b)) for b in (kernel_backend(toy), "xla")
     )
     for tokens in [1] if toy else [1, 16, 64, 256, 512]:
-        x, matrices = _random_case("int4", tokens, inputs, outputs, 128, "bfloat16")
-        times = median_seconds(
+        x, matrices = random_case("int4", tokens, inputs, outputs, 128, "bfloat16")
+        times = time_in_turns(
             {
                 "kernel": partial(kernel, x, matrices),
                 "xla": partial(xla, x, matrices),
@@ -61,7 +61,7 @@ def measure(toy: bool) -> Rows:
         }
 
 
-def _random_case(
+def random_case(
     coding: Coding, tokens: int, inputs: int, outputs: int, group_size: int, dtype: str
 ) -> tuple[jax.Array, PackedMatrices]:
     keys, bits = jax.random.split(jax.random.key(0), 4), BITS[coding]

@@ -13,7 +13,8 @@ import numpy as np
 from gpu_parts import Rows
 from gpu_parts.attention_speed import library_attention
 from gpu_parts.batches import Heads, kernel_backend
-from gpu_parts.timing import busiest_kernels, median_seconds
+from gpu_parts.profiles import busiest_kernels
+from jaxinfer.bench.machine import time_in_turns
 from jaxinfer.model.primitives import rotate, rotation_at
 from jaxinfer.model.spec import Rope
 from jaxinfer.sparse.attention import Measures, Sparse
@@ -27,7 +28,7 @@ def measure(toy: bool) -> Rows:
     heads, segment = (Heads(1, 1, 64), 128) if toy else (Heads(), 8192)
     for length in [128] if toy else [16384, 32768, 131072]:
         run = whole_prompt(heads, length, segment, toy)
-        times = median_seconds({"ours": run, "cudnn": library_attention(heads, length, toy)})
+        times = time_in_turns({"ours": run, "cudnn": library_attention(heads, length, toy)})
         pairs = sum(float(measures.pairs.mean()) for _, measures in run())
         yield {
             "name": f"vertical-slash {BUDGET[1:]}, {length}",

@@ -54,9 +54,33 @@ def test_draws_follow_the_softmax_along_every_part_of_the_key(varied):
     assert stats.chisquare(counts, count * weights / weights.sum()).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("top_p", [1e-40, 0.3, 0.9, 1])
+def test_top_p_draws_follow_transformers_distribution_in_both_forms(top_p, monkeypatch):
+    count = 4000
+    logits = 2 * np.random.default_rng(1).standard_normal((1, VOCAB), np.float32)
+    gaps, ones = filtered(logits, 1, 0, 60, 1).repeat(count, 0), np.ones(count, np.float32)
+    sources = np.full((count, 4), 7, np.uint32)
+    sources[:, 3] = np.arange(count)
+    tokens = jax.jit(draw.draw_with_top_p)(gaps, ones, sources, top_p * ones)
+
+    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(60)(None, torch.tensor(logits).double()))
+    expected, counts = kept.softmax(1)[0].numpy(), np.bincount(tokens, minlength=VOCAB)
+    np.testing.assert_array_equal(counts > 0, expected > 0)
+    if top_p > 0.1:
+        assert stats.chisquare(counts[counts > 0], count * expected[counts > 0]).pvalue > 1e-3
+    if top_p == 1:  # so a neighbour's top-p changes nothing
+        np.testing.assert_array_equal(tokens, jax.jit(draw.draw)(gaps, ones, sources))
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *rows, cpu, default: default(*rows))
+    as_on_a_gpu = jax.jit(lambda *rows: draw.draw_with_top_p(*(row[:200] for row in rows)))
+    np.testing.assert_array_equal(as_on_a_gpu(gaps, ones, sources, top_p * ones), tokens[:200])
+
+
 def test_sampling_never_sorts():
     def sample(logits, sources):
-        return draw.draw(filtered(logits, 1, 0.1, 5, 0.9), logits[:, 0], sources)
+        return draw.draw_with_top_p(
+            filtered(logits, 1, 0.1, 5, 1), logits[:, 0], sources, logits[:, 1]
+        )
 
     program = jax.jit(sample).lower(np.zeros((2, VOCAB), np.float32), np.zeros((2, 4), np.uint32))
     assert "stablehlo.sort" not in program.as_text()
