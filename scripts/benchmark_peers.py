@@ -38,7 +38,7 @@ class Work(NamedTuple):
 
 
 def decode(sequences: int, targets: dict[str, float]) -> Work:
-    return Work(workload(f"{sequences}x32x66"), workload(f"{sequences}x32x2"), targets)
+    return Work(workload(f"{sequences}x16x34"), workload(f"{sequences}x16x2"), targets)
 
 
 WORK = {

@@ -54,7 +54,7 @@ def test_draws_follow_the_softmax_along_every_part_of_the_key(varied):
     assert stats.chisquare(counts, count * weights / weights.sum()).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("top_p", [1e-40, 0.3, 0.9, 1])
+@pytest.mark.parametrize("top_p", [1e-40, 0.7, 0.9, 1])
 def test_top_p_draws_follow_transformers_distribution_in_both_forms(top_p, monkeypatch):
     count = 4000
     logits = 2 * np.random.default_rng(1).standard_normal((1, VOCAB), np.float32)
