@@ -99,7 +99,7 @@ def _measure(
     for start in tqdm(range(0, len(sample), shapes.segment), unit="segment", disable=None):
         own = sample[start : start + shapes.segment]
         chunk = Chunk(0, start, own, tables, SamplingParams(), sparse=True)
-        finite, measures = jax.device_get(runner.launch_with([chunk]).outputs)
+        finite, measures, _ = jax.device_get(runner.launch_with([chunk]).outputs)
         if not finite.all():
             raise ValueError(f"the model gave NaN or inf in {spec.dtype}; try another dtype")
         pairs += measures.pairs

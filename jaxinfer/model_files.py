@@ -18,6 +18,7 @@ SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 SHIPPED_SHAPES = Path(__file__).parent / "configs" / "shapes"
+_GATED = "is gated; accept its licence on the hub, then run `hf auth login`"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -94,16 +95,23 @@ class ModelFiles:
                 snapshot_download(self.name, revision=revision, allow_patterns=patterns, **options)
             )
         except errors.GatedRepoError:
-            problem = "is gated; accept its licence on the hub, then run `hf auth login`"
+            problem = _GATED
         except errors.RevisionNotFoundError:
             problem = f"has no revision {revision!r}; give a branch, tag or commit"
         except (
             errors.RepositoryNotFoundError,
             errors.LocalEntryNotFoundError,
             errors.HFValidationError,
-        ):
+        ) as error:
             at = f" at revision {revision!r}" if revision else ""
             problem = f"is not a folder, and the hub did not supply it{at}; {self._advice()}"
+            if isinstance(error.__cause__, errors.GatedRepoError):
+                problem = _GATED
+            elif error.__cause__ and not isinstance(error.__cause__, errors.HfHubHTTPError):
+                problem = (
+                    "is not a folder or in the download cache, and the hub cannot be reached "
+                    f"({first_line(error.__cause__)}); {self._advice()}"
+                )
         except OSError as error:
             problem = f"could not be downloaded: {first_line(error)}"
         raise ValueError(f"model '{self.name}' {problem}")

@@ -29,7 +29,7 @@ from jaxinfer.runner.devices import (
     use_compilation_cache,
 )
 from jaxinfer.runner.invariance import require_invariance
-from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.runner.pool_size import PoolSizer, require_host_memory
 from jaxinfer.runner.product_backend import choose_product_backend
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
@@ -123,6 +123,10 @@ def _make_engine(
     meshes = make_meshes(devices, config.tensor_parallel_size, config.data_parallel_size)
     spec = checkpoint.spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
+    if on_cpu(meshes[0]):
+        pools = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
+        copies = len(meshes) / jax.process_count() if hosts else len(meshes)
+        require_host_memory(spec, bool(checkpoint.quantisation), pools, copies)
     if drafter:
         shapes = drafter.extend(shapes, meshes)
     if own := config.sparse_attention and config.sparse_attention.own_pattern():

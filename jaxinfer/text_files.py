@@ -68,3 +68,10 @@ def read_pieces(path: Path) -> Iterator[str]:
         raise ValueError(f"there is no file '{path}'; {hint}") from None
     except OSError as error:
         raise ValueError(f"cannot read '{path}': {error.strerror}") from None
+
+
+def python_manual() -> str:
+    """Long English prose that every Python has."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics.values())

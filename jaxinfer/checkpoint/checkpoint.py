@@ -2,8 +2,11 @@
 
 import dataclasses
 import logging
+from functools import partial
+from itertools import chain
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.converted import (
@@ -12,16 +15,18 @@ from jaxinfer.checkpoint.converted import (
     list_converted,
     read_own_layout,
 )
-from jaxinfer.checkpoint.dummy import dummy_weights
+from jaxinfer.checkpoint.dummy import dummy_maker, dummy_sources, dummy_weights
 from jaxinfer.checkpoint.model_config import make_spec, read_config
+from jaxinfer.checkpoint.quantised.plain import dequantised
 from jaxinfer.checkpoint.quantised.rounding import ROUNDINGS, rounded, rounding_settings
 from jaxinfer.checkpoint.quantised.settings import Quantisation, find_settings, parse_settings
 from jaxinfer.checkpoint.safetensors_files import list_tensors
-from jaxinfer.checkpoint.sources import Stored, WeightSources
+from jaxinfer.checkpoint.sources import Stored, WeightSources, build_weights
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model.weights import Weights
+from jaxinfer.model.weights import Tensor, Weights
 from jaxinfer.model_files import ModelFiles
 from pallas_kernels import Backend
 
@@ -49,11 +54,13 @@ class Checkpoint:
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        ids: set[int] = set()
-        for source in (self.settings, self._generation):
-            value = source.get("eos_token_id")
-            ids.update(value if isinstance(value, list) else [value] if value is not None else [])
-        return frozenset(ids)
+        return frozenset(chain.from_iterable(self.stop_ids_by_file.values()))
+
+    @property
+    def stop_ids_by_file(self) -> dict[str, list[int]]:
+        files = {"config.json": self.settings, "generation_config.json": self._generation}
+        found = {name: values.get("eos_token_id") for name, values in files.items()}
+        return {k: v if isinstance(v, list) else [v] for k, v in found.items() if v is not None}
 
     def default_sampling(self) -> SamplingParams:
         """What generation_config.json recommends."""
@@ -74,6 +81,25 @@ class Checkpoint:
             )
         sources = self.sources()
         return sources.spec, sources.load(mesh, products, outputs_first)
+
+    def load_in_float32(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
+        """On a mesh of one device, with nothing left quantised."""
+        quantised: Any
+        if self._dummy:
+            spec, quantised = self.spec, dummy_sources(self.spec, self.quantisation)
+            dense = dummy_maker(spec, mesh)
+        else:
+            sources = self.sources()
+            spec, quantised = sources.spec, sources.quantised
+            exact = dataclasses.replace(sources, spec=dataclasses.replace(spec, dtype="float32"))
+            dense = partial(exact.place, mesh=mesh)
+
+        def make(name: str, tensor: Tensor) -> jax.Array:
+            if name in quantised:
+                return jax.device_put(dequantised(quantised[name], tensor), sharding(mesh))
+            return dense(name, tensor).astype("float32")
+
+        return spec, build_weights(spec, make)
 
     def sources(self) -> WeightSources:
         if format_version(self.files) == OWN_LAYOUT:

@@ -61,13 +61,13 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
     kv_heads = config.num_key_value_heads or heads
     if heads % kv_heads:
         raise ValueError(f"config.json: {kv_heads} KV heads do not divide {heads} attention heads")
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    head_size = _head_size(config)
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
         raise ValueError(f"activation {activation!r} is not supported; these are: {known}")
 
-    layers, max_length = _layers(config, family, head_size, max_model_len)
+    layers, max_length = _layers(config, family, max_model_len)
     fields = {
         "vocab_size": config.vocab_size,
         "width": config.hidden_size,
@@ -86,25 +86,42 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
     return ModelSpec(**fields | family.traits(config))
 
 
-def _layers(
-    config: HFConfig, family: Family, head_size: int, max_model_len: int | None
-) -> tuple[tuple[LayerSpec, ...], int]:
-    window = config.sliding_window if family.has_window else None
-    require_positive("sliding_window", window)
-    kinds = getattr(config, "layer_types", None)
-    kinds = (
-        kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-    )
+def rope_settings(values: dict[str, Any]) -> list[RopeSettings]:
+    """For each kind of layer."""
+    config = parse_config(values)
+    return list(_rope_by_kind(config, _layer_kinds(config, family_of(values))).values())
+
+
+def _head_size(config: HFConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _layer_kinds(config: HFConfig, family: Family) -> list[str]:
+    usual = "sliding_attention" if family.has_window and config.sliding_window else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
     if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
         raise ValueError(f"layer type {unknown.pop()!r} is not supported")
-    settings = {
+    return kinds
+
+
+def _rope_by_kind(config: HFConfig, kinds: list[str]) -> dict[str, RopeSettings]:
+    return {
         kind: RopeSettings(
             config.rope_parameters.get(kind, config.rope_parameters),
-            head_size,
+            _head_size(config),
             config.max_position_embeddings,
         )
         for kind in sorted(set(kinds))
     }
+
+
+def _layers(
+    config: HFConfig, family: Family, max_model_len: int | None
+) -> tuple[tuple[LayerSpec, ...], int]:
+    window = config.sliding_window if family.has_window else None
+    require_positive("sliding_window", window)
+    kinds = _layer_kinds(config, family)
+    settings = _rope_by_kind(config, kinds)
     max_length = _max_length(config, list(settings.values()), max_model_len)
     ropes = {kind: rope.resolve(max_length) for kind, rope in settings.items()}
     for kind, rope in settings.items():

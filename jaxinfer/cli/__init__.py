@@ -17,6 +17,7 @@ from jaxinfer.cli.lm_eval import lm_eval
 from jaxinfer.cli.run import run
 from jaxinfer.cli.serve import serve
 from jaxinfer.cli.terminal import printable
+from jaxinfer.cli.verify import verify
 from jaxinfer.validation import first_line
 
 __all__ = ["main"]
@@ -37,6 +38,7 @@ app.command()(convert)
 _UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 app.command(context_settings=_UNPARSED)(serve)
 app.command(context_settings=_UNPARSED)(bench)
+app.command(context_settings=_UNPARSED)(verify)
 app.command(context_settings=_UNPARSED)(lm_eval)
 
 

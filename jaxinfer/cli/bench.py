@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from jaxinfer.bench.measure import Result
 
 FORMAT_VERSION = 1
+FLAGS = Flags("bench", "Measure throughput and latency.", BenchSettings)
 _HEADINGS = ("output tokens/s", "first token, ms", "each later token, ms")
 
 
 def bench(context: typer.Context) -> None:
     """Measure throughput and latency, beside the machine's limits."""
-    config, own = Flags("bench", bench.__doc__ or "", BenchSettings).read(context.args)
+    config, own = FLAGS.read(context.args)
     settings = BenchSettings(**own)
     output, profile = (
         Path(name).expanduser() if name else None

@@ -10,7 +10,7 @@ from pydantic import Field
 from jaxinfer.cli.terminal import printable, require_writable
 from jaxinfer.config import EngineConfig, Positive
 from jaxinfer.sparse_config import DEFAULT_SEGMENT
-from jaxinfer.text_files import read_text
+from jaxinfer.text_files import python_manual, read_text
 from jaxinfer.validation import Settings
 
 DEFAULT_MASS = 0.9
@@ -61,7 +61,7 @@ def calibrate(
     if os.path.lexists(output):
         raise ValueError(f"'{output}' exists already; remove it, or choose another --output")
     require_writable(output)
-    sample = read_text(text.expanduser()) if text else _python_manual()
+    sample = read_text(text.expanduser()) if text else python_manual()
 
     from jaxinfer.calibrate import calibrate as run
 
@@ -73,10 +73,3 @@ def calibrate(
         f"{found.mass.mean():.3f} on average, {found.mass.min():.3f} in the worst head"
     )
     print(printable(f"wrote {output}; use it as sparse_attention's `config`"))
-
-
-def _python_manual() -> str:
-    """Long English prose that every Python has."""
-    from pydoc_data.topics import topics
-
-    return "\n".join(topics.values())

@@ -1,6 +1,7 @@
 """The flags and config file of a command that starts an engine, from the settings' fields."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -48,6 +49,8 @@ class Flags:
     command: str
     about: str
     own: type[Settings]
+    # Where MODEL may name something else, the arguments of `LLM` that it stands for.
+    expand: Callable[[str], Values | None] = lambda _: None
 
     def read(self, arguments: list[str]) -> tuple[EngineConfig, Values]:
         """A flag outranks the file."""
@@ -57,12 +60,15 @@ class Flags:
             hint = self._hint(name.lstrip("-"), "--")
             raise ValueError(f"unknown argument {brief(name)}; {hint}")
         flags = vars(known)
-        if (model := flags.pop("MODEL")) and flags.setdefault("model", model) != model:
+        model = flags.pop("MODEL")
+        base = (model and self.expand(model)) or {}
+        if model and not base and flags.setdefault("model", model) != model:
             raise ValueError(f"two models are named: {brief(model)} and {brief(flags['model'])}")
         for name in flags.keys() & _MAPPINGS:
             flags[name] = parse_yaml(flags[name], _flag(name))
         file = flags.pop("config", None)
-        values = merged(self._read_file(Path(file).expanduser()) if file else {}, _by_field(flags))
+        values = merged(base, self._read_file(Path(file).expanduser()) if file else {})
+        values = merged(values, _by_field(flags))
         if "model" not in values:
             raise ValueError(f"name a model: jaxinfer {self.command} MODEL")
         own = {key: values.pop(key) for key in self.own.model_fields if key in values}

@@ -85,6 +85,15 @@ def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
     return Plan(_grid(values, sweep, origin), Path(values["output_dir"]).expanduser())
 
 
+def is_config(name: str) -> bool:
+    """Rather than a model's folder or its name on the hub."""
+    path = Path(name).expanduser()
+    is_shipped = any(name == file.stem for file in SHIPPED.glob("*.yaml"))
+    return not path.is_dir() and (
+        is_shipped or path.suffix in (".yaml", ".yml") or path.name == MANIFEST
+    )
+
+
 def _set_in_options(sweep: Values, dotted: str, value: Any) -> None:
     """An override of a key inside a swept mapping holds for each of its values."""
     for key, options in sweep.items():

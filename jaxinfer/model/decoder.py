@@ -1,6 +1,6 @@
 """Tokens to hidden states, and hidden states to logits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -37,8 +37,9 @@ def forward(
     positions: Int[Array, " tokens"],
     contexts: Mapping[int | None, Context],
     caches: tuple[Cache, ...],
+    watch: Callable[[Tokens], object] = lambda _: None,
 ) -> tuple[Tokens, tuple[Cache, ...]]:
-    """Takes a context for each window and a cache for each layer."""
+    """Takes a context for each window and a cache for each layer, whose output `watch` gets."""
     scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # rounded, as it was in training
     x = weights.embedding[tokens].astype(jnp.float32) * scale
     ropes = dict.fromkeys(layer.rope for layer in spec.layers)
@@ -48,6 +49,7 @@ def forward(
         rotation, context = rotations[layer.rope], contexts[layer.window]
         x, cache = _layer(spec, layer, mesh, layer_weights, x, rotation, context, cache)
         updated.append(cache)
+        watch(x)
     return rms_norm(spec, weights.final_norm, x), tuple(updated)
 
 

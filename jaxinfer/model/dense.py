@@ -10,13 +10,21 @@ from pallas_kernels import AttentionOptions
 
 @struct.dataclass
 class DenseContext:
-    """The tokens are sequences of one length, laid end to end."""
+    """The tokens are sequences of one length, laid end to end.
+
+    In place of a cache, a layer may have a [queries, keys] mask that hides more.
+    """
 
     length: int = struct.field(pytree_node=False)
 
     def attend(
-        self, cache: None, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
-    ) -> tuple[Heads, None]:
+        self,
+        cache: jax.Array | None,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        options: AttentionOptions,
+    ) -> tuple[Heads, jax.Array | None]:
         _, kv_heads, size = keys.shape
         keys, values = (x.reshape(-1, self.length, kv_heads, size) for x in (keys, values))
         grouped = queries.reshape(len(keys), self.length, kv_heads, -1, size)
@@ -31,5 +39,7 @@ class DenseContext:
             scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
         distance = jnp.arange(self.length)[:, None] - jnp.arange(self.length)
         visible = (distance >= 0) & (distance < (options.window or self.length))
+        if cache is not None:
+            visible &= cache
         weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
         return product("bhgqk,bkhd->bqhgd", weights, values).reshape(queries.shape), cache

@@ -1,12 +1,16 @@
 """Products, norms and rotations. Activations between them are float32, whatever the weights are."""
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.model.spec import ModelSpec, Rope
 
 Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
+SKETCH_SIZE = 32
 
 
 def contract(x: Array, weight: Array, x_axes: tuple[int, ...], axes: tuple[int, ...]) -> Array:
@@ -42,3 +46,9 @@ def rotate(x: Float[Array, "tokens heads size"], rotation: Rotation) -> Array:
     pairs = cos.shape[-1]
     first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+def sketch(x: Any) -> Any:
+    """A fixed random projection of NumPy's or JAX's rows, which roughly keeps their distances."""
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (x.shape[-1], SKETCH_SIZE))
+    return x @ signs if isinstance(x, np.ndarray) else jnp.dot(x, signs, precision="highest")

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxinfer.model.decoder import forward
 from jaxinfer.model.paged import PAGE_AXES, PagedContext
+from jaxinfer.model.primitives import sketch
 from jaxinfer.model.sharding import head_layout, sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
@@ -46,6 +47,7 @@ class StepState(NamedTuple):
 class StepOutputs(NamedTuple):
     finite: Array  # [rows]
     measures: Measures | None  # of a sparse step, by layer and head
+    sketches: Array | None = None  # [layers, tokens, size] of the layers' outputs, if traced
 
 
 StepKind = Literal["prefill", "decode", "sparse"]
@@ -101,12 +103,16 @@ def step_program(
     backend: Backend,
     kind: StepKind,
     sparse: SparsePlan | None = None,
+    traced: bool = False,
 ) -> Program:
     """(weights, state, last_tokens, inputs) -> (state, StepOutputs)."""
     mesh = compiler.mesh
     outputs = StepState(sharding(mesh, *PAGE_AXES), sharding(mesh)), sharding(mesh)  # type: ignore[arg-type]
     plan = sparse if kind == "sparse" else None
-    step = partial(_step, spec, mesh, backend, kind == "decode", plan, compiler.deterministic)
+    plan = plan.keeping_index() if plan and traced else plan
+    step = partial(
+        _step, spec, mesh, backend, kind == "decode", plan, compiler.deterministic, traced
+    )
     step.__name__ = f"{kind}_step"  # type: ignore[attr-defined]
     return compiler.program(step, donate=(1,), outputs=outputs)
 
@@ -118,6 +124,7 @@ def _step(
     decode: bool,
     sparse: SparsePlan | None,
     invariant: bool,
+    traced: bool,
     weights: Weights,
     state: StepState,
     last_tokens: Array,
@@ -146,7 +153,9 @@ def _step(
         )
         for window, table in zip(spec.windows, page_tables, strict=True)
     }
-    run, measures = partial(forward, spec, mesh, weights, tokens, positions), None
+    by_layer: list[Array] = []
+    run = partial(forward, spec, mesh, weights, tokens, positions, watch=by_layer.append)
+    measures = None
     if sparse:
         hidden, pages, measures = sparse.forward(run, spec, mesh, contexts, state.pages)
     else:
@@ -154,4 +163,4 @@ def _step(
     broken = ~jnp.isfinite(hidden).all(axis=1)
     finite = jnp.zeros_like(lengths).at[rows].add(broken, mode="drop") == 0
     state = StepState(pages, state.hidden.at[: len(hidden)].set(hidden))
-    return state, StepOutputs(finite, measures)
+    return state, StepOutputs(finite, measures, sketch(jnp.stack(by_layer)) if traced else None)

@@ -1,10 +1,11 @@
 """Launches plans on one mesh, without waiting for them."""
 
 import dataclasses
+import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, get_args
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -55,10 +56,11 @@ class Runner:
         self.compiler = compiler or Compiler(mesh, not config.enforce_eager, config.deterministic)
         self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
         self._slots = Slots(shapes, len(spec.windows))
-        self._steps = {
-            kind: backbone.step_program(self.compiler, spec, backend, kind, sparse)
-            for kind in get_args(backbone.StepKind)
-        }
+        self._step = functools.cache(
+            functools.partial(backbone.step_program, self.compiler, spec, backend, sparse=sparse)
+        )
+        # If set, steps are traced, and it gets each one's arrays.
+        self.watcher: Callable[[backbone.StepInputs, backbone.StepOutputs], None] | None = None
         self._gpu_memory_utilization = config.gpu_memory_utilization
         self.weights_are_whole = True
         self.weight_bytes = bytes_per_device(weights)
@@ -192,7 +194,10 @@ class Runner:
     ) -> backbone.StepOutputs:
         if not self.weights_are_whole:
             raise RuntimeError("update_weights was interrupted; call it again")
-        step, inputs = self._steps[bucket.kind], self._slots.inputs(repeats or [], chunks, bucket)
+        step, inputs = (
+            self._step(bucket.kind, traced=bool(self.watcher)),
+            self._slots.inputs(repeats or [], chunks, bucket),
+        )
         interpreted = self.backend == "interpret"
         with _INTERPRETER_LOCK if interpreted else nullcontext():
             self.state, outputs = step(
@@ -200,6 +205,8 @@ class Runner:
             )
             if interpreted:
                 jax.block_until_ready(self.state)
+        if self.watcher:
+            self.watcher(inputs, outputs)
         return outputs
 
     def _largest_step_bytes(self) -> int:
@@ -213,7 +220,9 @@ class Runner:
         def temporaries(bucket: backbone.Bucket) -> int:
             inputs = self._slots.inputs([], [], bucket)
             arguments = self.weights, state, self._sampler.last_tokens, inputs
-            analysis: Any = self._steps[bucket.kind].compile(*arguments).memory_analysis()
+            analysis: Any = (
+                self._step(bucket.kind, traced=False).compile(*arguments).memory_analysis()
+            )
             return analysis.temp_size_in_bytes
 
         return max(map(temporaries, buckets)) + state.hidden.size * state.hidden.dtype.itemsize

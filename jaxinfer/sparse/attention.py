@@ -17,6 +17,7 @@ from pallas_kernels import (
     AttentionOptions,
     Backend,
     Span,
+    SparseIndex,
     attended_pairs,
     sparse_prefill_attention,
     write_pages,
@@ -26,6 +27,7 @@ from pallas_kernels import (
 class Measures(NamedTuple):
     pairs: Float[Array, " heads"]
     mass: Float[Array, " heads"] | None
+    index: SparseIndex | None = None  # type: ignore[assignment]
 
 
 # Hashable, and called as `Sparse` is.
@@ -36,6 +38,7 @@ Method = Callable[..., tuple[Heads, Measures]]
 class Sparse:
     selector: Selector
     measures_mass: bool = False
+    keeps_index: bool = False
 
     def __call__(
         self,
@@ -51,7 +54,8 @@ class Sparse:
         index = select(self.selector, segment, heads, options)
         output = sparse_prefill_attention(queries, pages, page_table, span, index, options, backend)
         mass = mass_kept(segment, index, options) if self.measures_mass else None
-        return output, Measures(attended_pairs(index, span, options.window), mass)
+        pairs = attended_pairs(index, span, options.window)
+        return output, Measures(pairs, mass, index if self.keeps_index else None)
 
 
 @struct.dataclass

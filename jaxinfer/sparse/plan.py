@@ -1,7 +1,7 @@
 """From the `sparse_attention` settings to every head's pattern."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -54,6 +54,10 @@ class SparsePlan:
         )
         least = LEAST_TOKENS_ON_CPU if on_cpu else LEAST_TOKENS_ON_GPU
         return max(least, min(round(TOKENS_PER_BUDGETED_KEY * keys), 2**30 - 1))
+
+    def keeping_index(self) -> "SparsePlan":
+        assert isinstance(self.method, Sparse)
+        return replace(self, method=replace(self.method, keeps_index=True))
 
     def forward(
         self,

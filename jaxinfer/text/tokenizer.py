@@ -26,7 +26,7 @@ class Tokenizer:
         if self._template:
             self.hf.chat_template = self._template.jinja
             self.encode_chat([{"role": "user", "content": "a"}])  # a broken one fails now
-        self.stop_ids = self._end_of_turn(self._template) | ({self.hf.eos_token_id} - {None})
+        self.stop_ids = self.end_of_turn() | ({self.hf.eos_token_id} - {None})
 
     def encode(
         self, text: str, add_special_tokens: bool = True, any_length: bool = False
@@ -60,7 +60,7 @@ class Tokenizer:
         adds_bos = template is not None and not template.writes_own_bos
         stop_words = template.stop_words if template else ()
         tokens = self.encode(text, adds_bos, any_length)
-        return Prompt(tokens, text, self._end_of_turn(template), stop_words)
+        return Prompt(tokens, text, self.end_of_turn(template), stop_words)
 
     def _render(
         self, messages: Conversation, template: ChatTemplate | None, options: Mapping[str, Any]
@@ -76,8 +76,9 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"the chat template failed: {first_line(error)}") from None
 
-    def _end_of_turn(self, template: ChatTemplate | None) -> frozenset[int]:
+    def end_of_turn(self, template: ChatTemplate | None = None) -> frozenset[int]:
         """The added token that the template writes straight after an answer, if it writes one."""
+        template = template or self._template
         if template not in self._turn_ends:
             answer = "jaxinfer0answer"
             chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]

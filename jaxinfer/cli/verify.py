@@ -1,0 +1,89 @@
+"""`jaxinfer verify`."""
+
+import dataclasses
+import json
+import math
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from jaxinfer.cli.flags import Flags
+from jaxinfer.cli.terminal import printable, require_writable
+from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.experiments.config_file import is_config, load_plan
+from jaxinfer.experiments.run_config import RunConfig
+from jaxinfer.experiments.tasks import make_task
+from jaxinfer.experiments.tasks.base import Task
+from jaxinfer.verify.settings import VerifySettings
+
+FORMAT_VERSION = 1
+MISMATCH = 3  # the exit status; 1 and 2 are for mistakes
+
+
+def verify(context: typer.Context) -> None:
+    """Check a model or a run's config against a reference, and find the cause of a mismatch."""
+    config, settings, task, sampling = read_arguments(context.args)
+    if task:
+        next(task.read(), None)  # so that a missing file is found before the model loads
+    if output := settings.output_json and Path(settings.output_json).expanduser():
+        require_writable(output)
+
+    from jaxinfer.verify.verification import Verification
+
+    verification, findings = Verification(config, settings, task, sampling), []
+    for finding in verification.findings():
+        if not findings or findings[-1]["section"] != finding.section:
+            print(f"\n{finding.section}")
+        print(printable(f"  {finding.status:8} {finding.check:26} {finding.detail}"), flush=True)
+        findings.append(dataclasses.asdict(finding))
+    statuses = [finding["status"] for finding in findings]
+    ok = "FAILED" not in statuses
+    print(f"\n{'passed' if ok else 'FAILED'}, with {statuses.count('warning')} warning(s)")
+    if output:
+        report = {
+            "format_version": FORMAT_VERSION,
+            "ok": ok,
+            "versions": {
+                name: metadata.version(name) for name in ("jaxinfer", "jax", "transformers")
+            },
+            "engine": verification.settings_in_effect.model_dump(mode="json"),
+            "findings": [own | {"values": _finite(own["values"])} for own in findings],
+        }
+        output.write_text(json.dumps(report, indent=1) + "\n")
+    raise typer.Exit(0 if ok else MISMATCH)
+
+
+def read_arguments(
+    arguments: list[str],
+) -> tuple[EngineConfig, VerifySettings, Task | None, SamplingParams | None]:
+    runs: list[RunConfig] = []
+
+    def from_run_config(name: str) -> dict[str, Any] | None:
+        if not is_config(name):
+            return None
+        first, *others = load_plan(name).points
+        if others:
+            print(f"this config sweeps {1 + len(others)} runs; checking the first")
+        runs.append(first.config)
+        return first.config.engine.model_dump(exclude_unset=True)
+
+    flags = Flags("verify", verify.__doc__ or "", VerifySettings, from_run_config)
+    config, own = flags.read(arguments)
+    settings = VerifySettings(**own)
+    task, sampling = (runs[0].task, runs[0].sampling) if runs else (None, None)
+    if settings.prompt and settings.input:
+        raise ValueError("give --prompt or --input, not both")
+    if settings.prompt or settings.input:
+        source = {"prompts": settings.prompt} if settings.prompt else {"input": settings.input}
+        task = make_task({"name": "generate", "chat": settings.chat, **source})
+    return config, settings, task, sampling
+
+
+def _finite(values: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in values.items()
+    }

@@ -1,0 +1,92 @@
+"""After a mismatch: where it begins, and which features could be to blame."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.config import SamplingParams
+from jaxinfer.outputs import Prompt
+from jaxinfer.verify.edges import Edges
+from jaxinfer.verify.numbers import BATCH, TOLERANCES, Outcome, Prober, first_excess, inputs_of
+from jaxinfer.verify.settings import Finding
+from jaxinfer.verify.subject import Subject
+
+FREQUENCY_TOLERANCE = 1e-4
+
+
+def features(subject: Subject, longest: int) -> dict[str, dict[str, Any]]:
+    """Those in use, each with the settings that turn it off."""
+    config = subject.config
+    budget = config.max_num_batched_tokens or 0
+    every: dict[str, tuple[Any, dict[str, Any]]] = {
+        "kernels": (subject.layout.backend != "xla", {"attention_backend": "xla"}),
+        "prefix cache": (config.enable_prefix_caching, {"enable_prefix_caching": False}),
+        "chunking": (budget < longest, {"max_num_batched_tokens": BATCH * longest}),
+        "speculation": (config.speculative_config, {"speculative_config": None}),
+        "sparsity": (config.sparse_attention, {"sparse_attention": None}),
+        "tensor parallelism": (config.tensor_parallel_size > 1, {"tensor_parallel_size": 1}),
+    }
+    return {name: changes for name, (in_use, changes) in every.items() if in_use}
+
+
+def locate(prober: Prober, outcome: Outcome, edges: Edges) -> Iterator[Finding]:
+    """Runs the probe again, and compares each layer's output."""
+    subject, spec = prober.subject, prober.subject.layout.spec
+    with subject.traced() as trace:
+        if cached := outcome.result.num_cached_tokens:
+            subject.generate(
+                [Prompt(outcome.prompt.token_ids[: cached + 1])], SamplingParams(max_tokens=1)
+            )
+        (result,) = subject.generate([outcome.prompt], outcome.params)
+    tokens = inputs_of(result)
+    expected = prober.reference(tokens, trace.masks())
+    count = min(len(tokens), len(trace.sketches))
+    found, wanted = (
+        np.stack([trace.sketches[n] for n in range(count)], 1),
+        expected.sketches[:, :count],
+    )
+    with np.errstate(all="ignore"):
+        errors = np.linalg.norm(found - wanted, axis=2) / np.linalg.norm(wanted, axis=2)
+    starts = [first_excess(own.tolist(), TOLERANCES[spec.dtype].layer, spec) for own in errors]
+    layer = next((number for number, start in enumerate(starts) if start is not None), None)
+    position = outcome.first_bad if layer is None else starts[layer]
+
+    where = "no layer's output differs when it runs alone: suspect the head, or batching"
+    if layer is not None:
+        where = f"the first layer that differs is {layer}, counted from 0"
+    if position is not None:
+        where = f"the first position is {position}{_landmark(subject, position, edges)}; {where}"
+    yield Finding("cause", "where", "FAILED", where, {"position": position, "layer": layer})
+
+    suspect = None
+    if not np.isfinite(expected.logits).all():
+        suspect = "NaN or inf in the reference too, so the checkpoint's weights are at fault"
+    elif not np.isfinite(found).all() or outcome.error:
+        advice = "; float16 overflows easily, so try bfloat16" if spec.dtype == "float16" else ""
+        suspect = f"NaN or inf in the engine alone{advice}"
+    elif expected.frequencies and not all(
+        any(_same(own.rope.frequencies, theirs) for theirs in expected.frequencies)
+        for own in spec.layers
+    ):
+        suspect = (
+            "RoPE: the frequencies differ from transformers', so its base or scaling is misread"
+        )
+    elif layer is not None and position == 0:
+        suspect = f"the weights of layer {layer}, since a lone token attends nothing"
+        if subject.checkpoint.quantisation:
+            suspect += "; they are quantised, so look at their zero points, scales and order"
+    if suspect:
+        yield Finding("cause", "suspect", "FAILED", suspect)
+
+
+def _landmark(subject: Subject, position: int, edges: Edges) -> str:
+    page_size = subject.layout.shapes.page_size
+    names = [f"the edge: {edges[position]}"] if position in edges else []
+    if position and position % page_size == 0:
+        names.append(f"the start of entry {position // page_size} of the page table")
+    return f" ({'; '.join(names)})" if names else ""
+
+
+def _same(ours: tuple[float, ...], theirs: np.ndarray) -> bool:
+    return len(ours) == len(theirs) and np.allclose(ours, theirs, FREQUENCY_TOLERANCE, 0)

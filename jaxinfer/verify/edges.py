@@ -1,0 +1,57 @@
+"""The lengths at which an engine changes how it works, and a text to cut to them."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from jaxinfer.checkpoint.model_config import rope_settings
+from jaxinfer.text_files import python_manual
+from jaxinfer.verify.settings import DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE
+from jaxinfer.verify.subject import Subject
+
+# A probe's prompt ends this far before an edge, and its output this far after it.
+BEFORE, AFTER = 2, 4
+CHARACTERS_PER_TOKEN = 8  # more than English has
+
+Edges = dict[int, str]
+
+
+def find_edges(subject: Subject, max_length: int | None) -> tuple[Edges, Edges]:
+    """Those to check, in order, and those that are too far."""
+    shapes, spec = subject.layout.shapes, subject.layout.spec
+    names: defaultdict[int, list[str]] = defaultdict(list)
+    names[shapes.page_size * -(-(BEFORE + 1) // shapes.page_size)].append("page")
+    for size in shapes.token_buckets:
+        names[size].append("chunk" if size == shapes.max_tokens else "bucket")
+    for window in filter(None, spec.windows):
+        names[window].append("window")
+    for length in {rope.original for rope in rope_settings(subject.checkpoint.settings)}:
+        names[length].append("original RoPE length")
+    if shapes.segment:
+        names[shapes.segment].append("sparse segment")
+
+    reachable = {length for length in names if BEFORE < length <= subject.longest - AFTER}
+    if max_length is None:
+        near = [length + AFTER for length in reachable if length <= LONGEST_DEFAULT_EDGE]
+        sparse_from = subject.config.sparse_attention and subject.config.sparse_attention.min_tokens
+        if sparse_from and sparse_from <= LONGEST_DEFAULT_EDGE:
+            near.append(sparse_from + BEFORE + AFTER)
+        max_length = max([DEFAULT_LENGTH, *near])
+    last = min(max_length, subject.longest) - AFTER
+    if last <= BEFORE:
+        raise ValueError(f"a context of {subject.longest} tokens is too short to check")
+    names[last].append("longest")
+    edges = {length: ", ".join(names[length]) for length in sorted(reachable | {last})}
+    return (
+        {length: name for length, name in edges.items() if length <= last},
+        {length: name for length, name in edges.items() if length > last},
+    )
+
+
+def sample_tokens(subject: Subject, length: int) -> list[int]:
+    """Prose, since a model is unsure of random tokens and rounding then moves its logits more."""
+    vocab_size = subject.layout.spec.vocab_size
+    if subject.intake.vocabulary is None:
+        return np.random.default_rng(0).integers(vocab_size, size=length).tolist()
+    text = " ".join(python_manual().split())[: length * CHARACTERS_PER_TOKEN]
+    return (np.resize(subject.llm.tokenize(text).token_ids, length) % vocab_size).tolist()

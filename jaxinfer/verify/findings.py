@@ -1,0 +1,69 @@
+"""From probes' outcomes to the lines of the report."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxinfer.verify.numbers import Outcome
+from jaxinfer.verify.settings import Finding, Status
+from jaxinfer.verify.subject import Subject
+
+SHOWN_CHARACTERS = 120
+
+
+def on_numbers(outcomes: list[Outcome]) -> Iterator[Finding]:
+    by_name = defaultdict(list)
+    for outcome in outcomes:
+        by_name[outcome.name].append(outcome)
+    for name, own in by_name.items():
+        errors = [error for outcome in own for error in outcome.errors.values()]
+        first = min((o.first_bad for o in own if o.first_bad is not None), default=None)
+        values = {"positions": len(errors), "first_bad_position": first}
+        parts = [] if first is None else [f"differs from position {first}"]
+        parts += list(filter(None, (outcome.error for outcome in own)))[:1]
+        if errors:
+            median, largest = float(np.median(errors)), float(np.max(errors))
+            parts.append(
+                f"{len(errors)} positions: median error {median:.2g}, largest {largest:.2g}"
+            )
+            values |= {"median_error": median, "largest_error": largest}  # type: ignore[dict-item]
+        status: Status = "FAILED" if any(outcome.failed for outcome in own) else "ok"
+        yield Finding("numbers", name, status, "; ".join(parts), values)
+        if (distance := own[0].from_dense) is not None:
+            density = own[0].result.attention_density or 0
+            detail = (
+                f"that was under its own sparse mask, of density {density:.2f}; dense attention's "
+                f"logprobs are {distance:.2g} away on average"
+            )
+            yield Finding(
+                "numbers", name, "note", detail, {"density": density, "from_dense": distance}
+            )
+
+
+def on_answer(subject: Subject, outcome: Outcome, all_agree: bool) -> Finding:
+    (output,), vocabulary = outcome.result.outputs, subject.intake.vocabulary
+    text = output.text[:SHOWN_CHARACTERS] + ("..." if output.text[SHOWN_CHARACTERS:] else "")
+    status: Status = "ok"
+    detail = f"{text!r} ({output.finish_reason}, {len(output.token_ids)} tokens)"
+    special = [
+        token for token in output.token_ids[:-1] if vocabulary and token in vocabulary.special
+    ]
+    if vocabulary and special and not outcome.params.ignore_eos:
+        status = "warning"
+        detail += (
+            f"; it wrote {vocabulary.name_of(special[0])!r} and went on. If that ends a turn, a "
+            f"stop id is missing: pass stop_token_ids=[{special[0]}]"
+        )
+    elif output.looping:
+        status, detail = "warning", f"{detail}; it loops"
+        if all_agree:
+            detail += ", and the reference agrees, so the model or the prompt is the cause"
+        if all_agree and outcome.from_dense is not None:
+            detail += ", or else what sparse attention leaves out"
+    elif output.finish_reason == "length":
+        status = "note"
+    values = {
+        key: getattr(output, key) for key in ("text", "token_ids", "finish_reason", "looping")
+    }
+    return Finding("answers", outcome.name, "FAILED" if output.error else status, detail, values)

@@ -1,0 +1,171 @@
+"""Running probes, and comparing their logprobs with a reference's for the same tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer.config import SamplingParams
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.outputs import Prompt, RequestOutput
+from jaxinfer.verify.edges import AFTER, BEFORE, Edges
+from jaxinfer.verify.reference import Expected, Reference
+from jaxinfer.verify.subject import Subject
+
+TOP = 5  # the likeliest tokens, whose logprobs are compared at each position
+BATCH = 4
+# Rounding to 16 bits moves single positions far, so they are judged by the median of a run.
+RUN = 9
+SINGLE_FACTOR = 8
+
+
+class Tolerance(NamedTuple):
+    logprob: float
+    layer: float  # relative to the size of its output
+
+
+TOLERANCES = {
+    "float32": Tolerance(0.01, 1e-3),
+    "float16": Tolerance(0.05, 0.02),
+    "bfloat16": Tolerance(0.3, 0.1),
+}
+
+
+@dataclass
+class Outcome:
+    name: str
+    prompt: Prompt
+    params: SamplingParams
+    result: RequestOutput
+    errors: dict[int, float]  # by the position that the logits come from
+    first_bad: int | None
+    from_dense: float | None = None  # the mean change in logprobs that sparsity makes
+
+    @property
+    def error(self) -> str | None:
+        return self.result.outputs[0].error
+
+    @property
+    def failed(self) -> bool:
+        return self.first_bad is not None or self.error is not None
+
+
+@dataclass
+class Prober:
+    subject: Subject
+    reference: Reference
+
+    def across(self, edges: Edges, text: list[int]) -> Iterator[Outcome]:
+        dense = {edge: name for edge, name in edges.items() if not self.subject.is_sparse(edge + 1)}
+        if dense:
+            yield from self._dense(dense, text[: max(dense) + AFTER])
+        if sparse := [edge for edge in edges if edge not in dense]:
+            # The mask depends on the prompt's length, so each length costs its own reference.
+            for edge in sorted({sparse[0], sparse[-1]}):
+                params = _greedy(AFTER - 1, prompt_logprobs=TOP)
+                yield self.alone(f"{edge} ({edges[edge]})", Prompt(text[: edge + 1]), params)
+
+    def alone(self, name: str, prompt: Prompt, params: SamplingParams) -> Outcome:
+        masks = None
+        if self.subject.is_sparse(len(prompt.token_ids)):
+            with self.subject.traced() as trace:
+                (result,) = self.subject.generate([prompt], params)
+            masks = trace.masks()
+        else:
+            (result,) = self.subject.generate([prompt], params)
+        tokens = inputs_of(result)
+        outcome = self._judge(name, prompt, params, result, tokens, self.reference(tokens, masks))
+        if masks and outcome.errors:
+            from_dense = _errors(result, tokens, self.reference(tokens, None))
+            outcome.from_dense = float(np.mean(list(from_dense.values())))
+        return outcome
+
+    def _dense(self, edges: Edges, text: list[int]) -> Iterator[Outcome]:
+        """Each output is written into the text, so that one reference serves every probe."""
+        subject, text = self.subject, list(text)
+        runs: list[tuple[str, Prompt, SamplingParams, RequestOutput]] = []
+
+        def run(name: str, lengths: list[int], params: SamplingParams) -> list[int]:
+            prompts = [Prompt(text[:length]) for length in lengths]
+            results = subject.generate(prompts, params)
+            runs.extend((name, own, params, out) for own, out in zip(prompts, results, strict=True))
+            return results[0].outputs[0].token_ids
+
+        for edge, name in edges.items():
+            output = run(f"{edge} ({name})", [edge - BEFORE], _greedy(BEFORE + AFTER))
+            text[edge - BEFORE : edge - BEFORE + len(output)] = output
+        run("a batch", [edge - 1 for edge in edges][-BATCH:], _greedy(AFTER))
+        for edge, name in edges.items():
+            for length in (edge, edge + 1):
+                if edge <= subject.layout.shapes.max_tokens:  # a hit would change the bucket
+                    subject.llm.reset_prefix_cache()
+                run(f"{edge} ({name})", [length], _greedy(AFTER - 1))
+        run("every position", [max(edges) + 1], _greedy(1, prompt_logprobs=TOP))
+        expected = self.reference(text[:-1], None)
+        for parts in runs:
+            yield self._judge(*parts, text[:-1], expected)
+
+    def _judge(
+        self,
+        name: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        result: RequestOutput,
+        tokens: list[int],
+        expected: Expected,
+    ) -> Outcome:
+        errors = _errors(result, tokens, expected)
+        spec = self.subject.layout.spec
+        bad = first_excess(list(errors.values()), TOLERANCES[spec.dtype].logprob, spec)
+        first_bad = None if bad is None else list(errors)[bad]
+        return Outcome(name, prompt, params, result, errors, first_bad)
+
+
+def inputs_of(result: RequestOutput) -> list[int]:
+    """With the last token, if the step that it went into failed."""
+    (output,) = result.outputs
+    return result.prompt_token_ids + output.token_ids[: None if output.error else -1]
+
+
+def first_excess(errors: list[float], tolerance: float, spec: ModelSpec) -> int | None:
+    """The index at which errors become more than rounding explains."""
+    sizes = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+    is_large = sizes > tolerance
+    if spec.dtype == "float32":
+        return int(is_large.argmax()) if is_large.any() else None
+    # A router's near-tie sends a token to another expert, which can change it at will.
+    has_experts = any(layer.routing for layer in spec.layers)
+    is_bad = np.isinf(sizes) if has_experts else sizes > SINGLE_FACTOR * tolerance
+    if len(sizes) > BEFORE + 1:
+        run = min(RUN, len(sizes))
+        starts = np.convolve(is_large, np.ones(run), "valid") > run / 2
+        is_bad |= is_large & (np.convolve(starts, np.ones(run)) > 0)
+    return int(is_bad.argmax()) if is_bad.any() else None
+
+
+def _errors(result: RequestOutput, tokens: list[int], expected: Expected) -> dict[int, float]:
+    """For as long as the output follows `tokens`."""
+    (output,), last = result.outputs, len(result.prompt_token_ids) - 1
+    reported = dict(enumerate((result.prompt_logprobs or [])[1:]))
+    for position, (token, entries) in enumerate(
+        zip(output.token_ids, output.logprobs or (), strict=True), start=last
+    ):
+        reported[position] = entries
+        if tokens[position + 1 : position + 2] != [token]:
+            break
+    errors = {}
+    for position, own in reported.items():
+        found = [entry.logprob for entry in (own or {}).values()]
+        errors[position] = float(np.abs(expected.logprobs(position, list(own or ())) - found).max())
+    return errors
+
+
+def _greedy(max_tokens: int, prompt_logprobs: int | None = None) -> SamplingParams:
+    return SamplingParams(
+        temperature=0,
+        max_tokens=max_tokens,
+        ignore_eos=True,
+        logprobs=TOP,
+        prompt_logprobs=prompt_logprobs,
+    )

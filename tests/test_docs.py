@@ -1,0 +1,77 @@
+"""The manual's examples, with a small random model in place of the one that they name."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+
+import jaxinfer
+from jaxinfer.cli import app
+from jaxinfer.cli.bench import FLAGS as BENCH_FLAGS
+from jaxinfer.cli.serve import read_flags
+from jaxinfer.cli.verify import read_arguments
+from jaxinfer.config import EngineConfig
+from jaxinfer.experiments.config_file import load_plan
+from tests.support import models
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need a server, hosts or a large model, so their settings are checked and no more.
+NOT_RUN = ("distributed=", "llama-3.1-8b", "sparse_attention=", "speculative_config=")
+
+
+def examples(language):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return [
+        pytest.param(text, id=f"{page.stem} {number}")
+        for page in PAGES
+        for number, text in enumerate(re.findall(pattern, page.read_text(), re.DOTALL | re.M))
+        if "import OpenAI" not in text  # the server's tests run that client
+    ]
+
+
+@pytest.mark.parametrize("text", examples("python"))
+def test_python_examples(text, tiny_llm, tiny_folder, make_llm, monkeypatch):
+    class Checked:
+        def __init__(self, model, **settings):
+            self.config = EngineConfig(model=model, **settings)
+
+        def generate(self, *_):
+            pass
+
+    is_run = not any(word in text for word in NOT_RUN)
+    monkeypatch.setattr(jaxinfer, "LLM", (lambda _, **own: make_llm(**own)) if is_run else Checked)
+    given = {name: getattr(jaxinfer, name) for name in jaxinfer.__all__}
+    given |= {"llm": tiny_llm, "model": tiny_folder, "host": 0, "tokens": np.arange(4)}
+    exec(text, given | {"messages": [{"role": "user", "content": "Hi"}]})
+
+
+@pytest.mark.parametrize("text", examples("yaml"))
+def test_config_examples(text, tmp_path):
+    engine = "" if "extends" in text or "engine:" in text else f"engine: {{model: {models.SMOL}}}\n"
+    (tmp_path / "example.yaml").write_text(engine + text)
+    assert load_plan(str(tmp_path / "example.yaml")).points
+
+
+@pytest.mark.parametrize("text", examples("sh"))
+def test_commands_are_understood(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("extends: passkey")
+    for line in re.findall(r"jaxinfer (\w[^'#\n]*)", text.replace("\\\n", "")):
+        name, *arguments = shlex.split(line.replace("$SLURM_ARRAY_TASK_ID", "1"))
+        typer.main.get_command(app).commands[name].make_context(name, list(arguments))
+        readers = {"serve": read_flags, "bench": BENCH_FLAGS.read, "verify": read_arguments}
+        readers["run"] = lambda words: load_plan(words[0], words[1:])
+        assert readers.get(name, list)(arguments) is not None
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert anchor in ["", *anchors], f"{path}#{anchor}"

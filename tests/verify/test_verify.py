@@ -1,0 +1,233 @@
+"""Sound set-ups pass, and each planted fault is named."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax import numpy as jnp
+
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.checkpoint.quantised import packing
+from jaxinfer.checkpoint.rope import RopeSettings
+from jaxinfer.config import EngineConfig
+from jaxinfer.runner.slots import Slots
+from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.verify.plain_reference import PlainReference
+from tests.support import models, tokenizers
+from tests.support.families import FAMILIES
+
+QUANTISED = Path(__file__).parent.parent / "data" / "quantised"
+SMALL = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--block-size=4", "--max-tokens=4"]
+SPARSE = "{pattern: a_shape, sinks: 1, local: 1, min_tokens: 200, segment: 128}"
+
+
+@pytest.fixture
+def verify(jaxinfer, tmp_path):
+    """Returns the findings by their check's name, of which the last stands."""
+
+    def run(model, *flags, status=0):
+        if "--max-length" not in flags:
+            flags += ("--max-length", 48)
+        found, out, error = jaxinfer("verify", model, *SMALL, *flags, "--output-json", "out.json")
+        assert found == status, out + error
+        report = json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
+        assert report["ok"] == (status == 0)
+        assert all(finding["check"] in out for finding in report["findings"])
+        return {finding["check"]: finding for finding in report["findings"]}
+
+    return run
+
+
+@pytest.fixture
+def retraced():
+    """For faults that are planted in traced code."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def save(tmp_path, **config):
+    return models.save(models.random_model(**config), tmp_path / "model")
+
+
+def test_a_sound_model_passes_at_each_edge_and_shows_its_set_up(verify, tiny_folder):
+    found = verify(tiny_folder, "--prompt", "Hello\x1b[2J")
+    assert found["reference"]["values"] == {"name": "transformers"}
+    for check in (
+        "4 (page)",
+        "16 (chunk)",
+        "44 (longest)",
+        "a batch",
+        "every position",
+        "prompt 1",
+    ):
+        assert check in found
+    assert found["every position"]["values"]["positions"] == 45
+    assert found["every position"]["values"]["largest_error"] < 1e-3
+    assert found["16 (chunk)"]["values"]["positions"] == 12
+    assert "Hello" in found["prompt"]["values"]["text"]
+    assert found["ids"]["values"]["ids"].count(tokenizers.BOS) == 1
+    assert found["vocabulary"]["values"]["padding"] == models.VOCAB - tokenizers.SIZE
+    assert "feature" not in found
+
+
+def test_a_run_config_in_bf16_passes_without_torch(verify, tiny_folder, tmp_path, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: n != "torch" and find_spec(n))
+    config = {
+        "engine": {"model": str(tiny_folder)},
+        "task": {"name": "generate", "prompts": ["Zap"]},
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    found = verify("run.yaml", "--dtype=bf16")
+    assert "pip install 'jaxinfer[verify]'" in found["reference"]["detail"]
+    assert "Zap" in found["prompt"]["values"]["text"]
+    assert 1e-3 < found["every position"]["values"]["median_error"] < 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_passes_in_bf16(verify, tmp_path, family):
+    found = verify(save(tmp_path, **FAMILIES[family]), "--dtype=bf16")
+    assert found["reference"]["values"] == {"name": "transformers"}
+
+
+@pytest.mark.parametrize(
+    "reference", ["transformers", pytest.param("plain", marks=pytest.mark.slow)]
+)
+def test_sparse_prefill_is_checked_under_its_own_mask(verify, tmp_path, reference):
+    folder = save(tmp_path, max_position_embeddings=512)
+    flags = "--max-num-batched-tokens=128", "--max-length", 400, "--reference", reference
+    found = verify(folder, "--sparse-attention", SPARSE, *flags)["396 (longest)"]
+    assert found["values"]["density"] < 0.8
+    assert found["values"]["from_dense"] > 0.05
+
+
+@pytest.mark.parametrize(
+    "name", ["awq", "fp8-block", "gptq-experts", "gptq-4bit-act-order", "gptq-mixed"]
+)
+def test_the_plain_reference_dequantises_as_the_formats_library_does(name):
+    stored = np.load(QUANTISED / name / "expected.npz")
+    reference = PlainReference(Checkpoint(EngineConfig(model=QUANTISED / name)))
+    expected = reference(stored["tokens"].tolist(), None)
+    np.testing.assert_allclose(jax.nn.log_softmax(expected.logits), stored["logprobs"], atol=1e-3)
+
+
+def test_an_ignored_window(verify, tmp_path, monkeypatch, retraced):
+    monkeypatch.setattr("pallas_kernels.paged_attention.xla.is_visible", lambda gap, _: gap >= 0)
+    folder = save(tmp_path, model_type="mistral", sliding_window=23)
+    found = verify(folder, "--no-enable-prefix-caching", "--max-num-batched-tokens=48", status=3)
+    assert found["where"]["values"] == {"position": 23, "layer": 0}
+    assert "the edge: window" in found["where"]["detail"]
+    assert found["16 (bucket)"]["status"] == "ok"
+
+
+def test_a_page_table_cut_short(verify, tiny_folder, monkeypatch):
+    inputs = Slots.inputs
+
+    def cut_short(*arguments):
+        made = inputs(*arguments)
+        made.page_tables[..., 7:] = made.page_tables[..., 6:7]
+        return made
+
+    monkeypatch.setattr(Slots, "inputs", cut_short)
+    found = verify(tiny_folder, status=3)
+    assert found["where"]["values"]["layer"] == 0
+    assert 24 <= found["where"]["values"]["position"] <= 28
+    assert "of the page table" in found["where"]["detail"]
+    assert found["feature"]["values"] == {"features": []}
+    assert (
+        found["without chunking"]["detail"] == found["without prefix cache"]["detail"] == "differs"
+    )
+
+
+def test_a_wrong_rope_base(verify, tiny_folder, monkeypatch):
+    frequencies = RopeSettings.frequencies
+    monkeypatch.setattr(RopeSettings, "frequencies", lambda rope: frequencies(rope, 100))
+    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    found = verify(tiny_folder, status=3)
+    assert found["suspect"]["detail"].startswith("RoPE")
+    assert found["where"]["values"] == {"position": 1, "layer": 0}
+
+
+def test_a_wrong_zero_point(verify, monkeypatch):
+    place = packing.QuantisedSource.place
+
+    def off_by_one(source, *arguments):
+        weight = place(source, *arguments)
+        if "layers.1.mlp.down" not in source.experts[0][0].name:
+            return weight
+        (part,) = weight.parts
+        matrices = jax.tree.unflatten(
+            jax.tree.structure(part.matrices),
+            [part.matrices.words, part.matrices.scales, part.matrices.zeros + 1],
+        )
+        return weight.replace(parts=(part.replace(matrices=matrices),))
+
+    monkeypatch.setattr(packing.QuantisedSource, "place", off_by_one)
+    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    found = verify(QUANTISED / "awq", "--dtype=float32", status=3)
+    assert found["where"]["values"] == {"position": 0, "layer": 1}
+    assert "zero points" in found["suspect"]["detail"]
+
+
+def test_a_nan_in_the_weights(verify, tmp_path, monkeypatch):
+    model = models.random_model()
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = jnp.nan
+    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    found = verify(models.save(model, tmp_path / "model"), status=3)
+    assert found["where"]["values"] == {"position": 0, "layer": 1}
+    assert "NaN or inf in the reference too" in found["suspect"]["detail"]
+
+
+def test_a_prefix_cache_that_serves_the_wrong_page(verify, tiny_folder, monkeypatch):
+    admit = KVCache.admit
+
+    def with_first_page_twice(cache, sequence):
+        admitted = admit(cache, sequence)
+        if admitted and len(pages := sequence.tables[0].pages) > 2:
+            cache.pools[0].release(pages[2])
+            cache.pools[0].share(pages[0])
+            pages[2] = pages[0]
+        return admitted
+
+    monkeypatch.setattr(KVCache, "admit", with_first_page_twice)
+    found = verify(tiny_folder, status=3)
+    assert found["feature"]["values"] == {"features": ["prefix cache"]}
+    assert found["where"]["values"]["layer"] == 0
+
+
+def test_a_missing_stop_id_and_a_loop(verify, tmp_path):
+    first, second, turn_end = 100, 101, tokenizers.END_OF_TURN
+    ids = tokenizers.byte_level().encode("ab", add_special_tokens=False)
+    scripts = [ids[0], tokenizers.SPECIAL_A, 102, tokenizers.EOS], [ids[1], first, second, first]
+    folder = models.save(models.scripted_model(*scripts), tmp_path / "model")
+    found = verify(folder, "--no-chat", "--prompt", "a", "b", "--max-tokens=60")
+    assert f"stop_token_ids=[{tokenizers.SPECIAL_A}]" in found["prompt 1"]["detail"]
+    assert "the model or the prompt is the cause" in found["prompt 2"]["detail"]
+    assert found["stop id"]["values"] == {"id": turn_end, "sources": ["the chat template"]}
+    assert "the checkpoint does not list it" in found["stop id"]["detail"]
+
+
+def test_a_stop_id_that_the_engine_drops(verify, tiny_folder, monkeypatch):
+    monkeypatch.setattr("jaxinfer.intake.Intake.eos_ids", lambda *_: frozenset({tokenizers.EOS}))
+    assert "does not stop the engine" in verify(tiny_folder, status=3)["stop id"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--prompt", "a", "--input", "b"], "not both"),
+        (["--input", "missing.jsonl"], "missing.jsonl"),
+        (["--reference", "torch"], "choose from auto, transformers, plain"),
+        (["--load-format", "dummy", "--reference", "transformers"], "the weights are random"),
+        (["--prompt", "a" * 200], "max_model_len is 128"),
+    ],
+)
+def test_mistakes_get_one_line(jaxinfer, tiny_folder, flags, cause):
+    status, _, error = jaxinfer("verify", tiny_folder, *flags)
+    assert (status, error.count("\n")) == (1, 1)
+    assert cause in error
