@@ -1,6 +1,6 @@
 """Paged attention and quantised products: one entry point each, for XLA and for Mosaic GPU."""
 
-from pallas_kernels.gpu.architecture import why_not_on
+from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
 from pallas_kernels.packed_product import packed_product
@@ -41,6 +41,7 @@ __all__ = [
     "attention_scores",
     "cut_into_tiles",
     "decode_attention",
+    "for_cpu",
     "is_visible",
     "make_index",
     "middle_code",

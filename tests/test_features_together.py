@@ -1,10 +1,12 @@
 """Random combinations of features against the plain forward pass.
 
-`DRAWS=0:200 pytest tests/test_features_together.py` runs those seeds.
+Compiling takes most of the time, so each seed draws one model on its devices, and then several
+pools, chunk sizes and sets of requests. `SEEDS=0:50 pytest` with this file runs those seeds.
 """
 
 import os
 import random
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 
 from jaxinfer import Prompt, SamplingParams
 from jaxinfer.config import EngineConfig
+from jaxinfer.engine import Engine
 from jaxinfer.outputs import finished_samples
 from jaxinfer.verify.plain_reference import PlainReference
 from jaxinfer.verify.subject import Subject
@@ -19,7 +22,8 @@ from tests.support import models, speculator, tokenizers
 from tests.support.families import FAMILIES
 
 TOLERANCE = 3e-3
-SEEDS = range(*map(int, os.environ.get("DRAWS", "0:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "1:2").split(":")))
+DRAWS_A_SEED = 5
 PATTERNS = [
     {"pattern": "a_shape", "sinks": 1, "local": 1},
     {"pattern": "block_sparse", "blocks": 1},
@@ -38,9 +42,8 @@ def draw_engine(rng, folder):
         "tensor_parallel_size": rng.choice([1, 1, 2, 4]),
         "data_parallel_size": rng.choice([1, 1, 1, 2]),
         "block_size": rng.choice([4, 16] if sparse else [1, 3, 4, 16]),
-        "max_num_batched_tokens": 128 if sparse else rng.choice([3, 7, 16, 21]),
-        "max_num_seqs": rng.choice([1, 2, 3]),
-        "enable_prefix_caching": rng.random() < 0.8,
+        "max_num_batched_tokens": 128 if sparse else rng.choice([7, 16, 16]),
+        "max_num_seqs": rng.choice([2, 2, 4]),
     }
     if sparse:
         settings["sparse_attention"] = rng.choice(PATTERNS) | {"min_tokens": 140, "segment": 128}
@@ -60,11 +63,20 @@ def draw_engine(rng, folder):
             settings["speculative_config"] = drafts | {
                 "model": speculator.save(folder / "mlp", tensors)
             }
-    kv_heads = -(-shape.num_key_value_heads // settings["tensor_parallel_size"])
-    copies = 2 if "model" in settings.get("speculative_config", ()) else 1
-    token_bytes = copies * shape.num_hidden_layers * kv_heads * 2 * shape.head_dim * 4
-    pool_tokens = rng.choice([320, 400, 2000] if sparse else [48, 64, 96, 1000])
-    return EngineConfig(**settings, kv_cache_memory_bytes=pool_tokens * token_bytes)
+    return EngineConfig(**settings)
+
+
+def draw_scheduler(rng, subject):
+    """A new one over the compiled steps, which uses part of their pool and of their tokens."""
+    llm, layout, shapes = subject.llm, subject.layout, subject.layout.shapes
+    tokens = rng.choice([272, 400, 2000] if shapes.segment else [16, 32, 48, 96, 1000])
+    pages = {w: min(n, tokens // shapes.page_size) for w, n in layout.pages_by_window.items()}
+    shapes = replace(shapes, max_tokens=rng.randint(shapes.max_sequences, shapes.max_tokens))
+    llm._engine = Engine(replace(layout, shapes=shapes, pages_by_window=pages), llm._engine.runners)
+    capacity = llm._engine.replicas[0].scheduler.cache.longest_sequence
+    subject.intake._pool_capacity = capacity or shapes.max_length
+    subject.intake._prefix_caching = rng.random() < 0.8
+    subject.longest = subject.intake.longest_output(Prompt([]))
 
 
 def draw_requests(rng, subject, count):
@@ -97,7 +109,14 @@ def test_any_combination_gives_the_plain_forward_passs_logprobs(seed, tmp_path):
     config = draw_engine(rng, tmp_path)
     print(config.model_dump(exclude_unset=True))
     subject = Subject(config)
-    llm, reference = subject.llm, PlainReference(subject.checkpoint)
+    reference = PlainReference(subject.checkpoint)
+    for _ in range(DRAWS_A_SEED):
+        draw_scheduler(rng, subject)
+        check_requests(rng, subject, reference)
+
+
+def check_requests(rng, subject, reference):
+    llm = subject.llm
     prompts, params = zip(*draw_requests(rng, subject, 7), strict=True)
 
     doomed, kept = llm.stream(prompts[4:], params[4:]), llm.stream(prompts[:6], params[:6])

@@ -13,7 +13,14 @@ def hub_at(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    return lambda port: monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+
+    def point_at(port):
+        address, template = f"http://127.0.0.1:{port}", constants.HUGGINGFACE_CO_URL_TEMPLATE
+        files = template.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+
+    return point_at
 
 
 def refusal(jaxinfer, *settings):

@@ -32,7 +32,8 @@ def verify(context: typer.Context) -> None:
 
     from jaxinfer.verify.verification import Verification
 
-    verification, findings = Verification(config, settings, task, sampling), []
+    verification = Verification(config, settings, task, sampling)
+    findings: list[dict[str, Any]] = []
     for finding in verification.findings():
         if not findings or findings[-1]["section"] != finding.section:
             print(f"\n{finding.section}")

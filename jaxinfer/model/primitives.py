@@ -50,5 +50,5 @@ def rotate(x: Float[Array, "tokens heads size"], rotation: Rotation) -> Array:
 
 def sketch(x: Any) -> Any:
     """A fixed random projection of NumPy's or JAX's rows, which roughly keeps their distances."""
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (x.shape[-1], SKETCH_SIZE))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], "f4"), (x.shape[-1], SKETCH_SIZE))
     return x @ signs if isinstance(x, np.ndarray) else jnp.dot(x, signs, precision="highest")

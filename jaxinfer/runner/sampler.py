@@ -69,7 +69,6 @@ class Sampler:
         self._temper = compiler.program(filters.temper)
         self._top_k = compiler.program(filters.keep_top_k)
         self._draw = compiler.program(draw.draw)
-        self._draw_with_top_p = compiler.program(draw.draw_with_top_p)
         self._record = compiler.program(_record, donate=(0, 1))
         self._score = compiler.program(logprobs.score)
         self._likeliest = compiler.program(logprobs.likeliest)
@@ -171,9 +170,9 @@ class Sampler:
         gaps = self._temper(size, logits, self._real, temperature, columns["min_p"])
         if (top_k[is_random] > 0).any():
             gaps = self._top_k(size, gaps, top_k)
-        if (top_p[is_random] < 1).any():
-            return self._draw_with_top_p(size, gaps, temperature, columns["noise_source"], top_p)
-        return self._draw(size, gaps, temperature, columns["noise_source"])
+        has_top_p = bool((top_p[is_random] < 1).any())
+        arguments = gaps, temperature, columns["noise_source"], top_p if has_top_p else None
+        return self._draw((size, has_top_p), *arguments)
 
     def _pending(
         self, count: int, raw: Array, scores: logprobs.Scores, with_top: bool

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxinfer.sampling.filters import MIN_TEMPERATURE, Gaps, PerRow, keep_top_p
 from jaxinfer.sampling.penalties import Logits
+from jaxinfer.sampling.rows import by_row
 
 BLOCK = 256
 
@@ -17,38 +18,32 @@ def noise_source(seed: int, index: int, position: int) -> tuple[int, int, int, i
 
 
 def greedy(logits: Logits, real: Bool[Array, " vocab"]) -> Int[Array, " rows"]:
-    return _first_largest(jnp.where(real, logits, -jnp.inf))
+    return by_row(lambda row: _first_largest(jnp.where(real, row, -jnp.inf)), logits)
 
 
-def draw(gaps: Gaps, temperature: PerRow, sources: UInt32[Array, "rows 4"]) -> Int[Array, " rows"]:
-    drawn = jax.vmap(_draw_one)(gaps, sources)
-    return jnp.where(temperature < MIN_TEMPERATURE, _first_largest(-gaps), drawn)
-
-
-def draw_with_top_p(
-    gaps: Gaps, temperature: PerRow, sources: UInt32[Array, "rows 4"], top_p: PerRow
+def draw(
+    gaps: Gaps, temperature: PerRow, sources: UInt32[Array, "rows 4"], top_p: PerRow | None = None
 ) -> Int[Array, " rows"]:
+    def one(gaps: Array, temperature: Array, source: Array, top_p: Array | None) -> Array:
+        return lax.cond(
+            temperature < MIN_TEMPERATURE,
+            lambda: _first_largest(-gaps),
+            lambda: _draw_one(gaps, source) if top_p is None else _draw_within(gaps, source, top_p),
+        )
+
+    return by_row(one, gaps, temperature, sources, top_p)
+
+
+def _draw_within(gaps: Array, source: Array, top_p: Array) -> Array:
     """A token is drawn as if there were no top-p. Only if that would have dropped it is another
     drawn from those kept, which is exact, and spares a CPU most of the searches for the cut-off."""
-
-    def one(gaps: Array, source: Array, top_p: Array) -> Array:
-        token, mass = _draw_one(gaps, source), jnp.exp(-gaps)
-        is_kept = (top_p >= 1) | (jnp.where(gaps < gaps[token], mass, 0).sum() < top_p * mass.sum())
-
-        def again() -> Array:
-            return _draw_one(keep_top_p(gaps[None], top_p[None])[0], source, attempt=1)
-
-        return lax.cond(is_kept, lambda: token, again)
-
-    # A GPU takes both branches, since choosing one would make the host wait.
-    drawn = lax.platform_dependent(
-        gaps,
-        sources,
-        jnp.where(temperature < MIN_TEMPERATURE, 1, top_p),
-        cpu=lambda *rows: lax.map(lambda row: one(*row), rows),
-        default=jax.vmap(one),
+    token, mass = _draw_one(gaps, source), jnp.exp(-gaps)
+    is_kept = (top_p >= 1) | (jnp.where(gaps < gaps[token], mass, 0).sum() < top_p * mass.sum())
+    return lax.cond(
+        is_kept,
+        lambda: token,
+        lambda: _draw_one(keep_top_p(gaps[None], top_p[None])[0], source, attempt=1),
     )
-    return jnp.where(temperature < MIN_TEMPERATURE, _first_largest(-gaps), drawn)
 
 
 def _draw_one(gaps: Array, source: Array, attempt: int = 0) -> Array:
@@ -67,6 +62,7 @@ def _draw_one(gaps: Array, source: Array, attempt: int = 0) -> Array:
 
 def _first_largest(values: Array) -> Array:
     """`argmax` as two plain reductions, which a CPU vectorises. A row of NaN gives 0."""
-    vocab = values.shape[1]
-    is_largest = values == values.max(axis=1, keepdims=True)
-    return jnp.where(is_largest, jnp.arange(vocab, dtype=jnp.int32), vocab).min(axis=1) % vocab
+    vocab = len(values)
+    return (
+        jnp.where(values == values.max(), jnp.arange(vocab, dtype=jnp.int32), vocab).min() % vocab
+    )

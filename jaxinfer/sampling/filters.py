@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxinfer.sampling.cutoff import cutoff
 from jaxinfer.sampling.penalties import Logits
+from jaxinfer.sampling.rows import by_row
 
 Gaps = Float[Array, "rows vocab"]
 PerRow = Float[Array, " rows"]
@@ -18,10 +19,12 @@ MIN_TEMPERATURE = 1e-5
 
 
 def temper(logits: Logits, real: Bool[Array, " vocab"], temperature: PerRow, min_p: PerRow) -> Gaps:
-    logits = jnp.where(real, logits, -jnp.inf)
-    below_best = logits.max(axis=1, keepdims=True) - logits
-    gaps = below_best / jnp.maximum(temperature, MIN_TEMPERATURE)[:, None]
-    return jnp.where(gaps <= -jnp.log(min_p)[:, None], gaps, jnp.inf)
+    def one(logits: Array, temperature: Array, min_p: Array) -> Array:
+        logits = jnp.where(real, logits, -jnp.inf)
+        gaps = (logits.max() - logits) / jnp.maximum(temperature, MIN_TEMPERATURE)
+        return jnp.where(gaps <= -jnp.log(min_p), gaps, jnp.inf)
+
+    return by_row(one, logits, temperature, min_p)
 
 
 def keep_top_k(gaps: Gaps, top_k: PerRow) -> Gaps:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from jaxinfer.config import MAX_LOGPROBS
 from jaxinfer.sampling.penalties import Logits
+from jaxinfer.sampling.rows import by_row
 
 
 class Scores(NamedTuple):
@@ -20,10 +21,12 @@ class Scores(NamedTuple):
 
 
 def score(logits: Logits, tokens: Int[Array, " rows"]) -> Scores:
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip")
-    log_total = jax.nn.logsumexp(logits, axis=1)
-    ranks = (logits > chosen).sum(axis=1) + 1
-    return Scores(tokens, chosen[:, 0] - log_total, ranks, jnp.isfinite(logits).all(1), log_total)
+    def one(row: Array, token: Array) -> Scores:
+        chosen, log_total = row.at[token].get(mode="clip"), jax.nn.logsumexp(row)
+        rank = (row > chosen).sum() + 1
+        return Scores(token, chosen - log_total, rank, jnp.isfinite(row).all(), log_total)
+
+    return by_row(one, logits, tokens)
 
 
 def likeliest(logits: Logits, log_total: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxinfer.sampling.cutoff import cutoff, smallest
 from jaxinfer.sparse.head import Head, Selection
-from pallas_kernels import BLOCK, MASKED
+from pallas_kernels import BLOCK, MASKED, for_cpu
 
 # MInference's constants.
 LAST_QUERIES = 64
@@ -137,7 +137,7 @@ def _over_keys(head: Head, visit: Callable[[Carry, Array, Array], Carry], start:
 
         return lax.fori_loop(0, -(-head.end // size), step, start)
 
-    return lax.platform_dependent(cpu=lambda: fold(CPU_CHUNK), default=lambda: fold(GPU_CHUNK))
+    return fold(CPU_CHUNK if for_cpu() else GPU_CHUNK)
 
 
 def _add_at(sums: Array, more: Array, first: Array) -> Array:

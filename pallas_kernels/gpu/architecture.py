@@ -1,4 +1,4 @@
-"""The GPU that kernels are being traced for."""
+"""The device that operations are being traced for."""
 
 import contextlib
 import contextvars
@@ -30,6 +30,12 @@ class Gpu(NamedTuple):
 
 H100 = Gpu(9, 132)
 _interpreted = contextvars.ContextVar("interpreted_gpu", default=H100)
+
+
+def for_cpu() -> bool:
+    """Whether to trace the form of an operation that is faster on a CPU. Either is right anywhere,
+    and `lax.platform_dependent` would spend start-up time on tracing both."""
+    return get_default_device().platform == "cpu"
 
 
 def generation_of(device: Any) -> int | None:

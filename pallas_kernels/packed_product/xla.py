@@ -1,11 +1,9 @@
 """The product in plain JAX, which dequantises a panel of outputs at a time."""
 
-from functools import partial
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.packed_product.matrix import (
     OUTPUT_MULTIPLE,
     PackedMatrices,
@@ -20,13 +18,10 @@ CPU_PANEL, GPU_PANEL = 1 << 20, 1 << 26
 def product(x: Array, matrices: PackedMatrices, index: Array) -> Array:
     # Dequantising depends on no activation, so XLA could otherwise do it for every layer up front.
     x, matrices = lax.optimization_barrier((x, matrices))
-
-    def on_cpu(x: Array, *rest: Any) -> Array:
-        # A panel is made in float32, and rounding it costs more than a narrower product saves.
-        return _by_panels(CPU_PANEL, x.astype(jnp.float32), *rest)
-
-    on_gpu = partial(_by_panels, GPU_PANEL)
-    return lax.platform_dependent(x, matrices, index, cpu=on_cpu, default=on_gpu)
+    if not for_cpu():
+        return _by_panels(GPU_PANEL, x, matrices, index)
+    # A panel is made in float32, and rounding it costs more than a narrower product saves.
+    return _by_panels(CPU_PANEL, x.astype(jnp.float32), matrices, index)
 
 
 def _by_panels(size: int, x: Array, matrices: PackedMatrices, index: Array) -> Array:

@@ -1,13 +1,13 @@
 """Paged attention in plain XLA: an online softmax in loops that visit live pages only."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.paged_attention.pages import read_pages
@@ -38,11 +38,7 @@ def for_platform(
     cpu, gpu = CPU_TILING, GPU_TILING
     if options.invariant:
         cpu, gpu = INVARIANT_CPU_TILING, GPU_TILING._replace(decodes_apart=False)
-    return lax.platform_dependent(
-        *arrays,
-        cpu=partial(operation, options=options, tiling=cpu),
-        default=partial(operation, options=options, tiling=gpu),
-    )
+    return operation(*arrays, options=options, tiling=cpu if for_cpu() else gpu)
 
 
 def decode(

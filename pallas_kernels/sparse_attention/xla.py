@@ -4,12 +4,12 @@ Tiles with about as many keys run together, so that a heavy head does not hold u
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.sparse_attention.index import (
@@ -39,11 +39,8 @@ def attend(
     index: SparseIndex,
     options: AttentionOptions,
 ) -> Array:
-    return lax.platform_dependent(
-        *(queries, pages, page_table, span, index),
-        cpu=partial(_attend, options=options, tiling=CPU_TILING),
-        default=partial(_attend, options=options, tiling=GPU_TILING),
-    )
+    tiling = CPU_TILING if for_cpu() else GPU_TILING
+    return _attend(queries, pages, page_table, span, index, options=options, tiling=tiling)
 
 
 def _attend(

@@ -8,6 +8,7 @@ from scripts.compiler.gpus import CARDS
 from scripts.compiler_report import rows_apart
 from tests.support.gpus import needs_compiler, needs_kernels
 
+ALIKE = ("a100", "b200")  # to their generations' cards with less shared memory
 LLAMA = r"kernel: \w+$"
 
 
@@ -34,7 +35,9 @@ def check(card, only, count):
 
 
 @needs_compiler
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    "card", [pytest.param(card, marks=[pytest.mark.slow] * (card in ALIKE)) for card in CARDS]
+)
 def test_kernels_for_llamas_heads(card):
     check(card, LLAMA, count=4)
 

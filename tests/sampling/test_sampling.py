@@ -61,7 +61,7 @@ def test_top_p_draws_follow_transformers_distribution_in_both_forms(top_p, monke
     gaps, ones = filtered(logits, 1, 0, 60, 1).repeat(count, 0), np.ones(count, np.float32)
     sources = np.full((count, 4), 7, np.uint32)
     sources[:, 3] = np.arange(count)
-    tokens = jax.jit(draw.draw_with_top_p)(gaps, ones, sources, top_p * ones)
+    tokens = jax.jit(draw.draw)(gaps, ones, sources, top_p * ones)
 
     kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(60)(None, torch.tensor(logits).double()))
     expected, counts = kept.softmax(1)[0].numpy(), np.bincount(tokens, minlength=VOCAB)
@@ -71,16 +71,14 @@ def test_top_p_draws_follow_transformers_distribution_in_both_forms(top_p, monke
     if top_p == 1:  # so a neighbour's top-p changes nothing
         np.testing.assert_array_equal(tokens, jax.jit(draw.draw)(gaps, ones, sources))
 
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *rows, cpu, default: default(*rows))
-    as_on_a_gpu = jax.jit(lambda *rows: draw.draw_with_top_p(*(row[:200] for row in rows)))
+    monkeypatch.setattr("jaxinfer.sampling.rows.for_cpu", lambda: False)
+    as_on_a_gpu = jax.jit(lambda *rows: draw.draw(*(row[:200] for row in rows)))
     np.testing.assert_array_equal(as_on_a_gpu(gaps, ones, sources, top_p * ones), tokens[:200])
 
 
 def test_sampling_never_sorts():
     def sample(logits, sources):
-        return draw.draw_with_top_p(
-            filtered(logits, 1, 0.1, 5, 1), logits[:, 0], sources, logits[:, 1]
-        )
+        return draw.draw(filtered(logits, 1, 0.1, 5, 1), logits[:, 0], sources, logits[:, 1])
 
     program = jax.jit(sample).lower(np.zeros((2, VOCAB), np.float32), np.zeros((2, 4), np.uint32))
     assert "stablehlo.sort" not in program.as_text()
