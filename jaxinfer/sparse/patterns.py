@@ -127,17 +127,13 @@ def _antidiagonal_masses(head: Head, stride: int) -> Float[Array, "query_blocks 
 
 def _over_keys(head: Head, visit: Callable[[Carry, Array, Array], Carry], start: Carry) -> Carry:
     """Folds `visit(carry, first position, keys)` over the chunks that hold live keys."""
+    size = math.gcd(CPU_CHUNK if for_cpu() else GPU_CHUNK, len(head.keys))
 
-    def fold(most: int) -> Carry:
-        size = math.gcd(most, len(head.keys))
+    def step(number: Array, carry: Carry) -> Carry:
+        first = number * size
+        return visit(carry, first, lax.dynamic_slice_in_dim(head.keys, first, size))
 
-        def step(number: Array, carry: Carry) -> Carry:
-            first = number * size
-            return visit(carry, first, lax.dynamic_slice_in_dim(head.keys, first, size))
-
-        return lax.fori_loop(0, -(-head.end // size), step, start)
-
-    return fold(CPU_CHUNK if for_cpu() else GPU_CHUNK)
+    return lax.fori_loop(0, -(-head.end // size), step, start)
 
 
 def _add_at(sums: Array, more: Array, first: Array) -> Array:
