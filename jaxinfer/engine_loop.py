@@ -32,7 +32,7 @@ class _Call:
 
 
 class EngineLoop:
-    """The two threads share only a queue of orders, and the event loop's own queue."""
+    """The two threads talk through queues, and the event loop also reads `stats` and `ended`."""
 
     def __init__(self, engine: Engine, make_probe: Callable[[], Request]) -> None:
         self.stats = engine.stats()  # as of the last step, so that reading never waits for one

@@ -137,7 +137,7 @@ class Intake:
         longest = self.longest_output(prompt)
         longest = min(longest, len(output_so_far) + (params.max_tokens or longest))
         sparse = self._sparse
-        is_long = sparse and len(prompt.token_ids) >= (sparse.min_tokens or 0)
+        is_long = sparse and sparse.applies_to(len(prompt.token_ids))
         return Request(
             request_id,
             prompt,

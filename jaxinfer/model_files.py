@@ -18,7 +18,6 @@ SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 SHIPPED_SHAPES = Path(__file__).parent / "configs" / "shapes"
-_GATED = "is gated; accept its licence on the hub, then run `hf auth login`"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -82,9 +81,10 @@ class ModelFiles:
         if others := sorted(self.folder.glob("*.safetensors")):
             return others
         if self.revision or any(self.folder.glob("*.bin")) or any(self.folder.glob("*.pt*")):
+            offline = " in the cache (or else the hub is out of reach)" if self.revision else ""
             raise ValueError(
-                f"{self.name} has no safetensors weights, and pickled .bin weights can run code, "
-                "so they are not read; convert them with transformers: "
+                f"{self.name} has no safetensors weights{offline}, and pickled .bin weights can "
+                "run code, so they are not read; convert them with transformers: "
                 f"AutoModelForCausalLM.from_pretrained({self.name!r}).save_pretrained(FOLDER)"
             )
         raise ValueError(f"{self.name} has no weights; load_format='dummy' makes random ones")
@@ -94,27 +94,32 @@ class ModelFiles:
             return Path(
                 snapshot_download(self.name, revision=revision, allow_patterns=patterns, **options)
             )
-        except errors.GatedRepoError:
-            problem = _GATED
-        except errors.RevisionNotFoundError:
-            problem = f"has no revision {revision!r}; give a branch, tag or commit"
-        except (
-            errors.RepositoryNotFoundError,
-            errors.LocalEntryNotFoundError,
-            errors.HFValidationError,
-        ) as error:
+        except Exception as error:  # the hub's HTTP client has classes of its own
+            # Offline, what transformers downloaded is enough, though it left some small files out.
+            cached = getattr(error, "snapshot_path", None)
+            if patterns is SMALL_FILES and cached and Path(cached, "config.json").exists():
+                return Path(cached)
+            raise ValueError(f"model '{self.name}' {self._problem(error, revision)}") from None
+
+    def _problem(self, error: Exception, revision: str | None) -> str:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        cause = cause or error
+        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        if isinstance(cause, errors.GatedRepoError):
+            return "is gated; accept its licence on the hub, then run `hf auth login`"
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return f"has no revision {revision!r}; give a branch, tag or commit"
+        if status == 429 or status >= 500:
+            return f"could not be downloaded: the hub answered {status}; try again later"
+        if self.revision:
+            return f"has weights that could not be downloaded ({first_line(cause)}); try again"
+        if status or isinstance(cause, errors.HFValidationError):
             at = f" at revision {revision!r}" if revision else ""
-            problem = f"is not a folder, and the hub did not supply it{at}; {self._advice()}"
-            if isinstance(error.__cause__, errors.GatedRepoError):
-                problem = _GATED
-            elif error.__cause__ and not isinstance(error.__cause__, errors.HfHubHTTPError):
-                problem = (
-                    "is not a folder or in the download cache, and the hub cannot be reached "
-                    f"({first_line(error.__cause__)}); {self._advice()}"
-                )
-        except OSError as error:
-            problem = f"could not be downloaded: {first_line(error)}"
-        raise ValueError(f"model '{self.name}' {problem}")
+            return f"is not a folder, and the hub did not supply it{at}; {self._advice()}"
+        return (
+            "is not a folder or in the download cache, and the hub cannot be reached "
+            f"({first_line(cause)}); {self._advice()}"
+        )
 
     def _advice(self) -> str:
         downloaded = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")

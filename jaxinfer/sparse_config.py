@@ -72,6 +72,9 @@ class SparseAttention(Settings):
                     raise ValueError(f"`{key}` applies only with pattern {name!r}")
         return self
 
+    def applies_to(self, prompt_length: int) -> bool:
+        return prompt_length >= (self.min_tokens or 0)
+
     def own_pattern(self) -> Callable[..., Any] | None:
         if not isinstance(self.pattern, str):
             return self.pattern

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -75,3 +76,8 @@ def python_manual() -> str:
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values())
+
+
+def is_template_text(value: str) -> bool:
+    """Rather than the path of a file that holds one."""
+    return "{" in value and not os.path.isfile(value)

@@ -32,6 +32,7 @@ def _expand_size(value: Any) -> Any:
 
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Size = Annotated[int, BeforeValidator(_expand_size)]
+ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Checked = TypeVar("Checked")
 
 
@@ -125,3 +126,12 @@ def _one_line_errors() -> Iterator[None]:
             problem = f"{error['msg'].removeprefix('Input ')}, not {brief(error['input'])}"
         where = ".".join(map(str, error["loc"]))
         raise ValueError(f"{where}: {problem}" if where else problem) from None
+
+
+def is_deeper(value: Any, levels: int) -> bool:
+    """Whether parsed JSON has more levels of arrays and objects."""
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(levels):
+        groups = (own.values() if type(own) is dict else own for own in level)
+        level = [item for group in groups for item in group if type(item) in (dict, list)]
+    return bool(level)

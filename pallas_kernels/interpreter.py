@@ -1,7 +1,4 @@
-"""Launches Mosaic GPU kernels, on a GPU or in JAX's interpreter.
-
-The kernels' private JAX imports and patches for JAX versions are all in this file.
-"""
+"""Runs Mosaic GPU kernels in JAX's interpreter, with patches for what that lacks."""
 
 import contextlib
 import contextvars
@@ -17,24 +14,11 @@ _detecting_races = contextvars.ContextVar("detecting_races", default=False)
 _products_are_late = contextvars.ContextVar("products_are_late", default=False)
 
 
-def launch(
-    body: Callable[..., None], arguments: Sequence[Any], *, interpret: bool, **options: Any
-) -> Any:
-    """Calls `plgpu.kernel(body, **options)` on the arguments."""
-    if not interpret:
-        return plgpu.kernel(body, **options)(*arguments)
+def interpret_kernel(body: Callable[..., None], arguments: Sequence[Any], **options: Any) -> Any:
     _allow_several_devices()
     params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
     with _missing_operations(), _late_products():
         return plgpu.kernel(body, interpret=params, **options)(*arguments)
-
-
-def store_anywhere(target: Any, value: jax.Array) -> None:
-    """From JAX 0.12, a plain store refuses to write part of a cache line."""
-    if jax.__version_info__ < (0, 12):
-        target[...] = value
-    else:
-        plgpu.store(target, value, optimized=False)
 
 
 @contextlib.contextmanager

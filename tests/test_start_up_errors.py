@@ -4,8 +4,11 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, errors
+
+from jaxinfer.model_files import ModelFiles
 
 
 @pytest.fixture
@@ -84,3 +87,22 @@ def test_too_little_memory_on_a_cpu(jaxinfer, monkeypatch, settings, needed):
     monkeypatch.setattr("jaxinfer.runner.pool_size.host_memory", lambda: 8 << 30)
     error = refusal(jaxinfer, "load_format=dummy", *settings)
     assert f"need at least {needed}, and this machine allows 8.0 GiB" in error
+
+
+def test_offline_a_cache_that_lacks_only_files_nobody_needs_is_enough(monkeypatch, tiny_folder):
+    def incomplete(*_, **__):
+        raise errors.IncompleteSnapshotError("original/params.json", snapshot_path=str(tiny_folder))
+
+    monkeypatch.setattr("jaxinfer.model_files.snapshot_download", incomplete)
+    files = ModelFiles("a/b")
+    assert files.weight_files() == [tiny_folder / "model.safetensors"]
+    with pytest.raises(ValueError, match="weights that could not be downloaded"):
+        files.fetch(["*.safetensors"])
+
+
+def test_a_download_that_breaks_off(jaxinfer, monkeypatch):
+    def dropped(*_, **__):
+        raise httpx.RemoteProtocolError("peer closed connection")
+
+    monkeypatch.setattr("jaxinfer.model_files.snapshot_download", dropped)
+    assert "cannot be reached (peer closed connection)" in refusal(jaxinfer)

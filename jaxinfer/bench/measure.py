@@ -35,7 +35,7 @@ class Bench:
         self.ceilings = measure_ceilings(self._spec.dtype)  # before the pool takes the memory
         self.llm = LLM(**config.model_dump(exclude_unset=True))
         held = self.llm.stats().weight_bytes_per_device
-        self._limits = Limits(self._spec, self.llm.config, held, self.ceilings)
+        self._limits = Limits(self.llm._engine.layout.spec, self.llm.config, held, self.ceilings)
 
     def results(self) -> Iterator[Result]:
         for work in self._work:

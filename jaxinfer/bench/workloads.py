@@ -4,10 +4,10 @@ import re
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from jaxinfer.config import Positive
-from jaxinfer.validation import Name, Settings, Size, brief
+from jaxinfer.validation import ONE_OR_MANY, Name, Settings, Size, brief
 
 DEFAULT_WORK = ("1x64x64", "8x64x64", "32x64x64", "1x4096x1", "mixed:128")
 MIXED_PROMPTS, MIXED_OUTPUTS = (16, 256), (8, 128)  # drawn evenly on a log scale
@@ -15,7 +15,7 @@ MAX_REQUESTS, MAX_TOKENS = 1 << 16, 1 << 26
 
 
 class BenchSettings(Settings):
-    work: list[str] = Field(
+    work: Annotated[list[str], ONE_OR_MANY] = Field(
         [],
         description="REQUESTSxPROMPTxOUTPUT in tokens, or mixed:REQUESTS; by default those of "
         f"{' '.join(DEFAULT_WORK)} that fit the model",
@@ -25,11 +25,6 @@ class BenchSettings(Settings):
     top_p: float = Field(1, gt=0, le=1, description="likewise")
     profile: Name | None = Field(None, description="a folder for a JAX trace of one more round")
     output_json: Name | None = Field(None, description="a file for the figures")
-
-    @field_validator("work", mode="before")
-    @classmethod
-    def _accept_one(cls, value: Any) -> Any:
-        return value if isinstance(value, list) else [value]
 
 
 class _Shape(Settings):

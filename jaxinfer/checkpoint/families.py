@@ -82,6 +82,8 @@ def family_of(values: dict[str, Any]) -> Family:
         raise ValueError(f"architecture {found} is not supported; these are: {supported}")
     if values.get("use_bidirectional_attention"):
         raise ValueError("use_bidirectional_attention is not supported: this model cannot generate")
+    if values.get("is_causal") is False:
+        raise ValueError("is_causal: false is not supported: this model cannot generate")
     return family
 
 

@@ -1,7 +1,5 @@
 """`jaxinfer bench`."""
 
-import json
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +7,7 @@ import typer
 
 from jaxinfer.bench.workloads import BenchSettings
 from jaxinfer.cli.flags import Flags
-from jaxinfer.cli.terminal import printable, require_writable
+from jaxinfer.cli.terminal import printable, require_writable, write_report
 
 if TYPE_CHECKING:
     from jaxinfer.bench.measure import Result
@@ -55,15 +53,13 @@ def bench(context: typer.Context) -> None:
         )
     if output:
         report = {
-            "format_version": FORMAT_VERSION,
-            "versions": {name: metadata.version(name) for name in ("jaxinfer", "jax")},
             "devices": stats.devices,
             "ceilings": run.ceilings._asdict(),
             "engine": run.llm.config.model_dump(mode="json"),
             "settings": settings.model_dump(),
             "results": results,
         }
-        output.write_text(json.dumps(report, indent=1) + "\n")
+        write_report(output, FORMAT_VERSION, report)
     if profile:
         run.trace(str(profile))
         print(printable(f"\nwrote a trace under {profile}; open it with XProf or Perfetto"))

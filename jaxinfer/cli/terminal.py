@@ -1,9 +1,12 @@
 """A command's output: text that a user or a model wrote, tables and files."""
 
+import json
 import os
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,3 +31,9 @@ def require_writable(path: Path) -> None:
         raise ValueError(f"cannot write '{path}': it is a folder")
     if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise ValueError(f"cannot write '{path}': its folder is missing or read-only")
+
+
+def write_report(path: Path, format_version: int, content: dict[str, Any]) -> None:
+    versions = {name: metadata.version(name) for name in ("jaxinfer", "jax", "transformers")}
+    report = {"format_version": format_version, "versions": versions} | content
+    path.write_text(json.dumps(report, indent=1) + "\n")

@@ -1,16 +1,14 @@
 """`jaxinfer verify`."""
 
 import dataclasses
-import json
 import math
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from jaxinfer.cli.flags import Flags
-from jaxinfer.cli.terminal import printable, require_writable
+from jaxinfer.cli.terminal import printable, require_writable, write_report
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.experiments.config_file import is_config, load_plan
 from jaxinfer.experiments.run_config import RunConfig
@@ -44,15 +42,11 @@ def verify(context: typer.Context) -> None:
     print(f"\n{'passed' if ok else 'FAILED'}, with {statuses.count('warning')} warning(s)")
     if output:
         report = {
-            "format_version": FORMAT_VERSION,
             "ok": ok,
-            "versions": {
-                name: metadata.version(name) for name in ("jaxinfer", "jax", "transformers")
-            },
             "engine": verification.settings_in_effect.model_dump(mode="json"),
             "findings": [own | {"values": _finite(own["values"])} for own in findings],
         }
-        output.write_text(json.dumps(report, indent=1) + "\n")
+        write_report(output, FORMAT_VERSION, report)
     raise typer.Exit(0 if ok else MISMATCH)
 
 

@@ -10,6 +10,7 @@ from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.tasks import TASKS
 from jaxinfer.experiments.yaml_text import parse_yaml
 from jaxinfer.sparse_config import PATTERNS
+from jaxinfer.text_files import is_template_text
 from jaxinfer.validation import brief
 
 Values = dict[str, Any]
@@ -114,7 +115,7 @@ def anchored(dotted: str, value: Any, folder: Path) -> Any:
         return [anchored(key, item, folder) for item in value]
     if not isinstance(value, str) or not value or key not in _PATHS + _MAYBE_PATHS:
         return value
-    if key == "engine.chat_template" and "{" in value:
+    if key == "engine.chat_template" and is_template_text(value):
         return value
     path = folder / Path(value).expanduser()
     is_path = key in (*_PATHS, "engine.chat_template") or value.startswith(".") or path.exists()

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (it registers the harness's own models only if none is yet)
+from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -68,12 +70,17 @@ class HarnessModel(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
+        render = partial(
+            self.tokenizer.apply_chat_template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
         )
+        try:
+            return render(chat_history)
+        except TemplateError:  # as the `hf` back end does, so that scores agree
+            logger.warning("the chat template failed; trying it without the system message")
+            return render([message for message in chat_history if message["role"] != "system"])
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any

@@ -13,7 +13,7 @@ from jaxinfer.experiments.config_keys import value_at
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.model_files import ModelFiles
 from jaxinfer.sparse_config import SparseAttention
-from jaxinfer.text_files import read_text
+from jaxinfer.text_files import is_template_text, read_text
 
 FORMAT_VERSION = 1
 PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "tokenizers")
@@ -91,7 +91,7 @@ def identify(config: RunConfig) -> Experiment:
             )
             choices |= {f"{name}.{key}": value for key, value in given.items()}
     if speculation := config.engine.speculative_config:
-        given = speculation.model_dump(exclude_none=True, exclude={"revision"})
+        given = speculation.model_dump(exclude_none=True, exclude={"model", "revision"})
         choices |= {f"engine.speculative_config.{key}": value for key, value in given.items()}
     return (
         choices
@@ -156,14 +156,17 @@ def _check_and_hash_input(config: RunConfig) -> str:
 def _fingerprint(config: RunConfig) -> str:
     """A hub name has its commit. A folder's files could have been overwritten."""
     engine, parts = config.engine, list[Any]()
-    for name, revision in ((engine.model, engine.revision), (engine.tokenizer, None)):
+    models: list[Any] = [(engine.model, engine.revision), (engine.tokenizer, None)]
+    if draft := engine.speculative_config:
+        models.append((draft.model, draft.revision))
+    for name, revision in models:
         if name and (files := ModelFiles(name, revision)).revision:
             parts.append(files.revision)
         elif name:
             paths = [*files.folder.iterdir(), *files.folder.glob("weights/*/manifest.ocdbt")]
             parts += [_sample(path) for path in sorted(paths) if path.suffix in _MODEL_SUFFIXES]
     if template := engine.chat_template:
-        parts.append(template if "{" in template else _sample(Path(template)))
+        parts.append(template if is_template_text(template) else _sample(Path(template)))
     return hash_of(parts)
 
 

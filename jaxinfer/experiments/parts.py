@@ -25,7 +25,7 @@ class Parts:
         self.manifests: dict[Shard, Manifest] = {}
         for path in sorted((whole / PARTS).glob("*-of-*")):
             if manifest := RunFolder(path).manifest_of(experiment):
-                shard = Shard(*map(int, manifest.config["shard"].split("/")))
+                shard = Shard.parse(manifest.config["shard"])
                 count = count or shard.of
                 if shard.of != count or path.name != shard.folder_name:
                     raise FolderError(whole, f"holds {path.name}, which is of another split")

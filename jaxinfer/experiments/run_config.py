@@ -20,6 +20,10 @@ class Shard(NamedTuple):
     number: int
     of: int
 
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        return cls(*map(int, text.split("/")))
+
     def holds(self, position: int) -> bool:
         return position % self.of == self.number - 1
 
@@ -74,4 +78,4 @@ class RunConfig(Settings):
 
     @property
     def part(self) -> Shard:
-        return Shard(*map(int, (self.shard or "1/1").split("/")))
+        return Shard.parse(self.shard or "1/1")

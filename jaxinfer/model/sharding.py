@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model.weights import Tensor
 
 MODEL_AXIS = "model"
 SHARDED_AXES = frozenset({"vocab", "qkv_heads", "heads", "kv_heads", "hidden", "shares"})
@@ -62,11 +61,6 @@ def source_indices(axis: str, size: int, spec: ModelSpec, devices: int) -> np.nd
         for first in (spec.heads, spec.heads + spec.kv_heads)
     )
     return np.concatenate([heads.queries, keys, values], axis=1).ravel()
-
-
-def spread_shape(tensor: Tensor, spec: ModelSpec, devices: int) -> tuple[int, ...]:
-    pairs = zip(tensor.axes, tensor.shape, strict=True)
-    return tuple(len(source_indices(axis, size, spec, devices)) for axis, size in pairs)
 
 
 def spread(array: Any, axes: tuple[str, ...], spec: ModelSpec, devices: int) -> Any:

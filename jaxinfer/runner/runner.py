@@ -104,6 +104,7 @@ class Runner:
         repeats, chunks = plan
         if not self.proposer:
             return self.launch_with(chunks, repeats=repeats)
+        assert not repeats, "a proposer must hear of every token"
         for chunk in chunks:
             self.proposer.hear(chunk)
         count, asking = self.shapes.draft_tokens, [chunk for chunk in chunks if chunk.wants_drafts]

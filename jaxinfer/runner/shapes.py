@@ -123,11 +123,9 @@ class StepShapes:
         return self.token_buckets[bisect.bisect_left(self.token_buckets, count)]
 
 
-def padded(
-    values: Sequence[float] | np.ndarray, size: int, dtype: type = np.int32, filler: int = 0
-) -> Any:
+def padded(values: Sequence[int] | np.ndarray, size: int, filler: int = 0) -> Any:
     """Fills a bucket. Always a fresh array, since JAX may not copy what it is given."""
-    array: np.ndarray = np.full(size, filler, dtype)
+    array: np.ndarray = np.full(size, filler, np.int32)
     array[: len(values)] = values
     return array
 

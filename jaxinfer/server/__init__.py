@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. Only `settings` can be imported without the `serve` extra."""
+"""The OpenAI-compatible server. `settings` must import without the `serve` extra."""

@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import json
 from contextlib import AsyncExitStack
-from typing import Any
 
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
@@ -12,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.settings import MAX_DEPTH, ServerSettings
+from jaxinfer.validation import is_deeper
 
 OPEN_PATH = "/health"
 
@@ -90,14 +90,6 @@ def _checked_json(request: Request, body: bytes) -> bytes:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object")
-    if _is_deeper(value, MAX_DEPTH):
+    if is_deeper(value, MAX_DEPTH):
         raise too_deep
     return body
-
-
-def _is_deeper(value: Any, levels: int) -> bool:
-    level = [value]
-    for _ in range(levels):
-        groups = (own.values() if type(own) is dict else own for own in level)
-        level = [item for group in groups for item in group if type(item) in (dict, list)]
-    return bool(level)

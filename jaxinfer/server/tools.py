@@ -123,7 +123,8 @@ class CallReader:
             raise ValueError
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         function = {"name": name, "arguments": text}
-        return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+        # Mistral's template refuses a call whose id is not nine letters and digits.
+        return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
 
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:

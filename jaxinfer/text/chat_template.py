@@ -1,12 +1,11 @@
 """A user's chat template: Jinja text, a Jinja file, or LMDeploy's JSON form."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jaxinfer.text_files import read_text
+from jaxinfer.text_files import is_template_text, read_text
 from jaxinfer.validation import Settings
 
 
@@ -49,10 +48,6 @@ _LMDEPLOY_JINJA = """
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{- form.assistant -}}{%- endif -%}
 """
-
-
-def is_template_text(value: str) -> bool:
-    return "{" in value and not os.path.isfile(value)
 
 
 def read_chat_template(value: str) -> ChatTemplate:

@@ -34,7 +34,9 @@ def _load(folder: Path, **options: Any) -> Any:
     paths = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".txt")]
     marked = [path for path in paths if has_byte_order_mark(path)]
     if not marked:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+        # With mistral-common installed, transformers would pick a class that is not `tokenizers`.
+        options = {"trust_remote_code": False, "mistral_format": False} | options
+        return AutoTokenizer.from_pretrained(folder, **options)
     # transformers cannot read what a Windows editor saves, so it gets clean copies.
     with tempfile.TemporaryDirectory() as clean:
         for path in folder.iterdir():

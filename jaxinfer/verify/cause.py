@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import Prompt
+from jaxinfer.runner.devices import on_cpu
 from jaxinfer.verify.edges import Edges
+from jaxinfer.verify.findings import Finding
 from jaxinfer.verify.numbers import BATCH, TOLERANCES, Outcome, Prober, first_excess, inputs_of
-from jaxinfer.verify.settings import Finding
 from jaxinfer.verify.subject import Subject
 
 FREQUENCY_TOLERANCE = 1e-4
@@ -19,8 +20,13 @@ def features(subject: Subject, longest: int) -> dict[str, dict[str, Any]]:
     """Those in use, each with the settings that turn it off."""
     config = subject.config
     budget = config.max_num_batched_tokens or 0
+    # The quantised product's kernel is chosen apart from attention's.
+    may_multiply = subject.checkpoint.quantisation and not on_cpu(subject.layout.meshes[0])
+    has_kernels = subject.layout.backend != "xla" or (
+        may_multiply and config.attention_backend != "xla"
+    )
     every: dict[str, tuple[Any, dict[str, Any]]] = {
-        "kernels": (subject.layout.backend != "xla", {"attention_backend": "xla"}),
+        "kernels": (has_kernels, {"attention_backend": "xla"}),
         "prefix cache": (config.enable_prefix_caching, {"enable_prefix_caching": False}),
         "chunking": (budget < longest, {"max_num_batched_tokens": BATCH * longest}),
         "speculation": (config.speculative_config, {"speculative_config": None}),

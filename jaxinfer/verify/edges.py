@@ -9,8 +9,10 @@ from jaxinfer.text_files import python_manual
 from jaxinfer.verify.settings import DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE
 from jaxinfer.verify.subject import Subject
 
+# Rounding to 16 bits moves single positions far, so they are judged by the median of a run.
+RUN = 9
 # A probe's prompt ends this far before an edge, and its output this far after it.
-BEFORE, AFTER = 2, 4
+BEFORE, AFTER = 2, RUN + 1
 CHARACTERS_PER_TOKEN = 8  # more than English has
 
 Edges = dict[int, str]

@@ -1,15 +1,26 @@
-"""From probes' outcomes to the lines of the report."""
+"""The lines of the report, and those that probes' outcomes make."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxinfer.verify.numbers import Outcome
-from jaxinfer.verify.settings import Finding, Status
 from jaxinfer.verify.subject import Subject
 
 SHOWN_CHARACTERS = 120
+Status = Literal["ok", "note", "warning", "FAILED"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    section: Literal["set-up", "numbers", "answers", "cause"]
+    check: str
+    status: Status
+    detail: str
+    values: dict[str, Any] = field(default_factory=dict)
 
 
 def on_numbers(outcomes: list[Outcome]) -> Iterator[Finding]:

@@ -9,14 +9,13 @@ import numpy as np
 from jaxinfer.config import SamplingParams
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import Prompt, RequestOutput
-from jaxinfer.verify.edges import AFTER, BEFORE, Edges
+from jaxinfer.verify.edges import AFTER, BEFORE, RUN, Edges
 from jaxinfer.verify.reference import Expected, Reference
 from jaxinfer.verify.subject import Subject
 
 TOP = 5  # the likeliest tokens, whose logprobs are compared at each position
 BATCH = 4
-# Rounding to 16 bits moves single positions far, so they are judged by the median of a run.
-RUN = 9
+SHORTEST_RUN = 4
 SINGLE_FACTOR = 8
 
 
@@ -100,8 +99,8 @@ class Prober:
             for length in (edge, edge + 1):
                 if edge <= subject.layout.shapes.max_tokens:  # a hit would change the bucket
                     subject.llm.reset_prefix_cache()
-                run(f"{edge} ({name})", [length], _greedy(AFTER - 1))
-        run("every position", [max(edges) + 1], _greedy(1, prompt_logprobs=TOP))
+                run(f"{edge} ({name})", [length], _greedy(SHORTEST_RUN + 1))
+        run("every position", [len(text) - 1], _greedy(1, prompt_logprobs=TOP))
         expected = self.reference(text[:-1], None)
         for parts in runs:
             yield self._judge(*parts, text[:-1], expected)
@@ -137,7 +136,7 @@ def first_excess(errors: list[float], tolerance: float, spec: ModelSpec) -> int 
     # A router's near-tie sends a token to another expert, which can change it at will.
     has_experts = any(layer.routing for layer in spec.layers)
     is_bad = np.isinf(sizes) if has_experts else sizes > SINGLE_FACTOR * tolerance
-    if len(sizes) > BEFORE + 1:
+    if len(sizes) >= SHORTEST_RUN:
         run = min(RUN, len(sizes))
         starts = np.convolve(is_large, np.ones(run), "valid") > run / 2
         is_bad |= is_large & (np.convolve(starts, np.ones(run)) > 0)

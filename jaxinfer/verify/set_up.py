@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxinfer.checkpoint.model_config import rope_settings
 from jaxinfer.outputs import Prompt
+from jaxinfer.verify.findings import Finding, Status
 from jaxinfer.verify.reference import Expected
-from jaxinfer.verify.settings import Finding, Status
 from jaxinfer.verify.subject import Subject
 
 SHOWN_CHARACTERS, SHOWN_IDS = 300, 24

@@ -1,19 +1,17 @@
-"""What `jaxinfer verify` takes, and what it reports."""
+"""What `jaxinfer verify` takes."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from jaxinfer.config import Positive
-from jaxinfer.validation import Name, Settings, Size
+from jaxinfer.validation import ONE_OR_MANY, Name, Settings, Size
 
 DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE = 2048, 8192
-Status = Literal["ok", "note", "warning", "FAILED"]
 
 
 class VerifySettings(Settings):
-    prompt: list[Name] = Field([], description="your own prompts")
+    prompt: Annotated[list[Name], ONE_OR_MANY] = Field([], description="your own prompts")
     input: Name | None = Field(None, description="or a file of them, as for the generate task")
     samples: Annotated[Positive, Field(le=1000)] = Field(
         3, description="the most from a file or task"
@@ -27,17 +25,3 @@ class VerifySettings(Settings):
     )
     reference: Literal["auto", "transformers", "plain"] = "auto"
     output_json: Name | None = Field(None, description="a file for the report")
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _accept_one(cls, value: Any) -> Any:
-        return value if isinstance(value, list) else [value]
-
-
-@dataclass(frozen=True)
-class Finding:
-    section: Literal["set-up", "numbers", "answers", "cause"]
-    check: str
-    status: Status
-    detail: str
-    values: dict[str, Any] = field(default_factory=dict)

@@ -55,7 +55,7 @@ class Subject:
 
     def is_sparse(self, prompt_length: int) -> bool:
         sparse = self.config.sparse_attention
-        return sparse is not None and prompt_length >= (sparse.min_tokens or 0)
+        return sparse is not None and sparse.applies_to(prompt_length)
 
     def generate(self, prompts: list[Prompt], params: SamplingParams) -> list[RequestOutput]:
         return self.llm.generate(prompts, params, use_tqdm=False)

@@ -24,7 +24,7 @@ class TransformersReference:
         transformers.utils.logging.disable_progress_bar()
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.files.folder,
-            config=parse_config(checkpoint.settings),
+            config=_config(checkpoint.settings),
             dtype=torch.float32,
             attn_implementation="eager" if self._spec.score_cap else "sdpa",  # sdpa has no cap
             use_safetensors=True,
@@ -71,6 +71,12 @@ class TransformersReference:
         ]
         largest = np.max(head_values), np.max(residuals)
         return Expected(logits.numpy(), np.stack(sketches), *largest, frequencies)
+
+
+def _config(settings: dict[str, Any]) -> Any:
+    if settings["model_type"] == "mistral" and settings.get("layer_types"):  # as AutoConfig does
+        return transformers.MinistralConfig.from_dict(settings | {"model_type": "ministral"})
+    return parse_config(settings)
 
 
 def _narrow_mask(mask: np.ndarray, _: Any, arguments: Any, named: dict[str, Any]) -> Any:

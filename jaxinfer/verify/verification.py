@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import jax
+
 from jaxinfer.checkpoint.converted import format_version
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.experiments.tasks.base import Encoder, Task
@@ -13,10 +15,11 @@ from jaxinfer.outputs import Prompt
 from jaxinfer.validation import first_line
 from jaxinfer.verify import cause, findings, set_up
 from jaxinfer.verify.edges import AFTER, find_edges, sample_tokens
+from jaxinfer.verify.findings import Finding
 from jaxinfer.verify.numbers import TOLERANCES, TOP, Outcome, Prober
 from jaxinfer.verify.plain_reference import PlainReference
 from jaxinfer.verify.reference import Reference
-from jaxinfer.verify.settings import Finding, VerifySettings
+from jaxinfer.verify.settings import VerifySettings
 from jaxinfer.verify.subject import Subject
 
 QUESTIONS = ("What is the capital of France?", "In one sentence, what is gravity?")
@@ -88,22 +91,26 @@ class Verification:
 
     def _turn_off(self, features: dict[str, dict[str, Any]]) -> Iterator[Finding]:
         """Each in turn, and if none is enough, all that can be at once."""
-        tried: dict[str, dict[str, Any]] = {}
-        for name, changes in features.items():
+        tried: list[str] = []
+
+        def trials() -> Iterator[list[str]]:
+            yield from ([name] for name in features)
+            if len(tried) > 1:
+                yield list(tried)
+
+        for names in trials():
+            check = f"without {names[0]}" if len(names) == 1 else "without any of those"
+            changes = {key: value for name in names for key, value in features[name].items()}
             try:
                 agrees = self._agrees_with(changes)
-            except ValueError as error:
-                yield Finding("cause", f"without {name}", "note", f"cannot run: {error}")
+            except (ValueError, jax.errors.JaxRuntimeError) as error:  # it may no longer fit
+                yield Finding("cause", check, "note", f"cannot run: {first_line(error)}")
                 continue
-            tried[name] = changes
-            yield Finding("cause", f"without {name}", "note", "agrees" if agrees else "differs")
+            tried += names
+            yield Finding("cause", check, "note", "agrees" if agrees else "differs")
             if agrees:
-                yield _verdict([name], changes)
+                yield _verdict(names, changes)
                 return
-        together = {key: value for changes in tried.values() for key, value in changes.items()}
-        if len(tried) > 1 and self._agrees_with(together):
-            yield _verdict(list(tried), together)
-            return
         detail = "none that was turned off: the fault is in the model as read, or in the dense step"
         yield Finding("cause", "feature", "FAILED", detail, {"features": []})
 

@@ -6,6 +6,7 @@ source is indexed by single numbers on its leading axes only.
 
 from typing import Any
 
+import jax
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -45,3 +46,11 @@ def fence() -> None:
     """Orders plain loads and stores before TMA's. Mosaic has the warps meet before any copy."""
     if current_gpu().has_tma:
         plgpu.commit_smem()
+
+
+def store_anywhere(target: Ref, value: Array) -> None:
+    """From JAX 0.12, a plain store refuses to write part of a cache line."""
+    if jax.__version_info__ < (0, 12):
+        target[...] = value
+    else:
+        plgpu.store(target, value, optimized=False)

@@ -9,12 +9,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.architecture import current_gpu
-from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, fence, start_copy
+from pallas_kernels.gpu.copies import (
+    await_copies,
+    barrier_at,
+    copy_barriers,
+    fence,
+    start_copy,
+    store_anywhere,
+)
 from pallas_kernels.gpu.job import KEYS, VALUES, Job, Schedule, clear_unwritten
 from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
-from pallas_kernels.interpreter import store_anywhere
 from pallas_kernels.options import AttentionOptions
 
 PIECE = 32  # of a head, so that few operands are in registers at once

@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, fence, start_copy
+from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import ROWS, Ref, iota, per_row, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
-from pallas_kernels.interpreter import launch
 from pallas_kernels.options import Backend
 from pallas_kernels.packed_product.matrix import INPUT_MULTIPLE, RUN, PackedMatrices, middle_code
 
@@ -53,7 +53,8 @@ def product(
         splits = min(to_fill, affordable, steps // LEAST_STEPS)
     grid["split"] = splits = min(max(splits, 1), steps)
 
-    depth = 4 if tokens <= 32 else 2  # so that at least two blocks fit in an SM's shared memory
+    # Few enough for two blocks to share an H100's SM, and for one to fit the 99 KiB of an Ada.
+    depth = 4 if tokens <= 32 and (gpu.has_wgmma or matrices.bits == 4) else 2
     by_group: Any = plgpu.SMEM((depth, STEP // matrices.group_size, tiles * ROWS), x.dtype)
     if not gpu.has_tma:  # too small a copy for cp.async, so they are read where they lie
         by_group = None

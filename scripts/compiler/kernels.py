@@ -118,6 +118,7 @@ KERNELS = (
     | _named("head 256, soft cap", _attention(256, 64, 2, window=4096, soft_cap=50.0))
     | {
         "W4A16, 256 rows, zeros, fp16": _product("int4", 256, 32, True, "float16"),
-        "W8A16, 48 rows, groups of 16": _product("int8", 48, 16, True, "bfloat16"),
+        "W4A16, 32 rows, groups of 16": _product("int4", 32, 16, True, "bfloat16"),
+        "W8A16, 32 rows, groups of 16": _product("int8", 32, 16, True, "bfloat16"),
     }
 )

@@ -15,7 +15,7 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.dummy import dummy_sources
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.config import EngineConfig
-from jaxinfer.model.sharding import MODEL_AXIS, sharding, spread_shape
+from jaxinfer.model.sharding import MODEL_AXIS, sharding, source_indices
 from jaxinfer.runner import backbone
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.programs import Compiler
@@ -98,8 +98,9 @@ def compile_step(
         def describe(name: str, tensor: Any) -> Any:
             if name in quantised:
                 return packed(re.sub(r"\d+", "0", name))
-            shape, where = spread_shape(tensor, spec, gpus), sharding(mesh, *tensor.axes)
-            return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=where)
+            axes = zip(tensor.axes, tensor.shape, strict=True)
+            shape = [len(source_indices(axis, size, spec, gpus)) for axis, size in axes]
+            return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding(mesh, *tensor.axes))
 
         weights = build_weights(spec, describe)
         state = backbone.describe_state(spec, mesh, shapes, pages)

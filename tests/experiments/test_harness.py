@@ -1,6 +1,7 @@
 """lm-eval through this engine, against lm-eval through transformers."""
 
 import json
+import sys
 from functools import partialmethod
 
 import numpy as np
@@ -86,3 +87,12 @@ def test_numbers_equal_the_hf_back_ends(jaxinfer, tmp_path, monkeypatch, options
     found, expected = np.array(found["choice"]), np.array(expected["choice"])
     np.testing.assert_allclose(np.float64(found[..., 0]), np.float64(expected[..., 0]), atol=1e-3)
     assert (found[..., 1] == expected[..., 1]).all()
+
+
+def test_a_model_in_the_harnesss_config_file_is_left_alone(jaxinfer, monkeypatch, tmp_path):
+    seen = []
+    monkeypatch.setattr("lm_eval.__main__.cli_evaluate", lambda: seen.append(sys.argv[1:]))
+    for text in ("model: hf", "tasks: [a]"):
+        (tmp_path / "eval.yaml").write_text(text)
+        assert jaxinfer("lm-eval", "--config=eval.yaml")[0] == 0
+    assert seen == [["--config=eval.yaml"], ["--config=eval.yaml", "--model", "jaxinfer"]]

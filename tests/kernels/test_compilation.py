@@ -46,7 +46,7 @@ def test_kernels_for_llamas_heads(card):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_kernels_for_other_shapes(card):
-    check(card, "kernel: .*,", count=11)
+    check(card, "kernel: .*,", count=12)
 
 
 @needs_kernels

@@ -59,15 +59,15 @@ def test_a_sound_model_passes_at_each_edge_and_shows_its_set_up(verify, tiny_fol
     for check in (
         "4 (page)",
         "16 (chunk)",
-        "44 (longest)",
+        "38 (longest)",
         "a batch",
         "every position",
         "prompt 1",
     ):
         assert check in found
-    assert found["every position"]["values"]["positions"] == 45
+    assert found["every position"]["values"]["positions"] == 47
     assert found["every position"]["values"]["largest_error"] < 1e-3
-    assert found["16 (chunk)"]["values"]["positions"] == 12
+    assert found["16 (chunk)"]["values"]["positions"] == 22
     assert "Hello" in found["prompt"]["values"]["text"]
     assert found["ids"]["values"]["ids"].count(tokenizers.BOS) == 1
     assert found["vocabulary"]["values"]["padding"] == models.VOCAB - tokenizers.SIZE
@@ -89,9 +89,14 @@ def test_a_run_config_in_bf16_passes_without_torch(verify, tiny_folder, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "ministral"])
 def test_every_family_passes_in_bf16(verify, tmp_path, family):
-    found = verify(save(tmp_path, **FAMILIES[family]), "--dtype=bf16")
+    folder = save(tmp_path, **FAMILIES.get(family, FAMILIES["mistral"]))
+    if family == "ministral":
+        models.edit_json(
+            folder / "config.json", layer_types=["sliding_attention", "full_attention"]
+        )
+    found = verify(folder, "--dtype=bf16")
     assert found["reference"]["values"] == {"name": "transformers"}
 
 
@@ -101,7 +106,7 @@ def test_every_family_passes_in_bf16(verify, tmp_path, family):
 def test_sparse_prefill_is_checked_under_its_own_mask(verify, tmp_path, reference):
     folder = save(tmp_path, max_position_embeddings=512)
     flags = "--max-num-batched-tokens=128", "--max-length", 400, "--reference", reference
-    found = verify(folder, "--sparse-attention", SPARSE, *flags)["396 (longest)"]
+    found = verify(folder, "--sparse-attention", SPARSE, *flags)["390 (longest)"]
     assert found["values"]["density"] < 0.8
     assert found["values"]["from_dense"] > 0.05
 
@@ -118,9 +123,9 @@ def test_the_plain_reference_dequantises_as_the_formats_library_does(name):
 
 def test_an_ignored_window(verify, tmp_path, monkeypatch, retraced):
     monkeypatch.setattr("pallas_kernels.paged_attention.xla.is_visible", lambda gap, _: gap >= 0)
-    folder = save(tmp_path, model_type="mistral", sliding_window=23)
+    folder = save(tmp_path, model_type="mistral", sliding_window=27)
     found = verify(folder, "--no-enable-prefix-caching", "--max-num-batched-tokens=48", status=3)
-    assert found["where"]["values"] == {"position": 23, "layer": 0}
+    assert found["where"]["values"] == {"position": 27, "layer": 0}
     assert "the edge: window" in found["where"]["detail"]
     assert found["16 (bucket)"]["status"] == "ok"
 
@@ -142,6 +147,22 @@ def test_a_page_table_cut_short(verify, tiny_folder, monkeypatch):
     assert (
         found["without chunking"]["detail"] == found["without prefix cache"]["detail"] == "differs"
     )
+
+
+def test_a_fault_in_bf16_that_begins_at_the_last_edge(verify, tmp_path, monkeypatch):
+    inputs = Slots.inputs
+
+    def first_page_lost_past_the_edge(*arguments):
+        made = inputs(*arguments)
+        made.page_tables[:, made.lengths > 38, :4] = made.page_tables[:, made.lengths > 38, 4:8]
+        return made
+
+    monkeypatch.setattr(Slots, "inputs", first_page_lost_past_the_edge)
+    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    found = verify(save(tmp_path, initializer_range=0.1), "--dtype=bf16", status=3)
+    assert found["38 (longest)"]["values"]["first_bad_position"] in (37, 38, 39)
+    assert found["38 (longest)"]["values"]["largest_error"] < 8 * 0.3  # no one position shows it
+    assert found["16 (chunk)"]["status"] == "ok"
 
 
 def test_a_wrong_rope_base(verify, tiny_folder, monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxinfer.experiments.records.fields import MAX_RECORD_CHARACTERS, Records, is_conversation
 from jaxinfer.text_files import PIECE_CHARACTERS, read_pieces
+from jaxinfer.validation import is_deeper
 
 MAX_DEPTH = 32
 
@@ -68,7 +69,7 @@ class JsonRecords:
                 ) from None
         where = self._where()
         self._advance(end)
-        if _is_too_deep(value):
+        if is_deeper(value, MAX_DEPTH):
             raise ValueError(f"{where}: too deeply nested; the limit is {MAX_DEPTH} levels")
         return where, value
 
@@ -102,13 +103,3 @@ class JsonRecords:
 
     def _where(self) -> str:
         return f"{self._path}, line {self._line}"
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        holders = [item for item in level if isinstance(item, list | dict)]
-        if not holders:
-            return False
-        level = [x for item in holders for x in (item.values() if isinstance(item, dict) else item)]
-    return True

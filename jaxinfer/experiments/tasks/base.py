@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput
-from jaxinfer.validation import Settings, brief
+from jaxinfer.validation import ONE_OR_MANY, Settings, brief
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -30,7 +30,7 @@ def _distinct(values: list[T]) -> list[T]:
 
 OneOrMore = Annotated[
     list[T],
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    ONE_OR_MANY,
     Field(min_length=1),
     AfterValidator(_distinct),
 ]
