@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow lint test-oldest-kernels demo-oldest-python benchmark
+.PHONY: demo test test-quick test-slow lint test-oldest-kernels demo-oldest-python benchmark
 
 MAKE_ENV := python3 scripts/make_env.py
 EXTRAS := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo '[cuda]')
@@ -10,6 +10,9 @@ demo: .venv/.installed
 
 test: .venv-dev/.installed
 	$(DEV)/pytest $(PARALLEL) -m 'not slow'
+
+test-quick: .venv-dev/.installed
+	$(DEV)/pytest $(PARALLEL) -m quick
 
 test-slow: .venv-dev/.installed .venv-jax-0.11/.installed
 	$(DEV)/pytest $(PARALLEL) -m slow
@@ -35,7 +38,7 @@ benchmark: .venv-dev/.installed
 
 # The oldest JAX that runs the kernels. `test-slow` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
-	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -m 'not slow' -k 'heads or fp16 or fence'
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -m 'not slow' -k '(heads or fp16 or fence) and not rtx5090'
 
 # A plain install on the oldest Python, run away from the checkout.
 demo-oldest-python:

@@ -2,6 +2,8 @@ import pytest
 
 from jaxinfer import SamplingParams
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("options", "message"),

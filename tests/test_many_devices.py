@@ -45,6 +45,7 @@ def test_tensor_parallel(make_llm, tmp_path, config, devices):
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_kernels_run_on_each_devices_heads(make_llm, tmp_path):
     model = models.random_model(head_dim=64, initializer_range=0.1)
     settings = {

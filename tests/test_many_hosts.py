@@ -165,6 +165,7 @@ def test_a_host_whose_program_fails_is_named_by_the_other(on_two_hosts):
     assert "host 1 has exited" in hosts[0][2]
 
 
+@pytest.mark.slow
 def test_run_under_slurm_writes_one_folder(tiny_folder, tiny_llm, tmp_path):
     engine = {"model": str(tiny_folder), "tensor_parallel_size": 4, "distributed": True}
     config = {

@@ -58,6 +58,7 @@ def test_alone_batched_and_cached(check):
     check(cached)
 
 
+@pytest.mark.slow
 def test_chunked_and_preempted(check):
     llm = LLM(
         SMOL,

@@ -60,6 +60,7 @@ def test_a_quantised_model_in_float16_stops_at_the_templates_end_of_turn(run):
     assert [(row["token_ids"], row["finish_reason"]) for row in rows] == [(answer, "stop")] * 2
 
 
+@pytest.mark.slow
 def test_a_prompt_of_three_windows(run, verified):
     model = models.random_model("mistral", sliding_window=200, **LONG)
     (row,) = run("fault-window", model, *PASSKEY)
@@ -67,6 +68,7 @@ def test_a_prompt_of_three_windows(run, verified):
     assert [answer["token_ids"] for answer in verified()] == [row["token_ids"]]
 
 
+@pytest.mark.slow
 def test_a_sparse_run_past_the_declared_length_ends_its_loop_and_says_so(run, tmp_path):
     model = models.scripted_model()
     model.lm_head.weight.data[100] = 2  # whatever comes before it

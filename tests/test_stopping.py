@@ -6,6 +6,8 @@ from jaxinfer import SamplingParams
 from tests.support import models, tokenizers
 from tests.support.tokenizers import BOS, END_OF_TURN, EOS, SPECIAL_A
 
+pytestmark = pytest.mark.quick
+
 AB, CE, N, DX, HELLO, X, Y, Z, BOT = tokenizers.byte_level().convert_tokens_to_ids(
     ["ab", "cE", "N", "Dx", "hello", "x", "y", "z", "<|bot|>"]
 )

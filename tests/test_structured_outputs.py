@@ -9,7 +9,7 @@ import pytest
 from jaxinfer import SamplingParams, StructuredOutputsParams
 from jaxinfer.cluster import messages
 from jaxinfer.outputs import finished_samples
-from jaxinfer.scheduler.plan import Chunk, Draw
+from jaxinfer.scheduler.plan import Chunk, Draw, Plan
 from tests.support import models, tokenizers
 
 LINKS = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
@@ -106,5 +106,7 @@ def test_a_grammar_that_turns_costly_fails_alone(tiny_llm, monkeypatch):
 
 def test_a_mask_reaches_the_other_hosts():
     draw = Draw(0, 0, 0, frozenset(), bytes(range(256)))
-    order = messages.Launch(0, [Chunk(0, 0, [1], [[0]], SamplingParams(), draw=draw)], False)
+    order = messages.Launch(
+        0, Plan([1], [Chunk(0, 0, [1], [[0]], SamplingParams(), draw=draw)]), False
+    )
     assert messages.ORDER_JSON.validate_json(messages.ORDER_JSON.dump_json(order)) == order

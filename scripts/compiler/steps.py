@@ -53,7 +53,8 @@ class Step(NamedTuple):
         those that write to the pool in place."""
         sizes = {math.prod(shape) for shape in [*self.weights, *self.pool] if len(shape) > 1}
         entry = self.compiled.as_text().partition("\nENTRY")[2]
-        results = re.findall(r"%(\S+) = bf16\[([\d,]+)\]\S* (?:fusion|copy|transpose)\(", entry)
+        launch = r"^ *(?:ROOT )?%(\S+) = bf16\[([\d,]+)\]\S* (?:fusion|copy|transpose)\("
+        results = re.findall(launch, entry, re.MULTILINE)
         return [
             name
             for name, shape in results

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.support import models
+
+pytestmark = pytest.mark.quick
 
 DATA = Path(__file__).parent.parent / "data"
 

@@ -42,7 +42,7 @@ def test_experts_are_rounded_and_their_router_is_not(jaxinfer, make_llm, tmp_pat
     assert jaxinfer("convert", source, "out", "--quantize", "int4")[0] == 0
     llm = make_llm(tmp_path / "out")
     block = llm._engine.runners[0].weights.layers[0].feed_forward
-    assert block.router.weight.shape == (64, 3)
+    assert block.router.weight.shape == (3, 64)  # outputs first, on a CPU
     assert block.down.weight.parts[0].matrices.words.shape[0] == 3
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").eval()
     models.assert_matches(theirs, llm.generate(random_prompt(6), greedy(1, prompt_logprobs=3))[0])

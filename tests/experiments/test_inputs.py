@@ -14,6 +14,8 @@ from jaxinfer.experiments.manifest import identify
 from jaxinfer.experiments.tasks.base import Row
 from jaxinfer.experiments.tasks.generate import Generate
 
+pytestmark = pytest.mark.quick
+
 CONFIG = """\
 engine: {model: org/name}   # any LLM argument
 sampling: {temperature: 1e-3, max_tokens: 7.5k, stop: [no]}

@@ -67,6 +67,7 @@ def fail_on_call(patch, owner, name, number, error):
     patch.setattr(owner, name, failing)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bytes(run, tmp_path):
     longer = "sampling.max_tokens=60", "sampling.n=12", "sampling.ignore_eos=true"
     run("whole", *longer)

@@ -11,6 +11,7 @@ from tests.support.gpus import needs_kernels
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt
 
 TOLERANCE = 3e-3
+ALIKE = ("llama 2", "yi", "phi 4 mini", "mixtral")  # to another of them
 
 
 def check(llm, model):
@@ -21,7 +22,9 @@ def check(llm, model):
         assert_matches(model, result, TOLERANCE)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in FAMILIES]
+)
 def test_family_matches_transformers(make_llm, tmp_path, family):
     model = models.random_model(**FAMILIES[family])
     check(make_llm(models.save(model, tmp_path), max_num_seqs=2), model)
@@ -64,6 +67,7 @@ def test_gemma_3_beside_a_vision_tower(make_llm, tmp_path):
 
 
 @pytest.mark.parametrize(("flag", "windows"), [(False, [None, None]), (True, [None, 4])])
+@pytest.mark.slow
 def test_qwen_slides_only_when_told_to(make_llm, tmp_path, flag, windows):
     settings = {"sliding_window": 4, "use_sliding_window": flag, "max_window_layers": 1}
     model = models.random_model("qwen2", **settings)
@@ -75,6 +79,7 @@ def test_qwen_slides_only_when_told_to(make_llm, tmp_path, flag, windows):
 
 @needs_kernels
 @pytest.mark.parametrize("family", ["gemma 2", "phi 3"])
+@pytest.mark.slow
 def test_kernels_take_the_wide_heads_windows_and_caps(make_llm, tmp_path, family):
     changes = {"head_dim": 256 if family == "gemma 2" else 96, "initializer_range": 0.05}
     model = models.random_model(**FAMILIES[family] | changes | {"num_attention_heads": 2})

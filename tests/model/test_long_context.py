@@ -58,6 +58,7 @@ def test_rope_scaling(make_llm, tmp_path, rope, positions):
     ],
     ids=["dynamic", "longrope"],
 )
+@pytest.mark.slow
 def test_length_dependent_rope_follows_max_model_len_alone(
     make_llm, tmp_path, caplog, config, max_model_len
 ):
@@ -188,6 +189,7 @@ def test_decode_crosses_8192_tokens(tmp_path):
         assert_matches(model, result, TOLERANCE)
 
 
+@pytest.mark.slow
 def test_16000_tokens_through_a_window_of_4096_and_a_pool_of_5120(tmp_path):
     model = long_model("mistral", sliding_window=4096)
     llm = LLM(models.save(model, tmp_path), kv_cache_memory_bytes=5120 // 4 * PAGE_BYTES)

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.model.primitives import rotate, rotation_at
+
+pytestmark = pytest.mark.quick
 
 
 def test_far_positions_are_rotated_in_float32_whatever_the_dtype():

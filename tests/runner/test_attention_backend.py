@@ -24,6 +24,7 @@ def gpu(kind, capability):
     return SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
 
 
+@pytest.mark.slow
 def test_check_passes_sound_kernels(spec):
     assert kernel_fault(spec, 64, "interpret", jax.devices()[0], sparse=True) is None
 
@@ -35,6 +36,7 @@ def test_check_passes_sound_kernels(spec):
         ("gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128),
     ],
 )
+@pytest.mark.slow
 def test_check_names_a_kernel_that_skips_a_part(spec, monkeypatch, part, page_size):
     monkeypatch.setattr(f"pallas_kernels.{part}", lambda first, *_: first)
     fault = kernel_fault(spec, page_size, "interpret", jax.devices()[0])

@@ -44,7 +44,11 @@ def assert_pool_stays_in_place(step, pool, kernels=1):
 
 @pytest.mark.parametrize(
     ("decode", "rows"),
-    [(True, 1), pytest.param(True, 256, marks=pytest.mark.slow), (False, 8192)],
+    [
+        (True, 1),
+        pytest.param(True, 256, marks=pytest.mark.slow),
+        pytest.param(False, 8192, marks=pytest.mark.slow),
+    ],
     ids=["one sequence", "decode", "prefill"],
 )
 def test_llama_8b_steps_move_no_weight_or_pool_and_decode_in_few_launches(decode, rows):
@@ -79,6 +83,7 @@ def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.slow
 def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, monkeypatch):
     monkeypatch.setattr("jaxinfer.runner.programs._spans_all_hosts", lambda mesh: False)
     options = {"backend": "xla", "enforce_eager": True, "hf_overrides": {"num_hidden_layers": 2}}
@@ -100,6 +105,7 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
     assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())
 
 
+@pytest.mark.slow
 def test_a_deterministic_decode_step_has_the_prefill_steps_products():
     def products(decode):
         overrides = {"num_hidden_layers": 1}

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -12,6 +13,8 @@ from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.plan import ON_DEVICE, ScoredToken, Tally
 from jaxinfer.scheduler.scheduler import Scheduled, Scheduler, Step
 from jaxinfer.scheduler.sequence import Sequence
+
+pytestmark = pytest.mark.quick
 
 SPARSE_FROM = 6
 

@@ -101,6 +101,7 @@ def finish_despite(terminate, url, n=12):
     assert (last, reasons.count("length")) == ("[DONE]", n)
 
 
+@pytest.mark.slow
 def test_sigterm_drains(served_folder):
     with server_process(served_folder, *SMALL) as server:
         url = server.url

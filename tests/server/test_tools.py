@@ -7,6 +7,8 @@ import pytest
 from jaxinfer.server.tools import CallReader
 from tests.support.server import CALL, HI, PIECES, saying
 
+pytestmark = pytest.mark.quick
+
 SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
 ADD = {"type": "object", "properties": {"x": SMALL}, "required": ["x"]}
 PAINT = {

@@ -119,8 +119,8 @@ def test_vertical_slash_finds_the_published_lines_before_widening(start, size):
 def test_each_pattern_gives_dense_attention_under_its_mask(method, case, backend):
     selector, choose = method(case)
     arguments, _ = prepare(case, 512, 90, MIXED[: case.group * case.kv_heads], rows=128)
-    attend = partial(Sparse(selector), options=case.options, backend=backend)
-    output = run(backend, lambda *arrays: attend(*arrays)[0], *arguments)
+    attend = partial(Sparse(selector), options=case.options)
+    output = run(backend, lambda backend, *arrays: attend(*arrays, backend=backend)[0], *arguments)
     for head, (_, expected) in enumerate(expected_masks(case, arguments, choose)):
         np.testing.assert_allclose(output[:90, head], expected, atol=TOLERANCE[case.dtype])
 

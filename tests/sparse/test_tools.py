@@ -68,6 +68,7 @@ def test_a_density_is_spent_where_it_keeps_most_mass():
         search.best_within_density(pairs, mass, 0.05)
 
 
+@pytest.mark.slow
 def test_the_engine_meets_what_calibration_promised(jaxinfer, folder, tmp_path):
     text = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 2000)))
     (tmp_path / "sample.txt").write_text(text)

@@ -73,6 +73,7 @@ def test_greedy_and_seeded_tokens_with_penalties_across_buckets(
         assert 0 < assert_changes_nothing(tiny_llm, fast) < 1
 
 
+@pytest.mark.slow
 def test_a_draft_that_is_the_target_is_always_right(tiny_llm, make_llm, tiny_folder):
     """So it has the target's noise, penalties and keys, even after preemption."""
     fast = make_llm(speculative_config={"model": tiny_folder}, kv_cache_memory_bytes=64 << 10)

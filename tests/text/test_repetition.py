@@ -4,6 +4,8 @@ import pytest
 
 from jaxinfer.text.repetition import LoopDetector
 
+pytestmark = pytest.mark.quick
+
 SENTENCES = "The grass is green . The sky is blue . The sun is yellow . "
 PARAGRAPHS = "\n\n".join(
     f"Part {n} begins . " + SENTENCES * 2 + f"So ends part {n} ." for n in "abc"

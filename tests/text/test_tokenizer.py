@@ -9,6 +9,8 @@ from jaxinfer.text.tokenizer import Tokenizer
 from tests.support import models, tokenizers
 from tests.support.tokenizers import BOS, END_OF_TURN
 
+pytestmark = pytest.mark.quick
+
 CHAT = [
     {"role": "user", "content": "{{ 1 }}"},
     {"role": "assistant", "content": "b"},

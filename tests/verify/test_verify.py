@@ -100,9 +100,8 @@ def test_every_family_passes_in_bf16(verify, tmp_path, family):
     assert found["reference"]["values"] == {"name": "transformers"}
 
 
-@pytest.mark.parametrize(
-    "reference", ["transformers", pytest.param("plain", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("reference", ["transformers", "plain"])
+@pytest.mark.slow
 def test_sparse_prefill_is_checked_under_its_own_mask(verify, tmp_path, reference):
     folder = save(tmp_path, max_position_embeddings=512)
     flags = "--max-num-batched-tokens=128", "--max-length", 400, "--reference", reference
@@ -121,6 +120,7 @@ def test_the_plain_reference_dequantises_as_the_formats_library_does(name):
     np.testing.assert_allclose(jax.nn.log_softmax(expected.logits), stored["logprobs"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_ignored_window(verify, tmp_path, monkeypatch, retraced):
     monkeypatch.setattr("pallas_kernels.paged_attention.xla.is_visible", lambda gap, _: gap >= 0)
     folder = save(tmp_path, model_type="mistral", sliding_window=27)
