@@ -48,6 +48,7 @@ def attend(
         scratch_types=[block.scratch(schedule, page_size, head_size, pages.dtype)],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        # No sum crosses warps, and without that scratch two blocks fit an Ada's multiprocessor.
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         **(threads if schedule.producer else {}),
     )
