@@ -162,5 +162,7 @@ def _step(
         hidden, pages = run(contexts, state.pages)
     broken = ~jnp.isfinite(hidden).all(axis=1)
     finite = jnp.zeros_like(lengths).at[rows].add(broken, mode="drop") == 0
-    state = StepState(pages, state.hidden.at[: len(hidden)].set(hidden))
+    # A scatter, because XLA runs the copy into a large slice outside the CUDA graph.
+    kept = state.hidden.at[jnp.arange(len(hidden))].set(hidden, unique_indices=True)
+    state = StepState(pages, kept)
     return state, StepOutputs(finite, measures, sketch(jnp.stack(by_layer)) if traced else None)

@@ -64,6 +64,8 @@ class Compiler:
         if on_cpu(mesh):
             self.options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
             return
+        # Once the pool passes 80% of a card, XLA would repeat whole products to save megabytes.
+        self.options["xla_disable_hlo_passes"] = "rematerialization"
         if not cuda_graphs:
             self.options["xla_gpu_enable_command_buffer"] = ""
         if not _spans_all_hosts(mesh):

@@ -26,6 +26,9 @@ from pallas_kernels import Backend
 from scripts.compiler.gpus import CARDS, Card, described
 
 Shape = tuple[int, ...]
+_INSTRUCTION = re.compile(
+    r" *(ROOT )?%(?P<name>\S+) = bf16\[(?P<shape>[\d,]+)\]\S* (?P<kind>[\w-]+)\((?P<from>[^)]*)"
+)
 _MOSAIC_LAUNCH = r": kCustomCall\b"
 
 
@@ -49,17 +52,23 @@ class Step(NamedTuple):
         return self.thunks.count("kCommandBuffer")
 
     def moved_arrays(self) -> list[str]:
-        """The launches whose result is as large as a matrix of weights or a layer's pool, except
-        those that write to the pool in place."""
+        """The launches that make an array as large as a matrix of weights or a layer's pool from
+        one of those, except the writes to the pool in place."""
         sizes = {math.prod(shape) for shape in [*self.weights, *self.pool] if len(shape) > 1}
-        entry = self.compiled.as_text().partition("\nENTRY")[2]
-        launch = r"^ *(?:ROOT )?%(\S+) = bf16\[([\d,]+)\]\S* (?:fusion|copy|transpose)\("
-        results = re.findall(launch, entry, re.MULTILINE)
-        return [
-            name
-            for name, shape in results
-            if math.prod(map(int, shape.split(","))) in sizes and "scatter" not in name
-        ]
+        held: set[str] = set()
+        moved = []
+        for line in self.compiled.as_text().partition("\nENTRY")[2].splitlines():
+            match = _INSTRUCTION.match(line)
+            if not match or math.prod(map(int, match["shape"].split(","))) not in sizes:
+                continue
+            if match["kind"] == "parameter" or held & set(re.findall(r"%([\w.-]+)", match["from"])):
+                held.add(match["name"])
+                if (
+                    match["kind"] in ("fusion", "copy", "transpose")
+                    and "scatter" not in match["name"]
+                ):
+                    moved.append(match["name"])
+        return moved
 
 
 def compile_step(
