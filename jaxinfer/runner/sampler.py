@@ -22,7 +22,7 @@ from jaxinfer.sampling import draw, filters, logprobs, penalties
 from jaxinfer.scheduler.plan import Draw, History, ScoredToken
 
 Columns = dict[str, np.ndarray]
-# Three times as fast as the constructor, which is written in Python.
+# Skips the constructor, which is written in Python.
 _scored_token: Any = partial(tuple.__new__, ScoredToken)
 
 
