@@ -1,7 +1,8 @@
 """What a thread block of an attention kernel is given to do, on any GPU."""
 
 import math
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,8 +10,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.copies import fence, start_copy
 from pallas_kernels.gpu.layouts import ROWS, Ref, iota
+from pallas_kernels.options import AttentionOptions
 
 KEYS, VALUES = 0, 1
+Scratch = TypeVar("Scratch")
 
 
 class Schedule(NamedTuple):
@@ -48,6 +51,16 @@ class Job(Protocol):
         """The range of a block's slots that hold tokens. It may reach past the block."""
 
     def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array: ...
+
+
+@dataclass
+class Block(Generic[Scratch]):
+    """What each form of the kernel runs a job with."""
+
+    job: Job
+    shared: Scratch
+    schedule: Schedule
+    options: AttentionOptions
 
 
 def load_pages(

@@ -1,6 +1,5 @@
 """A thread block of attention on Ampere, Ada and Blackwell, whose products wait for `mma`."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,11 +16,10 @@ from pallas_kernels.gpu.copies import (
     start_copy,
     store_anywhere,
 )
-from pallas_kernels.gpu.job import KEYS, VALUES, Job, Schedule, clear_unwritten
+from pallas_kernels.gpu.job import KEYS, VALUES, Block, Schedule, clear_unwritten
 from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
-from pallas_kernels.options import AttentionOptions
 
 PIECE = 32  # of a head, so that few operands are in registers at once
 
@@ -34,13 +32,7 @@ class Shared(NamedTuple):
     filled: Ref | None  # [2]
 
 
-@dataclass
-class MmaBlock:
-    job: Job
-    shared: Shared
-    schedule: Schedule
-    options: AttentionOptions
-
+class MmaBlock(Block[Shared]):
     @staticmethod
     def scratch(schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype) -> Shared:
         def tile(rows: int, least_copied: int) -> Ref:

@@ -1,6 +1,5 @@
 """A thread block of attention on Hopper: TMA into rings of stages, and `wgmma` that runs on."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -9,10 +8,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.job import KEYS, VALUES, Job, Schedule, clear_unwritten
+from pallas_kernels.gpu.job import KEYS, VALUES, Block, Schedule, clear_unwritten
 from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
 from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
-from pallas_kernels.options import AttentionOptions
 
 # For each thread. Two consumers and a producer share 512, as do two teams of one and one.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = {1: 232, 2: 240}, 24
@@ -29,13 +27,7 @@ class Shared(NamedTuple):
     cleared: Ref
 
 
-@dataclass
-class WgmmaBlock:
-    job: Job
-    shared: Shared
-    schedule: Schedule
-    options: AttentionOptions
-
+class WgmmaBlock(Block[Shared]):
     @staticmethod
     def scratch(schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype) -> Shared:
         consumers, block_keys, stages, _, teams = schedule
