@@ -45,6 +45,11 @@ class Step(NamedTuple):
         """Their places among all launches."""
         return [n for n, line in enumerate(self.launches()) if re.search(_MOSAIC_LAUNCH, line)]
 
+    def collectives(self) -> list[str]:
+        """Those that run. The HLO also keeps computations that nothing calls."""
+        kinds = r": k(AllReduce|AllGather|AllToAll|ReduceScatter|CollectivePermute)"
+        return re.findall(kinds, self.thunks)
+
     def outside_graphs(self) -> int:
         return sum(not line.startswith(" ") for line in self.launches())
 

@@ -26,14 +26,13 @@ MEMORY_BYTES = CARDS["h100"].memory_gib * GIB
 
 def compile_step(model, gpus, decode, pool_bytes, backend="mosaic", drafts=0, **settings):
     config = EngineConfig(model=model, tensor_parallel_size=gpus, **settings)
-    step = steps.compile_step(
+    return steps.compile_step(
         config, decode, pool_bytes, backend=backend, rows=32 if drafts else None, drafts=drafts
     )
-    return step.compiled, step.pool
 
 
-def assert_pool_stays_in_place(step, pool, kernels=1):
-    memory, code = step.memory_analysis(), step.as_text()
+def assert_pool_stays_in_place(step, kernels=1):
+    memory, code, pool = step.compiled.memory_analysis(), step.compiled.as_text(), step.pool
     assert memory.alias_size_in_bytes >= sum(2 * math.prod(layer) for layer in pool)
     shape = re.escape(f"bf16[{','.join(map(str, pool[0]))}]")
     assert re.search(shape, code)
@@ -53,7 +52,7 @@ def assert_pool_stays_in_place(step, pool, kernels=1):
 )
 def test_llama_8b_steps_move_no_weight_or_pool_and_decode_in_few_launches(decode, rows):
     found = steps.measure_llama_8b(CARDS["h100"], decode, rows)
-    assert_pool_stays_in_place(found.step.compiled, found.step.pool)
+    assert_pool_stays_in_place(found.step)
     assert found.step.moved_arrays() == []
     assert found.temporary_bytes < 2 * math.prod(found.step.pool[0])
     if decode:
@@ -75,11 +74,10 @@ def test_a_copied_pool_is_noticed(monkeypatch):
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 @pytest.mark.slow
 def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
-    step, pool = compile_step("llama-3.1-70b", 8, decode, pool_bytes=50 * GIB)
-    assert_pool_stays_in_place(step, pool)
-    kinds = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+    step = compile_step("llama-3.1-70b", 8, decode, pool_bytes=50 * GIB)
+    assert_pool_stays_in_place(step)
     embedding_lookup = 1
-    assert re.findall(kinds, step.as_text()) == ["all-reduce"] * (2 * 80 + embedding_lookup)
+    assert step.collectives() == ["AllReduce"] * (2 * 80 + embedding_lookup)
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
@@ -87,8 +85,8 @@ def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
 def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, monkeypatch):
     monkeypatch.setattr("jaxinfer.runner.programs._spans_all_hosts", lambda mesh: False)
     options = {"backend": "xla", "enforce_eager": True, "hf_overrides": {"num_hidden_layers": 2}}
-    step, pool = compile_step("qwen2.5-7b", 8, decode, 3 * GIB, **options)
-    assert_pool_stays_in_place(step, pool, kernels=0)
+    step = compile_step("qwen2.5-7b", 8, decode, 3 * GIB, **options)
+    assert_pool_stays_in_place(step, kernels=0)
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
@@ -99,20 +97,20 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
         "architectures": ["MixtralForCausalLM"],
         "sliding_window": None,
     }
-    step, pool = compile_step("zephyr-7b", 2, decode, 20 * GIB, hf_overrides=experts)
-    assert_pool_stays_in_place(step, pool)
-    assert step.memory_analysis().temp_size_in_bytes < 2 * GIB
-    assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.as_text())
+    step = compile_step("zephyr-7b", 2, decode, 20 * GIB, hf_overrides=experts)
+    assert_pool_stays_in_place(step)
+    assert step.compiled.memory_analysis().temp_size_in_bytes < 2 * GIB
+    assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.compiled.as_text())
 
 
 @pytest.mark.slow
 def test_a_deterministic_decode_step_has_the_prefill_steps_products():
     def products(decode):
         overrides = {"num_hidden_layers": 1}
-        step, _ = compile_step(
+        step = compile_step(
             "llama-3.1-8b", 1, decode, 2 * GIB, hf_overrides=overrides, deterministic=True
         )
-        return set(re.findall(r"= \(?f32\[(\d+),(?:6144|4096|28672)\]", step.as_text()))
+        return set(re.findall(r"= \(?f32\[(\d+),(?:6144|4096|28672)\]", step.compiled.as_text()))
 
     assert products(decode=True) == products(decode=False) == {"256"}
 
@@ -126,12 +124,12 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
 def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):
     layers = {"num_hidden_layers": 2} if "pattern" in pattern else {}
     overrides = {"max_position_embeddings": 1 << 20} | layers
-    step, pool = compile_step(
+    step = compile_step(
         "qwen2.5-7b", 4, False, 50 * GIB, hf_overrides=overrides, sparse_attention=pattern
     )
-    assert_pool_stays_in_place(step, pool)
+    assert_pool_stays_in_place(step)
     # A float32 score for each of a device's 7 heads, 8,192 queries and every key would be 224 GiB.
-    assert step.memory_analysis().temp_size_in_bytes < 4 * GIB
+    assert step.compiled.memory_analysis().temp_size_in_bytes < 4 * GIB
 
 
 ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
@@ -153,31 +151,31 @@ AWQ = {"quant_method": "awq"}
 def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, changes, decode):
     overrides = changes | {"quantization_config": quantisation}
     length = 4096 if model == "yi-34b" else 65536
-    step, pool = compile_step(
+    step = compile_step(
         model, gpus, decode, pool_gib * GIB, hf_overrides=overrides, max_model_len=length
     )
-    assert_pool_stays_in_place(step, pool, kernels=5 if decode else 1)
-    memory, code = step.memory_analysis(), step.as_text()
+    assert_pool_stays_in_place(step, kernels=5 if decode else 1)
+    memory, code = step.compiled.memory_analysis(), step.compiled.as_text()
     print(f"{memory.argument_size_in_bytes / GIB:.2f} + {memory.temp_size_in_bytes / GIB:.3f} GiB")
     spec = Checkpoint(EngineConfig(model=model)).spec
     if decode:
         # Beside the pool and the embedding, no 16-bit array is as large as a weight.
         shapes = set(re.findall(r"bf16\[([\d,]+)\]", code))
-        shapes -= {",".join(map(str, pool[0])), f"{spec.vocab_size // gpus},{spec.width}"}
+        shapes -= {",".join(map(str, step.pool[0])), f"{spec.vocab_size // gpus},{spec.width}"}
         smallest_weight = spec.width**2 // gpus
         assert max(math.prod(map(int, s.split(","))) for s in shapes) < smallest_weight
         assert memory.temp_size_in_bytes < 2 * spec.width**2
     else:
         assert memory.temp_size_in_bytes < 4 * GIB // gpus + GIB
     if gpus > 1:  # only the attention's output is gathered, for act-order
-        assert len(re.findall(r" all-gather(?:-start)?\(", code)) == len(pool)
+        assert step.collectives().count("AllGather") == len(step.pool)
 
 
 @pytest.mark.slow
 def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
     overrides = {"quantization_config": ACT_ORDER}
-    step, pool = compile_step("llama-3.1-70b", 8, True, 55 * GIB, hf_overrides=overrides, drafts=4)
-    assert_pool_stays_in_place(step, pool, kernels=5)
+    step = compile_step("llama-3.1-70b", 8, True, 55 * GIB, hf_overrides=overrides, drafts=4)
+    assert_pool_stays_in_place(step, kernels=5)
 
     spec = SpeculatorSpec(128256, 8192, 3584, stages=4, tied=True, scales_input=True)
     with described(count=8) as devices:
@@ -186,7 +184,7 @@ def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
         weights = build_speculator(spec, lambda _, tensor: like(tensor.shape, "bfloat16"))
         program = speculator_program(Compiler(mesh), spec, 4)
         draft = program.compile(weights, like((32, 8192), "float32"), like((32,), "int32"))
-    memories = [compiled.memory_analysis() for compiled in (step, draft)]
+    memories = [compiled.memory_analysis() for compiled in (step.compiled, draft)]
     sizes = [memory.argument_size_in_bytes + memory.temp_size_in_bytes for memory in memories]
     assert sizes[1] < 2 * GIB
     assert sum(sizes) < 0.9 * MEMORY_BYTES
