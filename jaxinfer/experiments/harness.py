@@ -1,7 +1,10 @@
 """This engine as a model for lm-evaluation-harness, under the name `jaxinfer`."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -15,12 +18,14 @@ from tqdm import tqdm
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.llm import LLM
-from jaxinfer.outputs import RequestOutput
+from jaxinfer.outputs import CompletionOutput, RequestOutput, finished_samples
 
 logger = logging.getLogger(__name__)
 
 # Prompt logprobs take host memory, so requests are scored this many tokens at a time.
 BATCH_TOKENS = 1 << 18
+
+Score = tuple[float, bool]  # a logprob, and whether its tokens were the likeliest
 
 
 @register_model("jaxinfer")
@@ -95,44 +100,73 @@ class HarnessModel(TemplateLM):
         for number, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(tokens, self._prefix, self._scoring_length, 1):
-                context, scored = make_disjoint_window(window)
                 owners.append(number)
-                windows.append((None, context, scored))
-        totals, scores = [0.0] * len(requests), self._loglikelihood_tokens(windows, disable_tqdm)
-        for number, (logprob, _) in zip(owners, scores, strict=True):
-            totals[number] += logprob
-        return totals
+                windows.append(make_disjoint_window(window))
+        logprobs: list[list[float]] = [[] for _ in requests]
+        counts = Counter(owners)
+        for place, (logprob, _) in self._score(windows, disable_tqdm):
+            number = owners[place]
+            logprobs[number].append(logprob)
+            if len(logprobs[number]) == counts[number]:
+                total = math.fsum(logprobs[number])
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[number].args, total)
+        return list(map(math.fsum, logprobs))
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         params = [self._sampling(request.args[1]) for request in requests]
         prompts = [self.tok_encode(request.args[0]) or [self._prefix] for request in requests]
         rooms = [self.max_length - (own.max_tokens or 0) for own in params]
-        results = self.llm.generate(_last_tokens(prompts, rooms), params, use_tqdm=not disable_tqdm)
-        texts = [_checked(result).outputs[0].text for result in results]
-        if capped := sum(result.outputs[0].finish_reason != "stop" for result in results):
-            logger.warning("%d of %d generations did not stop by themselves", capped, len(results))
+        texts, capped = [""] * len(requests), 0
+        for number, _, sample in self._run(_last_tokens(prompts, rooms), params, disable_tqdm):
+            if sample.index == 0:
+                texts[number] = sample.text
+                capped += sample.finish_reason != "stop"
+                self.cache_hook.add_partial("generate_until", requests[number].args, sample.text)
+        if capped:
+            logger.warning("%d of %d generations did not stop by themselves", capped, len(texts))
         return texts
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
-    ) -> list[tuple[float, bool]]:
-        sizes = [len(continuation) for _, _, continuation in requests]
+    ) -> list[Score]:
+        scores: dict[int, Score] = {}
+        for number, score in self._score([request[1:] for request in requests], disable_tqdm):
+            scores[number] = score
+            self.cache_hook.add_partial("loglikelihood", requests[number][0], score)
+        return [scores[number] for number in range(len(requests))]
+
+    def _score(
+        self, pairs: Sequence[tuple[list[int], list[int]]], disable_tqdm: bool
+    ) -> Iterator[tuple[int, Score]]:
+        """Of each continuation after its context."""
+        sizes = [len(continuation) for _, continuation in pairs]
         if max(sizes, default=0) > self._scoring_length:
             raise ValueError(f"a continuation has {max(sizes)} tokens; {self._scoring_length} fit")
-        prompts = [
-            (context or [self._prefix]) + continuation for _, context, continuation in requests
-        ]
+        prompts = [(context or [self._prefix]) + continuation for context, continuation in pairs]
         prompts = _last_tokens(prompts, [self._scoring_length + 1] * len(prompts))
-        params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
-        batch = max(1, BATCH_TOKENS // max(map(len, prompts), default=1))
-        scores: list[tuple[float, bool]] = []
-        for start in tqdm(range(0, len(prompts), batch), unit="batch", disable=disable_tqdm):
-            for result in self.llm.generate(prompts[start : start + batch], params, use_tqdm=False):
-                tokens, logprobs = result.prompt_token_ids, _checked(result).prompt_logprobs or []
-                positions = range(len(tokens) - sizes[len(scores)], len(tokens))
-                own = [(logprobs[at] or {})[tokens[at]] for at in positions]
-                scores.append((sum(x.logprob for x in own), all(x.rank == 1 for x in own)))
-        return scores
+        params = [SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)] * len(prompts)
+        for number, result, _ in self._run(prompts, params, disable_tqdm):
+            tokens, logprobs = result.prompt_token_ids, result.prompt_logprobs or []
+            positions = range(len(tokens) - sizes[number], len(tokens))
+            own = [(logprobs[at] or {})[tokens[at]] for at in positions]
+            yield number, (sum(x.logprob for x in own), all(x.rank == 1 for x in own))
+
+    def _run(
+        self, prompts: list[list[int]], params: list[SamplingParams], disable_tqdm: bool
+    ) -> Iterator[tuple[int, RequestOutput, CompletionOutput]]:
+        """Each sample as it ends, so that the harness's cache keeps it if the run is stopped."""
+        batch = len(prompts) or 1
+        if any(own.prompt_logprobs is not None for own in params):
+            batch = max(1, BATCH_TOKENS // max(map(len, prompts)))
+        with tqdm(total=len(prompts), unit="request", disable=disable_tqdm) as progress:
+            for start in range(0, len(prompts), batch):
+                part = slice(start, start + batch)
+                with closing(self.llm.stream(prompts[part], params[part])) as deltas:
+                    for result, sample in finished_samples(deltas):
+                        if sample.error:
+                            raise ValueError(sample.error)
+                        progress.update(sample.index == 0)
+                        yield start + int(result.request_id), result, sample
 
     def _sampling(self, options: dict[str, Any]) -> SamplingParams:
         options = dict(normalize_gen_kwargs(options, self._max_gen_toks))
@@ -151,9 +185,3 @@ def _last_tokens(prompts: list[list[int]], limits: list[int]) -> list[list[int]]
     if cut := sum(len(prompt) > limit for prompt, limit in pairs):
         logger.warning("%d of %d prompts were too long, and lost their start", cut, len(prompts))
     return [prompt[-limit:] for prompt, limit in pairs]
-
-
-def _checked(result: RequestOutput) -> RequestOutput:
-    if error := result.outputs[0].error:
-        raise ValueError(error)
-    return result

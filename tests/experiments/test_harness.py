@@ -3,12 +3,16 @@
 import json
 import sys
 from functools import partialmethod
+from itertools import islice
 
 import numpy as np
 import pytest
 import yaml
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 from lm_eval.tasks import TaskManager
 
+from jaxinfer.experiments.harness import HarnessModel
 from tests.support import models, tokenizers
 
 DOCUMENTS = [
@@ -96,3 +100,46 @@ def test_a_model_in_the_harnesss_config_file_is_left_alone(jaxinfer, monkeypatch
         (tmp_path / "eval.yaml").write_text(text)
         assert jaxinfer("lm-eval", "--config=eval.yaml")[0] == 0
     assert seen == [["--config=eval.yaml"], ["--config=eval.yaml", "--model", "jaxinfer"]]
+
+
+@pytest.fixture(scope="module")
+def harness(tiny_folder):
+    return HarnessModel(str(tiny_folder), max_length=24, **models.ENGINE)
+
+
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [
+        ("loglikelihood", [" yes"]),
+        ("loglikelihood_rolling", []),
+        ("generate_until", [{"until": [], "max_gen_toks": 4, "do_sample": False}]),
+    ],
+)
+def test_an_interrupted_run_keeps_its_finished_answers(
+    harness, tmp_path, monkeypatch, kind, others
+):
+    requests = [Instance(kind, {}, (f"Text {n}. " * 4, *others), n) for n in range(6)]
+    whole, run = getattr(harness, kind)(requests), harness._run
+
+    def interrupted(*arguments):
+        yield from islice(run(*arguments), 4)
+        raise KeyboardInterrupt
+
+    cached = CachingLM(harness, str(tmp_path / "cache.db"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(harness, "_run", interrupted)
+        getattr(cached, kind)(requests)
+    assert len(cached.dbdict) == (2 if kind == "loglikelihood_rolling" else 4)
+    resumed = getattr(cached, kind)(requests)
+    assert len(cached.dbdict) == len(requests)  # so the keys were the harness's own
+    for found, expected in zip(resumed, whole, strict=True):
+        assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_template_that_refuses_a_system_message_gets_none(harness, monkeypatch):
+    template = (
+        "{{ raise_exception('no') if messages[0].role == 'system' else messages[0].content }}"
+    )
+    monkeypatch.setattr(harness.tokenizer, "chat_template", template)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert harness.apply_chat_template(chat) == "Hi"
