@@ -17,6 +17,7 @@ class Family:
     traits: Callable[[HFConfig], dict[str, Any]] = lambda config: {}  # fields of ModelSpec
     routing: Callable[[HFConfig, int], Routing | None] = lambda config, layer: None
     has_window: bool = True
+    has_partial_rope: bool = False
 
 
 def _attention_biases(config: HFConfig) -> dict[str, Any]:
@@ -67,7 +68,7 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", lambda config: {"qkv_bias": True}),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3, _qwen3_routing),
-    "phi3": Family("Phi3ForCausalLM"),
+    "phi3": Family("Phi3ForCausalLM", has_partial_rope=True),
     "gemma2": Family("Gemma2ForCausalLM", _gemma2),
     "gemma3_text": Family("Gemma3ForCausalLM", _gemma3),
 }

@@ -122,6 +122,13 @@ def _layers(
     require_positive("sliding_window", window)
     kinds = _layer_kinds(config, family)
     settings = _rope_by_kind(config, kinds)
+    if not family.has_partial_rope and any(
+        own.rotated != own.head_size for own in settings.values()
+    ):
+        raise ValueError(
+            f"config.json: partial_rotary_factor is not supported for {family.architecture}, for "
+            "which transformers ignores it; to do the same, set it to 1"
+        )
     max_length = _max_length(config, list(settings.values()), max_model_len)
     ropes = {kind: rope.resolve(max_length) for kind, rope in settings.items()}
     for kind, rope in settings.items():

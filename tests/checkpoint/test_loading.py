@@ -51,6 +51,8 @@ def test_config_saved_by_a_windows_editor(make_llm, tiny_model, copied_folder):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LM.* LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.* not supported"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported for Llama"),
+        ({"is_causal": False}, "is_causal: false is not supported"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' quantisation"),
         ({"intermediate_size": 64}, r"gate_proj.* \[72, 48\].* implies \[64, 48\]"),
