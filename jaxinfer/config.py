@@ -46,32 +46,56 @@ class EngineConfig(Settings):
     """The arguments of `LLM`. Where the default is None, the model or the device decides."""
 
     model: Name
-    revision: str | None = None
-    tokenizer: Name | None = None
-    chat_template: Name | None = None
-    hf_overrides: dict[str, Any] | None = None
+    revision: str | None = Field(default=None, description="a branch, tag or commit on the hub")
+    tokenizer: Name | None = Field(default=None, description="another hub name or folder")
+    chat_template: Name | None = Field(
+        default=None, description="Jinja or LMDeploy's JSON, as text or a file"
+    )
+    hf_overrides: dict[str, Any] | None = Field(
+        default=None, description="values that replace config.json's"
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Quantization | None = None
-    max_model_len: Annotated[Size, Field(ge=2)] | None = None
-    max_num_seqs: Positive | None = None
-    max_num_batched_tokens: Positive | None = None
-    block_size: Positive | None = None
-    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
-    kv_cache_memory_bytes: Positive | None = None
-    enable_prefix_caching: bool = True
-    tensor_parallel_size: Positive = 1
-    data_parallel_size: Positive = 1
-    distributed: Cluster | Literal[False] | None = None
+    quantization: Quantization | None = Field(
+        default=None, description="int4 or int8 rounds the weights as they load"
+    )
+    max_model_len: Annotated[Size, Field(ge=2)] | None = Field(
+        default=None, description="tokens of prompt and output together"
+    )
+    max_num_seqs: Positive | None = Field(default=None, description="sequences in a step")
+    max_num_batched_tokens: Positive | None = Field(default=None, description="tokens in a step")
+    block_size: Positive | None = Field(default=None, description="tokens in a KV page")
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="the share of each card"
+    )
+    kv_cache_memory_bytes: Positive | None = Field(
+        default=None, description="the KV pool's size on each device"
+    )
+    enable_prefix_caching: bool = Field(
+        default=True, description="reuse the pages of earlier requests"
+    )
+    tensor_parallel_size: Positive = Field(
+        default=1, description="devices that share one copy of the model"
+    )
+    data_parallel_size: Positive = Field(default=1, description="copies of the model")
+    distributed: Cluster | Literal[False] | None = Field(
+        default=None, description="join several hosts"
+    )
     attention_backend: Literal["auto", "pallas", "xla"] = "auto"
-    sparse_attention: SparseAttention | None = None
-    speculative_config: Speculation | None = None
-    deterministic: bool = False
-    enforce_eager: bool = False
-    seed: Seed | None = 0
-    # Accepted so that vLLM scripts run. A model's own code is never run, and no statistics logged.
-    trust_remote_code: bool = False
-    disable_log_stats: bool = True
+    sparse_attention: SparseAttention | None = Field(
+        default=None, description="compute part of a long prompt's attention"
+    )
+    speculative_config: Speculation | None = Field(
+        default=None, description="check drafts of several tokens in a step"
+    )
+    deterministic: bool = Field(default=False, description="the same bits in any batch")
+    enforce_eager: bool = Field(default=False, description="no CUDA graphs")
+    seed: Seed | None = Field(default=0, description="for requests that have none")
+    # Accepted so that vLLM scripts run.
+    trust_remote_code: bool = Field(
+        default=False, description="no effect: a model's own code never runs"
+    )
+    disable_log_stats: bool = Field(default=True, description="no effect")
 
     @field_validator("distributed", mode="wrap")
     @classmethod

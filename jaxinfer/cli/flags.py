@@ -145,7 +145,7 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     if isinstance(field.default, list):
         return {"nargs": "+", "action": "extend", "metavar": "VALUE", "help": about}
     if name == "distributed":
-        return {"nargs": "?", "const": "true", "metavar": "JSON"}
+        return {"nargs": "?", "const": "true", "metavar": "JSON", "help": about}
     if get_origin(field.annotation) is Literal:
         about = ", ".join(get_args(field.annotation))
     if not field.is_required() and field.default is not None:
