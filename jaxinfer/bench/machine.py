@@ -1,16 +1,13 @@
-"""Timing asynchronous work, and a device's own ceilings."""
+"""A device's own ceilings."""
 
-import statistics
-import time
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-ROUNDS = 5
-ROUND_SECONDS = 0.02
+from jaxinfer.bench.timing import time_in_turns
+
 # The side of a product, and the bytes that are moved: far more than the caches hold.
 CPU_SIZES, GPU_SIZES = (1024, 512 << 20), (8192, 2 << 30)
 
@@ -18,30 +15,6 @@ CPU_SIZES, GPU_SIZES = (1024, 512 << 20), (8192, 2 << 30)
 class Ceilings(NamedTuple):
     bytes_per_second: float
     operations_per_second: float
-
-
-def time_in_turns(
-    contenders: Mapping[str, Callable[[], Any]],
-    summarise: Callable[[list[float]], float] = statistics.median,
-) -> dict[str, float]:
-    """Seconds a call. Each contender launches back to back, which hides the host's time."""
-
-    def seconds(run: Callable[[], Any], count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            result = run()
-        jax.block_until_ready(result)
-        return (time.perf_counter() - start) / count
-
-    counts = {}
-    for name, run in contenders.items():
-        seconds(run, 1)
-        counts[name] = 1 + int(ROUND_SECONDS / seconds(run, 1))
-    rounds = [
-        {name: seconds(run, counts[name]) for name, run in contenders.items()}
-        for _ in range(ROUNDS)
-    ]
-    return {name: summarise([times[name] for times in rounds]) for name in contenders}
 
 
 def measure_ceilings(dtype: str = "bfloat16") -> Ceilings:

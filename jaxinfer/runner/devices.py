@@ -12,6 +12,7 @@ from jax._src import xla_bridge
 from jax.sharding import Mesh
 
 from jaxinfer.model.sharding import MODEL_AXIS
+from pallas_kernels.gpu.architecture import AMPERE, generation_of
 
 FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 JAX_DEFAULT_FRACTION = 0.75
@@ -69,8 +70,7 @@ def on_cpu(mesh: Mesh) -> bool:
 
 def has_bfloat16() -> bool:
     """Cards before Ampere only emulate it."""
-    capability = getattr(jax.local_devices()[0], "compute_capability", None)
-    return not capability or float(capability) >= 8
+    return (generation_of(jax.local_devices()[0]) or AMPERE) >= AMPERE
 
 
 def gpu_memory(mesh: Mesh) -> dict[str, int] | None:

@@ -16,7 +16,7 @@ from jaxinfer.model import decoder
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.programs import Compiler, zeros
-from jaxinfer.runner.sampling_rows import SMALLEST, Row, RowTable
+from jaxinfer.runner.sampling_rows import Row, RowTable
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.sampling import draw, filters, logprobs, penalties
 from jaxinfer.scheduler.plan import Draw, History, ScoredToken
@@ -142,7 +142,7 @@ class Sampler:
             return logits
         settings: list[Any] = [
             columns["adjusts_logits"],
-            columns["repetition_penalty"].clip(SMALLEST),
+            columns["repetition_penalty"].clip(penalties.SMALLEST),
             columns["presence_penalty"],
             columns["frequency_penalty"],
             drafts,

@@ -8,10 +8,9 @@ import numpy as np
 from jaxinfer.config import SamplingParams, adjusts_logits
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sampling.draw import noise_source
+from jaxinfer.sampling.penalties import LARGEST
 from jaxinfer.scheduler.plan import Draw
 
-# Settings are Python floats, and must stay finite and above zero as float32.
-SMALLEST, LARGEST = 1e-30, 1e30
 _SETTINGS = (
     "temperature",
     "min_p",

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt8
 
 Logits = Float[Array, "rows vocab"]
-# Far from overflow, so that differences of adjusted logits stay finite.
-LARGEST = 1e30
+# Far inside float32's range, so that settings and differences of adjusted logits stay finite.
+SMALLEST, LARGEST = 1e-30, 1e30
 
 
 class TokenHistory(NamedTuple):

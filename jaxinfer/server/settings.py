@@ -1,11 +1,11 @@
 """The server's own settings, and its fixed limits."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from jaxinfer.config import Positive
-from jaxinfer.validation import Name, Settings
+from jaxinfer.validation import ONE_OR_MANY, Name, Settings
 
 MAX_DEPTH = 64  # of a body's JSON
 MAX_MESSAGES = 10_000
@@ -18,14 +18,18 @@ MAX_SCHEMA_CHARACTERS = 128 << 10
 MAX_STRICT_REFERENCES = 40  # in one tool; each pair can double the time to check a call
 MAX_PROMPT_LOGPROBS, MAX_OUTPUT_LOGPROBS = 1 << 20, 4 << 20
 
+# YAML reads a key or a name of digits as a number.
+_Word = Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+_Words = Annotated[list[_Word], ONE_OR_MANY]
+
 
 class ServerSettings(Settings):
     host: Name = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free one")
-    api_key: list[Annotated[str, Field(min_length=1)]] = Field(
+    api_key: _Words = Field(
         [], description="required by every route but /health; also from JAXINFER_API_KEY"
     )
-    served_model_name: list[Name] = Field([], description="what requests call the model")
+    served_model_name: _Words = Field([], description="what requests call the model")
     max_body_bytes: Positive = Field(8 << 20, description="a larger request gets a 413")
     max_queued_requests: int = Field(
         2048, ge=0, description="samples that may wait for a place; more get a 429"
@@ -34,9 +38,3 @@ class ServerSettings(Settings):
     enable_log_requests: bool = Field(False, description="log each prompt")
     disable_log_stats: bool = Field(False, description="no throughput line every few seconds")
     disable_uvicorn_access_log: bool = Field(False, description="no line for each request")
-
-    @field_validator("api_key", "served_model_name", mode="before")
-    @classmethod
-    def _accept_one(cls, value: Any) -> Any:
-        items = value if isinstance(value, list) else [value]
-        return [str(item) if type(item) is int else item for item in items]

@@ -30,7 +30,7 @@ def check_prompt(subject: Subject, prompt: Prompt) -> Iterator[Finding]:
     if ids[:2] == [bos, bos]:
         yield _finding("BOS", "warning", f"the prompt begins with BOS ({bos}) twice")
     else:
-        yield _finding("BOS", "ok", "once" if ids[0] == bos else "the prompt has none")
+        yield _finding("BOS", "ok", "not doubled" if ids[0] == bos else "the prompt has none")
 
 
 def check_stops(subject: Subject, prompt: Prompt) -> Iterator[Finding]:

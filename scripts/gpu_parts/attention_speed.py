@@ -8,7 +8,8 @@ import jax
 from gpu_parts import Rows
 from gpu_parts.batches import Heads, kernel_backend, random_batch
 from gpu_parts.profiles import busiest_kernels
-from jaxinfer.bench.machine import measure_ceilings, time_in_turns
+from jaxinfer.bench.machine import measure_ceilings
+from jaxinfer.bench.timing import time_in_turns
 from pallas_kernels import decode_attention, prefill_attention
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from gpu_parts import Rows
 from gpu_parts.batches import kernel_backend
-from jaxinfer.bench.machine import measure_ceilings, time_in_turns
+from jaxinfer.bench.machine import measure_ceilings
+from jaxinfer.bench.timing import time_in_turns
 from pallas_kernels import BITS, Coding, PackedMatrices, packed_product
 
 # Coding, tokens, inputs, outputs, group size, dtype.

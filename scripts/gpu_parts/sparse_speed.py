@@ -14,7 +14,7 @@ from gpu_parts import Rows
 from gpu_parts.attention_speed import library_attention
 from gpu_parts.batches import Heads, kernel_backend
 from gpu_parts.profiles import busiest_kernels
-from jaxinfer.bench.machine import time_in_turns
+from jaxinfer.bench.timing import time_in_turns
 from jaxinfer.model.primitives import rotate, rotation_at
 from jaxinfer.model.spec import Rope
 from jaxinfer.sparse.attention import Measures, Sparse

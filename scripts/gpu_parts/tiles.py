@@ -10,7 +10,7 @@ import jax
 from gpu_parts import Rows
 from gpu_parts.batches import Heads, kernel_backend, random_batch
 from gpu_parts.products import random_case
-from jaxinfer.bench.machine import time_in_turns
+from jaxinfer.bench.timing import time_in_turns
 from pallas_kernels import decode_attention, packed_product, prefill_attention
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.paged_attention import mosaic

@@ -94,6 +94,8 @@ def test_the_client_reads_a_streamed_call_and_can_send_it_back(server):
     assert (choice.message.content, choice.finish_reason) == ("Sure.", "tool_calls")
     assert (call.function.name, call.function.arguments) == ("add", '{"x": 1}')
 
+    assert len(call.id) == 9 and call.id.isalnum()  # Mistral's templates refuse any other
+
     result = {"role": "tool", "tool_call_id": call.id, "content": "2"}
     body = {"messages": [*HI, choice.message.model_dump(), result], "tools": TOOLS}
     assert server.answer(body, "/tokenize")["prompt"].startswith("[add][paint]1<|user|>")
