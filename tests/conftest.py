@@ -28,6 +28,16 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Small models spend most of their time compiling, and half of that in LLVM's optimiser."""
+    import jax
+
+    marks = {mark.name for mark in item.iter_markers()}
+    optimised = os.environ.get("OPTIMISED") or marks & {"optimised", "real_model", "slow"}
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
 @pytest.fixture(scope="session")
 def tiny_model():
     from tests.support import models

@@ -10,6 +10,8 @@ from pallas_kernels.paged_attention import xla
 from tests.support import models
 from tests.support.models import assert_matches, greedy, random_prompt
 
+pytestmark = pytest.mark.optimised
+
 
 def bits(result):
     outputs = [(x.token_ids, x.logprobs, x.cumulative_logprob) for x in result.outputs]

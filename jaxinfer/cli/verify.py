@@ -35,7 +35,7 @@ def verify(context: typer.Context) -> None:
     for finding in verification.findings():
         if not findings or findings[-1]["section"] != finding.section:
             print(f"\n{finding.section}")
-        print(printable(f"  {finding.status:8} {finding.check:26} {finding.detail}"), flush=True)
+        print(printable(f"  {finding.status:8} {finding.check:28} {finding.detail}"), flush=True)
         findings.append(dataclasses.asdict(finding))
     statuses = [finding["status"] for finding in findings]
     ok = "FAILED" not in statuses

@@ -21,6 +21,7 @@ from jaxinfer.experiments.sweep import execute
 from tests.support import models
 from tests.support.runs import contents, predictions, read_json
 
+pytestmark = pytest.mark.optimised
 ROWS = 7
 
 
@@ -153,8 +154,9 @@ def test_a_folder_is_never_overwritten(
     assert contents(tmp_path) == before
 
 
-def test_new_weights_under_an_old_name_are_another_experiment(run, copied_folder):
-    changes = f"engine.model={copied_folder}", "engine.deterministic=false"
+@pytest.mark.parametrize("key", ["model", "speculative_config.model"])
+def test_new_weights_under_an_old_name_are_another_experiment(run, copied_folder, key):
+    changes = f"engine.{key}={copied_folder}", "engine.deterministic=false"
     assert run("out", *changes)[0] == 0
     models.save(models.random_model(seed=1), copied_folder)
     assert "a file of it differs" in run("out", *changes)[2]

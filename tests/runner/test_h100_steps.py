@@ -20,7 +20,7 @@ from scripts.compiler import steps
 from scripts.compiler.gpus import CARDS, described
 from tests.support.gpus import needs_compiler
 
-pytestmark = needs_compiler
+pytestmark = [needs_compiler, pytest.mark.optimised]
 MEMORY_BYTES = CARDS["h100"].memory_gib * GIB
 
 
