@@ -28,8 +28,9 @@ from jaxinfer.runner.devices import (
     plain_jax,
     use_compilation_cache,
 )
+from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import require_invariance
-from jaxinfer.runner.pool_size import PoolSizer, require_host_memory
+from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.product_backend import choose_product_backend
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes

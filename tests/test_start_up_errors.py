@@ -84,7 +84,7 @@ def test_a_gated_model(jaxinfer, hub_at, lists_files):
     ],
 )
 def test_too_little_memory_on_a_cpu(jaxinfer, monkeypatch, settings, needed):
-    monkeypatch.setattr("jaxinfer.runner.pool_size.host_memory", lambda: 8 << 30)
+    monkeypatch.setattr("jaxinfer.runner.host_memory.host_memory", lambda: 8 << 30)
     error = refusal(jaxinfer, "load_format=dummy", *settings)
     assert f"need at least {needed}, and this machine allows 8.0 GiB" in error
 

@@ -126,8 +126,8 @@ def _layers(
         own.rotated != own.head_size for own in settings.values()
     ):
         raise ValueError(
-            f"config.json: partial_rotary_factor is not supported for {family.architecture}, for "
-            "which transformers ignores it; to do the same, set it to 1"
+            f"config.json: partial_rotary_factor is not supported for {family.architecture}, nor "
+            "by transformers; if the model was trained without it, remove it from that file"
         )
     max_length = _max_length(config, list(settings.values()), max_model_len)
     ropes = {kind: rope.resolve(max_length) for kind, rope in settings.items()}

@@ -153,8 +153,10 @@ def _step(
         )
         for window, table in zip(spec.windows, page_tables, strict=True)
     }
-    by_layer: list[Array] = []
-    run = partial(forward, spec, mesh, weights, tokens, positions, watch=by_layer.append)
+    sketches: list[Array] = []
+    run = partial(forward, spec, mesh, weights, tokens, positions)
+    if traced:
+        run = partial(run, watch=lambda output: sketches.append(sketch(output)))
     measures = None
     if sparse:
         hidden, pages, measures = sparse.forward(run, spec, mesh, contexts, state.pages)
@@ -165,4 +167,4 @@ def _step(
     # A scatter, because XLA runs the copy into a large slice outside the CUDA graph.
     kept = state.hidden.at[jnp.arange(len(hidden))].set(hidden, unique_indices=True)
     state = StepState(pages, kept)
-    return state, StepOutputs(finite, measures, sketch(jnp.stack(by_layer)) if traced else None)
+    return state, StepOutputs(finite, measures, jnp.stack(sketches) if traced else None)

@@ -2,29 +2,22 @@
 
 import bisect
 import logging
-import math
-import os
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 
 from jaxinfer.model.sharding import head_layout
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model.weights import describe_weights
 from jaxinfer.runner.devices import FRACTION_VARIABLES, allocator_fraction
+from jaxinfer.runner.host_memory import GIB, host_memory
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.kv_cache import pages_for_window
 
 logger = logging.getLogger(__name__)
 
-GIB = 1 << 30
 # Offsets into one array are 32-bit in places, and would wrap silently.
 MAX_ELEMENTS = 2**31 - 1
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class PoolSizer:
@@ -86,33 +79,6 @@ class PoolSizer:
         # A chunk in flight and the next both hold pages beyond the committed window.
         reach = window + 2 * max(shapes.max_tokens, shapes.segment or 0)
         return min(shapes.max_pages, pages_for_window(reach, shapes.page_size))
-
-
-def host_memory() -> int:
-    """The machine's, or less in a container."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(path).read_text()))
-    return memory
-
-
-def require_host_memory(
-    spec: ModelSpec, is_quantised: bool, pool_bytes: int, copies: float
-) -> None:
-    """A CPU's allocations do not fail: the system kills the process later, without a word."""
-    weights, itemsize = describe_weights(spec), jnp.dtype(spec.dtype).itemsize
-    in_layers, in_all = (
-        sum(math.prod(tensor.shape) for tensor in jax.tree.leaves(part))
-        for part in (weights.layers, weights)
-    )
-    held = in_layers * (0.5 if is_quantised else itemsize) + (in_all - in_layers) * itemsize
-    if (needed := copies * (held + pool_bytes)) > host_memory():
-        raise ValueError(
-            f"the weights and the KV pool need at least {needed / GIB:.1f} GiB, and this machine "
-            f"allows {host_memory() / GIB:.1f} GiB; choose a smaller model, dtype='bfloat16', "
-            "quantization='int4' or a lower kv_cache_memory_bytes"
-        )
 
 
 def gpu_budget(memory: Mapping[str, int], utilization: float, own: int, working: int) -> int:

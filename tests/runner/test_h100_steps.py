@@ -12,8 +12,8 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.speculator import build_speculator
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding
+from jaxinfer.runner.host_memory import GIB
 from jaxinfer.runner.mlp_proposer import speculator_program
-from jaxinfer.runner.pool_size import GIB
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.speculation.mlp import SpeculatorSpec
 from scripts.compiler import steps

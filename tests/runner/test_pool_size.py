@@ -5,7 +5,8 @@ import pytest
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
-from jaxinfer.runner.pool_size import GIB, PoolSizer, gpu_budget
+from jaxinfer.runner.host_memory import GIB
+from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.shapes import StepShapes
 from pallas_kernels import pages_shape
 
