@@ -9,11 +9,9 @@ import typer
 
 from jaxinfer.cli.flags import Flags
 from jaxinfer.cli.terminal import printable, require_writable, write_report
-from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import is_config, load_plan
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.experiments.tasks import make_task
-from jaxinfer.experiments.tasks.base import Task
 from jaxinfer.verify.settings import VerifySettings
 
 FORMAT_VERSION = 1
@@ -22,15 +20,15 @@ MISMATCH = 3  # the exit status; 1 and 2 are for mistakes
 
 def verify(context: typer.Context) -> None:
     """Check a model or a run's config against a reference, and find the cause of a mismatch."""
-    config, settings, task, sampling = read_arguments(context.args)
-    if task:
-        next(task.read(), None)  # so that a missing file is found before the model loads
+    config, settings, run = read_arguments(context.args)
+    if run:
+        next(run.task.read(), None)  # so that a missing file is found before the model loads
     if output := settings.output_json and Path(settings.output_json).expanduser():
         require_writable(output)
 
     from jaxinfer.verify.verification import Verification
 
-    verification = Verification(config, settings, task, sampling)
+    verification = Verification(config, settings, run)
     findings: list[dict[str, Any]] = []
     for finding in verification.findings():
         if not findings or findings[-1]["section"] != finding.section:
@@ -50,9 +48,7 @@ def verify(context: typer.Context) -> None:
     raise typer.Exit(0 if ok else MISMATCH)
 
 
-def read_arguments(
-    arguments: list[str],
-) -> tuple[EngineConfig, VerifySettings, Task | None, SamplingParams | None]:
+def read_arguments(arguments: list[str]) -> tuple[EngineConfig, VerifySettings, RunConfig | None]:
     runs: list[RunConfig] = []
 
     def from_run_config(name: str) -> dict[str, Any] | None:
@@ -67,13 +63,10 @@ def read_arguments(
     flags = Flags("verify", verify.__doc__ or "", VerifySettings, from_run_config)
     config, own = flags.read(arguments)
     settings = VerifySettings(**own)
-    task, sampling = (runs[0].task, runs[0].sampling) if runs else (None, None)
-    if settings.prompt and settings.input:
-        raise ValueError("give --prompt or --input, not both")
+    run = runs[0].model_copy(update={"engine": config}) if runs else None
     if settings.prompt or settings.input:
-        source = {"prompts": settings.prompt} if settings.prompt else {"input": settings.input}
-        task = make_task({"name": "generate", "chat": settings.chat, **source})
-    return config, settings, task, sampling
+        run = settings.run_of(config, run)
+    return config, settings, run
 
 
 def _finite(values: dict[str, Any]) -> dict[str, Any]:

@@ -33,10 +33,34 @@ BATCH_SAMPLES, BATCH_TOKENS = 4096, 4 << 20
 LOGPROB_WEIGHT = 16
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     row: Row
     prompt: Prompt
     params: SamplingParams
+
+
+class Jobs:
+    """From a run's rows to what the engine is asked."""
+
+    def __init__(self, config: RunConfig, llm: "LLM") -> None:
+        self._task, self._seed, sampling = config.task, config.seed, config.sampling
+        if sampling is None or config.samples_as_the_model_recommends:
+            sampling = llm.get_default_sampling_params()
+        self.sampling = sampling.model_copy(update={"seed": self._seed})
+        self._encoder = Encoder(llm, config.task.uses_chat)
+
+    def rows(self) -> Iterator[Row]:
+        return self._task.rows(self._encoder)
+
+    def make(self, row: Row) -> Job:
+        row = dataclasses.replace(row, max_tokens=self.sampling.max_tokens or row.max_tokens)
+        row, prompt = self._task.encode(row, self._encoder, self._seed)
+        return Job(row, prompt, self.params(row))
+
+    def params(self, row: Row) -> SamplingParams:
+        # From the row's id and not its position, so that a part of a run agrees with the whole.
+        seed = int(hash_of([self._seed, str(row.id)])[:16], 16)
+        return self.sampling.model_copy(update={"seed": seed, "max_tokens": row.max_tokens})
 
 
 class Workload:
@@ -44,22 +68,19 @@ class Workload:
         self, config: RunConfig, llm: "LLM", done: Container[SampleKey], spool: IO[bytes]
     ) -> None:
         self._config, self._llm, self._done, self._spool = config, llm, done, spool
-        sampling, self._seed = config.sampling, config.seed
-        if sampling is None or config.samples_as_the_model_recommends:
-            sampling = llm.get_default_sampling_params()
-        self.sampling = sampling.model_copy(update={"seed": self._seed})
+        self._jobs = Jobs(config, llm)
+        self.sampling = self._jobs.sampling
         self._ids: list[str] = []
         self._caps: dict[int | None, None] = {}
         self._hash = "0" * 64
         self._stats_before = llm.stats()
         self.pending_rows = self.pending_tokens = 0
 
-        encoder = Encoder(llm, config.task.uses_chat)
-        rows = tqdm(config.task.rows(encoder), "tokenising", unit="row", disable=None, leave=False)
+        rows = tqdm(self._jobs.rows(), "tokenising", unit="row", disable=None, leave=False)
         for position, row in enumerate(rows):
             if config.part.holds(position):
                 try:
-                    self._add(position, row, encoder)
+                    self._add(position, *self._jobs.make(row))
                 except ValueError as error:
                     raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
 
@@ -97,9 +118,7 @@ class Workload:
                     if (str(row.id), sample.index) not in self._done:
                         yield self._prediction(row, request, sample)
 
-    def _add(self, position: int, row: Row, encoder: Encoder) -> None:
-        row = dataclasses.replace(row, max_tokens=self.sampling.max_tokens or row.max_tokens)
-        row, prompt = self._config.task.encode(row, encoder, self._seed)
+    def _add(self, position: int, row: Row, prompt: Prompt, params: SamplingParams) -> None:
         tokens = np.array(prompt.token_ids, "<i4")
         content = [position, row.id, row.ground_truth, hashlib.sha256(tokens.data).hexdigest()]
         self._hash = add_hashes(self._hash, hash_of(content))
@@ -108,18 +127,13 @@ class Workload:
         if all((str(row.id), index) in self._done for index in range(self.sampling.n)):
             return
         # A stream checks its input at once, and starts nothing until it is read.
-        self._llm.stream(prompt, self._params(row).model_copy(update={"n": 1})).close()
+        self._llm.stream(prompt, params.model_copy(update={"n": 1})).close()
         bare = dataclasses.replace(prompt, token_ids=[], text=None)
         pickle.dump((dataclasses.replace(row, content=None), bare, tokens), self._spool)
         self.pending_rows += 1
         self.pending_tokens += len(tokens)
 
-    def _params(self, row: Row) -> SamplingParams:
-        # From the row's id and not its position, so that a part of a run agrees with the whole.
-        seed = int(hash_of([self._seed, str(row.id)])[:16], 16)
-        return self.sampling.model_copy(update={"seed": seed, "max_tokens": row.max_tokens})
-
-    def _batches(self) -> Iterator[list[_Job]]:
+    def _batches(self) -> Iterator[list[Job]]:
         self._spool.seek(0)
         drawn = self.sampling.best_of or self.sampling.n
         weight = drawn + LOGPROB_WEIGHT * (self.sampling.prompt_logprobs is not None)
@@ -127,7 +141,7 @@ class Workload:
         for left in reversed(range(self.pending_rows)):
             row, bare, tokens = pickle.load(self._spool)
             prompt = dataclasses.replace(bare, token_ids=tokens.tolist())
-            jobs.append(_Job(row, prompt, self._params(row)))
+            jobs.append(Job(row, prompt, self._jobs.params(row)))
             size += weight * len(tokens)
             if not left or size >= BATCH_TOKENS or len(jobs) * drawn >= BATCH_SAMPLES:
                 yield jobs

@@ -1,50 +1,36 @@
-"""After a mismatch: where it begins, and which features could be to blame."""
+"""After a mismatch: where it begins, and what that points to."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Generator
 
 import numpy as np
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import Prompt
-from jaxinfer.runner.devices import on_cpu
 from jaxinfer.verify.edges import Edges
 from jaxinfer.verify.findings import Finding
-from jaxinfer.verify.numbers import BATCH, TOLERANCES, Outcome, Prober, first_excess, inputs_of
+from jaxinfer.verify.numbers import TOLERANCES, Outcome, Prober, first_excess, inputs_of
 from jaxinfer.verify.subject import Subject
 
 FREQUENCY_TOLERANCE = 1e-4
 
 
-def features(subject: Subject, longest: int) -> dict[str, dict[str, Any]]:
-    """Those in use, each with the settings that turn it off."""
-    config = subject.config
-    budget = config.max_num_batched_tokens or 0
-    # The quantised product's kernel is chosen apart from attention's.
-    may_multiply = subject.checkpoint.quantisation and not on_cpu(subject.layout.meshes[0])
-    has_kernels = subject.layout.backend != "xla" or (
-        may_multiply and config.attention_backend != "xla"
-    )
-    every: dict[str, tuple[Any, dict[str, Any]]] = {
-        "kernels": (has_kernels, {"attention_backend": "xla"}),
-        "prefix cache": (config.enable_prefix_caching, {"enable_prefix_caching": False}),
-        "chunking": (budget < longest, {"max_num_batched_tokens": BATCH * longest}),
-        "speculation": (config.speculative_config, {"speculative_config": None}),
-        "sparsity": (config.sparse_attention, {"sparse_attention": None}),
-        "tensor parallelism": (config.tensor_parallel_size > 1, {"tensor_parallel_size": 1}),
-    }
-    return {name: changes for name, (in_use, changes) in every.items() if in_use}
-
-
-def locate(prober: Prober, outcome: Outcome, edges: Edges) -> Iterator[Finding]:
-    """Runs the probe again, and compares each layer's output."""
+def locate(
+    prober: Prober, outcome: Outcome, edges: Edges
+) -> Generator[Finding, None, Finding | None]:
+    """Runs the probe again, and compares each layer's output. It returns a further suspect, which
+    stands only if no feature is to blame."""
     subject, spec = prober.subject, prober.subject.layout.spec
+    if outcome.first_bad is None and not outcome.error:
+        yield _suspect(
+            "the sampler: the logprobs agree, and it took a token that is not the likeliest"
+        )
+        return None
     with subject.traced() as trace:
         if cached := outcome.result.num_cached_tokens:
             subject.generate(
                 [Prompt(outcome.prompt.token_ids[: cached + 1])], SamplingParams(max_tokens=1)
             )
-        (result,) = subject.generate([outcome.prompt], outcome.params)
+        (result,) = subject.generate([outcome.prompt], outcome.params.model_copy(update={"n": 1}))
     tokens = inputs_of(result)
     expected = prober.reference(tokens, trace.masks())
     count = min(len(tokens), len(trace.sketches))
@@ -68,7 +54,7 @@ def locate(prober: Prober, outcome: Outcome, edges: Edges) -> Iterator[Finding]:
     suspect = None
     if not np.isfinite(expected.logits).all():
         suspect = "NaN or inf in the reference too, so the checkpoint's weights are at fault"
-    elif not np.isfinite(found).all() or outcome.error:
+    elif not np.isfinite(found).all() or "non-finite" in (outcome.error or ""):
         advice = "; float16 overflows easily, so try bfloat16" if spec.dtype == "float16" else ""
         suspect = f"NaN or inf in the engine alone{advice}"
     elif expected.frequencies and not all(
@@ -78,12 +64,18 @@ def locate(prober: Prober, outcome: Outcome, edges: Edges) -> Iterator[Finding]:
         suspect = (
             "RoPE: the frequencies differ from transformers', so its base or scaling is misread"
         )
+    if suspect:
+        yield _suspect(suspect)
     elif layer is not None and position == 0:
-        suspect = f"the weights of layer {layer}, since a lone token attends nothing"
+        suspect = f"the weights of layer {layer}, since a lone token attends only itself"
         if subject.checkpoint.quantisation:
             suspect += "; they are quantised, so look at their zero points, scales and order"
-    if suspect:
-        yield Finding("cause", "suspect", "FAILED", suspect)
+        return _suspect(suspect)
+    return None
+
+
+def _suspect(detail: str) -> Finding:
+    return Finding("cause", "suspect", "FAILED", detail)
 
 
 def _landmark(subject: Subject, position: int, edges: Edges) -> str:

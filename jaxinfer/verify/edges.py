@@ -18,7 +18,7 @@ CHARACTERS_PER_TOKEN = 8  # more than English has
 Edges = dict[int, str]
 
 
-def find_edges(subject: Subject, max_length: int | None) -> tuple[Edges, Edges]:
+def find_edges(subject: Subject, max_length: int | None, affordable: int) -> tuple[Edges, Edges]:
     """Those to check, in order, and those that are too far."""
     shapes, spec = subject.layout.shapes, subject.layout.spec
     names: defaultdict[int, list[str]] = defaultdict(list)
@@ -39,7 +39,7 @@ def find_edges(subject: Subject, max_length: int | None) -> tuple[Edges, Edges]:
         if sparse_from and sparse_from <= LONGEST_DEFAULT_EDGE:
             near.append(sparse_from + BEFORE + AFTER)
         max_length = max([DEFAULT_LENGTH, *near])
-    last = min(max_length, subject.longest) - AFTER
+    last = min(max_length, affordable) - AFTER
     if last <= BEFORE:
         raise ValueError(f"a context of {subject.longest} tokens is too short to check")
     names[last].append("longest")

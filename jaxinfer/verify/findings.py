@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxinfer.config import adjusts_logits
 from jaxinfer.verify.numbers import Outcome
 from jaxinfer.verify.subject import Subject
 
 SHOWN_CHARACTERS = 120
+UNLIKELY = -20  # the logprob of a coincidence that is not believed
 Status = Literal["ok", "note", "warning", "FAILED"]
 
 
@@ -32,6 +34,8 @@ def on_numbers(outcomes: list[Outcome]) -> Iterator[Finding]:
         first = min((o.first_bad for o in own if o.first_bad is not None), default=None)
         values = {"positions": len(errors), "first_bad_position": first}
         parts = [] if first is None else [f"differs from position {first}"]
+        if choices := [o.wrong_choice for o in own if o.wrong_choice is not None]:
+            parts.append(f"greedy sampling took a wrong token at position {min(choices)}")
         parts += list(filter(None, (outcome.error for outcome in own)))[:1]
         if errors:
             median, largest = float(np.median(errors)), float(np.max(errors))
@@ -52,7 +56,36 @@ def on_numbers(outcomes: list[Outcome]) -> Iterator[Finding]:
             )
 
 
-def on_answer(subject: Subject, outcome: Outcome, all_agree: bool) -> Finding:
+def on_drafts(subject: Subject) -> Finding:
+    stats = subject.llm.stats()
+    values = {"drafted": stats.drafted_tokens, "accepted": stats.accepted_tokens}
+    detail = f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted"
+    if not stats.accepted_tokens:
+        detail += ", so accepting one is not checked; add a --prompt that the drafts can follow"
+    return Finding(
+        "numbers", "speculation", "ok" if stats.accepted_tokens else "warning", detail, values
+    )
+
+
+def on_answers(subject: Subject, samples: list[Outcome], all_agree: bool) -> Iterator[Finding]:
+    """Of one prompt."""
+    yield from (_on_answer(subject, outcome, all_agree) for outcome in samples)
+    first, *others = (outcome.result.outputs[0] for outcome in samples)
+    params = samples[0].params
+    if (
+        params.temperature
+        and len(others) * first.cumulative_logprob < UNLIKELY
+        and all(other.token_ids == first.token_ids for other in others)
+    ):
+        detail = f"all {len(samples)} samples are the same; "
+        is_plain = params.temperature >= 1 and params.top_p == 1 and params.top_k < 1
+        if is_plain and not (params.min_p or adjusts_logits(params) or params.structured_outputs):
+            yield Finding("answers", samples[0].name, "FAILED", f"{detail}the sampler is at fault")
+        else:
+            yield Finding("answers", samples[0].name, "warning", f"{detail}loosen the sampling")
+
+
+def _on_answer(subject: Subject, outcome: Outcome, all_agree: bool) -> Finding:
     (output,), vocabulary = outcome.result.outputs, subject.intake.vocabulary
     text = output.text[:SHOWN_CHARACTERS] + ("..." if output.text[SHOWN_CHARACTERS:] else "")
     status: Status = "ok"

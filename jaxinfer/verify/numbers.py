@@ -1,12 +1,13 @@
 """Running probes, and comparing their logprobs with a reference's for the same tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.config import SamplingParams
+from jaxinfer.config import SamplingParams, adjusts_logits
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import Prompt, RequestOutput
 from jaxinfer.verify.edges import AFTER, BEFORE, RUN, Edges
@@ -15,6 +16,7 @@ from jaxinfer.verify.subject import Subject
 
 TOP = 5  # the likeliest tokens, whose logprobs are compared at each position
 BATCH = 4
+CROWD_CUTS = (0, 5, 11, 18)  # of the text, into prompts so short that all start in one step
 SHORTEST_RUN = 4
 SINGLE_FACTOR = 8
 
@@ -39,6 +41,9 @@ class Outcome:
     result: RequestOutput
     errors: dict[int, float]  # by the position that the logits come from
     first_bad: int | None
+    wrong_choice: (
+        int | None
+    )  # the first position where greedy sampling passed over a likelier token
     from_dense: float | None = None  # the mean change in logprobs that sparsity makes
 
     @property
@@ -47,7 +52,7 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        return self.first_bad is not None or self.error is not None
+        return (self.first_bad, self.wrong_choice, self.error) != (None, None, None)
 
 
 @dataclass
@@ -56,29 +61,50 @@ class Prober:
     reference: Reference
 
     def across(self, edges: Edges, text: list[int]) -> Iterator[Outcome]:
-        dense = {edge: name for edge, name in edges.items() if not self.subject.is_sparse(edge + 1)}
+        is_sparse = self.subject.is_sparse
+        dense = {edge: name for edge, name in edges.items() if not is_sparse(edge + AFTER - 1)}
         if dense:
             yield from self._dense(dense, text[: max(dense) + AFTER])
-        if sparse := [edge for edge in edges if edge not in dense]:
-            # The mask depends on the prompt's length, so each length costs its own reference.
-            for edge in sorted({sparse[0], sparse[-1]}):
-                params = _greedy(AFTER - 1, prompt_logprobs=TOP)
-                yield self.alone(f"{edge} ({edges[edge]})", Prompt(text[: edge + 1]), params)
+        yield from self._crowd(text)
+        # The mask depends on the prompt's length, so each length costs its own reference.
+        for edge in sorted(edges.keys() - dense):
+            prompt = Prompt(text[: edge - BEFORE])
+            yield from self.alone(f"{edge} ({edges[edge]})", prompt, _greedy(BEFORE + AFTER))
+        if len(dense) < len(edges):
+            prompt = Prompt(text[: max(edges) + AFTER - 1])
+            yield from self.alone("every sparse position", prompt, _greedy(1, TOP))
 
-    def alone(self, name: str, prompt: Prompt, params: SamplingParams) -> Outcome:
+    def alone(self, name: str, prompt: Prompt, params: SamplingParams) -> Iterator[Outcome]:
+        """One for each sample."""
         masks = None
         if self.subject.is_sparse(len(prompt.token_ids)):
             with self.subject.traced() as trace:
-                (result,) = self.subject.generate([prompt], params)
+                (whole,) = self.subject.generate([prompt], params)
             masks = trace.masks()
         else:
-            (result,) = self.subject.generate([prompt], params)
-        tokens = inputs_of(result)
-        outcome = self._judge(name, prompt, params, result, tokens, self.reference(tokens, masks))
-        if masks and outcome.errors:
-            from_dense = _errors(result, tokens, self.reference(tokens, None))
-            outcome.from_dense = float(np.mean(list(from_dense.values())))
-        return outcome
+            (whole,) = self.subject.generate([prompt], params)
+        for result in (replace(whole, outputs=[output]) for output in whole.outputs):
+            tokens = inputs_of(result)
+            outcome = self._judge(
+                name, prompt, params, result, tokens, self.reference(tokens, masks)
+            )
+            if masks and outcome.errors:
+                from_dense = _errors(result, tokens, self.reference(tokens, None))
+                outcome.from_dense = float(np.mean(list(from_dense.values())))
+            yield outcome
+
+    def _crowd(self, text: list[int]) -> Iterator[Outcome]:
+        """Fills every replica with unrelated prompts, since reading a like neighbour's pages
+        would change nothing."""
+        layout, params = self.subject.layout, _greedy(AFTER)
+        kinds = [Prompt(text[start:end]) for start, end in pairwise(CROWD_CUTS) if text[start:end]]
+        prompts = list(islice(cycle(kinds), layout.shapes.max_sequences * len(layout.meshes)))
+        results = self.subject.generate(prompts, params)
+        for number, prompt in enumerate(prompts[: len(kinds)]):
+            tokens = inputs_of(results[number])
+            expected = self.reference(tokens, None)
+            for result in results[number :: len(kinds)]:
+                yield self._judge("a full batch", prompt, params, result, tokens, expected)
 
     def _dense(self, edges: Edges, text: list[int]) -> Iterator[Outcome]:
         """Each output is written into the text, so that one reference serves every probe."""
@@ -118,7 +144,21 @@ class Prober:
         spec = self.subject.layout.spec
         bad = first_excess(list(errors.values()), TOLERANCES[spec.dtype].logprob, spec)
         first_bad = None if bad is None else list(errors)[bad]
-        return Outcome(name, prompt, params, result, errors, first_bad)
+        wrong_choice = self._wrong_choice(params, result)
+        return Outcome(name, prompt, params, result, errors, first_bad, wrong_choice)
+
+    def _wrong_choice(self, params: SamplingParams, result: RequestOutput) -> int | None:
+        """By the engine's own logprobs, so rounding is no excuse."""
+        is_steered = adjusts_logits(params) or params.min_tokens or params.structured_outputs
+        if params.temperature or is_steered:
+            return None
+        (output,), real = result.outputs, self.subject.real_ids
+        steps = zip(output.token_ids, output.logprobs or (), strict=True)
+        for position, (token, entries) in enumerate(steps, start=len(result.prompt_token_ids) - 1):
+            best = max((own.logprob for id_, own in entries.items() if id_ in real), default=0)
+            if token not in real or entries[token].logprob < best:
+                return position
+        return None
 
 
 def inputs_of(result: RequestOutput) -> list[int]:
@@ -150,6 +190,8 @@ def _errors(result: RequestOutput, tokens: list[int], expected: Expected) -> dic
     for position, (token, entries) in enumerate(
         zip(output.token_ids, output.logprobs or (), strict=True), start=last
     ):
+        if position == len(tokens):  # a twin's output ended sooner
+            break
         reported[position] = entries
         if tokens[position + 1 : position + 2] != [token]:
             break

@@ -1,23 +1,30 @@
 """What `jaxinfer verify` takes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from jaxinfer.config import Positive
+from jaxinfer.config import EngineConfig, Positive, SamplingParams
+from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.validation import ONE_OR_MANY, Name, Settings, Size
 
 DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE = 2048, 8192
+FIRST_ROWS = 1000  # of a file or task, from which some are chosen
+MOST_SAMPLES = 4  # of one prompt
+ANSWER_TOKENS = 256
+QUESTIONS = ["What is the capital of France?", "In one sentence, what is gravity?"]
 
 
 class VerifySettings(Settings):
     prompt: Annotated[list[Name], ONE_OR_MANY] = Field([], description="your own prompts")
     input: Name | None = Field(None, description="or a file of them, as for the generate task")
-    samples: Annotated[Positive, Field(le=1000)] = Field(
+    samples: Annotated[Positive, Field(le=FIRST_ROWS)] = Field(
         3, description="the most from a file or task"
     )
     chat: bool = Field(True, description="put prompts through the chat template")
-    max_tokens: Positive | None = Field(None, description="of each answer; by default 256")
+    max_tokens: Positive | None = Field(
+        None, description=f"of each answer; by default the run's, or {ANSWER_TOKENS}"
+    )
     max_length: Annotated[Size, Field(ge=16)] | None = Field(
         None,
         description=f"the longest sequence to check; by default {DEFAULT_LENGTH}, or past the "
@@ -25,3 +32,13 @@ class VerifySettings(Settings):
     )
     reference: Literal["auto", "transformers", "plain"] = "auto"
     output_json: Name | None = Field(None, description="a file for the report")
+
+    def run_of(self, engine: EngineConfig, given: RunConfig | None) -> RunConfig:
+        """For these prompts, or else QUESTIONS. Another kind of task's sampling suits only it."""
+        if self.prompt and self.input:
+            raise ValueError("give --prompt or --input, not both")
+        source = {"input": self.input} if self.input else {"prompts": self.prompt or QUESTIONS}
+        task: Any = {"name": "generate", "chat": self.chat, **source}
+        is_alike = given and given.task.name == "generate"
+        sampling = given.sampling if given and is_alike else SamplingParams(temperature=0)
+        return RunConfig(engine=engine, task=task, sampling=sampling, output_dir=".")

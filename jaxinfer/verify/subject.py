@@ -52,6 +52,8 @@ class Subject:
         self.config, self.layout = self.llm.config, self.llm._engine.layout
         self.checkpoint, self.intake = self.llm._checkpoint, self.llm._intake
         self.longest = self.intake.longest_output(Prompt([]))
+        vocabulary = self.intake.vocabulary
+        self.real_ids = set(vocabulary.ids if vocabulary else range(self.layout.spec.vocab_size))
 
     def is_sparse(self, prompt_length: int) -> bool:
         sparse = self.config.sparse_attention

@@ -33,6 +33,9 @@ class TransformersReference:
         self._model, loading = loaded
         if loading["missing_keys"]:
             raise ValueError(f"it did not find {min(loading['missing_keys'])}")
+        for module in self._model.modules():
+            if hasattr(module, "quantization_scheme"):  # compressed-tensors would round the inputs
+                module.quantization_enabled = False
 
     def __call__(self, tokens: list[int], masks: SparseMasks | None) -> Expected:
         count, model = len(tokens), self._model

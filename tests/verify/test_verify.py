@@ -13,11 +13,15 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.quantised import packing
 from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.config import EngineConfig
+from jaxinfer.runner import sampling_rows
 from jaxinfer.runner.slots import Slots
+from jaxinfer.sampling import draw
 from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.verify import memory
 from jaxinfer.verify.plain_reference import PlainReference
 from tests.support import models, tokenizers
 from tests.support.families import FAMILIES
+from tests.support.runs import predictions
 
 QUANTISED = Path(__file__).parent.parent / "data" / "quantised"
 SMALL = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--block-size=4", "--max-tokens=4"]
@@ -61,6 +65,7 @@ def test_a_sound_model_passes_at_each_edge_and_shows_its_set_up(verify, tiny_fol
         "16 (chunk)",
         "38 (longest)",
         "a batch",
+        "a full batch",
         "every position",
         "prompt 1",
     ):
@@ -105,9 +110,10 @@ def test_every_family_passes_in_bf16(verify, tmp_path, family):
 def test_sparse_prefill_is_checked_under_its_own_mask(verify, tmp_path, reference):
     folder = save(tmp_path, max_position_embeddings=512)
     flags = "--max-num-batched-tokens=128", "--max-length", 400, "--reference", reference
-    found = verify(folder, "--sparse-attention", SPARSE, *flags)["390 (longest)"]
-    assert found["values"]["density"] < 0.8
-    assert found["values"]["from_dense"] > 0.05
+    found = verify(folder, "--sparse-attention", SPARSE, *flags)
+    for check in ("390 (longest)", "every sparse position"):
+        assert found[check]["values"]["density"] < 0.8
+        assert found[check]["values"]["from_dense"] > 0.05
 
 
 @pytest.mark.parametrize(
@@ -121,6 +127,18 @@ def test_the_plain_reference_dequantises_as_the_formats_library_does(name):
 
 
 @pytest.mark.slow
+def test_fp8_passes_though_transformers_would_round_its_activations(verify):
+    found = verify(QUANTISED / "fp8-tensor", "--dtype=float32")
+    assert found["reference"]["values"] == {"name": "transformers"}
+
+
+@pytest.mark.slow
+def test_a_dense_edge_just_short_of_sparse_lengths_passes(verify, tmp_path):
+    flags = "--max-num-batched-tokens=256", "--max-length", 280
+    sparse = SPARSE.replace("200", "260")
+    verify(save(tmp_path, max_position_embeddings=512), "--sparse-attention", sparse, *flags)
+
+
 def test_an_ignored_window(verify, tmp_path, monkeypatch, retraced):
     monkeypatch.setattr("pallas_kernels.paged_attention.xla.is_visible", lambda gap, _: gap >= 0)
     folder = save(tmp_path, model_type="mistral", sliding_window=27)
@@ -158,7 +176,7 @@ def test_a_fault_in_bf16_that_begins_at_the_last_edge(verify, tmp_path, monkeypa
         return made
 
     monkeypatch.setattr(Slots, "inputs", first_page_lost_past_the_edge)
-    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(save(tmp_path, initializer_range=0.1), "--dtype=bf16", status=3)
     assert found["38 (longest)"]["values"]["first_bad_position"] in (37, 38, 39)
     assert found["38 (longest)"]["values"]["largest_error"] < 8 * 0.3  # no one position shows it
@@ -168,7 +186,7 @@ def test_a_fault_in_bf16_that_begins_at_the_last_edge(verify, tmp_path, monkeypa
 def test_a_wrong_rope_base(verify, tiny_folder, monkeypatch):
     frequencies = RopeSettings.frequencies
     monkeypatch.setattr(RopeSettings, "frequencies", lambda rope: frequencies(rope, 100))
-    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(tiny_folder, status=3)
     assert found["suspect"]["detail"].startswith("RoPE")
     assert found["where"]["values"] == {"position": 1, "layer": 0}
@@ -189,7 +207,7 @@ def test_a_wrong_zero_point(verify, monkeypatch):
         return weight.replace(parts=(part.replace(matrices=matrices),))
 
     monkeypatch.setattr(packing.QuantisedSource, "place", off_by_one)
-    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(QUANTISED / "awq", "--dtype=float32", status=3)
     assert found["where"]["values"] == {"position": 0, "layer": 1}
     assert "zero points" in found["suspect"]["detail"]
@@ -198,7 +216,7 @@ def test_a_wrong_zero_point(verify, monkeypatch):
 def test_a_nan_in_the_weights(verify, tmp_path, monkeypatch):
     model = models.random_model()
     model.model.layers[1].mlp.up_proj.weight.data[0, 0] = jnp.nan
-    monkeypatch.setattr("jaxinfer.verify.cause.features", lambda *_: {})
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(models.save(model, tmp_path / "model"), status=3)
     assert found["where"]["values"] == {"position": 0, "layer": 1}
     assert "NaN or inf in the reference too" in found["suspect"]["detail"]
@@ -219,6 +237,64 @@ def test_a_prefix_cache_that_serves_the_wrong_page(verify, tiny_folder, monkeypa
     found = verify(tiny_folder, status=3)
     assert found["feature"]["values"] == {"features": ["prefix cache"]}
     assert found["where"]["values"]["layer"] == 0
+
+
+def test_a_sampler_that_takes_the_wrong_token(verify, tiny_folder, monkeypatch):
+    monkeypatch.setattr(draw, "greedy", lambda logits, _: jnp.full(len(logits), 50))
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
+    found = verify(tiny_folder, "--max-tokens=60", status=3)
+    assert found["suspect"]["detail"].startswith("the sampler")
+    assert found["prompt 1"]["detail"].endswith("it loops")  # and the model is not blamed
+
+
+def test_a_row_that_reads_its_neighbours_first_page(verify, tiny_folder, monkeypatch):
+    inputs = Slots.inputs
+
+    def crossed(self, repeats, chunks, bucket):
+        made = inputs(self, repeats, chunks, bucket)
+        if bucket.kind == "decode" and bucket.rows == 4 and made.lengths[:2].min() > 4:
+            made.page_tables[:, 1, 0] = made.page_tables[:, 0, 0]
+        return made
+
+    monkeypatch.setattr(Slots, "inputs", crossed)
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {"it": {"seed": "none"}})
+    found = verify(tiny_folder, status=3)
+    assert (found["a batch"]["status"], found["a full batch"]["status"]) == ("ok", "FAILED")
+    assert "or batching" in found["where"]["detail"]
+    assert found["without it"]["detail"].startswith("cannot run")
+    assert found["feature"]["values"] == {"features": ["it"]}  # so it is not cleared
+
+
+def test_a_runs_own_samples_are_checked(verify, jaxinfer, tiny_folder, tmp_path, monkeypatch):
+    config = {
+        "engine": {"model": str(tiny_folder), "seed": 5, **models.ENGINE},
+        "sampling": {"n": 3, "max_tokens": 12, "ignore_eos": True},
+        "task": {"name": "generate", "prompts": list("abcde")},
+        "output_dir": "out",
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    assert jaxinfer("run", "run.yaml")[0] == 0
+    flags = "run.yaml", "--max-tokens=12", "--samples=2"
+    last_rows_last_sample = predictions(tmp_path / "out")[-1]["token_ids"]
+    assert verify(*flags)["prompt 2"]["values"]["token_ids"] == last_rows_last_sample
+
+    monkeypatch.setattr(sampling_rows, "noise_source", lambda a, _, b: draw.noise_source(a, 0, b))
+    assert "all 3 samples are the same" in verify(*flags, status=3)["prompt 2"]["detail"]
+
+
+def test_what_the_hosts_memory_cannot_hold_is_left_out(verify, jaxinfer, tiny_folder, monkeypatch):
+    monkeypatch.setattr(memory, "LEAST_LENGTH", 16)
+    monkeypatch.setattr(memory, "host_memory", lambda: 900_000)
+    found = verify(tiny_folder, "--max-length", 128, "--no-chat", "--prompt", "a" * 100, "b")
+    assert found["prompt 1"]["status"] == "warning"
+    assert "not checked; the host's memory" in found["prompt 1"]["detail"]
+    assert 16 < found["every position"]["values"]["positions"] < 100
+    assert found["prompt 2"]["section"] == "answers"
+
+    monkeypatch.setattr(memory, "host_memory", lambda: 1000)
+    status, _, error = jaxinfer("verify", tiny_folder)
+    assert (status, error.count("\n")) == (1, 1)
+    assert "the numbers cannot be checked" in error
 
 
 def test_a_missing_stop_id_and_a_loop(verify, tmp_path):
