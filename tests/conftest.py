@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import shutil
@@ -26,6 +27,10 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
     return report
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk through torch, transformers and JAX
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,6 +15,7 @@ import yaml
 from jaxinfer.experiments import run_folder, workload
 from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.experiments.folder_lock import locked
+from jaxinfer.experiments.manifest import identify
 from jaxinfer.experiments.run import Models
 from jaxinfer.experiments.run_folder import RunFolder
 from jaxinfer.experiments.sweep import execute
@@ -154,9 +155,16 @@ def test_a_folder_is_never_overwritten(
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("key", ["model", "speculative_config.model"])
-def test_new_weights_under_an_old_name_are_another_experiment(run, copied_folder, key):
-    changes = f"engine.{key}={copied_folder}", "engine.deterministic=false"
+def test_a_new_draft_under_an_old_name_is_another_experiment(run, copied_folder):
+    (point,) = load_plan("c.yaml", [f"engine.speculative_config.model={copied_folder}"]).points
+    before = identify(point.config)
+    assert identify(point.config) == before
+    models.save(models.random_model(seed=1), copied_folder)
+    assert identify(point.config) != before
+
+
+def test_new_weights_under_an_old_name_are_another_experiment(run, copied_folder):
+    changes = f"engine.model={copied_folder}", "engine.deterministic=false"
     assert run("out", *changes)[0] == 0
     models.save(models.random_model(seed=1), copied_folder)
     assert "a file of it differs" in run("out", *changes)[2]

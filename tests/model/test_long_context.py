@@ -182,6 +182,7 @@ def long_model(model_type="llama", **config):
     return model
 
 
+@pytest.mark.optimised
 def test_decode_crosses_8192_tokens(tmp_path):
     model = long_model()
     llm = LLM(models.save(model, tmp_path), max_model_len=16384)
