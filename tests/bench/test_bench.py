@@ -21,7 +21,6 @@ def small_ceilings(monkeypatch):
     monkeypatch.setattr("jaxinfer.bench.machine.CPU_SIZES", (64, 1 << 20))
 
 
-@pytest.mark.optimised
 def test_bench_prints_saves_and_traces_each_workload(jaxinfer, tiny_folder, tmp_path):
     flags = "--work 2x8x5 1x20x1 mixed:3 --rounds 2 --output-json out.json --profile trace"
     status, out, _ = jaxinfer("bench", tiny_folder, *SMALL, *flags.split())
