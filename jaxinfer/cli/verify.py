@@ -21,8 +21,8 @@ MISMATCH = 3  # the exit status; 1 and 2 are for mistakes
 def verify(context: typer.Context) -> None:
     """Check a model or a run's config against a reference, and find the cause of a mismatch."""
     config, settings, run = read_arguments(context.args)
-    if run:
-        next(run.task.read(), None)  # so that a missing file is found before the model loads
+    if run and not next(run.task.read(), None):  # also finds a missing file before the model loads
+        raise ValueError(f"{getattr(run.task, 'input', None) or 'the task'} has no prompts")
     if output := settings.output_json and Path(settings.output_json).expanduser():
         require_writable(output)
 

@@ -90,7 +90,7 @@ def is_config(name: str) -> bool:
     path = Path(name).expanduser()
     is_shipped = any(name == file.stem for file in SHIPPED.glob("*.yaml"))
     return not path.is_dir() and (
-        is_shipped or path.suffix in (".yaml", ".yml") or path.name == MANIFEST
+        is_shipped or path.suffix.lower() in (".yaml", ".yml") or path.name == MANIFEST
     )
 
 

@@ -86,8 +86,8 @@ def test_a_run_config_in_bf16_passes_without_torch(verify, tiny_folder, tmp_path
         "engine": {"model": str(tiny_folder)},
         "task": {"name": "generate", "prompts": ["Zap"]},
     }
-    (tmp_path / "run.yaml").write_text(json.dumps(config))
-    found = verify("run.yaml", "--dtype=bf16")
+    (tmp_path / "run.YAML").write_text(json.dumps(config))
+    found = verify("run.YAML", "--dtype=bf16")
     assert "pip install 'jaxinfer[verify]'" in found["reference"]["detail"]
     assert "Zap" in found["prompt"]["values"]["text"]
     assert 1e-3 < found["every position"]["values"]["median_error"] < 0.3
@@ -319,12 +319,14 @@ def test_a_stop_id_that_the_engine_drops(verify, tiny_folder, monkeypatch):
     [
         (["--prompt", "a", "--input", "b"], "not both"),
         (["--input", "missing.jsonl"], "missing.jsonl"),
+        (["--input", "empty.jsonl"], "empty.jsonl has no prompts"),
         (["--reference", "torch"], "choose from auto, transformers, plain"),
         (["--load-format", "dummy", "--reference", "transformers"], "the weights are random"),
         (["--prompt", "a" * 200], "max_model_len is 128"),
     ],
 )
 def test_mistakes_get_one_line(jaxinfer, tiny_folder, flags, cause):
+    Path("empty.jsonl").touch()
     status, _, error = jaxinfer("verify", tiny_folder, *flags)
     assert (status, error.count("\n")) == (1, 1)
     assert cause in error
