@@ -45,7 +45,7 @@ class Cluster(Settings):
 class EngineConfig(Settings):
     """The arguments of `LLM`. Where the default is None, the model or the device decides."""
 
-    model: Name
+    model: Name = Field(description="a hub name or a folder")
     revision: str | None = Field(default=None, description="a branch, tag or commit on the hub")
     tokenizer: Name | None = Field(default=None, description="another hub name or folder")
     chat_template: Name | None = Field(

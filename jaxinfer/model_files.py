@@ -1,6 +1,5 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
-import json
 import logging
 import re
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from huggingface_hub import constants, errors, snapshot_download
 from tqdm import tqdm
 
-from jaxinfer.text_files import read_text
+from jaxinfer.text_files import read_json
 from jaxinfer.validation import closest, first_line, similar_path
 
 logger = logging.getLogger(__name__)
@@ -48,16 +47,7 @@ class ModelFiles:
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.folder / filename
-        if not path.exists():
-            return None
-        text = read_text(path)
-        try:
-            content = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} should hold a JSON object")
-        return content
+        return read_json(path) if path.exists() else None
 
     def fetch(self, patterns: list[str]) -> None:
         """Downloads more of a hub model's files."""
@@ -109,6 +99,8 @@ class ModelFiles:
             return "is gated; accept its licence on the hub, then run `hf auth login`"
         if isinstance(cause, errors.RevisionNotFoundError):
             return f"has no revision {revision!r}; give a branch, tag or commit"
+        if constants.HF_HUB_OFFLINE and not self.revision:
+            return "is not a folder or in the download cache; unset HF_HUB_OFFLINE to download it"
         if status == 429 or status >= 500:
             return f"could not be downloaded: the hub answered {status}; try again later"
         if self.revision:

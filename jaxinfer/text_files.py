@@ -2,10 +2,12 @@
 
 import codecs
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxinfer.validation import similar_path
 
@@ -69,6 +71,17 @@ def read_pieces(path: Path) -> Iterator[str]:
         raise ValueError(f"there is no file '{path}'; {hint}") from None
     except OSError as error:
         raise ValueError(f"cannot read '{path}': {error.strerror}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's files."""
+    try:
+        content = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); mend it or fetch it again") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} should hold a JSON object")
+    return content
 
 
 def python_manual() -> str:

@@ -106,3 +106,19 @@ def test_a_download_that_breaks_off(jaxinfer, monkeypatch):
 
     monkeypatch.setattr("jaxinfer.model_files.snapshot_download", dropped)
     assert "cannot be reached (peer closed connection)" in refusal(jaxinfer)
+
+
+def test_offline_mode_is_named(jaxinfer, hub_at, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "unset HF_HUB_OFFLINE" in refusal(jaxinfer)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+)
+def test_a_half_downloaded_file_is_named(jaxinfer, copied_folder, name):
+    path = copied_folder / name
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    error = refusal(jaxinfer, f"model={copied_folder}")
+    assert f"{path} is " in error
+    assert "fetch it again" in error

@@ -51,6 +51,7 @@ class Flags:
     own: type[Settings]
     # Where MODEL may name something else, the arguments of `LLM` that it stands for.
     expand: Callable[[str], Values | None] = lambda _: None
+    about_model: str = "a hub name or a folder"
 
     def read(self, arguments: list[str]) -> tuple[EngineConfig, Values]:
         """A flag outranks the file."""
@@ -94,7 +95,7 @@ class Flags:
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
-        parser.add_argument("MODEL", nargs="?", default=None, help="a hub name or a folder")
+        parser.add_argument("MODEL", nargs="?", default=None, help=self.about_model)
         parser.add_argument("--config", metavar="FILE", help="YAML whose keys are these flags")
         own, engine, others = map(
             parser.add_argument_group, (self.command, "the arguments of LLM", "other spellings")

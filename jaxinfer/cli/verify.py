@@ -1,6 +1,7 @@
 """`jaxinfer verify`."""
 
 import dataclasses
+import importlib.util
 import math
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from jaxinfer.cli.terminal import printable, require_writable, write_report
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import is_config, load_plan
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.verify.settings import VerifySettings
+from jaxinfer.verify.settings import NEEDS_TORCH, VerifySettings
 
 FORMAT_VERSION = 1
 MISMATCH = 3  # the exit status; 1 and 2 are for mistakes
@@ -21,6 +22,8 @@ MISMATCH = 3  # the exit status; 1 and 2 are for mistakes
 def verify(context: typer.Context) -> None:
     """Check a model or a run's config against a reference, and find the cause of a mismatch."""
     config, settings, run = read_arguments(context.args)
+    if settings.reference == "transformers" and not importlib.util.find_spec("torch"):
+        raise ValueError(f"transformers cannot be the reference: {NEEDS_TORCH}")
     if run and not next(run.task.read(), None):  # also finds a missing file before the model loads
         raise ValueError(f"{getattr(run.task, 'input', None) or 'the task'} has no prompts")
     if output := settings.output_json and Path(settings.output_json).expanduser():
@@ -60,7 +63,8 @@ def read_arguments(arguments: list[str]) -> tuple[EngineConfig, VerifySettings, 
         runs.append(first.config)
         return first.config.engine.model_dump(exclude_unset=True)
 
-    flags = Flags("verify", verify.__doc__ or "", VerifySettings, from_run_config)
+    about_model = "a hub name, a folder, or a run's config: quickstart, mine.yaml, manifest.json"
+    flags = Flags("verify", verify.__doc__ or "", VerifySettings, from_run_config, about_model)
     config, own = flags.read(arguments)
     settings = VerifySettings(**own)
     run = runs[0].model_copy(update={"engine": config}) if runs else None

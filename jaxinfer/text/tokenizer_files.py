@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.text_files import has_byte_order_mark, read_text
+from jaxinfer.text_files import has_byte_order_mark, read_json, read_text
 from jaxinfer.validation import first_line
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -22,6 +22,8 @@ def load_tokenizer(folder: Path) -> Any:
         if _adds_stray_spaces(tokenizer, folder / "tokenizer.model"):
             tokenizer = _load(folder, add_prefix_space=False)
     except Exception as error:  # the tokenizers library raises plain Exception
+        for path in sorted({*folder.glob("*token*.json"), *folder.glob("vocab.json")}):
+            read_json(path)  # so that a damaged file is named
         raise ValueError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
     if not tokenizer.is_fast:
         raise ValueError(f"the tokenizer in {folder} is not supported; it needs a tokenizer.json")

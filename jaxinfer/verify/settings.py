@@ -12,6 +12,7 @@ DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE = 2048, 8192
 FIRST_ROWS = 1000  # of a file or task, from which some are chosen
 MOST_SAMPLES = 4  # of one prompt
 ANSWER_TOKENS = 256
+NEEDS_TORCH = "it needs torch: pip install 'jaxinfer[verify]'"
 QUESTIONS = ["What is the capital of France?", "In one sentence, what is gravity?"]
 
 

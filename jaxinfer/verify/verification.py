@@ -17,11 +17,10 @@ from jaxinfer.verify.numbers import TOLERANCES, Outcome, Prober
 from jaxinfer.verify.plain_reference import PlainReference
 from jaxinfer.verify.questions import read_questions
 from jaxinfer.verify.reference import Reference
-from jaxinfer.verify.settings import VerifySettings
+from jaxinfer.verify.settings import NEEDS_TORCH, VerifySettings
 from jaxinfer.verify.subject import Subject
 
 HEADROOM_TOKENS = 128
-NEEDS_TORCH = "it needs torch: pip install 'jaxinfer[verify]'"
 
 
 class Verification:
@@ -33,8 +32,6 @@ class Verification:
     ) -> None:
         if config.distributed:
             raise ValueError("verify runs on one host; leave out distributed")
-        if settings.reference == "transformers" and not importlib.util.find_spec("torch"):
-            raise ValueError(f"transformers cannot be the reference: {NEEDS_TORCH}")
         self._config, self._settings, self._run = config, settings, run
         self.settings_in_effect = config
 
