@@ -7,7 +7,7 @@ import typer
 
 from jaxinfer.bench.workloads import BenchSettings
 from jaxinfer.cli.flags import Flags
-from jaxinfer.cli.terminal import printable, require_writable, write_report
+from jaxinfer.cli.terminal import printable, require_room_for_report, write_report
 
 if TYPE_CHECKING:
     from jaxinfer.bench.measure import Result
@@ -26,7 +26,7 @@ def bench(context: typer.Context) -> None:
         for name in (settings.output_json, settings.profile)
     )
     if output:
-        require_writable(output)
+        require_room_for_report(output, "bench")
     if profile:
         profile.mkdir(parents=True, exist_ok=True)
 
@@ -59,7 +59,7 @@ def bench(context: typer.Context) -> None:
             "settings": settings.model_dump(),
             "results": results,
         }
-        write_report(output, FORMAT_VERSION, report)
+        write_report(output, "bench", FORMAT_VERSION, report)
     if profile:
         run.trace(str(profile))
         print(printable(f"\nwrote a trace under {profile}; open it with XProf or Perfetto"))

@@ -33,7 +33,17 @@ def require_writable(path: Path) -> None:
         raise ValueError(f"cannot write '{path}': its folder is missing or read-only")
 
 
-def write_report(path: Path, format_version: int, content: dict[str, Any]) -> None:
+def require_room_for_report(path: Path, command: str) -> None:
+    """Only an earlier report is replaced, so that a slip cannot cost a config or an input."""
+    require_writable(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(100)
+        if start and f'"report": "{command}"'.encode() not in start:
+            raise ValueError(f"'{path}' exists, and is no report of {command}; name another file")
+
+
+def write_report(path: Path, command: str, format_version: int, content: dict[str, Any]) -> None:
     versions = {name: metadata.version(name) for name in ("jaxinfer", "jax", "transformers")}
-    report = {"format_version": format_version, "versions": versions} | content
+    report = {"report": command, "format_version": format_version, "versions": versions} | content
     path.write_text(json.dumps(report, indent=1) + "\n")

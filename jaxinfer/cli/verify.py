@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from jaxinfer.cli.flags import Flags
-from jaxinfer.cli.terminal import printable, require_writable, write_report
+from jaxinfer.cli.terminal import printable, require_room_for_report, write_report
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import is_config, load_plan
 from jaxinfer.experiments.run_config import RunConfig
@@ -27,7 +27,7 @@ def verify(context: typer.Context) -> None:
     if run and not next(run.task.read(), None):  # also finds a missing file before the model loads
         raise ValueError(f"{getattr(run.task, 'input', None) or 'the task'} has no prompts")
     if output := settings.output_json and Path(settings.output_json).expanduser():
-        require_writable(output)
+        require_room_for_report(output, "verify")
 
     from jaxinfer.verify.verification import Verification
 
@@ -47,7 +47,7 @@ def verify(context: typer.Context) -> None:
             "engine": verification.settings_in_effect.model_dump(mode="json"),
             "findings": [own | {"values": _finite(own["values"])} for own in findings],
         }
-        write_report(output, FORMAT_VERSION, report)
+        write_report(output, "verify", FORMAT_VERSION, report)
     raise typer.Exit(0 if ok else MISMATCH)
 
 
@@ -67,8 +67,8 @@ def read_arguments(arguments: list[str]) -> tuple[EngineConfig, VerifySettings, 
     flags = Flags("verify", verify.__doc__ or "", VerifySettings, from_run_config, about_model)
     config, own = flags.read(arguments)
     settings = VerifySettings(**own)
-    run = runs[0].model_copy(update={"engine": config}) if runs else None
-    if settings.prompt or settings.input:
+    run = runs[0] if runs else None
+    if run or settings.prompt or settings.input:
         run = settings.run_of(config, run)
     return config, settings, run
 

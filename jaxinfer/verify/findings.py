@@ -72,14 +72,16 @@ def on_answers(subject: Subject, samples: list[Outcome], all_agree: bool) -> Ite
     yield from (_on_answer(subject, outcome, all_agree) for outcome in samples)
     first, *others = (outcome.result.outputs[0] for outcome in samples)
     params = samples[0].params
+    is_steered = adjusts_logits(params) or params.structured_outputs  # logprobs do not show that
     if (
         params.temperature
+        and not is_steered
         and len(others) * first.cumulative_logprob < UNLIKELY
         and all(other.token_ids == first.token_ids for other in others)
     ):
         detail = f"all {len(samples)} samples are the same; "
         is_plain = params.temperature >= 1 and params.top_p == 1 and params.top_k < 1
-        if is_plain and not (params.min_p or adjusts_logits(params) or params.structured_outputs):
+        if is_plain and not params.min_p:
             yield Finding("answers", samples[0].name, "FAILED", f"{detail}the sampler is at fault")
         else:
             yield Finding("answers", samples[0].name, "warning", f"{detail}loosen the sampling")
@@ -89,7 +91,8 @@ def _on_answer(subject: Subject, outcome: Outcome, all_agree: bool) -> Finding:
     (output,), vocabulary = outcome.result.outputs, subject.intake.vocabulary
     text = output.text[:SHOWN_CHARACTERS] + ("..." if output.text[SHOWN_CHARACTERS:] else "")
     status: Status = "ok"
-    detail = f"{text!r} ({output.finish_reason}, {len(output.token_ids)} tokens)"
+    detail = f"sample {output.index + 1}: " * (outcome.params.n > 1)
+    detail += f"{text!r} ({output.finish_reason}, {len(output.token_ids)} tokens)"
     special = [
         token for token in output.token_ids[:-1] if vocabulary and token in vocabulary.special
     ]

@@ -20,10 +20,11 @@ _finding = partial(Finding, "set-up")
 
 
 def check_prompt(subject: Subject, prompt: Prompt) -> Iterator[Finding]:
-    text, ids = prompt.text or "", prompt.token_ids
+    ids = prompt.token_ids
+    text = whole = prompt.text or subject.llm.get_tokenizer().decode(ids)
     if len(text) > SHOWN_CHARACTERS:
         text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
-    yield _finding("prompt", "note", repr(text), {"text": prompt.text})
+    yield _finding("prompt", "note", repr(text), {"text": whole})
     shown = [*ids[: SHOWN_IDS // 2], "...", *ids[-SHOWN_IDS // 2 :]] if ids[SHOWN_IDS:] else ids
     yield _finding("ids", "note", f"{len(ids)}: {' '.join(map(str, shown))}", {"ids": ids})
     bos = subject.llm.get_tokenizer().bos_token_id
@@ -87,7 +88,11 @@ def check_model(subject: Subject) -> Iterator[Finding]:
         "; hf_overrides set that, so it may not have been trained for it" if is_changed else ""
     )
     is_cut = subject.longest < spec.max_length
-    detail += f"; the KV pool ends a sequence at {subject.longest}" if is_cut else ""
+    detail += (
+        f"; the KV pool ends a sequence at {subject.longest}, its last token included"
+        if is_cut
+        else ""
+    )
     values = {"declared": declared, "max_model_len": spec.max_length, "longest": subject.longest}
     yield _finding("length", "warning" if is_changed or is_cut else "ok", detail, values)
 

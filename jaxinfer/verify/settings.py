@@ -35,11 +35,19 @@ class VerifySettings(Settings):
     output_json: Name | None = Field(None, description="a file for the report")
 
     def run_of(self, engine: EngineConfig, given: RunConfig | None) -> RunConfig:
-        """For these prompts, or else QUESTIONS. Another kind of task's sampling suits only it."""
+        """The given run with these flags applied, or else one that asks QUESTIONS."""
         if self.prompt and self.input:
             raise ValueError("give --prompt or --input, not both")
-        source = {"input": self.input} if self.input else {"prompts": self.prompt or QUESTIONS}
-        task: Any = {"name": "generate", "chat": self.chat, **source}
-        is_alike = given and given.task.name == "generate"
-        sampling = given.sampling if given and is_alike else SamplingParams(temperature=0)
-        return RunConfig(engine=engine, task=task, sampling=sampling, output_dir=".")
+        chat = self.model_dump(include={"chat"}, exclude_unset=True)
+        task: Any = {"name": "generate"}
+        sampling: SamplingParams | None = SamplingParams(temperature=0)
+        is_replaced = bool(self.prompt or self.input) or not given
+        # Another kind of task's wording and sampling suit only its own prompts.
+        if given and (given.task.name == "generate" or not is_replaced):
+            task, sampling = given.task.model_dump(exclude_unset=True), given.sampling
+            chat = chat if given.task.uses_chat or self.chat else {}
+        if is_replaced:
+            kept = {"name", "chat", "answer_prefix", *["prompt_template"] * bool(self.input)}
+            task = {key: value for key, value in task.items() if key in kept}
+            task |= {"input": self.input} if self.input else {"prompts": self.prompt or QUESTIONS}
+        return RunConfig(engine=engine, task=task | chat, sampling=sampling, output_dir=".")

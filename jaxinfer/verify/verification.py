@@ -89,6 +89,9 @@ class Verification:
         sparse = subject.config.sparse_attention
         if sparse and not subject.is_sparse(len(self._text) - 1):
             yield left_out("sparse prefill", sparse.min_tokens or 0, "warning")
+        if not questions:
+            why = "none fits the context" if subject.intake.vocabulary else "there is no tokenizer"
+            yield Finding("numbers", "prompts", "note", f"not checked; {why}")
         for number, job in enumerate(questions, start=1):
             length = len(job.prompt.token_ids)
             whole = min(length + (job.params.max_tokens or 0), subject.longest)

@@ -12,7 +12,9 @@ from jax import numpy as jnp
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.quantised import packing
 from jaxinfer.checkpoint.rope import RopeSettings
+from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
+from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.runner import sampling_rows
 from jaxinfer.runner.slots import Slots
 from jaxinfer.sampling import draw
@@ -282,6 +284,20 @@ def test_a_runs_own_samples_are_checked(verify, jaxinfer, tiny_folder, tmp_path,
     assert "all 3 samples are the same" in verify(*flags, status=3)["prompt 2"]["detail"]
 
 
+def test_flags_change_only_their_part_of_a_run(tmp_path):
+    task = {"name": "generate", "input": "a.csv", "prompt_template": "{q}", "answer_prefix": "A:"}
+    config = {"engine": {"model": "a/b"}, "sampling": {"top_k": 3}, "task": task | {"chat": False}}
+    (path := tmp_path / "run.yaml").write_text(json.dumps(config))
+    for flags, template in ((["--input", "b.csv"], "{q}"), (["--prompt", "b"], None)):
+        *_, run = read_arguments([str(path), *flags])
+        assert (run.task.prompt_template, run.task.answer_prefix) == (template, "A:")
+        assert (run.task.uses_chat, run.sampling.top_k) == (False, 3)
+    own = load_plan("passkey").points[0].config
+    *_, run = read_arguments(["passkey", "--no-chat"])
+    assert (run.task.uses_chat, own.task.uses_chat) == (False, True)
+    assert (run.task.lengths, run.sampling) == (own.task.lengths, own.sampling)
+
+
 def test_what_the_hosts_memory_cannot_hold_is_left_out(verify, jaxinfer, tiny_folder, monkeypatch):
     monkeypatch.setattr(memory, "LEAST_LENGTH", 16)
     monkeypatch.setattr(memory, "host_memory", lambda: 900_000)
@@ -320,6 +336,7 @@ def test_a_stop_id_that_the_engine_drops(verify, tiny_folder, monkeypatch):
         (["--prompt", "a", "--input", "b"], "not both"),
         (["--input", "missing.jsonl"], "missing.jsonl"),
         (["--input", "empty.jsonl"], "empty.jsonl has no prompts"),
+        (["--input", "mine.txt", "--output-json", "mine.txt"], "is no report of verify"),
         (["--reference", "torch"], "choose from auto, transformers, plain"),
         (["--load-format", "dummy", "--reference", "transformers"], "the weights are random"),
         (["--prompt", "a" * 200], "max_model_len is 128"),
@@ -327,6 +344,7 @@ def test_a_stop_id_that_the_engine_drops(verify, tiny_folder, monkeypatch):
 )
 def test_mistakes_get_one_line(jaxinfer, tiny_folder, flags, cause):
     Path("empty.jsonl").touch()
+    Path("mine.txt").write_text("Hello")
     status, _, error = jaxinfer("verify", tiny_folder, *flags)
     assert (status, error.count("\n")) == (1, 1)
     assert cause in error
