@@ -17,6 +17,7 @@ SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 SHIPPED_SHAPES = Path(__file__).parent / "configs" / "shapes"
+_CHECK_ACCESS = "check the spelling, the network and, for a private model, `hf auth login`"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -100,7 +101,8 @@ class ModelFiles:
         if isinstance(cause, errors.RevisionNotFoundError):
             return f"has no revision {revision!r}; give a branch, tag or commit"
         if constants.HF_HUB_OFFLINE and not self.revision:
-            return "is not a folder or in the download cache; unset HF_HUB_OFFLINE to download it"
+            advice = self._advice("unset HF_HUB_OFFLINE to download it")
+            return f"is not a folder or in the download cache; {advice}"
         if status == 429 or status >= 500:
             return f"could not be downloaded: the hub answered {status}; try again later"
         if self.revision:
@@ -113,7 +115,7 @@ class ModelFiles:
             f"({first_line(cause)}); {self._advice()}"
         )
 
-    def _advice(self) -> str:
+    def _advice(self, if_well_spelt: str = _CHECK_ACCESS) -> str:
         downloaded = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
         names = [
             path.parent.name.removeprefix("models--").replace("--", "/") for path in downloaded
@@ -129,7 +131,7 @@ class ModelFiles:
             return f"did you mean '{match}'?"
         if not _HUB_NAME.fullmatch(self.name):
             return "check the path"
-        return "check the spelling, the network and, for a private model, `hf auth login`"
+        return if_well_spelt
 
 
 def _shipped_shapes() -> list[str]:

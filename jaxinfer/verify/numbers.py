@@ -41,9 +41,7 @@ class Outcome:
     result: RequestOutput
     errors: dict[int, float]  # by the position that the logits come from
     first_bad: int | None
-    wrong_choice: (
-        int | None
-    )  # the first position where greedy sampling passed over a likelier token
+    wrong_choice: int | None  # where greedy sampling first passed over a likelier token
     from_dense: float | None = None  # the mean change in logprobs that sparsity makes
 
     @property
