@@ -75,9 +75,10 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """One of a model's files."""
+    text = read_text(path)
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); mend it or fetch it again") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} should hold a JSON object")
