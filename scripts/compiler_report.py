@@ -32,8 +32,8 @@ def rows(card: str, only: str) -> Iterator[dict[str, Any]]:
                 "spilled bytes": code.spilled_bytes,
                 "shared KiB": round(code.shared_bytes / 1024),
                 "blocks a multiprocessor": code.resident_blocks,
-                "serialised": "Performance Loss" in code.assembler_log,
-                "uses": [word for word in TELLING if re.search(rf"\b{word}\b", code.instructions)],
+                "serialised": "Performance Loss" in code.listing,
+                "uses": [word for word in TELLING if re.search(rf"\b{word}\b", code.listing)],
             }
     for name, size in STEPS.items():
         if re.search(only, f"step: {name}"):

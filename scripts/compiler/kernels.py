@@ -2,10 +2,10 @@
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -37,39 +37,46 @@ class MachineCode(NamedTuple):
     spilled_bytes: int
     shared_bytes: int
     resident_blocks: int
-    assembler_log: str
-    instructions: str
+    listing: str  # resources, PTX, the assembler's log and the instructions
 
 
 def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> MachineCode:
     """Compiles a function that holds one kernel, which this process has not compiled before."""
-    with (
-        described(card) as devices,
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
-    ):
+    with described(card) as devices:
         placed = jax.NamedSharding(jax.sharding.Mesh(devices, ("gpu",)), jax.P())
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
         )
-        jax.jit(function).lower(*shapes).compile()
-        log, ptx, resources, instructions = (
-            next(Path(folder).glob(f"*.{suffix}")).read_text()
-            for suffix in ("ptxas", "ptx", "resources.txt", "sass_ctrl")
-        )
+        listing = _listing(lambda: jax.jit(function).lower(*shapes).compile())
     usage = {
-        "threads": int(re.findall(r"\.(?:req|max)ntid (\d+)", ptx)[0]),
-        "registers": int(re.findall(r"Used (\d+) registers", log)[0]),
-        "shared_bytes": int(re.findall(r"smem_scratch_bytes=(\d+)", resources)[0]),
+        "threads": int(re.findall(r"\.(?:req|max)ntid (\d+)", listing)[0]),
+        "registers": int(re.findall(r"Used (\d+) registers", listing)[0]),
+        "shared_bytes": int(re.findall(r"smem_scratch_bytes=(\d+)", listing)[0]),
     }
     return MachineCode(
-        architecture=re.findall(r"sm_\w+", log)[0],
-        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        architecture=re.findall(r"entry function .* for '(sm_\w+)'", listing)[0],
+        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", listing))),
         resident_blocks=card.resident_blocks(**usage),
-        assembler_log=log,
-        instructions=instructions,
+        listing=listing,
         **usage,
     )
+
+
+def _listing(build: Callable[[], Any]) -> str:
+    """Read from stdout. Mosaic can write to a folder, but then adds 50 MB or more of its passes."""
+    dumps = {f"MOSAIC_GPU_DUMP_{part}": "1" for part in ("RESOURCES", "PTX", "PTXAS", "SASS")}
+    with tempfile.TemporaryFile("w+") as file, mock.patch.dict(os.environ, dumps):
+        sys.stdout.flush()
+        terminal = os.dup(1)
+        os.dup2(file.fileno(), 1)
+        try:
+            build()
+        finally:
+            sys.stdout.flush()
+            os.dup2(terminal, 1)
+            os.close(terminal)
+        file.seek(0)
+        return file.read()
 
 
 def _attention(

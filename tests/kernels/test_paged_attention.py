@@ -87,7 +87,9 @@ def test_other_forms_of_the_kernel_with_small_pages_and_two_heads(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_invariant_kernels_give_a_query_the_same_bits_in_prefill_and_decode(form):
+def test_invariant_kernels_give_a_query_the_same_bits_in_prefill_and_decode(form, monkeypatch):
+    # The interpreter's wgmma. In float32, BLAS on some CPUs rounds a row by its place in the tile.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: dtype.type(np.float64(a) @ np.float64(b)))
     case = Case(group=3, window=400)
     queries, pages, table, _ = make_batch(case, [600], [30])
     options, lengths = dataclasses.replace(case.options, invariant=True), np.int32([600])
