@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection would walk through torch, transformers and JAX
 
 
+def pytest_configure():
+    gc.set_threshold(50_000)  # imports and tracing make many objects and little garbage
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Small models spend most of their time compiling, and half of that in LLVM's optimiser."""

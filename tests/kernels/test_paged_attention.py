@@ -28,7 +28,14 @@ CASES = {
     "head 96": Case(head_size=96, group=1, window=100),
     "head 256, soft cap": Case(head_size=256, group=2, soft_cap=2.0),
 }
-each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+ALIKE = ("no grouping, small pages", "window")  # to "head 96" and "window within a page"
+each_case = pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=n, marks=[pytest.mark.slow] * (n in ALIKE))
+        for n, case in CASES.items()
+    ],
+)
 
 
 def check_prefill(case, backend, lengths, sizes):
@@ -70,7 +77,7 @@ def test_decode(case, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("splits", [pytest.param(1, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize(
     ("case", "tokens"), [(Case(group=7), 5), (Case(group=71), 1), (Case(window=300), 20)]
 )

@@ -43,7 +43,9 @@ def several_chunks_of_keys(monkeypatch):
 def prepare(case, start, size, budgets, rows=256):
     queries, pages, table, dense = make_batch(case, [start + size], [size])
     queries = np.pad(queries, ((0, rows - size), (0, 0), (0, 0)), constant_values=7)
-    table = np.pad(table[0], (0, -(-2000 // case.page_size) - len(table[0])))
+    unused = -(-2000 // case.page_size) - len(pages)  # so that every length has the same shapes
+    table = np.pad(table[0], (0, unused))
+    pages = np.concatenate([pages, np.full((unused, *pages.shape[1:]), np.nan, pages.dtype)])
     numbers = np.arange(len(budgets), dtype=np.int32)
     heads = LayerHeads(0 * numbers, numbers, np.int32(budgets))
     return (heads, queries, pages, table, Span(*np.int32([start, start + size]))), dense

@@ -27,6 +27,7 @@ from tests.support.runs import predictions
 
 QUANTISED = Path(__file__).parent.parent / "data" / "quantised"
 SMALL = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--block-size=4", "--max-tokens=4"]
+ONE_ROW = "--max-num-seqs=1"  # for steps that no other test compiles
 SPARSE = "{pattern: a_shape, sinks: 1, local: 1, min_tokens: 200, segment: 128}"
 
 
@@ -144,7 +145,9 @@ def test_a_dense_edge_just_short_of_sparse_lengths_passes(verify, tmp_path):
 def test_an_ignored_window(verify, tmp_path, monkeypatch, retraced):
     monkeypatch.setattr("pallas_kernels.paged_attention.xla.is_visible", lambda gap, _: gap >= 0)
     folder = save(tmp_path, model_type="mistral", sliding_window=27)
-    found = verify(folder, "--no-enable-prefix-caching", "--max-num-batched-tokens=48", status=3)
+    found = verify(
+        folder, ONE_ROW, "--no-enable-prefix-caching", "--max-num-batched-tokens=48", status=3
+    )
     assert found["where"]["values"] == {"position": 27, "layer": 0}
     assert "the edge: window" in found["where"]["detail"]
     assert found["16 (bucket)"]["status"] == "ok"
@@ -189,7 +192,7 @@ def test_a_wrong_rope_base(verify, tiny_folder, monkeypatch):
     frequencies = RopeSettings.frequencies
     monkeypatch.setattr(RopeSettings, "frequencies", lambda rope: frequencies(rope, 100))
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
-    found = verify(tiny_folder, status=3)
+    found = verify(tiny_folder, ONE_ROW, status=3)
     assert found["suspect"]["detail"].startswith("RoPE")
     assert found["where"]["values"] == {"position": 1, "layer": 0}
 
@@ -210,7 +213,7 @@ def test_a_wrong_zero_point(verify, monkeypatch):
 
     monkeypatch.setattr(packing.QuantisedSource, "place", off_by_one)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
-    found = verify(QUANTISED / "awq", "--dtype=float32", status=3)
+    found = verify(QUANTISED / "awq", ONE_ROW, "--dtype=float32", status=3)
     assert found["where"]["values"] == {"position": 0, "layer": 1}
     assert "zero points" in found["suspect"]["detail"]
 
