@@ -13,6 +13,7 @@ from jaxinfer.bench.workloads import DEFAULT_WORK, BenchSettings, Workload, work
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.llm import LLM
+from jaxinfer.outputs import Prompt
 from jaxinfer.runner.devices import configure_jax, has_bfloat16
 
 
@@ -31,9 +32,13 @@ class Bench:
         work = [workload(name, self._seed) for name in settings.work or DEFAULT_WORK]
         configure_jax(config.gpu_memory_utilization)
         self._spec = Checkpoint(config, has_bfloat16()).spec
-        self._work = self._fitting(work)
+        work = self._fitting(
+            work, self._spec.max_length, "max_model_len is {}; choose other --work"
+        )
         self.ceilings = measure_ceilings(self._spec.dtype)  # before the pool takes the memory
         self.llm = LLM(**config.model_dump(exclude_unset=True))
+        room = self.llm._intake.longest_output(Prompt([]))
+        self._work = self._fitting(work, room, "the KV pool holds {}; raise kv_cache_memory_bytes")
         held = self.llm.stats().weight_bytes_per_device
         self._limits = Limits(self.llm._engine.layout.spec, self.llm.config, held, self.ceilings)
 
@@ -70,8 +75,6 @@ class Bench:
             tokens += len(output.token_ids)
             last[number] = time.perf_counter() - start
             first.setdefault(number, last[number])
-        if tokens < sum(work.output_lengths):
-            raise ValueError(f"work {work.name} outgrew the KV pool; raise kv_cache_memory_bytes")
         gaps = [
             (last[number] - first[number]) / (count - 1)
             for number, count in enumerate(work.output_lengths)
@@ -83,12 +86,10 @@ class Bench:
             statistics.median(gaps) if gaps else None,
         )
 
-    def _fitting(self, work: list[Workload]) -> list[Workload]:
-        most = self._spec.max_length
+    def _fitting(self, work: list[Workload], most: int, obstacle: str) -> list[Workload]:
+        """Default work that is too long is left out."""
         too_long = [own for own in work if own.longest > most]
         if too_long and (self._settings.work or too_long == work):
-            raise ValueError(
-                f"work {too_long[0].name} needs {too_long[0].longest} tokens, and max_model_len "
-                f"is {most}; choose other --work"
-            )
+            name, needed = too_long[0].name, too_long[0].longest
+            raise ValueError(f"work {name} needs {needed} tokens, and {obstacle.format(most)}")
         return [own for own in work if own not in too_long]

@@ -39,7 +39,7 @@ def bench(context: typer.Context) -> None:
         f"{rate / 1e9:,.0f} GFLOP/s each, as measured; {run.llm.config.dtype}, attention on "
         f"{stats.attention_backend}\n"
     )
-    print(f"{'work':14}" + "".join(f"{heading:>22}{'limit':>10}" for heading in _HEADINGS))
+    print(f"{'work':14}" + "".join(f"{heading:>22}{'limit':>12}" for heading in _HEADINGS))
     results = []
     for result in run.results():
         print(_line(result), flush=True)
@@ -68,5 +68,10 @@ def bench(context: typer.Context) -> None:
 def _line(result: "Result") -> str:
     line = f"{printable(result.work):14}"
     for measured, limit, unit in zip(result.measured, result.limit, (1, 1e3, 1e3), strict=True):
-        line += f"{unit * measured:22,.1f}{unit * limit:10,.1f}" if measured and limit else ""
+        if measured and limit:
+            line += f"{_figure(unit * measured):>22}{_figure(unit * limit):>12}"
     return line
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.1f}" if value >= 1 else f"{value:.2g}"

@@ -30,6 +30,7 @@ def test_bench_prints_saves_and_traces_each_workload(jaxinfer, tiny_folder, tmp_
     for result in report["results"]:
         (line,) = (line for line in out.splitlines() if line.startswith(result["work"]))
         assert line.split()[1] == f"{result['measured']['tokens_per_second']:,.1f}"
+        assert all(float(cell.replace(",", "")) > 0 for cell in line.split()[1:])
         assert len(result["rounds"]) == 2
         assert (result["measured"]["token_seconds"] is None) == (result["work"] == "1x20x1")
     one_token = report["results"][1]["rounds"][0]
@@ -57,6 +58,13 @@ def test_mistakes_are_named_before_the_model_loads(
     status, _, error = jaxinfer("bench", tiny_folder, *SMALL, *flags.split())
     assert (status, error.count("\n")) == (1, 1)
     assert cause in error
+
+
+def test_work_that_outgrows_the_pool_is_refused_before_any_is_timed(jaxinfer, tiny_folder):
+    flags = "--kv-cache-memory-bytes=64k", "--work", "1x8x2", "1x8x300"
+    status, out, error = jaxinfer("bench", tiny_folder, *SMALL, *flags)
+    assert (status, out) == (1, "")
+    assert "1x8x300 needs 308 tokens, and the KV pool holds" in error
 
 
 def test_mixed_work_follows_its_seed():
