@@ -85,13 +85,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def python_manual() -> str:
-    """Long English prose that every Python has."""
-    from pydoc_data.topics import topics
-
-    return "\n".join(topics.values())
-
-
 def is_template_text(value: str) -> bool:
     """Rather than the path of a file that holds one."""
     return "{" in value and not os.path.isfile(value)

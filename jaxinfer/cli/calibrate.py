@@ -9,8 +9,9 @@ from pydantic import Field
 
 from jaxinfer.cli.terminal import printable, require_writable
 from jaxinfer.config import EngineConfig, Positive
+from jaxinfer.sample_text import python_manual
 from jaxinfer.sparse_config import DEFAULT_SEGMENT
-from jaxinfer.text_files import python_manual, read_text
+from jaxinfer.text_files import read_text
 from jaxinfer.validation import Settings
 
 DEFAULT_MASS = 0.9

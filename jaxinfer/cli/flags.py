@@ -144,14 +144,30 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction, "help": about}
     if isinstance(field.default, list):
-        return {"nargs": "+", "action": "extend", "metavar": "VALUE", "help": about}
+        return {
+            "nargs": "+",
+            "action": "extend",
+            "metavar": _metavar(field.annotation),
+            "help": about,
+        }
     if name == "distributed":
         return {"nargs": "?", "const": "true", "metavar": "JSON", "help": about}
     if get_origin(field.annotation) is Literal:
         about = ", ".join(get_args(field.annotation))
     if not field.is_required() and field.default is not None:
         about += f" (default: {field.default})"
-    return {"metavar": "JSON" if name in _MAPPINGS else "VALUE", "help": about.strip()}
+    return {
+        "metavar": "JSON" if name in _MAPPINGS else _metavar(field.annotation),
+        "help": about.strip(),
+    }
+
+
+def _metavar(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "CHOICE"
+    if inner := get_args(annotation):  # of a union, a list or an annotated type
+        return _metavar(inner[0])
+    return {int: "N", float: "X"}.get(annotation, "TEXT")
 
 
 def _by_field(flags: Values) -> Values:

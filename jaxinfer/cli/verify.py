@@ -24,8 +24,8 @@ def verify(context: typer.Context) -> None:
     config, settings, run = read_arguments(context.args)
     if settings.reference == "transformers" and not importlib.util.find_spec("torch"):
         raise ValueError(f"transformers cannot be the reference: {NEEDS_TORCH}")
-    if run and not next(run.task.read(), None):  # also finds a missing file before the model loads
-        raise ValueError(f"{getattr(run.task, 'input', None) or 'the task'} has no prompts")
+    if run:
+        run.task.require_rows()  # also finds a missing file before the model loads
     if output := settings.output_json and Path(settings.output_json).expanduser():
         require_room_for_report(output, "verify")
 

@@ -136,6 +136,7 @@ def _sparse_choices(sparse: SparseAttention | None) -> Experiment:
 
 
 def _check_and_hash_input(config: RunConfig) -> str:
+    config.task.require_rows()
     digest, seen = hashlib.sha256(), set()
     asked = len(getattr(config.task, "lengths", ())) * (getattr(config.task, "samples", 0) or 0)
     for row in config.task.read():
@@ -148,8 +149,6 @@ def _check_and_hash_input(config: RunConfig) -> str:
         if max(asked, len(seen)) > MAX_ROWS:
             raise ValueError(f"the task has more rows than the limit of {MAX_ROWS:,}")
         digest.update(hash_of([row.id, row.content, row.ground_truth, row.labels]).encode())
-    if not seen:
-        raise ValueError(f"{getattr(config.task, 'input', None) or 'task.prompts'} has no prompts")
     return digest.hexdigest()
 
 

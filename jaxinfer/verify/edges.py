@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from jaxinfer.checkpoint.model_config import rope_settings
-from jaxinfer.text_files import python_manual
+from jaxinfer.sample_text import python_manual
 from jaxinfer.verify.settings import DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE
 from jaxinfer.verify.subject import Subject
 

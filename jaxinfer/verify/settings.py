@@ -39,15 +39,20 @@ class VerifySettings(Settings):
         if self.prompt and self.input:
             raise ValueError("give --prompt or --input, not both")
         chat = self.model_dump(include={"chat"}, exclude_unset=True)
-        task: Any = {"name": "generate"}
-        sampling: SamplingParams | None = SamplingParams(temperature=0)
-        is_replaced = bool(self.prompt or self.input) or not given
-        # Another kind of task's wording and sampling suit only its own prompts.
-        if given and (given.task.name == "generate" or not is_replaced):
+        task: Any
+        if given and not (self.prompt or self.input):
             task, sampling = given.task.model_dump(exclude_unset=True), given.sampling
-            chat = chat if given.task.uses_chat or self.chat else {}
-        if is_replaced:
-            kept = {"name", "chat", "answer_prefix", *["prompt_template"] * bool(self.input)}
-            task = {key: value for key, value in task.items() if key in kept}
+            if given.task.uses_chat or self.chat:  # --no-chat asks nothing of a task without one
+                task |= chat
+        else:
+            task, sampling = self._wording_and_sampling(given)
             task |= {"input": self.input} if self.input else {"prompts": self.prompt or QUESTIONS}
-        return RunConfig(engine=engine, task=task | chat, sampling=sampling, output_dir=".")
+            task |= chat
+        return RunConfig(engine=engine, task=task, sampling=sampling, output_dir=".")
+
+    def _wording_and_sampling(self, given: RunConfig | None) -> tuple[Any, SamplingParams | None]:
+        """For other prompts than the run's. Only those of a `generate` run suit them."""
+        if not given or given.task.name != "generate":
+            return {"name": "generate"}, SamplingParams(temperature=0)
+        kept = {"name", "chat", "answer_prefix", *["prompt_template"] * bool(self.input)}
+        return given.task.model_dump(include=kept, exclude_unset=True), given.sampling

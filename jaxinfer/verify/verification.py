@@ -57,7 +57,8 @@ class Verification:
             yield findings.on_drafts(subject)
         yield from unchecked
         failed = [outcome for outcome in outcomes if outcome.failed]
-        for name in self._questions:
+        only_scores = self._run and self._run.task.name == "perplexity"
+        for name in () if only_scores else self._questions:
             samples = [outcome for outcome in outcomes if outcome.name == name]
             yield from findings.on_answers(subject, samples, all_agree=not failed)
         if not failed:

@@ -301,6 +301,14 @@ def test_flags_change_only_their_part_of_a_run(tmp_path):
     assert (run.task.lengths, run.sampling) == (own.task.lengths, own.sampling)
 
 
+def test_a_text_to_score_is_checked_at_each_position_and_has_no_answer(verify, tiny_folder):
+    Path("book.txt").write_text("Words and more words. " * 9)
+    task = {"name": "perplexity", "input": "book.txt", "length": 30, "samples": 1}
+    Path("run.yaml").write_text(json.dumps({"engine": {"model": str(tiny_folder)}, "task": task}))
+    found = verify("run.yaml", "--no-chat", "--max-tokens=1")["prompt 1"]
+    assert (found["section"], found["values"]["positions"]) == ("numbers", 30)
+
+
 def test_what_the_hosts_memory_cannot_hold_is_left_out(verify, jaxinfer, tiny_folder, monkeypatch):
     monkeypatch.setattr(memory, "LEAST_LENGTH", 16)
     monkeypatch.setattr(memory, "host_memory", lambda: 900_000)

@@ -79,6 +79,10 @@ class Task(Settings, abc.ABC):
     def read(self) -> Iterator[Row]:
         """Everything that can be known, or can be wrong, without the model."""
 
+    def require_rows(self) -> None:
+        if next(self.read(), None) is None:
+            raise ValueError(f"{getattr(self, 'input', None) or 'task.prompts'} has no prompts")
+
     def rows(self, encoder: Encoder) -> Iterator[Row]:
         return self.read()
 
