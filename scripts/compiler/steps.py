@@ -127,7 +127,8 @@ def compile_step(
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
             Slots(shapes, len(pages)).inputs([], [], bucket),
         )
-        thunks = next(Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")).read_text()
+        # The sequence "after_thunk_passes" sorts last, and is written only if they changed it.
+        thunks = max(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
     return Step(compiled, _shards(state.pages), set(_shards(jax.tree.leaves(weights))), thunks)
 
 

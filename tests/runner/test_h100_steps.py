@@ -87,6 +87,7 @@ def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, m
     options = {"backend": "xla", "enforce_eager": True, "hf_overrides": {"num_hidden_layers": 2}}
     step = compile_step("qwen2.5-7b", 8, decode, 3 * GIB, **options)
     assert_pool_stays_in_place(step, kernels=0)
+    assert step.graphs() == 0 < step.outside_graphs()
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
