@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import cycle, islice, pairwise
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from jaxinfer.verify.subject import Subject
 TOP = 5  # the likeliest tokens, whose logprobs are compared at each position
 BATCH = 4
 CROWD_CUTS = (0, 5, 11, 18)  # of the text, into prompts so short that all start in one step
+CROWD_ANSWERS = 8  # whose reference is kept; rounding gives a prompt more than one
 SHORTEST_RUN = 4
 SINGLE_FACTOR = 8
 
@@ -63,7 +65,7 @@ class Prober:
         dense = {edge: name for edge, name in edges.items() if not is_sparse(edge + AFTER - 1)}
         if dense:
             yield from self._dense(dense, text[: max(dense) + AFTER])
-        yield from self._crowd(text)
+        yield from self._crowds(text)
         # The mask depends on the prompt's length, so each length costs its own reference.
         for edge in sorted(edges.keys() - dense):
             prompt = Prompt(text[: edge - BEFORE])
@@ -91,21 +93,25 @@ class Prober:
                 outcome.from_dense = float(np.mean(list(from_dense.values())))
             yield outcome
 
-    def _crowd(self, text: list[int]) -> Iterator[Outcome]:
-        """Fills every replica with unrelated prompts, since reading a like neighbour's pages
-        would change nothing."""
-        layout, params = self.subject.layout, _greedy(AFTER)
+    def _crowds(self, text: list[int]) -> Iterator[Outcome]:
+        """Fills each decode bucket of every replica, since each is a program of its own. Neighbours
+        get unrelated prompts, as reading a like neighbour's pages would change nothing."""
+        shapes, replicas = self.subject.layout.shapes, len(self.subject.layout.meshes)
         kinds = [Prompt(text[start:end]) for start, end in pairwise(CROWD_CUTS) if text[start:end]]
-        prompts = list(islice(cycle(kinds), layout.shapes.max_sequences * len(layout.meshes)))
-        results = self.subject.generate(prompts, params)
-        for number, prompt in enumerate(prompts[: len(kinds)]):
-            tokens = inputs_of(results[number])
-            expected = self.reference(tokens, None)
-            for result in results[number :: len(kinds)]:
-                yield self._judge("a full batch", prompt, params, result, tokens, expected)
+        params = _greedy(AFTER)
+        expect = lru_cache(CROWD_ANSWERS)(lambda *tokens: self.reference(list(tokens), None))
+        for rows in sorted({min(size, shapes.max_sequences) for size in shapes.row_buckets}):
+            name = "a full batch" if rows == shapes.max_sequences else f"a batch of {rows}"
+            # Requests go to the replicas in turn.
+            prompts = [kinds[row % len(kinds)] for row in range(rows) for _ in range(replicas)]
+            for prompt, result in zip(prompts, self.subject.generate(prompts, params), strict=True):
+                tokens = inputs_of(result)
+                yield (own := self._judge(name, prompt, params, result, tokens, expect(*tokens)))
+                if own.failed:  # each wrong row would cost a pass of the reference
+                    break
 
     def _dense(self, edges: Edges, text: list[int]) -> Iterator[Outcome]:
-        """Each output is written into the text, so that one reference serves every probe."""
+        """Each edge's first output is written into the text, so that one reference serves all."""
         subject, text = self.subject, list(text)
         runs: list[tuple[str, Prompt, SamplingParams, RequestOutput]] = []
 
@@ -126,8 +132,13 @@ class Prober:
                 run(f"{edge} ({name})", [length], _greedy(SHORTEST_RUN + 1))
         run("every position", [len(text) - 1], _greedy(1, prompt_logprobs=TOP))
         expected = self.reference(text[:-1], None)
+        tolerance = TOLERANCES[subject.layout.spec.dtype].logprob
         for parts in runs:
-            yield self._judge(*parts, text[:-1], expected)
+            outcome, tokens = self._judge(*parts, text[:-1], expected), inputs_of(parts[-1])
+            is_in_doubt = not outcome.failed and max(outcome.errors.values()) > tolerance
+            if is_in_doubt and tokens != text[: len(tokens)]:  # it left the text too soon to judge
+                outcome = self._judge(*parts, tokens, self.reference(tokens, None))
+            yield outcome
 
     def _judge(
         self,
@@ -188,8 +199,6 @@ def _errors(result: RequestOutput, tokens: list[int], expected: Expected) -> dic
     for position, (token, entries) in enumerate(
         zip(output.token_ids, output.logprobs or (), strict=True), start=last
     ):
-        if position == len(tokens):  # a twin's output ended sooner
-            break
         reported[position] = entries
         if tokens[position + 1 : position + 2] != [token]:
             break

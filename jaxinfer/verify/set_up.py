@@ -14,6 +14,7 @@ from jaxinfer.verify.subject import Subject
 
 SHOWN_CHARACTERS, SHOWN_IDS = 300, 24
 FLOAT16_MAX = float(np.finfo(np.float16).max)
+TAKEN_ON_TRUST = ("hf_overrides", "tokenizer", "chat_template")
 LEAST_HEADROOM = 2  # other text will have larger values
 
 _finding = partial(Finding, "set-up")
@@ -95,6 +96,10 @@ def check_model(subject: Subject) -> Iterator[Finding]:
     )
     values = {"declared": declared, "max_model_len": spec.max_length, "longest": subject.longest}
     yield _finding("length", "warning" if is_changed or is_cut else "ok", detail, values)
+
+    if given := [name for name in TAKEN_ON_TRUST if getattr(subject.config, name)]:
+        detail = f"the reference follows your {' and '.join(given)}, so cannot see a mistake there"
+        yield _finding("overrides", "note", detail, {"settings": given})
 
 
 def check_headroom(subject: Subject, expected: Expected) -> Finding:

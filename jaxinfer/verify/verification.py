@@ -87,6 +87,8 @@ class Verification:
 
         for edge, kind in too_far.items():
             yield left_out(f"{edge} ({kind})", edge + AFTER)
+        if (beyond := len(self._text) + 1) <= subject.longest:
+            yield left_out(f"{beyond} to {subject.longest} tokens", beyond)
         sparse = subject.config.sparse_attention
         if sparse and not subject.is_sparse(len(self._text) - 1):
             yield left_out("sparse prefill", sparse.min_tokens or 0, "warning")

@@ -61,7 +61,8 @@ def save(tmp_path, **config):
 
 
 def test_a_sound_model_passes_at_each_edge_and_shows_its_set_up(verify, tiny_folder):
-    found = verify(tiny_folder, "--prompt", "Hello\x1b[2J")
+    found = verify(tiny_folder, "--prompt", "Hello\x1b[2J", "--hf-overrides", "{use_cache: true}")
+    assert found["overrides"]["values"] == {"settings": ["hf_overrides"]}
     assert found["reference"]["values"] == {"name": "transformers"}
     for check in (
         "4 (page)",
@@ -252,7 +253,44 @@ def test_a_sampler_that_takes_the_wrong_token(verify, tiny_folder, monkeypatch):
     assert found["prompt 1"]["detail"].endswith("it loops")  # and the model is not blamed
 
 
-def test_a_row_that_reads_its_neighbours_first_page(verify, tiny_folder, monkeypatch):
+def test_a_fault_in_one_decode_bucket(verify, tiny_folder, monkeypatch):
+    inputs = Slots.inputs
+
+    def wrong_token(self, repeats, chunks, bucket):
+        made = inputs(self, repeats, chunks, bucket)
+        if bucket.kind == "decode" and bucket.rows == 2:
+            made.tokens[1] = 50
+        return made
+
+    monkeypatch.setattr(Slots, "inputs", wrong_token)
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
+    found = verify(tiny_folder, status=3)
+    assert (found["a batch of 2"]["status"], found["a full batch"]["status"]) == ("FAILED", "ok")
+
+
+@pytest.mark.slow
+def test_with_experts_in_bf16_a_row_is_judged_after_it_leaves_its_twin(
+    verify, tmp_path, monkeypatch
+):
+    inputs = Slots.inputs
+
+    def last_row_wrong(self, repeats, chunks, bucket):
+        made = inputs(self, repeats, chunks, bucket)
+        if bucket.kind == "decode" and bucket.rows == 4 and made.lengths[3] > 30:
+            made.tokens[3] = 50
+        if bucket.kind == "decode" and bucket.rows == 8:
+            made.page_tables[:, 7, 0] = made.page_tables[:, 6, 0]
+        return made
+
+    monkeypatch.setattr(Slots, "inputs", last_row_wrong)
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
+    flags = "--dtype=bf16", "--max-num-seqs=8", "--max-num-batched-tokens=64"
+    found = verify(save(tmp_path, **FAMILIES["mixtral"]), *flags, status=3)
+    assert (found["a batch"]["status"], found["a full batch"]["status"]) == ("FAILED", "FAILED")
+
+
+@pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_row_that_reads_its_neighbours_first_page(verify, tiny_folder, monkeypatch, replicas):
     inputs = Slots.inputs
 
     def crossed(self, repeats, chunks, bucket):
@@ -263,7 +301,7 @@ def test_a_row_that_reads_its_neighbours_first_page(verify, tiny_folder, monkeyp
 
     monkeypatch.setattr(Slots, "inputs", crossed)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {"it": {"seed": "none"}})
-    found = verify(tiny_folder, status=3)
+    found = verify(tiny_folder, "-dp", replicas, status=3)
     assert (found["a batch"]["status"], found["a full batch"]["status"]) == ("ok", "FAILED")
     assert "or batching" in found["where"]["detail"]
     assert found["without it"]["detail"].startswith("cannot run")
@@ -315,7 +353,9 @@ def test_what_the_hosts_memory_cannot_hold_is_left_out(verify, jaxinfer, tiny_fo
     found = verify(tiny_folder, "--max-length", 128, "--no-chat", "--prompt", "a" * 100, "b")
     assert found["prompt 1"]["status"] == "warning"
     assert "not checked; the host's memory" in found["prompt 1"]["detail"]
-    assert 16 < found["every position"]["values"]["positions"] < 100
+    checked = found["every position"]["values"]["positions"] + 1
+    assert 16 < checked < 100
+    assert "the host's memory" in found[f"{checked + 1} to 128 tokens"]["detail"]
     assert found["prompt 2"]["section"] == "answers"
 
     monkeypatch.setattr(memory, "host_memory", lambda: 1000)
