@@ -38,7 +38,9 @@ class Bench:
         self.ceilings = measure_ceilings(self._spec.dtype)  # before the pool takes the memory
         self.llm = LLM(**config.model_dump(exclude_unset=True))
         room = self.llm._intake.longest_output(Prompt([]))
-        self._work = self._fitting(work, room, "the KV pool holds {}; raise kv_cache_memory_bytes")
+        self._work = self._fitting(
+            work, room, "the KV pool ends a sequence at {}; raise kv_cache_memory_bytes"
+        )
         held = self.llm.stats().weight_bytes_per_device
         self._limits = Limits(self.llm._engine.layout.spec, self.llm.config, held, self.ceilings)
 

@@ -30,6 +30,11 @@ _ALIASES = {
 }
 _SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
 _MAPPINGS = ("hf_overrides", "speculative_config", "sparse_attention", "distributed")
+_METAVARS = dict.fromkeys(_MAPPINGS, "JSON") | {
+    "input": "FILE",
+    "output_json": "FILE",
+    "profile": "FOLDER",
+}
 # These ask vLLM for what is always so here.
 _ALWAYS_SO: dict[str, Any] = {
     "enable_auto_tool_choice": {"action": "store_true"},
@@ -152,22 +157,25 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
         }
     if name == "distributed":
         return {"nargs": "?", "const": "true", "metavar": "JSON", "help": about}
-    if get_origin(field.annotation) is Literal:
-        about = ", ".join(get_args(field.annotation))
+    if get_origin(kind := _kind(field.annotation)) is Literal:
+        about = ", ".join(get_args(kind))
     if not field.is_required() and field.default is not None:
         about += f" (default: {field.default})"
     return {
-        "metavar": "JSON" if name in _MAPPINGS else _metavar(field.annotation),
+        "metavar": _METAVARS.get(name) or _metavar(field.annotation),
         "help": about.strip(),
     }
 
 
+def _kind(annotation: Any) -> Any:
+    """The first type inside a union, a list or an annotated type."""
+    inner = get_args(annotation)
+    return _kind(inner[0]) if inner and get_origin(annotation) is not Literal else annotation
+
+
 def _metavar(annotation: Any) -> str:
-    if get_origin(annotation) is Literal:
-        return "CHOICE"
-    if inner := get_args(annotation):  # of a union, a list or an annotated type
-        return _metavar(inner[0])
-    return {int: "N", float: "X"}.get(annotation, "TEXT")
+    kind = _kind(annotation)
+    return "CHOICE" if get_origin(kind) is Literal else {int: "N", float: "X"}.get(kind, "TEXT")
 
 
 def _by_field(flags: Values) -> Values:

@@ -64,7 +64,7 @@ def test_work_that_outgrows_the_pool_is_refused_before_any_is_timed(jaxinfer, ti
     flags = "--kv-cache-memory-bytes=64k", "--work", "1x8x2", "1x8x300"
     status, out, error = jaxinfer("bench", tiny_folder, *SMALL, *flags)
     assert (status, out) == (1, "")
-    assert "1x8x300 needs 308 tokens, and the KV pool holds" in error
+    assert "1x8x300 needs 308 tokens, and the KV pool ends a sequence at" in error
 
 
 def test_mixed_work_follows_its_seed():

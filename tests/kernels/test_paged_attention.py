@@ -25,7 +25,7 @@ CASES = {
     "window": Case(window=70, page_size=32),
     "window within a page": Case(window=5, page_size=8, group=2),
     "large pages": Case(page_size=192, group=2),
-    "head 96": Case(head_size=96, group=1, window=100),
+    "head 96": Case(head_size=96, group=1, window=100, page_size=16),
     "head 256, soft cap": Case(head_size=256, group=2, soft_cap=2.0),
 }
 ALIKE = ("no grouping, small pages", "window")  # to "head 96" and "window within a page"
