@@ -29,7 +29,7 @@ def verified(jaxinfer, tmp_path):
     """The run's own settings and prompts, against the reference."""
 
     def verify():
-        flags = "--max-length=16", "--output-json=report.json"
+        flags = "--max-length=700", "--output-json=report.json"
         assert jaxinfer("verify", "out/manifest.json", *flags)[0] == 0
         findings = json.loads((tmp_path / "report.json").read_text())["findings"]
         return [f["values"] for f in findings if f["section"] == "answers"]
@@ -60,7 +60,6 @@ def test_a_quantised_model_in_float16_stops_at_the_templates_end_of_turn(run):
     assert [(row["token_ids"], row["finish_reason"]) for row in rows] == [(answer, "stop")] * 2
 
 
-@pytest.mark.slow
 def test_a_prompt_of_three_windows(run, verified):
     model = models.random_model("mistral", sliding_window=200, **LONG)
     (row,) = run("fault-window", model, *PASSKEY)
