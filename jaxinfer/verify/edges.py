@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxinfer.checkpoint.model_config import rope_settings
 from jaxinfer.sample_text import python_manual
+from jaxinfer.scheduler.kv_cache import pages_for_window
 from jaxinfer.verify.settings import DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE
 from jaxinfer.verify.subject import Subject
 
@@ -13,6 +14,7 @@ from jaxinfer.verify.subject import Subject
 RUN = 9
 # A probe's prompt ends this far before an edge, and its output this far after it.
 BEFORE, AFTER = 2, RUN + 1
+CROWD_CUTS = (0, 5, 11, 18)  # of the text, into prompts so short that all start in one step
 CHARACTERS_PER_TOKEN = 8  # more than English has
 
 Edges = dict[int, str]
@@ -41,13 +43,25 @@ def find_edges(subject: Subject, max_length: int | None, affordable: int) -> tup
         max_length = max([DEFAULT_LENGTH, *near])
     last = min(max_length, affordable) - AFTER
     if last <= BEFORE:
-        raise ValueError(f"a context of {subject.longest} tokens is too short to check")
+        least = BEFORE + AFTER + 1
+        raise ValueError(f"a context of {subject.longest} tokens is too short; checks need {least}")
     names[last].append("longest")
     edges = {length: ", ".join(names[length]) for length in sorted(reachable | {last})}
     return (
         {length: name for length, name in edges.items() if length <= last},
         {length: name for length, name in edges.items() if length > last},
     )
+
+
+def largest_crowd(subject: Subject) -> int:
+    """How many of the short prompts a replica can decode at once."""
+    shapes = subject.layout.shapes
+    whole = -(-(max(np.diff(CROWD_CUTS).tolist()) + AFTER - 1) // shapes.page_size)
+    fitting = (
+        pages // (min(whole, pages_for_window(window, shapes.page_size)) if window else whole)
+        for window, pages in subject.layout.pages_by_window.items()
+    )
+    return max(1, min(shapes.max_sequences, *fitting))
 
 
 def sample_tokens(subject: Subject, length: int) -> list[int]:

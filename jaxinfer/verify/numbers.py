@@ -11,13 +11,12 @@ import numpy as np
 from jaxinfer.config import SamplingParams, adjusts_logits
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import Prompt, RequestOutput
-from jaxinfer.verify.edges import AFTER, BEFORE, RUN, Edges
+from jaxinfer.verify.edges import AFTER, BEFORE, CROWD_CUTS, RUN, Edges, largest_crowd
 from jaxinfer.verify.reference import Expected, Reference
 from jaxinfer.verify.subject import Subject
 
 TOP = 5  # the likeliest tokens, whose logprobs are compared at each position
 BATCH = 4
-CROWD_CUTS = (0, 5, 11, 18)  # of the text, into prompts so short that all start in one step
 CROWD_ANSWERS = 8  # whose reference is kept; rounding gives a prompt more than one
 SHORTEST_RUN = 4
 SINGLE_FACTOR = 8
@@ -100,8 +99,8 @@ class Prober:
         kinds = [Prompt(text[start:end]) for start, end in pairwise(CROWD_CUTS) if text[start:end]]
         params = _greedy(AFTER)
         expect = lru_cache(CROWD_ANSWERS)(lambda *tokens: self.reference(list(tokens), None))
-        for rows in sorted({min(size, shapes.max_sequences) for size in shapes.row_buckets}):
-            name = "a full batch" if rows == shapes.max_sequences else f"a batch of {rows}"
+        for rows in sorted({min(size, largest_crowd(self.subject)) for size in shapes.row_buckets}):
+            name = f"a batch of {rows}" + " a replica" * (replicas > 1)
             # Requests go to the replicas in turn.
             prompts = [kinds[row % len(kinds)] for row in range(rows) for _ in range(replicas)]
             for prompt, result in zip(prompts, self.subject.generate(prompts, params), strict=True):
@@ -124,7 +123,7 @@ class Prober:
         for edge, name in edges.items():
             output = run(f"{edge} ({name})", [edge - BEFORE], _greedy(BEFORE + AFTER))
             text[edge - BEFORE : edge - BEFORE + len(output)] = output
-        run("a batch", [edge - 1 for edge in edges][-BATCH:], _greedy(AFTER))
+        run("long prompts together", [edge - 1 for edge in edges][-BATCH:], _greedy(AFTER))
         for edge, name in edges.items():
             for length in (edge, edge + 1):
                 if edge <= subject.layout.shapes.max_tokens:  # a hit would change the bucket

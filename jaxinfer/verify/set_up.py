@@ -98,7 +98,9 @@ def check_model(subject: Subject) -> Iterator[Finding]:
     yield _finding("length", "warning" if is_changed or is_cut else "ok", detail, values)
 
     if given := [name for name in TAKEN_ON_TRUST if getattr(subject.config, name)]:
-        detail = f"the reference follows your {' and '.join(given)}, so cannot see a mistake there"
+        detail = (
+            f"the reference follows these, so it cannot see a mistake in them: {', '.join(given)}"
+        )
         yield _finding("overrides", "note", detail, {"settings": given})
 
 

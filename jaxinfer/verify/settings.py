@@ -28,8 +28,8 @@ class VerifySettings(Settings):
     )
     max_length: Annotated[Size, Field(ge=16)] | None = Field(
         None,
-        description=f"the longest sequence to check; by default {DEFAULT_LENGTH}, or past the "
-        f"last edge up to {LONGEST_DEFAULT_EDGE}",
+        description=f"the longest sequence to check; by default {DEFAULT_LENGTH}, or past a "
+        f"window, chunk or original RoPE length of up to {LONGEST_DEFAULT_EDGE}",
     )
     reference: Literal["auto", "transformers", "plain"] = "auto"
     output_json: Name | None = Field(None, description="a file for the report")

@@ -10,7 +10,7 @@ from jaxinfer.experiments.workload import Job
 from jaxinfer.outputs import Prompt
 from jaxinfer.validation import first_line
 from jaxinfer.verify import cause, features, findings, set_up
-from jaxinfer.verify.edges import AFTER, find_edges, sample_tokens
+from jaxinfer.verify.edges import AFTER, BEFORE, find_edges, largest_crowd, sample_tokens
 from jaxinfer.verify.findings import Finding, Status
 from jaxinfer.verify.memory import longest_affordable
 from jaxinfer.verify.numbers import TOLERANCES, Outcome, Prober
@@ -49,6 +49,7 @@ class Verification:
         yield set_up.check_headroom(subject, self._reference(self._text[:HEADROOM_TOKENS], None))
         dtype = subject.layout.spec.dtype
         detail = f"{name}; in {dtype}, logprobs may differ by {TOLERANCES[dtype].logprob}"
+        detail += "" if dtype == "float32" else ", and by more at single positions"
         yield Finding("numbers", "reference", "note", detail, {"name": name.partition(" ")[0]})
 
         outcomes = list(self._probe(subject))
@@ -80,20 +81,27 @@ class Verification:
         self._questions: dict[str, Job] = {}
 
         def left_out(check: str, length: int, status: Status = "note") -> Finding:
-            why = "raise --max-length"
+            why = f"it needs --max-length {length}"
             if length > affordable:
                 why = f"the host's memory holds the reference for about {affordable} tokens"
             return Finding("numbers", check, status, f"not checked; {why}")
 
         for edge, kind in too_far.items():
             yield left_out(f"{edge} ({kind})", edge + AFTER)
-        if (beyond := len(self._text) + 1) <= subject.longest:
-            yield left_out(f"{beyond} to {subject.longest} tokens", beyond)
+        if len(self._text) < subject.longest:
+            yield left_out(f"over {len(self._text)} tokens", subject.longest)
+        if (most := largest_crowd(subject)) < subject.layout.shapes.max_sequences:
+            why = "the KV pool is too small"
+            yield Finding("numbers", f"batches over {most}", "note", f"not checked; {why}")
         sparse = subject.config.sparse_attention
         if sparse and not subject.is_sparse(len(self._text) - 1):
-            yield left_out("sparse prefill", sparse.min_tokens or 0, "warning")
+            yield left_out("sparse prefill", (sparse.min_tokens or 0) + BEFORE + AFTER, "warning")
         if not questions:
-            why = "none fits the context" if subject.intake.vocabulary else "there is no tokenizer"
+            why = (
+                f"none fits {subject.longest} tokens"
+                if subject.intake.vocabulary
+                else "there is no tokenizer"
+            )
             yield Finding("numbers", "prompts", "note", f"not checked; {why}")
         for number, job in enumerate(questions, start=1):
             length = len(job.prompt.token_ids)

@@ -68,8 +68,8 @@ def test_a_sound_model_passes_at_each_edge_and_shows_its_set_up(verify, tiny_fol
         "4 (page)",
         "16 (chunk)",
         "38 (longest)",
-        "a batch",
-        "a full batch",
+        "long prompts together",
+        "a batch of 4",
         "every position",
         "prompt 1",
     ):
@@ -265,7 +265,7 @@ def test_a_fault_in_one_decode_bucket(verify, tiny_folder, monkeypatch):
     monkeypatch.setattr(Slots, "inputs", wrong_token)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(tiny_folder, status=3)
-    assert (found["a batch of 2"]["status"], found["a full batch"]["status"]) == ("FAILED", "ok")
+    assert (found["a batch of 2"]["status"], found["a batch of 4"]["status"]) == ("FAILED", "ok")
 
 
 @pytest.mark.slow
@@ -286,7 +286,10 @@ def test_with_experts_in_bf16_a_row_is_judged_after_it_leaves_its_twin(
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     flags = "--dtype=bf16", "--max-num-seqs=8", "--max-num-batched-tokens=64"
     found = verify(save(tmp_path, **FAMILIES["mixtral"]), *flags, status=3)
-    assert (found["a batch"]["status"], found["a full batch"]["status"]) == ("FAILED", "FAILED")
+    assert (found["long prompts together"]["status"], found["a batch of 8"]["status"]) == (
+        "FAILED",
+        "FAILED",
+    )
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.slow)])
@@ -302,7 +305,8 @@ def test_a_row_that_reads_its_neighbours_first_page(verify, tiny_folder, monkeyp
     monkeypatch.setattr(Slots, "inputs", crossed)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {"it": {"seed": "none"}})
     found = verify(tiny_folder, "-dp", replicas, status=3)
-    assert (found["a batch"]["status"], found["a full batch"]["status"]) == ("ok", "FAILED")
+    assert found["long prompts together"]["status"] == "ok"
+    assert found["a batch of 4" + " a replica" * (replicas > 1)]["status"] == "FAILED"
     assert "or batching" in found["where"]["detail"]
     assert found["without it"]["detail"].startswith("cannot run")
     assert found["feature"]["values"] == {"features": ["it"]}  # so it is not cleared
@@ -355,13 +359,32 @@ def test_what_the_hosts_memory_cannot_hold_is_left_out(verify, jaxinfer, tiny_fo
     assert "not checked; the host's memory" in found["prompt 1"]["detail"]
     checked = found["every position"]["values"]["positions"] + 1
     assert 16 < checked < 100
-    assert "the host's memory" in found[f"{checked + 1} to 128 tokens"]["detail"]
+    assert "the host's memory" in found[f"over {checked} tokens"]["detail"]
     assert found["prompt 2"]["section"] == "answers"
 
     monkeypatch.setattr(memory, "host_memory", lambda: 1000)
     status, _, error = jaxinfer("verify", tiny_folder)
     assert (status, error.count("\n")) == (1, 1)
     assert "the numbers cannot be checked" in error
+
+
+@pytest.mark.slow
+def test_only_the_batches_that_the_pool_holds_are_claimed(verify, tiny_folder, monkeypatch):
+    inputs, decoded = Slots.inputs, set()
+
+    def counted(self, repeats, chunks, bucket):
+        if bucket.kind == "decode":
+            decoded.add(bucket.rows)
+        return inputs(self, repeats, chunks, bucket)
+
+    monkeypatch.setattr(Slots, "inputs", counted)
+    found = verify(tiny_folder, "--block-size=16", "--kv-cache-memory-bytes=16k")
+    assert [check for check in found if "batch" in check] == [
+        "a batch of 1",
+        "a batch of 2",
+        "batches over 2",
+    ]
+    assert decoded == {1, 2}
 
 
 def test_a_missing_stop_id_and_a_loop(verify, tmp_path):
