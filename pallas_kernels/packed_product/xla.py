@@ -1,8 +1,9 @@
 """The product in plain JAX, which dequantises a panel of outputs at a time."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
+from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.packed_product.matrix import (
     OUTPUT_MULTIPLE,
@@ -39,7 +40,8 @@ def _by_panels(size: int, x: Array, matrices: PackedMatrices, index: Array) -> A
         part = jnp.dot(x, weights, precision=precision, preferred_element_type=jnp.float32)
         return lax.dynamic_update_slice_in_dim(y, part, start, axis=1)
 
-    return lax.fori_loop(0, count, multiply, jnp.zeros((len(x), matrices.outputs)))[:rows]
+    blank = zeros_after(x, ShapeDtypeStruct((len(x), matrices.outputs), jnp.float32))
+    return lax.fori_loop(0, count, multiply, blank)[:rows]
 
 
 def _panel(matrices: PackedMatrices, index: Array, start: Array, width: int) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
 from pallas_kernels.options import AttentionOptions, is_visible
@@ -74,7 +75,7 @@ def decode(
         return lax.dynamic_update_slice_in_dim(outputs, attend_from(first), first, 0)
 
     live = jnp.max(jnp.where(lengths > 0, jnp.arange(sequences) + 1, 0))
-    return lax.fori_loop(0, -(-live // together), attend_group, jnp.zeros_like(queries))
+    return lax.fori_loop(0, -(-live // together), attend_group, zeros_after(queries))
 
 
 def prefill(
@@ -113,7 +114,7 @@ def prefill(
         # What spills past the sequence's end is overwritten by the tiles that follow.
         return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)
 
-    outputs = lax.fori_loop(0, tiles.used, attend_tile, jnp.zeros_like(padded))[:tokens]
+    outputs = lax.fori_loop(0, tiles.used, attend_tile, zeros_after(padded))[:tokens]
     singles = decode(
         padded[starts][:, None], pages, page_table, jnp.where(single, lengths, 0), options, tiling
     )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
 from pallas_kernels.options import AttentionOptions, is_visible
@@ -106,5 +107,5 @@ def _attend(
         return outputs.at[head, tile].set(normalised(softmax).astype(queries.dtype))
 
     live = jnp.count_nonzero(block_counts)
-    outputs = lax.fori_loop(0, -(-live // together), attend_tiles, jnp.zeros_like(tiled))
+    outputs = lax.fori_loop(0, -(-live // together), attend_tiles, zeros_after(tiled))
     return outputs.transpose(1, 2, 0, 3).reshape(queries.shape)

@@ -173,6 +173,18 @@ def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, c
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("sparse", [None, {"pattern": "vertical_slash"}], ids=["dense", "sparse"])
+def test_on_xla_a_prefill_holds_no_attention_output_for_each_layer(sparse):
+    def temporaries(layers):
+        settings = {"hf_overrides": {"num_hidden_layers": layers}, "sparse_attention": sparse}
+        step = compile_step("llama-3.1-8b", 1, False, GIB, "xla", max_model_len=16384, **settings)
+        return step.compiled.memory_analysis().temp_size_in_bytes
+
+    one_output = 8192 * 4096 * 2
+    assert temporaries(10) - temporaries(2) < 3 * one_output
+
+
+@pytest.mark.slow
 def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
     overrides = {"quantization_config": ACT_ORDER}
     step = compile_step("llama-3.1-70b", 8, True, 55 * GIB, hf_overrides=overrides, drafts=4)
