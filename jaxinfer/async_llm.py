@@ -1,5 +1,6 @@
 """The engine as the server uses it. Not public."""
 
+import sys
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from functools import partial
@@ -37,7 +38,7 @@ class AsyncLLM:
         return isinstance(self._engine, Follower)
 
     def warm_up(self) -> None:
-        self._engine.warm_up()
+        self._engine.warm_up(use_tqdm=sys.stderr.isatty())  # a bar would litter a log file
         self.loop.stats = self._engine.stats()
 
     def run(self) -> None:

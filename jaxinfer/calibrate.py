@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config import EngineConfig
 from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.devices import (
     configure_jax,
@@ -20,7 +20,7 @@ from jaxinfer.runner.devices import (
 )
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.scheduler.plan import Chunk
+from jaxinfer.scheduler.batch import Batch, Chunk, NewPages
 from jaxinfer.sparse import search
 from jaxinfer.sparse.head_file import format_budgets
 from jaxinfer.sparse.plan import NOTHING, SparsePlan
@@ -94,12 +94,14 @@ def _measure(
     runner.allocate(dict.fromkeys(spec.windows, shapes.max_pages))
 
     assert shapes.segment
-    tables = [list(range(shapes.max_pages))] * len(spec.windows)
+    pages = list(range(shapes.max_pages))
+    tables = [NewPages(0, pool, 0, pages) for pool in range(len(spec.windows))]
+    runner.update_slots(Batch(new_pages=tables))
     pairs, mass = np.zeros((2, len(spec.layers), spec.heads, len(trials.budgets)))
     for start in tqdm(range(0, len(sample), shapes.segment), unit="segment", disable=None):
         own = sample[start : start + shapes.segment]
-        chunk = Chunk(0, start, own, tables, SamplingParams(), sparse=True)
-        finite, measures, _ = jax.device_get(runner.launch_with([chunk]).outputs)
+        batch = Batch(chunks=[Chunk(0, start, own, sparse=True)])
+        finite, measures, _ = jax.device_get(runner.launch_with(batch).outputs)
         if not finite.all():
             raise ValueError(f"the model gave NaN or inf in {spec.dtype}; try another dtype")
         pairs += measures.pairs

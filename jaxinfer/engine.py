@@ -1,9 +1,10 @@
-"""The loop: plan a step, launch it, then commit the step before it."""
+"""The loop: schedule a step, launch it, then commit the step before it."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
@@ -13,8 +14,12 @@ from jaxinfer.replica import Inbox, Launched, Layout, Replica
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner
-from jaxinfer.scheduler.plan import Plan
+from jaxinfer.runner.warm_up import compile_all
+from jaxinfer.scheduler.batch import Batch
 from jaxinfer.validation import first_line
+
+# How long a step waits for busy replicas, before it returns so that an idle one can get new work.
+REPLICA_WAIT_SECONDS = 0.005
 
 
 class Engine:
@@ -44,7 +49,7 @@ class Engine:
             if not inbox:
                 for number, replica in enumerate(self.replicas):
                     replica.launch(partial(self._launch, number))
-                for replica in self.replicas:
+                for replica in self._ready_replicas():
                     replica.commit()
             deltas = [request.take_delta() for request in inbox if not request.is_choosing]
             inbox.clear()
@@ -59,8 +64,9 @@ class Engine:
             finally:
                 self._lock.release()
 
-    def warm_up(self) -> None:
+    def warm_up(self, use_tqdm: bool) -> None:
         with self._exclusive():
+            compile_all((call for own in self.runners.values() for call in own.calls()), use_tqdm)
             for runner in self.runners.values():
                 runner.warm_up()
 
@@ -119,8 +125,16 @@ class Engine:
         finally:
             self.abort(requests)
 
-    def _launch(self, replica: int, plan: Plan) -> Launched:
-        return self.runners[replica].launch(plan).wait
+    def _launch(self, replica: int, batch: Batch) -> Launched:
+        return self.runners[replica].launch(batch).wait
+
+    def _ready_replicas(self) -> list[Replica]:
+        """Those whose step has ended, so that one replica's long prefill holds up no other."""
+        if len(self.replicas) == 1:
+            return self.replicas
+        busy = {own.next_result: own for own in self.replicas if own.next_result}
+        futures.wait(busy, REPLICA_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        return [replica for result, replica in busy.items() if result.done()]
 
     def _replace_weights(self, sources: WeightSources) -> None:
         self._forget_prefixes()

@@ -136,9 +136,9 @@ class LLM:
         """Makes later requests compute their prompts afresh."""
         self._engine.forget_prefixes()
 
-    def warmup(self) -> None:
-        """Compiles every step and sampling stage now, so that no later request waits for one."""
-        self._engine.warm_up()
+    def warmup(self, *, use_tqdm: bool = True) -> None:
+        """Compiles every step and sampler now, so that no later request waits for one."""
+        self._engine.warm_up(use_tqdm)
 
     def update_weights(self, params: Any) -> None:
         """Swaps in a pytree or a Flax NNX state, without compiling, and clears the prefix cache.

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
@@ -10,16 +11,18 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import FinishReason
 from jaxinfer.request import Request, Sample
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.batch import Batch, BatchResult, Chunk, ChunkResult, DraftResult
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ChunkResult, Plan, Results
-from jaxinfer.scheduler.scheduler import Drafting, Scheduled, Scheduler, Step
+from jaxinfer.scheduler.scheduler import Drafting, ScheduledBatch, Scheduler
 from jaxinfer.scheduler.sequence import Sequence
 from pallas_kernels import Backend
 
 # A caller's requests that have news, in order: a dict used as an ordered set.
 Inbox = dict[Request, None]
 # Waits for a launched step.
-Launched = Callable[[], Results]
+Launched = Callable[[], BatchResult]
+# The device runs one step while the host commits the one before and schedules the next.
+MAX_STEPS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ class Layout:
     weight_bytes: int  # on each device
 
 
+@dataclass(slots=True)
+class _InFlight:
+    scheduled: ScheduledBatch
+    wait: Launched
+    launched_at: float
+    future: Future[BatchResult] | None = None  # if a thread waits for it
+
+
 class Replica:
     def __init__(self, layout: Layout, clock: Callable[[], float]) -> None:
         shapes = layout.shapes
@@ -41,75 +52,111 @@ class Replica:
         drafting = None
         if shapes.draft_tokens:
             drafting = Drafting(shapes.draft_tokens, shapes.drafting_sequences, shapes.max_length)
-        self.scheduler = Scheduler(cache, shapes.max_sequences, shapes.max_tokens, drafting)
+        self.scheduler = Scheduler(cache, shapes.max_sequences, shapes.step_size, drafting)
         self.samples: dict[Sequence, tuple[Sample, Inbox]] = {}
         self.prefill_seconds = 0.0
         self._clock, self._timed_until = clock, clock()
         self._dtype = layout.spec.dtype
-        self._in_flight: deque[tuple[Step, Launched | None, float]] = deque([(Step(), None, 0)])
+        self._in_flight: deque[_InFlight] = deque()
+        self._must_commit = False
+        # Of several replicas, the engine waits for whichever ends its step first.
+        self._waiter = None
+        if len(layout.meshes) > 1:
+            self._waiter = ThreadPoolExecutor(1, thread_name_prefix="wait")
 
     def add(self, request: Request, inbox: Inbox) -> None:
         self.samples |= {sample.sequence: (sample, inbox) for sample in request.samples}
         self.scheduler.add(request.samples[0].sequence)
 
-    def launch(self, on_devices: Callable[[Plan], Launched]) -> None:
-        step, now = self.scheduler.plan(), self._clock()
-        self._in_flight.append((step, on_devices(step.plan()) if step else None, now))
+    def launch(self, on_devices: Callable[[Batch], Launched]) -> None:
+        """Launches all that it can. Until the next commit, further calls do nothing, so that the
+        batches do not depend on how fast the other replicas are."""
+        if self._must_commit:
+            return
+        while len(self._in_flight) < MAX_STEPS_IN_FLIGHT:
+            if not (scheduled := self.scheduler.schedule()):
+                break
+            now = self._clock()
+            step = _InFlight(scheduled, on_devices(scheduled.batch), now)
+            if self._waiter:
+                step.future = self._waiter.submit(step.wait)
+                step.wait = step.future.result
+            self._in_flight.append(step)
+        self._must_commit = bool(self._in_flight)
+
+    @property
+    def next_result(self) -> Future[BatchResult] | None:
+        """Of the oldest step in flight, where there are several replicas."""
+        return self._in_flight[0].future if self._in_flight else None
 
     def commit(self) -> None:
-        """Waits for the older of the two steps in flight."""
-        step, wait, launched = self._in_flight.popleft()
-        if not wait:
+        """Waits for the oldest step in flight, if there is one."""
+        if not self._in_flight:
             return
-        results = wait()
-        began, self._timed_until = max(launched, self._timed_until), self._clock()
-        if not all(item.chunk.decoding for item in step.scheduled):
+        step, self._must_commit = self._in_flight.popleft(), False
+        scheduled, result = step.scheduled, step.wait()
+        began, self._timed_until = max(step.launched_at, self._timed_until), self._clock()
+        if scheduled.prefilling:
             self.prefill_seconds += self._timed_until - began
-        for sequence, scored in self.scheduler.commit_repeats(step, results.repeats):
-            sample, inbox = self.samples[sequence]
-            if not scored:
-                self.end(sequence, "error", self._non_finite_message(sequence.committed + 1))
-            elif sample.add(scored):
-                self._retire(sequence)
-            elif sample.request.reports_each_token:
-                inbox[sample.request] = None
-        for scheduled, result in zip(step.scheduled, results.chunks, strict=True):
-            if not scheduled.void:
-                self._commit_chunk(scheduled, result)
+        self._commit_decodes(scheduled, result)
+        chunks = zip(scheduled.batch.chunks, result.chunks, strict=True)
+        rows = zip(scheduled.prefilling, scheduled.prefilling_epochs, chunks, strict=True)
+        for sequence, epoch, (chunk, chunk_result) in rows:
+            if epoch == sequence.epoch:
+                self._commit_chunk(sequence, chunk, chunk_result)
 
     def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         if sequence in self.samples:
             self.samples[sequence][0].finish(reason, error=error)
             self._retire(sequence)
 
-    def _commit_chunk(self, scheduled: Scheduled, result: ChunkResult) -> None:
-        sequence, _, chunk = scheduled
+    def _commit_decodes(self, scheduled: ScheduledBatch, result: BatchResult) -> None:
+        samples = self.samples
+        for sequence, scored in self.scheduler.commit_decodes(scheduled, result.decodes):
+            sample, inbox = samples[sequence]
+            if scored is None and result.drafts:
+                sequence.may_speculate = False  # a wrong draft may be to blame, so it tries without
+                self.scheduler.preempt(sequence)
+            elif scored is None:
+                self.end(sequence, "error", self._non_finite_message(sequence.committed + 1))
+            elif sample.add(scored):
+                self._retire(sequence)
+            elif sample.request.reports_each_token:
+                inbox[sample.request] = None
+        if self.scheduler.drafting:
+            drafts = result.drafts or [DraftResult(0, [])] * len(scheduled.decoding)
+            rows = zip(scheduled.decoding, scheduled.decoding_epochs, drafts, strict=True)
+            for sequence, epoch, own in rows:
+                if epoch == sequence.epoch:
+                    self._commit_drafts(sequence, own)
+
+    def _commit_drafts(self, sequence: Sequence, result: DraftResult) -> None:
+        sample, _ = self.samples[sequence]
+        for num_accepted, scored in enumerate(result.accepted_tokens, start=1):
+            self.scheduler.accept(sequence, scored.token)
+            if sample.add(scored):
+                # Drafts past the end of the output were neither right nor wrong.
+                self.scheduler.record_drafts(sequence, num_accepted, num_accepted)
+                self._retire(sequence)
+                return
+        self.scheduler.record_drafts(sequence, result.num_drafts, len(result.accepted_tokens))
+
+    def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
         sample, inbox = self.samples[sequence]
-        if not result.finite and result.drafted is not None:
-            sequence.may_speculate = False  # a wrong draft may be to blame, so it tries without
-            self.scheduler.preempt(sequence)
-            return
         if not result.finite:
             self.end(sequence, "error", self._non_finite_message(chunk.end))
             return
         sample.request.add_prompt_scores(chunk.start + 1, result.targets)
-        self.scheduler.commit(scheduled, result.drawn.token if result.drawn else None, result.tally)
+        token = result.sampled.token if result.sampled else None
+        self.scheduler.commit_chunk(sequence, chunk, token, result.tally)
         if chunk.sparse and chunk.end == sequence.prompt_length:
             sample.request.set_tally(sequence.tally)
-        if result.drawn:
-            sample.add(result.drawn)
-            accepted = 0
-            while accepted < len(result.bonus) and not sample.output.finished():
-                self.scheduler.accept(sequence, result.bonus[accepted].token)
-                sample.add(result.bonus[accepted])
-                accepted += 1
-            # Drafts past the end of the output were neither right nor wrong.
-            drafted = accepted if sample.output.finished() else result.drafted or 0
-            self.scheduler.record_drafts(sequence, drafted, accepted)
-            if sample.output.finished():
-                self._retire(sequence)
-            elif sample.request.reports_each_token:
-                inbox[sample.request] = None
+        if not result.sampled:
+            return
+        if sample.add(result.sampled):
+            self._retire(sequence)
+        elif sample.request.reports_each_token:
+            inbox[sample.request] = None
 
     def _retire(self, sequence: Sequence) -> None:
         sample, inbox = self.samples.pop(sequence)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, Prompt, RequestOutput
-from jaxinfer.scheduler.plan import ScoredToken, Tally
+from jaxinfer.scheduler.batch import ScoredToken, Tally
 from jaxinfer.scheduler.sequence import Sequence
 from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.repetition import LoopDetector
@@ -134,7 +134,7 @@ class Request:
             self.prompt_logprobs = [None]
         self._density: float | None = None if segment else 1.0
         self._mass: list[list[float]] | None = None
-        if grammar:  # each step's plan carries the parameters to the other hosts
+        if grammar:  # a batch carries the parameters to the other hosts
             params = params.model_copy(update={"structured_outputs": None})
         leader, *followers = sequences = [
             Sequence(

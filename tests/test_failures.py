@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.runner.backbone import StepState
 from jaxinfer.runner.sampler import Sampler
 from tests.support import models
 from tests.support.models import assert_matches, greedy, random_prompt, samples
@@ -23,7 +24,8 @@ def runner_of(llm):
 def test_a_pool_full_of_nan_changes_nothing(make_llm, tiny_model):
     llm = make_llm()
     runner = runner_of(llm)
-    runner.state = jax.tree.map(lambda array: array * float("nan"), runner.state)
+    floats = jax.tree.map(lambda array: array * float("nan"), runner.state[:2])
+    runner.state = StepState(*floats, runner.state.slot_table)
     for result in llm.generate([random_prompt(3), random_prompt(21)], greedy()):
         assert_matches(tiny_model, result)
 

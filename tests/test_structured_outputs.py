@@ -9,7 +9,7 @@ import pytest
 from jaxinfer import SamplingParams, StructuredOutputsParams
 from jaxinfer.cluster import messages
 from jaxinfer.outputs import finished_samples
-from jaxinfer.scheduler.plan import Chunk, Draw, Plan
+from jaxinfer.scheduler.batch import Batch, Chunk, Decodes, NewPages, NewSequence
 from tests.support import models, tokenizers
 
 LINKS = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
@@ -105,8 +105,12 @@ def test_a_grammar_that_turns_costly_fails_alone(tiny_llm, monkeypatch):
 
 
 def test_a_mask_reaches_the_other_hosts():
-    draw = Draw(0, 0, 0, frozenset(), bytes(range(256)))
-    order = messages.Launch(
-        0, Plan([1], [Chunk(0, 0, [1], [[0]], SamplingParams(), draw=draw)]), False
+    batch = Batch(
+        Decodes([1], [5], [-1]),
+        [Chunk(0, 0, [1], samples=True)],
+        [NewSequence(0, SamplingParams(seed=2**63), stop_ids=frozenset({2}))],
+        [NewPages(0, 0, 0, [3])],
+        masks={0: bytes(range(256))},
     )
+    order = messages.Launch(0, batch)
     assert messages.ORDER_JSON.validate_json(messages.ORDER_JSON.dump_json(order)) == order

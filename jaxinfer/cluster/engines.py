@@ -8,6 +8,7 @@ import json
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,15 +17,16 @@ import numpy as np
 
 from jaxinfer.checkpoint.sources import WeightSources
 from jaxinfer.cluster import messages
+from jaxinfer.cluster.broadcast import Broadcast
 from jaxinfer.cluster.hosts import LEADER, Hosts
-from jaxinfer.cluster.messages import ORDER_JSON, ORDERS, RESULTS, RESULTS_JSON
+from jaxinfer.cluster.messages import ORDER_JSON, RESULTS_JSON, results_topic
 from jaxinfer.engine import Engine
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.replica import Inbox, Launched, Layout
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import hosts_of, plain_jax
 from jaxinfer.runner.runner import Runner
-from jaxinfer.scheduler.plan import Plan, Results
+from jaxinfer.scheduler.batch import Batch
 
 
 class _ClusterEngine(Engine, abc.ABC):
@@ -34,6 +36,7 @@ class _ClusterEngine(Engine, abc.ABC):
         super().__init__(layout, runners)
         self._hosts = hosts
         self._call_numbers = itertools.count()
+        self._broadcasts = [Broadcast(hosts, group) for group in _audiences(layout, hosts.count)]
 
     @contextmanager
     def checking_input(self) -> Iterator[None]:
@@ -45,10 +48,10 @@ class _ClusterEngine(Engine, abc.ABC):
                 self._agree({"the call": "a refusal of its input"})
             raise
 
-    def warm_up(self) -> None:
+    def warm_up(self, use_tqdm: bool) -> None:
         self._agree({"the call": "warmup"})
         with self._hosts.together():
-            super().warm_up()
+            super().warm_up(use_tqdm)
 
     def update_weights(self, sources: WeightSources) -> None:
         with plain_jax():
@@ -82,7 +85,7 @@ class _ClusterEngine(Engine, abc.ABC):
 
 
 class Leader(_ClusterEngine):
-    """Schedules every replica, and sends each plan to the hosts that have its devices."""
+    """Schedules every replica, and sends each batch to the hosts that have its devices."""
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         call = self._begin_call(requests)
@@ -112,22 +115,19 @@ class Leader(_ClusterEngine):
                 self._order(self._hosts.others, messages.News(call, bare, stats))
             return deltas
 
-    def _launch(self, replica: int, plan: Plan) -> Launched:
-        first, *rest = hosts_of(self.layout.meshes[replica])
-        self._order(rest, messages.Launch(replica, plan, report=False))
-        if first == LEADER:
-            return super()._launch(replica, plan)
-        self._order([first], messages.Launch(replica, plan, report=True))
-
-        def wait() -> Results:
-            self._order([first], messages.Report(replica))
-            return RESULTS_JSON.validate_json(self._hosts.receive(RESULTS, first))
-
-        return wait
+    def _launch(self, replica: int, batch: Batch) -> Launched:
+        hosts = self._hosts
+        owners = hosts_of(self.layout.meshes[replica])
+        self._order(owners, messages.Launch(replica, batch))
+        if owners[0] == LEADER:
+            return super()._launch(replica, batch)
+        return lambda: RESULTS_JSON.validate_json(hosts.receive(results_topic(replica), owners[0]))
 
     def _order(self, receivers: list[int], order: messages.Order) -> None:
-        if receivers:
-            self._hosts.send(ORDERS, receivers, ORDER_JSON.dump_json(order, exclude_unset=True))
+        if broadcasts := [own for own in self._broadcasts if own.receivers[0] in receivers]:
+            message = ORDER_JSON.dump_json(order, exclude_unset=True)
+            for broadcast in broadcasts:
+                broadcast.send(message)
 
 
 class Follower(_ClusterEngine):
@@ -135,7 +135,13 @@ class Follower(_ClusterEngine):
 
     def __init__(self, layout: Layout, runners: Mapping[int, Runner], hosts: Hosts) -> None:
         super().__init__(layout, runners, hosts)
-        self._unreported: dict[int, deque[Launched]] = defaultdict(deque)
+        (self._orders,) = (own for own in self._broadcasts if hosts.index in own.receivers)
+        # A thread for each replica, so that waiting for one's step holds up no other's orders.
+        self._reporters = {
+            replica: ThreadPoolExecutor(1, thread_name_prefix="report")
+            for replica in runners
+            if hosts_of(layout.meshes[replica])[0] == hosts.index
+        }
         self._news: dict[int, deque[RequestOutput]] = {}  # for each open call
         self._leader_stats: Stats | None = None
 
@@ -172,23 +178,34 @@ class Follower(_ClusterEngine):
             pass
 
     def _follow(self) -> messages.Order:
-        order = ORDER_JSON.validate_json(self._hosts.receive(ORDERS, LEADER))
+        order = ORDER_JSON.validate_json(self._orders.receive())
         with plain_jax():
             self._obey(order)
         return order
 
     def _obey(self, order: messages.Order) -> None:
         match order:
-            case messages.Launch(replica, plan, report):
-                launched = self._launch(replica, plan)
-                if report:
-                    self._unreported[replica].append(launched)
-            case messages.Report(replica):
-                results = self._unreported[replica].popleft()()
-                self._hosts.send(RESULTS, [LEADER], RESULTS_JSON.dump_json(results))
+            case messages.Launch(replica, batch):
+                launched = self._launch(replica, batch)
+                if reporter := self._reporters.get(replica):
+                    reporter.submit(_report, self._hosts, replica, launched)
             case messages.News(call, deltas, stats):
                 self._news.get(call, deque()).extend(deltas)
                 self._leader_stats = stats or self._leader_stats
+
+
+def _audiences(layout: Layout, num_hosts: int) -> list[list[int]]:
+    """Groups the followers that hold the same replicas, and so get the same orders."""
+    groups = defaultdict(list)
+    for host in range(LEADER + 1, num_hosts):
+        groups[tuple(host in hosts_of(mesh) for mesh in layout.meshes)].append(host)
+    return list(groups.values())
+
+
+def _report(hosts: Hosts, replica: int, launched: Launched) -> None:
+    """A failure here ends the engine on every host, which then raises."""
+    with hosts.together():
+        hosts.send(results_topic(replica), [LEADER], RESULTS_JSON.dump_json(launched()))
 
 
 def _checksum(array: Any) -> int | None:

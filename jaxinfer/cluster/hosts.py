@@ -37,6 +37,7 @@ class Hosts:
         self.others = [host for host in range(self.count) if host != self.index]
         self._client: Any = distributed.global_state.client
         self._name = f"engine{next(_engine_numbers)}"
+        self._root = f"jaxinfer/{self._name}/"
         self._counts: Counter[str] = Counter()
         self._failure: str | None = None
         _announce_exit()
@@ -45,26 +46,40 @@ class Hosts:
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
     def send(self, topic: str, receivers: Iterable[int], message: bytes) -> None:
-        self._require_health()
         for receiver in receivers:
-            self._client.key_value_set_bytes(self._next_key(topic, self.index, receiver), message)
+            self.put(self._next_key(topic, self.index, receiver), message)
 
     def receive(self, topic: str, sender: int) -> bytes:
-        """Waits as long as it takes, unless a host that it depends on has gone."""
+        key = self._next_key(topic, sender, self.index)
+        message = self.get(key, sender)
+        self.delete(key)
+        return message
+
+    def put(self, key: str, value: bytes) -> None:
         self._require_health()
-        key, gone = self._next_key(topic, sender, self.index), None
+        self._client.key_value_set_bytes(self._root + key, value, allow_overwrite=True)
+
+    def get(self, key: str, sender: int) -> bytes:
+        """Waits as long as it takes, unless a host that it depends on has gone."""
+        gone = None
         while True:
+            self._require_health()
             try:
-                message = self._client.blocking_key_value_get_bytes(key, POLL_MS)
+                return self._client.blocking_key_value_get_bytes(self._root + key, POLL_MS)
             except jax.errors.JaxRuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise ConnectionError(f"lost the other hosts: {first_line(error)}") from None
                 if gone:  # and its last message was not merely on its way
                     raise ConnectionError(gone) from None
                 gone = self._why_gone(sender)
-            else:
-                self._client.key_value_delete(key)
-                return message
+
+    def get_folder(self, folder: str) -> list[bytes]:
+        """The values that are there now."""
+        return [value for _, value in self._client.key_value_dir_get_bytes(self._root + folder)]
+
+    def delete(self, key: str) -> None:
+        """If it names a folder, all that is in it goes."""
+        self._client.key_value_delete(self._root + key)
 
     def gather(self, value: Any) -> list[Any]:
         """Every host's value, through JSON."""
@@ -115,7 +130,7 @@ class Hosts:
         return None
 
     def _next_key(self, topic: str, sender: int, receiver: int) -> str:
-        line = f"jaxinfer/{self._name}/{topic}/{sender}/{receiver}"
+        line = f"{topic}/{sender}/{receiver}"
         self._counts[line] += 1
         return f"{line}/{self._counts[line]}"
 

@@ -6,25 +6,16 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from jaxinfer.outputs import RequestOutput, Stats
-from jaxinfer.scheduler.plan import Plan, Results
-
-ORDERS, RESULTS = "orders", "results"
+from jaxinfer.scheduler.batch import Batch, BatchResult
 
 
 @dataclass
 class Launch:
+    """If host 0 has no device in the replica, the replica's first host sends it the result."""
+
     replica: int
-    plan: Plan
-    report: bool  # host 0 has no device in this replica, so it will ask for the results
+    batch: Batch
     kind: Literal["launch"] = "launch"
-
-
-@dataclass
-class Report:
-    """Send the results of the replica's oldest unreported step."""
-
-    replica: int
-    kind: Literal["report"] = "report"
 
 
 @dataclass
@@ -44,9 +35,13 @@ class NextCall:
     kind: Literal["next call"] = "next call"
 
 
-Order = Launch | Report | News | NextCall
+Order = Launch | News | NextCall
 ORDER_JSON: TypeAdapter[Order] = TypeAdapter(
     Annotated[Order, Field(discriminator="kind")],
     config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"),
 )
-RESULTS_JSON = TypeAdapter(Results)
+RESULTS_JSON = TypeAdapter(BatchResult)
+
+
+def results_topic(replica: int) -> str:
+    return f"results/{replica}"

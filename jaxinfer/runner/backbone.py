@@ -1,12 +1,11 @@
-"""The prefill, decode and sparse steps: a plan's chunks through the decoder, into the KV pool."""
+"""The prefill, decode and sparse steps: a batch's tokens through the decoder, into the KV pool."""
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -17,24 +16,14 @@ from jaxinfer.model.sharding import head_layout, sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner.devices import on_cpu
-from jaxinfer.runner.programs import Compiler, Program
+from jaxinfer.runner.programs import Compiler, Program, named
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.scheduler.plan import ON_DEVICE
+from jaxinfer.runner.slot_table import SlotTable, apply_updates, read_page_tables, table_shape
+from jaxinfer.runner.step_inputs import Bucket, unpack
+from jaxinfer.scheduler.batch import ON_DEVICE
 from jaxinfer.sparse.attention import Measures
 from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend, pages_shape
-
-HostOrDevice = np.ndarray | Array
-
-
-class StepInputs(NamedTuple):
-    tokens: HostOrDevice  # [tokens]
-    rows: HostOrDevice  # [tokens] each token's row; past the last for padding
-    slots: HostOrDevice  # [rows]
-    lengths: HostOrDevice  # [rows] with this step's tokens; 0 for padding
-    decoding: HostOrDevice  # [rows]
-    query_starts: HostOrDevice  # [rows + 1]
-    page_tables: HostOrDevice  # [pools, rows, max_pages]
 
 
 class StepState(NamedTuple):
@@ -42,37 +31,13 @@ class StepState(NamedTuple):
 
     pages: tuple[Array, ...]  # for each layer
     hidden: Array  # [max_tokens, width] one shape for every bucket, so the sampler compiles apart
+    slot_table: SlotTable
 
 
 class StepOutputs(NamedTuple):
     finite: Array  # [rows]
     measures: Measures | None  # of a sparse step, by layer and head
     sketches: Array | None = None  # [layers, tokens, size] of the layers' outputs, if traced
-
-
-StepKind = Literal["prefill", "decode", "sparse"]
-
-
-class Bucket(NamedTuple):
-    kind: StepKind
-    tokens: int
-    rows: int
-
-
-def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
-    size = shapes.tokens_for(tokens)
-    return Bucket("prefill", size, shapes.only_size or min(size, shapes.max_sequences))
-
-
-def decode_bucket(shapes: StepShapes, sequences: int, drafts: int = 0) -> Bucket:
-    if shapes.only_size:
-        return prefill_bucket(shapes, sequences)
-    rows = shapes.rows_for(sequences)
-    return Bucket("decode", rows * (1 + drafts), rows)
-
-
-def sparse_bucket(shapes: StepShapes, tokens: int) -> Bucket:
-    return Bucket("sparse", shapes.segment_for(tokens), 1)
 
 
 def describe_state(
@@ -94,65 +59,69 @@ def describe_state(
         )
         for layer in spec.layers
     )
-    return StepState(pages, describe((shapes.largest_step, spec.width), "float32"))
+    hidden = describe((shapes.largest_step, spec.width), "float32")
+    return StepState(pages, hidden, describe(table_shape(shapes, len(spec.windows)), "int32"))
 
 
 def step_program(
     compiler: Compiler,
     spec: ModelSpec,
     backend: Backend,
-    kind: StepKind,
+    bucket: Bucket,
     sparse: SparsePlan | None = None,
     traced: bool = False,
 ) -> Program:
-    """(weights, state, last_tokens, inputs) -> (state, StepOutputs)."""
-    mesh = compiler.mesh
-    outputs = StepState(sharding(mesh, *PAGE_AXES), sharding(mesh)), sharding(mesh)  # type: ignore[arg-type]
-    plan = sparse if kind == "sparse" else None
+    """(weights, state, last_tokens, packed inputs) -> (state, StepOutputs)."""
+    mesh, replicated = compiler.mesh, sharding(compiler.mesh)
+    state = StepState(sharding(mesh, *PAGE_AXES), replicated, replicated)  # type: ignore[arg-type]
+    plan = sparse if bucket.kind == "sparse" else None
     plan = plan.keeping_index() if plan and traced else plan
-    step = partial(
-        _step, spec, mesh, backend, kind == "decode", plan, compiler.deterministic, traced
-    )
-    step.__name__ = f"{kind}_step"  # type: ignore[attr-defined]
-    return compiler.program(step, donate=(1,), outputs=outputs)
+    settings = spec, mesh, backend, bucket, plan, compiler.deterministic, traced
+    step = named(f"{bucket.kind}_step", _step, *settings)
+    return compiler.program(step, donate=(1,), outputs=(state, replicated))
 
 
 def _step(
     spec: ModelSpec,
     mesh: Mesh,
     backend: Backend,
-    decode: bool,
+    bucket: Bucket,
     sparse: SparsePlan | None,
     invariant: bool,
     traced: bool,
     weights: Weights,
     state: StepState,
     last_tokens: Array,
-    inputs: StepInputs,
+    packed: Array,
 ) -> tuple[StepState, StepOutputs]:
-    tokens, rows, slots, lengths, decoding, query_starts, page_tables = map(jnp.asarray, inputs)
-    real = rows < len(lengths)
-    row = jnp.minimum(rows, len(lengths) - 1)
-    from_end = query_starts[row + 1] - jnp.arange(len(tokens))
-    positions = jnp.where(real, lengths[row] - from_end, 0)
-    tokens = jnp.where(tokens == ON_DEVICE, last_tokens[slots[row]], tokens)
+    with jax.named_scope("inputs"):
+        inputs = unpack(packed, bucket)
+        tokens, slots, lengths, query_starts, num_decodes, updates = map(jnp.asarray, inputs)
+        slot_table = apply_updates(state.slot_table, updates)
+        page_tables = read_page_tables(slot_table, slots, len(spec.windows))[:, :, : bucket.pages]
 
-    column, offsets = jnp.divmod(positions, state.pages[0].shape[3])
-    nowhere = max(len(pages) for pages in state.pages)
-    contexts = {
-        window: PagedContext(
-            page_table=table,
-            lengths=lengths,
-            query_starts=None if decode else query_starts,
-            decoding=decoding,
-            write_to=jnp.where(real, table[row, column], nowhere),
-            offsets=offsets,
-            mesh=mesh,
-            backend=backend,
-            invariant=invariant,
-        )
-        for window, table in zip(spec.windows, page_tables, strict=True)
-    }
+        index = jnp.arange(bucket.tokens)
+        is_real = index < query_starts[-1]
+        row = (index[:, None] >= query_starts[1:-1]).sum(axis=1)
+        positions = jnp.where(is_real, lengths[row] - (query_starts[row + 1] - index), 0)
+        tokens = jnp.where(tokens == ON_DEVICE, last_tokens[slots[row]], tokens)
+
+        column, offsets = jnp.divmod(positions, state.pages[0].shape[3])
+        nowhere = max(len(pages) for pages in state.pages)
+        contexts = {
+            window: PagedContext(
+                page_table=table,
+                lengths=lengths,
+                query_starts=None if bucket.kind == "decode" else query_starts,
+                decoding=(jnp.arange(bucket.rows) < num_decodes) & (jnp.diff(query_starts) == 1),
+                write_to=jnp.where(is_real, table[row, column], nowhere),
+                offsets=offsets,
+                mesh=mesh,
+                backend=backend,
+                invariant=invariant,
+            )
+            for window, table in zip(spec.windows, page_tables, strict=True)
+        }
     sketches: list[Array] = []
     run = partial(forward, spec, mesh, weights, tokens, positions)
     if traced:
@@ -162,9 +131,11 @@ def _step(
         hidden, pages, measures = sparse.forward(run, spec, mesh, contexts, state.pages)
     else:
         hidden, pages = run(contexts, state.pages)
-    broken = ~jnp.isfinite(hidden).all(axis=1)
-    finite = jnp.zeros_like(lengths).at[rows].add(broken, mode="drop") == 0
-    # A scatter, because XLA runs the copy into a large slice outside the CUDA graph.
-    kept = state.hidden.at[jnp.arange(len(hidden))].set(hidden, unique_indices=True)
-    state = StepState(pages, kept)
-    return state, StepOutputs(finite, measures, jnp.stack(sketches) if traced else None)
+    with jax.named_scope("outputs"):
+        is_broken = is_real & ~jnp.isfinite(hidden).all(axis=1)
+        # Compared and not scattered, since XLA sorts to make a scatter deterministic.
+        finite = ~(is_broken & (row == jnp.arange(bucket.rows)[:, None])).any(axis=1)
+        # A scatter, because XLA runs the copy into a large slice outside the CUDA graph.
+        kept = state.hidden.at[index].set(hidden, unique_indices=True)
+    outputs = StepOutputs(finite, measures, jnp.stack(sketches) if traced else None)
+    return StepState(pages, kept, slot_table), outputs

@@ -1,13 +1,15 @@
 """Drafts from an MLP speculator, which may run on fewer devices than the target."""
 
+from collections.abc import Callable, Iterator
+
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from jaxinfer.model.sharding import sharding
-from jaxinfer.runner.programs import Compiler, Program, bytes_per_device, zeros
+from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
 from jaxinfer.runner.shapes import StepShapes, padded
-from jaxinfer.scheduler.plan import Chunk
+from jaxinfer.scheduler.batch import Batch
 from jaxinfer.speculation.mlp import Speculator, SpeculatorSpec, speculate
 from jaxinfer.speculation.proposer import Proposer
 
@@ -26,56 +28,66 @@ class MlpProposer(Proposer):
         shape = (shapes.max_sequences, 1 + shapes.draft_tokens, spec.width)
         self._empty = jax.ShapeDtypeStruct(shape, "float32", sharding=sharding(target.mesh))
         self._first_positions: dict[int, int] = {}
+        self._last_tokens: dict[int, int] = {}
         self._keep = target.program(_keep, donate=(0,))
-        self._pick = target.program(_pick)
-        self._speculate = speculator_program(own, spec, shapes.draft_tokens)
+        self._pick = target.program_family(lambda size: _pick)
+        self._speculate = own.program_family(lambda size: drafting(spec, shapes.draft_tokens))
 
     def allocate(self, pages: int) -> None:
         self._states = zeros(self._empty)
 
-    def hear(self, chunk: Chunk) -> None:
-        if chunk.news and not chunk.news.start:
-            self._first_positions.pop(chunk.slot, None)
+    def on_batch(self, batch: Batch) -> None:
+        self._last_tokens |= {slot: new[-1] for slot, new in batch.new_token_ids.items() if new}
 
-    def propose(self, chunks: list[Chunk], count: int) -> list[list[int]]:
-        # A sequence that has resumed from the prefix cache has no state yet.
-        ready = [chunk for chunk in chunks if chunk.slot in self._first_positions]
-        rows = self._draft(ready, self._shapes.rows_for(len(chunks)))
-        drafts = {chunk.slot: row[:count] for chunk, row in zip(ready, rows, strict=False)}
-        return [drafts.get(chunk.slot, []) for chunk in chunks]
+    def propose(self, slots: list[int], positions: list[int], count: int) -> list[list[int]]:
+        rows = self._draft(slots, positions, self._shapes.rows_for(len(slots)))
+        return [row[:count] for row in rows[: len(slots)]]
 
-    def observe(self, chunks: list[Chunk], hidden: Array, extra: int) -> None:
-        size = self._shapes.max_sequences
-        last_rows = np.cumsum([len(chunk.tokens) + extra for chunk in chunks]) - extra - 1
-        slots = padded([chunk.slot for chunk in chunks], size, filler=size)
-        self._states = self._keep(None, self._states, hidden, slots, padded(last_rows, size))
-        self._first_positions |= {chunk.slot: chunk.end - 1 for chunk in chunks}
+    def observe(self, batch: Batch, hidden: Array, num_drafts: int) -> None:
+        decodes, chunks, size = batch.decodes, batch.chunks, self._shapes.max_sequences
+        slots = decodes.slots + [chunk.slot for chunk in chunks]
+        sizes = [1 + num_drafts] * len(decodes) + [len(chunk.tokens) for chunk in chunks]
+        last_rows = padded(np.cumsum(sizes) - num_drafts - 1, size)
+        self._states = self._keep(self._states, hidden, padded(slots, size, size), last_rows)
+        positions = decodes.positions + [chunk.end - 1 for chunk in chunks]
+        self._first_positions.update(zip(slots, positions, strict=True))
+
+    def calls(self, hidden: Array) -> Iterator[Call]:
+        every_slot = padded([], self._shapes.max_sequences)
+        yield self._keep, (self._states, hidden, every_slot, every_slot)
+        for size in self._shapes.drafting_buckets:
+            rows, shape = padded([], size), (size, self._empty.shape[2])
+            states = jax.ShapeDtypeStruct(shape, "float32", sharding=self._own_devices)
+            yield self._pick(size), (self._states, rows, rows)
+            yield self._speculate(size), (self._weights, states, rows)
 
     def warm_up(self, hidden: Array) -> None:
-        self.observe([], hidden, 0)
+        self.observe(Batch(), hidden, 0)
         for size in self._shapes.drafting_buckets:
-            self._draft([], size)
+            self._draft([], [], size)
 
     @property
     def device_bytes(self) -> int:
         return bytes_per_device((self._weights, self._empty))
 
-    def _draft(self, chunks: list[Chunk], size: int) -> list[list[int]]:
-        slots = padded([chunk.slot for chunk in chunks], size)
-        accepted = [chunk.start - 1 - self._first_positions[chunk.slot] for chunk in chunks]
-        states = self._pick(size, self._states, slots, padded(accepted, size))
+    def _draft(self, slots: list[int], positions: list[int], size: int) -> list[list[int]]:
+        accepted = [
+            position - 1 - self._first_positions[slot]
+            for slot, position in zip(slots, positions, strict=True)
+        ]
+        states = self._pick(size)(self._states, padded(slots, size), padded(accepted, size))
         states = jax.device_put(states, self._own_devices)
-        tokens = padded([chunk.tokens[0] for chunk in chunks], size)
-        return np.asarray(self._speculate(size, self._weights, states, tokens)).tolist()
+        tokens = padded([self._last_tokens[slot] for slot in slots], size)
+        return np.asarray(self._speculate(size)(self._weights, states, tokens)).tolist()
 
 
-def speculator_program(compiler: Compiler, spec: SpeculatorSpec, count: int) -> Program:
+def drafting(spec: SpeculatorSpec, count: int) -> Callable[[Speculator, Array, Array], Array]:
     """(weights, states, tokens) -> drafts"""
 
     def draft(weights: Speculator, states: Array, tokens: Array) -> Array:
         return speculate(spec, count, weights, states, tokens)[0]
 
-    return compiler.program(draft)
+    return draft
 
 
 def _keep(states: Array, hidden: Array, slots: Array, first_rows: Array) -> Array:

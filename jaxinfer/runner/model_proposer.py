@@ -6,21 +6,24 @@ for drafts, so it costs nothing while speculation has backed off.
 """
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from jaxtyping import Array
 
-from jaxinfer.config import adjusts_logits
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.runner.runner import LaunchedStep, Runner
-from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, History
+from jaxinfer.runner.launched import LaunchedStep
+from jaxinfer.runner.programs import Call
+from jaxinfer.runner.runner import Runner
+from jaxinfer.scheduler.batch import ON_DEVICE, Batch, Chunk, Decodes, History, NewSequence
 from jaxinfer.speculation.proposer import Proposer
 
 
 @dataclass
 class _Followed:
-    tokens: list[int]
+    sequence: NewSequence
     computed: int
+    tokens: list[int] = field(default_factory=list)
     guessed: list[int] = field(default_factory=list)  # computed after those, but maybe wrong
 
 
@@ -44,36 +47,48 @@ class ModelProposer(Proposer):
         else:
             self._runner.allocate(dict.fromkeys(self._runner.spec.windows, pages))
 
-    def hear(self, chunk: Chunk) -> None:
-        if news := chunk.news:
-            if not news.start:
-                self._slots[chunk.slot] = _Followed([], computed=chunk.start)
-            self._slots[chunk.slot].tokens += news.tokens
+    def on_batch(self, batch: Batch) -> None:
+        changes = Batch()
+        for new in batch.new_sequences:
+            params = new.params.model_copy(update={"logprobs": None})
+            own = dataclasses.replace(new, params=params)
+            self._slots[new.slot] = _Followed(own, new.num_computed_tokens)
+            changes.new_sequences.append(own)
+        changes.new_pages = [
+            pages._replace(pool=pool)
+            for pages in batch.new_pages
+            if pages.pool == self._pool
+            for pool in range(len(self._runner.spec.windows))
+        ]
+        self._runner.update_slots(changes)
+        for slot, token_ids in batch.new_token_ids.items():
+            self._slots[slot].tokens += token_ids
 
-    def propose(self, chunks: list[Chunk], count: int) -> list[list[int]]:
-        firsts = [self._missing(chunk) for chunk in chunks]
-        for first, chunk in zip(firsts, chunks, strict=True):
-            assert chunk.draw
-            first.params = chunk.params.model_copy(update={"logprobs": None})
-            first.draw = chunk.draw
-            if adjusts_logits(chunk.params):  # the last drafts were counted, right or wrong
-                tokens, cut = self._slots[chunk.slot].tokens, chunk.end - chunk.draw.output_position
-                first.history = History(tokens[:cut], tokens[cut:])
+    def propose(self, slots: list[int], positions: list[int], count: int) -> list[list[int]]:
+        self._restore_histories(slots)
+        firsts = [
+            self._missing(slot, position, position + 1, samples=True)
+            for slot, position in zip(slots, positions, strict=True)
+        ]
         steps = self._launch(firsts)
         for ahead in range(1, count):
-            steps += self._launch([_following(first, ahead) for first in firsts])
+            following = [position + ahead for position in positions]
+            decodes = Decodes(slots, following, [ON_DEVICE] * len(slots))
+            steps.append(self._runner.launch_with(Batch(decodes)))
 
-        drafts: dict[int, list[int]] = {chunk.slot: [] for chunk in chunks}
+        drafts: dict[int, list[int]] = {slot: [] for slot in slots}
         for step in steps:
-            for chunk, result in zip(step.chunks, step.wait().chunks, strict=True):
-                if chunk.draw:  # any token will do where the draft model has overflowed
-                    drafts[chunk.slot].append(result.drawn.token if result.drawn else 0)
+            for slot, token in _sampled_tokens(step):
+                drafts[slot].append(token)
         for slot, tokens in drafts.items():
             self._slots[slot].guessed = tokens[:-1]
         return list(drafts.values())
 
-    def observe(self, chunks: list[Chunk], hidden: Array, extra: int) -> None:
-        self._launch([self._missing(chunk) for chunk in chunks if not chunk.decoding])
+    def observe(self, batch: Batch, hidden: Array, num_drafts: int) -> None:
+        self._launch([self._missing(own.slot, own.start, own.end) for own in batch.chunks])
+
+    def calls(self, hidden: Array) -> Iterator[Call]:
+        return self._runner.calls()
 
     def warm_up(self, hidden: Array) -> None:
         self._runner.warm_up()
@@ -82,42 +97,64 @@ class ModelProposer(Proposer):
     def device_bytes(self) -> int:
         return self._runner.own_bytes
 
-    def _missing(self, chunk: Chunk) -> Chunk:
-        """What the draft model has yet to compute, up to the chunk's end."""
-        followed = self._slots[chunk.slot]
+    def _restore_histories(self, slots: list[int]) -> None:
+        """The penalties have counted the last drafts, right or wrong."""
+        changes = Batch()
+        for followed in map(self._slots.__getitem__, slots):
+            if followed.sequence.history:
+                cut = followed.sequence.prompt_length
+                history = History(followed.tokens[:cut], followed.tokens[cut:])
+                changes.new_sequences.append(
+                    dataclasses.replace(followed.sequence, history=history)
+                )
+        self._runner.update_slots(changes)
+
+    def _missing(self, slot: int, target_start: int, end: int, samples: bool = False) -> Chunk:
+        """What the draft model has yet to compute, when the target computes up to `end`."""
+        followed = self._slots[slot]
         start = followed.computed
         for guess in followed.guessed:
-            if start == chunk.start or followed.tokens[start] != guess:
+            if start == target_start or followed.tokens[start] != guess:
                 break
             start += 1
         if self._window:  # the pages before it may be someone else's by now
-            start = max(start, chunk.start - self._window + 1)
-        followed.computed, followed.guessed = chunk.end, []
-        tables = [chunk.page_tables[self._pool]] * len(self._runner.spec.windows)
-        return Chunk(chunk.slot, start, followed.tokens[start : chunk.end], tables, chunk.params)
+            start = max(start, target_start - self._window + 1)
+        followed.computed, followed.guessed = end, []
+        return Chunk(slot, start, followed.tokens[start:end], samples)
 
     def _launch(self, chunks: list[Chunk]) -> list[LaunchedStep]:
         """In as many steps as their tokens need."""
-        steps: list[list[Chunk]] = []
+        batches: list[Batch] = []
         room = 0
         for whole in chunks:
             done = 0
             while done < len(whole.tokens):
                 if not room:
-                    steps.append([])
+                    batches.append(Batch())
                     room = self._runner.shapes.max_tokens
                 tokens = whole.tokens[done : done + room]
-                part = dataclasses.replace(
-                    whole, start=whole.start + done, tokens=tokens, decoding=len(tokens) == 1
-                )
-                done, room = done + len(tokens), room - len(tokens)
-                if done < len(whole.tokens):
-                    part.draw = part.history = None
-                steps[-1].append(part)
-        return [self._runner.launch_with(step) for step in steps]
+                samples = whole.samples and done + len(tokens) == len(whole.tokens)
+                _add_row(batches[-1], Chunk(whole.slot, whole.start + done, tokens, samples))
+                done += len(tokens)
+                room -= len(tokens)
+        return [self._runner.launch_with(batch) for batch in batches]
 
 
-def _following(chunk: Chunk, ahead: int) -> Chunk:
-    draw = chunk.draw and chunk.draw.ahead(ahead, chunk.params.min_tokens)
-    start = chunk.end + ahead - 1
-    return dataclasses.replace(chunk, start=start, tokens=[ON_DEVICE], draw=draw, history=None)
+def _add_row(batch: Batch, chunk: Chunk) -> None:
+    """One token that is sampled from is a decode, since a step of those alone is cheaper."""
+    if len(chunk.tokens) > 1 or not chunk.samples:
+        batch.chunks.append(chunk)
+        return
+    batch.decodes.slots.append(chunk.slot)
+    batch.decodes.positions.append(chunk.start)
+    batch.decodes.token_ids.append(chunk.tokens[0])
+
+
+def _sampled_tokens(step: LaunchedStep) -> Iterator[tuple[int, int]]:
+    """With their slots. Any token will do where the draft model has overflowed."""
+    result = step.wait()
+    rows = list(zip(step.batch.decodes.slots, result.decodes, strict=True))
+    for chunk, own in zip(step.batch.chunks, result.chunks, strict=True):
+        if chunk.samples:
+            rows.append((chunk.slot, own.sampled))
+    return ((slot, scored.token if scored else 0) for slot, scored in rows)

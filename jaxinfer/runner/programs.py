@@ -1,5 +1,6 @@
-"""Compiled functions. Each is compiled ahead of time, once per shape, so none recompiles unseen."""
+"""Compiled functions. Each is compiled ahead of time, for one shape, so none recompiles unseen."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -27,22 +28,25 @@ INVARIANT_ON_GPU = {
 
 
 class Program:
+    """It takes the shapes of its first arguments. Any others are an error."""
+
     def __init__(self, jitted: Any, mesh: Mesh) -> None:
+        self.name: str = jitted.__name__
+        self.executable: jax.stages.Compiled | None = None
+        self.compile_seconds = 0.0  # that a call has waited
         self._jitted = jitted
         self._replicated = sharding(mesh)
-        self.executables: dict[Any, jax.stages.Compiled] = {}
-        self.compile_seconds = 0.0
 
-    def __call__(self, bucket: Any, *arguments: Any) -> Any:
-        """`bucket` names the arguments' shapes. NumPy arguments must not be changed afterwards."""
-        if bucket not in self.executables:
+    def __call__(self, *arguments: Any) -> Any:
+        """NumPy arguments must not be changed afterwards."""
+        if self.executable is None:
             jax.block_until_ready(arguments)  # so that no step's time counts as compilation
             started = time.monotonic()
-            self.executables[bucket] = self.compile(*arguments)
+            self.executable = self.lower(*arguments).compile()
             self.compile_seconds += time.monotonic() - started
-        return self.executables[bucket](*arguments)
+        return self.executable(*arguments)
 
-    def compile(self, *arguments: Any) -> jax.stages.Compiled:
+    def lower(self, *arguments: Any) -> jax.stages.Lowered:
         """Takes arrays, or `ShapeDtypeStruct`s with shardings."""
 
         def describe(array: Any) -> jax.ShapeDtypeStruct:
@@ -50,7 +54,11 @@ class Program:
             where = self._replicated if on_host else array.sharding
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
 
-        return self._jitted.lower(*jax.tree.map(describe, arguments)).compile()
+        return self._jitted.lower(*jax.tree.map(describe, arguments))
+
+
+# A program, and arguments of the shapes that it is for.
+Call = tuple[Program, tuple[Any, ...]]
 
 
 class Compiler:
@@ -78,9 +86,15 @@ class Compiler:
         helper._programs = self._programs
         return helper
 
+    def program_family(
+        self, make_function: Callable[..., Callable[..., Any]], donate: tuple[int, ...] = ()
+    ) -> Callable[..., Program]:
+        """Maps a key, such as a number of rows, to a program of `make_function(*key)`."""
+        return functools.cache(lambda *key: self.program(make_function(*key), donate))
+
     @property
     def compilations(self) -> int:
-        return sum(len(program.executables) for program in self._programs)
+        return sum(program.executable is not None for program in self._programs)
 
     @property
     def seconds(self) -> float:
@@ -98,6 +112,13 @@ class Compiler:
         )
         self._programs.append(Program(jitted, self.mesh))
         return self._programs[-1]
+
+
+def named(name: str, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """Binds the first arguments. A profile shows the program under this name."""
+    bound = functools.partial(function, *arguments)
+    bound.__name__ = name  # type: ignore[attr-defined]
+    return bound
 
 
 def _spans_all_hosts(mesh: Mesh) -> bool:

@@ -1,9 +1,9 @@
-"""Launches plans on one mesh, without waiting for them."""
+"""Launches batches on one mesh, without waiting for them."""
 
-import dataclasses
 import functools
+import math
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,16 +15,16 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.model.decoder import head_of
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
-from jaxinfer.runner import backbone
+from jaxinfer.runner import backbone, step_inputs
 from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
-from jaxinfer.runner.programs import Compiler, bytes_per_device, zeros
+from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
 from jaxinfer.runner.sampler import Sampler
-from jaxinfer.runner.sampling_rows import Row
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.runner.slots import Slots
-from jaxinfer.scheduler.plan import Chunk, Plan
+from jaxinfer.runner.slot_table import PendingUpdates, apply_updates, table_shape
+from jaxinfer.runner.step_inputs import Bucket, Drafts, StepInputs
+from jaxinfer.scheduler.batch import Batch
 from jaxinfer.sparse.plan import SparsePlan
 from jaxinfer.speculation.proposer import Proposer
 from pallas_kernels import Backend
@@ -33,6 +33,9 @@ from pallas_kernels import Backend
 LOGIT_COPIES = 8
 # For the allocator's fragmentation and the libraries' workspaces.
 GPU_HEADROOM = 512 << 20
+# Changes to the slot table that a step has no room for, as after a long prefix hit, go before it,
+# this many at a time.
+EXTRA_UPDATES = 8192
 # The kernel interpreter has one state for the whole process, so its steps take turns.
 _INTERPRETER_LOCK = threading.Lock()
 
@@ -55,12 +58,13 @@ class Runner:
         self.proposer: Proposer | None = None
         self.compiler = compiler or Compiler(mesh, not config.enforce_eager, config.deterministic)
         self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
-        self._slots = Slots(shapes, len(spec.windows))
+        self._updates = PendingUpdates(shapes, len(spec.windows))
+        self._apply_updates = self.compiler.program(apply_updates, donate=(0,))
         self._step = functools.cache(
             functools.partial(backbone.step_program, self.compiler, spec, backend, sparse=sparse)
         )
         # If set, steps are traced, and it gets each one's arrays.
-        self.watcher: Callable[[backbone.StepInputs, backbone.StepOutputs], None] | None = None
+        self.watcher: Callable[[StepInputs, backbone.StepOutputs], None] | None = None
         self._gpu_memory_utilization = config.gpu_memory_utilization
         self.weights_are_whole = True
         self.weight_bytes = bytes_per_device(weights)
@@ -69,8 +73,9 @@ class Runner:
     def own_bytes(self) -> int:
         """On each device, without the pool."""
         counts_and_biases = 2 * self.shapes.max_sequences * 4 * self.spec.vocab_size
+        slot_table = 4 * math.prod(table_shape(self.shapes, len(self.spec.windows)))
         helper = self.proposer.device_bytes if self.proposer else 0
-        return self.weight_bytes + counts_and_biases + helper
+        return self.weight_bytes + counts_and_biases + slot_table + helper
 
     def pool_budget(self) -> int:
         """The bytes that each device can spare for the KV pool."""
@@ -100,109 +105,84 @@ class Runner:
             old.delete()
         self.weights, self.weights_are_whole = jax.tree.unflatten(structure, arrays), True
 
-    def launch(self, plan: Plan) -> LaunchedStep:
-        repeats, chunks = plan
+    def launch(self, batch: Batch) -> LaunchedStep:
         if not self.proposer:
-            return self.launch_with(chunks, repeats=repeats)
-        assert not repeats, "a proposer must hear of every token"
-        for chunk in chunks:
-            self.proposer.hear(chunk)
-        count, asking = self.shapes.draft_tokens, [chunk for chunk in chunks if chunk.wants_drafts]
-        proposed = iter(self.proposer.propose(asking, count) if asking else ())
-        drafts = [next(proposed) if chunk.wants_drafts else [] for chunk in chunks]
-        step = self.launch_with(chunks, drafts if any(drafts) else None)
-        self.proposer.observe(chunks, self.state.hidden, count if step.drafts else 0)
+            return self.launch_with(batch)
+        self.proposer.on_batch(batch)
+        drafts = self._propose(self.proposer, batch)
+        step = self.launch_with(batch, drafts)
+        self.proposer.observe(batch, self.state.hidden, self.shapes.draft_tokens if drafts else 0)
         return step
 
-    def launch_with(
-        self,
-        chunks: list[Chunk],
-        drafts: list[list[int]] | None = None,
-        repeats: list[int] | None = None,
-    ) -> LaunchedStep:
-        """With drafts, every chunk is decoding and has room for a full set."""
-        extra, repeats = self.shapes.draft_tokens if drafts else 0, repeats or []
-        outputs = self._run_backbone(*self._with_bucket(len(repeats), chunks, drafts), repeats)
-
-        rows: list[Row] = []
-        scored_at: list[int] = []
-        targets: list[int] = []
-        first = len(repeats)
-        for number, chunk in enumerate(chunks):
-            scored_at += range(first, first + len(chunk.targets))
-            targets += chunk.targets
-            first += len(chunk.tokens)
-            if chunk.history:
-                self._sampler.load_history(chunk.slot, chunk.history, chunk.params)
-            if chunk.draw:
-                own = drafts[number] if drafts else []
-                for ahead in range(1 + len(own)):
-                    draw = chunk.draw.ahead(ahead, chunk.params.min_tokens) if ahead else chunk.draw
-                    rows.append(Row(first - 1 + ahead, chunk.slot, chunk.params, draw, own[:ahead]))
-            first += extra
-        head, hidden = head_of(self.weights), self.state.hidden
-        drawn = self._sampler.sample(head, hidden, repeats, rows) if repeats or rows else None
-        with_top = any(chunk.params.prompt_logprobs for chunk in chunks if chunk.targets)
-        scored = self._sampler.score(head, hidden, scored_at, targets, with_top)
-        return LaunchedStep(
-            self.spec, len(repeats), chunks, jax.copy_to_host_async(outputs), drawn, scored, drafts
+    def launch_with(self, batch: Batch, drafts: Drafts | None = None) -> LaunchedStep:
+        """With drafts, every row is a decode and has room for a full set."""
+        self.update_slots(batch)
+        outputs = self._run_backbone(
+            step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts
         )
+        sampled = self._sampler.sample(head_of(self.weights), self.state, batch, drafts)
+        targets = self._sampler.score(head_of(self.weights), self.state.hidden, batch)
+        return LaunchedStep(self.spec, batch, drafts, outputs, sampled, targets)
+
+    def update_slots(self, batch: Batch) -> None:
+        """Takes the batch's new sequences and pages, which go to the device with the next step."""
+        self._updates.add(batch)
+        for new in batch.new_sequences:
+            self._sampler.add_sequence(new)
+
+    def calls(self) -> Iterator[Call]:
+        """Every program that it can run, with arguments that hold only padding."""
+        nothing = PendingUpdates(self.shapes, len(self.spec.windows))
+        for bucket in step_inputs.every_bucket(self.shapes):
+            yield self._padding_call(bucket, self.state)
+        yield self._apply_updates, (self.state.slot_table, nothing.take(EXTRA_UPDATES))
+        yield from self._sampler.calls(head_of(self.weights), self.state)
+        if self.proposer:
+            yield from self.proposer.calls(self.state.hidden)
 
     def warm_up(self) -> None:
-        """Runs every shape on padding alone, which leaves live sequences as they are."""
-        shapes = self.shapes
-        for size in shapes.token_buckets:
-            self._run_backbone([], backbone.prefill_bucket(shapes, size))
-        for size in shapes.row_buckets:
-            self._run_backbone([], backbone.decode_bucket(shapes, size))
-        for size in shapes.drafting_buckets:
-            self._run_backbone([], backbone.decode_bucket(shapes, size, shapes.draft_tokens))
+        """Runs the programs on padding, as a GPU loads each and builds its graph on first use."""
+        for bucket in step_inputs.every_bucket(self.shapes):
+            self._run_backbone(bucket, Batch())
+        self._sampler.warm_up(head_of(self.weights), self.state)
         if self.proposer:
             self.proposer.warm_up(self.state.hidden)
-        for size in shapes.segment_buckets:
-            self._run_backbone([], backbone.sparse_bucket(shapes, size))
-        self._sampler.warm_up(head_of(self.weights), self.state.hidden)
 
     def reset(self) -> None:
         """Replaces every donated array, since an interrupted step may have taken them along."""
         for array in jax.tree.leaves(self.state):
             array.delete()  # a traceback may still refer to the old pool
         self.state = zeros(self._empty_state)
+        self._updates.clear()
         self._sampler.reset()
         if self.proposer:
             self.proposer.allocate(self._widest_pool)
 
-    def _with_bucket(
-        self, repeats: int, chunks: list[Chunk], drafts: list[list[int]] | None
-    ) -> tuple[list[Chunk], backbone.Bucket]:
-        shapes, count = self.shapes, self.shapes.draft_tokens
-        if drafts:
-            # Short drafts are filled up with real tokens, since unwritten keys could hold NaN.
-            longer = [
-                dataclasses.replace(
-                    chunk, tokens=chunk.tokens + (own + chunk.tokens * count)[:count]
-                )
-                for chunk, own in zip(chunks, drafts, strict=True)
-            ]
-            return longer, backbone.decode_bucket(shapes, len(chunks), count)
-        if all(chunk.decoding for chunk in chunks):
-            return chunks, backbone.decode_bucket(shapes, repeats + len(chunks))
-        choose = backbone.sparse_bucket if chunks[0].sparse else backbone.prefill_bucket
-        return chunks, choose(shapes, repeats + sum(len(chunk.tokens) for chunk in chunks))
+    def _propose(self, proposer: Proposer, batch: Batch) -> Drafts | None:
+        if not batch.draft_rows:
+            return None
+        slots = [batch.decodes.slots[row] for row in batch.draft_rows]
+        positions = [batch.decodes.positions[row] for row in batch.draft_rows]
+        proposed = proposer.propose(slots, positions, self.shapes.draft_tokens)
+        by_slot = dict(zip(slots, proposed, strict=True))
+        return [by_slot.get(slot, []) for slot in batch.decodes.slots] if any(proposed) else None
 
     def _run_backbone(
-        self, chunks: list[Chunk], bucket: backbone.Bucket, repeats: list[int] | None = None
+        self, bucket: Bucket, batch: Batch, drafts: Drafts | None = None
     ) -> backbone.StepOutputs:
         if not self.weights_are_whole:
             raise RuntimeError("update_weights was interrupted; call it again")
-        step, inputs = (
-            self._step(bucket.kind, traced=bool(self.watcher)),
-            self._slots.inputs(repeats or [], chunks, bucket),
-        )
+        capacity = step_inputs.update_capacity(self.shapes, bucket, len(self.spec.windows))
+        while len(self._updates) > capacity:
+            table = self._apply_updates(self.state.slot_table, self._updates.take(EXTRA_UPDATES))
+            self.state = self.state._replace(slot_table=table)
+        updates = self._updates.take(capacity)
+        inputs = step_inputs.make_inputs(batch, drafts, self.shapes.draft_tokens, bucket, updates)
+        step = self._step(bucket, traced=bool(self.watcher))
         interpreted = self.backend == "interpret"
         with _INTERPRETER_LOCK if interpreted else nullcontext():
             self.state, outputs = step(
-                bucket, self.weights, self.state, self._sampler.last_tokens, inputs
+                self.weights, self.state, self._sampler.last_tokens, step_inputs.pack(inputs)
             )
             if interpreted:
                 jax.block_until_ready(self.state)
@@ -210,20 +190,23 @@ class Runner:
             self.watcher(inputs, outputs)
         return outputs
 
+    def _padding_call(self, bucket: Bucket, state: backbone.StepState) -> Call:
+        packed = step_inputs.packed_padding(self.shapes, bucket, len(self.spec.windows))
+        arguments = self.weights, state, self._sampler.last_tokens, packed
+        return self._step(bucket, traced=False), arguments
+
     def _largest_step_bytes(self) -> int:
         """Compiles the largest steps over a token pool, to read off their temporaries."""
+        shapes = self.shapes
         pages = dict.fromkeys(self.spec.windows, 2)
-        state = backbone.describe_state(self.spec, self.mesh, self.shapes, pages)
-        buckets = [backbone.prefill_bucket(self.shapes, self.shapes.max_tokens)]
-        if self.shapes.segment:
-            buckets.append(backbone.sparse_bucket(self.shapes, self.shapes.segment))
+        state = backbone.describe_state(self.spec, self.mesh, shapes, pages)
+        buckets = [step_inputs.prefill_bucket(shapes, shapes.max_tokens)]
+        if shapes.segment:
+            buckets.append(step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length))
 
-        def temporaries(bucket: backbone.Bucket) -> int:
-            inputs = self._slots.inputs([], [], bucket)
-            arguments = self.weights, state, self._sampler.last_tokens, inputs
-            analysis: Any = (
-                self._step(bucket.kind, traced=False).compile(*arguments).memory_analysis()
-            )
+        def temporaries(bucket: Bucket) -> int:
+            program, arguments = self._padding_call(bucket, state)
+            analysis: Any = program.lower(*arguments).compile().memory_analysis()
             return analysis.temp_size_in_bytes
 
         return max(map(temporaries, buckets)) + state.hidden.size * state.hidden.dtype.itemsize

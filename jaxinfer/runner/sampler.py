@@ -1,200 +1,246 @@
-"""Runs the sampling stages that a step's requests need.
+"""Samples a step's tokens with one program: the shortest chain that its requests allow."""
 
-Each stage is its own small program, so options add stages and never multiply compilations.
-"""
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxinfer.config import SamplingParams
-from jaxinfer.model import decoder
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.runner.programs import Compiler, zeros
-from jaxinfer.runner.sampling_rows import Row, RowTable
+from jaxinfer.runner import sampling_step
+from jaxinfer.runner.backbone import StepState
+from jaxinfer.runner.programs import Call, Compiler, named, zeros
+from jaxinfer.runner.sampling_rows import list_rows, pad_rows, unpack_rows
+from jaxinfer.runner.sampling_step import SamplerState
 from jaxinfer.runner.shapes import StepShapes, padded
-from jaxinfer.sampling import draw, filters, logprobs, penalties
-from jaxinfer.scheduler.plan import Draw, History, ScoredToken
+from jaxinfer.runner.step_inputs import Drafts
+from jaxinfer.sampling import logprobs, penalties
+from jaxinfer.sampling.chain import Stages, stages_for
+from jaxinfer.sampling.settings import LARGEST
+from jaxinfer.scheduler.batch import Batch, History, NewSequence, ScoredToken
 
-Columns = dict[str, np.ndarray]
+# The chains that are compiled, the cheapest first. A GPU runs each stage of a chain on every row.
+GPU_CHAINS = (
+    Stages.GREEDY,
+    Stages.RANDOM,
+    Stages.ADJUST,
+    Stages.RANDOM | Stages.FILTER,
+    Stages.RANDOM | Stages.FILTER | Stages.ADJUST,
+    Stages.ALL,
+)
+# A CPU skips the stages that a row does not need, so short chains only save time to compile.
+CPU_CHAINS = (Stages.GREEDY, Stages.RANDOM, Stages.ALL)
+# With only one program, a request's rounding cannot depend on what the others ask for.
+DETERMINISTIC_CHAINS = (Stages.ALL,)
+
 # Skips the constructor, which is written in Python.
 _scored_token: Any = partial(tuple.__new__, ScoredToken)
 
 
 class PendingScores(NamedTuple):
-    rows: int
+    num_rows: int
     scores: logprobs.Scores
-    top: tuple[Array, Array] | None
+    top: logprobs.TopLogprobs | None
 
     def wait(self) -> list[ScoredToken | None]:
-        """None for a row whose logits were not all finite."""
-        tokens, values, ranks, finite, _ = (
-            np.asarray(x)[: self.rows].tolist() for x in self.scores
-        )
-        tops: list[list[tuple[int, float]]] = [[]] * self.rows
-        if self.top:
-            ids, top_values = (np.asarray(x)[: self.rows].tolist() for x in self.top)
-            tops = [list(zip(*row, strict=True)) for row in zip(ids, top_values, strict=True)]
-        scored = map(_scored_token, zip(tokens, values, ranks, tops, strict=True))
-        return [token if ok else None for token, ok in zip(scored, finite, strict=True)]
+        """None for a row that was not finite."""
+        token_ids, values, ranks, _ = np.asarray(self.scores)[:, : self.num_rows]
+        tops: Iterable[list[tuple[int, float]]] = repeat([])
+        if self.top is not None:
+            top_ids, top_values = np.asarray(self.top)[:, : self.num_rows]
+            tops = map(list, map(zip, top_ids.tolist(), top_values.view(np.float32).tolist()))
+        columns = token_ids.tolist(), values.view(np.float32).tolist(), ranks.tolist(), tops
+        scored = list(map(_scored_token, zip(*columns, strict=False)))
+        for row in np.flatnonzero(ranks == logprobs.NOT_FINITE):
+            scored[row] = None
+        return scored
 
 
 class Sampler:
     def __init__(
         self, compiler: Compiler, spec: ModelSpec, shapes: StepShapes, real_ids: Iterable[int]
     ) -> None:
-        self._shapes, self._vocab, self._replicated = (
-            shapes,
-            spec.vocab_size,
-            sharding(compiler.mesh),
+        self._shapes = shapes
+        self._vocab_size = spec.vocab_size
+        self._replicated = sharding(compiler.mesh)
+        is_real = np.isin(np.arange(spec.vocab_size), np.fromiter(real_ids, np.int64))
+        self._is_real = jax.make_array_from_callback(
+            is_real.shape, self._replicated, lambda _: is_real
         )
-        real = np.isin(np.arange(self._vocab), np.fromiter(real_ids, np.int64))
-        self._real = jax.make_array_from_callback(real.shape, self._replicated, lambda _: real)
-        self._rows = RowTable(shapes)
-        self.reset()
+        self._chains: tuple[Stages, ...] = CPU_CHAINS if shapes.on_cpu else GPU_CHAINS
+        if compiler.deterministic:
+            self._chains = DETERMINISTIC_CHAINS
 
-        def head(weight: Array, hidden: Array, indices: Array) -> Array:
-            return decoder.logits(spec, weight, hidden[indices])
+        # What the host must know of each slot's sequence, to choose a chain and to ban tokens.
+        self._stages = np.zeros(shapes.max_sequences, np.int32)
+        self._wants_top = np.zeros(shapes.max_sequences, bool)
+        self._wants_prompt_top = np.zeros(shapes.max_sequences, bool)
+        self._first_stop_position = np.zeros(shapes.max_sequences, np.int64)
+        self._stop_ids: dict[int, frozenset[int]] = {}
 
-        self._head = compiler.program(head)
+        self._sample = compiler.program_family(
+            lambda size, stages: named("sample", sampling_step.sample, spec, stages), donate=(0,)
+        )
+        self._top_logprobs = compiler.program_family(lambda size: logprobs.top_logprobs)
+        self._score = compiler.program(named("score", sampling_step.score, spec))
         self._reset_slot = compiler.program(penalties.reset_slot, donate=(0,))
-        self._penalise = compiler.program(penalties.penalise)
-        self._ban = compiler.program(penalties.ban)
-        self._greedy = compiler.program(draw.greedy)
-        self._temper = compiler.program(filters.temper)
-        self._top_k = compiler.program(filters.keep_top_k)
-        self._draw = compiler.program(draw.draw)
-        self._record = compiler.program(_record, donate=(0, 1))
-        self._score = compiler.program(logprobs.score)
-        self._likeliest = compiler.program(logprobs.likeliest)
+        self.reset()
 
     def reset(self) -> None:
         def per_slot(dtype: str, *shape: int) -> Array:
-            shape = (self._shapes.max_sequences, *shape)
-            return zeros(jax.ShapeDtypeStruct(shape, dtype, sharding=self._replicated))
+            return zeros(self._describe(dtype, self._shapes.max_sequences, *shape))
 
         self.last_tokens = per_slot("int32")
         self._history = penalties.TokenHistory(
-            per_slot("int32", self._vocab), per_slot("float32", self._vocab)
+            per_slot("int32", self._vocab_size), per_slot("float32", self._vocab_size)
         )
 
-    def load_history(self, slot: int, history: History, params: SamplingParams) -> None:
-        counts = 2 * np.bincount(np.array(history.output, int), minlength=self._vocab)
-        counts[history.prompt] |= 1
-        biases = np.zeros(self._vocab, np.float32)
-        for token, bias in (params.logit_bias or {}).items():
-            biases[token] = min(max(bias, -penalties.LARGEST), penalties.LARGEST)
-        arguments = np.int32(slot), counts.astype(np.int32), biases
-        self._history = self._reset_slot(None, self._history, *arguments)
+    def add_sequence(self, new: NewSequence) -> None:
+        params = new.params
+        self._stages[new.slot] = stages_for(params)
+        self._wants_top[new.slot] = bool(params.logprobs)
+        self._wants_prompt_top[new.slot] = bool(params.prompt_logprobs)
+        self._first_stop_position[new.slot] = new.prompt_length + min(params.min_tokens, 2**31)
+        self._stop_ids[new.slot] = new.stop_ids
+        if new.history:
+            arguments = self._history_arguments(new.slot, new.history, params.logit_bias or {})
+            self._history = self._reset_slot(*arguments)
 
     def sample(
-        self, head: Array, hidden: Array, repeats: list[int], rows: Sequence[Row]
-    ) -> PendingScores:
-        count = len(repeats) + len(rows)
-        size = self._shapes.sampled_rows_for(count)
-        columns = self._rows.columns(repeats, rows, size)
-        drafts = np.full((size, self._shapes.draft_tokens), self._vocab, np.int32)
-        for own, row in zip(drafts[len(repeats) :], rows, strict=False):
-            if row.drafts:
-                own[: len(row.drafts)] = row.drafts[::-1]  # the nearest first
-        raw = self._head(size, head, hidden, columns["hidden_index"])
-        logits = self._without_banned(
-            self._penalised(raw, columns, drafts, size), size, count, rows
-        )
-        tokens = self._choose(size, logits, columns)
-        self.last_tokens, self._history, scores = self._record(
-            size, self.last_tokens, self._history, columns["slot"], drafts, raw, tokens
-        )
-        return self._pending(count, raw, scores, bool(columns["wants_top"].any()))
+        self, head: Array, step: StepState, batch: Batch, drafts: Drafts | None
+    ) -> PendingScores | None:
+        rows = list_rows(batch, drafts, self._shapes.draft_tokens)
+        if not (num_rows := rows.shape[1]):
+            return None
+        _, slots, positions, _ = map(np.asarray, unpack_rows(rows))
+        cannot_stop = positions < self._first_stop_position[slots]
+        needed = int(np.bitwise_or.reduce(self._stages[slots]))
+        if batch.masks or cannot_stop.any():
+            needed |= Stages.ADJUST
+        stages = next(chain for chain in self._chains if not needed & ~int(chain))
 
-    def score(
+        size = self._shapes.sampled_rows_for(num_rows)
+        banned = self._nothing_banned(size, stages)
+        if banned is not None:
+            self._ban(banned, slots, cannot_stop, batch.masks)
+        logits, scores = self._run(self._sample_call(head, step, rows, size, stages, banned))
+        return self._pending(num_rows, logits, scores, bool(self._wants_top[slots].any()))
+
+    def score(self, head: Array, hidden: Array, batch: Batch) -> list[PendingScores]:
+        """Scores the chunks' targets, a few rows of logits at a time."""
+        indices: list[int] = []
+        tokens: list[int] = []
+        with_top = False
+        first = len(batch.decodes)
+        for chunk in batch.chunks:
+            indices += range(first, first + len(chunk.targets))
+            tokens += chunk.targets
+            with_top |= bool(chunk.targets and self._wants_prompt_top[chunk.slot])
+            first += len(chunk.tokens)
+        return self._score_tokens(head, hidden, indices, tokens, with_top)
+
+    def calls(self, head: Array, step: StepState) -> Iterator[Call]:
+        """Every program that it can run."""
+        shapes = self._shapes
+        for size in shapes.sampling_buckets:
+            for stages in self._chains:
+                yield self._padding_call(head, step, size, stages)
+        for size in {*shapes.sampling_buckets, shapes.scored_rows}:
+            logits = self._describe("float32", size, self._vocab_size)
+            yield self._top_logprobs(size), (logits, self._describe("int32", 4, size))
+        yield self._score, (head, step.hidden, np.zeros((2, shapes.scored_rows), np.int32))
+        yield self._reset_slot, self._history_arguments(0, History([], []), {})
+
+    def warm_up(self, head: Array, step: StepState) -> None:
+        """Runs every chain at every size on padding, which leaves live sequences as they are."""
+        for size in self._shapes.sampling_buckets:
+            for stages in self._chains:
+                logits, scores = self._run(self._padding_call(head, step, size, stages))
+                self._pending(size, logits, scores, with_top=stages == Stages.ALL).wait()
+        self._score_tokens(head, step.hidden, [0], [0], with_top=True)
+
+    def _score_tokens(
         self, head: Array, hidden: Array, indices: list[int], tokens: list[int], with_top: bool
     ) -> list[PendingScores]:
-        """Scores given tokens, a few rows of logits at a time."""
         size, pending = self._shapes.scored_rows, []
         for start in range(0, len(indices), size):
             part = slice(start, start + size)
-            raw = self._head(size, head, hidden, padded(indices[part], size))
-            scores = self._score(size, raw, padded(tokens[part], size))
-            pending.append(self._pending(len(indices[part]), raw, scores, with_top))
+            targets = np.stack([padded(indices[part], size), padded(tokens[part], size)])
+            logits, scores = self._score(head, hidden, targets)
+            pending.append(self._pending(len(indices[part]), logits, scores, with_top))
             # Launching on would allocate every part's logits before the first is freed.
             jax.block_until_ready(pending[-2:-1])
         return pending
 
-    def warm_up(self, head: Array, hidden: Array) -> None:
-        """Runs every stage at every size, on a slot that does not exist."""
-        slot = self._shapes.max_sequences
-        every_stage = SamplingParams(top_k=1, top_p=0.5, presence_penalty=1, logprobs=1)
-        self.load_history(slot, History([0], []), every_stage)
-        for params in (every_stage, SamplingParams(), SamplingParams(temperature=0)):
-            row = Row(0, slot, params, Draw(0, 0, 0, frozenset({0})))
-            for size in self._shapes.sampling_buckets:
-                self.sample(head, hidden, [], [row] * size).wait()
-        self.score(head, hidden, [0], [0], with_top=True)
+    def _sample_call(
+        self,
+        head: Array,
+        step: StepState,
+        rows: np.ndarray,
+        size: int,
+        stages: Stages,
+        banned: np.ndarray | None,
+    ) -> Call:
+        state = SamplerState(self.last_tokens, None if banned is None else self._history)
+        rows = pad_rows(rows, size, self._shapes.max_sequences)
+        arguments = state, head, step.hidden, step.slot_table, self._is_real, rows, banned
+        return self._sample(size, stages), arguments
 
-    def _penalised(self, logits: Array, columns: Columns, drafts: Any, size: int) -> Array:
-        if not columns["adjusts_logits"].any():
-            return logits
-        settings: list[Any] = [
-            columns["adjusts_logits"],
-            columns["repetition_penalty"].clip(penalties.SMALLEST),
-            columns["presence_penalty"],
-            columns["frequency_penalty"],
-            drafts,
-        ]
-        history, slots = self._history, columns["slot"]
-        return self._penalise(size, logits, history, slots, penalties.Penalties(*settings))
+    def _padding_call(self, head: Array, step: StepState, size: int, stages: Stages) -> Call:
+        no_rows = list_rows(Batch(), None, self._shapes.draft_tokens)
+        banned = self._nothing_banned(size, stages)
+        return self._sample_call(head, step, no_rows, size, stages, banned)
 
-    def _without_banned(self, logits: Array, size: int, count: int, rows: Sequence[Row]) -> Array:
-        """`rows` are the last of `count`. A repeat bans nothing."""
-        if not any(row.draw.banned or row.draw.mask for row in rows):
-            return logits
-        banned = np.zeros((size, -(-self._vocab // 8)), np.uint8)
-        for own, row in zip(banned[count - len(rows) :], rows, strict=False):
-            if row.draw.mask:
-                own[:] = np.frombuffer(row.draw.mask, np.uint8)
-            for token in row.draw.banned:
-                own[token // 8] |= 0x80 >> token % 8
-        return self._ban(size, logits, banned)
+    def _run(self, call: Call) -> tuple[logprobs.Logits, logprobs.Scores]:
+        program, arguments = call
+        state, logits, scores = program(*arguments)
+        self.last_tokens = state.last_tokens
+        self._history = state.history or self._history
+        return logits, scores
 
-    def _choose(self, size: int, logits: Array, columns: Columns) -> Array:
-        temperature, top_k, top_p = (columns[name] for name in ("temperature", "top_k", "top_p"))
-        is_random = temperature >= filters.MIN_TEMPERATURE
-        if not is_random.any():
-            return self._greedy(size, logits, self._real)
-        gaps = self._temper(size, logits, self._real, temperature, columns["min_p"])
-        if (top_k[is_random] > 0).any():
-            gaps = self._top_k(size, gaps, top_k)
-        has_top_p = bool((top_p[is_random] < 1).any())
-        arguments = gaps, temperature, columns["noise_source"], top_p if has_top_p else None
-        return self._draw((size, has_top_p), *arguments)
+    def _nothing_banned(self, size: int, stages: Stages) -> np.ndarray | None:
+        """A bit for each row and token, if the chain takes them."""
+        if Stages.ADJUST not in stages:
+            return None
+        return np.zeros((size, -(-self._vocab_size // 8)), np.uint8)
+
+    def _ban(
+        self,
+        banned: np.ndarray,
+        slots: np.ndarray,
+        cannot_stop: np.ndarray,
+        masks: Mapping[int, bytes],
+    ) -> None:
+        for row, slot in enumerate(slots.tolist() if masks else ()):
+            if mask := masks.get(slot):
+                banned[row] = np.frombuffer(mask, np.uint8)
+        for row in np.flatnonzero(cannot_stop).tolist():
+            for token in self._stop_ids[slots[row]]:
+                banned[row, token // 8] |= 0x80 >> token % 8
+
+    def _history_arguments(
+        self, slot: int, history: History, logit_bias: Mapping[int, float]
+    ) -> tuple[Any, ...]:
+        counts = 2 * np.bincount(np.array(history.output, int), minlength=self._vocab_size)
+        counts[history.prompt] |= 1
+        biases = np.zeros(self._vocab_size, np.float32)
+        for token, bias in logit_bias.items():
+            biases[token] = min(max(bias, -LARGEST), LARGEST)
+        return self._history, np.int32(slot), counts.astype(np.int32), biases
 
     def _pending(
-        self, count: int, raw: Array, scores: logprobs.Scores, with_top: bool
+        self, num_rows: int, logits: Array, scores: logprobs.Scores, with_top: bool
     ) -> PendingScores:
-        top = self._likeliest(len(raw), raw, scores.log_total) if with_top else None
-        return PendingScores(count, *jax.copy_to_host_async((scores, top)))
+        scores.copy_to_host_async()
+        if not with_top:
+            return PendingScores(num_rows, scores, None)
+        top = self._top_logprobs(len(logits))(logits, scores)
+        top.copy_to_host_async()
+        return PendingScores(num_rows, scores, top)
 
-
-def _record(
-    last_tokens: Array,
-    history: penalties.TokenHistory,
-    slots: Array,
-    drafts: Array,
-    raw: Array,
-    tokens: Array,
-) -> tuple[Array, penalties.TokenHistory, logprobs.Scores]:
-    """A row counts only if the rows before it drew its drafts."""
-    before = np.arange(len(tokens))[:, None] - 1 - np.arange(drafts.shape[1])
-    counts = ((drafts == raw.shape[1]) | (drafts == tokens[before.clip(0)])).all(axis=1)
-    slots = jax.numpy.where(counts, slots, len(last_tokens))
-    return (
-        last_tokens.at[slots].set(tokens, mode="drop"),
-        penalties.count_tokens(history, slots, tokens),
-        logprobs.score(raw, tokens),
-    )
+    def _describe(self, dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._replicated)

@@ -1,68 +1,65 @@
-"""The positions that a step samples at, as columns of settings."""
+"""The positions that a step samples at, as the one array that the host uploads for them."""
 
-from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Array, Int
 
-from jaxinfer.config import SamplingParams, adjusts_logits
-from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.sampling.draw import noise_source
-from jaxinfer.sampling.penalties import LARGEST
-from jaxinfer.scheduler.plan import Draw
+from jaxinfer.runner.step_inputs import Drafts, HostOrDevice
+from jaxinfer.scheduler.batch import Batch
 
-_SETTINGS = (
-    "temperature",
-    "min_p",
-    "top_k",
-    "top_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
-_RECORD = np.dtype(
-    [
-        ("hidden_index", np.int32),
-        ("slot", np.int32),
-        ("noise_source", np.uint32, 4),  # the last is the output position
-        ("adjusts_logits", bool),
-        ("wants_top", bool),
-        *((name, np.float32) for name in _SETTINGS),
+NO_DRAFT = -1
+_FIXED_FIELDS = 3
+
+
+class SamplingRows(NamedTuple):
+    """A sequence has a row for its last token, followed by one for each of its drafts."""
+
+    hidden_indices: HostOrDevice  # [rows] among the step's tokens
+    slots: HostOrDevice  # [rows] past the last for padding
+    positions: HostOrDevice  # [rows] of the token to sample
+    drafts: HostOrDevice  # [drafts, rows] that come before the row, the nearest first
+
+
+def list_rows(batch: Batch, drafts: Drafts | None, num_drafts: int) -> Int[np.ndarray, "_ rows"]:
+    """The fields of `SamplingRows`, stacked and without padding."""
+    if drafts:
+        return _rows_with_drafts(batch, drafts, num_drafts)
+    decodes, num_decodes = batch.decodes, len(batch.decodes)
+    ends = accumulate(len(chunk.tokens) for chunk in batch.chunks)
+    of_chunks = [
+        (num_decodes + end - 1, chunk.slot, chunk.end)
+        for end, chunk in zip(ends, batch.chunks, strict=True)
+        if chunk.samples
     ]
-)
+    rows = np.full((_FIXED_FIELDS + num_drafts, num_decodes + len(of_chunks)), NO_DRAFT, np.int32)
+    hidden_indices, slots, positions = rows[:_FIXED_FIELDS, :num_decodes]
+    hidden_indices[:] = np.arange(num_decodes)
+    slots[:] = decodes.slots
+    positions[:] = decodes.positions
+    positions += 1
+    if of_chunks:
+        rows[:_FIXED_FIELDS, num_decodes:] = np.transpose(of_chunks)
+    return rows
 
 
-class Row(NamedTuple):
-    """One position to sample at. A sequence may have several in a step."""
-
-    hidden_index: int
-    slot: int
-    params: SamplingParams
-    draw: Draw
-    drafts: Sequence[int] = ()  # before it; the rows that check them come just before it too
+def pad_rows(rows: np.ndarray, size: int, num_slots: int) -> np.ndarray:
+    padded = np.full((len(rows), size), NO_DRAFT, np.int32)
+    padded[:_FIXED_FIELDS] = [[0], [num_slots], [0]]
+    padded[:, : rows.shape[1]] = rows
+    return padded
 
 
-class RowTable:
-    """Keeps each slot's last row, for its repeats."""
-
-    def __init__(self, shapes: StepShapes) -> None:
-        self._nowhere = shapes.max_sequences
-        self._last = np.zeros(self._nowhere + 1, _RECORD)
-
-    def columns(self, repeats: list[int], rows: Sequence[Row], size: int) -> dict[str, np.ndarray]:
-        """The repeats come first, as they do among the hidden states."""
-        records, count = np.zeros(size, _RECORD), len(repeats)
-        records["slot"] = self._nowhere
-        records[:count] = self._last.take(np.array(repeats, int))
-        records["hidden_index"][:count] = np.arange(count)
-        records["noise_source"][:count, -1] += 1
-        records[count : count + len(rows)] = np.array([_record(row) for row in rows], _RECORD)
-        self._last.put(records["slot"], records)
-        return {name: np.ascontiguousarray(records[name]) for name in _RECORD.names or ()}
+def unpack_rows(rows: Int[np.ndarray | Array, "_ rows"]) -> SamplingRows:
+    return SamplingRows(rows[0], rows[1], rows[2], rows[_FIXED_FIELDS:])
 
 
-def _record(row: Row) -> tuple[object, ...]:
-    params = row.params
-    settings = [min(getattr(params, name), LARGEST) for name in _SETTINGS]
-    flags = adjusts_logits(params), bool(params.logprobs)
-    return row.hidden_index, row.slot, noise_source(*row.draw[:3]), *flags, *settings
+def _rows_with_drafts(batch: Batch, drafts: Drafts, num_drafts: int) -> np.ndarray:
+    rows = []
+    decodes = zip(batch.decodes.slots, batch.decodes.positions, drafts, strict=True)
+    for number, (slot, position, own) in enumerate(decodes):
+        for ahead in range(1 + len(own)):
+            before = own[:ahead][::-1] + [NO_DRAFT] * (num_drafts - ahead)
+            rows.append([number * (1 + num_drafts) + ahead, slot, position + 1 + ahead, *before])
+    return np.array(rows, np.int32).T

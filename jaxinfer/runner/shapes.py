@@ -10,9 +10,17 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.config import EngineConfig
+from jaxinfer.scheduler.step_size import StepSize
 from jaxinfer.sparse_config import SEGMENT_MULTIPLE
 
 SMALLEST_PREFILL = 16
+# Above this size there is also a prefill bucket halfway between the powers of two.
+FINER_PREFILL_FROM = 256
+# Prompt tokens that take as long as one more step, which reads every weight again. The GPU's
+# figure follows from an H100's data sheet. The CPU's is high, since a cut compiles a second bucket.
+CPU_STEP_COST, GPU_STEP_COST = 64, 256
+# A GPU's head reads its weights for longer than it multiplies these, so a few sizes do.
+GPU_SAMPLING_ROWS, GPU_SAMPLING_STRIDE = (8, 32), 64
 # Prompt logprobs hold this many rows of logits at once.
 SCORED_ROWS = 128
 # A GPU's products round by their shape, so there a deterministic engine has only this one. By an
@@ -26,9 +34,9 @@ class StepShapes:
     max_tokens: int
     page_size: int
     max_length: int
+    on_cpu: bool = True
     only_size: int | None = None  # if set, every step is a prefill step, padded to this
     segment: int | None = None  # the most tokens in a sparse step
-    least_rows: int = 1  # of a decode step
     draft_tokens: int = 0  # that a step checks for each sequence
     drafting_sequences: int = 0  # the most in such a step
     draft_page_bytes: int = 0  # that a draft model adds to each page of the widest pool
@@ -46,9 +54,7 @@ class StepShapes:
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
         page_size = config.block_size or page_size
-        # On a GPU a second row costs nothing, and XLA's norm of a lone row takes two launches.
-        least_rows = 1 if on_cpu else min(2, sequences)
-        return cls(sequences, tokens, page_size, max_length, only_size, segment or None, least_rows)
+        return cls(sequences, tokens, page_size, max_length, on_cpu, only_size, segment or None)
 
     def with_drafts(self, tokens: int, sequences: int, page_bytes: int) -> "StepShapes":
         sequences = min(sequences, self.max_sequences)
@@ -76,9 +82,8 @@ class StepShapes:
         """For decode steps. Large ones are closer, as padding them costs more."""
         if self.only_size:
             return [self.only_size]
-        powers = _powers_of_two(self.least_rows, self.max_sequences)
-        halfway = [size * 3 // 2 for size in powers if size >= 16]
-        return sorted({min(size, self.max_sequences) for size in powers + halfway})
+        # On a GPU a second row costs nothing, and XLA's norm of a lone row takes two launches.
+        return _with_halfway(_powers_of_two(1 if self.on_cpu else 2, self.max_sequences), 16)
 
     @cached_property
     def drafting_buckets(self) -> list[int]:
@@ -91,13 +96,22 @@ class StepShapes:
         if self.only_size:
             return [self.only_size]
         checked = [size * (1 + self.draft_tokens) for size in self.drafting_buckets]
-        return sorted({*self.row_buckets, *checked})
+        sizes = sorted({*self.row_buckets, *checked})
+        if self.on_cpu:
+            return sizes
+        coarse = [*GPU_SAMPLING_ROWS, *range(GPU_SAMPLING_STRIDE, sizes[-1], GPU_SAMPLING_STRIDE)]
+        return sorted({min(size, sizes[-1]) for size in [*coarse, sizes[-1]]})
 
     @cached_property
     def token_buckets(self) -> list[int]:
         if self.only_size:
             return [self.only_size]
-        return _powers_of_two(SMALLEST_PREFILL, self.max_tokens)
+        return _with_halfway(_powers_of_two(SMALLEST_PREFILL, self.max_tokens), FINER_PREFILL_FROM)
+
+    @property
+    def step_size(self) -> StepSize:
+        buckets = [min(size, self.max_tokens) for size in self.token_buckets]
+        return StepSize(buckets, CPU_STEP_COST if self.on_cpu else GPU_STEP_COST)
 
     @cached_property
     def segment_buckets(self) -> list[int]:
@@ -106,12 +120,21 @@ class StepShapes:
             return []
         return _powers_of_two(max(SEGMENT_MULTIPLE, self.segment // 8), self.segment)
 
+    @cached_property
+    def context_buckets(self) -> list[int]:
+        """For sparse steps: the tokens up to a segment's end."""
+        return [self.max_length]
+
     @property
     def largest_step(self) -> int:
         return max(self.token_buckets[-1], self.segment or 0, self.sampling_buckets[-1])
 
     def segment_for(self, count: int) -> int:
         return self.segment_buckets[bisect.bisect_left(self.segment_buckets, count)]
+
+    def context_pages_for(self, end: int) -> int:
+        tokens = self.context_buckets[bisect.bisect_left(self.context_buckets, end)]
+        return -(-tokens // self.page_size)
 
     def rows_for(self, count: int) -> int:
         return self.row_buckets[bisect.bisect_left(self.row_buckets, count)]
@@ -133,3 +156,9 @@ def padded(values: Sequence[int] | np.ndarray, size: int, filler: int = 0) -> An
 def _powers_of_two(first: int, last: int) -> list[int]:
     """Those from `first` that are below `last`, and then `last`."""
     return [1 << n for n in range(last.bit_length()) if first <= 1 << n < last] + [last]
+
+
+def _with_halfway(sizes: list[int], first: int) -> list[int]:
+    """Adds one and a half times each size from `first` on, below the last."""
+    halfway = [size * 3 // 2 for size in sizes if size >= first]
+    return sorted({min(size, sizes[-1]) for size in sizes + halfway})

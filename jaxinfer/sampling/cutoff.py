@@ -1,31 +1,83 @@
-"""Finding the best entries of each row without sorting it."""
+"""Finding the best entries of each row without sorting it.
+
+A gap is how far an entry lies behind the best, so it is never negative. Such floats are ordered as
+their bits are, and a cut-off can be found a few bits at a time.
+"""
+
+import operator
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from pallas_kernels import for_cpu
+
+Gaps = Float[Array, "*rows entries"]
+Cutoff = Float[Array, "*rows 1"]
+
+_GAP_BITS = 31
 _INFINITY_BITS = 0x7F800000
+# By an H100's data sheet, testing 15 thresholds takes about as long as reading the entry does.
+_BITS_PER_GPU_PASS = 4
 
 
-def cutoff(gaps: Float[Array, "*rows entries"], mass: Array, wanted: Array) -> Array:
-    """The least gap within which a row's mass reaches `wanted`, or infinity. No gap is negative."""
-    # Floats without a sign are ordered as their bits are, so those can be bisected.
-    bits = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
-
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        enough = jnp.where(bits <= middle[..., None], mass, 0).sum(axis=-1) >= wanted
-        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
-
-    low = jnp.zeros(gaps.shape[:-1], jnp.int32)
-    _, limit = lax.fori_loop(0, 31, halve, (low, low + _INFINITY_BITS))
-    return lax.bitcast_convert_type(jnp.minimum(limit, _INFINITY_BITS), jnp.float32)[..., None]
+def cutoff(gaps: Gaps, mass: Array, wanted: Array) -> Cutoff:
+    """The least gap within which a row's mass reaches `wanted`, or infinity."""
+    return cutoff_by(gaps, lambda _: mass, wanted)
 
 
-def smallest(gaps: Float[Array, "*rows entries"], count: Array) -> Bool[Array, "*rows entries"]:
+def cutoff_by(gaps: Gaps, mass_of: Callable[[Gaps], Array], wanted: Array) -> Cutoff:
+    """Like `cutoff`, for a mass that follows from the gap. A GPU then reads only the gaps."""
+    search = _bisect if for_cpu() else _radix_search
+    found = search(lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32), mass_of, wanted)
+    return _as_floats(jnp.minimum(found, _INFINITY_BITS))[..., None]
+
+
+def smallest(gaps: Gaps, count: Array) -> Bool[Array, "*rows entries"]:
     """Marks exactly `count` entries, if there are so many. Of equal ones, the first win."""
-    limit = cutoff(gaps, jnp.ones_like(gaps), count)
+    limit = cutoff_by(gaps, jnp.ones_like, count)
     below, tied = gaps < limit, gaps == limit
     left = count[..., None] - below.sum(axis=-1, keepdims=True)
     return below | (tied & (jnp.cumsum(tied, axis=-1) <= left))
+
+
+def _bisect(bits: Array, mass_of: Callable[[Gaps], Array], wanted: Array) -> Array:
+    """One bit in each pass, which is the least work where the row stays in the cache."""
+    mass = mass_of(_as_floats(bits))
+
+    def next_bit(number: Array, low: Array) -> Array:
+        middle = low + (1 << (_GAP_BITS - 1 - number))
+        is_enough = jnp.where(bits < middle[..., None], mass, 0).sum(axis=-1) >= wanted
+        return jnp.where(is_enough, low, middle)
+
+    return lax.fori_loop(0, _GAP_BITS, next_bit, jnp.zeros(bits.shape[:-1], jnp.int32))
+
+
+def _radix_search(bits: Array, mass_of: Callable[[Gaps], Array], wanted: Array) -> Array:
+    """Several bits in each pass, for rows that must be read from memory every time."""
+    low = jnp.zeros(bits.shape[:-1], jnp.int32)
+    for shift in reversed(range(0, _GAP_BITS, _BITS_PER_GPU_PASS)):
+        num_digits = 1 << min(_BITS_PER_GPU_PASS, _GAP_BITS - shift)
+        thresholds = [low[..., None] + (digit << shift) for digit in range(1, num_digits)]
+        # Entries past the last threshold are not counted, so clipping them changes nothing. It
+        # keeps XLA from storing the masses once and reading them back in every pass.
+        mass = mass_of(_as_floats(jnp.minimum(bits, thresholds[-1])))
+        masses_below = _sum_together([jnp.where(bits < edge, mass, 0) for edge in thresholds])
+        digit = sum(jnp.where(below >= wanted, 0, 1) for below in masses_below)
+        low += digit << shift
+    return low
+
+
+def _sum_together(arrays: list[Array]) -> tuple[Array, ...]:
+    """Sums the last axis of each array in one reduction, and so in one pass over their source."""
+    return lax.reduce(
+        tuple(arrays),
+        (jnp.zeros((), arrays[0].dtype),) * len(arrays),
+        lambda left, right: tuple(map(operator.add, left, right)),
+        (arrays[0].ndim - 1,),
+    )
+
+
+def _as_floats(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)

@@ -1,34 +1,41 @@
-"""Log probabilities, from the raw logits."""
-
-from typing import NamedTuple
+"""Log probabilities, from the raw logits. Each result is one array, and so one download."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.config import MAX_LOGPROBS
-from jaxinfer.sampling.penalties import Logits
 from jaxinfer.sampling.rows import by_row
 
+Logits = Float[Array, "rows vocab"]
+# Token ids, the bits of their logprobs, their ranks, and the bits of each row's logsumexp.
+Scores = Int[Array, "4 rows"]
+# Token ids, and the bits of their logprobs.
+TopLogprobs = Int[Array, "2 rows count"]
 
-class Scores(NamedTuple):
-    tokens: Array
-    logprobs: Array
-    ranks: Array
-    finite: Array  # whether all of the row's logits are
-    log_total: Array
-
-
-def score(logits: Logits, tokens: Int[Array, " rows"]) -> Scores:
-    def one(row: Array, token: Array) -> Scores:
-        chosen, log_total = row.at[token].get(mode="clip"), jax.nn.logsumexp(row)
-        rank = (row > chosen).sum() + 1
-        return Scores(token, chosen - log_total, rank, jnp.isfinite(row).all(), log_total)
-
-    return by_row(one, logits, tokens)
+NOT_FINITE = 0  # the rank in a row that had NaN or an infinity
 
 
-def likeliest(logits: Logits, log_total: Array) -> tuple[Array, Array]:
-    values, tokens = lax.top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
-    return tokens, values - log_total[:, None]
+def score(logits: Logits, token_ids: Int[Array, " rows"], finite: Bool[Array, " rows"]) -> Scores:
+    """`finite` says whether the hidden states were, since a cap on the logits can hide that."""
+
+    def score_row(row: Array, token: Array, finite: Array) -> Array:
+        chosen = row.at[token].get(mode="clip")
+        log_total = jax.nn.logsumexp(row)
+        rank = jnp.where(finite & jnp.isfinite(row).all(), (row > chosen).sum() + 1, NOT_FINITE)
+        return jnp.stack([token, _bits(chosen - log_total), rank, _bits(log_total)])
+
+    # The barrier keeps these sums from fusing with other work, so that they round alike in every
+    # program that holds them.
+    return by_row(score_row, *lax.optimization_barrier((logits, token_ids)), finite).T
+
+
+def top_logprobs(logits: Logits, scores: Scores) -> TopLogprobs:
+    values, token_ids = lax.top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
+    log_total = lax.bitcast_convert_type(scores[3], jnp.float32)
+    return jnp.stack([token_ids, _bits(values - log_total[:, None])])
+
+
+def _bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, jnp.int32)

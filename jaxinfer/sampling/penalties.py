@@ -1,13 +1,13 @@
-"""Changes to the logits that come before temperature: biases, penalties and masks."""
+"""Changes to a row's logits that come before temperature: biases, penalties and masks."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt8
 
-Logits = Float[Array, "rows vocab"]
-# Far inside float32's range, so that settings and differences of adjusted logits stay finite.
-SMALLEST, LARGEST = 1e-30, 1e30
+from jaxinfer.sampling.settings import LARGEST, SamplingSettings
+
+Logits = Float[Array, " vocab"]
 
 
 class TokenHistory(NamedTuple):
@@ -17,34 +17,37 @@ class TokenHistory(NamedTuple):
     biases: Float[Array, "slots vocab"]
 
 
-class Penalties(NamedTuple):
-    active: Array
-    repetition: Array
-    presence: Array
-    frequency: Array
-    drafts: Array  # [rows, k] that come before the row; past the vocabulary for none
-
-
-def penalise(logits: Logits, history: TokenHistory, slots: Array, penalties: Penalties) -> Logits:
-    active, repetition, presence, frequency = (column[:, None] for column in penalties[:4])
-    rows = jnp.arange(len(slots))[:, None]
-    counts = history.counts[slots].at[rows, penalties.drafts].add(2, mode="drop")
+def apply_penalties(
+    logits: Logits,
+    history: TokenHistory,
+    slot: Array,
+    drafts: Int[Array, " drafts"],
+    settings: SamplingSettings,
+) -> Logits:
+    """`drafts` come before the row in its step, so the history does not count them yet."""
+    counts = history.counts.at[slot].get(mode="clip")
+    for draft in drafts:
+        counts += 2 * (jnp.arange(len(logits)) == draft)
     in_output = counts // 2
-    adjusted = logits + history.biases[slots]
+    repetition = settings.repetition_penalty
+    adjusted = logits + history.biases.at[slot].get(mode="clip")
     discouraged = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
     adjusted = jnp.where(counts > 0, discouraged, adjusted)
-    adjusted -= frequency * in_output + presence * (in_output > 0)
-    return jnp.where(active, jnp.clip(adjusted, -LARGEST, LARGEST), logits)
+    adjusted -= settings.frequency_penalty * in_output + settings.presence_penalty * (in_output > 0)
+    return jnp.clip(adjusted, -LARGEST, LARGEST)
 
 
-def count_tokens(history: TokenHistory, slots: Array, tokens: Array) -> TokenHistory:
-    return history._replace(counts=history.counts.at[slots, tokens].add(2, mode="drop"))
+def count_tokens(
+    history: TokenHistory, slots: Array, token_ids: Array, slots_are_unique: bool
+) -> TokenHistory:
+    places = history.counts.at[slots, token_ids]
+    return history._replace(counts=places.add(2, mode="drop", unique_indices=slots_are_unique))
 
 
 def reset_slot(history: TokenHistory, slot: Array, counts: Array, biases: Array) -> TokenHistory:
     return TokenHistory(history.counts.at[slot].set(counts), history.biases.at[slot].set(biases))
 
 
-def ban(logits: Logits, banned: UInt8[Array, "rows vocab/8"]) -> Logits:
+def ban(logits: Logits, banned: UInt8[Array, " vocab/8"]) -> Logits:
     """`banned` has a bit for each token, as `numpy.packbits` lays them out."""
-    return jnp.where(jnp.unpackbits(banned, axis=1, count=logits.shape[1]), -jnp.inf, logits)
+    return jnp.where(jnp.unpackbits(banned, count=len(logits)), -jnp.inf, logits)

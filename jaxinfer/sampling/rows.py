@@ -4,14 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
 from pallas_kernels import for_cpu
 
 
 def by_row(function: Callable[..., Any], *arrays: Any) -> Any:
-    """A CPU takes the rows in turn, which keeps each in its cache and skips what a `cond` does
-    not need. A GPU takes them together, and both branches, since a choice would stall the host."""
+    """A CPU takes the rows in turn, which keeps each in its cache. A GPU takes them together."""
     if for_cpu():
         return lax.map(lambda row: function(*row), arrays)
     return jax.vmap(function)(*arrays)
+
+
+def select(condition: Array, if_true: Callable[[], Array], if_false: Callable[[], Array]) -> Array:
+    """A CPU runs only the row's own branch. A GPU runs both, since a choice waits for the host."""
+    if for_cpu():
+        return lax.cond(condition, if_true, if_false)
+    return jnp.where(condition, if_true(), if_false())

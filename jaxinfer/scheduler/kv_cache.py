@@ -3,15 +3,24 @@
 import hashlib
 from array import array
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+from jaxinfer.scheduler.batch import Tally
 from jaxinfer.scheduler.pages import PagePool
-from jaxinfer.scheduler.plan import Tally
 from jaxinfer.scheduler.sequence import PageTable, Sequence
 
 
 def pages_for_window(window: int, page_size: int) -> int:
     """The most pages that one query's window can touch."""
     return -(-(window - 1) // page_size) + 1
+
+
+class _Refusal(NamedTuple):
+    """The sequence cannot fit before the pool's `supply` has risen to this."""
+
+    sequence: Sequence
+    pool: PagePool
+    supply: int
 
 
 class KVCache:
@@ -22,6 +31,7 @@ class KVCache:
         self.page_size = page_size
         self._indivisible = segment or 1  # the most tokens that must be computed together
         self._tallies: dict[int | None, Tally] = {}  # by the first pool's page that ends a segment
+        self._refusal: _Refusal | None = None  # the last one
         # Where in a page a token must end for `commit` to publish or free one.
         windows = filter(None, pages_by_window)
         self.eventful_offsets = {0} | {(window - 1) % page_size for window in windows}
@@ -43,6 +53,11 @@ class KVCache:
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives the sequence its cached prefix, if the rest of its tokens would fit too."""
+        # Looking a long prompt up takes milliseconds, so it is not repeated while it must fail.
+        last = self._refusal
+        if last and last.sequence is sequence and last.pool.supply < last.supply:
+            return False
+        self._refusal = None
         hit = self._cached_pages(sequence)
         missing = self._pages(len(sequence.tokens)) - hit
         tables = []
@@ -52,7 +67,9 @@ class KVCache:
             needed = missing
             if pool.window is not None:
                 needed = min(missing, pages_for_window(pool.window, self.page_size) - len(found))
-            if needed + sum(not pool.holders[page] for page in found) > pool.free_count:
+            shortfall = needed + sum(not pool.holders[page] for page in found) - pool.free_count
+            if shortfall > 0:
+                self._refusal = _Refusal(sequence, pool, pool.supply + shortfall)
                 return False
             tables.append(PageTable([0] * first + found, first))
 
@@ -62,8 +79,8 @@ class KVCache:
             for page in table.held():
                 pool.share(page)
         if sequence.next_segment:
-            last = self.pools[0].find(sequence.page_hashes[hit - 1]) if hit else None
-            sequence.tally = self._tallies.get(last, Tally())
+            last_page = self.pools[0].find(sequence.page_hashes[hit - 1]) if hit else None
+            sequence.tally = self._tallies.get(last_page, Tally())
         return True
 
     def reserve(self, sequence: Sequence, wanted: int) -> int:
@@ -109,6 +126,9 @@ class KVCache:
             return 0
         # At least the last token is computed, and into a page of the sequence's own.
         most = (len(sequence.tokens) - 1) // self.page_size
+        for pool in self.pools:
+            if pool.window is None:
+                most = self._pages_before_a_miss(pool, sequence, most)
         self._hash_pages(sequence, most)
         usable = [
             not sequence.segment or end % sequence.segment == 0 or end >= sequence.prompt_length
@@ -122,6 +142,16 @@ class KVCache:
                 first = self._first_visible(pool, count * self.page_size)
                 usable[count] &= last_miss < first
         return max(count for count in range(most + 1) if usable[count])
+
+    def _pages_before_a_miss(self, pool: PagePool, sequence: Sequence, most: int) -> int:
+        """Hashes no further than that, so that a new prompt costs little however long it is."""
+        hashes = sequence.page_hashes
+        for count in range(most):
+            if count == len(hashes):
+                self._hash_pages(sequence, count + 1)
+            if pool.find(hashes[count]) is None:
+                return count
+        return most
 
     def _hash_pages(self, sequence: Sequence, count: int) -> None:
         hashes = sequence.page_hashes

@@ -10,6 +10,7 @@ class PagePool:
         self.size = size
         self.window = window
         self.holders = [0] * size
+        self.num_claimed = 0  # times that a page was published, or taken back from the free ones
         self._free = OrderedDict.fromkeys(range(size))  # first to be reused first
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
@@ -18,6 +19,12 @@ class PagePool:
     def free_count(self) -> int:
         return len(self._free)
 
+    @property
+    def supply(self) -> int:
+        """Rises by one with each page that could bring a waiting sequence nearer to fitting: a
+        free one, or one with known content that another sequence holds and it might share."""
+        return len(self._free) + self.num_claimed
+
     def allocate(self) -> int:
         page, _ = self._free.popitem(last=False)
         self._forget(page)
@@ -25,7 +32,9 @@ class PagePool:
         return page
 
     def share(self, page: int) -> None:
-        self._free.pop(page, None)
+        if not self.holders[page]:
+            del self._free[page]
+            self.num_claimed += 1
         self.holders[page] += 1
 
     def release(self, page: int) -> None:
@@ -43,6 +52,7 @@ class PagePool:
             self._forget(twin)
         self._page_by_hash[content_hash] = page
         self._hash_by_page[page] = content_hash
+        self.num_claimed += 1
 
     def forget_all(self) -> None:
         self._page_by_hash.clear()

@@ -2,37 +2,40 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxinfer.config import adjusts_logits
+from jaxinfer.scheduler.batch import (
+    ON_DEVICE,
+    Batch,
+    Chunk,
+    Decodes,
+    History,
+    NewPages,
+    NewSequence,
+    ScoredToken,
+    Tally,
+)
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ON_DEVICE, Chunk, Draw, History, News, Plan, ScoredToken, Tally
-from jaxinfer.scheduler.sequence import Sequence
+from jaxinfer.scheduler.sequence import NO_SLOT, Sequence
+from jaxinfer.scheduler.step_size import StepSize
 
 
-class Scheduled(NamedTuple):
-    sequence: Sequence
-    epoch: int
-    chunk: Chunk
+@dataclass(slots=True)
+class ScheduledBatch:
+    """A batch, and whose its rows are.
 
-    @property
-    def void(self) -> bool:
-        """The sequence finished or was preempted while this chunk was in flight."""
-        return self.epoch != self.sequence.epoch
+    A row is stale once its sequence's epoch has risen: it finished or was preempted meanwhile.
+    """
 
-
-@dataclass
-class Step:
-    repeats: list[Sequence] = field(default_factory=list)
-    epochs: list[int] = field(default_factory=list)  # of the repeats
-    scheduled: list[Scheduled] = field(default_factory=list)
+    batch: Batch = field(default_factory=Batch)
+    decoding: list[Sequence] = field(default_factory=list)
+    decoding_epochs: list[int] = field(default_factory=list)
+    prefilling: list[Sequence] = field(default_factory=list)
+    prefilling_epochs: list[int] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.repeats or self.scheduled)
-
-    def plan(self) -> Plan:
-        slots: list[Any] = [sequence.slot for sequence in self.repeats]
-        return Plan(slots, [item.chunk for item in self.scheduled])
+        return bool(self.decoding or self.prefilling)
 
 
 class Drafting(NamedTuple):
@@ -54,7 +57,7 @@ class Counts:
 
 
 class Scheduler:
-    """First come, first served. At most one planned step is uncommitted when the next is planned.
+    """First come, first served. At most one batch is uncommitted when the next is scheduled.
 
     Pages and slots are freed at once, even with a step in flight: the device runs steps in order,
     so that step's writes land before those of the next owner.
@@ -64,58 +67,67 @@ class Scheduler:
         self,
         cache: KVCache,
         max_sequences: int,
-        token_budget: int,
+        step_size: StepSize,
         drafting: Drafting | None = None,
     ) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.counts = Counts()
-        self._drafting = drafting
-        self._token_budget = token_budget
+        self.drafting = drafting
+        self._step_size = step_size
         self._ran_segment = False
         self._free_slots = list(range(max_sequences))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
-    def plan(self) -> Step:
-        """A sparse segment has a step to itself, so that no company can change its rounding and
-        with that its selection. Segments and the other sequences take turns."""
-        changing = [sequence for sequence in self.running if not sequence.repeats_left]
-        if any(map(self._holds_up_the_plan, changing)):
-            return Step()
-        step = Step() if self._ran_segment else self._plan_segment(changing)
-        step = step or self._plan_dense() or self._plan_segment(self.running)
-        chunks = [item.chunk for item in step.scheduled]
-        self._ran_segment = any(chunk.sparse for chunk in chunks)
-        self.counts.computed_tokens += len(step.repeats) + sum(len(c.tokens) for c in chunks)
-        if self._drafting:
-            self._make_room_for_drafts(step.scheduled, self._drafting)
-        return step
+    def schedule(self) -> ScheduledBatch:
+        """Each sparse segment runs in its own batch, so other requests cannot change its rounding
+        and with that its selection. Segments and the other sequences take turns."""
+        masked = [sequence for sequence in self.running if sequence.mask is not None]
+        if any(map(self._must_wait_for_previous_step, self.running if self.drafting else masked)):
+            return ScheduledBatch()
+        scheduled = None if self._ran_segment else self._schedule_segment()
+        scheduled = scheduled or self._schedule_dense() or self._schedule_segment()
+        batch = scheduled.batch
+        self._ran_segment = any(chunk.sparse for chunk in batch.chunks)
+        self.counts.computed_tokens += batch.num_tokens
+        if masked or batch.new_sequences:
+            rows = scheduled.decoding + scheduled.prefilling
+            batch.masks = {row.slot: row.mask for row in rows if row.mask is not None}
+        if self.drafting:
+            self._send_new_token_ids(scheduled)
+            self._make_room_for_drafts(scheduled, self.drafting)
+        return scheduled
 
-    def commit_repeats(
-        self, step: Step, results: list[ScoredToken | None]
+    def commit_decodes(
+        self, scheduled: ScheduledBatch, results: list[ScoredToken | None]
     ) -> list[tuple[Sequence, ScoredToken | None]]:
-        """Accepts those that came back finite, and returns all that are not void."""
-        page_size, eventful, live = self.cache.page_size, self.cache.eventful_offsets, []
-        for sequence, epoch, scored in zip(step.repeats, step.epochs, results, strict=True):
+        """Accepts those that came back finite, and returns all that are not stale."""
+        page_size = self.cache.page_size
+        eventful_offsets = self.cache.eventful_offsets
+        live = []
+        num_generated = 0
+        rows = zip(scheduled.decoding, scheduled.decoding_epochs, results, strict=True)
+        for sequence, epoch, scored in rows:
             if epoch != sequence.epoch:
                 continue
             live.append((sequence, scored))
-            if scored:
+            if scored is not None:
                 end = sequence.committed + 1
-                if end % page_size in eventful:
+                if end % page_size in eventful_offsets:
                     self.cache.commit(sequence, end)
                 sequence.committed = end
                 sequence.tokens.append(scored.token)
-                sequence.drawing -= 1
-                self.counts.generated_tokens += 1
+                num_generated += 1
+        self.counts.generated_tokens += num_generated
         return live
 
-    def commit(self, scheduled: Scheduled, token: int | None, tally: Tally | None = None) -> None:
-        """Accepts a chunk that came back finite, and the token that it drew."""
-        sequence, _, chunk = scheduled
+    def commit_chunk(
+        self, sequence: Sequence, chunk: Chunk, token: int | None, tally: Tally | None = None
+    ) -> None:
+        """Accepts a chunk that came back finite, and the token that it sampled."""
         if tally:
             sequence.tally = sequence.tally.plus(tally)
         self.cache.commit(sequence, chunk.end)
@@ -123,7 +135,6 @@ class Scheduler:
         if token is not None:
             self.counts.generated_tokens += 1
             sequence.tokens.append(token)
-            sequence.drawing -= 1
             sequence.scores_prompt = False
             self._start_followers(sequence)
 
@@ -131,7 +142,7 @@ class Scheduler:
         self.counts.drafted_tokens += drafted
         self.counts.accepted_tokens += accepted
         sequence.back_off.record(drafted, accepted)
-        sequence.awaits_verdict = False
+        sequence.drafts_in_flight = False
 
     def accept(self, sequence: Sequence, following: int) -> None:
         """The last token was also the draft, so it has been computed, and has drawn `following`."""
@@ -144,7 +155,7 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is. One that waits is dropped when its turn comes."""
         sequence.finished = True
-        if sequence.slot is not None:
+        if sequence.slot != NO_SLOT:
             self._evict(sequence)
         self._start_followers(sequence)
 
@@ -153,72 +164,72 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.counts.preemptions += 1
 
-    def _holds_up_the_plan(self, sequence: Sequence) -> bool:
-        """Drafts and masks follow the last token. If the others went ahead, the batch would split
-        in two."""
-        needs_token = sequence.mask is not None or self._wants_drafts(sequence)
-        return sequence.awaits_verdict or (sequence.drawing > 0 and needs_token)
+    def _must_wait_for_previous_step(self, sequence: Sequence) -> bool:
+        """Grammar masks and drafts need the last sampled token on the host. The others wait too,
+        or the batch would split in two."""
+        if sequence.drafts_in_flight:
+            return True
+        needs_last_token = sequence.mask is not None or self._wants_drafts(sequence)
+        return sequence.has_token_in_flight and needs_last_token
 
-    def _wants_drafts(self, sequence: Sequence) -> bool:
-        small = self._drafting is not None and len(self.running) <= self._drafting.most_sequences
-        has_use = sequence.known < sequence.max_length
-        return small and has_use and sequence.may_speculate and not sequence.back_off.pause
-
-    def _make_room_for_drafts(self, step: list[Scheduled], drafting: Drafting) -> None:
-        """Only in a step of decoding alone, and never at the cost of a preemption."""
-        wanted = [self._wants_drafts(sequence) for sequence, _, _ in step]
-        if any(wanted) and all(
-            chunk.decoding
-            and chunk.draw
-            and chunk.tokens != [ON_DEVICE]
-            and sequence.may_speculate
-            and chunk.end + drafting.tokens <= drafting.max_length
-            and self.cache.reserve(sequence, drafting.tokens) == drafting.tokens
-            for sequence, _, chunk in step
-        ):
-            for (sequence, _, chunk), wants_drafts in zip(step, wanted, strict=True):
-                chunk.page_tables = [table.pages.copy() for table in sequence.tables]
-                chunk.wants_drafts = wants_drafts
-                sequence.awaits_verdict = True
-
-    def _plan_segment(self, candidates: list[Sequence]) -> Step:
-        sequence = next((sequence for sequence in candidates if sequence.next_segment), None)
+    def _schedule_segment(self) -> ScheduledBatch:
+        scheduled = ScheduledBatch()
+        sequence = next((own for own in self.running if own.segment and own.next_segment), None)
         if sequence and (count := self._make_room(sequence, sequence.next_segment)):
-            return Step(scheduled=[self._take(sequence, count)])
-        return Step()
+            self._add_chunk(scheduled, sequence, count)
+        return scheduled
 
-    def _plan_dense(self) -> Step:
-        step, running = Step(), self.running
-        budget, preemptions, crowded = self._token_budget, self.counts.preemptions, False
-        position = 0
-        while budget:
-            if position == len(running):
-                crowded |= self.counts.preemptions > preemptions
-                if crowded or not self._admit():
-                    break
-            sequence = running[position]
-            position += 1
-            if sequence.repeats_left:
-                sequence.repeats_left -= 1
-                sequence.computed += 1
-                sequence.drawing += 1
-                step.repeats.append(sequence)
-                step.epochs.append(sequence.epoch)
-                budget -= 1
-            elif sequence.segment and sequence.committed < sequence.prompt_length:
-                crowded = True  # those behind it wait, and may then hit its pages
-            elif wanted := min(sequence.uncomputed, budget):
-                count = self._make_room(sequence, wanted)
-                crowded |= count < wanted
-                if count:
-                    step.scheduled.append(self._take(sequence, count))
-                    budget -= count
-        return step
+    def _schedule_dense(self) -> ScheduledBatch:
+        scheduled = ScheduledBatch()
+        decoding = scheduled.decoding
+        chunk_sizes: dict[Sequence, int] = {}
+        budget = self._step_size.budget
+        page_size = self.cache.page_size
+        preemptions = self.counts.preemptions
+        is_crowded = False
+
+        def reserve_chunk(sequence: Sequence) -> None:
+            nonlocal budget, is_crowded
+            wanted = 0 if sequence.next_segment else min(sequence.num_uncomputed_tokens, budget)
+            count = self._make_room(sequence, wanted) if wanted else 0
+            chunk_sizes[sequence] = count
+            budget -= count
+            is_crowded |= count < wanted
+
+        # Making room preempts from the end of the list, which this loop then never reaches.
+        for sequence in self.running:
+            if not budget:
+                break
+            if not sequence.is_decoding:
+                reserve_chunk(sequence)
+            elif sequence.computed + 1 < sequence.max_length:  # the last token is never computed
+                if sequence.computed % page_size or self._next_page(scheduled.batch, sequence):
+                    decoding.append(sequence)
+                    budget -= 1
+                else:
+                    is_crowded = True
+        is_crowded |= self.counts.preemptions > preemptions
+        while budget and not is_crowded and self._admit():
+            reserve_chunk(self.running[-1])
+
+        self._add_decodes(scheduled)
+        num_tokens = self._step_size.budget - budget
+        room = self._step_size.trim(num_tokens, len(decoding)) - len(decoding)
+        for sequence, reserved in chunk_sizes.items():
+            if count := min(reserved, room):
+                self._add_chunk(scheduled, sequence, count)
+                room -= count
+        return scheduled
 
     def _admit(self) -> bool:
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
-        if not (self.waiting and self._free_slots and self.cache.admit(self.waiting[0])):
+        if not (self.waiting and self._free_slots):
+            return False
+        # Those behind a sparse prompt wait for it, and may then hit its pages.
+        if any(own.committed < own.prompt_length for own in self.running if own.segment):
+            return False
+        if not self.cache.admit(self.waiting[0]):
             return False
         sequence = self.waiting.popleft()
         sequence.slot = self._free_slots.pop()
@@ -235,48 +246,105 @@ class Scheduler:
             self.preempt(self.running[-1])
         return count
 
-    def _take(self, sequence: Sequence, count: int) -> Scheduled:
-        assert sequence.slot is not None
-        start, end, params = sequence.computed, sequence.computed + count, sequence.params
-        tokens = sequence.tokens[start:end]
-        tokens += [ON_DEVICE] * (count - len(tokens))
-        page_tables = [table.pages.copy() for table in sequence.tables]
-        chunk = Chunk(
-            sequence.slot, start, tokens, page_tables, params, sparse=sequence.next_segment > 0
+    def _next_page(self, batch: Batch, sequence: Sequence) -> bool:
+        """Returns whether there is one for the sequence's next token."""
+        if not self._make_room(sequence, 1):
+            return False
+        _send_new_pages(batch, sequence)
+        return True
+
+    def _add_decodes(self, scheduled: ScheduledBatch) -> None:
+        decoding = scheduled.decoding
+        scheduled.decoding_epochs = [sequence.epoch for sequence in decoding]
+        scheduled.batch.decodes = Decodes(
+            slots=[sequence.slot for sequence in decoding],
+            positions=[sequence.computed for sequence in decoding],
+            token_ids=[ON_DEVICE] * len(decoding),
         )
-        if self._drafting:
-            chunk.news = News(sequence.told, sequence.tokens[sequence.told :])
-            sequence.told = len(sequence.tokens)
-        prompt_length = sequence.prompt_length
-        chunk.decoding = count == 1 and start >= prompt_length
+        for sequence in decoding:
+            sequence.computed += 1
+
+    def _add_chunk(self, scheduled: ScheduledBatch, sequence: Sequence, count: int) -> None:
+        start = sequence.computed
+        end = start + count
+        chunk = Chunk(
+            sequence.slot,
+            start,
+            sequence.tokens[start:end],
+            samples=end == len(sequence.tokens),
+            sparse=sequence.next_segment > 0,
+        )
         if sequence.scores_prompt:
-            chunk.targets = sequence.tokens[start + 1 : min(end + 1, prompt_length)]
-        if end == sequence.known:
-            position = end - prompt_length
-            banned = sequence.stop_ids if position < params.min_tokens else frozenset()
-            chunk.draw = Draw(sequence.seed, sequence.index, position, banned, sequence.mask)
-            if adjusts_logits(params) and not sequence.has_history_on_device:
-                known = sequence.tokens
-                chunk.history = History(known[:prompt_length], known[prompt_length:])
-                sequence.has_history_on_device = True
-            sequence.drawing += 1
-            if not (banned or chunk.sparse or sequence.mask is not None or self._drafting):
-                # Until it needs another page, or reaches the token that is never computed.
-                in_page = -end % self.cache.page_size
-                sequence.repeats_left = min(in_page, sequence.max_length - sequence.known)
+            chunk.targets = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
+        if not sequence.is_on_device:
+            scheduled.batch.new_sequences.append(_new_sequence(sequence))
+        _send_new_pages(scheduled.batch, sequence)
+        scheduled.batch.chunks.append(chunk)
+        scheduled.prefilling.append(sequence)
+        scheduled.prefilling_epochs.append(sequence.epoch)
         sequence.computed = end
-        return Scheduled(sequence, sequence.epoch, chunk)
+        sequence.is_on_device = True
+        sequence.is_decoding = chunk.samples
+
+    def _send_new_token_ids(self, scheduled: ScheduledBatch) -> None:
+        for sequence in scheduled.decoding + scheduled.prefilling:
+            new_token_ids = sequence.tokens[sequence.num_tokens_sent :]
+            scheduled.batch.new_token_ids[sequence.slot] = new_token_ids
+            sequence.num_tokens_sent = len(sequence.tokens)
+
+    def _wants_drafts(self, sequence: Sequence) -> bool:
+        small = self.drafting is not None and len(self.running) <= self.drafting.most_sequences
+        has_use = sequence.computed + 1 < sequence.max_length
+        return small and has_use and sequence.may_speculate and not sequence.back_off.pause
+
+    def _make_room_for_drafts(self, scheduled: ScheduledBatch, drafting: Drafting) -> None:
+        """Only in a step of decoding alone, and never at the cost of a preemption."""
+        rows = [row for row, own in enumerate(scheduled.decoding) if self._wants_drafts(own)]
+        if scheduled.prefilling or not rows:
+            return
+        if all(
+            sequence.computed == len(sequence.tokens)  # so the host knows the step's token
+            and sequence.may_speculate
+            and sequence.computed + drafting.tokens <= drafting.max_length
+            and self.cache.reserve(sequence, drafting.tokens) == drafting.tokens
+            for sequence in scheduled.decoding
+        ):
+            scheduled.batch.draft_rows = rows
+            for sequence in scheduled.decoding:
+                _send_new_pages(scheduled.batch, sequence)
+                sequence.drafts_in_flight = True
 
     def _evict(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
         self.running.remove(sequence)
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.has_history_on_device = None, False
-        sequence.computed = sequence.committed = sequence.drawing = sequence.told = 0
-        sequence.repeats_left, sequence.awaits_verdict = 0, False
-        sequence.epoch += 1
+        sequence.leave_device()
 
     def _start_followers(self, leader: Sequence) -> None:
         self.waiting.extendleft(reversed(leader.followers))
         leader.followers = []
+
+
+def _new_sequence(sequence: Sequence) -> NewSequence:
+    prompt_length = sequence.prompt_length
+    history = None
+    if adjusts_logits(sequence.params):
+        history = History(sequence.tokens[:prompt_length], sequence.tokens[prompt_length:])
+    return NewSequence(
+        slot=sequence.slot,
+        params=sequence.params,
+        prompt_length=prompt_length,
+        num_computed_tokens=sequence.computed,
+        seed=sequence.seed,
+        sample_index=sequence.index,
+        stop_ids=sequence.stop_ids,
+        history=history,
+    )
+
+
+def _send_new_pages(batch: Batch, sequence: Sequence) -> None:
+    for pool, table in enumerate(sequence.tables):
+        first = max(table.num_sent, table.first_held)
+        if pages := table.pages[first:]:
+            batch.new_pages.append(NewPages(sequence.slot, pool, first, pages))
+        table.num_sent = len(table.pages)

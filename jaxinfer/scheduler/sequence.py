@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.scheduler.back_off import BackOff
-from jaxinfer.scheduler.plan import Tally
+from jaxinfer.scheduler.batch import Tally
+
+NO_SLOT = -1
 
 
 @dataclass
@@ -13,6 +15,7 @@ class PageTable:
 
     pages: list[int] = field(default_factory=list)
     first_held: int = 0
+    num_sent: int = 0  # entries that the device has
 
     def held(self) -> list[int]:
         return self.pages[self.first_held :]
@@ -20,7 +23,7 @@ class PageTable:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Always: committed <= computed <= known."""
+    """Always: committed <= computed. Steps in flight can take `computed` past `tokens`."""
 
     tokens: list[int]  # the prompt, then the output that has reached the host
     prompt_length: int
@@ -38,31 +41,42 @@ class Sequence:
 
     computed: int = 0  # tokens whose keys and values a launched step writes
     committed: int = 0  # those whose step has come back finite
-    drawing: int = 0  # tokens sampled by steps in flight
     cached_tokens: int | None = None  # the prefix hit when it first ran
     tally: Tally = field(default_factory=Tally)  # of the committed segments, cached ones included
-    slot: int | None = None  # its row of the per-sequence state on the device, while it runs
-    repeats_left: int = 0  # steps that will need no chunk
-    has_history_on_device: bool = False
-    told: int = 0  # tokens that the proposer has had
+    slot: int = NO_SLOT  # its row of the per-sequence state on the device, while it runs
+    is_on_device: bool = False  # its slot has its sampling settings
+    is_decoding: bool = False  # its slot has sampled a token, which is the next to compute
+    num_tokens_sent: int = 0  # to the proposer
     may_speculate: bool = True
     back_off: BackOff = field(default_factory=BackOff)
-    awaits_verdict: bool = False  # its step in flight may accept drafts
+    drafts_in_flight: bool = False
     tables: list[PageTable] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
-    epoch: int = 0  # rises when it leaves the device, which voids its steps in flight
+    epoch: int = 0  # rises when it leaves the device, which makes its rows in flight stale
     finished: bool = False
 
     @property
-    def known(self) -> int:
-        return len(self.tokens) + self.drawing
+    def num_uncomputed_tokens(self) -> int:
+        """Of those that the host knows."""
+        return len(self.tokens) - self.computed
 
     @property
-    def uncomputed(self) -> int:
-        """The tokens that the next step could take. The very last one is never computed."""
-        return 0 if self.known >= self.max_length else self.known - self.computed
+    def has_token_in_flight(self) -> bool:
+        """Whether a launched step samples a token that has not reached the host."""
+        return self.computed >= len(self.tokens)
 
     @property
     def next_segment(self) -> int:
         """Its length, or 0 if the next token is dense."""
         return max(0, min(self.segment or 0, self.prompt_length - self.computed))
+
+    def leave_device(self) -> None:
+        """Forgets all that went with its slot."""
+        self.slot = NO_SLOT
+        self.computed = 0
+        self.committed = 0
+        self.num_tokens_sent = 0
+        self.is_on_device = False
+        self.is_decoding = False
+        self.drafts_in_flight = False
+        self.epoch += 1

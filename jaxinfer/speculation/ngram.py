@@ -2,7 +2,7 @@
 
 from itertools import cycle, islice
 
-from jaxinfer.scheduler.plan import Chunk
+from jaxinfer.scheduler.batch import Batch
 from jaxinfer.speculation.proposer import Proposer
 
 
@@ -12,13 +12,14 @@ class NgramProposer(Proposer):
         # By slot, a character for each token, since Python searches strings at memory speed.
         self._texts: dict[int, str] = {}
 
-    def hear(self, chunk: Chunk) -> None:
-        if news := chunk.news:
-            before = self._texts[chunk.slot] if news.start else ""
-            self._texts[chunk.slot] = before + "".join(map(chr, news.tokens))
+    def on_batch(self, batch: Batch) -> None:
+        for new in batch.new_sequences:
+            self._texts[new.slot] = ""
+        for slot, token_ids in batch.new_token_ids.items():
+            self._texts[slot] += "".join(map(chr, token_ids))
 
-    def propose(self, chunks: list[Chunk], count: int) -> list[list[int]]:
-        return [self._look_up(self._texts[chunk.slot], count) for chunk in chunks]
+    def propose(self, slots: list[int], positions: list[int], count: int) -> list[list[int]]:
+        return [self._look_up(self._texts[slot], count) for slot in slots]
 
     def _look_up(self, text: str, count: int) -> list[int]:
         for size in self._sizes:

@@ -1,28 +1,38 @@
 """What a runner asks of whatever makes its drafts."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from jaxtyping import Array, Float
 
-from jaxinfer.scheduler.plan import Chunk
+from jaxinfer.scheduler.batch import Batch
 
 
 class Proposer:
     """A draft can only cost time: no token is kept unless the target samples it too."""
 
-    def hear(self, chunk: Chunk) -> None:
-        """Takes each chunk before its step, for its `news`."""
+    def on_batch(self, batch: Batch) -> None:
+        """Takes each batch before its step, for its new sequences, pages and tokens."""
 
-    def propose(self, chunks: list[Chunk], count: int) -> list[list[int]]:
-        """Up to `count` tokens to follow each chunk. Their pages have room for that many."""
+    def propose(self, slots: list[int], positions: list[int], count: int) -> list[list[int]]:
+        """Up to `count` tokens to follow each slot's last, which is at the given position.
+
+        Their pages have room for that many.
+        """
         raise NotImplementedError
 
-    def observe(self, chunks: list[Chunk], hidden: Float[Array, "rows width"], extra: int) -> None:
-        """Follows each step. In `hidden`, a chunk's rows are followed by `extra` for its drafts."""
+    def observe(self, batch: Batch, hidden: Float[Array, "rows width"], num_drafts: int) -> None:
+        """Follows each step. In `hidden`, a decode's row is followed by those of its drafts."""
 
     def allocate(self, pages: int) -> None:
         """Takes the size of the target's widest pool, and starts afresh."""
 
+    def calls(self, hidden: Float[Array, "rows width"]) -> Iterator[Any]:
+        """Its programs and their arguments, for compiling ahead of time."""
+        return iter(())
+
     def warm_up(self, hidden: Float[Array, "rows width"]) -> None:
-        pass
+        """Runs those programs on padding."""
 
     @property
     def device_bytes(self) -> int:

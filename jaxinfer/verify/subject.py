@@ -10,7 +10,8 @@ import numpy as np
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.llm import LLM
 from jaxinfer.outputs import Prompt, RequestOutput
-from jaxinfer.runner.backbone import StepInputs, StepOutputs
+from jaxinfer.runner.backbone import StepOutputs
+from jaxinfer.runner.step_inputs import StepInputs
 from pallas_kernels import BLOCK
 
 # For each layer, bool[heads, blocks of queries, keys]. Later queries are dense.

@@ -16,11 +16,10 @@ from jaxinfer.checkpoint.dummy import dummy_sources
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding, source_indices
-from jaxinfer.runner import backbone
+from jaxinfer.runner import backbone, step_inputs
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.runner.slots import Slots
 from jaxinfer.sparse.plan import make_plan
 from pallas_kernels import Backend
 from scripts.compiler.gpus import CARDS, Card, described
@@ -85,18 +84,19 @@ def compile_step(
     backend: Backend = "mosaic",
     rows: int | None = None,
     drafts: int = 0,
+    context: int | None = None,
 ) -> Step:
-    """By default, the largest step of its kind."""
+    """By default, the largest step of its kind. `context` is where a sparse segment ends."""
     checkpoint, gpus = Checkpoint(config), config.tensor_parallel_size
     spec, quantised = checkpoint.spec, dummy_sources(checkpoint.spec, checkpoint.quantisation)
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
     pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
     assert min(pages.values()) >= shapes.max_pages
-    bucket = backbone.prefill_bucket(shapes, rows or shapes.max_tokens)
+    bucket = step_inputs.prefill_bucket(shapes, rows or shapes.max_tokens)
     if decode:
-        bucket = backbone.decode_bucket(shapes, rows or shapes.max_sequences, drafts)
+        bucket = step_inputs.decode_bucket(shapes, rows or shapes.max_sequences, drafts)
     if sparse := config.sparse_attention and make_plan(config.sparse_attention, spec):
-        bucket = backbone.sparse_bucket(shapes, shapes.segment)
+        bucket = step_inputs.sparse_bucket(shapes, shapes.segment, context or shapes.max_length)
 
     with described(card, gpus) as devices, tempfile.TemporaryDirectory() as folder:
         mesh = Mesh(devices, (MODEL_AXIS,))
@@ -121,12 +121,13 @@ def compile_step(
         state = backbone.describe_state(spec, mesh, shapes, pages)
         compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
         compiler.options["xla_dump_to"] = folder
-        compiled = backbone.step_program(compiler, spec, backend, bucket.kind, sparse).compile(
+        lowered = backbone.step_program(compiler, spec, backend, bucket, sparse).lower(
             weights,
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
-            Slots(shapes, len(pages)).inputs([], [], bucket),
+            step_inputs.packed_padding(shapes, bucket, len(pages)),
         )
+        compiled = lowered.compile()
         # The sequence "after_thunk_passes" sorts last, and is written only if they changed it.
         thunks = max(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
     return Step(compiled, _shards(state.pages), set(_shards(jax.tree.leaves(weights))), thunks)

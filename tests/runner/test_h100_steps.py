@@ -13,7 +13,7 @@ from jaxinfer.checkpoint.speculator import build_speculator
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding
 from jaxinfer.runner.host_memory import GIB
-from jaxinfer.runner.mlp_proposer import speculator_program
+from jaxinfer.runner.mlp_proposer import drafting
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.speculation.mlp import SpeculatorSpec
 from scripts.compiler import steps
@@ -195,8 +195,8 @@ def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
         mesh = Mesh(devices[:1], (MODEL_AXIS,))
         like = functools.partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
         weights = build_speculator(spec, lambda _, tensor: like(tensor.shape, "bfloat16"))
-        program = speculator_program(Compiler(mesh), spec, 4)
-        draft = program.compile(weights, like((32, 8192), "float32"), like((32,), "int32"))
+        program = Compiler(mesh).program(drafting(spec, 4))
+        draft = program.lower(weights, like((32, 8192), "float32"), like((32,), "int32")).compile()
     memories = [compiled.memory_analysis() for compiled in (step.compiled, draft)]
     sizes = [memory.argument_size_in_bytes + memory.temp_size_in_bytes for memory in memories]
     assert sizes[1] < 2 * GIB

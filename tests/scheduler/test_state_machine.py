@@ -1,7 +1,6 @@
 """The scheduler against a pretend device whose KV slots record the text that was written there."""
 
-from collections import Counter
-from dataclasses import replace
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import seed, settings
@@ -9,14 +8,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jaxinfer import SamplingParams
+from jaxinfer.scheduler.batch import ON_DEVICE, Chunk, ScoredToken, Tally
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.plan import ON_DEVICE, ScoredToken, Tally
-from jaxinfer.scheduler.scheduler import Scheduled, Scheduler, Step
+from jaxinfer.scheduler.scheduler import Drafting, ScheduledBatch, Scheduler
 from jaxinfer.scheduler.sequence import Sequence
+from jaxinfer.scheduler.step_size import StepSize
 
 pytestmark = pytest.mark.quick
 
 SPARSE_FROM = 6
+DRAFTS = 2
 
 
 def origin(sequence, text, position):
@@ -40,14 +41,19 @@ class Scheduling(RuleBasedStateMachine):
         slots=st.integers(1, 4),
         budget=st.integers(1, 12),
         segment=st.sampled_from([None, None, 4, 8]),
+        drafts=st.sampled_from([False, False, True]),
     )
-    def start(self, windows, pages, page_size, slots, budget, segment):
+    def start(self, windows, pages, page_size, slots, budget, segment, drafts):
         self.cache = KVCache(dict.fromkeys(windows, pages), page_size, segment)
         self.segment, budget = segment, max(budget, segment or 0)
-        self.scheduler = Scheduler(self.cache, slots, budget)
+        step_size = StepSize([size for size in (2, 6) if size < budget] + [budget], step_cost=1)
+        drafting = Drafting(DRAFTS, most_sequences=2, max_length=1000) if drafts else None
+        self.scheduler = Scheduler(self.cache, slots, step_size, drafting)
         self.slots, self.budget = slots, budget
-        self.sequences, self.in_flight = [], (Step(), [])
-        self.memory, self.last_tokens, self.last_chunks = {}, {}, {}
+        self.sequences, self.in_flight = [], (ScheduledBatch(), [])
+        # The device knows only what batches have told it.
+        self.memory, self.last_tokens, self.owners, self.heard = {}, {}, {}, {}
+        self.page_tables = defaultdict(dict)
 
     @rule(
         stem=st.sampled_from([[], [0] * 9, [0, 1] * 4]),
@@ -69,42 +75,42 @@ class Scheduling(RuleBasedStateMachine):
             for index in range(n)
         ]
         leader.followers, leader.scores_prompt = followers, scores_prompt
-        leader.mask = b"" if on_host else None
+        if on_host:
+            leader.mask, leader.may_speculate = b"mask", False
         self.sequences += group
         self.scheduler.add(leader)
 
-    @rule(count=st.integers(1, 4))
-    def step(self, count):
+    @rule(count=st.integers(1, 4), accepted=st.integers(0, DRAFTS))
+    def step(self, count, accepted=1):
         for _ in range(count):
-            step = self.scheduler.plan()
-            plan = self.spell_out(step)
-            assert sum(len(item.chunk.tokens) for item in plan) <= self.budget
-            assert len({item.chunk.slot for item in plan}) == len(plan) <= self.slots
-            (step, results), self.in_flight = self.in_flight, (step, self.run_on_device(plan))
-            repeats = [ScoredToken(token, 0, 1, []) for _, token in results[: len(step.repeats)]]
-            live = [sequence for sequence, _ in self.scheduler.commit_repeats(step, repeats)]
-            for item, token in results[len(repeats) :]:
-                if not item.void:
-                    tally = Tally(len(item.chunk.tokens)) if item.chunk.sparse else None
-                    self.scheduler.commit(item, token, tally)
-                    if tally and all(pool.window != 1 for pool in self.cache.pools):
-                        assert item.sequence.tally.pairs == item.chunk.end
-                    live.append(item.sequence)
-            for sequence in live:
-                assert len(sequence.tokens) <= sequence.max_length
-                if len(sequence.tokens) == sequence.max_length:
-                    self.scheduler.finish(sequence)
+            scheduled = self.scheduler.schedule()
+            assert scheduled.batch.num_tokens <= self.budget
+            launched = scheduled, self.run_on_device(scheduled, accepted)
+            previous, self.in_flight = self.in_flight, launched
+            self.commit(*previous)
 
-    def spell_out(self, step):
-        """Repeats as the chunks that a device would make of them, and then the rest."""
-        plan = []
-        for sequence, epoch in zip(step.repeats, step.epochs, strict=True):
-            last = self.last_chunks[sequence.slot]
-            fields = {"tokens": [ON_DEVICE], "draw": last.draw.ahead(1, 0), "sparse": False}
-            plan.append(Scheduled(sequence, epoch, replace(last, start=last.end, **fields)))
-        plan += step.scheduled
-        self.last_chunks |= {item.chunk.slot: item.chunk for item in plan}
-        return plan
+    def commit(self, scheduled, sampled):
+        scheduler, count = self.scheduler, len(scheduled.decoding)
+        decodes = [ScoredToken(tokens[0], 0, 1, []) for tokens in sampled[:count]]
+        live = [sequence for sequence, _ in scheduler.commit_decodes(scheduled, decodes)]
+        for sequence, tokens in zip(scheduled.decoding, sampled, strict=False):
+            if sequence in live and scheduler.drafting:
+                for token in tokens[1 : 1 + sequence.max_length - len(sequence.tokens)]:
+                    scheduler.accept(sequence, token)
+                drafted = DRAFTS if scheduled.batch.draft_rows else 0
+                scheduler.record_drafts(sequence, drafted, len(tokens) - 1)
+        rows = scheduled.prefilling, scheduled.prefilling_epochs, scheduled.batch.chunks
+        for sequence, epoch, chunk, tokens in zip(*rows, sampled[count:], strict=True):
+            if epoch == sequence.epoch:
+                tally = Tally(len(chunk.tokens)) if chunk.sparse else None
+                scheduler.commit_chunk(sequence, chunk, tokens[0] if tokens else None, tally)
+                if tally and all(pool.window != 1 for pool in self.cache.pools):
+                    assert sequence.tally.pairs == chunk.end
+                live.append(sequence)
+        for sequence in live:
+            assert len(sequence.tokens) <= sequence.max_length
+            if len(sequence.tokens) == sequence.max_length:
+                scheduler.finish(sequence)
 
     @precondition(lambda self: self.live())
     @rule(data=st.data())
@@ -143,40 +149,67 @@ class Scheduling(RuleBasedStateMachine):
     def live(self):
         return [sequence for sequence in self.sequences if not sequence.finished]
 
-    def run_on_device(self, plan):
-        size, texts, writers = self.cache.page_size, [], {}
-        for sequence, _, chunk in plan:
-            fed = [self.last_tokens[chunk.slot] if t == ON_DEVICE else t for t in chunk.tokens]
-            assert sequence.mask is None or ON_DEVICE not in chunk.tokens
-            texts.append(text := (*sequence.tokens[: chunk.start], *fed))
+    def run_on_device(self, scheduled, accepted):
+        """Returns each row's sampled tokens. With drafts, the first `accepted` are right."""
+        batch = scheduled.batch
+        for new in batch.new_sequences:
+            self.owners[new.slot], self.heard[new.slot] = new, []
+        for slot, pool, first_column, pages in batch.new_pages:
+            self.page_tables[slot, pool].update(enumerate(pages, first_column))
+        for slot, tokens in batch.new_token_ids.items():
+            self.heard[slot] += tokens
+
+        decodes = batch.decodes
+        assert set(decodes.token_ids) <= {ON_DEVICE}
+        chunks = [
+            Chunk(slot, position, [self.last_tokens[slot]], samples=True)
+            for slot, position in zip(decodes.slots, decodes.positions, strict=True)
+        ] + batch.chunks
+        assert len({chunk.slot for chunk in chunks}) == len(chunks) <= self.slots
+        assert not (batch.draft_rows and batch.chunks)
+
+        rows, writers = [], {}
+        for sequence, chunk in zip(scheduled.decoding + scheduled.prefilling, chunks, strict=True):
+            text = (*sequence.tokens[: chunk.start], *chunk.tokens)
             assert len(text) == chunk.end
+            assert batch.masks.get(chunk.slot) == sequence.mask
+            assert sequence.mask is None or chunk.end <= len(sequence.tokens)
             assert chunk.sparse == bool(sequence.segment and chunk.start < sequence.prompt_length)
             if chunk.sparse:
-                assert (len(plan), chunk.start % sequence.segment) == (1, 0)
+                assert (len(chunks), chunk.start % sequence.segment) == (1, 0)
                 assert chunk.end == min(chunk.start + sequence.segment, sequence.prompt_length)
-            for number, table in enumerate(chunk.page_tables):
-                for position in range(chunk.start, chunk.end):
-                    page = table[position // size]
-                    assert self.cache.pools[number].holders[page] == 1, "a shared page is written"
-                    assert writers.setdefault((number, page), sequence) is sequence
-                    self.memory[number, page, position % size] = origin(sequence, text, position)
+            if batch.draft_rows:
+                assert tuple(self.heard[chunk.slot]) == text
+                for ahead in range(DRAFTS):
+                    text += (next_token(text, sequence.index) ^ (ahead >= accepted),)
+            for number, position, page in self.places(chunk.slot, chunk.start, len(text), False):
+                assert self.cache.pools[number].holders[page] == 1, "a shared page is written"
+                assert writers.setdefault((number, page), sequence) is sequence
+                place = number, page, position % self.cache.page_size
+                self.memory[place] = origin(sequence, text, position)
+            rows.append((sequence, chunk, text))
 
-        results = []
-        for item, text in zip(plan, texts, strict=True):
-            chunk = item.chunk
-            for number, table in enumerate(chunk.page_tables):
-                window = self.cache.pools[number].window or chunk.end
-                for position in range(max(0, chunk.start - window + 1), chunk.end):
-                    found = self.memory[number, table[position // size], position % size]
-                    assert found == origin(item.sequence, text, position), (
-                        "attention would read another's keys"
-                    )
-            token = None
-            if chunk.draw:
-                assert chunk.draw.output_position == chunk.end - item.sequence.prompt_length
-                token = self.last_tokens[chunk.slot] = next_token(text, chunk.draw.sample_index)
-            results.append((item, token))
-        return results
+        sampled = []
+        for sequence, chunk, text in rows:
+            for number, position, page in self.places(chunk.slot, chunk.start, len(text), True):
+                found = self.memory[number, page, position % self.cache.page_size]
+                assert found == origin(sequence, text, position), "attention reads another's keys"
+            owner = self.owners[chunk.slot]
+            assert owner.prompt_length == sequence.prompt_length
+            count = 1 + accepted if batch.draft_rows else int(chunk.samples)
+            tokens = [next_token(text[: chunk.end + n], owner.sample_index) for n in range(count)]
+            if tokens:
+                self.last_tokens[chunk.slot] = tokens[-1]
+            sampled.append(tokens)
+        return sampled
+
+    def places(self, slot, start, end, reading):
+        """The pool, position and page of each token that a row writes, or that it reads."""
+        for number, pool in enumerate(self.cache.pools):
+            first = max(0, start - (pool.window or end) + 1) if reading else start
+            table = self.page_tables[slot, number]
+            for position in range(first, end):
+                yield number, position, table[position // self.cache.page_size]
 
 
 TestScheduling = Scheduling.TestCase

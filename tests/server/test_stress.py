@@ -97,10 +97,10 @@ def test_a_failed_step_costs_only_its_requests(server, monkeypatch):
     expected, runner = server.answer(SHORT)["choices"], server.llm._engine.runners[0]
     launch = runner.launch
 
-    def fail_on_long_requests(plan):
-        if any(chunk.params.ignore_eos for chunk in plan.chunks):
+    def fail_on_long_requests(batch):
+        if any(new.params.ignore_eos for new in batch.new_sequences):
             raise RuntimeError("out of luck")
-        return launch(plan)
+        return launch(batch)
 
     monkeypatch.setattr(runner, "launch", fail_on_long_requests)
     response = server.post(LONG)
@@ -122,7 +122,7 @@ def test_health_follows_the_engine_and_alone_needs_no_key(served_folder):
     server.service.is_warm = True
     assert server.client.get("/health").status_code == 200
 
-    llm._engine.runners[0].launch = lambda chunks: 1 / 0
+    llm._engine.runners[0].launch = lambda batch: 1 / 0
     with ThreadPoolExecutor() as pool:
         died = pool.submit(llm.run)
         assert server.post(SHORT, headers=key).status_code == 503

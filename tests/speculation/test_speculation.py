@@ -210,9 +210,9 @@ def test_the_speculator_gets_the_state_that_chose_the_last_token(
     fast, seen = make_llm(speculative_config=proposers["mlp"]), {}
     propose = MlpProposer.propose
 
-    def spy(self, chunks, count):
-        seen[chunks[0].start] = propose(self, chunks, count)[0]
-        return [seen[chunks[0].start]]
+    def spy(self, slots, positions, count):
+        seen[positions[0]] = propose(self, slots, positions, count)[0]
+        return [seen[positions[0]]]
 
     monkeypatch.setattr(MlpProposer, "propose", spy)
     (result,) = fast.generate(

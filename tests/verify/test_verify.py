@@ -15,8 +15,7 @@ from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import load_plan
-from jaxinfer.runner import sampling_rows
-from jaxinfer.runner.slots import Slots
+from jaxinfer.runner import backbone, step_inputs
 from jaxinfer.sampling import draw
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.verify import memory
@@ -154,15 +153,37 @@ def test_an_ignored_window(verify, tmp_path, monkeypatch, retraced):
     assert found["16 (bucket)"]["status"] == "ok"
 
 
+def plant_in_inputs(monkeypatch, change):
+    """`change(inputs, bucket)` edits a step's arrays on the host."""
+    make_inputs = step_inputs.make_inputs
+
+    def changed(batch, drafts, num_drafts, bucket, updates):
+        inputs = make_inputs(batch, drafts, num_drafts, bucket, updates)
+        change(inputs, bucket)
+        return inputs
+
+    monkeypatch.setattr(step_inputs, "make_inputs", changed)
+
+
+def plant_in_page_tables(monkeypatch, change):
+    """`change(table, lengths, is_decode)` gives the page table that attention reads."""
+    context = backbone.PagedContext
+
+    def changed(page_table, **fields):
+        table = change(page_table, fields["lengths"], fields["query_starts"] is None)
+        return context(page_table=table, **fields)
+
+    monkeypatch.setattr(backbone, "PagedContext", changed)
+
+
 def test_a_page_table_cut_short(verify, tiny_folder, monkeypatch):
-    inputs = Slots.inputs
+    read = backbone.read_page_tables
 
     def cut_short(*arguments):
-        made = inputs(*arguments)
-        made.page_tables[..., 7:] = made.page_tables[..., 6:7]
-        return made
+        tables = read(*arguments)
+        return tables.at[..., 7:].set(tables[..., 6:7])
 
-    monkeypatch.setattr(Slots, "inputs", cut_short)
+    monkeypatch.setattr(backbone, "read_page_tables", cut_short)
     found = verify(tiny_folder, status=3)
     assert found["where"]["values"]["layer"] == 0
     assert 24 <= found["where"]["values"]["position"] <= 28
@@ -174,14 +195,10 @@ def test_a_page_table_cut_short(verify, tiny_folder, monkeypatch):
 
 
 def test_a_fault_in_bf16_that_begins_at_the_last_edge(verify, tmp_path, monkeypatch):
-    inputs = Slots.inputs
+    def first_page_lost_past_the_edge(table, lengths, is_decode):
+        return jnp.where(lengths[:, None] > 38, table.at[:, :4].set(table[:, 4:8]), table)
 
-    def first_page_lost_past_the_edge(*arguments):
-        made = inputs(*arguments)
-        made.page_tables[:, made.lengths > 38, :4] = made.page_tables[:, made.lengths > 38, 4:8]
-        return made
-
-    monkeypatch.setattr(Slots, "inputs", first_page_lost_past_the_edge)
+    plant_in_page_tables(monkeypatch, first_page_lost_past_the_edge)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(save(tmp_path, initializer_range=0.1), "--dtype=bf16", status=3)
     assert found["38 (longest)"]["values"]["first_bad_position"] in (37, 38, 39)
@@ -246,7 +263,7 @@ def test_a_prefix_cache_that_serves_the_wrong_page(verify, tiny_folder, monkeypa
 
 
 def test_a_sampler_that_takes_the_wrong_token(verify, tiny_folder, monkeypatch):
-    monkeypatch.setattr(draw, "greedy", lambda logits, _: jnp.full(len(logits), 50))
+    monkeypatch.setattr(draw, "greedy", lambda logits: jnp.int32(50))
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(tiny_folder, "--max-tokens=60", status=3)
     assert found["suspect"]["detail"].startswith("the sampler")
@@ -254,15 +271,11 @@ def test_a_sampler_that_takes_the_wrong_token(verify, tiny_folder, monkeypatch):
 
 
 def test_a_fault_in_one_decode_bucket(verify, tiny_folder, monkeypatch):
-    inputs = Slots.inputs
-
-    def wrong_token(self, repeats, chunks, bucket):
-        made = inputs(self, repeats, chunks, bucket)
+    def wrong_token(inputs, bucket):
         if bucket.kind == "decode" and bucket.rows == 2:
-            made.tokens[1] = 50
-        return made
+            inputs.tokens[1] = 50
 
-    monkeypatch.setattr(Slots, "inputs", wrong_token)
+    plant_in_inputs(monkeypatch, wrong_token)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(tiny_folder, status=3)
     assert (found["a batch of 2"]["status"], found["a batch of 4"]["status"]) == ("FAILED", "ok")
@@ -272,17 +285,15 @@ def test_a_fault_in_one_decode_bucket(verify, tiny_folder, monkeypatch):
 def test_with_experts_in_bf16_a_row_is_judged_after_it_leaves_its_twin(
     verify, tmp_path, monkeypatch
 ):
-    inputs = Slots.inputs
+    def last_rows_token_wrong(inputs, bucket):
+        if bucket.kind == "decode" and bucket.rows == 4 and inputs.lengths[3] > 30:
+            inputs.tokens[3] = 50
 
-    def last_row_wrong(self, repeats, chunks, bucket):
-        made = inputs(self, repeats, chunks, bucket)
-        if bucket.kind == "decode" and bucket.rows == 4 and made.lengths[3] > 30:
-            made.tokens[3] = 50
-        if bucket.kind == "decode" and bucket.rows == 8:
-            made.page_tables[:, 7, 0] = made.page_tables[:, 6, 0]
-        return made
+    def last_rows_page_wrong(table, lengths, is_decode):
+        return table.at[7, 0].set(table[6, 0]) if is_decode and len(table) == 8 else table
 
-    monkeypatch.setattr(Slots, "inputs", last_row_wrong)
+    plant_in_inputs(monkeypatch, last_rows_token_wrong)
+    plant_in_page_tables(monkeypatch, last_rows_page_wrong)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     flags = "--dtype=bf16", "--max-num-seqs=8", "--max-num-batched-tokens=64"
     found = verify(save(tmp_path, **FAMILIES["mixtral"]), *flags, status=3)
@@ -294,15 +305,12 @@ def test_with_experts_in_bf16_a_row_is_judged_after_it_leaves_its_twin(
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_row_that_reads_its_neighbours_first_page(verify, tiny_folder, monkeypatch, replicas):
-    inputs = Slots.inputs
+    def crossed(table, lengths, is_decode):
+        if not is_decode or len(table) != 4:
+            return table
+        return jnp.where(lengths[:2].min() > 4, table.at[1, 0].set(table[0, 0]), table)
 
-    def crossed(self, repeats, chunks, bucket):
-        made = inputs(self, repeats, chunks, bucket)
-        if bucket.kind == "decode" and bucket.rows == 4 and made.lengths[:2].min() > 4:
-            made.page_tables[:, 1, 0] = made.page_tables[:, 0, 0]
-        return made
-
-    monkeypatch.setattr(Slots, "inputs", crossed)
+    plant_in_page_tables(monkeypatch, crossed)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {"it": {"seed": "none"}})
     found = verify(tiny_folder, "-dp", replicas, status=3)
     assert found["long prompts together"]["status"] == "ok"
@@ -325,7 +333,8 @@ def test_a_runs_own_samples_are_checked(verify, jaxinfer, tiny_folder, tmp_path,
     last_rows_last_sample = predictions(tmp_path / "out")[-1]["token_ids"]
     assert verify(*flags)["prompt 2"]["values"]["token_ids"] == last_rows_last_sample
 
-    monkeypatch.setattr(sampling_rows, "noise_source", lambda a, _, b: draw.noise_source(a, 0, b))
+    noise_key = draw.noise_key
+    monkeypatch.setattr(draw, "noise_key", lambda high, low, _, at: noise_key(high, low, 0, at))
     assert "all 3 samples are the same" in verify(*flags, status=3)["prompt 2"]["detail"]
 
 
@@ -370,14 +379,13 @@ def test_what_the_hosts_memory_cannot_hold_is_left_out(verify, jaxinfer, tiny_fo
 
 @pytest.mark.slow
 def test_only_the_batches_that_the_pool_holds_are_claimed(verify, tiny_folder, monkeypatch):
-    inputs, decoded = Slots.inputs, set()
+    decoded = set()
 
-    def counted(self, repeats, chunks, bucket):
+    def count(inputs, bucket):
         if bucket.kind == "decode":
             decoded.add(bucket.rows)
-        return inputs(self, repeats, chunks, bucket)
 
-    monkeypatch.setattr(Slots, "inputs", counted)
+    plant_in_inputs(monkeypatch, count)
     found = verify(tiny_folder, "--block-size=16", "--kv-cache-memory-bytes=16k")
     assert [check for check in found if "batch" in check] == [
         "a batch of 1",

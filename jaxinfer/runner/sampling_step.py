@@ -1,0 +1,98 @@
+"""The sampler's programs: hidden states through the head and a chain of stages, to tokens."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt8
+
+from jaxinfer.model import decoder
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.runner.sampling_rows import NO_DRAFT, unpack_rows
+from jaxinfer.runner.slot_table import SlotTable, read_settings
+from jaxinfer.sampling import logprobs, penalties
+from jaxinfer.sampling.chain import Stages, choose_token
+from jaxinfer.sampling.rows import by_row, select
+from jaxinfer.sampling.settings import SamplingSettings
+
+Hidden = Float[Array, "tokens width"]
+
+
+class SamplerState(NamedTuple):
+    """Donated, and so updated in place."""
+
+    last_tokens: Int[Array, " slots"]
+    history: penalties.TokenHistory | None  # only a chain that adjusts logits takes it
+
+
+def sample(
+    spec: ModelSpec,
+    stages: Stages,
+    state: SamplerState,
+    head: Array,
+    hidden: Hidden,
+    slot_table: SlotTable,
+    is_real: Bool[Array, " vocab"],
+    packed_rows: Int[Array, "_ rows"],
+    banned: UInt8[Array, "rows vocab/8"] | None,
+) -> tuple[SamplerState, logprobs.Logits, logprobs.Scores]:
+    hidden_indices, slots, positions, drafts = map(jnp.asarray, unpack_rows(packed_rows))
+    logits, finite = _logits(spec, head, hidden, hidden_indices)
+
+    def sample_row(
+        logits: Array,
+        slot: Array,
+        position: Array,
+        drafts: Array,
+        settings: SamplingSettings,
+        banned: Array | None,
+    ) -> Array:
+        adjusted = logits
+        if (history := state.history) is not None and banned is not None:
+            adjusted = select(
+                settings.adjusts_logits > 0,
+                lambda: penalties.apply_penalties(logits, history, slot, drafts, settings),
+                lambda: logits,
+            )
+            adjusted = penalties.ban(adjusted, banned)
+        return choose_token(stages, adjusted, is_real, settings, position)
+
+    with jax.named_scope("sample"):
+        settings = read_settings(slot_table, slots)
+        token_ids = by_row(sample_row, logits, slots, positions, drafts.T, settings, banned)
+        state = _record(state, slots, drafts, token_ids)
+    with jax.named_scope("logprobs"):
+        return state, logits, logprobs.score(logits, token_ids, finite)
+
+
+def score(
+    spec: ModelSpec, head: Array, hidden: Hidden, targets: Int[Array, "2 rows"]
+) -> tuple[logprobs.Logits, logprobs.Scores]:
+    """`targets` has indices of hidden states, and the token to score at each."""
+    logits, finite = _logits(spec, head, hidden, targets[0])
+    with jax.named_scope("logprobs"):
+        return logits, logprobs.score(logits, targets[1], finite)
+
+
+def _logits(spec: ModelSpec, head: Array, hidden: Hidden, indices: Array) -> tuple[Array, Array]:
+    """Also returns whether each row's hidden state is finite."""
+    with jax.named_scope("head"):
+        rows = hidden[indices]
+        return decoder.logits(spec, head, rows), jnp.isfinite(rows).all(axis=1)
+
+
+def _record(state: SamplerState, slots: Array, drafts: Array, token_ids: Array) -> SamplerState:
+    """A row counts only if the rows before it sampled its drafts."""
+    row = jnp.arange(len(slots))
+    sampled_before = token_ids[jnp.maximum(row - 1 - jnp.arange(len(drafts))[:, None], 0)]
+    counts = ((drafts == NO_DRAFT) | (drafts == sampled_before)).all(axis=0)
+    is_followed = jnp.append(counts[1:] & (slots[1:] == slots[:-1]), False)
+    # Each dropped row has a place of its own, so that XLA need not sort to be deterministic.
+    num_slots = len(state.last_tokens)
+    counted = jnp.where(counts & (slots < num_slots), slots, num_slots + row)
+    last = jnp.where(is_followed, num_slots + row, counted)
+    last_tokens = state.last_tokens.at[last].set(token_ids, mode="drop", unique_indices=True)
+    if state.history is None:
+        return SamplerState(last_tokens, None)
+    history = penalties.count_tokens(state.history, counted, token_ids, len(drafts) == 0)
+    return SamplerState(last_tokens, history)

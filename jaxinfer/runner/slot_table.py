@@ -1,0 +1,79 @@
+"""What the device keeps for each slot: one row of integers, which steps update in place.
+
+A row holds the sequence's sampling settings, and then its page table in each pool. The host sends
+only the entries that have changed, as places in the flattened table and their values.
+"""
+
+from itertools import islice
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.sampling.settings import (
+    NUM_SETTINGS,
+    SamplingSettings,
+    decode_settings,
+    encode_settings,
+)
+from jaxinfer.scheduler.batch import Batch
+
+SlotTable = Int[Array, "slots columns"]
+# Places, and then values. Padding has places past the table's end.
+Updates = Int[np.ndarray | Array, "2 count"]
+
+
+def table_shape(shapes: StepShapes, num_pools: int) -> tuple[int, int]:
+    return shapes.max_sequences, NUM_SETTINGS + num_pools * shapes.max_pages
+
+
+def apply_updates(table: SlotTable, updates: Updates) -> SlotTable:
+    places, values = updates
+    slots, columns = jnp.divmod(places, table.shape[1])
+    return table.at[slots, columns].set(values, mode="drop", unique_indices=True)
+
+
+def read_page_tables(
+    table: SlotTable, slots: Int[Array, " rows"], num_pools: int
+) -> Int[Array, "pools rows max_pages"]:
+    """Entries past a sequence's end are left from earlier owners, and so are valid page ids."""
+    rows = table.at[slots, NUM_SETTINGS:].get(mode="clip")
+    return rows.reshape(len(slots), num_pools, -1).swapaxes(0, 1)
+
+
+def read_settings(table: SlotTable, slots: Int[Array, " rows"]) -> SamplingSettings:
+    """A slot past the last gets plain greedy sampling."""
+    return decode_settings(table[:, :NUM_SETTINGS].at[slots].get(mode="fill", fill_value=0))
+
+
+class PendingUpdates:
+    """The changes that the device has not had. Of two to one entry, the later holds."""
+
+    def __init__(self, shapes: StepShapes, num_pools: int) -> None:
+        self._max_pages = shapes.max_pages
+        self._num_slots, self._num_columns = table_shape(shapes, num_pools)
+        self._values: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def add(self, batch: Batch) -> None:
+        for new in batch.new_sequences:
+            settings = encode_settings(new.params, new.seed, new.sample_index, new.prompt_length)
+            self._values.update(enumerate(settings, start=new.slot * self._num_columns))
+        for slot, pool, first_column, pages in batch.new_pages:
+            table_start = slot * self._num_columns + NUM_SETTINGS + pool * self._max_pages
+            self._values.update(enumerate(pages, start=table_start + first_column))
+
+    def take(self, capacity: int) -> Updates:
+        """Removes as many as fit. The padding's places are distinct, as the scatter is promised."""
+        places = list(islice(self._values, capacity))
+        table_size = self._num_slots * self._num_columns
+        updates = np.zeros((2, capacity), np.int32)
+        updates[0] = np.arange(table_size, table_size + capacity)
+        updates[:, : len(places)] = places, list(map(self._values.pop, places))
+        return updates
+
+    def clear(self) -> None:
+        self._values.clear()

@@ -1,0 +1,136 @@
+"""What the scheduler tells the device to do in a step, and what comes back.
+
+A running sequence has a slot on the device, which keeps its page tables, its sampling settings and
+its last token. A batch carries only what has changed. It is plain data, and shares no mutable
+state with the scheduler.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer.config import SamplingParams
+
+# Stands for the token that the slot sampled last, which the host may not know yet.
+ON_DEVICE = -1
+
+
+class History(NamedTuple):
+    """What a slot's penalty counts start from."""
+
+    prompt: list[int]
+    output: list[int]
+
+
+@dataclass(slots=True)
+class NewSequence:
+    """A sequence takes over a slot, when it first runs and again after a preemption."""
+
+    slot: int
+    params: SamplingParams
+    prompt_length: int = 0
+    num_computed_tokens: int = 0  # found in the prefix cache
+    seed: int = 0
+    sample_index: int = 0
+    stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
+    history: History | None = None  # if it has penalties or biases
+
+
+class NewPages(NamedTuple):
+    """Consecutive entries of a slot's page table in one pool."""
+
+    slot: int
+    pool: int
+    first_column: int
+    pages: list[int]
+
+
+@dataclass(slots=True)
+class Decodes:
+    """Rows that each compute one token of output, and sample the next."""
+
+    slots: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of a prompt, or of a sequence that is computed again.
+
+    A prompt's last token is always in a chunk, so that a prefix hit, which may leave only that
+    token, does not change how it is rounded.
+    """
+
+    slot: int
+    start: int
+    tokens: list[int]
+    samples: bool = False  # the token that follows it
+    sparse: bool = False  # a whole segment of a prompt, which has its step to itself
+    targets: list[int] = field(default_factory=list)  # tokens to score, from position start + 1
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(slots=True)
+class Batch:
+    """A step's rows are its decodes and then its chunks."""
+
+    decodes: Decodes = field(default_factory=Decodes)
+    chunks: list[Chunk] = field(default_factory=list)
+    new_sequences: list[NewSequence] = field(default_factory=list)
+    new_pages: list[NewPages] = field(default_factory=list)
+    # By slot, what a grammar bans: a bit for each token, as `numpy.packbits` lays them out.
+    masks: dict[int, bytes] = field(default_factory=dict)
+    # By slot, the tokens that the proposer has not had. It is empty without a proposer.
+    new_token_ids: dict[int, list[int]] = field(default_factory=dict)
+    # The decodes that want drafts. If any does, every row is a decode and has room for them.
+    draft_rows: list[int] = field(default_factory=list)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.decodes) + sum(len(chunk.tokens) for chunk in self.chunks)
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # the likeliest tokens, where a request asked for them
+
+
+class Tally(NamedTuple):
+    """What sparse attention did, summed over segments."""
+
+    pairs: float = 0  # of a query and a key, in all layers and heads
+    dense_pairs: float = 0
+    mass: list[list[float]] | None = None  # by layer and head, summed over queries
+
+    def plus(self, other: "Tally") -> "Tally":
+        mass = np.add(self.mass or 0, other.mass).tolist() if other.mass else None
+        return Tally(self.pairs + other.pairs, self.dense_pairs + other.dense_pairs, mass)
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    finite: bool
+    sampled: ScoredToken | None = None
+    targets: list[ScoredToken] = field(default_factory=list)
+    tally: Tally | None = None
+
+
+class DraftResult(NamedTuple):
+    num_drafts: int
+    accepted_tokens: list[ScoredToken]  # the token that follows each accepted draft
+
+
+class BatchResult(NamedTuple):
+    decodes: list[ScoredToken | None]  # None where the row was not finite
+    chunks: list[ChunkResult]
+    drafts: list[DraftResult] | None = None  # for each decode, if the step checked any
