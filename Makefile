@@ -1,4 +1,4 @@
-.PHONY: demo test test-quick test-slow lint test-oldest-kernels demo-oldest-python benchmark
+.PHONY: demo test test-quick test-slow lint test-oldest-kernels demo-oldest-python benchmark gpu-report
 
 MAKE_ENV := python3 scripts/make_env.py
 EXTRAS := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo '[cuda]')
@@ -24,10 +24,13 @@ lint: .venv-dev/.installed
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 
+gpu-report: .venv-dev/.installed
+	$(DEV)/python -m scripts.gpu_report
+
 benchmark: .venv-dev/.installed
 	$(DEV)/python -m scripts.benchmark_peers
 	$(DEV)/python scripts/benchmark_start.py
-	$(DEV)/python scripts/benchmark_host.py
+	$(DEV)/python -m scripts.benchmark_host
 	$(DEV)/python scripts/benchmark_long_context.py
 	$(DEV)/python scripts/benchmark_deterministic.py
 	$(DEV)/python scripts/benchmark_sparse.py

@@ -51,7 +51,7 @@ class Engine:
                     replica.launch(partial(self._launch, number))
                 for replica in self._ready_replicas():
                     replica.commit()
-            deltas = [request.take_delta() for request in inbox if not request.is_choosing]
+            deltas = [delta for request in inbox if (delta := request.take_delta())]
             inbox.clear()
             return deltas
 

@@ -11,7 +11,15 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import FinishReason
 from jaxinfer.request import Request, Sample
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.scheduler.batch import Batch, BatchResult, Chunk, ChunkResult, DraftResult
+from jaxinfer.scheduler.batch import (
+    NOT_FINITE,
+    Batch,
+    BatchResult,
+    Chunk,
+    ChunkResult,
+    DraftResult,
+    ScoredTokens,
+)
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.scheduler import Drafting, ScheduledBatch, Scheduler
 from jaxinfer.scheduler.sequence import Sequence
@@ -99,11 +107,13 @@ class Replica:
         if scheduled.prefilling:
             self.prefill_seconds += self._timed_until - began
         self._commit_decodes(scheduled, result)
+        if self.scheduler.drafting:
+            self._commit_drafts(scheduled, result)
         chunks = zip(scheduled.batch.chunks, result.chunks, strict=True)
         rows = zip(scheduled.prefilling, scheduled.prefilling_epochs, chunks, strict=True)
         for sequence, epoch, (chunk, chunk_result) in rows:
             if epoch == sequence.epoch:
-                self._commit_chunk(sequence, chunk, chunk_result)
+                self._commit_chunk(sequence, chunk, chunk_result, result.sampled)
 
     def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         if sequence in self.samples:
@@ -111,49 +121,62 @@ class Replica:
             self._retire(sequence)
 
     def _commit_decodes(self, scheduled: ScheduledBatch, result: BatchResult) -> None:
-        samples = self.samples
-        for sequence, scored in self.scheduler.commit_decodes(scheduled, result.decodes):
+        sampled, samples, epochs = result.sampled, self.samples, scheduled.decoding_epochs
+        self.scheduler.commit_decodes(scheduled, sampled.token_ids)
+        for row, sequence in enumerate(scheduled.decoding):
+            if epochs[row] != sequence.epoch:
+                continue
             sample, inbox = samples[sequence]
-            if scored is None and result.drafts:
-                sequence.may_speculate = False  # a wrong draft may be to blame, so it tries without
-                self.scheduler.preempt(sequence)
-            elif scored is None:
-                self.end(sequence, "error", self._non_finite_message(sequence.committed + 1))
-            elif sample.add(scored):
+            if sampled.token_ids[row] == NOT_FINITE:
+                self._fail_decode(sequence, had_drafts=bool(result.drafts))
+            elif sample.add(sampled, row):
                 self._retire(sequence)
             elif sample.request.reports_each_token:
                 inbox[sample.request] = None
-        if self.scheduler.drafting:
-            drafts = result.drafts or [DraftResult(0, [])] * len(scheduled.decoding)
-            rows = zip(scheduled.decoding, scheduled.decoding_epochs, drafts, strict=True)
-            for sequence, epoch, own in rows:
-                if epoch == sequence.epoch:
-                    self._commit_drafts(sequence, own)
 
-    def _commit_drafts(self, sequence: Sequence, result: DraftResult) -> None:
+    def _fail_decode(self, sequence: Sequence, had_drafts: bool) -> None:
+        if had_drafts:  # a wrong draft may be to blame, so it tries again without
+            sequence.may_speculate = False
+            self.scheduler.preempt(sequence)
+        else:
+            self.end(sequence, "error", self._non_finite_message(sequence.committed + 1))
+
+    def _commit_drafts(self, scheduled: ScheduledBatch, result: BatchResult) -> None:
+        drafts = result.drafts or [DraftResult(0, [])] * len(scheduled.decoding)
+        rows = zip(scheduled.decoding, scheduled.decoding_epochs, drafts, strict=True)
+        for sequence, epoch, own in rows:
+            if epoch == sequence.epoch:
+                self._accept_drafts(sequence, own, result.sampled)
+
+    def _accept_drafts(
+        self, sequence: Sequence, result: DraftResult, sampled: ScoredTokens
+    ) -> None:
         sample, _ = self.samples[sequence]
-        for num_accepted, scored in enumerate(result.accepted_tokens, start=1):
-            self.scheduler.accept(sequence, scored.token)
-            if sample.add(scored):
+        for num_accepted, row in enumerate(result.accepted_rows, start=1):
+            self.scheduler.accept(sequence, sampled.token_ids[row])
+            if sample.add(sampled, row):
                 # Drafts past the end of the output were neither right nor wrong.
                 self.scheduler.record_drafts(sequence, num_accepted, num_accepted)
                 self._retire(sequence)
                 return
-        self.scheduler.record_drafts(sequence, result.num_drafts, len(result.accepted_tokens))
+        self.scheduler.record_drafts(sequence, result.num_drafts, len(result.accepted_rows))
 
-    def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
+    def _commit_chunk(
+        self, sequence: Sequence, chunk: Chunk, result: ChunkResult, sampled: ScoredTokens
+    ) -> None:
         sample, inbox = self.samples[sequence]
         if not result.finite:
             self.end(sequence, "error", self._non_finite_message(chunk.end))
             return
         sample.request.add_prompt_scores(chunk.start + 1, result.targets)
-        token = result.sampled.token if result.sampled else None
+        row = result.sampled_row
+        token = None if row is None else sampled.token_ids[row]
         self.scheduler.commit_chunk(sequence, chunk, token, result.tally)
         if chunk.sparse and chunk.end == sequence.prompt_length:
             sample.request.set_tally(sequence.tally)
-        if not result.sampled:
+        if row is None:
             return
-        if sample.add(result.sampled):
+        if sample.add(sampled, row):
             self._retire(sequence)
         elif sample.request.reports_each_token:
             inbox[sample.request] = None

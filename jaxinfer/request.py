@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, Prompt, RequestOutput
-from jaxinfer.scheduler.batch import ScoredToken, Tally
+from jaxinfer.scheduler.batch import ScoredToken, ScoredTokens, Tally
 from jaxinfer.scheduler.sequence import Sequence
 from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.repetition import LoopDetector
@@ -36,13 +36,13 @@ class Sample:
         self._decoded = self._sent_tokens = 0
         self._sent_finish = False
 
-    def add(self, scored: ScoredToken) -> bool:
+    def add(self, sampled: ScoredTokens, row: int) -> bool:
         """Takes the next token, and returns whether it was the last. A stop outranks the limit."""
-        sequence, output, token = self.sequence, self.output, scored.token
+        sequence, output, token = self.sequence, self.output, sampled.token_ids[row]
         output.token_ids.append(token)
-        output.cumulative_logprob += scored.logprob
+        output.cumulative_logprob += sampled.logprobs[row]
         if output.logprobs is not None:
-            output.logprobs.append(self.request.describe(scored, sequence.params.logprobs))
+            output.logprobs.append(self.request.describe(sampled.at(row), sequence.params.logprobs))
 
         if token in self._stop_ids:
             self._decode_until(len(output.token_ids) - 1)
@@ -68,11 +68,11 @@ class Sample:
 
     def take_delta(self) -> CompletionOutput | None:
         output, start = self.output, self._sent_tokens
-        if self._sent_finish or (start == len(output.token_ids) and not output.finish_reason):
+        token_ids = output.token_ids[start:]
+        if self._sent_finish or not (token_ids or output.finish_reason):
             return None
-        self._sent_tokens = len(output.token_ids)
-        self._decode_until(self._sent_tokens)
-        text, token_ids = self._text.take_settled(), output.token_ids[start:]
+        text = self._text.take_with(output.token_ids[self._decoded :])
+        self._sent_tokens = self._decoded = len(output.token_ids)
         logprobs = None if output.logprobs is None else output.logprobs[start:]
         if not output.finish_reason:
             return CompletionOutput(
@@ -128,6 +128,7 @@ class Request:
         self.id, self.prompt, self.params = request_id, prompt, params
         self.eos_ids, self.vocabulary = eos_ids, vocabulary
         self.unfinished = params.best_of or params.n
+        self._chooses_best = self.unfinished > params.n
         self.reports_each_token = True  # or else only each finished sample
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if params.prompt_logprobs is not None:
@@ -178,28 +179,28 @@ class Request:
             entries.setdefault(token, Logprob(logprob, rank, text(token)))
         return entries
 
-    def take_delta(self) -> RequestOutput:
+    def take_delta(self) -> RequestOutput | None:
+        """With `best_of` there is none until all samples have ended."""
+        samples = self.samples
+        if self._chooses_best:
+            if self.unfinished:
+                return None
+            samples = self._best_samples()
+        # A stream makes one of these for each token, and keywords would double its cost.
         return RequestOutput(
-            request_id=self.id,
-            prompt=self.prompt.text,
-            prompt_token_ids=self.prompt.token_ids,
-            prompt_logprobs=self.prompt_logprobs,
-            outputs=[delta for sample in self._shown() if (delta := sample.take_delta())],
-            finished=not self.unfinished,
-            num_cached_tokens=self.samples[0].sequence.cached_tokens or 0,
-            attention_density=self._density,
-            attention_mass=self._mass,
+            self.id,
+            self.prompt.text,
+            self.prompt.token_ids,
+            self.prompt_logprobs,
+            [delta for sample in samples if (delta := sample.take_delta())],
+            not self.unfinished,
+            self.samples[0].sequence.cached_tokens or 0,
+            self._density,
+            self._mass,
         )
 
-    @property
-    def is_choosing(self) -> bool:
-        """With `best_of`, nothing is known until all samples have ended."""
-        return len(self.samples) > self.params.n and self.unfinished > 0
-
-    def _shown(self) -> list[Sample]:
-        """With `best_of`, a failure ranks first, so that it is seen."""
-        if len(self.samples) == self.params.n:
-            return self.samples
+    def _best_samples(self) -> list[Sample]:
+        """A failure ranks first, so that it is seen."""
         ranked = sorted(
             self.samples, key=lambda s: (s.output.error is None, -s.output.cumulative_logprob)
         )

@@ -1,146 +1,103 @@
 """The host's time for a decode step of 256 sequences, with a device that takes none.
 
-The scheduler, the requests and the tokenizer are real. The compiled programs are replaced by
-arrays that are ready at once, so the time that JAX takes to launch them is left out.
+python -m scripts.benchmark_host
+
+It covers scheduling, the step's arrays, committing and text, and leaves out the time that JAX takes
+to launch a program.
 """
 
 import argparse
 import cProfile
 import statistics
 import time
-from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
-from unittest import mock
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer import LLM, SamplingParams
+from jaxinfer import SamplingParams
 from jaxinfer.replica import Inbox
-from jaxinfer.runner.backbone import StepOutputs
-from jaxinfer.runner.launched import LaunchedStep
-from jaxinfer.runner.programs import Program
-from jaxinfer.runner.runner import Runner
-from jaxinfer.sampling.logprobs import Scores
+from scripts.instant_device import SAMPLED_IDS, instant_device, instant_llm
 
-SEQUENCES, PAGE, LONGEST, STEPS = 256, 64, 32768, 64
-TARGET_MS = 2
-# The smallest decoder, so that the pool can have the pages.
-SHAPE = {
-    "num_hidden_layers": 1,
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 2,
-    "max_position_embeddings": LONGEST + 4096,
+SEQUENCES, PAGE, STEPS = 256, 64, 64
+MILLION = 1 << 20
+ROOM_FOR_OUTPUT = 2048
+
+
+class Case(NamedTuple):
+    context: int = 128
+    waiting: tuple[int, ...] = ()  # the lengths of prompts that find no room
+    streamed: bool = False
+
+    @property
+    def target_ms(self) -> int:
+        return 3 if self.streamed else 2
+
+
+CASES = {
+    "contexts of 128": Case(),
+    "contexts of 32,768": Case(context=32768),
+    "10,000 requests waiting": Case(waiting=(128,) * 10_000),
+    "a million tokens waiting": Case(waiting=(MILLION,)),
+    "every token streamed": Case(streamed=True),
 }
-# Context, waiting requests, and whether each token is streamed.
-CASES = [(128, 0, False), (LONGEST, 0, False), (128, 10_000, False), (128, 0, True)]
-
-rng = np.random.default_rng(0)
-TOKENS = deque(rng.integers(100, 20_000, (64, SEQUENCES)))
-ONES = np.ones(SEQUENCES, np.float32)
-FINITE, RANKS = ONES > 0, ONES.astype(np.int32)
-runner_seconds: Counter[str] = Counter()
 
 
-def instant(program: Program, bucket: Any, *arguments: Any) -> Any:
-    name = program._jitted.__name__
-    if name.endswith("_step"):
-        return arguments[1], StepOutputs(FINITE, None)
-    if name == "_record":
-        TOKENS.rotate()
-        return *arguments[:2], Scores(TOKENS[0], -ONES, RANKS, FINITE, ONES)
-    return ONES
-
-
-def timed(owner: type, name: str) -> Any:
-    method = getattr(owner, name)
-
-    def wrapper(*arguments: Any) -> Any:
-        start = time.perf_counter()
-        result = method(*arguments)
-        runner_seconds[name] += time.perf_counter() - start
-        return result
-
-    return mock.patch.object(owner, name, wrapper)
-
-
-def decoding(model: str, context: int, waiting: int, streamed: bool) -> Callable[[], Any]:
+def decoding(model: str, case: Case) -> Callable[[], None]:
     """Returns a function that takes STEPS steps, once all of the prompts are computed."""
-    llm = LLM(
-        model,
-        load_format="dummy",
-        hf_overrides=SHAPE,
-        max_num_seqs=SEQUENCES,
-        max_num_batched_tokens=8192,
-        block_size=PAGE,
-        kv_cache_memory_bytes=8 * SEQUENCES * (LONGEST + 4096),
-    )
+    # The long prompt must wait for pages, and not for a slot, or the cache would never be asked.
+    count = SEQUENCES - 1 if MILLION in case.waiting else SEQUENCES
+    pool_tokens = max(SEQUENCES * (case.context + ROOM_FOR_OUTPUT), MILLION + ROOM_FOR_OUTPUT)
+    llm = instant_llm(model, pool_tokens, max([case.context, *case.waiting]) + ROOM_FOR_OUTPUT)
+    rng = np.random.default_rng(0)
     # Unequal, so that pages fill on different steps.
-    lengths = [context + n % PAGE for n in range(SEQUENCES)] + [128] * waiting
-    prompts = [rng.integers(100, 20_000, length).tolist() for length in lengths]
+    lengths = [case.context + n % PAGE for n in range(count)] + list(case.waiting)
+    prompts = [rng.integers(*SAMPLED_IDS, length).tolist() for length in lengths]
     params = SamplingParams(temperature=0.8, top_p=0.9, ignore_eos=True)
     requests = llm._requests(prompts, llm._intake.read_prompt, params)
     for request in requests:
-        request.reports_each_token = streamed
+        request.reports_each_token = case.streamed
     inbox: Inbox = {}
     llm._engine.add(requests, inbox)
-    while len(requests[SEQUENCES - 1].samples[0].output.token_ids) < STEPS:
+    while len(requests[count - 1].samples[0].output.token_ids) < STEPS:
         llm._engine.step(inbox)
-    assert llm.stats().running_sequences == SEQUENCES
 
     def steps() -> None:
         for _ in range(STEPS):
             llm._engine.step(inbox)
-        for request in requests[:SEQUENCES]:  # so that unstreamed text is decoded too
+        for request in requests[:count]:  # so that unstreamed text is decoded too
             request.take_delta()
+        assert llm.stats().running_sequences == count
 
     steps()
     return steps
 
 
-def milliseconds(steps: Callable[[], Any]) -> tuple[float, float]:
-    """Planning, committing and detokenising; and making the runner's arrays and reading them."""
-    runner_seconds.clear()
+def milliseconds(steps: Callable[[], None]) -> float:
     start = time.perf_counter()
     steps()
-    whole, runner = time.perf_counter() - start, runner_seconds.total()
-    return 1e3 * (whole - runner) / STEPS, 1e3 * runner / STEPS
+    return 1e3 * (time.perf_counter() - start) / STEPS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--profile", action="store_true", help="profile the first case instead")
+    parser.add_argument("--rounds", type=int, default=9, choices=range(1, 13), metavar="1..12")
+    parser.add_argument("--profile", choices=CASES, help="profile this case instead")
     options = parser.parse_args()
 
-    with (
-        mock.patch.object(Program, "__call__", instant),
-        mock.patch("jax.copy_to_host_async", lambda arrays: arrays),
-        timed(Runner, "launch"),
-        timed(LaunchedStep, "wait"),
-    ):
+    with instant_device():
         if options.profile:
-            step = decoding(options.model, *CASES[0])
-            print(milliseconds(step), min(milliseconds(step) for _ in range(options.rounds)))
+            steps = decoding(options.model, CASES[options.profile])
             with cProfile.Profile() as profile:
-                milliseconds(step)
+                steps()
             profile.print_stats("tottime")
             return
-        steps = [decoding(options.model, *case) for case in CASES]
-        rounds = [list(map(milliseconds, steps)) for _ in range(options.rounds)]
-    print(f"ms a step: the median of {options.rounds} rounds, and the least; target {TARGET_MS}")
-    for (context, waiting, streamed), times in zip(CASES, zip(*rounds, strict=True), strict=True):
-        host, runner = (
-            f"{statistics.median(part):5.2f} ({min(part):.2f})" for part in zip(*times, strict=True)
-        )
-        print(
-            f"context {context:6}, {waiting:6} waiting, {'streamed' if streamed else 'whole':8}  "
-            f"plan, commit and text {host}  runner's arrays {runner}"
-        )
+        runs = [decoding(options.model, case) for case in CASES.values()]
+        rounds = [list(map(milliseconds, runs)) for _ in range(options.rounds)]
+    print(f"ms a step: the median of {options.rounds} rounds, the least, and the target")
+    for (name, case), times in zip(CASES.items(), zip(*rounds, strict=True), strict=True):
+        print(f"{name:26} {statistics.median(times):5.2f} {min(times):5.2f}  {case.target_ms}")
 
 
 if __name__ == "__main__":

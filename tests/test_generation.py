@@ -130,12 +130,25 @@ def test_prompts_at_the_context_limit(make_llm):
             llm.generate(random_prompt(length))
 
 
-def test_nothing_compiles_after_warm_up(make_llm, caplog):
+def test_a_prefix_hit_with_more_pages_than_a_step_can_send(make_llm, tiny_model, monkeypatch):
+    monkeypatch.setattr("jaxinfer.runner.runner.EXTRA_UPDATES", 16)
+    llm = make_llm(max_num_seqs=2, block_size=1)
+    prompt = random_prompt(100)
+    llm.generate(prompt, greedy(1))
+    llm.generate([random_prompt(9), random_prompt(8)], greedy(1))  # they take over both slots
+    for result in llm.generate([prompt, prompt], greedy(3)):
+        assert result.num_cached_tokens == 99
+        assert_matches(tiny_model, result)
+
+
+def test_nothing_compiles_after_warm_up(make_llm, caplog, capsys):
     import jax
 
     llm = make_llm(max_num_seqs=3, max_num_batched_tokens=40)
     llm.warmup()
     compilations = llm.stats().compilations
+    assert f"{compilations}/{compilations}" in capsys.readouterr().err
+    assert llm._engine.runners[0].compiler.seconds == 0  # all were compiled in the threads
     options = [
         {"temperature": 0}, {"seed": 2**63}, {"n": 3}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.1},
         {"presence_penalty": 1}, {"frequency_penalty": 1}, {"repetition_penalty": 2},

@@ -1,9 +1,13 @@
 """Tensor and data parallelism give one device's answers."""
 
+import threading
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
+from jaxinfer.outputs import finished_samples
 from tests.support import models
 from tests.support.families import FAMILIES
 from tests.support.gpus import needs_kernels
@@ -68,6 +72,26 @@ def test_data_parallel(make_llm, replicas, each):
     used = [d for runner in llm._engine.runners.values() for d in runner.state.hidden.devices()]
     assert len(set(used)) == len(llm.stats().devices) == replicas * each
     assert llm.stats().pages_in_use == 0
+
+
+def test_a_replica_goes_on_while_anothers_step_is_stuck(make_llm, tiny_model, monkeypatch):
+    llm, released = make_llm(max_num_seqs=1, data_parallel_size=2), threading.Event()
+    runner = llm._engine.runners[0]
+    launch = runner.launch
+
+    def stuck(batch):
+        step = launch(batch)
+        return SimpleNamespace(wait=lambda: released.wait(timeout=120) and step.wait())
+
+    monkeypatch.setattr(runner, "launch", stuck)
+    first, second = random_prompt(20), random_prompt(9)
+    finished = finished_samples(llm.stream([first, second], greedy(12)))
+    delta, _ = next(finished)
+    assert delta.request_id == "1"
+    assert_matches(tiny_model, *llm.generate([second], greedy(3)))  # new work is taken too
+    released.set()
+    _, sample = next(finished)
+    assert [sample.token_ids] == samples(llm.generate(first, greedy(12)))
 
 
 @pytest.mark.slow

@@ -9,7 +9,15 @@ import numpy as np
 
 from jaxinfer.config import MAX_LOGPROBS, SamplingParams
 from jaxinfer.runner.runner import Runner
-from jaxinfer.scheduler.batch import Batch, Chunk, Decodes, NewPages, NewSequence, ScoredToken
+from jaxinfer.scheduler.batch import (
+    NOT_FINITE,
+    Batch,
+    Chunk,
+    Decodes,
+    NewPages,
+    NewSequence,
+    ScoredToken,
+)
 from jaxinfer.validation import first_line
 
 # Long enough to span several blocks of keys, on a CPU and in the kernels.
@@ -19,7 +27,7 @@ _PARAMS = SamplingParams(temperature=0, logprobs=MAX_LOGPROBS, prompt_logprobs=M
 
 class _Outcome(NamedTuple):
     hidden: bytes
-    scores: ScoredToken | None
+    scores: ScoredToken
 
 
 def require_invariance(runner: Runner, pool_pages: int) -> None:
@@ -54,7 +62,7 @@ class _Probe:
         for start in range(0, self._length, step):
             chunk = self._chunk(0, start, min(start + step, self._length))
             (expected,) = self._run(Batch(chunks=[chunk]))
-        if not expected.scores:
+        if expected.scores.token == NOT_FINITE:
             return "it cannot be checked, since the logits are not finite"
         for name, batch in self._steps():
             if any(outcome != expected for outcome in self._run(batch)):
@@ -109,12 +117,10 @@ class _Probe:
         return Chunk(slot, start, self._tokens[start:end], samples=True)
 
     def _run(self, batch: Batch) -> list[_Outcome]:
-        result = self._runner.launch_with(batch).wait()
-        sampled = result.decodes + [chunk.sampled for chunk in result.chunks]
+        sampled = self._runner.launch_with(batch).wait().sampled
         # Rounding to 16 bits before the head would hide a small change in the hidden state.
         hidden = np.array(self._runner.state.hidden)
         ends = accumulate([1] * len(batch.decodes) + [len(chunk.tokens) for chunk in batch.chunks])
         return [
-            _Outcome(hidden[end - 1].tobytes(), scores)
-            for end, scores in zip(ends, sampled, strict=True)
+            _Outcome(hidden[end - 1].tobytes(), sampled.at(row)) for row, end in enumerate(ends)
         ]

@@ -1,8 +1,7 @@
 """A step that the device may still be running, and how its arrays become results."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import count, islice
 
 import jax
 import numpy as np
@@ -12,12 +11,13 @@ from jaxinfer.runner.backbone import StepOutputs
 from jaxinfer.runner.sampler import PendingScores
 from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.scheduler.batch import (
+    NOT_FINITE,
     Batch,
     BatchResult,
     Chunk,
     ChunkResult,
     DraftResult,
-    ScoredToken,
+    ScoredTokens,
     Tally,
 )
 
@@ -36,31 +36,30 @@ class LaunchedStep:
             jax.copy_to_host_async(self.outputs)
 
     def wait(self) -> BatchResult:
-        sampled = self.sampled.wait() if self.sampled else []
+        sampled = self.sampled.wait() if self.sampled else ScoredTokens()
         if not self._has_unsampled_tokens:
             return BatchResult(sampled, [])
         finite = np.asarray(self.outputs.finite).tolist()
         if self.drafts:
-            return _verify_drafts(self.drafts, iter(sampled), finite)
-        count = len(self.batch.decodes)
-        return BatchResult(sampled[:count], self._chunks(iter(sampled[count:]), finite[count:]))
+            return _verify_drafts(self.drafts, sampled, finite)
+        return BatchResult(sampled, self._chunks(sampled, finite[len(self.batch.decodes) :]))
 
     @property
     def _has_unsampled_tokens(self) -> bool:
         """If not, the sampler's result alone says whether each row was finite."""
         return bool(self.batch.chunks or self.drafts)
 
-    def _chunks(
-        self, sampled: Iterator[ScoredToken | None], finite_rows: list[bool]
-    ) -> list[ChunkResult]:
-        targets = chain.from_iterable(part.wait() for part in self.targets)
+    def _chunks(self, sampled: ScoredTokens, finite_rows: list[bool]) -> list[ChunkResult]:
+        parts = [part.wait() for part in self.targets]
+        targets = (part.at(row) for part in parts for row in range(len(part.token_ids)))
+        sampled_rows = count(len(self.batch.decodes))
         results = []
         for chunk, finite in zip(self.batch.chunks, finite_rows, strict=False):
-            token = next(sampled) if chunk.samples else None
-            scored = list(filter(None, islice(targets, len(chunk.targets))))
-            finite &= bool(token) == chunk.samples and len(scored) == len(chunk.targets)
-            tally = self._tally(chunk) if finite else None
-            results.append(ChunkResult(finite, token, scored, tally))
+            row = next(sampled_rows) if chunk.samples else None
+            scored = list(islice(targets, len(chunk.targets)))
+            finite &= row is None or sampled.token_ids[row] != NOT_FINITE
+            finite &= all(own.token != NOT_FINITE for own in scored)
+            results.append(ChunkResult(finite, row, scored, self._tally(chunk) if finite else None))
         return results
 
     def _tally(self, chunk: Chunk) -> Tally | None:
@@ -73,19 +72,15 @@ class LaunchedStep:
         return Tally(float(pairs), float(dense) * self.spec.heads, mass)
 
 
-def _verify_drafts(
-    drafts: Drafts, sampled: Iterator[ScoredToken | None], finite_rows: list[bool]
-) -> BatchResult:
+def _verify_drafts(drafts: Drafts, sampled: ScoredTokens, finite_rows: list[bool]) -> BatchResult:
     """A draft is accepted if it is the very token that was sampled in its place."""
-    decodes: list[ScoredToken | None] = []
-    verdicts = []
-    for own, finite in zip(drafts, finite_rows, strict=False):
-        tokens = list(filter(None, islice(sampled, 1 + len(own))))
-        if not finite or len(tokens) <= len(own):
-            decodes.append(None)
-            verdicts.append(DraftResult(len(own), []))
-            continue
-        wrong = (n for n, draft in enumerate(own) if tokens[n].token != draft)
-        decodes.append(tokens[0])
-        verdicts.append(DraftResult(len(own), tokens[1 : 1 + next(wrong, len(own))]))
-    return BatchResult(decodes, [], verdicts)
+    draft_rows = count(len(drafts))
+    results = []
+    for decode, (own, finite) in enumerate(zip(drafts, finite_rows, strict=False)):
+        rows = [decode, *islice(draft_rows, len(own))]
+        tokens = [sampled.token_ids[row] for row in rows]
+        if not finite or NOT_FINITE in tokens:
+            sampled.token_ids[decode] = NOT_FINITE
+        wrong = (number for number, draft in enumerate(own) if tokens[number] != draft)
+        results.append(DraftResult(len(own), rows[1 : 1 + next(wrong, len(own))]))
+    return BatchResult(sampled, [], results)

@@ -15,7 +15,15 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.programs import Call
 from jaxinfer.runner.runner import Runner
-from jaxinfer.scheduler.batch import ON_DEVICE, Batch, Chunk, Decodes, History, NewSequence
+from jaxinfer.scheduler.batch import (
+    NOT_FINITE,
+    ON_DEVICE,
+    Batch,
+    Chunk,
+    Decodes,
+    History,
+    NewSequence,
+)
 from jaxinfer.speculation.proposer import Proposer
 
 
@@ -152,9 +160,7 @@ def _add_row(batch: Batch, chunk: Chunk) -> None:
 
 def _sampled_tokens(step: LaunchedStep) -> Iterator[tuple[int, int]]:
     """With their slots. Any token will do where the draft model has overflowed."""
-    result = step.wait()
-    rows = list(zip(step.batch.decodes.slots, result.decodes, strict=True))
-    for chunk, own in zip(step.batch.chunks, result.chunks, strict=True):
-        if chunk.samples:
-            rows.append((chunk.slot, own.sampled))
-    return ((slot, scored.token if scored else 0) for slot, scored in rows)
+    batch = step.batch
+    slots = batch.decodes.slots + [chunk.slot for chunk in batch.chunks if chunk.samples]
+    token_ids = step.wait().sampled.token_ids
+    return zip(slots, [0 if token == NOT_FINITE else token for token in token_ids], strict=True)

@@ -1,8 +1,6 @@
 """Samples a step's tokens with one program: the shortest chain that its requests allow."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import jax
@@ -19,26 +17,9 @@ from jaxinfer.runner.sampling_step import SamplerState
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.sampling import logprobs, penalties
-from jaxinfer.sampling.chain import Stages, stages_for
+from jaxinfer.sampling.chain import Stages, chains_for, cheapest_chain, stages_for
 from jaxinfer.sampling.settings import LARGEST
-from jaxinfer.scheduler.batch import Batch, History, NewSequence, ScoredToken
-
-# The chains that are compiled, the cheapest first. A GPU runs each stage of a chain on every row.
-GPU_CHAINS = (
-    Stages.GREEDY,
-    Stages.RANDOM,
-    Stages.ADJUST,
-    Stages.RANDOM | Stages.FILTER,
-    Stages.RANDOM | Stages.FILTER | Stages.ADJUST,
-    Stages.ALL,
-)
-# A CPU skips the stages that a row does not need, so short chains only save time to compile.
-CPU_CHAINS = (Stages.GREEDY, Stages.RANDOM, Stages.ALL)
-# With only one program, a request's rounding cannot depend on what the others ask for.
-DETERMINISTIC_CHAINS = (Stages.ALL,)
-
-# Skips the constructor, which is written in Python.
-_scored_token: Any = partial(tuple.__new__, ScoredToken)
+from jaxinfer.scheduler.batch import Batch, History, NewSequence, ScoredTokens
 
 
 class PendingScores(NamedTuple):
@@ -46,17 +27,13 @@ class PendingScores(NamedTuple):
     scores: logprobs.Scores
     top: logprobs.TopLogprobs | None
 
-    def wait(self) -> list[ScoredToken | None]:
-        """None for a row that was not finite."""
+    def wait(self) -> ScoredTokens:
         token_ids, values, ranks, _ = np.asarray(self.scores)[:, : self.num_rows]
-        tops: Iterable[list[tuple[int, float]]] = repeat([])
+        scored = ScoredTokens(token_ids.tolist(), values.view(np.float32).tolist(), ranks.tolist())
         if self.top is not None:
             top_ids, top_values = np.asarray(self.top)[:, : self.num_rows]
-            tops = map(list, map(zip, top_ids.tolist(), top_values.view(np.float32).tolist()))
-        columns = token_ids.tolist(), values.view(np.float32).tolist(), ranks.tolist(), tops
-        scored = list(map(_scored_token, zip(*columns, strict=False)))
-        for row in np.flatnonzero(ranks == logprobs.NOT_FINITE):
-            scored[row] = None
+            pairs = map(zip, top_ids.tolist(), top_values.view(np.float32).tolist())
+            scored.top = list(map(list, pairs))
         return scored
 
 
@@ -71,9 +48,7 @@ class Sampler:
         self._is_real = jax.make_array_from_callback(
             is_real.shape, self._replicated, lambda _: is_real
         )
-        self._chains: tuple[Stages, ...] = CPU_CHAINS if shapes.on_cpu else GPU_CHAINS
-        if compiler.deterministic:
-            self._chains = DETERMINISTIC_CHAINS
+        self._chains = chains_for(shapes.on_cpu, compiler.deterministic)
 
         # What the host must know of each slot's sequence, to choose a chain and to ban tokens.
         self._stages = np.zeros(shapes.max_sequences, np.int32)
@@ -116,12 +91,12 @@ class Sampler:
         rows = list_rows(batch, drafts, self._shapes.draft_tokens)
         if not (num_rows := rows.shape[1]):
             return None
-        _, slots, positions, _ = map(np.asarray, unpack_rows(rows))
+        slots, positions = map(np.asarray, unpack_rows(rows)[1:3])
         cannot_stop = positions < self._first_stop_position[slots]
-        needed = int(np.bitwise_or.reduce(self._stages[slots]))
+        needed = Stages(int(np.bitwise_or.reduce(self._stages[slots])))
         if batch.masks or cannot_stop.any():
             needed |= Stages.ADJUST
-        stages = next(chain for chain in self._chains if not needed & ~int(chain))
+        stages = cheapest_chain(self._chains, needed)
 
         size = self._shapes.sampled_rows_for(num_rows)
         banned = self._nothing_banned(size, stages)

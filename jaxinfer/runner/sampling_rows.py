@@ -14,12 +14,12 @@ _FIXED_FIELDS = 3
 
 
 class SamplingRows(NamedTuple):
-    """A sequence has a row for its last token, followed by one for each of its drafts."""
+    """The decodes have the first rows. Then come the chunks' rows, or one for each draft."""
 
     hidden_indices: HostOrDevice  # [rows] among the step's tokens
     slots: HostOrDevice  # [rows] past the last for padding
     positions: HostOrDevice  # [rows] of the token to sample
-    drafts: HostOrDevice  # [drafts, rows] that come before the row, the nearest first
+    drafts: HostOrDevice  # [drafts, rows] those of the sequence that come before the row
 
 
 def list_rows(batch: Batch, drafts: Drafts | None, num_drafts: int) -> Int[np.ndarray, "_ rows"]:
@@ -45,6 +45,8 @@ def list_rows(batch: Batch, drafts: Drafts | None, num_drafts: int) -> Int[np.nd
 
 
 def pad_rows(rows: np.ndarray, size: int, num_slots: int) -> np.ndarray:
+    if rows.shape[1] == size:
+        return rows
     padded = np.full((len(rows), size), NO_DRAFT, np.int32)
     padded[:_FIXED_FIELDS] = [[0], [num_slots], [0]]
     padded[:, : rows.shape[1]] = rows
@@ -56,10 +58,11 @@ def unpack_rows(rows: Int[np.ndarray | Array, "_ rows"]) -> SamplingRows:
 
 
 def _rows_with_drafts(batch: Batch, drafts: Drafts, num_drafts: int) -> np.ndarray:
-    rows = []
-    decodes = zip(batch.decodes.slots, batch.decodes.positions, drafts, strict=True)
-    for number, (slot, position, own) in enumerate(decodes):
-        for ahead in range(1 + len(own)):
-            before = own[:ahead][::-1] + [NO_DRAFT] * (num_drafts - ahead)
-            rows.append([number * (1 + num_drafts) + ahead, slot, position + 1 + ahead, *before])
+    def row(decode: int, ahead: int) -> list[int]:
+        slot, position = batch.decodes.slots[decode], batch.decodes.positions[decode]
+        before = drafts[decode][:ahead] + [NO_DRAFT] * (num_drafts - ahead)
+        return [decode * (1 + num_drafts) + ahead, slot, position + 1 + ahead, *before]
+
+    rows = [row(decode, 0) for decode in range(len(drafts))]
+    rows += [row(decode, 1 + n) for decode, own in enumerate(drafts) for n in range(len(own))]
     return np.array(rows, np.int32).T

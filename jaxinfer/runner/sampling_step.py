@@ -84,9 +84,13 @@ def _logits(spec: ModelSpec, head: Array, hidden: Hidden, indices: Array) -> tup
 def _record(state: SamplerState, slots: Array, drafts: Array, token_ids: Array) -> SamplerState:
     """A row counts only if the rows before it sampled its drafts."""
     row = jnp.arange(len(slots))
-    sampled_before = token_ids[jnp.maximum(row - 1 - jnp.arange(len(drafts))[:, None], 0)]
-    counts = ((drafts == NO_DRAFT) | (drafts == sampled_before)).all(axis=0)
-    is_followed = jnp.append(counts[1:] & (slots[1:] == slots[:-1]), False)
+    counts, is_followed = jnp.ones(len(slots), bool), jnp.zeros(len(slots), bool)
+    if len(drafts):
+        depth = (drafts != NO_DRAFT).sum(axis=0)
+        comes_before = (slots == slots[:, None]) & (depth < depth[:, None])  # [row, earlier row]
+        draft_there = drafts[jnp.minimum(depth, len(drafts) - 1)].T
+        counts = ~(comes_before & (draft_there != token_ids)).any(axis=1)
+        is_followed = (comes_before & counts[:, None]).any(axis=0)
     # Each dropped row has a place of its own, so that XLA need not sort to be deterministic.
     num_slots = len(state.last_tokens)
     counted = jnp.where(counts & (slots < num_slots), slots, num_slots + row)

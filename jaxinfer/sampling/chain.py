@@ -5,6 +5,7 @@ chain that has the stages it needs.
 """
 
 import enum
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -23,6 +24,30 @@ class Stages(enum.IntFlag):
     FILTER = enum.auto()  # top-p, and top-k up to `SMALL_TOP_K`
     LARGE_TOP_K = enum.auto()
     ALL = ADJUST | RANDOM | FILTER | LARGE_TOP_K
+
+
+def chains_for(on_cpu: bool, deterministic: bool) -> tuple[Stages, ...]:
+    """Those that an engine compiles, the cheapest first."""
+    if deterministic:
+        # With one program, a request's rounding cannot depend on what the others ask for.
+        return (Stages.ALL,)
+    if on_cpu:
+        # A CPU skips the stages that a row does not need, so short chains only compile sooner.
+        return Stages.GREEDY, Stages.RANDOM, Stages.ALL
+    filtered = Stages.RANDOM | Stages.FILTER
+    return (
+        Stages.GREEDY,
+        Stages.RANDOM,
+        Stages.ADJUST,
+        filtered,
+        filtered | Stages.ADJUST,
+        Stages.ALL,
+    )
+
+
+@functools.cache
+def cheapest_chain(chains: tuple[Stages, ...], needed: Stages) -> Stages:
+    return next(chain for chain in chains if needed in chain)
 
 
 def stages_for(params: SamplingParams) -> Stages:

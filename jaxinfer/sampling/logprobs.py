@@ -7,14 +7,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.config import MAX_LOGPROBS
 from jaxinfer.sampling.rows import by_row
+from jaxinfer.scheduler.batch import NOT_FINITE
 
 Logits = Float[Array, "rows vocab"]
 # Token ids, the bits of their logprobs, their ranks, and the bits of each row's logsumexp.
 Scores = Int[Array, "4 rows"]
 # Token ids, and the bits of their logprobs.
 TopLogprobs = Int[Array, "2 rows count"]
-
-NOT_FINITE = 0  # the rank in a row that had NaN or an infinity
 
 
 def score(logits: Logits, token_ids: Int[Array, " rows"], finite: Bool[Array, " rows"]) -> Scores:
@@ -23,8 +22,11 @@ def score(logits: Logits, token_ids: Int[Array, " rows"], finite: Bool[Array, " 
     def score_row(row: Array, token: Array, finite: Array) -> Array:
         chosen = row.at[token].get(mode="clip")
         log_total = jax.nn.logsumexp(row)
-        rank = jnp.where(finite & jnp.isfinite(row).all(), (row > chosen).sum() + 1, NOT_FINITE)
-        return jnp.stack([token, _bits(chosen - log_total), rank, _bits(log_total)])
+        rank = (row > chosen).sum() + 1
+        token = jnp.where(finite & jnp.isfinite(row).all(), token, NOT_FINITE)
+        # Another host reads these as JSON, which has no NaN.
+        logprob = jnp.where(token == NOT_FINITE, 0, chosen - log_total)
+        return jnp.stack([token, _bits(logprob), rank, _bits(log_total)])
 
     # The barrier keeps these sums from fusing with other work, so that they round alike in every
     # program that holds them.
@@ -34,7 +36,8 @@ def score(logits: Logits, token_ids: Int[Array, " rows"], finite: Bool[Array, " 
 def top_logprobs(logits: Logits, scores: Scores) -> TopLogprobs:
     values, token_ids = lax.top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
     log_total = lax.bitcast_convert_type(scores[3], jnp.float32)
-    return jnp.stack([token_ids, _bits(values - log_total[:, None])])
+    values = jnp.where(scores[0, :, None] == NOT_FINITE, 0, values - log_total[:, None])
+    return jnp.stack([token_ids, _bits(values)])
 
 
 def _bits(values: Array) -> Array:

@@ -14,6 +14,8 @@ from jaxinfer.config import SamplingParams
 
 # Stands for the token that the slot sampled last, which the host may not know yet.
 ON_DEVICE = -1
+# Stands for the token of a row that held NaN or an infinity.
+NOT_FINITE = -2
 
 
 class History(NamedTuple):
@@ -105,6 +107,20 @@ class ScoredToken(NamedTuple):
     top: list[tuple[int, float]]  # the likeliest tokens, where a request asked for them
 
 
+@dataclass(slots=True)
+class ScoredTokens:
+    """In columns, since most requests never need an object for each token."""
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    top: list[list[tuple[int, float]]] | None = None
+
+    def at(self, row: int) -> ScoredToken:
+        top = self.top[row] if self.top else []
+        return ScoredToken(self.token_ids[row], self.logprobs[row], self.ranks[row], top)
+
+
 class Tally(NamedTuple):
     """What sparse attention did, summed over segments."""
 
@@ -120,17 +136,17 @@ class Tally(NamedTuple):
 @dataclass(slots=True)
 class ChunkResult:
     finite: bool
-    sampled: ScoredToken | None = None
+    sampled_row: int | None = None
     targets: list[ScoredToken] = field(default_factory=list)
     tally: Tally | None = None
 
 
 class DraftResult(NamedTuple):
     num_drafts: int
-    accepted_tokens: list[ScoredToken]  # the token that follows each accepted draft
+    accepted_rows: list[int]  # of the token that follows each accepted draft
 
 
 class BatchResult(NamedTuple):
-    decodes: list[ScoredToken | None]  # None where the row was not finite
+    sampled: ScoredTokens  # a row for each decode, and then those that the fields below name
     chunks: list[ChunkResult]
     drafts: list[DraftResult] | None = None  # for each decode, if the step checked any

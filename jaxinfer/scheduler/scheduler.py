@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jaxinfer.config import adjusts_logits
 from jaxinfer.scheduler.batch import (
+    NOT_FINITE,
     ON_DEVICE,
     Batch,
     Chunk,
@@ -13,7 +14,6 @@ from jaxinfer.scheduler.batch import (
     History,
     NewPages,
     NewSequence,
-    ScoredToken,
     Tally,
 )
 from jaxinfer.scheduler.kv_cache import KVCache
@@ -101,28 +101,21 @@ class Scheduler:
             self._make_room_for_drafts(scheduled, self.drafting)
         return scheduled
 
-    def commit_decodes(
-        self, scheduled: ScheduledBatch, results: list[ScoredToken | None]
-    ) -> list[tuple[Sequence, ScoredToken | None]]:
-        """Accepts those that came back finite, and returns all that are not stale."""
+    def commit_decodes(self, scheduled: ScheduledBatch, token_ids: list[int]) -> None:
+        """Accepts those that are finite and not stale, with the tokens that they sampled."""
         page_size = self.cache.page_size
         eventful_offsets = self.cache.eventful_offsets
-        live = []
         num_generated = 0
-        rows = zip(scheduled.decoding, scheduled.decoding_epochs, results, strict=True)
-        for sequence, epoch, scored in rows:
-            if epoch != sequence.epoch:
-                continue
-            live.append((sequence, scored))
-            if scored is not None:
+        rows = zip(scheduled.decoding, scheduled.decoding_epochs, token_ids, strict=False)
+        for sequence, epoch, token in rows:
+            if epoch == sequence.epoch and token != NOT_FINITE:
                 end = sequence.committed + 1
                 if end % page_size in eventful_offsets:
                     self.cache.commit(sequence, end)
                 sequence.committed = end
-                sequence.tokens.append(scored.token)
+                sequence.tokens.append(token)
                 num_generated += 1
         self.counts.generated_tokens += num_generated
-        return live
 
     def commit_chunk(
         self, sequence: Sequence, chunk: Chunk, token: int | None, tally: Tally | None = None

@@ -19,9 +19,11 @@ class StepSize:
 
     def trim(self, num_tokens: int, num_decodes: int) -> int:
         """Cuts a step back to the bucket below it, if that saves more than it costs."""
-        above = bisect.bisect_left(self.buckets, num_tokens)
-        if above == 0 or self.buckets[above - 1] <= num_decodes:
+        index = bisect.bisect_left(self.buckets, num_tokens)
+        if index == 0:
             return num_tokens
-        padding = self.buckets[above] - num_tokens
+        below, above = self.buckets[index - 1 : index + 1]
+        # A prompt that got only the few tokens that the decodes leave would take many steps.
+        keeps_half = below - num_decodes >= num_tokens - below
         cost = self.step_cost // _DISCOUNT_BESIDE_DECODES if num_decodes else self.step_cost
-        return self.buckets[above - 1] if padding > cost else num_tokens
+        return below if keeps_half and above - num_tokens > cost else num_tokens

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.text.vocabulary import Vocabulary
@@ -48,13 +48,20 @@ class OutputText:
 
     def extend(self, tokens: list[int]) -> None:
         """For a text without stop strings, which can be decoded when it is wanted."""
-        pieces: list[Any] = list(map(self._plain.get, tokens))
-        if self._unfinished or None in pieces:
-            for token in tokens:
+        for token, piece in zip(tokens, map(self._plain.get, tokens), strict=True):
+            if piece is None or self._unfinished or self._after_added_token:
                 self.add(token)
-        elif pieces:
-            self._pieces += pieces
-            self._after_added_token = False
+            else:
+                self._pieces.append(piece)
+
+    def take_with(self, tokens: list[int]) -> str:
+        """`extend` and then `take_settled`. A stream mostly brings one token that is whole text."""
+        if len(tokens) == 1 and not (self._pieces or self._unfinished or self._after_added_token):
+            piece = self._plain.get(tokens[0])
+            if piece is not None:
+                return piece
+        self.extend(tokens)
+        return self.take_settled()
 
     def finish(self) -> None:
         """An unfinished character becomes U+FFFD, as the tokenizer would decode it."""

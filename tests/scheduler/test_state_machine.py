@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jaxinfer import SamplingParams
-from jaxinfer.scheduler.batch import ON_DEVICE, Chunk, ScoredToken, Tally
+from jaxinfer.scheduler.batch import ON_DEVICE, Chunk, Tally
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.scheduler import Drafting, ScheduledBatch, Scheduler
 from jaxinfer.scheduler.sequence import Sequence
@@ -91,8 +91,9 @@ class Scheduling(RuleBasedStateMachine):
 
     def commit(self, scheduled, sampled):
         scheduler, count = self.scheduler, len(scheduled.decoding)
-        decodes = [ScoredToken(tokens[0], 0, 1, []) for tokens in sampled[:count]]
-        live = [sequence for sequence, _ in scheduler.commit_decodes(scheduled, decodes)]
+        scheduler.commit_decodes(scheduled, [tokens[0] for tokens in sampled[:count]])
+        decodes = zip(scheduled.decoding, scheduled.decoding_epochs, strict=True)
+        live = [sequence for sequence, epoch in decodes if epoch == sequence.epoch]
         for sequence, tokens in zip(scheduled.decoding, sampled, strict=False):
             if sequence in live and scheduler.drafting:
                 for token in tokens[1 : 1 + sequence.max_length - len(sequence.tokens)]:
