@@ -66,6 +66,22 @@ def on_two_hosts(tiny_folder, tmp_path):
     return run
 
 
+def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(on_two_hosts):
+    hosts = on_two_hosts("""
+        import jaxinfer.cluster.broadcast
+        jaxinfer.cluster.broadcast.BLOCK = 4
+        llm = start(tensor_parallel_size=2, data_parallel_size=2)
+        params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
+        first, second = llm.generate([prompts[1]] * 2, params, use_tqdm=False)
+        assert first.outputs[0].token_ids == second.outputs[0].token_ids
+        if host == 0:
+            assert all(own.scheduler.counts.generated_tokens for own in llm._engine.replicas)
+            assert 0 < len(llm._engine._hosts.get_folder("broadcast")) < 16
+        llm.generate(prompts[1], SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
+    """)
+    assert [code for code, _, _ in hosts] == [0, 0], [log[-2000:] for _, _, log in hosts]
+
+
 @pytest.mark.slow
 def test_every_host_gets_one_devices_answers(on_two_hosts, tiny_folder, tmp_path):
     from jaxinfer.config import EngineConfig

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import SamplingParams
+from jaxinfer.runner.shapes import StepShapes
 from tests.support import models, tokenizers
 from tests.support.models import greedy, random_prompt, samples
 
@@ -119,3 +120,26 @@ def test_generation_config_applies_only_without_sampling_params(make_llm, copied
     (given,) = samples(llm.generate(PROMPT, SamplingParams(seed=1, ignore_eos=True)))
     assert len(given) == 128 - 7
     assert [given[:5]] != best
+
+
+def test_a_gpus_chains_and_buckets_give_the_cpus_tokens(make_llm, tiny_llm, monkeypatch):
+    """Each request runs alone, on its own chain, and then all share the longest."""
+    options = [
+        {"temperature": 0},
+        {"min_p": 0.1},
+        {"temperature": 0, "min_tokens": 3, "stop_token_ids": list(range(100))},
+        {"top_k": 5, "top_p": 0.6},
+        {"top_p": 0.4, "frequency_penalty": 2, "logit_bias": {9: 4}},
+        {"top_k": 70, "repetition_penalty": 3, "logprobs": 2},
+    ]
+    params = [SamplingParams(seed=1, max_tokens=8, **option) for option in options]
+    prompts = [random_prompt(3 + number) for number in range(len(options))]
+    expected = samples(tiny_llm.generate(prompts, params))
+
+    from_config = StepShapes.from_config
+    monkeypatch.setattr(StepShapes, "from_config", lambda *given: from_config(*given[:2], False))
+    for module in ("rows", "cutoff"):
+        monkeypatch.setattr(f"jaxinfer.sampling.{module}.for_cpu", lambda: False)
+    llm = make_llm()
+    alone = [llm.generate(*request)[0] for request in zip(prompts, params, strict=True)]
+    assert samples(alone) == samples(llm.generate(prompts, params)) == expected
