@@ -11,10 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.architecture import current_gpu
-from pallas_kernels.gpu.job import Job, Schedule
+from pallas_kernels.gpu.job import Job
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.mma_attention import MmaBlock
+from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
 from pallas_kernels.options import AttentionOptions, Backend
 

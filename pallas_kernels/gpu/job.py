@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,30 +10,11 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.copies import fence, start_copy
 from pallas_kernels.gpu.layouts import ROWS, Ref, iota
+from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
 
 KEYS, VALUES = 0, 1
 Scratch = TypeVar("Scratch")
-
-
-class Schedule(NamedTuple):
-    consumers: int  # warpgroups, each with 64 rows of the tile; they share their keys
-    block_keys: int
-    stages: int  # at least two for wgmma, and one for mma
-    producer: bool = False  # another warpgroup loads for them
-    # Jobs in a thread block, each with warpgroups of its own. Two thread blocks with producers
-    # cannot share a multiprocessor, since the assembler gives each all of the registers.
-    teams: int = 1
-
-    @property
-    def team(self) -> Array | int:
-        """That of the running warpgroup."""
-        return 0 if self.teams == 1 else lax.rem(lax.axis_index("warpgroup"), self.teams)
-
-
-# K and V take turns to be loaded while the other is multiplied, so each needs one stage. That
-# leaves room for heads of 256 in the 99 KiB of an Ada or a GeForce Blackwell.
-MMA_SCHEDULE = Schedule(consumers=1, block_keys=64, stages=1)
 
 
 class Job(Protocol):

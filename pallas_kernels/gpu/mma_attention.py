@@ -16,10 +16,11 @@ from pallas_kernels.gpu.copies import (
     start_copy,
     store_anywhere,
 )
-from pallas_kernels.gpu.job import KEYS, VALUES, Block, Schedule, clear_unwritten
+from pallas_kernels.gpu.job import KEYS, VALUES, Block, clear_unwritten
 from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
+from pallas_kernels.gpu.tuning import Schedule
 
 PIECE = 32  # of a head, so that few operands are in registers at once
 

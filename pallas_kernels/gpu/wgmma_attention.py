@@ -8,9 +8,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.job import KEYS, VALUES, Block, Schedule, clear_unwritten
+from pallas_kernels.gpu.job import KEYS, VALUES, Block, clear_unwritten
 from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
 from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
+from pallas_kernels.gpu.tuning import Schedule
 
 # For each thread. Two consumers and a producer share 512, as do two teams of one and one.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = {1: 232, 2: 240}, 24

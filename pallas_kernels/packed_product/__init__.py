@@ -3,13 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.options import Backend
 from pallas_kernels.packed_product import xla
 from pallas_kernels.packed_product.matrix import PackedMatrices
 
-# The kernel unpacks the weights anew for every 128 tokens. With many tokens, dequantising them
-# once for XLA's own product is less work. The crossing point has not been measured.
-MOST_KERNEL_TOKENS = 512
 SMALLEST_KERNEL_GROUP = 16
 
 
@@ -31,7 +29,7 @@ def packed_product(
         or matrices.coding == "float8"
         or matrices.group_size < SMALLEST_KERNEL_GROUP
         or x.dtype == jnp.float32
-        or len(x) > MOST_KERNEL_TOKENS
+        or len(x) > current_tuning().matmul_max_tokens
     ):
         return xla.product(x, matrices, index)
     from pallas_kernels.packed_product import mosaic

@@ -19,12 +19,11 @@ from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, f
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import ROWS, Ref, iota, per_row, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
+from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.options import Backend
 from pallas_kernels.packed_product.matrix import INPUT_MULTIPLE, RUN, PackedMatrices, middle_code
 
 STEP = INPUT_MULTIPLE  # inputs in a stage
-MOST_TOKENS = 128  # in a thread block
-LEAST_STEPS = 4  # in a split, to pay for filling its pipeline
 # The bits of the number whose last mantissa bit is worth 1, and that number.
 _UNIT_MANTISSA = {"bfloat16": (0x4300, 128), "float16": (0x6400, 1024)}
 
@@ -40,8 +39,8 @@ def product(
     x: Array, matrices: PackedMatrices, index: Array, backend: Backend, splits: int | None
 ) -> Array:
     gpu = current_gpu()
-    # `mma` takes the activations through registers too.
-    tokens = min(MOST_TOKENS if gpu.has_wgmma else MOST_TOKENS // 2, -(-len(x) // 8) * 8)
+    tuning = current_tuning()
+    tokens = min(tuning.matmul_block_tokens, -(-len(x) // 8) * 8)
     padded = jnp.pad(x, ((0, -len(x) % tokens), (0, 0)))
     tiles = 1 if matrices.outputs % (2 * ROWS) else 2
     grid = {"outputs": matrices.outputs // (tiles * ROWS), "tokens": len(padded) // tokens}
@@ -50,7 +49,7 @@ def product(
         to_fill = gpu.blocks_to_fill // (grid["outputs"] * grid["tokens"])
         # Writing and reading the partial sums should move fewer bytes than the weights do.
         affordable = matrices.inputs * matrices.bits // (2 * 32 * len(padded))
-        splits = min(to_fill, affordable, steps // LEAST_STEPS)
+        splits = min(to_fill, affordable, steps // tuning.matmul_min_split_steps)
     grid["split"] = splits = min(max(splits, 1), steps)
 
     # Few enough for two blocks to share an H100's SM, and for one to fit the 99 KiB of an Ada.

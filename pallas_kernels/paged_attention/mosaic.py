@@ -12,18 +12,12 @@ from jax import Array, lax
 
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
-from pallas_kernels.gpu.job import MMA_SCHEDULE, Schedule, load_pages
+from pallas_kernels.gpu.job import load_pages
 from pallas_kernels.gpu.layouts import ROWS, Ref
 from pallas_kernels.gpu.softmax import hide_unseen
+from pallas_kernels.gpu.tuning import Schedule, current_tuning
 from pallas_kernels.options import MASKED, AttentionOptions, Backend
 from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, owners, unfold_heads
-
-PREFILL = Schedule(consumers=2, block_keys=128, stages=2, producer=True)
-DECODE = Schedule(consumers=1, block_keys=64, stages=2)
-# A shorter split would spend more on its set-up and partial result than on its keys.
-MIN_BLOCKS_PER_SPLIT = 4
-# XLA takes a third launch to merge more.
-MOST_SPLITS = 31
 
 
 class Work(NamedTuple):
@@ -86,13 +80,14 @@ def decode(
     tile_rows = min(ROWS, -(-rows // 8) * 8)
     tiles_each = -(-rows // tile_rows)
     gpu = current_gpu()
-    schedule = DECODE if gpu.has_wgmma else MMA_SCHEDULE
+    tuning = current_tuning()
+    schedule = tuning.decode
     if options.invariant:
         schedule, splits = schedule._replace(block_keys=_prefill_schedule(pages).block_keys), 1
     elif splits is None:
         most_keys = page_table.shape[1] * page_size
         most_keys = min(most_keys, options.window or most_keys)
-        useful = min(MOST_SPLITS, -(-most_keys // (schedule.block_keys * MIN_BLOCKS_PER_SPLIT)))
+        useful = min(31, -(-most_keys // tuning.min_split_keys))
         splits = max(1, min(useful, gpu.blocks_to_fill // (sequences * tiles_each * kv_heads)))
 
     sequence, tile = jnp.divmod(jnp.arange(sequences * tiles_each), tiles_each)
@@ -115,12 +110,13 @@ def decode(
 
 def _prefill_schedule(pages: Array) -> Schedule:
     _, _, _, page_size, head_size = pages.shape
-    if not current_gpu().has_wgmma:
-        return MMA_SCHEDULE
+    tuning = current_tuning()
     if head_size > 128:  # only a lone warpgroup has the registers
-        return DECODE
-    straddles_pages = page_size > PREFILL.block_keys and page_size % PREFILL.block_keys
-    return PREFILL._replace(block_keys=64) if straddles_pages else PREFILL
+        return tuning.decode
+    straddles_pages = (
+        page_size > tuning.prefill.block_keys and page_size % tuning.prefill.block_keys
+    )
+    return tuning.prefill._replace(block_keys=64) if straddles_pages else tuning.prefill
 
 
 def _plan(
@@ -138,7 +134,9 @@ def _plan(
         begins = jnp.maximum(first_rows // group - options.window + 1, 0)
     first = (begins // schedule.block_keys)[:, None]
     last = -(-ends // schedule.block_keys)[:, None]
-    each = jnp.maximum(-((first - last) // splits), MIN_BLOCKS_PER_SPLIT)
+    each = jnp.maximum(
+        -((first - last) // splits), current_tuning().min_split_keys // schedule.block_keys
+    )
     first_blocks = first + each * jnp.arange(splits)
     block_counts = jnp.clip(last - first_blocks, 0, each)
     return Work(sequence, first_rows, begins, lengths, first_blocks, block_counts)

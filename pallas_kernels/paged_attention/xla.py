@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
+from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.paged_attention.pages import read_pages
@@ -29,16 +30,20 @@ class Tiling(NamedTuple):
 CPU_TILING = Tiling(8, 64, True, 128, 256)
 # Prefill and decode must sum over the same blocks of keys, in products that round alike.
 INVARIANT_CPU_TILING = Tiling(8, 128, True, 128, 128, prefill_in_float32=True)
-# On a GPU, each turn of a loop waits for the host, so turns are few and large. Not measured.
-GPU_TILING = Tiling(64, 1024, False, 512, 2048)
+
+
+def gpu_tiling() -> Tiling:
+    tuning = current_tuning()
+    decode = tuning.xla_decode_items, tuning.xla_decode_keys
+    return Tiling(*decode, False, tuning.xla_prefill_queries, tuning.xla_prefill_keys)
 
 
 def for_platform(
     operation: Callable[..., Array], *arrays: Array, options: AttentionOptions
 ) -> Array:
-    cpu, gpu = CPU_TILING, GPU_TILING
+    cpu, gpu = CPU_TILING, gpu_tiling()
     if options.invariant:
-        cpu, gpu = INVARIANT_CPU_TILING, GPU_TILING._replace(decodes_apart=False)
+        cpu, gpu = INVARIANT_CPU_TILING, gpu_tiling()._replace(decodes_apart=False)
     return operation(*arrays, options=options, tiling=cpu if for_cpu() else gpu)
 
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
 from pallas_kernels.gpu.copies import start_copy
-from pallas_kernels.gpu.job import MMA_SCHEDULE, Schedule, load_pages
+from pallas_kernels.gpu.job import load_pages
 from pallas_kernels.gpu.layouts import Ref, iota
 from pallas_kernels.gpu.softmax import HIDDEN, hide_unseen
+from pallas_kernels.gpu.tuning import Schedule, current_tuning
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
@@ -23,7 +23,6 @@ from pallas_kernels.sparse_attention.index import (
     listed_blocks,
 )
 
-SPARSE = Schedule(consumers=1, block_keys=BLOCK, stages=2, producer=True, teams=2)
 WORD = 32  # bits of a column mask
 
 
@@ -39,7 +38,7 @@ def attend_segment(
     heads, query_blocks, _ = index.blocks.shape
     bits = index.column_mask.reshape(heads, query_blocks, -1, WORD).astype(jnp.int32)
     tiled = queries.reshape(query_blocks, BLOCK, -1)
-    schedule = SPARSE if current_gpu().has_wgmma else MMA_SCHEDULE
+    schedule = current_tuning().sparse
     if pages.shape[4] > 128:  # only a lone warpgroup has the registers
         schedule = schedule._replace(producer=False, teams=1)
     (output,) = attend(

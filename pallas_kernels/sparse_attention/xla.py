@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
+from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.sparse_attention.index import (
@@ -29,7 +30,11 @@ class Tiling(NamedTuple):
 
 
 CPU_TILING = Tiling(16, 4)
-GPU_TILING = Tiling(512, 16)
+
+
+def gpu_tiling() -> Tiling:
+    tuning = current_tuning()
+    return Tiling(tuning.xla_sparse_tiles, tuning.xla_sparse_blocks)
 
 
 def attend(
@@ -40,7 +45,7 @@ def attend(
     index: SparseIndex,
     options: AttentionOptions,
 ) -> Array:
-    tiling = CPU_TILING if for_cpu() else GPU_TILING
+    tiling = CPU_TILING if for_cpu() else gpu_tiling()
     return _attend(queries, pages, page_table, span, index, options=options, tiling=tiling)
 
 

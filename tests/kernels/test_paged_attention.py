@@ -126,7 +126,7 @@ def test_xla_version_on_random_batches(seed):
 
 @pytest.mark.parametrize("case", [Case(group=3), Case(window=1500, dtype="float16")])
 def test_xla_version_with_the_tiles_of_a_gpu(case, monkeypatch):
-    monkeypatch.setattr(xla, "CPU_TILING", xla.GPU_TILING)
+    monkeypatch.setattr(xla, "CPU_TILING", xla.gpu_tiling())
     check_prefill(case, "xla", lengths=[2500, 30, 1100], sizes=[600, 30, 1])
     check_decode(case, "xla", lengths=[2100, *range(70)])
 

@@ -74,7 +74,7 @@ def test_an_empty_selection_still_attends_each_blocks_own_keys(backend):
 @pytest.mark.parametrize("seed", range(4))
 def test_xla_version_on_random_segments(seed, monkeypatch):
     if seed == 3:
-        monkeypatch.setattr(xla, "CPU_TILING", xla.GPU_TILING)
+        monkeypatch.setattr(xla, "CPU_TILING", xla.gpu_tiling())
     rng = np.random.default_rng(seed)
     window = [None, 30, 500, 129][seed]
     case = Case(3, 2, 16, [1, 24, 4, 512][seed], window, dtype="float32")

@@ -1,0 +1,95 @@
+"""Tile sizes and thresholds, with one row for each GPU architecture.
+
+NOT YET MEASURED: every row comes from data sheets and from the compiler's register counts.
+`python scripts/gpu_check.py tiles` times variants of a card's row, and prints the best to paste.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax import Array, lax
+
+from pallas_kernels.gpu.architecture import current_gpu
+
+
+class Schedule(NamedTuple):
+    """The shape of an attention kernel's thread block."""
+
+    consumers: int  # warpgroups, each with 64 rows of the tile; they share their keys
+    block_keys: int
+    stages: int  # at least two for wgmma, and one for mma
+    producer: bool = False  # another warpgroup loads for them
+    # Jobs in a thread block, each with warpgroups of its own. Two thread blocks with producers
+    # cannot share a multiprocessor, since the assembler gives each all of the registers.
+    teams: int = 1
+
+    @property
+    def team(self) -> Array | int:
+        """That of the running warpgroup."""
+        return 0 if self.teams == 1 else lax.rem(lax.axis_index("warpgroup"), self.teams)
+
+
+class Tuning(NamedTuple):
+    prefill: Schedule
+    decode: Schedule
+    sparse: Schedule  # its `block_keys` is the sparse index's block, 64
+    # Thread blocks that dense attention launches for each multiprocessor: as many as fit it.
+    prefill_blocks: int = 2
+    decode_blocks: int = 2
+    # A shorter split would spend more on its set-up and partial result than on its keys.
+    min_split_keys: int = 256
+    max_splits: int = 128  # of one tile
+    setup_keys: int = 128  # starting and ending a work item takes as long as this many keys
+
+    # The XLA attention: what one turn of its loops takes.
+    xla_decode_items: int = 128
+    xla_decode_keys: int = 256
+    xla_prefill_queries: int = 512
+    xla_prefill_keys: int = 2048
+    xla_sparse_tiles: int = 512
+    xla_sparse_blocks: int = 16
+
+    # The quantized matmul's kernel unpacks the weights anew for each thread block's tokens. With
+    # more than `matmul_max_tokens`, dequantizing them once for XLA's own matmul is less work.
+    matmul_max_tokens: int = 512
+    matmul_block_tokens: int = 64  # `mma` takes the activations through registers too
+    matmul_min_split_steps: int = 4  # enough to pay for filling a split's pipeline
+
+
+# K and V take turns to be loaded while the other is multiplied, so each needs one stage. That
+# leaves room for heads of 256 in the 99 KiB of an Ada or a GeForce Blackwell.
+_MMA = Schedule(consumers=1, block_keys=64, stages=1)
+
+# The key is the major compute capability.
+TUNINGS = {
+    7: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA),  # Volta and Turing read only `xla_*`
+    8: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA),  # Ampere and Ada
+    9: Tuning(  # Hopper
+        prefill=Schedule(consumers=2, block_keys=128, stages=2, producer=True),
+        decode=Schedule(consumers=1, block_keys=64, stages=2),
+        sparse=Schedule(consumers=1, block_keys=64, stages=2, producer=True, teams=2),
+        prefill_blocks=1,
+        matmul_block_tokens=128,
+    ),
+    10: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA),  # Blackwell
+    12: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA),  # GeForce Blackwell
+}
+
+_override: contextvars.ContextVar[Tuning | None] = contextvars.ContextVar("tuning", default=None)
+
+
+def current_tuning() -> Tuning:
+    """The row of the GPU that is being traced for. An unlisted architecture takes Ampere's."""
+    return _override.get() or TUNINGS.get(current_gpu().generation, TUNINGS[8])
+
+
+@contextlib.contextmanager
+def tuned(tuning: Tuning) -> Iterator[None]:
+    """Operations that are traced in this block read this row instead of the table's."""
+    token = _override.set(tuning)
+    try:
+        yield
+    finally:
+        _override.reset(token)
