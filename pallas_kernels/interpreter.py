@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _detecting_races = contextvars.ContextVar("detecting_races", default=False)
@@ -17,7 +18,7 @@ _products_are_late = contextvars.ContextVar("products_are_late", default=False)
 def interpret_kernel(body: Callable[..., None], arguments: Sequence[Any], **options: Any) -> Any:
     _allow_several_devices()
     params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
-    with _missing_operations(), _late_products():
+    with _missing_operations(), _inline_code(), _late_products():
         return plgpu.kernel(body, interpret=params, **options)(*arguments)
 
 
@@ -111,6 +112,33 @@ def _missing_operations() -> Iterator[None]:
         mock.patch.object(
             plgpu, "wgmma", wgmma if jax.__version_info__ >= (0, 12) else from_registers
         ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _inline_code() -> Iterator[None]:
+    """The interpreter cannot run `inline_mgpu`, so these do the same in plain Pallas."""
+
+    def indices(shape: tuple[int, ...], axis: int, _: Any = None) -> jax.Array:
+        return jax.lax.broadcasted_iota("int32", shape, axis)
+
+    def gather(ref: Any, rows: jax.Array, columns: jax.Array, _: Any) -> jax.Array:
+        return ref[...].at[rows, columns].get(mode="fill", wrap_negative_indices=False)
+
+    def scatter(ref: Any, rows: jax.Array, columns: jax.Array, values: jax.Array, _: Any) -> None:
+        # A row at a time, so that race detection sees exactly what is written.
+        @pl.loop(0, len(values))
+        def _(number: jax.Array) -> None:
+            @pl.when(rows[number, 0] >= 0)
+            def _() -> None:
+                ref[rows[number, 0], pl.ds(columns[number, 0], values.shape[1])] = values[number]
+
+    with (
+        mock.patch.multiple(
+            "pallas_kernels.gpu.indexed", indices=indices, gather=gather, scatter=scatter
+        ),
+        mock.patch("pallas_kernels.gpu.copies._warpgroup_barrier", lambda: None),
     ):
         yield
 

@@ -1,17 +1,16 @@
-"""The attention kernel: a thread block attends one tile of queries to a run of key blocks.
+"""The attention kernel: a thread block attends tiles of queries to runs of key blocks.
 
 A `Job` says which, so that prefill, decode and sparse attention are one kernel.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.architecture import current_gpu
-from pallas_kernels.gpu.job import Job
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.mma_attention import MmaBlock
@@ -21,8 +20,8 @@ from pallas_kernels.options import AttentionOptions, Backend
 
 
 def attend(
-    make_job: Callable[..., Job],
-    arguments: Sequence[Array],
+    for_each_job: Callable[..., None],
+    arguments: Sequence[Any],
     outputs: Sequence[jax.ShapeDtypeStruct],
     grid: dict[str, int],
     *,
@@ -31,13 +30,16 @@ def attend(
     options: AttentionOptions,
     backend: Backend,
 ) -> Sequence[Array]:
-    """`make_job` takes a ref for each argument and each output. The last grid axis runs fastest."""
+    """`for_each_job(run, *refs)` calls `run` on each job of the running team.
+
+    It takes a ref for each argument and each output. The last grid axis runs fastest.
+    """
     block = WgmmaBlock if current_gpu().has_wgmma else MmaBlock
     _, _, _, page_size, head_size = pages.shape
 
     def kernel(*refs: Ref) -> None:
-        job = make_job(*refs[:-1])
-        pl.when(job.steps > 0)(block(job, refs[-1], schedule, options).run)
+        *arrays, shared = refs
+        block.run_all(lambda run: for_each_job(run, *arrays), shared, schedule, options)
 
     warpgroups = schedule.teams * (schedule.consumers + 1)
     threads = {"num_threads": warpgroups, "thread_name": "warpgroup"}
@@ -49,6 +51,7 @@ def attend(
         scratch_types=[block.scratch(schedule, page_size, head_size, pages.dtype)],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
+        kernel_name="attention",
         # No sum crosses warps, and without that scratch two blocks fit an Ada's multiprocessor.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         **(threads if schedule.producer else {}),

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu.architecture import current_gpu
+
 Ref = Any
 ROWS = 64  # of a warpgroup's products
+PIECE = 32  # the columns of a head that `mma` takes at a time, so that they fit the registers
 
 
 def zeros(shape: tuple[int, int]) -> Array:
@@ -21,6 +24,13 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
 
 def per_row(vector: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
+
+
+def by_lines(staging: Ref) -> Any:
+    """The layout for moving a tile of queries to or from global memory: 16 bytes to a thread."""
+    columns = staging.shape[1] if current_gpu().has_wgmma else PIECE
+    swizzle = math.gcd(128, columns * staging.dtype.itemsize)
+    return plgpu.Layout.SMEM_GMEM_COPY(staging.shape, staging.dtype, swizzle=swizzle)
 
 
 def swizzled(shape: tuple[int, ...], dtype: jnp.dtype, columns: int | None = None) -> Any:

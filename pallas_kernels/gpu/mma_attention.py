@@ -5,24 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.architecture import current_gpu
-from pallas_kernels.gpu.copies import (
-    await_copies,
-    barrier_at,
-    copy_barriers,
-    fence,
-    start_copy,
-    store_anywhere,
-)
-from pallas_kernels.gpu.job import KEYS, VALUES, Block, clear_unwritten
-from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
+from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, fence
+from pallas_kernels.gpu.job import KEYS, VALUES, Block, ForEachJob, clear_unwritten
+from pallas_kernels.gpu.layouts import PIECE, ROWS, Ref, per_row, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
 from pallas_kernels.gpu.tuning import Schedule
-
-PIECE = 32  # of a head, so that few operands are in registers at once
+from pallas_kernels.options import AttentionOptions
 
 
 class Shared(NamedTuple):
@@ -43,12 +34,17 @@ class MmaBlock(Block[Shared]):
 
         stage = tile(schedule.block_keys, page_size)
         filled = copy_barriers(-(-schedule.block_keys // page_size), 2)
-        return Shared(swizzled((ROWS, head_size), dtype, 8), stage, stage, copy_barriers(1), filled)
+        return Shared(tile(ROWS, ROWS), stage, stage, copy_barriers(1), filled)
 
-    def run(self) -> None:
+    @classmethod
+    def run_all(
+        cls, for_each_job: ForEachJob, shared: Shared, schedule: Schedule, options: AttentionOptions
+    ) -> None:
+        for_each_job(lambda job: cls(job, shared, schedule, options)._run())
+
+    def _run(self) -> None:
         job, shared = self.job, self.shared
-        staged = shared.queries.at[pl.ds(0, job.queries.shape[0])]
-        pieces = [pl.ds(left, PIECE) for left in range(0, staged.shape[1], PIECE)]
+        pieces = [pl.ds(left, PIECE) for left in range(0, shared.queries.shape[1], PIECE)]
 
         def visit(step: Array, carry: tuple[Softmax, list[Array]]) -> tuple[Softmax, list[Array]]:
             softmax, totals = carry
@@ -62,27 +58,18 @@ class MmaBlock(Block[Shared]):
             begin, end = job.written(step)
             is_partial = (begin > 0) | (end < self.schedule.block_keys)
             pl.when(is_partial)(lambda: clear_unwritten(shared.values, begin, end))
-            weights = weights.astype(staged.dtype)
+            weights = weights.astype(shared.queries.dtype)
             return softmax, [
                 mma(total * per_row(decay, total), weights, shared.values.at[:, piece])
                 for total, piece in zip(totals, pieces, strict=True)
             ]
 
-        ready = barrier_at(shared.queries_ready, 0)
-        start_copy(job.queries, staged, ready)
         self._load(jnp.int32(0), KEYS)
-        await_copies(ready)
+        job.load_queries(0, shared.queries, barrier_at(shared.queries_ready, 0))
         start = empty_softmax(), [zeros((ROWS, PIECE))] * len(pieces)
         softmax, totals = lax.fori_loop(0, job.steps, visit, start)
-
-        for total, piece in zip(totals, pieces, strict=True):
-            output = total * per_row(1 / softmax.mass, total)
-            shared.queries[:, piece] = output.astype(staged.dtype)
-        # Through shared memory, which drops the padding rows and makes the stores whole lines.
-        by_lines = plgpu.Layout.SMEM_GMEM_COPY(staged.shape, staged.dtype, swizzle=16)
-        store_anywhere(job.output, plgpu.load(staged, layout=by_lines, optimized=False))
-        if job.log_mass is not None:
-            job.log_mass[...] = softmax.peak + jnp.log2(softmax.mass)
+        outputs = [total * per_row(1 / softmax.mass, total) for total in totals]
+        job.store(0, outputs, softmax.peak + jnp.log2(softmax.mass), shared.queries)
 
     def _products(self) -> Array:
         queries, keys = self.shared.queries, self.shared.keys

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.layouts import ROWS, iota, per_row
+from pallas_kernels.gpu import indexed
+from pallas_kernels.gpu.layouts import ROWS, per_row
 from pallas_kernels.options import AttentionOptions, is_visible
 
 LOG2_E = math.log2(math.e)
@@ -44,7 +45,8 @@ def hide_unseen(scores: Array, lead: Array, group: int, window: int | None) -> A
         all_visible &= lead + ROWS <= window * group
 
     def masked() -> Array:
-        distance = lead + iota(scores.shape, 0) - iota(scores.shape, 1) * group
+        key = indexed.indices(scores.shape, 1)
+        distance = lead + indexed.indices(scores.shape, 0) - key * group
         return jnp.where(is_visible(distance, window and window * group), scores, HIDDEN)
 
     return lax.cond(all_visible, lambda: scores, masked)

@@ -1,5 +1,6 @@
 """A thread block of attention on Hopper: TMA into rings of stages, and `wgmma` that runs on."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,10 +9,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.job import KEYS, VALUES, Block, clear_unwritten
+from pallas_kernels.gpu.job import KEYS, VALUES, Block, ForEachJob, clear_unwritten
 from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
 from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
 from pallas_kernels.gpu.tuning import Schedule
+from pallas_kernels.options import AttentionOptions
 
 # For each thread. Two consumers and a producer share 512, as do two teams of one and one.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = {1: 232, 2: 240}, 24
@@ -21,7 +23,6 @@ class Shared(NamedTuple):
     queries: Ref  # and at the end, the output
     keys: Ref
     values: Ref
-    log_mass: Ref  # for a lone consumer
     queries_ready: Ref
     filled: Ref  # for each team, stage and half
     emptied: Ref
@@ -38,31 +39,59 @@ class WgmmaBlock(Block[Shared]):
             queries=swizzled((teams * consumers, ROWS, head_size), dtype),
             keys=ring,
             values=ring,
-            log_mass=plgpu.SMEM((ROWS,), jnp.float32),
             queries_ready=plgpu.Barrier(num_barriers=teams * consumers),
             filled=plgpu.Barrier(num_arrivals=copies, num_barriers=halves),
             emptied=plgpu.Barrier(num_arrivals=consumers, num_barriers=halves),
             cleared=plgpu.Barrier(num_arrivals=consumers, num_barriers=teams),
         )
 
-    def run(self) -> None:
-        consumers, _, stages, has_producer, teams = self.schedule
-        if not has_producer:
-            for step in range(stages):
-                for half in (KEYS, VALUES):
-                    self._load(jnp.int32(step), half)
-            self._consume(0)
+    @classmethod
+    def run_all(
+        cls, for_each_job: ForEachJob, shared: Shared, schedule: Schedule, options: AttentionOptions
+    ) -> None:
+        """A job waits for every barrier phase that it starts, so the next finds them at rest."""
+
+        def run(role: Callable[[WgmmaBlock], None]) -> None:
+            for_each_job(lambda job: role(cls(job, shared, schedule, options)))
+
+        if not schedule.producer:
+            run(cls._load_and_consume)
             return
-        member = lax.div(lax.axis_index("warpgroup"), teams)
+        member = lax.div(lax.axis_index("warpgroup"), schedule.teams)
 
         def consume() -> None:
-            plgpu.set_max_registers(CONSUMER_REGISTERS[consumers], action="increase")
-            self._consume(member if consumers > 1 else 0)
+            plgpu.set_max_registers(CONSUMER_REGISTERS[schedule.consumers], action="increase")
+            run(lambda block: block._consume_or_idle(member))
 
-        lax.cond(member < consumers, consume, self._produce)
+        def produce() -> None:
+            plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+            run(cls._produce)
+
+        lax.cond(member < schedule.consumers, consume, produce)
+
+    def _load_and_consume(self) -> None:
+        for step in range(self.schedule.stages):
+            for half in (KEYS, VALUES):
+                self._load(jnp.int32(step), half)
+        self._consume(0)
+
+    def _consume_or_idle(self, consumer: Array) -> None:
+        if self.schedule.consumers == 1:
+            self._consume(0)
+            return
+        has_rows = self.job.has_rows(consumer * ROWS)
+        lax.cond(has_rows, lambda: self._consume(consumer), lambda: self._idle(consumer))
+
+    def _idle(self, consumer: Array) -> None:
+        """A short tile, such as a decode row's, leaves a consumer only the barriers to keep."""
+
+        @pl.loop(0, self.job.steps)
+        def _(step: Array) -> None:
+            for half in (KEYS, VALUES):
+                self._await(step, half, consumer)
+                self._release(step, half)
 
     def _produce(self) -> None:
-        plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
         stages = self.schedule.stages
 
         @pl.loop(0, self.job.steps + stages)
@@ -75,11 +104,8 @@ class WgmmaBlock(Block[Shared]):
     def _consume(self, consumer: Array | int) -> None:
         """A block's softmax runs while the previous block's values are multiplied."""
         job, shared, schedule = self.job, self.shared, self.schedule
-        rows = min(ROWS, job.queries.shape[0])
-        own_rows = pl.ds(consumer * ROWS, rows)
         own = schedule.team * schedule.consumers + consumer
         queries, ready = shared.queries.at[own], shared.queries_ready.at[own]
-        staged = queries.at[pl.ds(0, rows)]
         scores_type = plgpu.ACC((ROWS, schedule.block_keys), jnp.float32)
         total_type = plgpu.ACC(queries.shape, jnp.float32)
 
@@ -116,8 +142,7 @@ class WgmmaBlock(Block[Shared]):
 
             return pl.run_scoped(multiply, scores_type, total_type)
 
-        plgpu.copy_gmem_to_smem(job.queries.at[own_rows], staged, ready)
-        plgpu.barrier_wait(ready)
+        job.load_queries(consumer * ROWS, queries, ready)
         start = pl.run_scoped(first, scores_type)
         softmax, weights, earlier = lax.fori_loop(1, job.steps, visit, start)
 
@@ -128,14 +153,8 @@ class WgmmaBlock(Block[Shared]):
 
         total = pl.run_scoped(last, total_type)
         self._release(job.steps - 1, VALUES)
-        queries[...] = (total * per_row(1 / softmax.mass, total)).astype(queries.dtype)
-        if job.log_mass is not None:
-            shared.log_mass[...] = softmax.peak + jnp.log2(softmax.mass)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staged, job.output.at[own_rows])
-        if job.log_mass is not None:
-            plgpu.copy_smem_to_gmem(shared.log_mass, job.log_mass)
-        plgpu.wait_smem_to_gmem(0)
+        output = total * per_row(1 / softmax.mass, total)
+        job.store(consumer * ROWS, [output], softmax.peak + jnp.log2(softmax.mass), queries)
 
     def _slot(self, step: Array) -> Array:
         return self.schedule.team * self.schedule.stages + lax.rem(step, self.schedule.stages)

@@ -1,32 +1,42 @@
-"""Lays prefill and decode out as tiles for the GPU kernel, and gathers its results.
+"""Prefill and decode as jobs for the GPU kernel: each thread block runs its share of a plan."""
 
-The query heads that share a KV head are folded into a tile's rows: a sequence's row r is at
-position r // group.
-"""
-
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
-from pallas_kernels.gpu.job import load_pages
+from pallas_kernels.gpu.copies import fence, warps_meet
+from pallas_kernels.gpu.job import Job, load_pages, stage_output
 from pallas_kernels.gpu.layouts import ROWS, Ref
 from pallas_kernels.gpu.softmax import hide_unseen
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
-from pallas_kernels.options import MASKED, AttentionOptions, Backend
-from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, owners, unfold_heads
+from pallas_kernels.options import AttentionOptions, Backend
+from pallas_kernels.paged_attention.merge import merge_splits
+from pallas_kernels.paged_attention.plan import (
+    UNSPLIT,
+    PlanShape,
+    WorkItems,
+    dealt_job,
+    make_plan,
+)
+from pallas_kernels.paged_attention.rows import LOG_SUM_COLUMNS, TileRows
+from pallas_kernels.paged_attention.tiles import cdiv, max_tiles
 
 
-class Work(NamedTuple):
-    sequence: Array  # [tiles] row of the page table
-    first_row: Array  # [tiles] counted from the sequence's position 0
-    begin: Array  # [tiles] the first key that the tile sees
-    length: Array  # [tiles] the sequence's
-    first_blocks: Array  # [tiles, splits]
-    block_counts: Array  # [tiles, splits]
+class Refs(NamedTuple):
+    queries: Ref
+    pages: Ref
+    page_table: Ref
+    num_items: Ref
+    items: WorkItems
+    output: Ref
+    partials: Ref | None = None
 
 
 def prefill(
@@ -38,29 +48,10 @@ def prefill(
     options: AttentionOptions,
     backend: Backend,
 ) -> Array:
-    tokens, heads, head_size = queries.shape
-    kv_heads = pages.shape[1]
-    group = heads // kv_heads
-    schedule = _prefill_schedule(pages)
-    tile_rows = ROWS * schedule.consumers
-    sizes = jnp.diff(query_starts)
-    tiles = cut_into_tiles(sizes * group, tile_rows, tokens * group)
-    live = jnp.arange(len(tiles.sequence)) < tiles.used
-    first_rows = (lengths - sizes)[tiles.sequence] * group + tiles.offset
-    tile_lengths = jnp.where(live, lengths[tiles.sequence], 0)
-    work = _plan(tiles.sequence, first_rows, tile_lengths, group, options, schedule, splits=1)
-
-    rows = (query_starts[tiles.sequence] * group + tiles.offset)[:, None] + jnp.arange(tile_rows)
-    rows = jnp.minimum(rows, tokens * group - 1)[:, None, :]
-    first_heads = jnp.arange(kv_heads)[:, None] * group
-    tiled = queries[rows // group, first_heads + rows % group]
-    (outputs,) = _attend_tiles(tiled, pages, page_table, work, group, options, schedule, backend)
-
-    sequence = owners(query_starts[1:], tokens)
-    offsets = jnp.arange(tokens) - query_starts[sequence]
-    rows = (tiles.first[sequence] * tile_rows + offsets * group)[:, None, None] + jnp.arange(group)
-    index = (rows // tile_rows, jnp.arange(kv_heads)[:, None], 0, rows % tile_rows)
-    return outputs.at[index].get(mode="clip").reshape(tokens, heads, head_size)
+    schedule, shape = configure(queries.shape, pages.shape, page_table.shape, options)
+    return _attend(
+        schedule, shape, queries, pages, page_table, lengths, query_starts, options, backend
+    )
 
 
 def decode(
@@ -72,142 +63,177 @@ def decode(
     backend: Backend,
     splits: int | None,
 ) -> Array:
-    sequences, tokens, heads, head_size = queries.shape
-    _, kv_heads, _, page_size, _ = pages.shape
-    group = heads // kv_heads
-    rows = tokens * group
-    # Only a tile's real rows travel to and from the kernel, in the eights that TMA copies.
-    tile_rows = min(ROWS, -(-rows // 8) * 8)
-    tiles_each = -(-rows // tile_rows)
-    gpu = current_gpu()
-    tuning = current_tuning()
-    schedule = tuning.decode
-    if options.invariant:
-        schedule, splits = schedule._replace(block_keys=_prefill_schedule(pages).block_keys), 1
-    elif splits is None:
-        most_keys = page_table.shape[1] * page_size
-        most_keys = min(most_keys, options.window or most_keys)
-        useful = min(31, -(-most_keys // tuning.min_split_keys))
-        splits = max(1, min(useful, gpu.blocks_to_fill // (sequences * tiles_each * kv_heads)))
-
-    sequence, tile = jnp.divmod(jnp.arange(sequences * tiles_each), tiles_each)
-    first_rows = (lengths[sequence] - tokens) * group + tile * tile_rows
-    work = _plan(sequence, first_rows, lengths[sequence], group, options, schedule, splits)
-
-    padding = ((0, 0), (0, 0), (0, tiles_each * tile_rows - rows), (0, 0))
-    tiled = jnp.pad(fold_heads(queries, kv_heads), padding)
-    tiled = tiled.reshape(sequences, kv_heads, tiles_each, tile_rows, head_size).swapaxes(1, 2)
-    tiled = tiled.reshape(-1, kv_heads, tile_rows, head_size)
-    parts = _attend_tiles(tiled, pages, page_table, work, group, options, schedule, backend)
-    tile_rows = min(tile_rows, rows)  # dropped before the merge, the padding costs no launch
-    parts = [part[:, :, :, :tile_rows] for part in parts]
-    merged = parts[0][:, :, 0] if splits == 1 else _merge(work, *parts)
-
-    merged = merged.reshape(sequences, tiles_each, kv_heads, tile_rows, head_size).swapaxes(1, 2)
-    merged = merged.reshape(sequences, kv_heads, -1, head_size)[:, :, :rows]
-    return unfold_heads(merged, tokens).astype(queries.dtype)
-
-
-def _prefill_schedule(pages: Array) -> Schedule:
-    _, _, _, page_size, head_size = pages.shape
-    tuning = current_tuning()
-    if head_size > 128:  # only a lone warpgroup has the registers
-        return tuning.decode
-    straddles_pages = (
-        page_size > tuning.prefill.block_keys and page_size % tuning.prefill.block_keys
+    schedule, shape = configure(queries.shape, pages.shape, page_table.shape, options, splits)
+    sequences, tokens, _, _ = queries.shape
+    query_starts = jnp.arange(sequences + 1) * tokens
+    return _attend(
+        schedule, shape, queries, pages, page_table, lengths, query_starts, options, backend
     )
-    return tuning.prefill._replace(block_keys=64) if straddles_pages else tuning.prefill
 
 
-def _plan(
-    sequence: Array,
-    first_rows: Array,
-    lengths: Array,
-    group: int,
+def configure(
+    queries: tuple[int, ...],
+    pages: tuple[int, ...],
+    page_table: tuple[int, ...],
     options: AttentionOptions,
-    schedule: Schedule,
-    splits: int,
-) -> Work:
-    ends = jnp.clip((first_rows + ROWS * schedule.consumers - 1) // group + 1, 0, lengths)
-    begins = jnp.zeros_like(ends)
+    max_splits: int | None = None,
+) -> tuple[Schedule, PlanShape]:
+    """Takes the arrays' shapes. Decode's queries have four axes, and prefill's have three."""
+    *_, tokens, heads, head_size = queries
+    _, kv_heads, _, page_size, _ = pages
+    sequences, max_pages = page_table
+    group = heads // kv_heads
+    tuning = current_tuning()
+
+    schedule = tuning.prefill
+    blocks_each = tuning.prefill_blocks
+    if head_size > 128:  # only a lone warpgroup has the registers
+        schedule = tuning.decode
+    elif page_size > schedule.block_keys and page_size % schedule.block_keys:
+        schedule = schedule._replace(block_keys=64)  # a block must not straddle two pages
+    if len(queries) == 3:
+        tile_rows = ROWS * schedule.consumers
+        num_tiles = max_tiles(tokens * group, min(sequences, tokens), tile_rows)
+    else:
+        block_keys = (schedule if options.invariant else tuning.decode).block_keys
+        schedule = tuning.decode._replace(block_keys=block_keys)
+        blocks_each = tuning.decode_blocks
+        tile_rows = min(ROWS, tokens * group)
+        num_tiles = sequences * cdiv(tokens * group, tile_rows)
+
+    max_keys = max_pages * page_size
     if options.window is not None:
-        begins = jnp.maximum(first_rows // group - options.window + 1, 0)
-    first = (begins // schedule.block_keys)[:, None]
-    last = -(-ends // schedule.block_keys)[:, None]
-    each = jnp.maximum(
-        -((first - last) // splits), current_tuning().min_split_keys // schedule.block_keys
+        max_keys = min(max_keys, options.window + tile_rows + schedule.block_keys)
+    max_splits = min(max_splits or tuning.max_splits, cdiv(max_keys, tuning.min_split_keys))
+    return schedule, PlanShape(
+        num_tiles=num_tiles,
+        tile_rows=tile_rows,
+        group=group,
+        kv_heads=kv_heads,
+        block_keys=schedule.block_keys,
+        window=options.window,
+        resident_blocks=blocks_each * current_gpu().multiprocessors,
+        # Where a tile is split depends on the rest of the batch, and changes the order of sums.
+        max_splits=1 if options.invariant else max_splits,
+        tuning=tuning,
     )
-    first_blocks = first + each * jnp.arange(splits)
-    block_counts = jnp.clip(last - first_blocks, 0, each)
-    return Work(sequence, first_rows, begins, lengths, first_blocks, block_counts)
 
 
-def _attend_tiles(
+def _attend(
+    schedule: Schedule,
+    shape: PlanShape,
     queries: Array,
     pages: Array,
     page_table: Array,
-    work: Work,
-    group: int,
+    lengths: Array,
+    query_starts: Array,
     options: AttentionOptions,
-    schedule: Schedule,
     backend: Backend,
-) -> list[Array]:
-    """Attends [tiles, kv_heads, rows, head_size] queries.
+) -> Array:
+    # Layers with the same window make the same plan, and XLA keeps one of them.
+    with jax.named_scope("attention_plan"):
+        plan = make_plan(shape, lengths, query_starts)
 
-    Returns each split's output, [tiles, kv_heads, splits, rows, head_size], and with several
-    splits, the base-2 logs of their softmax masses, [tiles, kv_heads, splits, 64].
-    """
-    tiles, kv_heads, *tile_shape = queries.shape
-    splits = work.first_blocks.shape[1]
-
-    class Job:
-        def __init__(self, queries: Ref, pages: Ref, table: Ref, *refs: Ref) -> None:
-            plan, (output, *log_mass) = Work(*refs[: len(work)]), refs[len(work) :]
-            # A sequence's last tiles take longest, so they start first.
-            tile = tiles - 1 - lax.axis_index("tile")
-            self.head, split = lax.axis_index("head"), lax.axis_index("split")
-            self.steps = plan.block_counts[tile, split]
-            self.queries = queries.at[tile, self.head]
-            self.output = output.at[tile, self.head, split]
-            self.log_mass = log_mass[0].at[tile, self.head, split] if log_mass else None
-            self.pages, self.table = pages, table.at[plan.sequence[tile]]
-            self.first_row, self.first_block = plan.first_row[tile], plan.first_blocks[tile, split]
-            self.begin, self.length = plan.begin[tile], plan.length[tile]
-
-        def key(self, step: Array) -> Array:
-            return (self.first_block + step) * schedule.block_keys
-
-        def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
-            where = self.head, self.key(step), self.length
-            load_pages(self.pages, self.table, *where, half, stage, barrier)
-
-        def written(self, step: Array) -> tuple[Array, Array]:
-            return self.begin - self.key(step), self.length - self.key(step)
-
-        def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
-            lead = self.first_row + first_row - self.key(step) * group
-            return hide_unseen(scores, lead, group, options.window)
-
-    outputs = [jax.ShapeDtypeStruct((tiles, kv_heads, splits, *tile_shape), queries.dtype)]
-    if splits > 1:
-        outputs.append(jax.ShapeDtypeStruct((tiles, kv_heads, splits, ROWS), jnp.float32))
-    results = attend(
-        Job,
-        (queries, pages, page_table, *work),
-        outputs,
-        {"head": kv_heads, "split": splits, "tile": tiles},
-        pages=pages,
-        schedule=schedule,
-        options=options,
-        backend=backend,
-    )
-    return list(results)
+    head_size = queries.shape[-1]
+    rows = queries.reshape(-1, head_size)
+    outputs = [jax.ShapeDtypeStruct(rows.shape, rows.dtype)]
+    if shape.max_partials:
+        partial_rows = shape.max_partials * shape.kv_heads * shape.tile_rows
+        outputs.append(jax.ShapeDtypeStruct((partial_rows, head_size + LOG_SUM_COLUMNS), "float32"))
+    with jax.named_scope("attention_kernel"):
+        output, *partials = attend(
+            partial(_for_each_job, shape),
+            (rows, pages, page_table, plan.num_items, plan.items),
+            outputs,
+            {"block": shape.thread_blocks},
+            pages=pages,
+            schedule=schedule,
+            options=options,
+            backend=backend,
+        )
+    if partials:
+        with jax.named_scope("attention_merge"):
+            output = merge_splits(shape, plan, partials[0], output, backend)
+    return output.reshape(queries.shape)
 
 
-def _merge(work: Work, partial: Array, log_mass: Array) -> Array:
-    """Averages the splits by their softmax mass. A split with no keys wrote nothing."""
-    written = (work.block_counts > 0)[:, None, :, None, None]
-    log_mass = jnp.where(written, log_mass[..., None], MASKED)
-    # One reduction, where the largest and then the sum would take a launch each.
-    total = lax.reduce(log_mass, jnp.float32(MASKED), jnp.logaddexp2, (2,))
-    return (jnp.exp2(log_mass - total[:, :, None]) * jnp.where(written, partial, 0)).sum(axis=2)
+def _for_each_job(shape: PlanShape, run: Callable[[Job], None], *arguments: Ref) -> None:
+    refs = Refs(*arguments)
+    num_jobs = refs.num_items[0] * shape.kv_heads
+    block = lax.axis_index("block")
+    full_turns = lax.div(num_jobs, shape.thread_blocks)
+    has_one_more = dealt_job(full_turns, block, shape.thread_blocks) < num_jobs
+
+    @pl.loop(0, full_turns + has_one_more.astype(jnp.int32))
+    def _(turn: Array) -> None:
+        run(_Job(shape, refs, dealt_job(turn, block, shape.thread_blocks)))
+
+
+class _Job:
+    """One KV head of a work item."""
+
+    def __init__(self, shape: PlanShape, refs: Refs, number: Array) -> None:
+        self._shape = shape
+        self._refs = refs
+        self._item = lax.div(number, shape.kv_heads)
+        self._head = lax.rem(number, shape.kv_heads)
+        self._first_block = refs.items.first_block[self._item]
+        self._position_row = refs.items.position_row[self._item]
+        self._length = refs.items.length[self._item]
+        self._table = refs.page_table.at[refs.items.sequence[self._item]]
+        self.steps = refs.items.num_blocks[self._item]
+
+    def has_rows(self, first_row: Array | int) -> Array:
+        return first_row < self._refs.items.num_rows[self._item]
+
+    def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
+        warps_meet()  # the slowest may still be reading the last job's output from `staging`
+        self._rows().load(self._refs.queries, first_row, staging)
+        fence()
+        warps_meet()
+
+    def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
+        where = self._head, self._key(step), self._length
+        load_pages(self._refs.pages, self._table, *where, half, stage, barrier)
+
+    def written(self, step: Array) -> tuple[Array, Array]:
+        begin = jnp.int32(0)
+        if self._shape.window is not None:
+            begin = lax.div(self._position_row, self._shape.group) - self._shape.window + 1
+        return begin - self._key(step), self._length - self._key(step)
+
+    def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
+        lead = self._position_row + first_row - self._key(step) * self._shape.group
+        return hide_unseen(scores, lead, self._shape.group, self._shape.window)
+
+    def store(
+        self, first_row: Array | int, pieces: list[Array], log_sum: Array, staging: Ref
+    ) -> None:
+        rows = self._rows()
+
+        def store_output() -> None:
+            stage_output(pieces, staging)
+            rows.store(self._refs.output, first_row, staging)
+
+        if self._refs.partials is None:
+            store_output()
+            return
+        slot = self._refs.items.partial[self._item]
+
+        def store_partial() -> None:
+            left = 0
+            for piece in [*pieces, lax.broadcast_in_dim(log_sum, (ROWS, LOG_SUM_COLUMNS), [0])]:
+                rows.store_partial(self._refs.partials, slot, first_row, left, piece)
+                left += piece.shape[1]
+
+        lax.cond(slot == UNSPLIT, store_output, store_partial)
+
+    def _key(self, step: Array) -> Array:
+        return (self._first_block + step) * self._shape.block_keys
+
+    def _rows(self) -> TileRows:
+        """Read anew for each use, since registers are scarce while the keys are visited."""
+        items = self._refs.items
+        return TileRows(
+            self._shape, self._head, items.query_row[self._item], items.num_rows[self._item]
+        )

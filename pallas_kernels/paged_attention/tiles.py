@@ -1,9 +1,11 @@
 """Cutting a ragged batch into tiles that each belong to one sequence."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
+
+Integers = TypeVar("Integers", int, Array)
 
 
 class RaggedTiles(NamedTuple):
@@ -13,13 +15,22 @@ class RaggedTiles(NamedTuple):
     offset: Array  # [tiles] where each tile starts within its sequence
 
 
+def cdiv(dividend: Integers, divisor: Integers | int) -> Integers:
+    return (dividend + divisor - 1) // divisor
+
+
+def max_tiles(max_total: int, sequences: int, tile_size: int) -> int:
+    """Each sequence may leave its last tile all but empty."""
+    return (max_total + sequences * (tile_size - 1)) // tile_size
+
+
 def cut_into_tiles(sizes: Array, tile_size: int, max_total: int) -> RaggedTiles:
     """Tiles for sequences of `sizes` items, which add up to `max_total` at most."""
-    max_tiles = (max_total + len(sizes) * (tile_size - 1)) // tile_size
+    num_tiles = max_tiles(max_total, len(sizes), tile_size)
     counts = -(-sizes // tile_size)
     ends = jnp.cumsum(counts)
-    tiles = jnp.arange(max_tiles)
-    sequence = owners(ends, max_tiles)
+    tiles = jnp.arange(num_tiles)
+    sequence = owners(ends, num_tiles)
     first = ends - counts
     return RaggedTiles(ends[-1], first, sequence, (tiles - first[sequence]) * tile_size)
 

@@ -1,5 +1,6 @@
 """Sparse attention as a job for the GPU kernel: one head's block of queries at a time."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -9,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.attention import attend
 from pallas_kernels.gpu.copies import start_copy
-from pallas_kernels.gpu.job import load_pages
+from pallas_kernels.gpu.job import Job, WholeTile, load_pages
 from pallas_kernels.gpu.layouts import Ref, iota
 from pallas_kernels.gpu.softmax import HIDDEN, hide_unseen
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
@@ -42,7 +43,7 @@ def attend_segment(
     if pages.shape[4] > 128:  # only a lone warpgroup has the registers
         schedule = schedule._replace(producer=False, teams=1)
     (output,) = attend(
-        partial(_Job, options.window, schedule),
+        partial(_run_job, options.window, schedule),
         (
             tiled,
             pages,
@@ -63,10 +64,15 @@ def attend_segment(
     return output.reshape(queries.shape)
 
 
-class _Job:
-    """Visits the listed blocks, and then the gathered columns."""
+def _run_job(
+    window: int | None, schedule: Schedule, run: Callable[[Job], None], *refs: Ref
+) -> None:
+    job = _Job(window, schedule, *refs)
+    pl.when(job.steps > 0)(lambda: run(job))
 
-    log_mass = None
+
+class _Job(WholeTile):
+    """Visits the listed blocks, and then the gathered columns."""
 
     def __init__(
         self,

@@ -1,0 +1,228 @@
+"""Plans a step's attention as a balanced list of work items, on the device.
+
+The query heads that share a KV head are folded into rows: a sequence's row r is head r % group of
+its token r // group. A tile is a run of one sequence's rows, and a work item is a tile with a
+range of key blocks. Each item is run once for each KV head.
+
+The items are listed longest first, and dealt to a fixed number of thread blocks, forwards and
+then backwards in turn. A tile with more keys than a thread block's share is split into several
+items, whose partial results are merged afterwards.
+
+Orders and running sums come from comparing all pairs, which XLA fuses. A sort or a scan would take
+several launches.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.gpu.tuning import Tuning
+from pallas_kernels.paged_attention.tiles import cdiv
+
+# The planner tries cutting the step's keys into this many items for each thread block, and keeps
+# the cut whose busiest thread block ends first. With 0, nothing is split.
+ITEMS_PER_BLOCK = (0, 0.75, 1, 1.5, 2)
+UNSPLIT = -1
+
+
+class PlanShape(NamedTuple):
+    """What is known of a step's attention when it is compiled."""
+
+    num_tiles: int
+    tile_rows: int
+    group: int
+    kv_heads: int
+    block_keys: int
+    window: int | None
+    resident_blocks: int  # thread blocks that the card runs at once
+    max_splits: int  # of one tile
+    tuning: Tuning
+
+    @property
+    def max_extra_items(self) -> int:
+        """The most items that splitting can add."""
+        finest = _target_items(self, max(ITEMS_PER_BLOCK))
+        return min(finest - 1, self.num_tiles * (self.max_splits - 1))
+
+    @property
+    def max_items(self) -> int:
+        return self.num_tiles + self.max_extra_items
+
+    @property
+    def max_split_tiles(self) -> int:
+        return min(self.num_tiles, self.max_extra_items)
+
+    @property
+    def max_partials(self) -> int:
+        return self.max_split_tiles + self.max_extra_items
+
+    @property
+    def thread_blocks(self) -> int:
+        return min(self.resident_blocks, self.max_items * self.kv_heads)
+
+
+class Tiles(NamedTuple):
+    """Each field is [tiles]. A padding tile has no rows."""
+
+    sequence: Array  # row of the page table
+    length: Array  # the sequence's
+    position_row: Array  # the first row, counted from the sequence's position 0
+    query_row: Array  # the first row, counted from the step's token 0
+    num_rows: Array
+
+
+class WorkItems(NamedTuple):
+    """Each field is [items]. The first five are the tile's. A padding item has no key blocks."""
+
+    sequence: Array
+    length: Array
+    position_row: Array
+    query_row: Array
+    num_rows: Array
+    first_block: Array
+    num_blocks: Array
+    partial: Array  # where its partial result goes, or UNSPLIT if it writes the output
+
+
+class Merges(NamedTuple):
+    """Each field is [split tiles]."""
+
+    query_row: Array
+    num_rows: Array
+    first_partial: Array
+    num_partials: Array
+
+
+class Plan(NamedTuple):
+    num_items: Array  # [1]
+    items: WorkItems
+    num_merges: Array  # [1]
+    merges: Merges
+
+
+def ragged_tiles(shape: PlanShape, lengths: Array, query_starts: Array) -> Tiles:
+    """Cuts each sequence's new rows into tiles."""
+    num_tokens = jnp.diff(query_starts)
+    num_rows = jnp.where(lengths > 0, num_tokens * shape.group, 0)
+    counts = cdiv(num_rows, shape.tile_rows)
+    sequence, number, is_live = _expand(_sum_before(counts), counts, shape.num_tiles)
+    offset = number * shape.tile_rows
+    return Tiles(
+        sequence=sequence,
+        length=lengths[sequence],
+        position_row=(lengths - num_tokens)[sequence] * shape.group + offset,
+        query_row=query_starts[sequence] * shape.group + offset,
+        num_rows=jnp.where(is_live, jnp.minimum(num_rows[sequence] - offset, shape.tile_rows), 0),
+    )
+
+
+def make_plan(shape: PlanShape, lengths: Array, query_starts: Array) -> Plan:
+    tiles = ragged_tiles(shape, lengths, query_starts)
+    first_block, num_blocks = _visible_blocks(shape, tiles)
+    splits, first_item = _choose_splits(shape, tiles.num_rows, num_blocks)
+    is_split = splits > 1
+    first_partial = _sum_before(jnp.where(is_split, splits, 0))
+
+    tile, split, is_live = _expand(first_item, splits, shape.max_items)
+    begin, end = _split_range(num_blocks[tile], splits[tile], split)
+    items = WorkItems(
+        *(field[tile] for field in tiles),
+        first_block=first_block[tile] + begin,
+        num_blocks=jnp.where(is_live, end - begin, 0),
+        partial=jnp.where(is_split[tile], first_partial[tile] + split, UNSPLIT),
+    )
+    counts = is_split.astype(jnp.int32)
+    merged, _, _ = _expand(_sum_before(counts), counts, shape.max_split_tiles)
+    merges = Merges(
+        tiles.query_row[merged], tiles.num_rows[merged], first_partial[merged], splits[merged]
+    )
+    return Plan(splits.sum(keepdims=True), items, counts.sum(keepdims=True), merges)
+
+
+def dealt_job(turn: Array, block: Array, thread_blocks: int) -> Array:
+    """The job that a thread block takes in this turn. Job j is item j // kv_heads."""
+    place = jnp.where(lax.rem(turn, 2) == 0, block, thread_blocks - 1 - block)
+    return turn * thread_blocks + place
+
+
+def _visible_blocks(shape: PlanShape, tiles: Tiles) -> tuple[Array, Array]:
+    """The first key block that any of a tile's rows sees, and how many they see."""
+    end = (tiles.position_row + tiles.num_rows - 1) // shape.group + 1
+    begin = jnp.zeros_like(end)
+    if shape.window is not None:
+        begin = jnp.maximum(tiles.position_row // shape.group - shape.window + 1, 0)
+    first_block = begin // shape.block_keys
+    num_blocks = jnp.maximum(cdiv(end, shape.block_keys) - first_block, 0)
+    return first_block, jnp.where(tiles.num_rows > 0, num_blocks, 0)
+
+
+def _choose_splits(shape: PlanShape, num_rows: Array, num_blocks: Array) -> tuple[Array, Array]:
+    """For each tile, how many items it becomes, and where the first of them is in the list."""
+    min_blocks = cdiv(shape.tuning.min_split_keys, shape.block_keys)
+    most = jnp.clip(num_blocks // min_blocks, 1, shape.max_splits)
+
+    def cut(target_items: Array) -> tuple[Array, Array]:
+        longest = jnp.maximum(cdiv(num_blocks.sum(), target_items), 1)
+        splits = jnp.minimum(cdiv(num_blocks, longest), most)
+        return splits, _sum_before(splits, rank=-cdiv(num_blocks, jnp.maximum(splits, 1)))
+
+    if not shape.max_extra_items:
+        return cut(jnp.int32(1))
+    targets = jnp.array([_target_items(shape, share) for share in ITEMS_PER_BLOCK])
+    splits, first_item = jax.vmap(cut)(targets)
+    times = jax.vmap(lambda *cut: _finish_time(shape, num_rows, num_blocks, *cut))(
+        splits, first_item
+    )
+    best = jnp.argmin(times)  # of equal cuts, this takes the coarsest
+    return splits[best], first_item[best]
+
+
+def _finish_time(
+    shape: PlanShape, num_rows: Array, num_blocks: Array, splits: Array, first_item: Array
+) -> Array:
+    """The work of the busiest thread block, in keys."""
+    tile, split, is_live = _expand(first_item, splits, shape.max_items)
+    begin, end = _split_range(num_blocks[tile], splits[tile], split)
+    # A partial row is written and read in float32, which moves as many bytes as two keys do.
+    merging = jnp.where(splits[tile] > 1, 2 * num_rows[tile], 0)
+    cost = (end - begin) * shape.block_keys + shape.tuning.setup_keys + merging
+    cost = jnp.where(is_live, cost, 0)
+
+    turns = jnp.arange(cdiv(shape.max_items * shape.kv_heads, shape.thread_blocks))
+    jobs = dealt_job(turns[:, None], jnp.arange(shape.thread_blocks), shape.thread_blocks)
+    return cost.at[jobs // shape.kv_heads].get(mode="fill", fill_value=0).sum(axis=0).max()
+
+
+def _target_items(shape: PlanShape, items_per_block: float) -> int:
+    return max(1, math.floor(items_per_block * shape.resident_blocks / shape.kv_heads))
+
+
+def _split_range(num_blocks: Array, splits: Array, split: Array) -> tuple[Array, Array]:
+    """Splits of a tile differ by one block at most."""
+    splits = jnp.maximum(splits, 1)
+    return lax.div(num_blocks * split, splits), lax.div(num_blocks * (split + 1), splits)
+
+
+def _sum_before(counts: Array, rank: Array | None = None) -> Array:
+    """For each entry, the sum of those before it: in order of `rank`, and then of their index."""
+    index = jnp.arange(len(counts))
+    is_before = index < index[:, None]
+    if rank is not None:
+        is_before = jnp.where(rank == rank[:, None], is_before, rank < rank[:, None])
+    return jnp.where(is_before, counts, 0).sum(axis=1)
+
+
+def _expand(starts: Array, counts: Array, size: int) -> tuple[Array, Array, Array]:
+    """Owner i has `counts[i]` of `size` places, from `starts[i]` on.
+
+    Returns each place's owner, its number among that owner's places, and whether it has an owner.
+    """
+    places = jnp.arange(size)
+    owns = (starts <= places[:, None]) & (places[:, None] < starts + counts)
+    owner = jnp.where(owns, jnp.arange(len(starts)), -1).max(axis=1)
+    has_owner = owner >= 0
+    owner = jnp.maximum(owner, 0)
+    return owner, jnp.where(has_owner, places - starts[owner], 0), has_owner
