@@ -16,6 +16,7 @@ from pallas_kernels.packed_product.matrix import (
 from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
 from pallas_kernels.paged_attention.pages import pages_shape, read_pages, write_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles
+from pallas_kernels.paged_attention.xla_balanced import GRAPHS_WITH_LOOPS
 from pallas_kernels.sparse_attention import sparse_prefill_attention
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
@@ -28,6 +29,7 @@ from pallas_kernels.sparse_attention.index import (
 __all__ = [
     "BITS",
     "BLOCK",
+    "GRAPHS_WITH_LOOPS",
     "INPUT_MULTIPLE",
     "MASKED",
     "OUTPUT_MULTIPLE",

@@ -26,6 +26,11 @@ from pallas_kernels import (
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.05  # well above 16-bit rounding, and well below a wrong key or mask
+LONGEST = 1500
+CHECK_NOTICE = (
+    'checking the attention kernels; if the process dies here, attention_backend="xla" skips '
+    "the kernels and this check"
+)
 
 
 def choose_backend(
@@ -45,7 +50,12 @@ def choose_backend(
         if too_old := why_no_kernel("bfloat16", 64, 64):
             _warn_once(too_old)
         return "xla"
-    if obstacle := obstacle or kernel_fault(spec, page_size, "mosaic", device, sparse):
+    if not obstacle:
+        # A bad TMA descriptor aborts the process, and this line is then the only hint. It is a
+        # warning so that it shows where logging was never set up. Handlers flush each record.
+        logger.warning(CHECK_NOTICE)
+        obstacle = kernel_fault(spec, page_size, "mosaic", device, sparse)
+    if obstacle:
         _warn_once(obstacle)
         return "xla"
     return "mosaic"
@@ -56,8 +66,10 @@ def kernel_fault(
 ) -> str | None:
     """Runs each kernel on random input, and says how it differs from XLA, if it does."""
     rng = np.random.default_rng(0)
-    lengths, starts = np.array([700, 70], np.int32), np.array([0, 30, 100], np.int32)
-    table = rng.permutation(2 * -(-700 // page_size)).reshape(2, -1).astype(np.int32)
+    # A decode row that is long enough to be split, a prompt's later chunk, and a whole prompt.
+    lengths = np.array([LONGEST, 700, 70], np.int32)
+    starts = np.array([0, 1, 30, 100], np.int32)
+    table = rng.permutation(3 * -(-LONGEST // page_size)).reshape(3, -1).astype(np.int32)
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape).astype(jax.numpy.dtype(spec.dtype))
@@ -68,10 +80,10 @@ def kernel_fault(
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
     queries = 3 * normal(100, 2 * spec.heads // spec.kv_heads, spec.head_size)
     queries = queries.astype(pages.dtype)
-    with_drafts = queries[:10].reshape(2, 5, *queries.shape[1:])
+    with_drafts = queries[:15].reshape(3, 5, *queries.shape[1:])
     cases: list[tuple[Callable[..., jax.Array], tuple[Any, ...]]] = [
         (prefill_attention, (queries, pages, table, lengths, starts)),
-        (decode_attention, (queries[:2, None], pages, table, lengths)),
+        (decode_attention, (queries[:3, None], pages, table, lengths)),
         (decode_attention, (with_drafts, pages, table, lengths)),
     ]
     if sparse:
@@ -79,10 +91,10 @@ def kernel_fault(
             rng.random((queries.shape[1], 1, 11)) < 0.3,
             rng.integers(700, size=(queries.shape[1], 90)),
         )
-        cases.append((sparse_prefill, (queries[:64], pages, table[0], *choice)))
+        cases.append((sparse_prefill, (queries[:64], pages, table[1], *choice)))
     for window in spec.windows:
         options = AttentionOptions(
-            spec.head_size**-0.5, window and min(window, 300), spec.score_cap
+            spec.head_size**-0.5, window and min(window, 600), spec.score_cap
         )
         for operation, arguments in cases:
             run = functools.partial(

@@ -9,6 +9,7 @@ Both operations read pages that already hold the new tokens (see `write_pages`):
 Slots that a sequence cannot see may hold anything, NaN included. Padding gives unspecified output.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -37,7 +38,8 @@ def prefill_attention(
     if backend == "xla":
         decoding = jnp.diff(query_starts) == 1 if decoding is None else decoding
         arrays = queries, pages, page_table, lengths, query_starts, decoding
-        return xla.for_platform(xla.prefill, *arrays, options=options)
+        with jax.named_scope("attention_xla"):
+            return xla.for_platform(xla.prefill, *arrays, options=options)
     require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 
@@ -55,10 +57,12 @@ def decode_attention(
 ) -> Array:
     """Attends [sequences, tokens, heads, head_size] queries: each sequence's last few tokens.
 
-    The kernel spreads a context over at most `splits` blocks; by default, enough to fill the GPU.
+    The kernel splits a long context among thread blocks. `splits` overrides the most it makes.
     """
     if backend == "xla":
-        return xla.for_platform(xla.decode, queries, pages, page_table, lengths, options=options)
+        arrays = queries, pages, page_table, lengths
+        with jax.named_scope("attention_xla"):
+            return xla.for_platform(xla.decode, *arrays, options=options)
     require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 

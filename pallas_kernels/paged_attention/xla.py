@@ -12,6 +12,7 @@ from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
 from pallas_kernels.options import AttentionOptions, is_visible
+from pallas_kernels.paged_attention import xla_balanced
 from pallas_kernels.paged_attention.pages import read_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, unfold_heads
 
@@ -24,6 +25,8 @@ class Tiling(NamedTuple):
     prefill_keys: int
     prefill_in_float32: bool = False
     decodes_apart: bool = True  # in prefill, one-token sequences take the decode loop
+    # A turn of decode takes `decode_sequences` blocks of keys, of whichever sequences have any.
+    balances_decode: bool = False
 
 
 # On a CPU, padding is what costs, and thin bf16 products are the slower ones.
@@ -34,8 +37,14 @@ INVARIANT_CPU_TILING = Tiling(8, 128, True, 128, 128, prefill_in_float32=True)
 
 def gpu_tiling() -> Tiling:
     tuning = current_tuning()
-    decode = tuning.xla_decode_items, tuning.xla_decode_keys
-    return Tiling(*decode, False, tuning.xla_prefill_queries, tuning.xla_prefill_keys)
+    return Tiling(
+        decode_sequences=tuning.xla_decode_items,
+        decode_keys=tuning.xla_decode_keys,
+        decode_in_float32=False,
+        prefill_queries=tuning.xla_prefill_queries,
+        prefill_keys=tuning.xla_prefill_keys,
+        balances_decode=True,
+    )
 
 
 def for_platform(
@@ -43,7 +52,10 @@ def for_platform(
 ) -> Array:
     cpu, gpu = CPU_TILING, gpu_tiling()
     if options.invariant:
-        cpu, gpu = INVARIANT_CPU_TILING, gpu_tiling()._replace(decodes_apart=False)
+        cpu, gpu = (
+            INVARIANT_CPU_TILING,
+            gpu_tiling()._replace(decodes_apart=False, balances_decode=False),
+        )
     return operation(*arrays, options=options, tiling=cpu if for_cpu() else gpu)
 
 
@@ -55,6 +67,9 @@ def decode(
     options: AttentionOptions,
     tiling: Tiling,
 ) -> Array:
+    if tiling.balances_decode:
+        sizes = tiling.decode_sequences, tiling.decode_keys
+        return xla_balanced.decode(queries, pages, page_table, lengths, options, *sizes)
     sequences, tokens = queries.shape[:2]
     together = min(sequences, tiling.decode_sequences)
 
@@ -120,6 +135,8 @@ def prefill(
         return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)
 
     outputs = lax.fori_loop(0, tiles.used, attend_tile, zeros_after(padded))[:tokens]
+    if not tiling.decodes_apart:
+        return outputs
     singles = decode(
         padded[starts][:, None], pages, page_table, jnp.where(single, lengths, 0), options, tiling
     )

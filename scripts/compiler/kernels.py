@@ -1,5 +1,6 @@
 """What the assembler makes of each kernel."""
 
+import contextlib
 import os
 import re
 import sys
@@ -41,17 +42,22 @@ class MachineCode(NamedTuple):
 
 
 def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> MachineCode:
-    """Compiles a function that holds one kernel, which this process has not compiled before."""
+    """Compiles a function whose kernels this process has not compiled before.
+
+    The resources are those of the kernel that is not attention's merge, whose spills do count.
+    """
     with described(card) as devices:
         placed = jax.NamedSharding(jax.sharding.Mesh(devices, ("gpu",)), jax.P())
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
         )
         listing = _listing(lambda: jax.jit(function).lower(*shapes).compile())
+    shared_bytes = [int(size) for size in re.findall(r"smem_scratch_bytes=(\d+)", listing)]
+    name = re.findall(r"\.entry (?!merge_splits)(\w+)", listing)[0]
     usage = {
-        "threads": int(re.findall(r"\.(?:req|max)ntid (\d+)", listing)[0]),
-        "registers": int(re.findall(r"Used (\d+) registers", listing)[0]),
-        "shared_bytes": int(re.findall(r"smem_scratch_bytes=(\d+)", listing)[0]),
+        "threads": int(re.findall(rf"(?s)\.entry {name}\b.*?\.(?:req|max)ntid (\d+)", listing)[0]),
+        "registers": int(re.findall(rf"(?s)function '{name}'.*?Used (\d+) registers", listing)[0]),
+        "shared_bytes": max(shared_bytes),
     }
     return MachineCode(
         architecture=re.findall(r"entry function .* for '(sm_\w+)'", listing)[0],
@@ -70,7 +76,9 @@ def _listing(build: Callable[[], Any]) -> str:
         terminal = os.dup(1)
         os.dup2(file.fileno(), 1)
         try:
-            build()
+            # Part of it is printed from Python, whose stdout may not be the process's.
+            with open(1, "w", closefd=False) as stdout, contextlib.redirect_stdout(stdout):
+                build()
         finally:
             sys.stdout.flush()
             os.dup2(terminal, 1)

@@ -144,11 +144,13 @@ class Measured(NamedTuple):
 
 
 def measure_llama_8b(card: Card, decode: bool, rows: int) -> Measured:
-    """A layer's launches are counted from one attention kernel to the next."""
+    """A layer's launches are counted from the end of one layer's attention to that of the next."""
     pool_bytes = max(card.memory_gib * 9 // 10 - 20, 2) << 30
     config = EngineConfig(model="llama-3.1-8b", max_model_len=min(1 << 17, pool_bytes >> 17))
     step = compile_step(config, decode, pool_bytes, card=card, rows=rows)
     kernels = step.attention_launches()
+    each = len(kernels) // len(step.pool)
+    kernels = kernels[each - 1 :: each]
     return Measured(
         step,
         (kernels[-1] - kernels[0]) / (len(kernels) - 1),

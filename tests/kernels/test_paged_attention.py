@@ -14,9 +14,10 @@ from pallas_kernels import (
     prefill_attention,
     write_pages,
 )
+from pallas_kernels.gpu.tuning import TUNINGS
 from pallas_kernels.paged_attention import xla
 from tests.support.attention import BACKENDS, TOLERANCE, Case, make_batch, run
-from tests.support.gpus import FORMS, OTHER_FORMS, needs_kernels
+from tests.support.gpus import FORMS, GPUS, OTHER_FORMS, needs_kernels
 
 CASES = {
     "group 3, two kv heads": Case(group=3, kv_heads=2),
@@ -36,6 +37,26 @@ each_case = pytest.mark.parametrize(
         for n, case in CASES.items()
     ],
 )
+
+
+@pytest.fixture(autouse=True)
+def small_gpus(monkeypatch):
+    """With three multiprocessors, a thread block runs several jobs even in a small batch."""
+    for name, gpu in GPUS.items():
+        monkeypatch.setitem(GPUS, name, gpu._replace(multiprocessors=3))
+
+
+@pytest.fixture
+def finest_splits(monkeypatch):
+    """Makes the planner take its finest cut, where a small batch has one key block to an item."""
+    for name, gpu in GPUS.items():
+        monkeypatch.setitem(GPUS, name, gpu._replace(multiprocessors=16))
+    for generation, tuning in TUNINGS.items():
+        monkeypatch.setitem(TUNINGS, generation, tuning._replace(min_split_keys=64))
+    monkeypatch.setattr(
+        "pallas_kernels.paged_attention.plan._finish_time",
+        lambda shape, num_rows, num_blocks, splits, first_item: -splits.sum(),
+    )
 
 
 def check_prefill(case, backend, lengths, sizes):
@@ -77,16 +98,25 @@ def test_decode(case, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("splits", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("splits", [pytest.param(1, marks=pytest.mark.slow), 9])
 @pytest.mark.parametrize(
     ("case", "tokens"), [(Case(group=7), 5), (Case(group=71), 1), (Case(window=300), 20)]
 )
+@pytest.mark.usefixtures("finest_splits")
 def test_decode_of_several_tokens_or_tiles(case, tokens, splits, backend):
     # At 514 keys, the last split is out of sight of the first queries.
     check_decode(case, backend, lengths=[514, tokens], tokens=tokens, splits=splits)
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.usefixtures("finest_splits")
+def test_a_mixed_batch_with_a_split_decode_row_and_a_split_chunk(form):
+    case = Case(group=3, kv_heads=2, head_size=96)
+    check_prefill(case, form, lengths=[400, 260, 0, 9], sizes=[1, 25, 0, 9])
+
+
 @pytest.mark.parametrize("form", OTHER_FORMS)
+@pytest.mark.usefixtures("finest_splits")
 def test_other_forms_of_the_kernel_with_small_pages_and_two_heads(form):
     case = Case(group=3, kv_heads=2, page_size=32, window=300)
     check_prefill(case, form, lengths=[330], sizes=[21])
@@ -129,6 +159,17 @@ def test_xla_version_with_the_tiles_of_a_gpu(case, monkeypatch):
     monkeypatch.setattr(xla, "CPU_TILING", xla.gpu_tiling())
     check_prefill(case, "xla", lengths=[2500, 30, 1100], sizes=[600, 30, 1])
     check_decode(case, "xla", lengths=[2100, *range(70)])
+    check_decode(case, "xla", lengths=[5000, 0, 3, 257], tokens=3)  # one row in several turns
+
+
+def test_xla_decode_on_a_gpu_keeps_a_nan_within_its_sequence(monkeypatch):
+    monkeypatch.setattr(xla, "CPU_TILING", xla.gpu_tiling())
+    case, lengths = Case(), np.int32([300, 300, 300])
+    queries, pages, table, expected = make_batch(case, lengths, [1, 1, 1])
+    pages[table[0, 0], :, 1, 0] = np.nan
+    output = np.float64(decode_attention(queries[:, None], pages, table, lengths, case.options))
+    assert np.isnan(output[0]).all()
+    np.testing.assert_allclose(output[1:, 0], expected[1:], atol=TOLERANCE[case.dtype])
 
 
 def test_xla_temporaries_do_not_grow_with_the_context():
@@ -153,6 +194,14 @@ def test_write_pages_fills_the_named_slots_and_drops_padding(stored):
     expected[2, :, 0, 1], expected[2, :, 1, 1] = 1, -1
     expected[0, :, 0, 3], expected[0, :, 1, 3] = 2, -2
     np.testing.assert_array_equal(np.asarray(pages).view(jnp.bfloat16).astype(float), expected)
+
+
+def test_write_pages_takes_equal_writes_to_one_slot():
+    """The invariance probe computes one token in several rows."""
+    keys = jnp.full((3, 2, 8), 5, jnp.bfloat16)
+    empty = jnp.zeros(pages_shape(2, 2, 4, 8), jnp.bfloat16)
+    pages = write_pages(empty, keys, keys, jnp.array([1, 1, 1]), jnp.array([2, 2, 2]))
+    np.testing.assert_array_equal(pages, empty.at[1, :, :, 2].set(5))
 
 
 @needs_kernels

@@ -33,18 +33,30 @@ def test_check_passes_sound_kernels(spec):
     ("part", "page_size"),
     [
         ("paged_attention.mosaic.hide_unseen", 32),
+        ("paged_attention.merge._merge_chunk", 64),
         ("gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128),
     ],
 )
 @pytest.mark.slow
 def test_check_names_a_kernel_that_skips_a_part(spec, monkeypatch, part, page_size):
-    monkeypatch.setattr(f"pallas_kernels.{part}", lambda first, *_: first)
+    monkeypatch.setattr(
+        f"pallas_kernels.{part}", lambda first, *_: None if "merge" in part else first
+    )
     fault = kernel_fault(spec, page_size, "interpret", jax.devices()[0])
     assert fault.startswith("the prefill_attention kernel differs from XLA by")
 
 
 def test_check_reports_a_kernel_that_does_not_run(spec):
     assert "kernel failed" in kernel_fault(spec, 64, "mosaic", jax.devices()[0])
+
+
+def test_the_way_to_skip_the_check_is_logged_before_it_starts(spec, monkeypatch, caplog):
+    logged = []
+    monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: logged.extend(caplog.records))
+    assert choose_backend("auto", spec, gpu("H100", "9.0"), 64) == "mosaic"
+    (record,) = logged
+    assert record.levelname == "WARNING"
+    assert 'attention_backend="xla"' in record.message
 
 
 def test_auto_falls_back_with_one_warning_and_pallas_never_does(spec, monkeypatch, caplog):

@@ -37,7 +37,8 @@ def assert_pool_stays_in_place(step, kernels=1):
     shape = re.escape(f"bf16[{','.join(map(str, pool[0]))}]")
     assert re.search(shape, code)
     assert not re.search(rf"= {shape}\S* (copy|transpose)\(", code)
-    assert len(re.findall(r'custom_call_target="mosaic_gpu', code)) == kernels * len(pool)
+    calls = re.findall(r'custom_call_target="mosaic_gpu.*?op_name="([^"]*)', code)
+    assert sum("attention_merge" not in call for call in calls) == kernels * len(pool)
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * MEMORY_BYTES
 
 
