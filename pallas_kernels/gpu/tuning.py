@@ -43,7 +43,7 @@ class Tuning(NamedTuple):
     max_splits: int = 128  # of one tile
     setup_keys: int = 128  # starting and ending a work item takes as long as this many keys
 
-    # The XLA attention: what one turn of its loops takes.
+    # The XLA attention: what one turn of its loops takes. An item is one sequence's block of keys.
     xla_decode_items: int = 128
     xla_decode_keys: int = 256
     xla_prefill_queries: int = 512

@@ -113,6 +113,8 @@ def configure(
         block_keys=schedule.block_keys,
         window=options.window,
         resident_blocks=blocks_each * current_gpu().multiprocessors,
+        # The loop over jobs takes registers, which a wider head would have to spill.
+        is_persistent=head_size <= 128,
         # Where a tile is split depends on the rest of the batch, and changes the order of sums.
         max_splits=1 if options.invariant else max_splits,
         tuning=tuning,
@@ -161,6 +163,9 @@ def _for_each_job(shape: PlanShape, run: Callable[[Job], None], *arguments: Ref)
     refs = Refs(*arguments)
     num_jobs = refs.num_items[0] * shape.kv_heads
     block = lax.axis_index("block")
+    if not shape.is_persistent:
+        pl.when(block < num_jobs)(lambda: run(_Job(shape, refs, block)))
+        return
     full_turns = lax.div(num_jobs, shape.thread_blocks)
     has_one_more = dealt_job(full_turns, block, shape.thread_blocks) < num_jobs
 

@@ -38,6 +38,7 @@ class PlanShape(NamedTuple):
     block_keys: int
     window: int | None
     resident_blocks: int  # thread blocks that the card runs at once
+    is_persistent: bool  # if not, each job has a thread block of its own
     max_splits: int  # of one tile
     tuning: Tuning
 
@@ -61,7 +62,8 @@ class PlanShape(NamedTuple):
 
     @property
     def thread_blocks(self) -> int:
-        return min(self.resident_blocks, self.max_items * self.kv_heads)
+        max_jobs = self.max_items * self.kv_heads
+        return min(self.resident_blocks, max_jobs) if self.is_persistent else max_jobs
 
 
 class Tiles(NamedTuple):
@@ -191,8 +193,8 @@ def _finish_time(
     cost = (end - begin) * shape.block_keys + shape.tuning.setup_keys + merging
     cost = jnp.where(is_live, cost, 0)
 
-    turns = jnp.arange(cdiv(shape.max_items * shape.kv_heads, shape.thread_blocks))
-    jobs = dealt_job(turns[:, None], jnp.arange(shape.thread_blocks), shape.thread_blocks)
+    turns = jnp.arange(cdiv(shape.max_items * shape.kv_heads, shape.resident_blocks))
+    jobs = dealt_job(turns[:, None], jnp.arange(shape.resident_blocks), shape.resident_blocks)
     return cost.at[jobs // shape.kv_heads].get(mode="fill", fill_value=0).sum(axis=0).max()
 
 
