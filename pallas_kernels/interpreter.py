@@ -129,16 +129,13 @@ def _inline_code() -> Iterator[None]:
     def scatter(ref: Any, rows: jax.Array, columns: jax.Array, values: jax.Array, _: Any) -> None:
         # A row at a time, so that race detection sees exactly what is written.
         @pl.loop(0, len(values))
-        def _(number: jax.Array) -> None:
+        def store_row(number: jax.Array) -> None:
             @pl.when(rows[number, 0] >= 0)
-            def _() -> None:
+            def store() -> None:
                 ref[rows[number, 0], pl.ds(columns[number, 0], values.shape[1])] = values[number]
 
-    with (
-        mock.patch.multiple(
-            "pallas_kernels.gpu.indexed", indices=indices, gather=gather, scatter=scatter
-        ),
-        mock.patch("pallas_kernels.gpu.copies._warpgroup_barrier", lambda: None),
+    with mock.patch.multiple(
+        "pallas_kernels.gpu.indexed", indices=indices, gather=gather, scatter=scatter
     ):
         yield
 

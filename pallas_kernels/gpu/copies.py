@@ -7,7 +7,6 @@ source is indexed by single numbers on its leading axes only.
 from typing import Any
 
 import jax
-import jax.experimental.mosaic.gpu as mgpu
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -47,15 +46,6 @@ def fence() -> None:
     """Orders plain loads and stores before TMA's. Mosaic has the warps meet before any copy."""
     if current_gpu().has_tma:
         plgpu.commit_smem()
-
-
-def warps_meet() -> None:
-    """Waits for the other warps of the warpgroup."""
-    _warpgroup_barrier()
-
-
-def _warpgroup_barrier() -> None:
-    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def store_anywhere(target: Ref, value: Array) -> None:

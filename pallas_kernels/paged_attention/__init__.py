@@ -33,7 +33,7 @@ def prefill_attention(
     """Attends [tokens, heads, head_size] queries of a ragged batch.
 
     Rows `query_starts[s]` to `query_starts[s + 1]` are the last tokens of sequence s. `decoding`
-    marks sequences of one token that may take a cheaper path; by default, all such sequences.
+    marks sequences of one token that XLA may give a cheaper path; by default, all such sequences.
     """
     if backend == "xla":
         decoding = jnp.diff(query_starts) == 1 if decoding is None else decoding

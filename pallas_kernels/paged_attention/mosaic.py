@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
-from pallas_kernels.gpu.copies import fence, warps_meet
+from pallas_kernels.gpu.copies import fence
 from pallas_kernels.gpu.job import Job, load_pages, stage_output
 from pallas_kernels.gpu.layouts import ROWS, Ref
 from pallas_kernels.gpu.softmax import hide_unseen
@@ -29,7 +29,7 @@ from pallas_kernels.paged_attention.rows import LOG_SUM_COLUMNS, TileRows
 from pallas_kernels.paged_attention.tiles import cdiv, max_tiles
 
 
-class Refs(NamedTuple):
+class KernelRefs(NamedTuple):
     queries: Ref
     pages: Ref
     page_table: Ref
@@ -85,18 +85,21 @@ def configure(
     group = heads // kv_heads
     tuning = current_tuning()
 
-    schedule = tuning.prefill
-    blocks_each = tuning.prefill_blocks
-    if head_size > 128:  # only a lone warpgroup has the registers
-        schedule = tuning.decode
-    elif page_size > schedule.block_keys and page_size % schedule.block_keys:
-        schedule = schedule._replace(block_keys=64)  # a block must not straddle two pages
+    def fitted(schedule: Schedule) -> Schedule:
+        if head_size > 128:  # only a lone warpgroup has the registers
+            return tuning.decode._replace(block_keys=64)
+        straddles_pages = page_size > schedule.block_keys and page_size % schedule.block_keys
+        return schedule._replace(block_keys=64) if straddles_pages else schedule
+
     if len(queries) == 3:
+        schedule = fitted(tuning.prefill)
+        blocks_each = tuning.prefill_blocks
         tile_rows = ROWS * schedule.consumers
         num_tiles = max_tiles(tokens * group, min(sequences, tokens), tile_rows)
     else:
-        block_keys = (schedule if options.invariant else tuning.decode).block_keys
-        schedule = tuning.decode._replace(block_keys=block_keys)
+        schedule = fitted(tuning.decode)
+        if options.invariant:
+            schedule = schedule._replace(block_keys=fitted(tuning.prefill).block_keys)
         blocks_each = tuning.decode_blocks
         tile_rows = min(ROWS, tokens * group)
         num_tiles = sequences * cdiv(tokens * group, tile_rows)
@@ -160,7 +163,7 @@ def _attend(
 
 
 def _for_each_job(shape: PlanShape, run: Callable[[Job], None], *arguments: Ref) -> None:
-    refs = Refs(*arguments)
+    refs = KernelRefs(*arguments)
     num_jobs = refs.num_items[0] * shape.kv_heads
     block = lax.axis_index("block")
     if not shape.is_persistent:
@@ -177,7 +180,7 @@ def _for_each_job(shape: PlanShape, run: Callable[[Job], None], *arguments: Ref)
 class _Job:
     """One KV head of a work item."""
 
-    def __init__(self, shape: PlanShape, refs: Refs, number: Array) -> None:
+    def __init__(self, shape: PlanShape, refs: KernelRefs, number: Array) -> None:
         self._shape = shape
         self._refs = refs
         self._item = lax.div(number, shape.kv_heads)
@@ -192,10 +195,9 @@ class _Job:
         return first_row < self._refs.items.num_rows[self._item]
 
     def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
-        warps_meet()  # the slowest may still be reading the last job's output from `staging`
+        # Mosaic has the warps meet before and after a store, so the last job's output is gone.
         self._rows().load(self._refs.queries, first_row, staging)
         fence()
-        warps_meet()
 
     def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
         where = self._head, self._key(step), self._length

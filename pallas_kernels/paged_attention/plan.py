@@ -131,7 +131,7 @@ def make_plan(shape: PlanShape, lengths: Array, query_starts: Array) -> Plan:
     tile, split, is_live = _expand(first_item, splits, shape.max_items)
     begin, end = _split_range(num_blocks[tile], splits[tile], split)
     items = WorkItems(
-        *(field[tile] for field in tiles),
+        **{name: field[tile] for name, field in tiles._asdict().items()},
         first_block=first_block[tile] + begin,
         num_blocks=jnp.where(is_live, end - begin, 0),
         partial=jnp.where(is_split[tile], first_partial[tile] + split, UNSPLIT),

@@ -23,7 +23,7 @@ DROPPED = -1
 
 @dataclass
 class TileRows:
-    """One KV head's rows of a tile. Methods take the rows from `first_row` on."""
+    """One KV head's rows of a tile. A consumer moves the 64 of them from its `first_row` on."""
 
     shape: PlanShape
     head: Array

@@ -9,18 +9,26 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from gpu_parts import Rows
 from gpu_parts.batches import Heads, kernel_backend, random_batch
 from gpu_parts.products import random_case
-from jaxinfer.bench.timing import time_in_turns
+from gpu_parts.timing import Repeated, repeated, seconds_per_call
 from jaxinfer.validation import first_line
-from pallas_kernels import Backend, decode_attention, packed_product, prefill_attention
+from pallas_kernels import (
+    BLOCK,
+    Backend,
+    Span,
+    decode_attention,
+    make_index,
+    packed_product,
+    prefill_attention,
+    sparse_prefill_attention,
+)
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.tuning import Tuning, current_tuning, tuned
 
-CALLS = 32
 CLEAR_GAIN = 0.98  # of the time in use; a smaller gain may be noise
 
 Changes = dict[str, Any]
@@ -28,7 +36,7 @@ Changes = dict[str, Any]
 
 class Workload(NamedTuple):
     operation: Callable[..., jax.Array]
-    calls: list[tuple[Any, ...]]  # the arguments of each call
+    arguments: tuple[Any, ...]
 
 
 class Search(NamedTuple):
@@ -64,25 +72,33 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
     heads = Heads(2, 1, 64) if toy else Heads()
     kernels = kernel_backend(toy)
 
-    def copies(arguments: tuple[Any, ...], calls: int) -> list[tuple[Any, ...]]:
-        """Distinct buffers, or the L2 cache would hold the input of a short kernel."""
-        return [jax.tree.map(jnp.copy, arguments) for _ in range(1 if toy else calls)]
-
     def decode(backend: Backend, lengths: list[int]) -> Workload:
         lengths = [128] if toy else lengths
         queries, *cache, _ = random_batch(heads, lengths, [1] * len(lengths))
         attend = partial(decode_attention, options=heads.options, backend=backend)
-        return Workload(attend, copies((queries[:, None], *cache), CALLS))
+        return Workload(attend, (queries[:, None], *cache))
 
     def prefill(backend: Backend, lengths: list[int], sizes: list[int]) -> Workload:
         batch = random_batch(heads, *(([64], [64]) if toy else (lengths, sizes)))
         attend = partial(prefill_attention, options=heads.options, backend=backend)
-        return Workload(attend, copies(tuple(batch), 4))
+        return Workload(attend, tuple(batch))
+
+    def sparse(backend: Backend) -> Workload:
+        length, size = (128, 64) if toy else (32768, 8192)
+        queries, pages, table, *_ = random_batch(heads, [length], [size])
+        rng = np.random.default_rng(0)
+        blocks = rng.random((queries.shape[1], size // BLOCK, length // BLOCK)) < 0.2
+        columns = np.stack([rng.permutation(length)[: size // 8] for _ in blocks]).astype(np.int32)
+        uses_column = np.ones((*blocks.shape[:2], columns.shape[1]), bool)
+        span = Span(*jax.numpy.array([length - size, length]))
+        index = jax.jit(partial(make_index, window=None))(blocks, columns, uses_column, span)
+        attend = partial(sparse_prefill_attention, options=heads.options, backend=backend)
+        return Workload(attend, (queries, pages, table[0], span, index))
 
     def matmul(tokens: int) -> Workload:
         shape = (8, 256, 64) if toy else (tokens, 14336, 4096)
         case = random_case("int4", *shape, 128, "bfloat16")
-        return Workload(partial(packed_product, backend=kernels), copies(case, CALLS))
+        return Workload(partial(packed_product, backend=kernels), case)
 
     def search(name: str, workloads: list[Callable[[], Workload]], **values: list[Any]) -> Search:
         variants = [{field: value} for field, options in values.items() for value in options]
@@ -92,15 +108,14 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
         changes = on_hopper if current_gpu().has_wgmma else [{"block_keys": 128}]
         return [getattr(tuning, field)._replace(**change) for change in changes]
 
-    contexts = [[1024], [32768], [16384] + [1024] * 31]
+    contexts = [[2048], [32768] + [1024] * 15]
     yield search(
         "decode",
         [partial(decode, kernels, lengths) for lengths in contexts],
         decode=schedules("decode", {"stages": 3}, {"block_keys": 128}),
-        decode_blocks=[1, 4],
+        decode_blocks=[4],
         min_split_keys=[128, 512],
-        setup_keys=[32, 512],
-        max_splits=[16],
+        setup_keys=[512],
     )
     prompts = [([8192], [8192]), ([65536, 200], [1, 200])]
     yield search(
@@ -109,34 +124,38 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
         prefill=schedules("prefill", {"stages": 3}, {"block_keys": 64, "stages": 4}),
         prefill_blocks=[2 * tuning.prefill_blocks],
     )
-    yield search("W4A16, 8 tokens", [partial(matmul, 8)], matmul_min_split_steps=[2, 8, 16])
+    yield search("W4A16, 8 tokens", [partial(matmul, 8)], matmul_min_split_steps=[2, 8])
     yield search(
         "W4A16, many tokens",
-        [partial(matmul, tokens) for tokens in (256, 512, 1024)],
+        [partial(matmul, tokens) for tokens in (256, 1024)],
         matmul_block_tokens=[tuning.matmul_block_tokens // 2],
-        matmul_max_tokens=[128, 256, 1024],
+        matmul_max_tokens=[128, 1024],
     )
+    if current_gpu().has_wgmma:
+        variants = schedules("sparse", {"stages": 3}, {"producer": False, "teams": 1})
+        yield search("sparse", [partial(sparse, kernels)], sparse=variants)
     yield search(
         "XLA decode",
-        [partial(decode, "xla", lengths) for lengths in contexts[::2]],
+        [partial(decode, "xla", lengths) for lengths in contexts[1:]],
         xla_decode_keys=[128, 1024],
         xla_decode_items=[32],
     )
     yield search(
         "XLA prefill",
         [partial(prefill, "xla", *prompts[0])],
-        xla_prefill_queries=[256, 1024],
-        xla_prefill_keys=[1024, 4096],
+        xla_prefill_queries=[1024],
+        xla_prefill_keys=[1024],
+    )
+    yield search(
+        "XLA sparse", [partial(sparse, "xla")], xla_sparse_tiles=[128], xla_sparse_blocks=[4]
     )
 
 
-def _compile(workload: Workload, tuning: Tuning) -> Callable[[], Any]:
-    """All calls are in one program, since the host takes longer to launch than a short kernel."""
+def _compile(workload: Workload, tuning: Tuning) -> Repeated:
     with tuned(tuning):
-        run = jax.jit(lambda calls: [workload.operation(*arguments) for arguments in calls])
-        return partial(run.lower(workload.calls).compile(), workload.calls)
+        return repeated(workload.operation, *workload.arguments)
 
 
-def _relative_time(varied: Callable[[], Any], in_use: Callable[[], Any]) -> float:
-    seconds = time_in_turns({"varied": varied, "in use": in_use})
+def _relative_time(varied: Repeated, in_use: Repeated) -> float:
+    seconds = seconds_per_call({"varied": varied, "in use": in_use})
     return seconds["varied"] / seconds["in use"]

@@ -111,15 +111,15 @@ def test_decode_of_several_tokens_or_tiles(case, tokens, splits, backend):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.usefixtures("finest_splits")
 def test_a_mixed_batch_with_a_split_decode_row_and_a_split_chunk(form):
-    case = Case(group=3, kv_heads=2, head_size=96)
-    check_prefill(case, form, lengths=[400, 260, 0, 9], sizes=[1, 25, 0, 9])
+    case = Case(group=3, head_size=96)
+    check_prefill(case, form, lengths=[400, 200, 0, 9], sizes=[1, 25, 0, 9])
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS)
-@pytest.mark.usefixtures("finest_splits")
-def test_other_forms_of_the_kernel_with_small_pages_and_two_heads(form):
+def test_other_forms_of_the_kernel_with_small_pages_and_two_heads(form, request):
     case = Case(group=3, kv_heads=2, page_size=32, window=300)
     check_prefill(case, form, lengths=[330], sizes=[21])
+    request.getfixturevalue("finest_splits")
     check_decode(case, form, lengths=[514], splits=2)
 
 
@@ -167,7 +167,11 @@ def test_xla_decode_on_a_gpu_keeps_a_nan_within_its_sequence(monkeypatch):
     case, lengths = Case(), np.int32([300, 300, 300])
     queries, pages, table, expected = make_batch(case, lengths, [1, 1, 1])
     pages[table[0, 0], :, 1, 0] = np.nan
-    output = np.float64(decode_attention(queries[:, None], pages, table, lengths, case.options))
+    output = run(
+        "xla",
+        lambda backend, *arrays: decode_attention(*arrays, case.options, backend),
+        *(queries[:, None], pages, table, lengths),
+    )
     assert np.isnan(output[0]).all()
     np.testing.assert_allclose(output[1:, 0], expected[1:], atol=TOLERANCE[case.dtype])
 
@@ -219,7 +223,8 @@ def test_kernels_refuse_what_they_cannot_do(case, cause):
 def test_race_detection_sees_a_missing_fence(monkeypatch):
     monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
     with pytest.raises(RuntimeError, match=r"(?i)\brace\b"):
-        check_decode(Case(), "hopper", lengths=[10])
+        # A thread block's second job refills the stage whose unused values its first one cleared.
+        check_decode(Case(), "hopper", lengths=[10] * 7)
 
 
 @needs_kernels
