@@ -32,8 +32,11 @@ class Job(Protocol):
     def has_rows(self, first_row: Array | int) -> Array | bool:
         """Whether a consumer has anything to compute."""
 
+    def prefetch_queries(self, staging: Ref, barrier: Ref | None) -> None:
+        """Starts any asynchronous copy that `load_queries` waits for."""
+
     def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
-        """Returns once the queries are in `staging`. The barrier is there for a copy by TMA."""
+        """Returns once the queries are in `staging`."""
 
     def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
         """Starts the copies of a block's keys or values."""
@@ -72,8 +75,10 @@ class WholeTile:
     def has_rows(self, first_row: Array | int) -> bool:
         return True
 
-    def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
+    def prefetch_queries(self, staging: Ref, barrier: Ref | None) -> None:
         start_copy(self.queries, staging, barrier)
+
+    def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
         await_copies(barrier)
 
     def store(

@@ -64,8 +64,10 @@ class MmaBlock(Block[Shared]):
                 for total, piece in zip(totals, pieces, strict=True)
             ]
 
+        ready = barrier_at(shared.queries_ready, 0)
+        job.prefetch_queries(shared.queries, ready)
         self._load(jnp.int32(0), KEYS)
-        job.load_queries(0, shared.queries, barrier_at(shared.queries_ready, 0))
+        job.load_queries(0, shared.queries, ready)
         start = empty_softmax(), [zeros((ROWS, PIECE))] * len(pieces)
         softmax, totals = lax.fori_loop(0, job.steps, visit, start)
         outputs = [total * per_row(1 / softmax.mass, total) for total in totals]

@@ -1,14 +1,14 @@
 """An exp2 online softmax over tiles of scores in the accumulators' layout."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu import indexed
-from pallas_kernels.gpu.layouts import ROWS, per_row
+from pallas_kernels.gpu.layouts import ROWS, iota, per_row
 from pallas_kernels.options import AttentionOptions, is_visible
 
 LOG2_E = math.log2(math.e)
@@ -38,15 +38,20 @@ def capped(products: Array, options: AttentionOptions) -> tuple[Array, float]:
     return 1 - 2 / (growth + 1), options.soft_cap * LOG2_E
 
 
-def hide_unseen(scores: Array, lead: Array, group: int, window: int | None) -> Array:
-    """Row r is at position r // group, and the first lies `lead` rows past the first key."""
+def hide_unseen(
+    scores: Array, lead: Array, group: int, window: int | None, indices: Callable[..., Array] = iota
+) -> Array:
+    """Row r is at position r // group, and the first lies `lead` rows past the first key.
+
+    A kernel that has no registers to keep an iota in passes `indexed.indices`.
+    """
     all_visible = lead >= (scores.shape[1] - 1) * group
     if window is not None:
         all_visible &= lead + ROWS <= window * group
 
     def masked() -> Array:
-        key = indexed.indices(scores.shape, 1)
-        distance = lead + indexed.indices(scores.shape, 0) - key * group
+        key = indices(scores.shape, 1)
+        distance = lead + indices(scores.shape, 0) - key * group
         return jnp.where(is_visible(distance, window and window * group), scores, HIDDEN)
 
     return lax.cond(all_visible, lambda: scores, masked)

@@ -142,6 +142,7 @@ class WgmmaBlock(Block[Shared]):
 
             return pl.run_scoped(multiply, scores_type, total_type)
 
+        job.prefetch_queries(queries, ready)
         job.load_queries(consumer * ROWS, queries, ready)
         start = pl.run_scoped(first, scores_type)
         softmax, weights, earlier = lax.fori_loop(1, job.steps, visit, start)

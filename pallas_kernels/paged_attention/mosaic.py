@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
 from pallas_kernels.gpu.copies import fence
@@ -194,6 +195,9 @@ class _Job:
     def has_rows(self, first_row: Array | int) -> Array:
         return first_row < self._refs.items.num_rows[self._item]
 
+    def prefetch_queries(self, staging: Ref, barrier: Ref | None) -> None:
+        """The threads load these queries themselves, while the first keys are on their way."""
+
     def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
         # Mosaic has the warps meet before and after a store, so the last job's output is gone.
         self._rows().load(self._refs.queries, first_row, staging)
@@ -211,7 +215,8 @@ class _Job:
 
     def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
         lead = self._position_row + first_row - self._key(step) * self._shape.group
-        return hide_unseen(scores, lead, self._shape.group, self._shape.window)
+        shape = self._shape
+        return hide_unseen(scores, lead, shape.group, shape.window, indexed.indices)
 
     def store(
         self, first_row: Array | int, pieces: list[Array], log_sum: Array, staging: Ref
