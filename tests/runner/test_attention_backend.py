@@ -33,7 +33,7 @@ def test_check_passes_sound_kernels(spec):
     ("part", "page_size"),
     [
         ("paged_attention.mosaic.hide_unseen", 32),
-        ("paged_attention.merge._merge_chunk", 64),
+        ("paged_attention.merge._merge_chunk", 192),
         ("gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128),
     ],
 )
