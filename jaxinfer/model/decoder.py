@@ -11,7 +11,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.model.feed_forward import Tokens, feed_forward, mixture_of_experts
 from jaxinfer.model.linear import PackedWeight, project
-from jaxinfer.model.primitives import Rotation, contract, rms_norm, rotate, rotation_at
+from jaxinfer.model.primitives import (
+    Rotation,
+    all_reduce_dtype,
+    contract,
+    rms_norm,
+    rotate,
+    rotation_at,
+)
 from jaxinfer.model.sharding import MODEL_AXIS, head_layout
 from jaxinfer.model.spec import LayerSpec, ModelSpec
 from jaxinfer.model.weights import Attention, Layer, Weights
@@ -41,7 +48,8 @@ def forward(
 ) -> tuple[Tokens, tuple[Cache, ...]]:
     """Takes a context for each window and a cache for each layer, whose output `watch` gets."""
     scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # rounded, as it was in training
-    x = weights.embedding[tokens].astype(jnp.float32) * scale
+    with jax.named_scope("embedding"):
+        x = weights.embedding[tokens].astype(jnp.float32) * scale
     ropes = dict.fromkeys(layer.rope for layer in spec.layers)
     rotations = {rope: rotation_at(rope, positions) for rope in ropes}
     updated = []
@@ -57,6 +65,7 @@ def head_of(weights: Weights) -> Float[Array, "vocab width"]:
     return weights.embedding if weights.head is None else weights.head
 
 
+@jax.named_scope("lm_head")
 def logits(spec: ModelSpec, head: Array, hidden: Tokens) -> Float[Array, "tokens vocab"]:
     packed = isinstance(head, PackedWeight)
     scores = head.multiply(hidden) if packed else contract(hidden, head, (1,), (1,))  # type: ignore[attr-defined]
@@ -78,14 +87,18 @@ def _layer(
     normed = rms_norm(spec, weights.attention_norm, x)
     heads = _queries_keys_values(spec, mesh, weights.attention, normed, rotation)
     options = AttentionOptions(spec.score_scale, layer.window, spec.score_cap)
-    attended, cache = context.attend(cache, *heads, options)
-    x += rms_norm(spec, weights.attention_output_norm, project(weights.attention.output, attended))
+    with jax.named_scope("attention"):
+        attended, cache = context.attend(cache, *heads, options)
+    with jax.named_scope("output_projection"):
+        projected = project(weights.attention.output, attended, all_reduce_dtype(spec, mesh))
+    x += rms_norm(spec, weights.attention_output_norm, projected)
 
     normed = rms_norm(spec, weights.feed_forward_norm, x)
-    if layer.routing is None:
-        fed = feed_forward(spec, weights.feed_forward, normed)
-    else:
-        fed = mixture_of_experts(spec, layer.routing, mesh, weights.feed_forward, normed)
+    with jax.named_scope("mlp"):
+        if layer.routing is None:
+            fed = feed_forward(spec, weights.feed_forward, normed, all_reduce_dtype(spec, mesh))
+        else:
+            fed = mixture_of_experts(spec, layer.routing, mesh, weights.feed_forward, normed)
     return x + rms_norm(spec, weights.feed_forward_output_norm, fed), cache
 
 
@@ -95,7 +108,8 @@ def _queries_keys_values(
     layout = head_layout(spec, mesh.shape[MODEL_AXIS])
     devices, query_heads = layout.queries.shape
     # Each device's queries, keys and values lie together, so that none of this communicates.
-    fused = project(weights.qkv, x).reshape(len(x), devices, -1, spec.head_size)
+    with jax.named_scope("qkv"):
+        fused = project(weights.qkv, x).reshape(len(x), devices, -1, spec.head_size)
     parts = jnp.split(fused, [query_heads, query_heads + layout.kv.shape[1]], axis=2)
     queries, keys, values = (part.reshape(len(x), -1, spec.head_size) for part in parts)
     queries = rotate(rms_norm(spec, weights.query_norm, queries), rotation)

@@ -9,8 +9,9 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxinfer.model.linear import PackedWeight, project
-from jaxinfer.model.sharding import MODEL_AXIS, partition
+from jaxinfer.model.linear import PackedWeight, all_reduce, project
+from jaxinfer.model.primitives import all_reduce_dtype, transfer_dtype
+from jaxinfer.model.sharding import partition
 from jaxinfer.model.spec import ModelSpec, Routing
 from jaxinfer.model.weights import FeedForward, Linear
 from pallas_kernels import cut_into_tiles
@@ -26,12 +27,14 @@ MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 256
 FLOAT16_ROOM = 2.0**15
 
 
-def feed_forward(spec: ModelSpec, weights: FeedForward, x: Tokens) -> Tokens:
-    gate_up = project(weights.gate_up, x)
+def feed_forward(
+    spec: ModelSpec, weights: FeedForward, x: Tokens, result_dtype: str = "float32"
+) -> Tokens:
+    gate_up = project(weights.gate_up, x, transfer_dtype(spec))
     activate = _ACTIVATIONS[spec.activation]
     hidden = activate(gate_up[:, 0]) * gate_up[:, 1]  # type: ignore[operator]
     if spec.dtype != "float16":
-        return project(weights.down, hidden)
+        return project(weights.down, hidden, result_dtype)
     # No norm bounds this product, and in real models it passes float16's largest number.
     excess = jnp.maximum(jnp.abs(hidden).max(axis=1, keepdims=True) / FLOAT16_ROOM, 1)
     fed = project(dataclasses.replace(weights.down, bias=None), hidden / excess) * excess
@@ -42,10 +45,12 @@ def mixture_of_experts(
     spec: ModelSpec, routing: Routing, mesh: Mesh, weights: FeedForward, x: Tokens
 ) -> Tokens:
     assert weights.router is not None
-    shares, experts = lax.top_k(jax.nn.softmax(project(weights.router, x)), routing.chosen)
-    if routing.renormalise:
-        shares /= shares.sum(axis=1, keepdims=True)
+    with jax.named_scope("router"):
+        shares, experts = lax.top_k(jax.nn.softmax(project(weights.router, x)), routing.chosen)
+        if routing.renormalise:
+            shares /= shares.sum(axis=1, keepdims=True)
 
+    @jax.named_scope("experts")
     def mix(gate_up: Array, down: Array, x: Array, experts: Array, shares: Array) -> Array:
         outputs = _run_chosen(spec, routing.experts, gate_up, down, x, experts)
         return (outputs * shares[..., None]).sum(axis=1)
@@ -61,7 +66,7 @@ def mixture_of_experts(
         for weight, own in zip(arrays, axes, strict=False)
     ]
     return jax.shard_map(
-        lambda *local: lax.psum(mix(*local), MODEL_AXIS),
+        lambda *local: all_reduce(mix(*local), all_reduce_dtype(spec, mesh)),
         mesh=mesh,
         in_specs=(*sliced, whole, whole, whole),
         out_specs=whole,

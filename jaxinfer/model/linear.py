@@ -55,14 +55,17 @@ class PackedWeight:
         """One expert of a device's share. The product reads it where it lies."""
         return dataclasses.replace(self, mesh=None, expert=expert)
 
-    def multiply(self, x: Float[Array, "tokens *inputs"]) -> Float[Array, "tokens *outputs"]:
+    def multiply(
+        self, x: Float[Array, "tokens *inputs"], all_reduce_dtype: str = "float32"
+    ) -> Float[Array, "tokens *outputs"]:
         x = x.astype(self.dtype)
         if self.mesh is None:
             return self._multiply_share(x)
 
         def on_device(share: PackedWeight, x: Array) -> Array:
             y = share._multiply_share(x)
-            return lax.psum(y, MODEL_AXIS) if SHARDED_AXES.intersection(self.input_axes) else y
+            is_partial = SHARDED_AXES.intersection(self.input_axes)
+            return all_reduce(y, all_reduce_dtype) if is_partial else y
 
         # Reordered inputs may come from any device.
         reordered = any(part.order is not None for part in self.parts)
@@ -81,14 +84,24 @@ class PackedWeight:
         return jnp.concatenate(outputs, axis=1).reshape(len(x), *self.output_shape)
 
 
-def project(linear: Linear, x: Float[Array, "tokens *inputs"]) -> Float[Array, "tokens *outputs"]:
+def all_reduce(partial_sums: Array, dtype: str) -> Array:
+    """Sum over the devices of a `shard_map`, which send each other `dtype`. It returns float32."""
+    return lax.psum(partial_sums.astype(dtype), MODEL_AXIS).astype(jnp.float32)
+
+
+def project(
+    linear: Linear, x: Float[Array, "tokens *inputs"], result_dtype: str = "float32"
+) -> Float[Array, "tokens *outputs"]:
+    """The layer's output in float32. It may pass through `result_dtype`, to move fewer bytes."""
     if isinstance(linear.weight, PackedWeight):
-        y = linear.weight.multiply(x)
+        y = linear.weight.multiply(x, result_dtype)
     elif linear.outputs_first:
         # Given more than two axes, XLA would copy the weight.
         outputs = linear.weight.shape[: 1 - x.ndim]
         matrix = linear.weight.reshape(math.prod(outputs), -1)
-        y = contract(x.reshape(len(x), -1), matrix, (1,), (1,)).reshape(len(x), *outputs)
+        y = contract(x.reshape(len(x), -1), matrix, (1,), (1,), result_dtype)
+        y = y.reshape(len(x), *outputs)
     else:
-        y = contract(x, linear.weight, tuple(range(1, x.ndim)), tuple(range(x.ndim - 1)))
+        input_axes = tuple(range(1, x.ndim))
+        y = contract(x, linear.weight, input_axes, tuple(range(x.ndim - 1)), result_dtype)
     return y if linear.bias is None else y + linear.bias

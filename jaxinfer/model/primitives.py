@@ -2,18 +2,42 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.model.spec import ModelSpec, Rope
+from pallas_kernels import for_cpu
 
 Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
 SKETCH_SIZE = 32
 
 
-def contract(x: Array, weight: Array, x_axes: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+def transfer_dtype(spec: ModelSpec) -> str:
+    """The dtype in which a large matmul result goes to memory, or to other devices.
+
+    On a GPU, bfloat16 halves that traffic. Float16 stays in float32, because no norm bounds these
+    results and they can overflow it. A CPU gains nothing, since it computes in float32.
+    """
+    return "bfloat16" if spec.dtype == "bfloat16" and not for_cpu() else "float32"
+
+
+def all_reduce_dtype(spec: ModelSpec, mesh: Mesh) -> str:
+    """The dtype of the devices' partial sums. A lone device sends nothing, and so never rounds."""
+    return transfer_dtype(spec) if mesh.size > 1 else "float32"
+
+
+def contract(
+    x: Array,
+    weight: Array,
+    x_axes: tuple[int, ...],
+    axes: tuple[int, ...],
+    result_dtype: str = "float32",
+) -> Array:
+    """A matmul that is written, and summed over devices, in `result_dtype`. It returns float32."""
     rows = len(x)
     if rows == 1:
         # For a lone row, XLA on a CPU converts the whole weight to float32: five times slower.
@@ -24,10 +48,11 @@ def contract(x: Array, weight: Array, x_axes: tuple[int, ...], axes: tuple[int, 
         ((x_axes, axes), ((), ())),
         # A GPU would otherwise round float32 operands to 10 bits.
         precision="highest" if weight.dtype == jnp.float32 else None,
-        preferred_element_type=jnp.float32,
-    )[:rows]
+        preferred_element_type=result_dtype,
+    )[:rows].astype(jnp.float32)
 
 
+@jax.named_scope("norm")
 def rms_norm(spec: ModelSpec, weight: Array | None, x: Array) -> Array:
     """Without a weight, the model has no norm in this place."""
     if weight is None:
@@ -36,11 +61,13 @@ def rms_norm(spec: ModelSpec, weight: Array | None, x: Array) -> Array:
     return x * scale * (weight.astype(jnp.float32) + spec.norm_offset)
 
 
+@jax.named_scope("rope")
 def rotation_at(rope: Rope, positions: Int[Array, " tokens"]) -> Rotation:
     angles = positions.astype(jnp.float32)[:, None, None] * jnp.array(rope.frequencies, "float32")
     return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
 
 
+@jax.named_scope("rope")
 def rotate(x: Float[Array, "tokens heads size"], rotation: Rotation) -> Array:
     cos, sin = rotation
     pairs = cos.shape[-1]
