@@ -1,6 +1,7 @@
 """Paged attention and quantised products: one entry point each, for XLA and for Mosaic GPU."""
 
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
+from pallas_kernels.line_masses import LineMasses, compute_line_masses
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
 from pallas_kernels.packed_product import packed_product
@@ -36,11 +37,13 @@ __all__ = [
     "AttentionOptions",
     "Backend",
     "Coding",
+    "LineMasses",
     "PackedMatrices",
     "Span",
     "SparseIndex",
     "attended_pairs",
     "attention_scores",
+    "compute_line_masses",
     "cut_into_tiles",
     "decode_attention",
     "for_cpu",

@@ -19,12 +19,17 @@ def probabilities(queries, keys, mask, soft_cap=None):
     return softmax(np.where(mask, scores, -np.inf), axis=1)
 
 
-def vertical_slash_lines(queries, keys, start, vertical, slash, window=None):
+def line_masses(queries, keys, start, window=None, soft_cap=None):
     end = len(keys)
-    weights = probabilities(queries, keys, visible(start, end, window))[-64:]
+    weights = probabilities(queries, keys, visible(start, end, window), soft_cap)[-64:]
     by_column, by_offset = weights.sum(axis=0), np.zeros(end)
     for position, row in zip(range(end - len(weights), end), weights, strict=True):
         by_offset[: position + 1] += row[position::-1]
+    return by_column, by_offset
+
+
+def vertical_slash_lines(queries, keys, start, vertical, slash, window=None):
+    by_column, by_offset = line_masses(queries, keys, start, window)
     by_column[:30] = by_offset[:100] = np.inf
     return (
         np.argsort(-by_column, kind="stable")[: max(vertical, 30)],
