@@ -19,6 +19,7 @@ from pallas_kernels import (
     Span,
     SparseIndex,
     attended_pairs,
+    compute_line_masses,
     sparse_prefill_attention,
     write_pages,
 )
@@ -50,8 +51,12 @@ class Sparse:
         options: AttentionOptions,
         backend: Backend,
     ) -> tuple[Heads, Measures]:
-        segment = read_segment(queries, pages, page_table, span, options.window)
-        index = select(self.selector, segment, heads, options)
+        with jax.named_scope("sparse_selection"):
+            segment = read_segment(queries, pages, page_table, span, options.window)
+            masses = None
+            if self.selector.needs_line_masses:
+                masses = compute_line_masses(queries, pages, page_table, span, options, backend)
+            index = select(self.selector, segment, heads, options, masses)
         output = sparse_prefill_attention(queries, pages, page_table, span, index, options, backend)
         mass = mass_kept(segment, index, options) if self.measures_mass else None
         pairs = attended_pairs(index, span, options.window)

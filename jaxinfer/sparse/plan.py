@@ -1,9 +1,10 @@
 """From the `sparse_attention` settings to every head's pattern."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,6 +20,7 @@ from jaxinfer.model.sharding import PADDING, head_layout
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.sparse import patterns
 from jaxinfer.sparse.attention import Measures, Method, Sparse, SparseContext
+from jaxinfer.sparse.contexts import context_buckets
 from jaxinfer.sparse.head_file import read_budgets
 from jaxinfer.sparse.selector import (
     Budget,
@@ -32,7 +34,7 @@ from jaxinfer.sparse.selector import (
 )
 from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.validation import first_line
-from pallas_kernels import BLOCK, AttentionOptions, Span, pages_shape
+from pallas_kernels import BLOCK, AttentionOptions, Span, for_cpu, pages_shape
 
 # A head that only pads a device attends its own blocks and no more.
 NOTHING = Budget(Kind.A_SHAPE, 0, 0)
@@ -109,17 +111,17 @@ def try_out(
 ) -> None:
     """Traces a user's pattern at each size, so that its mistakes show before the weights load."""
 
-    def run(size: int) -> Any:
+    def run(size: int, context: int) -> Any:
         queries = jnp.zeros((size, 1, spec.head_size), spec.dtype)
         pages = jnp.zeros(pages_shape(1, 1, page_size, spec.head_size), spec.dtype)
-        zeros = jnp.zeros(max_pages, jnp.int32)
+        zeros = jnp.zeros(math.ceil(context / page_size), jnp.int32)
         segment = read_segment(queries, pages, zeros, Span(zeros[0], zeros[0]), None)
         heads = LayerHeads(zeros[:1], zeros[:1], jnp.array([NOTHING]))
         return select(ForEveryHead(pattern), segment, heads, AttentionOptions(spec.score_scale))
 
-    for size in sizes:
+    for size, context in product(sizes, context_buckets(max_pages * page_size, for_cpu())):
         try:
-            jax.eval_shape(partial(run, size))
+            jax.eval_shape(partial(run, size, context))
         except Exception as error:
             raise ValueError(
                 f"sparse_attention: the pattern failed on {size} queries: {first_line(error)}"

@@ -13,9 +13,17 @@ from jaxinfer.sparse.head_file import BLOCK_SPARSE_HEAD
 from jaxinfer.sparse.mass import mass_kept
 from jaxinfer.sparse.patterns import FORCED_OFFSETS, MIN_SLASH, MIN_VERTICAL
 from jaxinfer.sparse.selector import Budget, ByBudget, Kind, LayerHeads, read_segment, select
-from pallas_kernels import BLOCK, AttentionOptions, Backend, Span, attended_pairs, prefill_attention
+from pallas_kernels import (
+    BLOCK,
+    AttentionOptions,
+    Backend,
+    Span,
+    attended_pairs,
+    compute_line_masses,
+    prefill_attention,
+)
 
-TRIALS_AT_ONCE = 8  # they share the estimates, and multiply the index's memory
+TRIALS_AT_ONCE = 8  # they share the block means, and multiply the index's memory
 
 ByCandidate = Float[np.ndarray, "layers heads candidates"]
 
@@ -49,10 +57,11 @@ class Trials:
         backend: Backend,
     ) -> tuple[Heads, Measures]:
         segment = read_segment(queries, pages, page_table, span, options.window)
+        masses = compute_line_masses(queries, pages, page_table, span, options, backend)
 
         def measure(budget: Array) -> tuple[Array, Array]:
             trying = heads._replace(budgets=jnp.broadcast_to(budget, heads.budgets.shape))
-            index = select(ByBudget.for_any_of(self.budgets), segment, trying, options)
+            index = select(ByBudget.for_any_of(self.budgets), segment, trying, options, masses)
             return attended_pairs(index, span, options.window), mass_kept(segment, index, options)
 
         pairs, mass = lax.map(measure, jnp.array(self.budgets), batch_size=TRIALS_AT_ONCE)

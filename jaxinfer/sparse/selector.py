@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,15 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.sparse import patterns
 from jaxinfer.sparse.head import Head, Selection
-from pallas_kernels import BLOCK, AttentionOptions, Span, SparseIndex, make_index, read_pages
+from pallas_kernels import (
+    BLOCK,
+    AttentionOptions,
+    LineMasses,
+    Span,
+    SparseIndex,
+    make_index,
+    read_pages,
+)
 
 
 class Kind(IntEnum):
@@ -28,8 +36,15 @@ class Budget(NamedTuple):
     second: int = 0
 
 
-# A pattern that also takes its head's `Budget`, as an array.
-Selector = Callable[[Head, Int[Array, "3"]], Selection]
+class Selector(Protocol):
+    """A pattern that also takes its head's `Budget` as an array, and its line masses if it asks."""
+
+    @property
+    def needs_line_masses(self) -> bool: ...
+
+    def __call__(
+        self, head: Head, budget: Int[Array, "3"], masses: LineMasses | None
+    ) -> Selection: ...
 
 
 @dataclass(frozen=True)
@@ -44,12 +59,17 @@ class ByBudget:
         columns = [budget.first for budget in budgets if budget.kind == Kind.VERTICAL_SLASH]
         return cls(frozenset(budget.kind for budget in budgets), max(columns, default=0))
 
-    def __call__(self, head: Head, budget: Array) -> Selection:
+    @property
+    def needs_line_masses(self) -> bool:
+        return Kind.VERTICAL_SLASH in self.kinds
+
+    def __call__(self, head: Head, budget: Array, masses: LineMasses | None) -> Selection:
         kind, first, second = budget
         blocks, columns = jnp.bool(False), None
         for present in sorted(self.kinds):
             if present == Kind.VERTICAL_SLASH:
-                found = patterns.vertical_slash(head, first, second, self.max_vertical)
+                assert masses is not None
+                found = patterns.vertical_slash(head, masses, first, second, self.max_vertical)
             elif present == Kind.A_SHAPE:
                 found = patterns.a_shape(head, first, second)
             else:
@@ -63,8 +83,9 @@ class ByBudget:
 @dataclass(frozen=True, eq=False)  # a user's function need not be hashable
 class ForEveryHead:
     pattern: Callable[[Head], Selection]
+    needs_line_masses = False
 
-    def __call__(self, head: Head, _: Array) -> Selection:
+    def __call__(self, head: Head, budget: Array, masses: LineMasses | None) -> Selection:
         return self.pattern(head)
 
 
@@ -75,7 +96,10 @@ class LayerHeads(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """One device's heads of one layer, zero where there is no token in sight."""
+    """One device's heads of one layer, zero where there is no token in sight.
+
+    XLA drops the gather of `keys` unless a pattern reads them. Vertical-slash and A-shape do not.
+    """
 
     queries: Float[Array, "heads segment size"]
     keys: Float[Array, "kv_heads keys size"]
@@ -102,18 +126,25 @@ def read_segment(
 
 
 def select(
-    selector: Selector, segment: Segment, heads: LayerHeads, options: AttentionOptions
+    selector: Selector,
+    segment: Segment,
+    heads: LayerHeads,
+    options: AttentionOptions,
+    masses: LineMasses | None = None,
 ) -> SparseIndex:
-    def one(keys: Array, queries: Array, own: LayerHeads) -> tuple[Array, ...]:
+    def one(
+        keys: Array, queries: Array, own: LayerHeads, own_masses: LineMasses | None
+    ) -> tuple[Array, ...]:
         head = Head(queries, keys, *segment.span, own.layers, own.numbers, options)
-        return _spelled_out(selector(head, own.budgets), len(queries) // BLOCK, len(keys) // BLOCK)
+        selection = selector(head, own.budgets, own_masses)
+        return _spelled_out(selection, len(queries) // BLOCK, len(keys) // BLOCK)
 
     # A group's heads share their keys, and so make one product of each of the pattern's.
     grouped = jax.tree.map(
         lambda array: array.reshape(len(segment.keys), -1, *array.shape[1:]),
-        (segment.queries, heads),
+        (segment.queries, heads, masses),
     )
-    parts = jax.vmap(jax.vmap(one, in_axes=(None, 0, 0)))(segment.keys, *grouped)
+    parts = jax.vmap(jax.vmap(one, in_axes=(None, 0, 0, 0)))(segment.keys, *grouped)
     blocks, columns, mask = (part.reshape(len(segment.queries), *part.shape[2:]) for part in parts)
     return make_index(blocks, columns, mask, segment.span, options.window)
 

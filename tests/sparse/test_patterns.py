@@ -8,17 +8,15 @@ import pytest
 
 from jaxinfer.sparse import patterns
 from jaxinfer.sparse.attention import Sparse
-from jaxinfer.sparse.head import Head
+from jaxinfer.sparse.contexts import context_buckets
 from jaxinfer.sparse.selector import (
     Budget,
     ByBudget,
     ForEveryHead,
     Kind,
     LayerHeads,
-    read_segment,
-    select,
 )
-from pallas_kernels import AttentionOptions, Span
+from pallas_kernels import Span, compute_line_masses
 from tests.support import sparse
 from tests.support.attention import BACKENDS, TOLERANCE, Case, make_batch, run, unpaged
 
@@ -38,6 +36,8 @@ MIXED = [
 @pytest.fixture(autouse=True)
 def several_chunks_of_keys(monkeypatch):
     monkeypatch.setattr(patterns, "CPU_CHUNK", 512)
+    monkeypatch.setattr(patterns, "GPU_CHUNK", 512)
+    monkeypatch.setattr("pallas_kernels.line_masses.xla.CPU_CHUNK_KEYS", 512)
 
 
 def prepare(case, start, size, budgets, rows=256):
@@ -60,6 +60,11 @@ def expected_masks(case, arguments, choose):
         yield mask, sparse.probabilities(own, keys, mask) @ values
 
 
+def index_program(selector, case):
+    attend = partial(Sparse(selector, keeps_index=True), options=case.options, backend="xla")
+    return jax.jit(lambda *arguments: attend(*arguments)[1].index)
+
+
 def by_budget(case, budgets):
     def choose(head, *data):
         kind, *sizes = budgets[head]
@@ -78,11 +83,7 @@ def by_threshold(case, threshold=0.6, stride=8):
 def test_selection_is_the_published_one(method, window):
     case = Case(2, 2, 16, 16, window, dtype="float32")
     selector, choose = method(case)
-
-    @jax.jit
-    def index_of(heads, *arrays):
-        return select(selector, read_segment(*arrays, window), heads, case.options)
-
+    index_of = index_program(selector, case)
     for start, size in [(0, 256), (1280, 256), (1280, 150), (1024, 20)]:
         arguments, _ = prepare(case, start, size, MIXED)
         index = index_of(*arguments)
@@ -94,19 +95,39 @@ def test_selection_is_the_published_one(method, window):
             )
 
 
+@pytest.mark.parametrize("method", [partial(by_budget, budgets=MIXED), by_threshold])
+def test_a_gpus_form_selects_the_same_with_a_narrow_page_table_and_a_wide_one(method, monkeypatch):
+    monkeypatch.setattr(patterns, "for_cpu", lambda: False)
+    case = Case(2, 2, 16, 16, dtype="float32")
+    selector, choose = method(case)
+    arguments, _ = prepare(case, 768, 150, MIXED)
+    *arrays, table, span = arguments
+    expected = [mask for mask, _ in expected_masks(case, arguments, choose)]
+    for width in (58, 125):  # the first just holds the 918 tokens
+        index = index_program(selector, case)(*arrays, table[:width], span)
+        found = [sparse.mask_of(index, head, *span) for head in range(len(MIXED))]
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_context_buckets_grow_to_the_longest_context():
+    assert context_buckets(131072, on_cpu=False) == [32768, 65536, 131072]
+    assert context_buckets(40000, on_cpu=True) == [8192, 32768, 40000]
+    assert context_buckets(4096, on_cpu=True) == [4096]
+
+
 @pytest.mark.parametrize(("start", "size"), [(0, 40), (0, 256), (768, 130)])
 def test_vertical_slash_finds_the_published_lines_before_widening(start, size):
-    rng, end = np.random.default_rng(0), start + size
-    queries, keys = np.zeros((256, 16), np.float32), np.zeros((1024, 16), np.float32)
-    queries[:size], keys[:end] = 2 * rng.standard_normal((size, 16)), rng.standard_normal((end, 16))
+    case = Case(1, 1, 16, 16, dtype="float32")
+    (_, queries, pages, table, span), _ = prepare(case, start, size, MIXED[:1])
 
     @jax.jit
     def lines(*arrays):
-        head = Head(*arrays, 0, 0, AttentionOptions(0.25))
-        return patterns.strongest_lines(head, 90, 170)
+        masses = compute_line_masses(*arrays, case.options)
+        return patterns.strongest_lines(jax.tree.map(lambda x: x[0], masses), span.end, 90, 170)
 
-    expected = sparse.vertical_slash_lines(np.float64(queries[:size]), keys[:end], start, 90, 170)
-    for found, wanted in zip(lines(queries, keys, start, end), expected, strict=True):
+    keys = unpaged(pages, table, span.end)[0, 0]
+    expected = sparse.vertical_slash_lines(np.float64(queries[:size, 0]), keys, start, 90, 170)
+    for found, wanted in zip(lines(queries, pages, table, span), expected, strict=True):
         assert set(np.flatnonzero(found)) == set(wanted)
 
 
