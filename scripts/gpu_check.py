@@ -1,116 +1,59 @@
-"""Checks and times the kernels and the engine on a GPU. It downloads nothing.
+"""Checks and times the kernels and the engine on a GPU. It needs no installation or download.
 
-Each part runs in a process of its own, with a time limit, so that a crash or a hang costs only that
-part. The checks run side by side, and then the timed parts one after another. All of it ends within
-eight minutes, and a part may use the time that earlier ones have left.
+A run takes the most valuable parts that fit into its time, and a later run takes the rest. Results
+collect in one file, under their card and JAX version, and are printed as a Markdown table.
 """
 
 import argparse
-import importlib
-import json
-import os
-import subprocess
 import sys
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+
+from gpu_parts.parts import PARTS
+from gpu_parts.results import Results
+from gpu_parts.running import describe_machine, run_parts
+from gpu_parts.table import markdown_table
+
+RUN_SECONDS = 560  # under ten minutes, with time to spare for starting and for writing
 
 
-class Part(NamedTuple):
-    function: str  # in gpu_parts; it takes `toy` and yields a row for each result
-    timed_seconds: int = 0  # that are kept for it, if it needs the GPU to itself
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", help=f"by default, those that have not passed: {', '.join(PARTS)}")
+    add("--output", type=Path, help="read if it exists, and added to; by default gpu-check.json")
+    add("--merge", type=Path, nargs="+", default=[], metavar="FILE", help="other runs' results")
+    add("--table", action="store_true", help="only merge, and print the table; needs no GPU")
+    add("--seconds", type=float, default=RUN_SECONDS, help="for the whole run")
+    add("--part-seconds", type=float, help="for each part, in place of its own limit")
+    add("--toy", action="store_true", help="tiny sizes, for a CPU; writes gpu-check-toy.json")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    return options
 
 
-PARTS = {
-    "kernels": Part("kernels.against_xla"),
-    "products": Part("products.against_xla"),
-    "llama": Part("engine.llama"),
-    "gemma": Part("engine.gemma"),
-    "mixtral": Part("engine.mixtral"),
-    "float32": Part("engine.float32"),
-    "sparse": Part("engine.sparse"),
-    "invariance": Part("engine.invariance"),
-    "attention-speed": Part("attention_speed.measure", 45),
-    "product-speed": Part("products.measure", 35),
-    "sparse-speed": Part("sparse_speed.measure", 50),
-    "engine-speed": Part("engine_speed.measure", 150),
-    "tiles": Part("tiles.measure", 60),
-}
-SECONDS = 470
-
-
-def run_here(name: str, toy: bool, rows_path: Path) -> None:
-    module, function = PARTS[name].function.split(".")
-    with rows_path.open("w", buffering=1) as rows:
-        for row in getattr(importlib.import_module(f"gpu_parts.{module}"), function)(toy):
-            print(json.dumps(row), file=rows)
-
-
-def run_apart(name: str, toy: bool, deadline: float) -> dict[str, Any]:
-    part, environment, started = PARTS[name], dict(os.environ), time.monotonic()
-    if not part.timed_seconds:
-        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    limit = max(0, deadline - started)
-    with tempfile.NamedTemporaryFile("r") as file:
-        command = [sys.executable, __file__, name, "--rows", file.name, *["--toy"] * toy]
-        try:
-            ended = subprocess.run(
-                command, env=environment, timeout=limit, stderr=subprocess.PIPE, text=True
-            )
-            error = ended.returncode and f"exit status {ended.returncode}\n{ended.stderr[-3000:]}"
-        except subprocess.TimeoutExpired:
-            error = f"stopped after {limit:.0f} s; run it alone, or with more --seconds"
-        rows = [json.loads(line) for line in file if line.endswith("\n")]
-    ok = not error and all(row.get("ok", True) for row in rows)
-    seconds = round(time.monotonic() - started)
-    lines = [f"{name}: {'ok' if ok else 'FAILED'} in {seconds} s", *map(describe, rows)]
-    print("\n  ".join([*lines, error] if error else lines), flush=True)
-    return {"ok": ok, "seconds": seconds, "error": error or None, "rows": rows}
-
-
-def describe(row: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
-        for key, value in row.items()
-        if not isinstance(value, list)
-    ).removeprefix("name ")
+def run(options: argparse.Namespace, results: Results) -> list[str]:
+    """Run the parts that fit, and return the names of those that failed."""
+    machine = describe_machine(options.toy)
+    names = list(dict.fromkeys(options.parts)) or results.still_to_run(PARTS, machine)
+    parts = {name: PARTS[name] for name in names}
+    ended = run_parts(parts, machine, results, options.seconds, options.part_seconds)
+    statuses = {result.part: result.status for result in ended}
+    if left := [name for name in names if statuses.get(name) not in ("passed", "failed")]:
+        print(f"\nLeft for a later run: {' '.join(left)}")
+    return [name for name, status in statuses.items() if status == "failed"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"by default all: {', '.join(PARTS)}")
-    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, for a CPU")
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all of the parts")
-    parser.add_argument("--rows", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    names = options.parts or list(PARTS)
-    if unknown := set(names) - set(PARTS):
-        parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(PARTS)}")
-    if options.rows:
-        run_here(names[0], options.toy, options.rows)
-        return
-
-    results: dict[str, Any] = {}
-
-    timed = [name for name in names if PARTS[name].timed_seconds]
-    end, scale = time.monotonic() + options.seconds, min(1, options.seconds / SECONDS)
-
-    def run(name: str) -> None:
-        later = timed[timed.index(name) + 1 :] if name in timed else timed
-        kept = scale * sum(PARTS[other].timed_seconds for other in later)
-        results[name] = run_apart(name, options.toy, end - kept)
-
+    options = parse_arguments()
+    output = options.output or Path("gpu-check-toy.json" if options.toy else "gpu-check.json")
     try:
-        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as together:
-            list(together.map(run, [name for name in names if name not in timed]))
-        for name in timed:
-            run(name)
-    finally:
-        options.output.write_text(json.dumps({"format_version": 1, "parts": results}, indent=1))
-    if failed := [name for name, result in results.items() if not result["ok"]]:
+        results = Results(output, options.toy, options.merge)
+        failed = [] if options.table else run(options, results)
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+    print(f"\n{markdown_table(results)}")
+    if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
 

@@ -1,73 +1,106 @@
-"""Llama-3.1-8B with random weights, through `LLM.generate` at the default settings."""
+"""The engine's steps, on real models' shapes with random weights."""
 
-import statistics
 import time
-from functools import partial
-
-import numpy as np
 
 from gpu_parts import Rows
-from gpu_parts.profiles import busiest_kernels
-from jaxinfer import LLM, SamplingParams
+from gpu_parts.dummy_engine import DummyEngine, exactly
+from gpu_parts.profiles import profile
 from jaxinfer.bench.machine import measure_ceilings
-from jaxinfer.runner.devices import configure_jax
 
-VOCAB, WIDTH = 128256, 4096
-TOY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1000}
-ROUNDS = 3
+# Llama-3.1-8B's, in bf16.
+EMBEDDING_BYTES = 128256 * 4096 * 2
+KV_BYTES_PER_TOKEN = 32 * 8 * 2 * 128 * 2
+TOY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
-def measure(toy: bool) -> Rows:
-    configure_jax(0.9)  # the ceilings start JAX, and need memory that the pool will take
-    bandwidth, rate = measure_ceilings()
-    started = time.perf_counter()
-    llm = LLM(
-        "llama-3.1-8b",
-        load_format="dummy",
-        enable_prefix_caching=False,
-        **({"hf_overrides": TOY, "max_model_len": 64} if toy else {}),
+def dense(toy: bool) -> Rows:
+    """Llama-3.1-8B at the default settings, beside the card's limits."""
+    bandwidth, rate = measure_ceilings()  # before the pool takes the memory
+    engine = DummyEngine(toy)
+    yield engine.start_up_row
+    # A step reads every weight but the embedding. Prefill uses the head for one token only.
+    table_bytes = 0 if toy else EMBEDDING_BYTES
+    step_bytes = engine.llm.stats().weight_bytes_per_device - table_bytes
+
+    for length in [16] if toy else [8192, 4100]:
+        matmul_seconds = (step_bytes - table_bytes) * length / rate
+        yield engine.time_prefill(length) | {"matmuls_at_matrix_rate_ms": 1e3 * matmul_seconds}
+
+    # Two tokens of each prompt lie past its cached pages, so a round's prefill is one small step.
+    length = 18 if toy else 1026
+    steps = 4 if toy else 64
+    goals = (
+        {1: "one sequence", 2: "full batch"}
+        if toy
+        else {1: "one sequence", 32: None, 256: "full batch"}
     )
-    stats = llm.stats()
-    yield {
-        "name": "start-up",
-        "seconds": time.perf_counter() - started,
-        "backend": stats.attention_backend,
-        "pool_tokens": stats.pages_total * llm.config.block_size,
-    }
-    # A step reads every weight but the embedding; prefill uses the head for one token only.
-    table_bytes = 0 if toy else 2 * VOCAB * WIDTH
-    step_bytes = stats.weight_bytes_per_device - table_bytes
+    for num_sequences, goal in goals.items():
+        prompts = engine.random_prompts([length] * num_sequences)
+        row = engine.time_decode(prompts, steps)
+        kv_bytes = 0 if toy else num_sequences * (length + steps // 2) * KV_BYTES_PER_TOKEN
+        least_ms = 1e3 * (step_bytes + kv_bytes) / bandwidth
+        yield row | {"of_bandwidth_limit": least_ms / row["ms"], "goal": goal}
+    yield engine.time_decode(prompts, steps, temperature=1, top_p=0.9) | {"goal": "full batch"}
 
-    def seconds(sequences: int, length: int, new: int, **sampling: float) -> float:
-        prompts = np.random.default_rng(0).integers(1000, size=(sequences, length)).tolist()
-        params = SamplingParams(**{"temperature": 0} | sampling, max_tokens=new, ignore_eos=True)
-        start = time.perf_counter()
-        results = llm.generate(prompts, params, use_tqdm=False)
-        assert all(len(result.outputs[0].token_ids) == new for result in results)
-        return time.perf_counter() - start
 
-    length, short, long = (16, 1, 3) if toy else (8192, 8, 72)
-    first = seconds(1, length, 1)
-    prefill = statistics.median(seconds(1, length, 1) for _ in range(ROUNDS))
+def mixed_batch(toy: bool) -> Rows:
+    """One long sequence decodes while short prompts pass through, one in each step."""
+    context = 64 if toy else 65536
+    prompt_length = 31 if toy else 200
+    num_prompts = 8 if toy else 64
+    engine = DummyEngine(toy, max_num_batched_tokens=1 + prompt_length)
+    yield engine.start_up_row
+    (long_prompt,) = engine.random_prompts([context])
+
+    def run() -> list[tuple[float, int]]:
+        """For each short prompt: when it ended, and how many tokens the long sequence had then."""
+        prompts = [long_prompt, *engine.random_prompts([prompt_length] * num_prompts)]
+        params = [exactly(num_prompts + 4), *[exactly(1)] * num_prompts]
+        num_decoded = 0
+        marks = []
+        for delta in engine.llm.stream(prompts, params):
+            if delta.request_id == "0":
+                num_decoded += len(delta.outputs[0].token_ids)
+            else:
+                marks.append((time.perf_counter(), num_decoded))
+        return marks
+
+    # The first run fills the prefix cache, and the second compiles what a hit changes.
+    run()
+    run()
+    # The first prompt shares its step with the end of the long one, and the last may be cut short.
+    marks = run()[1:-1]
+    (started, decoded_before), (ended, decoded_after) = marks[0], marks[-1]
+    num_steps = decoded_after - decoded_before
+    prompts_per_step = (len(marks) - 1) / num_steps
     yield {
-        "name": f"prefill, {length}",
-        "first_call_s": first,
-        "ms": 1e3 * prefill,
-        "tokens/s": length / prefill,
-        "products_at_matrix_rate_ms": 1e3 * (step_bytes - table_bytes) * length / rate,
-        "profile": busiest_kernels(partial(seconds, 1, length, 1)),
+        "name": f"one decode of {context} beside a prompt of {prompt_length}",
+        "goal": "mixed",
+        "ms": 1e3 * (ended - started) / num_steps,
+        "prompts_per_step": prompts_per_step,
+        "ok": 0.8 <= prompts_per_step <= 1.25,
+        "profile": profile(run),
     }
-    for sequences in [1] if toy else [1, 32, 256]:
-        # Every batch's prompts fill one prefill step, so that only that one is compiled.
-        run = partial(seconds, sequences, length // sequences)
-        first = run(short)
-        step = statistics.median((run(long) - run(short)) / (long - short) for _ in range(ROUNDS))
-        cached_bytes = 0 if toy else (length + sequences * (long + short) // 2) * 32 * 8 * 512
-        yield {
-            "name": f"decode, {sequences} x {length // sequences}",
-            "first_call_s": first,
-            "ms": 1e3 * step,
-            "tokens/s": sequences / step,
-            "of_bandwidth_limit": (step_bytes + cached_bytes) / bandwidth / step,
-            "profile": busiest_kernels(partial(run, 33 if not toy else 2), count=60),
-        }
+
+
+def experts(toy: bool) -> Rows:
+    """Qwen3-30B-A3B, whose 61 GB of weights leave an H100 room for short contexts only."""
+    engine = DummyEngine(
+        toy, "qwen3-30b-a3b", TOY_EXPERTS, max_model_len=4096, max_num_batched_tokens=2048
+    )
+    yield engine.start_up_row
+    for num_sequences in [2] if toy else [1, 32, 256]:
+        prompts = engine.random_prompts([18 if toy else 130] * num_sequences)
+        # Greedy sequences could settle on one token, and would then all share its experts.
+        yield engine.time_decode(prompts, 4 if toy else 16, temperature=1) | {"goal": "decode"}
+    yield engine.time_prefill(16 if toy else 2048)
+
+
+def deterministic(toy: bool) -> Rows:
+    """Llama-3.1-8B with `deterministic=True`, to set beside the rows of `dense`."""
+    engine = DummyEngine(toy, deterministic=True)
+    yield engine.start_up_row
+    for num_sequences in [2] if toy else [1, 32]:
+        prompts = engine.random_prompts([18 if toy else 1026] * num_sequences)
+        yield engine.time_decode(prompts, 4 if toy else 64) | {"goal": "decode"}
+    yield engine.time_prefill(16 if toy else 8192)

@@ -12,6 +12,7 @@ from gpu_parts.batches import Heads, kernel_backend, random_batch
 from pallas_kernels import (
     BLOCK,
     Span,
+    compute_line_masses,
     decode_attention,
     make_index,
     prefill_attention,
@@ -25,20 +26,37 @@ CASES = {
     "head 96, window, pages of 8": Heads(1, 4, 96, 8, window=700),
     "head 256, soft cap, pages of 128": Heads(2, 2, 256, 128, window=1500, soft_cap=2.0),
 }
+TOY_CASES = {"toy": Heads(2, 1, 64)}
+LENGTHS = [9000, 37, 2500, 64, 4097, 1]
 MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # of a token's output, relative to its norm
 
 
-def against_xla(toy: bool) -> Rows:
-    cases, lengths, sizes = CASES, [9000, 37, 2500, 64, 4097, 1], [1, 37, 2100, 2, 300, 1]
-    if toy:
-        cases, lengths, sizes = {"toy": Heads(2, 1, 64)}, [130, 9], [20, 1]
-    for name, heads in cases.items():
-        compare = partial(_compare, heads, toy)
-        batch = random_batch(heads, lengths, sizes)
-        yield {"name": f"prefill, {name}"} | compare(prefill_attention, *batch)
+def decode(toy: bool) -> Rows:
+    lengths = [130, 9] if toy else LENGTHS
+    for name, heads in (TOY_CASES if toy else CASES).items():
         queries, *cache, _ = random_batch(heads, lengths, [1] * len(lengths))
-        yield {"name": f"decode, {name}"} | compare(decode_attention, queries[:, None], *cache)
-        yield {"name": f"sparse, {name}"} | compare(_sparse_attention, *_segment(heads, toy))
+        yield {"name": name} | _compare(heads, toy, decode_attention, queries[:, None], *cache)
+
+
+def prefill(toy: bool) -> Rows:
+    lengths, sizes = ([130, 9], [20, 1]) if toy else (LENGTHS, [1, 37, 2100, 2, 300, 1])
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        batch = random_batch(heads, lengths, sizes)
+        yield {"name": name} | _compare(heads, toy, prefill_attention, *batch)
+
+
+def sparse(toy: bool) -> Rows:
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        yield {"name": name} | _compare(heads, toy, _sparse_attention, *_segment(heads, toy))
+
+
+def line_masses(toy: bool) -> Rows:
+    def by_head(*arrays: Any, **settings: Any) -> jax.Array:
+        return jax.numpy.concatenate(compute_line_masses(*arrays, **settings))
+
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        *arrays, _ = _segment(heads, toy)
+        yield {"name": name} | _compare(heads, toy, by_head, *arrays)
 
 
 def _segment(heads: Heads, toy: bool) -> tuple[Any, ...]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpu_parts import Rows
 from gpu_parts.batches import kernel_backend
+from gpu_parts.timing import repeated, seconds_per_call
 from jaxinfer.bench.machine import measure_ceilings
-from jaxinfer.bench.timing import time_in_turns
 from pallas_kernels import BITS, Coding, PackedMatrices, packed_product
 
 # Coding, tokens, inputs, outputs, group size, dtype.
@@ -35,30 +35,27 @@ def against_xla(toy: bool) -> Rows:
 
 
 def measure(toy: bool) -> Rows:
-    """Llama-3.1-70B's largest product, which is too large to stay in the L2 cache."""
+    """Llama-3.1-70B's largest matmul, for which the goal is set, and Llama-3.1-8B's `down`."""
     bandwidth, _ = measure_ceilings()
-    inputs, outputs = (128, 64) if toy else (8192, 57344)
-    dense = jax.random.normal(jax.random.key(0), (inputs, outputs), "bfloat16")
-    plain = jax.jit(partial(jnp.dot, preferred_element_type="float32"))
-    kernel, xla = (
-        jax.jit(partial(packed_product, backend=b)) for b in (kernel_backend(toy), "xla")
-    )
-    for tokens in [1] if toy else [1, 16, 64, 256, 512]:
-        x, matrices = random_case("int4", tokens, inputs, outputs, 128, "bfloat16")
-        times = time_in_turns(
-            {
-                "kernel": partial(kernel, x, matrices),
-                "xla": partial(xla, x, matrices),
-                "bf16": partial(plain, x, dense),
-            }
+    plain = partial(jnp.dot, preferred_element_type="float32")
+    kernel = partial(packed_product, backend=kernel_backend(toy))
+    largest = (128, 64) if toy else (8192, 57344)
+    cases = [(1, largest)]
+    if not toy:
+        cases += [(16, largest), (64, largest), (256, largest), (1, (14336, 4096))]
+    for tokens, shape in cases:
+        x, matrices = random_case("int4", tokens, *shape, 128, "bfloat16")
+        dense = jax.random.normal(jax.random.key(0), shape, "bfloat16")
+        times = seconds_per_call(
+            {"kernel": repeated(kernel, x, matrices), "bf16": repeated(plain, x, dense)}
         )
-        held = sum(array.nbytes for array in jax.tree.leaves(matrices))
+        num_bytes = sum(array.nbytes for array in jax.tree.leaves(matrices))
         yield {
-            "name": f"4 bits, {tokens} tokens",
+            "name": f"4 bits, {tokens} tokens, {shape[0]} x {shape[1]}",
+            "goal": "w4a16" if shape == largest and tokens <= 16 else None,
             "ms": 1e3 * times["kernel"],
             "times_bf16": times["bf16"] / times["kernel"],
-            "times_xla": times["xla"] / times["kernel"],
-            "of_copy_bandwidth": held / times["kernel"] / bandwidth,
+            "of_copy_bandwidth": num_bytes / times["kernel"] / bandwidth,
         }
 
 

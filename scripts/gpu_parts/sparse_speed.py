@@ -5,19 +5,21 @@ Attention then falls with distance, unevenly, as in trained heads. The time foll
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gpu_parts import Rows
-from gpu_parts.attention_speed import library_attention
+from gpu_parts.attention_speed import contiguous_heads, library_attention
 from gpu_parts.batches import Heads, kernel_backend
-from gpu_parts.profiles import busiest_kernels
+from gpu_parts.profiles import profile
 from jaxinfer.bench.timing import time_in_turns
 from jaxinfer.model.primitives import rotate, rotation_at
 from jaxinfer.model.spec import Rope
 from jaxinfer.sparse.attention import Measures, Sparse
+from jaxinfer.sparse.contexts import context_buckets
 from jaxinfer.sparse.selector import Budget, ByBudget, Kind, LayerHeads
 from pallas_kernels import Span
 
@@ -26,16 +28,22 @@ BUDGET = Budget(Kind.VERTICAL_SLASH, 512, 2048)  # MInference's for this model
 
 def measure(toy: bool) -> Rows:
     heads, segment = (Heads(1, 1, 64), 128) if toy else (Heads(), 8192)
-    for length in [128] if toy else [16384, 32768, 131072]:
+    lengths = [128] if toy else [16384, 32768, 131072]
+    for length in lengths:
         run = whole_prompt(heads, length, segment, toy)
-        times = time_in_turns({"ours": run, "cudnn": library_attention(heads, length, toy)})
+        # These calls take milliseconds on large arrays, so each can be a launch of its own.
+        cudnn = jax.jit(partial(library_attention, toy=toy))
+        times = time_in_turns(
+            {"ours": run, "cudnn": partial(cudnn, *contiguous_heads(heads, length))}
+        )
         pairs = sum(float(measures.pairs.mean()) for _, measures in run())
         yield {
             "name": f"vertical-slash {BUDGET[1:]}, {length}",
+            "goal": "sparse" if length == lengths[-1] else None,
             "density": pairs / (length * (length + 1) / 2),
             "ms": 1e3 * times["ours"],
             "times_cudnn": times["cudnn"] / times["ours"],
-            "profile": busiest_kernels(run),
+            "profile": profile(run),
         }
 
 
@@ -56,12 +64,18 @@ def whole_prompt(heads: Heads, length: int, segment: int, toy: bool) -> Callable
         return jnp.split(queries.astype(heads.dtype), length // segment), pages
 
     @jax.jit
-    def attend(queries: jax.Array, pages: jax.Array, end: jax.Array) -> tuple[jax.Array, Measures]:
+    def attend(
+        queries: jax.Array, table: jax.Array, end: jax.Array, pages: jax.Array
+    ) -> tuple[jax.Array, Measures]:
         layer = LayerHeads(jnp.zeros(count, int), jnp.arange(count), jnp.array([BUDGET] * count))
-        where = pages, jnp.arange(len(pages)), Span(end - segment, end)
+        where = pages, table, Span(end - segment, end)
         method = Sparse(ByBudget.for_any_of([BUDGET]))
         return method(layer, queries, *where, heads.options, kernel_backend(toy))
 
     segments, pages = make()
-    ends = jax.device_put(list(np.arange(segment, length + 1, segment, np.int32)))
-    return lambda: [attend(own, pages, end) for own, end in zip(segments, ends, strict=True)]
+    steps = []
+    for queries, end in zip(segments, range(segment, length + 1, segment), strict=True):
+        # As in the engine, a step gets the pages of its context bucket.
+        context = next(size for size in context_buckets(length, on_cpu=toy) if size >= end)
+        steps.append((queries, jnp.arange(context // heads.page_size), jnp.int32(end)))
+    return lambda: [attend(*step, pages) for step in steps]
