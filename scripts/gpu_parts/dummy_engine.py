@@ -10,7 +10,7 @@ from gpu_parts.profiles import profile
 from jaxinfer import LLM, SamplingParams
 
 TOY_SHAPE = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1000}
-TOY_SETTINGS = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+TOY_SETTINGS = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 TOKEN_IDS = 1000  # prompts draw from this many
 ROUNDS = 3
 PROFILED_STEPS = 8

@@ -96,7 +96,7 @@ def _run_process(part: Part, toy: bool, limit: float) -> Outcome:
         command = [sys.executable, "-P", "-m", "gpu_parts.child", part.function, rows.name]
         command += ["--toy"] if toy else []
         try:
-            code = subprocess.call(command, env=_environment(part), stderr=log, timeout=limit)
+            code = subprocess.call(command, env=_environment(part, toy), stderr=log, timeout=limit)
         except subprocess.TimeoutExpired:
             code = None
         log.seek(0)
@@ -106,12 +106,16 @@ def _run_process(part: Part, toy: bool, limit: float) -> Outcome:
     return Outcome(found, None if code == 0 else error, was_stopped=code is None)
 
 
-def _environment(part: Part) -> dict[str, str]:
+def _environment(part: Part, toy: bool) -> dict[str, str]:
     environment = dict(os.environ)
     # The checkout comes first, so that it need not be installed and no other copy is measured.
     paths = [str(SCRIPTS.parent), str(SCRIPTS), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["HF_HUB_OFFLINE"] = "1"
+    if toy:
+        # XLA has a worker thread for each CPU device. With fewer workers than an interpreted
+        # kernel has warpgroups, those can wait for each other for ever.
+        environment.setdefault("JAX_NUM_CPU_DEVICES", "8")
     if not part.is_timed:
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     elif "XLA_CLIENT_MEM_FRACTION" not in environment:
