@@ -14,6 +14,7 @@ from pallas_kernels import (
     AttentionOptions,
     Backend,
     Span,
+    compute_line_masses,
     decode_attention,
     make_index,
     pages_shape,
@@ -87,6 +88,7 @@ def kernel_fault(
         (decode_attention, (with_drafts, pages, table, lengths)),
     ]
     if sparse:
+        cases.append((line_masses, (queries[:64], pages, table[0])))
         choice = (
             rng.random((queries.shape[1], 1, 11)) < 0.3,
             rng.integers(700, size=(queries.shape[1], 90)),
@@ -129,6 +131,17 @@ def sparse_prefill(
     span = Span(*jax.numpy.array([640, 700]))
     index = make_index(blocks, columns, columns[:, None] >= 0, span, options.window)
     return sparse_prefill_attention(queries, pages, table, span, index, options, backend)[:60]
+
+
+def line_masses(
+    queries: jax.Array,
+    pages: jax.Array,
+    table: jax.Array,
+    options: AttentionOptions,
+    backend: Backend,
+) -> jax.Array:
+    span = Span(*jax.numpy.array([640, 700]))
+    return jax.numpy.stack(compute_line_masses(queries, pages, table, span, options, backend))
 
 
 @functools.cache

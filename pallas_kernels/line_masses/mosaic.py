@@ -62,10 +62,16 @@ def sum_lines(
     first_tile, end_tile = _live_tiles(span, options.window)
     is_live = (jnp.arange(num_tiles) >= first_tile) & (jnp.arange(num_tiles) < end_tile)
 
-    def run(body: Callable[..., None], inputs: list[Array], shapes: list, scratch: list) -> Any:
-        def kernel(*refs: Ref) -> None:
-            split = _Split(*refs[:4], refs[-1], options)
-            pl.when(split.first_tile < split.end_tile)(lambda: body(split, *refs[4:-1]))
+    def run(
+        body: Callable[..., None],
+        inputs: list[Array],
+        shapes: list[tuple[int, ...]],
+        scratch: list[Any],
+    ) -> Any:
+        def kernel(queries: Ref, pages: Ref, table: Ref, span: Ref, *refs: Ref) -> None:
+            *own_refs, shared = refs
+            split = _Split(queries, pages, table, span, shared, options)
+            pl.when(split.first_tile < split.end_tile)(lambda: body(split, *own_refs))
 
         return launch(
             kernel,
@@ -76,6 +82,7 @@ def sum_lines(
             # Heads run fastest, so a KV head's queries find its keys in the L2 cache.
             grid=(num_splits, num_heads),
             grid_names=("split", "head"),
+            kernel_name=body.__name__.lstrip("_"),
             # The column sums cross four warps, with a float32 for each key.
             compiler_params=plgpu.CompilerParams(
                 approx_math=True, reduction_scratch_bytes=4 * 4 * TILE_KEYS

@@ -20,6 +20,7 @@ from pallas_kernels import (
     PackedMatrices,
     Span,
     SparseIndex,
+    compute_line_masses,
     decode_attention,
     packed_product,
     pages_shape,
@@ -110,6 +111,7 @@ def _attention(
         ),
         "prefill": (partial(prefill_attention, **settings), (queries, *cache, integers(5))),
         "sparse": (partial(sparse_prefill_attention, **settings), segment),
+        "lines": (partial(compute_line_masses, **settings), segment[:-1]),
     }
 
 

@@ -40,14 +40,14 @@ def check(card, only, count):
     "card", [pytest.param(card, marks=[pytest.mark.slow] * (card in ALIKE)) for card in CARDS]
 )
 def test_kernels_for_llamas_heads(card):
-    check(card, LLAMA, count=4)
+    check(card, LLAMA, count=5)
 
 
 @needs_compiler
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_kernels_for_other_shapes(card):
-    check(card, "kernel: .*,", count=12)
+    check(card, "kernel: .*,", count=15)
 
 
 @needs_kernels
