@@ -21,6 +21,7 @@ import gpu_check  # noqa: E402
 from gpu_parts import profiles, timing  # noqa: E402
 from gpu_parts.parts import PARTS, Part  # noqa: E402
 from gpu_parts.results import Machine, Result, Results  # noqa: E402
+from gpu_parts.running import LIMIT_OVER_ESTIMATE  # noqa: E402
 from gpu_parts.table import markdown_table  # noqa: E402
 
 H100 = Machine("H100", "0.11.2")
@@ -92,6 +93,11 @@ def test_a_run_does_what_fits_and_a_later_one_does_the_rest(check, capsys):
 def test_a_part_that_the_runs_end_cuts_short_has_not_failed(check):
     message, found = check({"hangs": 0}, "--seconds", "0.5", "--part-seconds", "30")
     assert (message, found["hangs"]["status"]) == (None, "unfinished")
+
+
+def test_every_parts_limit_fits_into_a_default_run():
+    longest = max(part.seconds for part in PARTS.values())
+    assert LIMIT_OVER_ESTIMATE * longest < gpu_check.RUN_SECONDS < 600
 
 
 def test_the_latest_finished_result_stands_and_failed_parts_run_last(tmp_path):

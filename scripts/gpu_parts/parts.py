@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Part(NamedTuple):
     function: str  # as module:name; it takes `toy`, and yields a row for each result
     # An estimate for an H100 and 16 cores, with nothing in the compilation cache. A part starts
-    # only if this much of the run is left, and is stopped after twice as long.
+    # only if this much of the run is left, and is stopped after twice as long. That limit must fit
+    # into a default run, or a part that hangs would count as unfinished and come first every time.
     seconds: int
     is_timed: bool = True  # so it needs the GPU to itself
 
@@ -29,12 +30,12 @@ PARTS = {
     "invariance": _check("gpu_parts.engine:invariance", 120),
     "attention-speed": Part("gpu_parts.attention_speed:measure", 70),
     # Its warm-up fills the compilation cache for the next part.
-    "offline": Part("gpu_parts.offline:measure", 280),
+    "offline": Part("gpu_parts.offline:measure", 270),
     "engine-speed": Part("gpu_parts.engine_speed:dense", 200),
     "mixed-batch": Part("gpu_parts.engine_speed:mixed_batch", 90),
     "product-speed": Part("gpu_parts.products:measure", 60),
     "sparse-speed": Part("gpu_parts.sparse_speed:measure", 90),
     "experts": Part("gpu_parts.engine_speed:experts", 260),
     "deterministic": Part("gpu_parts.engine_speed:deterministic", 120),
-    "tiles": Part("gpu_parts.tiles:measure", 280),
+    "tiles": Part("gpu_parts.tiles:measure", 270),
 }
