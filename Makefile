@@ -1,4 +1,4 @@
-.PHONY: demo test test-quick test-slow lint test-oldest-kernels demo-oldest-python benchmark gpu-report
+.PHONY: demo test test-quick test-slow emulate lint test-oldest-kernels demo-oldest-python benchmark gpu-report
 
 MAKE_ENV := python3 scripts/make_env.py
 EXTRAS := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo '[cuda]')
@@ -17,6 +17,9 @@ test-quick: .venv-dev/.installed
 test-slow: .venv-dev/.installed .venv-jax-0.11/.installed
 	$(DEV)/pytest $(PARALLEL) -m slow
 	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels tests/runner/test_h100_steps.py
+
+emulate: .venv-dev/.installed
+	$(DEV)/python -m scripts.emulate_model $(ARGS)
 
 lint: .venv-dev/.installed
 	$(DEV)/ruff check

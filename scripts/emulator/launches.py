@@ -60,7 +60,7 @@ class _Launcher:
 
         def launch_on_arrays(*inputs: Any) -> list[jax.Array]:
             operands = [jax.new_ref(x) if index in refs else x for index, x in enumerate(inputs)]
-            outputs = plgpu.kernel(body, **options)(*structure.unflatten(operands))
+            outputs = plgpu.kernel(body, **options)(*jax.tree.unflatten(structure, operands))
             return [*jax.tree.leaves(outputs), *(jax.freeze(operands[index]) for index in refs)]
 
         out_types, out_structure = jax.tree.flatten(options.get("out_type", ()))
@@ -77,7 +77,7 @@ class _Launcher:
 
         for ref, value in zip(refs.values(), results[len(out_types) :], strict=True):
             ref[...] = value
-        return out_structure.unflatten(results[: len(out_types)])
+        return jax.tree.unflatten(out_structure, results[: len(out_types)])
 
     def _run(self, name: str, call: CustomCall, inputs: Sequence[Any], outputs: list[Any]) -> None:
         operands = [_region(f"argument {i}", inputs[i], writable=False) for i in call.operands]

@@ -66,7 +66,7 @@ class TensorMap:
             end = min(start + length, size)
             if first >= end:
                 raise KernelFault(
-                    f"out of bounds: a TMA box of {self.box} at {corner} in a tensor of {self.shape}"
+                    f"out of bounds: a box of {self.box} at {corner} in a tensor of {self.shape}"
                 )
             in_tensor.append(slice(first, end))
             in_box.append(slice(first - start, end - start))

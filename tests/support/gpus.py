@@ -26,8 +26,8 @@ FORMS = [
 
 @contextlib.contextmanager
 def checked_as(version):
-    """Yields the back end for XLA, or for one of the kernels' forms with race detection."""
-    if version == "xla":
+    """Yields the back end of that name, or interprets a form of the kernels with race detection."""
+    if version in ("xla", "mosaic"):
         yield version
         return
     from pallas_kernels.interpreter import race_detection

@@ -47,7 +47,11 @@ def _pack(decoder: Decoder, whole: Type, part: Type) -> Operation:
 
 def _select(decoder: Decoder) -> Operation:
     kind = decoder.type()
-    return decoder.elementwise(lambda a, b, first: np.where(first, a, b), kind, kind, kind, PRED)
+
+    def select(first: Array, second: Array, takes_first: Array) -> Array:
+        return np.where(takes_first, first, second)
+
+    return decoder.elementwise(select, kind, kind, kind, PRED)
 
 
 def _logic(decoder: Decoder) -> Operation:

@@ -189,7 +189,7 @@ def _start_store(
         return group.memory.shared.read(sources, CHUNK).view(np.uint64)
 
     before = read()
-    group.bulk_stores.start(lane == LANE, lambda _: store(poison_changes(before, read())))
+    group.bulk_stores.start(np.equal(LANE, lane), lambda _: store(poison_changes(before, read())))
 
 
 DECODERS: Decoders = {"cp": _copy}
