@@ -112,7 +112,9 @@ def refusing_xla_versions() -> Iterator[None]:
         for module, names in XLA_VERSIONS.items():
             for name in names:
                 refusal = RuntimeError(f"{module}.{name} ran in the place of a kernel")
-                patch = mock.patch.object(importlib.import_module(module), name, side_effect=refusal)
+                patch = mock.patch.object(
+                    importlib.import_module(module), name, side_effect=refusal
+                )
                 stack.enter_context(patch)
         yield
 

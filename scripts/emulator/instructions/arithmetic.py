@@ -27,6 +27,18 @@ def saturate(values: Array) -> Array:
     return np.minimum(np.fmax(values, 0), 1)
 
 
+def round_toward(values: Array, dtype: np.dtype, rounding: str) -> Array:
+    exact = values.astype(np.float64)
+    nearest = values.astype(dtype)
+    error = nearest.astype(np.float64) - exact
+    direction, has_overshot = {
+        "rz": (0, error * np.sign(exact) > 0),
+        "rm": (-np.inf, error > 0),
+        "rp": (np.inf, error < 0),
+    }[rounding]
+    return np.where(has_overshot, np.nextafter(nearest, np.array(direction, dtype)), nearest)
+
+
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     """float64 holds the product of two narrower floats exactly."""
     return a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)
@@ -97,9 +109,23 @@ def _arithmetic(decoder: Decoder) -> Operation:
         raise Unsupported(f"{decoder.opcode} of {kind.name}")
     function, count = functions[decoder.opcode]
     if kind.is_float:
-        decoder.option("rn", "approx", "full")
-        function = _with_float_modifiers(decoder, function, kind)
+        function = _with_float_modifiers(decoder, _with_rounding(decoder, function, kind), kind)
     return decoder.elementwise(function, kind, *[kind] * count)
+
+
+def _with_rounding(decoder: Decoder, function: Function, kind: Type) -> Function:
+    """A directed rounding starts from the result in float64, so float64 itself has none."""
+    if decoder.option("rn", "approx", "full") or kind.name == "f64":
+        return function
+    rounding = decoder.option("rz", "rm", "rp")
+    if not rounding:
+        return function
+
+    def rounded(*sources: Array) -> Array:
+        precise = function(*(source.astype(np.float64) for source in sources))
+        return round_toward(precise, kind.dtype, rounding)
+
+    return rounded
 
 
 def _with_float_modifiers(decoder: Decoder, function: Function, kind: Type) -> Function:

@@ -3,7 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from scripts.emulator.instructions.arithmetic import Function, flush_subnormals, saturate
+from scripts.emulator.instructions.arithmetic import (
+    Function,
+    flush_subnormals,
+    round_toward,
+    saturate,
+)
 from scripts.emulator.instructions.decoder import Decoder, Decoders
 from scripts.emulator.instructions.operands import Type
 from scripts.emulator.memory import Array
@@ -67,7 +72,7 @@ def _to_float(decoder: Decoder, target: Type, source: Type) -> Function:
     if decoder.option("satfinite"):
         steps.append(lambda values: np.clip(values.astype(np.float64), -largest, largest))
     if rounding in ("rz", "rm", "rp"):
-        steps.append(lambda values: _round_toward(values, target.dtype, rounding))
+        steps.append(lambda values: round_toward(values, target.dtype, rounding))
     else:
         steps.append(lambda values: values.astype(target.dtype))
     if flushes and target.name == "f32":
@@ -79,18 +84,6 @@ def _to_float(decoder: Decoder, target: Type, source: Type) -> Function:
         return values
 
     return convert
-
-
-def _round_toward(values: Array, dtype: np.dtype, rounding: str) -> Array:
-    exact = values.astype(np.float64)
-    nearest = values.astype(dtype)
-    error = nearest.astype(np.float64) - exact
-    direction, has_overshot = {
-        "rz": (0, error * np.sign(exact) > 0),
-        "rm": (-np.inf, error > 0),
-        "rp": (np.inf, error < 0),
-    }[rounding]
-    return np.where(has_overshot, np.nextafter(nearest, np.array(direction, dtype)), nearest)
 
 
 def _convert_address(decoder: Decoder) -> Operation:
