@@ -1,5 +1,6 @@
 """Turns a Pallas launch into a program for the emulator, by way of the real compiler."""
 
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -33,9 +34,11 @@ def compile_launch(
     card: str, function: Callable[..., Any], shapes: Sequence[jax.ShapeDtypeStruct]
 ) -> CustomCall:
     """The function must do nothing but pass its arguments to one kernel and return its results."""
-    # A new thread is outside the caller's trace, mesh and default device.
+    # A new thread is outside the caller's trace, mesh and default device. It still needs the
+    # caller's context variables, which the kernel's body may read.
+    context = contextvars.copy_context()
     with _lock, ThreadPoolExecutor(1) as thread:
-        return thread.submit(_compile_launch, card, function, shapes).result()
+        return thread.submit(context.run, _compile_launch, card, function, shapes).result()
 
 
 @functools.cache

@@ -22,6 +22,8 @@ LLAMA = Case(group=4, kv_heads=2, head_size=128)
 HEAD_64 = Case(group=3, kv_heads=2, page_size=16, dtype="float16")
 HEAD_96 = Case(group=1, head_size=96, page_size=8, window=150)
 HEAD_256 = Case(group=2, head_size=256, page_size=128, window=200, soft_cap=2.0)
+# With four KV heads, these make more jobs than any card has resident thread blocks.
+MANY_LENGTHS = [1500, *range(3, 240, 3)]
 
 # To put a kernel through the gate, add a check that takes `backend`, and raises if it is wrong.
 KERNELS = {
@@ -30,11 +32,15 @@ KERNELS = {
     "decode, head 96": partial(check_decode, HEAD_96, lengths=[600, 37]),
     "decode, head 256": partial(check_decode, HEAD_256, lengths=[600, 37]),
     "decode, drafts": partial(check_decode, LLAMA, lengths=[514, 5], tokens=5),
+    "decode, many rows": partial(check_decode, Case(kv_heads=4), lengths=MANY_LENGTHS),
     "prefill": partial(check_prefill, LLAMA, lengths=[430, 37], sizes=[70, 37]),
     "prefill, head 64": partial(check_prefill, HEAD_64, lengths=[430, 37], sizes=[70, 37]),
     "prefill, head 96": partial(check_prefill, HEAD_96, lengths=[430, 37], sizes=[70, 37]),
     "prefill, head 256": partial(check_prefill, HEAD_256, lengths=[430, 37], sizes=[70, 37]),
     "mixed, long rows": partial(check_prefill, LLAMA, lengths=[2500, 90, 700], sizes=[1, 40, 1]),
+    "mixed, many rows": partial(
+        check_prefill, Case(kv_heads=4), lengths=MANY_LENGTHS, sizes=[1, 3] * 40
+    ),
     "sparse": partial(check_sparse, LLAMA, start=256, size=100),
     "sparse, head 96": partial(check_sparse, HEAD_96, start=256, size=150),
     "int4": partial(check_matmul, "int4", 3, 1280, 128, 128, False, "bfloat16", splits=2),
