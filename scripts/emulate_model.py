@@ -1,18 +1,12 @@
 """Runs a real model through the engine, with every kernel launch emulated from its compiled code.
 
-python -m scripts.emulate_model [--card a100] [--quantization int4]
+python -m scripts.emulate_model [--card a100]
 """
 
 import argparse
-import contextlib
-import importlib
-import os
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -22,6 +16,7 @@ import torch
 import transformers
 
 from jaxinfer import LLM, RequestOutput, SamplingParams
+from pallas_kernels.paged_attention import xla
 from scripts.compiler.gpus import CARDS
 from scripts.emulator import emulating
 
@@ -34,26 +29,17 @@ LONG_QUESTION = (
 )
 # The logprobs may be this many times as far from float32's as transformers' own in bfloat16.
 ERROR_RATIO = 1.5
-XLA_VERSIONS = {
-    "pallas_kernels.paged_attention.xla": ("prefill", "decode"),
-    "pallas_kernels.packed_product.xla": ("product",),
-}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--card", choices=CARDS, default="h100")
-    parser.add_argument("--quantization", choices=["int4", "int8"], help="round the weights first")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     started = time.monotonic()
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = quantize(options.quantization, folder) if options.quantization else MODEL
-        # Emulating every matmul of the long prompt would take several times as long as the rest.
-        questions = [QUESTION] if options.quantization else [QUESTION, LONG_QUESTION]
-        results, launches = generate(model, questions, options.card)
-        errors = logprob_errors(model, results)
+    results, launches = generate(options.card)
+    errors = logprob_errors(results)
 
     card = CARDS[options.card]
     print(f"\nEmulated as an {card.name} ({card.architecture}), on JAX {jax.__version__}")
@@ -79,22 +65,14 @@ def main() -> None:
         sys.exit("FAILED: the answer is wrong")
 
 
-def quantize(quantization: str, folder: str) -> str:
-    """Writes a checkpoint, so that transformers reads the same rounded weights as the engine."""
-    target = os.path.join(folder, "model")
-    command = ["jaxinfer", "convert", MODEL, target, "--quantize", quantization]
-    subprocess.run([sys.executable, "-m", *command], check=True)
-    return target
-
-
-def generate(
-    model: str, questions: list[str], card: str
-) -> tuple[list[RequestOutput], Counter[str]]:
-    chats = [[{"role": "user", "content": question}] for question in questions]
+def generate(card: str) -> tuple[list[RequestOutput], Counter[str]]:
+    chats = [[{"role": "user", "content": question}] for question in (QUESTION, LONG_QUESTION)]
     params = SamplingParams(temperature=0, max_tokens=16, logprobs=5, prompt_logprobs=5)
-    with emulating(card) as launches, refusing_xla_versions():
+    # The emulator gets every launch, so only attention that ran on XLA could escape it.
+    refuse = mock.Mock(side_effect=RuntimeError("attention ran on XLA, not on a kernel"))
+    with emulating(card) as launches, mock.patch.multiple(xla, prefill=refuse, decode=refuse):
         llm = LLM(
-            model,
+            MODEL,
             dtype="bfloat16",
             attention_backend="pallas",
             block_size=64,
@@ -105,23 +83,10 @@ def generate(
         return llm.chat(chats, params), launches
 
 
-@contextlib.contextmanager
-def refusing_xla_versions() -> Iterator[None]:
-    """The emulator gets every launch, so only an operation that runs on XLA could escape it."""
-    with contextlib.ExitStack() as stack:
-        for module, names in XLA_VERSIONS.items():
-            for name in names:
-                refusal = RuntimeError(f"{module}.{name} ran in the place of a kernel")
-                patch = mock.patch.object(
-                    importlib.import_module(module), name, side_effect=refusal
-                )
-                stack.enter_context(patch)
-        yield
-
-
-def logprob_errors(model: str, results: list[RequestOutput]) -> np.ndarray:
+def logprob_errors(results: list[RequestOutput]) -> np.ndarray:
     """[the engine's or transformers' in bfloat16, each logprob that the engine reported]."""
-    references = [load_reference(model, dtype) for dtype in (torch.float32, torch.bfloat16)]
+    load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    references = [load(MODEL, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     errors = []
     for result in results:
         sample = result.outputs[0]
@@ -138,10 +103,6 @@ def logprob_errors(model: str, results: list[RequestOutput]) -> np.ndarray:
                 found = np.array([entry.logprob, rounded[position, token]])
                 errors.append(np.abs(found - exact[position, token]))
     return np.array(errors).T
-
-
-def load_reference(model: str, dtype: torch.dtype) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
 
 if __name__ == "__main__":
