@@ -78,7 +78,9 @@ def step_program(
     plan = plan.keeping_index() if plan and traced else plan
     settings = spec, mesh, backend, bucket, plan, compiler.deterministic, traced
     step = named(f"{bucket.kind}_step", _step, *settings)
-    return compiler.program(step, donate=(1,), outputs=(state, replicated))
+    return compiler.program(
+        step, donate=(1,), outputs=(state, replicated), has_loops=backend == "xla"
+    )
 
 
 def _step(

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxinfer.model.sharding import sharding
 from jaxinfer.runner.devices import hosts_of, on_cpu
+from pallas_kernels import GRAPHS_WITH_LOOPS
 
 INVARIANT_ON_CPU = {
     # YNNPACK sums a reduction in an order that depends on the shape, so it gets only the products,
@@ -101,14 +102,25 @@ class Compiler:
         return sum(program.compile_seconds for program in self._programs)
 
     def program(
-        self, function: Callable[..., Any], donate: tuple[int, ...] = (), outputs: Any = None
+        self,
+        function: Callable[..., Any],
+        donate: tuple[int, ...] = (),
+        outputs: Any = None,
+        has_loops: bool = False,
     ) -> Program:
-        """Results are replicated unless `outputs` gives their shardings."""
+        """Results are replicated unless `outputs` gives their shardings.
+
+        `has_loops` puts loops whose length is data inside the CUDA graph, where they do not wait
+        for the host.
+        """
+        options = dict(self.options)
+        if has_loops and self._cuda_graphs and not on_cpu(self.mesh):
+            options["xla_gpu_enable_command_buffer"] = GRAPHS_WITH_LOOPS
         jitted = jax.jit(
             function,
             donate_argnums=donate,
             out_shardings=outputs or sharding(self.mesh),
-            compiler_options=self.options,
+            compiler_options=options,
         )
         self._programs.append(Program(jitted, self.mesh))
         return self._programs[-1]

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxinfer.config import EngineConfig
 from jaxinfer.scheduler.step_size import StepSize
+from jaxinfer.sparse.contexts import context_buckets
 from jaxinfer.sparse_config import SEGMENT_MULTIPLE
 
 SMALLEST_PREFILL = 16
@@ -123,7 +124,7 @@ class StepShapes:
     @cached_property
     def context_buckets(self) -> list[int]:
         """For sparse steps: the tokens up to a segment's end."""
-        return [self.max_length]
+        return context_buckets(self.max_length, self.on_cpu)
 
     @property
     def largest_step(self) -> int:

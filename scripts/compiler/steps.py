@@ -84,9 +84,8 @@ def compile_step(
     backend: Backend = "mosaic",
     rows: int | None = None,
     drafts: int = 0,
-    context: int | None = None,
 ) -> Step:
-    """By default, the largest step of its kind. `context` is where a sparse segment ends."""
+    """By default, the largest step of its kind."""
     checkpoint, gpus = Checkpoint(config), config.tensor_parallel_size
     spec, quantised = checkpoint.spec, dummy_sources(checkpoint.spec, checkpoint.quantisation)
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
@@ -96,7 +95,7 @@ def compile_step(
     if decode:
         bucket = step_inputs.decode_bucket(shapes, rows or shapes.max_sequences, drafts)
     if sparse := config.sparse_attention and make_plan(config.sparse_attention, spec):
-        bucket = step_inputs.sparse_bucket(shapes, shapes.segment, context or shapes.max_length)
+        bucket = step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length)
 
     with described(card, gpus) as devices, tempfile.TemporaryDirectory() as folder:
         mesh = Mesh(devices, (MODEL_AXIS,))

@@ -10,6 +10,7 @@ import pytest
 
 from pallas_kernels import decode_attention
 from scripts.emulator import KernelFault, emulating, lowering
+from tests.kernels.test_line_masses import check as check_line_masses
 from tests.kernels.test_packed_product import check as check_matmul
 from tests.kernels.test_paged_attention import check_decode, check_prefill
 from tests.kernels.test_sparse_attention import check as check_sparse
@@ -43,13 +44,17 @@ KERNELS = {
     ),
     "sparse": partial(check_sparse, LLAMA, start=256, size=100),
     "sparse, head 96": partial(check_sparse, HEAD_96, start=256, size=150),
+    "line masses": partial(check_line_masses, LLAMA, start=1024, size=100),
+    "line masses, head 64": partial(check_line_masses, HEAD_64, start=256, size=100),
+    "line masses, head 96": partial(check_line_masses, HEAD_96, start=256, size=9),
+    "line masses, head 256": partial(check_line_masses, HEAD_256, start=256, size=100),
     "int4": partial(check_matmul, "int4", 3, 1280, 128, 128, False, "bfloat16", splits=2),
     "int4, many tokens": partial(check_matmul, "int4", 130, 384, 64, 16, True, "float16"),
     "int8": partial(check_matmul, "int8", 20, 640, 192, 64, True, "bfloat16"),
 }
 NOT_SLOW = {
     "a100": ["decode", "int4"],
-    "h100": ["decode", "mixed, long rows", "sparse", "int4"],
+    "h100": ["decode", "mixed, long rows", "sparse", "line masses", "int4"],
     "b200": ["prefill", "int8"],
 }
 

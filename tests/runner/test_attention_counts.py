@@ -7,8 +7,6 @@ import pytest
 
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner.host_memory import GIB
-from jaxinfer.runner.programs import Compiler
-from pallas_kernels import GRAPHS_WITH_LOOPS
 from scripts.compiler import steps
 from tests.support.gpus import needs_compiler
 
@@ -25,7 +23,6 @@ def entry_instructions(step):
     return step.compiled.as_text().partition("\nENTRY")[2].splitlines()
 
 
-@pytest.mark.slow
 def test_one_long_decode_is_spread_over_the_card():
     from scripts.compiler.attention_counts import attention_imbalance
 
@@ -63,14 +60,7 @@ def test_a_deterministic_step_sorts_nothing(backend):
     assert not re.search(r" sort\(|DeviceRadixSort", code)
 
 
-@pytest.mark.slow
-def test_xla_decode_is_one_cuda_graph_with_its_loops_inside(monkeypatch):
-    def program(compiler, *arguments, **settings):
-        compiler.options["xla_gpu_enable_command_buffer"] = GRAPHS_WITH_LOOPS
-        return original(compiler, *arguments, **settings)
-
-    original = Compiler.program
-    monkeypatch.setattr(Compiler, "program", program)
+def test_xla_decode_is_one_cuda_graph_with_its_loops_inside():
     step = compile_step(decode=True, backend="xla")
     assert step.thunks.count("kWhile") == 2
     assert (step.graphs(), step.outside_graphs()) == (1, 0)

@@ -63,8 +63,8 @@ def test_llama_8b_steps_move_no_weight_or_pool_and_decode_in_few_launches(decode
 
 
 def test_a_copied_pool_is_noticed(monkeypatch):
-    def undonated(compiler, function, donate, outputs):
-        return program(compiler, function, outputs=outputs)
+    def undonated(compiler, function, donate, **options):
+        return program(compiler, function, **options)
 
     program = Compiler.program
     monkeypatch.setattr(Compiler, "program", undonated)
@@ -112,7 +112,11 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
         step = compile_step(
             "llama-3.1-8b", 1, decode, 2 * GIB, hf_overrides=overrides, deterministic=True
         )
-        return set(re.findall(r"= \(?f32\[(\d+),(?:6144|4096|28672)\]", step.compiled.as_text()))
+        return set(
+            re.findall(
+                r"= \(?(?:f32|bf16)\[(\d{1,3}),(?:6144|4096|28672)\]", step.compiled.as_text()
+            )
+        )
 
     assert products(decode=True) == products(decode=False) == {"256"}
 
@@ -129,7 +133,7 @@ def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):
     step = compile_step(
         "qwen2.5-7b", 4, False, 50 * GIB, hf_overrides=overrides, sparse_attention=pattern
     )
-    assert_pool_stays_in_place(step)
+    assert_pool_stays_in_place(step, kernels=1 if "pattern" in pattern else 3)
     # A float32 score for each of a device's 7 heads, 8,192 queries and every key would be 224 GiB.
     assert step.compiled.memory_analysis().temp_size_in_bytes < 4 * GIB
 

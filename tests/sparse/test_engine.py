@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from jaxinfer import LLM
-from jaxinfer.sparse import BLOCK, Selection
+from jaxinfer.sparse import BLOCK, Selection, selector
 from tests.support import models, sparse
 from tests.support.models import greedy, random_prompt
 
@@ -110,6 +110,22 @@ def test_logprobs_density_and_mass_are_those_of_the_published_selection(llm, mod
     assert result.attention_density < 0.7
     # The engine samples a quarter of the queries.
     np.testing.assert_allclose(np.ravel(result.attention_mass), mass, atol=0.05)
+
+
+def test_each_segment_gets_the_keys_of_its_context_bucket(make_sparse, llm, monkeypatch):
+    def read_segment(*arguments):
+        segment = selector.read_segment(*arguments)
+        num_keys.add(segment.keys.shape[1])
+        return segment
+
+    prompt = random_prompt(512)
+    expected = run(llm, prompt)
+    num_keys = set()
+    monkeypatch.setattr("jaxinfer.sparse.attention.read_segment", read_segment)
+    monkeypatch.setattr("jaxinfer.sparse.contexts.FIRST_BUCKET_ON_CPU", 256)
+    monkeypatch.setattr("jaxinfer.sparse.contexts.GROWTH_ON_CPU", 2)
+    assert_same(run(make_sparse(), prompt), expected)
+    assert num_keys == {256, 512}
 
 
 def test_a_short_prompt_is_dense(llm, model):
