@@ -31,18 +31,12 @@ def chains_for(on_cpu: bool, deterministic: bool) -> tuple[Stages, ...]:
     if deterministic:
         # With one program, a request's rounding cannot depend on what the others ask for.
         return (Stages.ALL,)
-    if on_cpu:
-        # A CPU skips the stages that a row does not need, so short chains only compile sooner.
-        return Stages.GREEDY, Stages.RANDOM, Stages.ALL
     filtered = Stages.RANDOM | Stages.FILTER
-    return (
-        Stages.GREEDY,
-        Stages.RANDOM,
-        Stages.ADJUST,
-        filtered,
-        filtered | Stages.ADJUST,
-        Stages.ALL,
-    )
+    if on_cpu:
+        # A CPU skips the stages that a row does not need, so fewer chains do.
+        return Stages.GREEDY, Stages.RANDOM, filtered, Stages.ALL
+    adjusted = filtered | Stages.ADJUST
+    return Stages.GREEDY, Stages.RANDOM, Stages.ADJUST, filtered, adjusted, Stages.ALL
 
 
 @functools.cache
