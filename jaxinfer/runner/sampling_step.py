@@ -76,7 +76,7 @@ def score(
 
 def _logits(spec: ModelSpec, head: Array, hidden: Hidden, indices: Array) -> tuple[Array, Array]:
     """Also returns whether each row's hidden state is finite."""
-    with jax.named_scope("head"):
+    with jax.named_scope("lm_head"):
         rows = hidden[indices]
         return decoder.logits(spec, head, rows), jnp.isfinite(rows).all(axis=1)
 

@@ -71,7 +71,7 @@ def sampler_passes(params: SamplingParams) -> float:
         if not (match := _INSTRUCTION.match(line)):
             continue
         written = sizes[match["name"]] = _bytes_of(match["type"])
-        if match["kind"] in _VIEWS or re.search(r'op_name="[^"]*/head/', line):
+        if match["kind"] in _VIEWS or re.search(r'op_name="[^"]*/lm_head/', line):
             continue
         read = [sizes[name] for name in set(re.findall(r"%([\w.-]+)", match["operands"]))]
         if _only_picks_entries(hlo, line):

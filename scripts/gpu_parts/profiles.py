@@ -10,17 +10,26 @@ from typing import Any
 import jax
 
 SCOPES = {
+    "inputs",
     "embedding",
     "norm",
     "qkv",
     "rope",
     "attention",
+    "kv_write",
+    "attention_plan",
+    "attention_kernel",
+    "attention_merge",
+    "attention_xla",
     "sparse_selection",
     "output_projection",
     "mlp",
     "router",
     "experts",
+    "outputs",
     "lm_head",
+    "sample",
+    "logprobs",
 }
 NUM_KERNELS = 40
 KERNEL_NAME_CHARACTERS = 80
@@ -71,7 +80,7 @@ def _launches(trace: jax.profiler.ProfileData) -> Iterator[Any]:
 
 
 def _scope_of(stats: dict[str, Any]) -> str:
-    """The innermost named scope. Outside them all, as in the sampler, it is the program's name."""
+    """The innermost named scope. Outside them all, it is the program's name."""
     # A transformation wraps a scope's name, as in "vmap(norm)".
     words = re.findall(r"\w+", str(stats.get("name", "")))
     scopes = [word for word in words if word in SCOPES]
