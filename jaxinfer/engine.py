@@ -66,7 +66,8 @@ class Engine:
 
     def warm_up(self, use_tqdm: bool) -> None:
         with self._exclusive():
-            compile_all((call for own in self.runners.values() for call in own.calls()), use_tqdm)
+            calls = (call for runner in self.runners.values() for call in runner.calls())
+            compile_all(calls, use_tqdm)
             for runner in self.runners.values():
                 runner.warm_up()
 
@@ -132,7 +133,7 @@ class Engine:
         """Those whose step has ended, so that one replica's long prefill holds up no other."""
         if len(self.replicas) == 1:
             return self.replicas
-        busy = {own.next_result: own for own in self.replicas if own.next_result}
+        busy = {replica.next_result: replica for replica in self.replicas if replica.next_result}
         futures.wait(busy, REPLICA_WAIT_SECONDS, futures.FIRST_COMPLETED)
         return [replica for result, replica in busy.items() if result.done()]
 

@@ -144,9 +144,9 @@ class Replica:
     def _commit_drafts(self, scheduled: ScheduledBatch, result: BatchResult) -> None:
         drafts = result.drafts or [DraftResult(0, [])] * len(scheduled.decoding)
         rows = zip(scheduled.decoding, scheduled.decoding_epochs, drafts, strict=True)
-        for sequence, epoch, own in rows:
+        for sequence, epoch, verdict in rows:
             if epoch == sequence.epoch:
-                self._accept_drafts(sequence, own, result.sampled)
+                self._accept_drafts(sequence, verdict, result.sampled)
 
     def _accept_drafts(
         self, sequence: Sequence, result: DraftResult, sampled: ScoredTokens

@@ -48,7 +48,7 @@ def prefill_padding(num_requests: int = 1000) -> float:
         return max(map(padding, MEDIAN_PROMPTS))
 
 
-def decode_step_counts() -> tuple[int, int]:
+def decode_step_counts(**settings: Any) -> tuple[int, int]:
     """The most programs and the most transfers in a step of 256 sequences with top-k and top-p.
 
     It runs for a page's length, so that every sequence gets a new page on the way.
@@ -57,7 +57,7 @@ def decode_step_counts() -> tuple[int, int]:
     num_sequences, page_size = llm.config.max_num_seqs, llm.config.block_size
     assert num_sequences and page_size
     prompts = [[number] * (1 + number % 16) for number in range(num_sequences)]
-    params = SamplingParams(top_k=50, top_p=0.9, ignore_eos=True)
+    params = SamplingParams(top_k=50, top_p=0.9, ignore_eos=True, **settings)
     programs, transfers = 0, 0
     with instant_device() as counts:
         deltas = llm.stream(prompts, params)

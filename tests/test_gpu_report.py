@@ -19,8 +19,9 @@ def test_steps_with_prompts_hold_little_padding(monkeypatch):
     assert step_counts.prefill_padding(400) > COUNTS["prefill_padding"].most
 
 
-def test_a_decode_step_is_two_programs_and_three_transfers():
-    assert step_counts.decode_step_counts() == (2, 3)
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.05}], ids=["plain", "penalty"])
+def test_a_decode_step_is_two_programs_and_three_transfers(settings):
+    assert step_counts.decode_step_counts(**settings) == (2, 3)
 
 
 def test_warmup_compiles_few_programs():

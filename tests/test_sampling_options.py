@@ -128,6 +128,7 @@ def test_a_gpus_chains_and_buckets_give_the_cpus_tokens(make_llm, tiny_llm, monk
         {"temperature": 0},
         {"min_p": 0.1},
         {"temperature": 0, "min_tokens": 3, "stop_token_ids": list(range(100))},
+        {"presence_penalty": 2},
         {"top_k": 5, "top_p": 0.6},
         {"top_p": 0.4, "frequency_penalty": 2, "logit_bias": {9: 4}},
         {"top_k": 70, "repetition_penalty": 3, "logprobs": 2},

@@ -4,7 +4,8 @@ from jaxinfer.cluster.hosts import LEADER, Hosts
 
 # No reader can delete a message that others may still need. So readers say how far they have come
 # after each block of this many, and host 0 deletes the blocks that all have passed.
-BLOCK = 256
+# It is small because a batch with grammar masks can take megabytes.
+BLOCK = 32
 
 
 class Broadcast:

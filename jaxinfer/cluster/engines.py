@@ -124,7 +124,7 @@ class Leader(_ClusterEngine):
         return lambda: RESULTS_JSON.validate_json(hosts.receive(results_topic(replica), owners[0]))
 
     def _order(self, receivers: list[int], order: messages.Order) -> None:
-        if broadcasts := [own for own in self._broadcasts if own.receivers[0] in receivers]:
+        if broadcasts := [line for line in self._broadcasts if line.receivers[0] in receivers]:
             message = ORDER_JSON.dump_json(order, exclude_unset=True)
             for broadcast in broadcasts:
                 broadcast.send(message)
@@ -135,7 +135,7 @@ class Follower(_ClusterEngine):
 
     def __init__(self, layout: Layout, runners: Mapping[int, Runner], hosts: Hosts) -> None:
         super().__init__(layout, runners, hosts)
-        (self._orders,) = (own for own in self._broadcasts if hosts.index in own.receivers)
+        (self._orders,) = (line for line in self._broadcasts if hosts.index in line.receivers)
         # A thread for each replica, so that waiting for one's step holds up no other's orders.
         self._reporters = {
             replica: ThreadPoolExecutor(1, thread_name_prefix="report")

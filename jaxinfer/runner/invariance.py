@@ -77,6 +77,7 @@ class _Probe:
         return None
 
     def _fill_slots(self) -> None:
+        """Rows then write to the same places, which is harmless only as their values are equal."""
         shapes = self._runner.shapes
         slots, pools = range(shapes.max_sequences), range(len(self._runner.spec.windows))
         pages = list(range(-(-self._length // shapes.page_size)))

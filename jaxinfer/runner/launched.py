@@ -58,7 +58,7 @@ class LaunchedStep:
             row = next(sampled_rows) if chunk.samples else None
             scored = list(islice(targets, len(chunk.targets)))
             finite &= row is None or sampled.token_ids[row] != NOT_FINITE
-            finite &= all(own.token != NOT_FINITE for own in scored)
+            finite &= all(target.token != NOT_FINITE for target in scored)
             results.append(ChunkResult(finite, row, scored, self._tally(chunk) if finite else None))
         return results
 
@@ -76,11 +76,11 @@ def _verify_drafts(drafts: Drafts, sampled: ScoredTokens, finite_rows: list[bool
     """A draft is accepted if it is the very token that was sampled in its place."""
     draft_rows = count(len(drafts))
     results = []
-    for decode, (own, finite) in enumerate(zip(drafts, finite_rows, strict=False)):
-        rows = [decode, *islice(draft_rows, len(own))]
+    for decode, (proposed, finite) in enumerate(zip(drafts, finite_rows, strict=False)):
+        rows = [decode, *islice(draft_rows, len(proposed))]
         tokens = [sampled.token_ids[row] for row in rows]
         if not finite or NOT_FINITE in tokens:
             sampled.token_ids[decode] = NOT_FINITE
-        wrong = (number for number, draft in enumerate(own) if tokens[number] != draft)
-        results.append(DraftResult(len(own), rows[1 : 1 + next(wrong, len(own))]))
+        wrong = (number for number, draft in enumerate(proposed) if tokens[number] != draft)
+        results.append(DraftResult(len(proposed), rows[1 : 1 + next(wrong, len(proposed))]))
     return BatchResult(sampled, [], results)

@@ -59,9 +59,9 @@ class ModelProposer(Proposer):
         changes = Batch()
         for new in batch.new_sequences:
             params = new.params.model_copy(update={"logprobs": None})
-            own = dataclasses.replace(new, params=params)
-            self._slots[new.slot] = _Followed(own, new.num_computed_tokens)
-            changes.new_sequences.append(own)
+            sequence = dataclasses.replace(new, params=params)
+            self._slots[new.slot] = _Followed(sequence, new.num_computed_tokens)
+            changes.new_sequences.append(sequence)
         changes.new_pages = [
             pages._replace(pool=pool)
             for pages in batch.new_pages
@@ -93,7 +93,7 @@ class ModelProposer(Proposer):
         return list(drafts.values())
 
     def observe(self, batch: Batch, hidden: Array, num_drafts: int) -> None:
-        self._launch([self._missing(own.slot, own.start, own.end) for own in batch.chunks])
+        self._launch([self._missing(chunk.slot, chunk.start, chunk.end) for chunk in batch.chunks])
 
     def calls(self, hidden: Array) -> Iterator[Call]:
         return self._runner.calls()
@@ -107,15 +107,13 @@ class ModelProposer(Proposer):
 
     def _restore_histories(self, slots: list[int]) -> None:
         """The penalties have counted the last drafts, right or wrong."""
-        changes = Batch()
-        for followed in map(self._slots.__getitem__, slots):
-            if followed.sequence.history:
-                cut = followed.sequence.prompt_length
-                history = History(followed.tokens[:cut], followed.tokens[cut:])
-                changes.new_sequences.append(
-                    dataclasses.replace(followed.sequence, history=history)
+        for slot in slots:
+            sequence, tokens = self._slots[slot].sequence, self._slots[slot].tokens
+            if sequence.history:
+                history = History(
+                    tokens[: sequence.prompt_length], tokens[sequence.prompt_length :]
                 )
-        self._runner.update_slots(changes)
+                self._runner.sampler.load_history(slot, history, sequence.params.logit_bias or {})
 
     def _missing(self, slot: int, target_start: int, end: int, samples: bool = False) -> Chunk:
         """What the draft model has yet to compute, when the target computes up to `end`."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,8 @@ INVARIANT_ON_GPU = {
     "xla_gpu_exclude_nondeterministic_ops": True,
     "xla_gpu_enable_triton_gemm": False,  # JAX 0.11 finds no untuned configuration for these
 }
+# The kinds of launch that XLA puts into CUDA graphs.
+_GRAPHS = "xla_gpu_enable_command_buffer"
 
 
 class Program:
@@ -76,7 +79,7 @@ class Compiler:
         # Once the pool passes 80% of a card, XLA would repeat whole products to save megabytes.
         self.options["xla_disable_hlo_passes"] = "rematerialization"
         if not cuda_graphs:
-            self.options["xla_gpu_enable_command_buffer"] = ""
+            self.options[_GRAPHS] = ""
         if not _spans_all_hosts(mesh):
             # XLA would share out the tuning among all hosts, and wait for those of other replicas.
             self.options["xla_gpu_shard_autotuning"] = False
@@ -114,8 +117,9 @@ class Compiler:
         for the host.
         """
         options = dict(self.options)
-        if has_loops and self._cuda_graphs and not on_cpu(self.mesh):
-            options["xla_gpu_enable_command_buffer"] = GRAPHS_WITH_LOOPS
+        is_users_choice = _GRAPHS in os.environ.get("XLA_FLAGS", "")
+        if has_loops and self._cuda_graphs and not (on_cpu(self.mesh) or is_users_choice):
+            options[_GRAPHS] = GRAPHS_WITH_LOOPS
         jitted = jax.jit(
             function,
             donate_argnums=donate,

@@ -57,7 +57,7 @@ class Runner:
         self.shapes, self.backend = shapes, backend
         self.proposer: Proposer | None = None
         self.compiler = compiler or Compiler(mesh, not config.enforce_eager, config.deterministic)
-        self._sampler = Sampler(self.compiler, spec, shapes, real_ids)
+        self.sampler = Sampler(self.compiler, spec, shapes, real_ids)
         self._updates = PendingUpdates(shapes, len(spec.windows))
         self._apply_updates = self.compiler.program(apply_updates, donate=(0,))
         self._step = functools.cache(
@@ -120,15 +120,15 @@ class Runner:
         outputs = self._run_backbone(
             step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts
         )
-        sampled = self._sampler.sample(head_of(self.weights), self.state, batch, drafts)
-        targets = self._sampler.score(head_of(self.weights), self.state.hidden, batch)
+        sampled = self.sampler.sample(head_of(self.weights), self.state, batch, drafts)
+        targets = self.sampler.score(head_of(self.weights), self.state.hidden, batch)
         return LaunchedStep(self.spec, batch, drafts, outputs, sampled, targets)
 
     def update_slots(self, batch: Batch) -> None:
         """Takes the batch's new sequences and pages, which go to the device with the next step."""
         self._updates.add(batch)
         for new in batch.new_sequences:
-            self._sampler.add_sequence(new)
+            self.sampler.add_sequence(new)
 
     def calls(self) -> Iterator[Call]:
         """Every program that it can run, with arguments that hold only padding."""
@@ -136,7 +136,7 @@ class Runner:
         for bucket in step_inputs.every_bucket(self.shapes):
             yield self._padding_call(bucket, self.state)
         yield self._apply_updates, (self.state.slot_table, nothing.take(EXTRA_UPDATES))
-        yield from self._sampler.calls(head_of(self.weights), self.state)
+        yield from self.sampler.calls(head_of(self.weights), self.state)
         if self.proposer:
             yield from self.proposer.calls(self.state.hidden)
 
@@ -144,7 +144,7 @@ class Runner:
         """Runs the programs on padding, as a GPU loads each and builds its graph on first use."""
         for bucket in step_inputs.every_bucket(self.shapes):
             self._run_backbone(bucket, Batch())
-        self._sampler.warm_up(head_of(self.weights), self.state)
+        self.sampler.warm_up(head_of(self.weights), self.state)
         if self.proposer:
             self.proposer.warm_up(self.state.hidden)
 
@@ -154,7 +154,7 @@ class Runner:
             array.delete()  # a traceback may still refer to the old pool
         self.state = zeros(self._empty_state)
         self._updates.clear()
-        self._sampler.reset()
+        self.sampler.reset()
         if self.proposer:
             self.proposer.allocate(self._widest_pool)
 
@@ -182,7 +182,7 @@ class Runner:
         interpreted = self.backend == "interpret"
         with _INTERPRETER_LOCK if interpreted else nullcontext():
             self.state, outputs = step(
-                self.weights, self.state, self._sampler.last_tokens, step_inputs.pack(inputs)
+                self.weights, self.state, self.sampler.last_tokens, step_inputs.pack(inputs)
             )
             if interpreted:
                 jax.block_until_ready(self.state)
@@ -192,7 +192,7 @@ class Runner:
 
     def _padding_call(self, bucket: Bucket, state: backbone.StepState) -> Call:
         packed = step_inputs.packed_padding(self.shapes, bucket, len(self.spec.windows))
-        arguments = self.weights, state, self._sampler.last_tokens, packed
+        arguments = self.weights, state, self.sampler.last_tokens, packed
         return self._step(bucket, traced=False), arguments
 
     def _largest_step_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Samples a step's tokens with one program: the shortest chain that its requests allow."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -45,9 +46,9 @@ class Sampler:
         self._vocab_size = spec.vocab_size
         self._replicated = sharding(compiler.mesh)
         is_real = np.isin(np.arange(spec.vocab_size), np.fromiter(real_ids, np.int64))
-        self._is_real = jax.make_array_from_callback(
-            is_real.shape, self._replicated, lambda _: is_real
-        )
+        self._is_real = self._upload(is_real)
+        self._mask_bytes = math.ceil(spec.vocab_size / 8)
+        self._empty_masks: dict[int, Array] = {}
         self._chains = chains_for(shapes.on_cpu, compiler.deterministic)
 
         # What the host must know of each slot's sequence, to choose a chain and to ban tokens.
@@ -82,8 +83,10 @@ class Sampler:
         self._first_stop_position[new.slot] = new.prompt_length + min(params.min_tokens, 2**31)
         self._stop_ids[new.slot] = new.stop_ids
         if new.history:
-            arguments = self._history_arguments(new.slot, new.history, params.logit_bias or {})
-            self._history = self._reset_slot(*arguments)
+            self.load_history(new.slot, new.history, params.logit_bias or {})
+
+    def load_history(self, slot: int, history: History, logit_bias: Mapping[int, float]) -> None:
+        self._history = self._reset_slot(*self._history_arguments(slot, history, logit_bias))
 
     def sample(
         self, head: Array, step: StepState, batch: Batch, drafts: Drafts | None
@@ -94,14 +97,12 @@ class Sampler:
         slots, positions = map(np.asarray, unpack_rows(rows)[1:3])
         cannot_stop = positions < self._first_stop_position[slots]
         needed = Stages(int(np.bitwise_or.reduce(self._stages[slots])))
+        size = self._shapes.sampled_rows_for(num_rows)
+        banned = None
         if batch.masks or cannot_stop.any():
             needed |= Stages.ADJUST
+            banned = self._banned_tokens(size, slots, cannot_stop, batch.masks)
         stages = cheapest_chain(self._chains, needed)
-
-        size = self._shapes.sampled_rows_for(num_rows)
-        banned = self._nothing_banned(size, stages)
-        if banned is not None:
-            self._ban(banned, slots, cannot_stop, batch.masks)
         logits, scores = self._run(self._sample_call(head, step, rows, size, stages, banned))
         return self._pending(num_rows, logits, scores, bool(self._wants_top[slots].any()))
 
@@ -160,15 +161,18 @@ class Sampler:
         stages: Stages,
         banned: np.ndarray | None,
     ) -> Call:
-        state = SamplerState(self.last_tokens, None if banned is None else self._history)
+        state = SamplerState(self.last_tokens, None)
+        mask: np.ndarray | Array | None = None
+        if Stages.ADJUST in stages:
+            state = SamplerState(self.last_tokens, self._history)
+            mask = self._nothing_banned(size) if banned is None else banned
         rows = pad_rows(rows, size, self._shapes.max_sequences)
-        arguments = state, head, step.hidden, step.slot_table, self._is_real, rows, banned
+        arguments = state, head, step.hidden, step.slot_table, self._is_real, rows, mask
         return self._sample(size, stages), arguments
 
     def _padding_call(self, head: Array, step: StepState, size: int, stages: Stages) -> Call:
         no_rows = list_rows(Batch(), None, self._shapes.draft_tokens)
-        banned = self._nothing_banned(size, stages)
-        return self._sample_call(head, step, no_rows, size, stages, banned)
+        return self._sample_call(head, step, no_rows, size, stages, banned=None)
 
     def _run(self, call: Call) -> tuple[logprobs.Logits, logprobs.Scores]:
         program, arguments = call
@@ -177,25 +181,24 @@ class Sampler:
         self._history = state.history or self._history
         return logits, scores
 
-    def _nothing_banned(self, size: int, stages: Stages) -> np.ndarray | None:
-        """A bit for each row and token, if the chain takes them."""
-        if Stages.ADJUST not in stages:
-            return None
-        return np.zeros((size, -(-self._vocab_size // 8)), np.uint8)
+    def _nothing_banned(self, size: int) -> Array:
+        """It stays on the device, since a full batch's mask takes megabytes."""
+        if size not in self._empty_masks:
+            self._empty_masks[size] = self._upload(np.zeros((size, self._mask_bytes), np.uint8))
+        return self._empty_masks[size]
 
-    def _ban(
-        self,
-        banned: np.ndarray,
-        slots: np.ndarray,
-        cannot_stop: np.ndarray,
-        masks: Mapping[int, bytes],
-    ) -> None:
+    def _banned_tokens(
+        self, size: int, slots: np.ndarray, cannot_stop: np.ndarray, masks: Mapping[int, bytes]
+    ) -> np.ndarray:
+        """A bit for each row and token."""
+        banned = np.zeros((size, self._mask_bytes), np.uint8)
         for row, slot in enumerate(slots.tolist() if masks else ()):
             if mask := masks.get(slot):
                 banned[row] = np.frombuffer(mask, np.uint8)
         for row in np.flatnonzero(cannot_stop).tolist():
             for token in self._stop_ids[slots[row]]:
                 banned[row, token // 8] |= 0x80 >> token % 8
+        return banned
 
     def _history_arguments(
         self, slot: int, history: History, logit_bias: Mapping[int, float]
@@ -216,6 +219,9 @@ class Sampler:
         top = self._top_logprobs(len(logits))(logits, scores)
         top.copy_to_host_async()
         return PendingScores(num_rows, scores, top)
+
+    def _upload(self, array: np.ndarray) -> Array:
+        return jax.make_array_from_callback(array.shape, self._replicated, lambda _: array)
 
     def _describe(self, dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._replicated)

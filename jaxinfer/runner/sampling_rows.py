@@ -64,5 +64,7 @@ def _rows_with_drafts(batch: Batch, drafts: Drafts, num_drafts: int) -> np.ndarr
         return [decode * (1 + num_drafts) + ahead, slot, position + 1 + ahead, *before]
 
     rows = [row(decode, 0) for decode in range(len(drafts))]
-    rows += [row(decode, 1 + n) for decode, own in enumerate(drafts) for n in range(len(own))]
+    rows += [
+        row(decode, 1 + n) for decode, proposed in enumerate(drafts) for n in range(len(proposed))
+    ]
     return np.array(rows, np.int32).T

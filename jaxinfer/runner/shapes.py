@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -135,7 +136,7 @@ class StepShapes:
 
     def context_pages_for(self, end: int) -> int:
         tokens = self.context_buckets[bisect.bisect_left(self.context_buckets, end)]
-        return -(-tokens // self.page_size)
+        return math.ceil(tokens / self.page_size)
 
     def rows_for(self, count: int) -> int:
         return self.row_buckets[bisect.bisect_left(self.row_buckets, count)]

@@ -95,8 +95,8 @@ def make_inputs(
         # Short drafts are filled up with a real token, since unwritten keys could hold NaN.
         token_ids = [
             token
-            for first, own in zip(token_ids, drafts, strict=True)
-            for token in (first, *own, *[ON_DEVICE] * (num_drafts - len(own)))
+            for first, proposed in zip(token_ids, drafts, strict=True)
+            for token in (first, *proposed, *[ON_DEVICE] * (num_drafts - len(proposed)))
         ]
     token_ids = [*token_ids, *chain.from_iterable(chunk.tokens for chunk in chunks)]
 

@@ -35,8 +35,8 @@ def chains_for(on_cpu: bool, deterministic: bool) -> tuple[Stages, ...]:
     if on_cpu:
         # A CPU skips the stages that a row does not need, so fewer chains do.
         return Stages.GREEDY, Stages.RANDOM, filtered, Stages.ALL
-    adjusted = filtered | Stages.ADJUST
-    return Stages.GREEDY, Stages.RANDOM, Stages.ADJUST, filtered, adjusted, Stages.ALL
+    chains = Stages.GREEDY, Stages.RANDOM, filtered
+    return *chains, *(chain | Stages.ADJUST for chain in chains), Stages.ALL
 
 
 @functools.cache

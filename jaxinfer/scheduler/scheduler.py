@@ -38,6 +38,15 @@ class ScheduledBatch:
         return bool(self.decoding or self.prefilling)
 
 
+@dataclass(slots=True)
+class _Budget:
+    """A dense step while it is being filled."""
+
+    tokens: int  # that are left
+    chunk_sizes: dict[Sequence, int] = field(default_factory=dict)  # reserved, but not yet trimmed
+    is_short_of_pages: bool = False  # so no sequence is admitted
+
+
 class Drafting(NamedTuple):
     tokens: int  # for each sequence
     most_sequences: int  # a larger batch gets no drafts
@@ -167,52 +176,53 @@ class Scheduler:
 
     def _schedule_segment(self) -> ScheduledBatch:
         scheduled = ScheduledBatch()
-        sequence = next((own for own in self.running if own.segment and own.next_segment), None)
+        sequence = next((seq for seq in self.running if seq.segment and seq.next_segment), None)
         if sequence and (count := self._make_room(sequence, sequence.next_segment)):
             self._add_chunk(scheduled, sequence, count)
         return scheduled
 
     def _schedule_dense(self) -> ScheduledBatch:
         scheduled = ScheduledBatch()
-        decoding = scheduled.decoding
-        chunk_sizes: dict[Sequence, int] = {}
-        budget = self._step_size.budget
-        page_size = self.cache.page_size
+        budget = _Budget(self._step_size.budget)
         preemptions = self.counts.preemptions
-        is_crowded = False
-
-        def reserve_chunk(sequence: Sequence) -> None:
-            nonlocal budget, is_crowded
-            wanted = 0 if sequence.next_segment else min(sequence.num_uncomputed_tokens, budget)
-            count = self._make_room(sequence, wanted) if wanted else 0
-            chunk_sizes[sequence] = count
-            budget -= count
-            is_crowded |= count < wanted
-
-        # Making room preempts from the end of the list, which this loop then never reaches.
-        for sequence in self.running:
-            if not budget:
-                break
-            if not sequence.is_decoding:
-                reserve_chunk(sequence)
-            elif sequence.computed + 1 < sequence.max_length:  # the last token is never computed
-                if sequence.computed % page_size or self._next_page(scheduled.batch, sequence):
-                    decoding.append(sequence)
-                    budget -= 1
-                else:
-                    is_crowded = True
-        is_crowded |= self.counts.preemptions > preemptions
-        while budget and not is_crowded and self._admit():
-            reserve_chunk(self.running[-1])
+        self._reserve_for_running(scheduled, budget)
+        budget.is_short_of_pages |= self.counts.preemptions > preemptions
+        while budget.tokens and not budget.is_short_of_pages and self._admit():
+            self._reserve_chunk(self.running[-1], budget)
 
         self._add_decodes(scheduled)
-        num_tokens = self._step_size.budget - budget
-        room = self._step_size.trim(num_tokens, len(decoding)) - len(decoding)
-        for sequence, reserved in chunk_sizes.items():
+        num_decodes = len(scheduled.decoding)
+        num_tokens = self._step_size.budget - budget.tokens
+        room = self._step_size.trim(num_tokens, num_decodes) - num_decodes
+        for sequence, reserved in budget.chunk_sizes.items():
             if count := min(reserved, room):
                 self._add_chunk(scheduled, sequence, count)
                 room -= count
         return scheduled
+
+    def _reserve_for_running(self, scheduled: ScheduledBatch, budget: _Budget) -> None:
+        """Making room preempts from the end of `running`, which this loop then never reaches."""
+        page_size = self.cache.page_size
+        for sequence in self.running:
+            if not budget.tokens:
+                break
+            if not sequence.is_decoding:
+                self._reserve_chunk(sequence, budget)
+            elif sequence.computed + 1 < sequence.max_length:  # the last token is never computed
+                if sequence.computed % page_size or self._next_page(scheduled.batch, sequence):
+                    scheduled.decoding.append(sequence)
+                    budget.tokens -= 1
+                else:
+                    budget.is_short_of_pages = True
+
+    def _reserve_chunk(self, sequence: Sequence, budget: _Budget) -> None:
+        if sequence.next_segment:  # it will have a step of its own
+            return
+        wanted = min(sequence.num_uncomputed_tokens, budget.tokens)
+        count = self._make_room(sequence, wanted)
+        budget.chunk_sizes[sequence] = count
+        budget.tokens -= count
+        budget.is_short_of_pages |= count < wanted
 
     def _admit(self) -> bool:
         while self.waiting and self.waiting[0].finished:
@@ -220,7 +230,7 @@ class Scheduler:
         if not (self.waiting and self._free_slots):
             return False
         # Those behind a sparse prompt wait for it, and may then hit its pages.
-        if any(own.committed < own.prompt_length for own in self.running if own.segment):
+        if any(seq.committed < seq.prompt_length for seq in self.running if seq.segment):
             return False
         if not self.cache.admit(self.waiting[0]):
             return False
@@ -292,7 +302,7 @@ class Scheduler:
 
     def _make_room_for_drafts(self, scheduled: ScheduledBatch, drafting: Drafting) -> None:
         """Only in a step of decoding alone, and never at the cost of a preemption."""
-        rows = [row for row, own in enumerate(scheduled.decoding) if self._wants_drafts(own)]
+        rows = [row for row, seq in enumerate(scheduled.decoding) if self._wants_drafts(seq)]
         if scheduled.prefilling or not rows:
             return
         if all(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner.shapes import StepShapes, padded
+from jaxinfer.runner.step_inputs import decode_bucket, prefill_bucket
 from pallas_kernels import AttentionOptions, decode_attention, pages_shape, prefill_attention
 from pallas_kernels.gpu.architecture import Gpu, interpreting
 from pallas_kernels.paged_attention.mosaic import configure
@@ -38,11 +39,11 @@ def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
     options = AttentionOptions(spec.score_scale)
     is_decode = max(new_tokens) == 1
     if is_decode:
-        rows = shapes.rows_for(len(lengths))
-        token_axes: tuple[int, ...] = (rows, 1)
+        bucket = decode_bucket(shapes, len(lengths))
     else:
-        token_axes = (shapes.tokens_for(sum(new_tokens)),)
-        rows = min(*token_axes, shapes.max_sequences)
+        bucket = prefill_bucket(shapes, sum(new_tokens))
+    rows = bucket.rows
+    token_axes = (rows, 1) if is_decode else (bucket.tokens,)
 
     like = jax.ShapeDtypeStruct
     queries = like((*token_axes, spec.heads, spec.head_size), spec.dtype)
