@@ -14,9 +14,11 @@ from tests.support.gpus import needs_compiler
 
 def test_steps_with_prompts_hold_little_padding(monkeypatch):
     assert 1 <= step_counts.prefill_padding(400) <= COUNTS["prefill_padding"].most
+    # The load does show the padding of whole chunks in buckets of powers of two.
     monkeypatch.setattr(step_counts, "MEDIAN_PROMPTS", [250])
+    monkeypatch.setattr("jaxinfer.runner.shapes.FINER_PREFILL_FROM", 1 << 20)
     monkeypatch.setattr(StepSize, "trim", lambda self, num_tokens, num_decodes: num_tokens)
-    assert step_counts.prefill_padding(400) > COUNTS["prefill_padding"].most
+    assert step_counts.prefill_padding(400) > 1.2
 
 
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.05}], ids=["plain", "penalty"])
