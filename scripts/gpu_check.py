@@ -5,7 +5,9 @@ collect in one file, under their card and JAX version, and are printed as a Mark
 """
 
 import argparse
+import signal
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpu_parts.parts import PARTS
@@ -16,10 +18,15 @@ from gpu_parts.table import markdown_table
 RUN_SECONDS = 560  # under ten minutes, with time to spare for starting and for writing
 
 
+def with_times(names: Iterable[str]) -> str:
+    """Each with the time that it is expected to take, and needs in order to start."""
+    return ", ".join(f"{name} ({PARTS[name].seconds} s)" for name in names)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", help=f"by default, those that have not passed: {', '.join(PARTS)}")
+    add("parts", nargs="*", help=f"by default, those that have not passed: {with_times(PARTS)}")
     add("--output", type=Path, help="read if it exists, and added to; by default gpu-check.json")
     add("--merge", type=Path, nargs="+", default=[], metavar="FILE", help="other runs' results")
     add("--table", action="store_true", help="only merge, and print the table; needs no GPU")
@@ -40,22 +47,27 @@ def run(options: argparse.Namespace, results: Results) -> list[str]:
     ended = run_parts(parts, machine, results, options.seconds, options.part_seconds)
     statuses = {result.part: result.status for result in ended}
     if left := [name for name in names if statuses.get(name) not in ("passed", "failed")]:
-        print(f"\nLeft for a later run: {' '.join(left)}")
+        print(f"\nLeft for a later run, or one with more --seconds: {with_times(left)}")
     return [name for name, status in statuses.items() if status == "failed"]
 
 
 def main() -> None:
     options = parse_arguments()
     output = options.output or Path("gpu-check-toy.json" if options.toy else "gpu-check.json")
+    if options.table and not (output.exists() or options.merge):
+        sys.exit(f"there is no {output} to make a table of")
     try:
         results = Results(output, options.toy, options.merge)
         failed = [] if options.table else run(options, results)
     except (OSError, ValueError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(f"interrupted; the parts that had ended are in {output}")
     print(f"\n{markdown_table(results)}")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()

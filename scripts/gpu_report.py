@@ -23,6 +23,8 @@ from jaxinfer.runner.host_memory import GIB
 from scripts import step_counts
 from scripts.compiler import attention_counts, model_counts, sampler, steps
 
+OUTPUT = Path("gpu-report.json")
+
 
 class Count(NamedTuple):
     measure: Callable[[], float]
@@ -59,28 +61,22 @@ COUNTS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", nargs="*", help=f"by default all: {', '.join(COUNTS)}")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("gpu-report.json"),
-        help="named counts are merged into what it holds",
-    )
+    parser.add_argument("counts", nargs="*", help=f"print only some of {', '.join(COUNTS)}")
     options = parser.parse_args(arguments)
     if unknown := set(options.counts) - set(COUNTS):
         parser.error(f"no count is called {min(unknown)!r}; choose from {', '.join(COUNTS)}")
-    merges = options.counts and options.output.exists()
-    report = json.loads(options.output.read_text()) if merges else {}
+    report = {}
     missed = []
     print(f"JAX {jax.__version__}")
     for name in options.counts or COUNTS:
         measure, most = COUNTS[name]
         found = measure()
         report[name] = round(found, 3)
-        options.output.write_text(json.dumps(report, indent=1) + "\n")
         if found > most:
             missed.append(name)
         print(f"{name:30} {found:6.3g}  {'MISSED' if found > most else 'ok'}, at most {most}")
+    if not options.counts:
+        OUTPUT.write_text(json.dumps(report, indent=1) + "\n")
     if missed:
         sys.exit(f"missed: {', '.join(missed)}")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -26,7 +27,7 @@ from gpu_parts.table import markdown_table  # noqa: E402
 
 H100 = Machine("H100", "0.11.2")
 STAND_INS = """
-import os, time
+import os, pathlib, signal, time
 
 def passes(toy):
     yield {"name": "fine", "ok": True}
@@ -41,6 +42,13 @@ def crashes(toy):
 def hangs(toy):
     yield {"name": "before the hang"}
     time.sleep(60)
+
+def interrupts(toy):
+    pathlib.Path("pid").write_text(str(os.getpid()))
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(60)
+    pathlib.Path("survived").touch()
+    yield {}
 """
 
 
@@ -51,6 +59,8 @@ def check(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gpu_check, "describe_machine", lambda toy: H100)
+    # A process that was started in the background ignores SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def run(estimates, *arguments, output="gpu-check.json"):
         parts = {name: Part(f"stand_ins:{name}", seconds) for name, seconds in estimates.items()}
@@ -64,7 +74,8 @@ def check(tmp_path, monkeypatch):
         results = json.loads(path.read_text())["results"] if path.exists() else []
         return message, {result["part"]: result for result in results}
 
-    return run
+    yield run
+    signal.signal(signal.SIGINT, previous)
 
 
 def result(part, machine=H100, status="passed", ended_at="2026-01-01", rows=()):
@@ -84,7 +95,7 @@ def test_a_run_does_what_fits_and_a_later_one_does_the_rest(check, capsys):
     estimates = {"is_wrong": 100, "passes": 30}
     message, first = check(estimates, "--seconds", "60")
     assert (message, list(first)) == (None, ["passes"])
-    assert "Left for a later run: is_wrong" in capsys.readouterr().out
+    assert "with more --seconds: is_wrong (100 s)" in capsys.readouterr().out
     message, second = check(estimates, "--merge", "gpu-check.json", output="fresh/results.json")
     assert message == "failed: is_wrong"
     assert second["passes"] == first["passes"]
@@ -93,6 +104,14 @@ def test_a_run_does_what_fits_and_a_later_one_does_the_rest(check, capsys):
 def test_a_part_that_the_runs_end_cuts_short_has_not_failed(check):
     message, found = check({"hangs": 0}, "--seconds", "0.5", "--part-seconds", "30")
     assert (message, found["hangs"]["status"]) == (None, "unfinished")
+
+
+def test_an_interrupt_ends_the_running_part_and_keeps_those_that_ended(check, tmp_path):
+    message, found = check({"passes": 30, "interrupts": 200, "is_wrong": 30})
+    assert (message.startswith("interrupted"), list(found)) == (True, ["passes"])
+    assert not (tmp_path / "survived").exists()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
 def test_every_parts_limit_fits_into_a_default_run():

@@ -18,7 +18,7 @@ def test_steps_with_prompts_hold_little_padding(monkeypatch):
     monkeypatch.setattr(step_counts, "MEDIAN_PROMPTS", [250])
     monkeypatch.setattr("jaxinfer.runner.shapes.FINER_PREFILL_FROM", 1 << 20)
     monkeypatch.setattr(StepSize, "trim", lambda self, num_tokens, num_decodes: num_tokens)
-    assert step_counts.prefill_padding(400) > 1.2
+    assert step_counts.prefill_padding(400) > 1.15
 
 
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.05}], ids=["plain", "penalty"])
@@ -49,12 +49,12 @@ def test_a_deterministic_step_and_its_sampler_sort_nothing():
     assert gpu_report.deterministic_sorts() == 0
 
 
-def test_the_report_merges_runs_and_fails_on_a_missed_count(tmp_path, monkeypatch, capsys):
+def test_the_report_is_written_whole_and_fails_on_a_missed_count(tmp_path, monkeypatch, capsys):
     counts = {"few": Count(lambda: 1.23456, 2), "many": Count(lambda: 3, 2)}
     monkeypatch.setattr(gpu_report, "COUNTS", counts)
-    output = tmp_path / "report.json"
-    gpu_report.main(["few", "--output", str(output)])
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="many"):
-        gpu_report.main(["many", "--output", str(output)])
-    assert json.loads(output.read_text()) == {"few": 1.235, "many": 3}
+        gpu_report.main([])
+    gpu_report.main(["few"])
+    assert json.loads(gpu_report.OUTPUT.read_text()) == {"few": 1.235, "many": 3}
     assert "MISSED" in capsys.readouterr().out

@@ -28,6 +28,8 @@ def emulating(card: str = "h100") -> Iterator[Counter[str]]:
     It replaces both the "mosaic" and the "interpret" back end. Wait for results inside the block.
     Yields the count of the launches that have run, by the module that defines the kernel.
     """
+    if card not in CARDS:
+        raise ValueError(f"no card is called {card!r}; choose from {', '.join(CARDS)}")
     launcher = _Launcher(card)
     gpu = architecture.Gpu(CARDS[card].capability[0], CARDS[card].multiprocessors)
     # Unlike `architecture.interpreting`, a new default also reaches threads that compile.

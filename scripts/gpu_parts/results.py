@@ -86,6 +86,8 @@ def _read(path: Path, toy: bool) -> list[Result]:
             raise ValueError("another format")
         is_toy = content["toy"]
         results = [Result(**entry) for entry in content["results"]]
+        if not all(isinstance(row, dict) for result in results for row in result.rows):
+            raise ValueError("damaged rows")
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path} does not hold results of this version of gpu_check.py") from None
     if is_toy != toy:

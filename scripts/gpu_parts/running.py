@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -19,6 +20,7 @@ SCRIPTS = Path(__file__).resolve().parent.parent
 MACHINE_PART = Part("gpu_parts.child:machine", 60, is_timed=False)
 LIMIT_OVER_ESTIMATE = 2
 ERROR_CHARACTERS = 3000
+POLL_SECONDS = 0.1
 
 
 class Outcome(NamedTuple):
@@ -29,7 +31,8 @@ class Outcome(NamedTuple):
 
 def describe_machine(toy: bool) -> Machine:
     """Asked in another process, since this one would otherwise hold on to the GPU's memory."""
-    outcome = _run_process(MACHINE_PART, toy, LIMIT_OVER_ESTIMATE * MACHINE_PART.seconds)
+    limit = LIMIT_OVER_ESTIMATE * MACHINE_PART.seconds
+    outcome = _run_process(MACHINE_PART, toy, limit, threading.Event())
     if outcome.error:
         raise ValueError(f"JAX did not start: {outcome.error}")
     (row,) = outcome.rows
@@ -47,23 +50,28 @@ def run_parts(
 ) -> list[Result]:
     """Run, in order, each part that fits into what is left of `seconds`."""
     deadline = time.monotonic() + seconds
+    interrupted = threading.Event()
 
     def run_if_it_fits(name: str) -> Result | None:
         part = parts[name]
         own_limit = part_seconds or LIMIT_OVER_ESTIMATE * part.seconds
         time_left = deadline - time.monotonic()
-        if time_left < min(part.seconds, own_limit):
+        if interrupted.is_set() or time_left < min(part.seconds, own_limit):
             return None
-        return _run_part(name, part, machine, results.toy, own_limit, time_left)
+        return _run_part(name, part, machine, results.toy, own_limit, time_left, interrupted)
 
     ended = []
     for batch in _batches(parts):
         with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) * 3 // 4)) as pool:
-            for future in as_completed([pool.submit(run_if_it_fits, name) for name in batch]):
-                if result := future.result():
-                    results.add([result])
-                    ended.append(result)
-                    print(_report(result), flush=True)
+            try:
+                for future in as_completed([pool.submit(run_if_it_fits, name) for name in batch]):
+                    if result := future.result():
+                        results.add([result])
+                        ended.append(result)
+                        print(_report(result), flush=True)
+            except BaseException:
+                interrupted.set()  # or the pool would wait for its parts, which hold the GPU
+                raise
     return ended
 
 
@@ -79,10 +87,16 @@ def _batches(parts: Mapping[str, Part]) -> list[list[str]]:
 
 
 def _run_part(
-    name: str, part: Part, machine: Machine, toy: bool, own_limit: float, time_left: float
+    name: str,
+    part: Part,
+    machine: Machine,
+    toy: bool,
+    own_limit: float,
+    time_left: float,
+    interrupted: threading.Event,
 ) -> Result:
     started = time.monotonic()
-    rows, error, was_stopped = _run_process(part, toy, min(own_limit, time_left))
+    rows, error, was_stopped = _run_process(part, toy, min(own_limit, time_left), interrupted)
     rows_are_ok = all(row.get("ok", True) for row in rows)
     status: Status = "passed" if rows_are_ok and not error else "failed"
     if was_stopped and rows_are_ok and time_left < own_limit:
@@ -91,14 +105,18 @@ def _run_part(
     return Result(name, *machine, datetime.now(UTC).isoformat(), status, seconds, error, rows)
 
 
-def _run_process(part: Part, toy: bool, limit: float) -> Outcome:
+def _run_process(part: Part, toy: bool, limit: float, interrupted: threading.Event) -> Outcome:
     with tempfile.NamedTemporaryFile("r") as rows, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-P", "-m", "gpu_parts.child", part.function, rows.name]
         command += ["--toy"] if toy else []
-        try:
-            code = subprocess.call(command, env=_environment(part, toy), stderr=log, timeout=limit)
-        except subprocess.TimeoutExpired:
-            code = None
+        deadline = time.monotonic() + limit
+        with subprocess.Popen(command, env=_environment(part, toy), stderr=log) as process:
+            try:
+                while (code := process.poll()) is None and time.monotonic() < deadline:
+                    if interrupted.wait(POLL_SECONDS):
+                        break
+            finally:
+                process.kill()
         log.seek(0)
         ending = f"stopped after {limit:.0f} s" if code is None else f"exit status {code}"
         error = f"{ending}\n{log.read().decode(errors='replace')[-ERROR_CHARACTERS:]}"

@@ -99,7 +99,10 @@ def _cell(results: Results, machine: Machine, line: Line) -> str:
     if result is None or result.status != "passed":
         return result.status if result else NOT_MEASURED
     rows = [row for row in result.rows if row.get("goal") == line.tag]
-    return " / ".join(line.template.format_map(row) for row in rows)
+    try:
+        return " / ".join(line.template.format_map(row) for row in rows)
+    except KeyError as figure:
+        return f"no figure {figure}"
 
 
 def _checks_cell(results: Results, machine: Machine) -> str:
