@@ -44,6 +44,8 @@ class Hosts:
         # Hosts reach a step through different calls. With those in its metadata, each would
         # compile a different program, whose collectives never meet (JAX 0.12 hangs).
         jax.config.update("jax_traceback_in_locations_limit", 0)
+        # Likewise, a host must not load a cached program whose labels are those of other code.
+        jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
 
     def send(self, topic: str, receivers: Iterable[int], message: bytes) -> None:
         for receiver in receivers:
