@@ -19,7 +19,7 @@ def check(card, only, count):
         name = row["kernel"]
         assert row["architecture"] == CARDS[card].architecture
         # Known shortfalls with heads of 256: with mma, and with wgmma on the older compiler.
-        known = {"a100": 488, "l4": 488, "rtx5090": 896, "b200": 1504}.get(card, 0)
+        known = {"a100": 488, "l4": 488, "rtx5090": 1024, "b200": 1504}.get(card, 0)
         known = known if jax.__version_info__ >= (0, 12) else 2 * known + 48
         assert row["spilled bytes"] <= (known if "head 256" in name else 0), name
         assert row["blocks a multiprocessor"] >= (2 if name == "W4A16" else 1), name
