@@ -84,5 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 if __name__ == "__main__":
     # Even beside a GPU, the engine's counts are taken on the CPU.
     jax.config.update("jax_platforms", "cpu")
+    # A program for a described GPU cannot be loaded again, so it does not belong in the cache.
+    jax.config.update("jax_enable_compilation_cache", False)
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     main()
