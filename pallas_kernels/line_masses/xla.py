@@ -9,6 +9,7 @@ from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, is_visible
 from pallas_kernels.paged_attention.pages import read_pages
+from pallas_kernels.paged_attention.tiles import cdiv
 from pallas_kernels.sparse_attention.index import BLOCK, Span
 
 CPU_CHUNK_KEYS = 2048
@@ -24,7 +25,7 @@ def sum_lines(
     most_keys = CPU_CHUNK_KEYS if for_cpu() else GPU_CHUNK_KEYS
     chunk_pages = min(max(most_keys // page_size, 1), len(page_table))
     chunk_keys = chunk_pages * page_size
-    num_chunks = (span.end - 1) // chunk_keys + 1
+    num_chunks = cdiv(span.end, chunk_keys)
 
     # The rows run backwards from the last query, which is the order that `_skew` needs.
     positions = span.end - 1 - jnp.arange(num_rows)[:, None]

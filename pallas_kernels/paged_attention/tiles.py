@@ -27,7 +27,7 @@ def max_tiles(max_total: int, sequences: int, tile_size: int) -> int:
 def cut_into_tiles(sizes: Array, tile_size: int, max_total: int) -> RaggedTiles:
     """Tiles for sequences of `sizes` items, which add up to `max_total` at most."""
     num_tiles = max_tiles(max_total, len(sizes), tile_size)
-    counts = -(-sizes // tile_size)
+    counts = cdiv(sizes, tile_size)
     ends = jnp.cumsum(counts)
     tiles = jnp.arange(num_tiles)
     sequence = owners(ends, num_tiles)
