@@ -11,11 +11,12 @@ from jaxinfer.cluster.engines import Follower
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.engine_loop import EngineEnded, EngineLoop
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, merge
+from jaxinfer.scheduler.sequence import ANYONE, Caller
 from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation
 from jaxinfer.validation import check_each
 
-__all__ = ["AsyncLLM", "Deltas", "EngineEnded", "whole_outputs"]
+__all__ = ["AsyncLLM", "Caller", "Deltas", "EngineEnded", "whole_outputs"]
 
 # Work starts when it is first read, and is aborted when it is closed.
 Deltas = AsyncGenerator[list[RequestOutput], None]
@@ -61,17 +62,27 @@ class AsyncLLM:
     def longest_output(self, prompt: Prompt) -> int:
         return self._intake.longest_output(prompt)
 
-    def generate(self, prompts: list[Prompt], params: SamplingParams, each_token: bool) -> Deltas:
+    def generate(
+        self,
+        prompts: list[Prompt],
+        params: SamplingParams,
+        each_token: bool,
+        caller: Caller = ANYONE,
+    ) -> Deltas:
         check_each(self._intake.check_prompt, prompts)
         params = self._intake.check(prompts[0], params)
-        requests = [self._intake.make_request("", prompt, params) for prompt in prompts]
+        requests = [
+            self._intake.make_request("", prompt, params, caller=caller) for prompt in prompts
+        ]
         for request in requests:
             request.reports_each_token = each_token
         return self.loop.stream(requests)
 
-    def beam_search(self, prompts: list[Prompt], params: BeamSearchParams, n: int) -> Deltas:
+    def beam_search(
+        self, prompts: list[Prompt], params: BeamSearchParams, n: int, caller: Caller = ANYONE
+    ) -> Deltas:
         """Each prompt's `n` best beams come as finished samples."""
-        searches = check_each(lambda prompt: Search(self._intake, prompt, params), prompts)
+        searches = check_each(lambda prompt: Search(self._intake, prompt, params, caller), prompts)
         return self._search(prompts, searches, n)
 
     async def _search(self, prompts: list[Prompt], searches: list[Search], n: int) -> Deltas:

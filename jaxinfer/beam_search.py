@@ -18,6 +18,7 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.replica import Layout
 from jaxinfer.request import Request
+from jaxinfer.scheduler.sequence import ANYONE, Caller
 from jaxinfer.text.output_text import OutputText
 
 
@@ -31,8 +32,11 @@ class _Beam:
 class Search:
     """One prompt's beams. The constructor refuses what cannot be searched."""
 
-    def __init__(self, intake: Intake, prompt: Prompt, params: BeamSearchParams) -> None:
+    def __init__(
+        self, intake: Intake, prompt: Prompt, params: BeamSearchParams, caller: Caller = ANYONE
+    ) -> None:
         self._intake, self._prompt, self._params = intake, prompt, params
+        self._caller = caller
         self.width = params.beam_width
         self._stop_ids = frozenset() if params.ignore_eos else intake.eos_ids(prompt)
         # So many of a beam's tokens may be needed, if its likeliest ones all end it.
@@ -45,7 +49,7 @@ class Search:
         step = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=wanted, ignore_eos=True)
         self._step = intake.check(prompt, step)
         self._most_tokens = min(params.max_tokens, intake.longest_output(prompt))
-        self._salt = intake.cache_salt()
+        self._salt = intake.cache_salt(prompt, caller.client)
         self._running: list[_Beam] = [_Beam()]
         self._finished: list[_Beam] = []
         self._error: str | None = None
@@ -57,7 +61,7 @@ class Search:
     def requests(self, first_id: int) -> list[Request]:
         return [
             self._intake.make_request(
-                str(number), self._prompt, self._step, beam.tokens, self._salt
+                str(number), self._prompt, self._step, beam.tokens, self._salt, self._caller
             )
             for number, beam in enumerate(self._running, first_id)
         ]

@@ -1,6 +1,8 @@
 """Checks a prompt and its parameters against the model, and makes a request of them."""
 
 import dataclasses
+import hashlib
+import json
 import operator
 import random
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import Prompt
 from jaxinfer.request import Request
+from jaxinfer.scheduler.sequence import ANYONE, Caller
 from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
@@ -61,6 +64,10 @@ class Intake:
     def read_prompt(self, item: Any) -> Prompt:
         if isinstance(item, Prompt):
             return dataclasses.replace(item, token_ids=_token_list(item.token_ids))
+        if isinstance(item, Mapping) and "cache_salt" in item:
+            rest = dict(item)
+            salt = rest.pop("cache_salt")
+            return dataclasses.replace(self.read_prompt(rest), cache_salt=salt)
         if isinstance(item, Mapping) and item.keys() == {"prompt"}:
             item = item["prompt"]
         if isinstance(item, str):
@@ -89,6 +96,8 @@ class Intake:
                 "raise kv_cache_memory_bytes or gpu_memory_utilization"
             )
         self.check_ids("the prompt", prompt.token_ids)
+        if not isinstance(prompt.cache_salt, str | None):
+            raise ValueError(f"cache_salt should be text, not {brief(prompt.cache_salt)}")
 
     def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
         """Returns a copy of the parameters, since the caller may change theirs meanwhile."""
@@ -119,9 +128,12 @@ class Intake:
         # The last token is never computed, so it needs no room in the pool.
         return min(self._max_length, self._pool_capacity + 1) - len(prompt.token_ids)
 
-    def cache_salt(self) -> bytes:
+    def cache_salt(self, prompt: Prompt, client: str) -> bytes:
         """Even without prefix caching, the samples or beams of one prompt share its pages."""
-        return b"" if self._prefix_caching else f"request {next(self._salts):024}".encode()
+        request_number = None if self._prefix_caching else next(self._salts)
+        return hashlib.sha256(
+            json.dumps([client, prompt.cache_salt, request_number]).encode()
+        ).digest()
 
     def make_request(
         self,
@@ -130,6 +142,7 @@ class Intake:
         params: SamplingParams,
         output_so_far: Sequence[int] = (),
         cache_salt: bytes | None = None,
+        caller: Caller = ANYONE,
     ) -> Request:
         """Takes the parameters that `check` returned."""
         if prompt.stop_words and not params.ignore_eos:
@@ -146,7 +159,8 @@ class Intake:
             max_length=len(prompt.token_ids) + longest,
             eos_ids=self.eos_ids(prompt),
             vocabulary=self.vocabulary,
-            cache_salt=self.cache_salt() if cache_salt is None else cache_salt,
+            cache_salt=cache_salt or self.cache_salt(prompt, caller.client),
+            caller=caller,
             output_so_far=output_so_far,
             segment=sparse.segment if sparse and is_long else None,
             grammar=self._grammar(prompt, params),

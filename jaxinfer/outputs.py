@@ -16,6 +16,7 @@ class Prompt:
     # What ends the assistant's turn, for a conversation.
     stop_ids: frozenset[int] = frozenset()
     stop_words: tuple[str, ...] = ()
+    cache_salt: str | None = None  # only prompts with equal salts share the prefix cache
 
 
 @dataclass(frozen=True)

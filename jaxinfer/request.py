@@ -9,7 +9,7 @@ import numpy as np
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, Prompt, RequestOutput
 from jaxinfer.scheduler.batch import ScoredToken, ScoredTokens, Tally
-from jaxinfer.scheduler.sequence import Sequence
+from jaxinfer.scheduler.sequence import Caller, Sequence
 from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.repetition import LoopDetector
 from jaxinfer.text.vocabulary import Vocabulary
@@ -121,6 +121,7 @@ class Request:
         eos_ids: frozenset[int],
         vocabulary: Vocabulary | None,
         cache_salt: bytes,
+        caller: Caller,
         segment: int | None,
         output_so_far: Iterable[int] = (),
         grammar: "Grammar | None" = None,
@@ -147,6 +148,7 @@ class Request:
                 index,
                 stop_ids=eos_ids.union(params.stop_token_ids),
                 cache_salt=cache_salt,
+                caller=caller,
                 segment=segment,
             )
             for index in range(self.unfinished)

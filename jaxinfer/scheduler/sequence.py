@@ -9,6 +9,17 @@ from jaxinfer.scheduler.batch import Tally
 NO_SLOT = -1
 
 
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """One call of the API, such as a request to the server, with all of its prompts and samples."""
+
+    client: str = ""  # each client has a prefix cache of its own
+    priority: int = 0  # among the client's calls; the lowest goes first
+
+
+ANYONE = Caller()
+
+
 @dataclass
 class PageTable:
     """A sequence's pages in one pool. Those before `first_held` are behind the window."""
@@ -33,6 +44,7 @@ class Sequence:
     index: int = 0
     stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
     cache_salt: bytes = b""  # only sequences with equal salts share pages
+    caller: Caller = ANYONE
     segment: int | None = None  # if set, the prompt is sparse, and is cut every so many tokens
     scores_prompt: bool = False  # prompt logprobs are still to come
     mask: bytes | None = None  # what a grammar bans next, which follows from the last token
