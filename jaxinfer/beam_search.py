@@ -18,7 +18,7 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.replica import Layout
 from jaxinfer.request import Request
-from jaxinfer.scheduler.sequence import ANYONE, Caller
+from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.text.output_text import OutputText
 
 
@@ -33,7 +33,7 @@ class Search:
     """One prompt's beams. The constructor refuses what cannot be searched."""
 
     def __init__(
-        self, intake: Intake, prompt: Prompt, params: BeamSearchParams, caller: Caller = ANYONE
+        self, intake: Intake, prompt: Prompt, params: BeamSearchParams, caller: Caller
     ) -> None:
         self._intake, self._prompt, self._params = intake, prompt, params
         self._caller = caller

@@ -6,9 +6,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 
 from jaxinfer.checkpoint.sources import WeightSources
+from jaxinfer.interrupts import deferred_interrupt
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.replica import Inbox, Launched, Layout, Replica
 from jaxinfer.request import Request
@@ -16,10 +19,22 @@ from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.warm_up import compile_all
 from jaxinfer.scheduler.batch import Batch
+from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.validation import first_line
 
 # How long a step waits for busy replicas, before it returns so that an idle one can get new work.
 REPLICA_WAIT_SECONDS = 0.005
+# A stream is paused once other calls have taken this many steps since it was last read.
+MAX_UNREAD_STEPS = 16
+
+
+@dataclass(eq=False)
+class _Call:
+    """A call of `run` that has not ended. Its reader may have left it for good, or may be back."""
+
+    callers: set[Caller]
+    inbox: Inbox = field(default_factory=dict)
+    unread_steps: int | None = None  # while it is suspended at a `yield`
 
 
 class Engine:
@@ -32,6 +47,8 @@ class Engine:
         self.replicas = [Replica(layout, self._clock) for _ in layout.meshes]
         self._lock = threading.Lock()
         self._aborted: deque[Request] = deque()
+        self._calls: set[_Call] = set()
+        self._paused: set[_Call] = set()
         self._needs_reset = False
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
@@ -39,14 +56,15 @@ class Engine:
         return self._run(requests, self.step)
 
     def add(self, requests: Iterable[Request], inbox: Inbox) -> None:
-        with self._exclusive():
+        with self._exclusive(inbox):
             for request in requests:
                 min(self.replicas, key=lambda replica: len(replica.samples)).add(request, inbox)
 
     def step(self, inbox: Inbox) -> list[RequestOutput]:
         """Returns what is new for the requests of `inbox`, after a step unless there is already."""
-        with self._exclusive():
+        with self._exclusive(inbox):
             if not inbox:
+                self._pause_unread_streams()
                 for number, replica in enumerate(self.replicas):
                     replica.launch(partial(self._launch, number))
                 for replica in self._ready_replicas():
@@ -65,9 +83,11 @@ class Engine:
                 self._lock.release()
 
     def warm_up(self, use_tqdm: bool) -> None:
-        with self._exclusive():
+        # Compiling changes no state, so Ctrl-C can end it at once without harm to other calls.
+        with self._lock, plain_jax():
             calls = (call for runner in self.runners.values() for call in runner.calls())
             compile_all(calls, use_tqdm)
+        with self._exclusive():
             for runner in self.runners.values():
                 runner.warm_up()
 
@@ -97,7 +117,7 @@ class Engine:
         with self._lock:
             self._drop_aborted()
             layout, schedulers = self.layout, [replica.scheduler for replica in self.replicas]
-            running = sum(len(scheduler.running) for scheduler in schedulers)
+            running = sum(len(own.running) + len(own.paused) for own in schedulers)
             counts = [vars(scheduler.counts) for scheduler in schedulers]
             return Stats(
                 attention_backend="xla" if layout.backend == "xla" else "pallas",
@@ -115,16 +135,40 @@ class Engine:
     def _run(
         self, requests: list[Request], step: Callable[[Inbox], list[RequestOutput]]
     ) -> Generator[RequestOutput, None, None]:
-        inbox: Inbox = {}
+        call = _Call({request.caller for request in requests})
         unfinished = len(requests)
         try:
-            self.add(requests, inbox)
+            # A new call is the likeliest sign that the reader of a stream has left it.
+            for other in list(self._calls):
+                if other.unread_steps is not None:
+                    other.unread_steps = MAX_UNREAD_STEPS
+            self._calls.add(call)
+            self.add(requests, call.inbox)
             while unfinished:
-                for delta in step(inbox):
+                for delta in step(call.inbox):
                     unfinished -= delta.finished
+                    call.unread_steps = 0
                     yield delta
+                    call.unread_steps = None
         finally:
+            self._calls.discard(call)
             self.abort(requests)
+
+    def _pause_unread_streams(self) -> None:
+        """Computing for a stream that its reader has left would only hold up the other calls."""
+        unread = set()
+        for call in list(self._calls):
+            if (steps := call.unread_steps) is not None:
+                call.unread_steps = steps + 1
+                if steps >= MAX_UNREAD_STEPS:
+                    unread.add(call)
+        for call in unread ^ self._paused:
+            for replica, caller in product(self.replicas, call.callers):
+                if call in unread:
+                    replica.scheduler.pause(caller)
+                else:
+                    replica.scheduler.resume(caller)
+        self._paused = unread
 
     def _launch(self, replica: int, batch: Batch) -> Launched:
         return self.runners[replica].launch(batch).wait
@@ -152,9 +196,10 @@ class Engine:
         return any(replica.samples for replica in self.replicas)
 
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """An exception in here, Ctrl-C included, fails the live requests but not the engine."""
-        with self._lock, plain_jax():
+    def _exclusive(self, inbox: Inbox | None = None) -> Iterator[None]:
+        """An exception in here fails the live requests but not the engine. So Ctrl-C waits for the
+        end of the step, if there are requests of other calls."""
+        with self._lock, plain_jax(), self._protecting_other_calls(inbox):
             try:
                 if self._needs_reset:
                     for runner in self.runners.values():
@@ -167,6 +212,10 @@ class Engine:
                 self._start_afresh(f"the engine was interrupted: {first_line(error)}")
                 raise
 
+    def _protecting_other_calls(self, inbox: Inbox | None) -> AbstractContextManager[None]:
+        is_alone = all(call.inbox is inbox for call in list(self._calls))
+        return nullcontext() if is_alone else deferred_interrupt()
+
     def _drop_aborted(self) -> None:
         while self._aborted:
             for sample in self._aborted.popleft().samples:
@@ -176,6 +225,7 @@ class Engine:
     def _start_afresh(self, message: str) -> None:
         """Trusts nothing that a half-done step may have touched."""
         self._needs_reset = True
+        self._paused.clear()
         for index, old in enumerate(self.replicas):
             self.replicas[index] = new = Replica(self.layout, self._clock)
             new.prefill_seconds, new.scheduler.counts = old.prefill_seconds, old.scheduler.counts

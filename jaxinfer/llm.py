@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -21,6 +22,7 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
+from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation
 from jaxinfer.validation import brief, check_each
@@ -113,13 +115,14 @@ class LLM:
         with self._engine.checking_input():
             if not isinstance(params, BeamSearchParams):
                 raise ValueError(f"expected BeamSearchParams, not {brief(params)}")
-            searches = check_each(lambda x: Search(intake, intake.read_prompt(x), params), items)
+            search = partial(Search, intake, params=params, caller=Caller())
+            searches = check_each(lambda item: search(intake.read_prompt(item)), items)
         with tqdm(total=len(items), unit="prompt", disable=not use_tqdm, smoothing=0) as progress:
             for batch in in_batches(searches, self._engine.layout):
                 while requests := next_requests(batch):
                     advance_all(batch, self._run(requests, use_tqdm=False))
                 progress.update(len(batch))
-        return [search.output() for search in searches]
+        return [own.output() for own in searches]
 
     def tokenize(self, prompt: str | Conversation, *, answer_prefix: str = "") -> Prompt:
         """The tokens that text or a conversation would be run as, even if they are too many.
@@ -168,7 +171,8 @@ class LLM:
     ) -> list[Request]:
         with self._engine.checking_input():
             checked = self._checked(items, read, given)
-        return [self._intake.make_request(str(n), *pair) for n, pair in enumerate(checked)]
+        make_request = partial(self._intake.make_request, caller=Caller())
+        return [make_request(str(n), *pair) for n, pair in enumerate(checked)]
 
     def _checked(
         self, items: list[Any], read: Callable[[Any], Prompt], given: Params

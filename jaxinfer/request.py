@@ -127,6 +127,7 @@ class Request:
         grammar: "Grammar | None" = None,
     ) -> None:
         self.id, self.prompt, self.params = request_id, prompt, params
+        self.caller = caller
         self.eos_ids, self.vocabulary = eos_ids, vocabulary
         self.unfinished = params.best_of or params.n
         self._chooses_best = self.unfinished > params.n

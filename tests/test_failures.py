@@ -1,14 +1,20 @@
 """What goes wrong with one request stays with that request."""
 
 import gc
+import signal
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import chain
 
 import jax
 import pytest
 import torch
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.engine import MAX_UNREAD_STEPS
+from jaxinfer.outputs import finished_samples
 from jaxinfer.runner.backbone import StepState
 from jaxinfer.runner.sampler import Sampler
 from tests.support import models
@@ -97,7 +103,55 @@ def test_a_paused_stream_loses_nothing_to_other_calls(tiny_llm):
     tiny_llm.generate(random_prompt(4), greedy(30))
     deltas += stream
     assert [token for tokens in samples(deltas) for token in tokens] == expected
-    assert [delta.finished for delta in deltas] == [False, True]
+    assert [delta.finished for delta in deltas].index(True) == len(deltas) - 1
+
+
+def test_a_stream_that_was_left_costs_the_next_call_nothing(tiny_llm):
+    prompts = [random_prompt(9, seed) for seed in range(12)]
+    expected = samples(tiny_llm.generate(prompts, greedy(60)))
+    stream = tiny_llm.stream(prompts, greedy(60))
+    deltas = [next(stream)]
+    before = tiny_llm.stats().generated_tokens
+    tiny_llm.generate([random_prompt(4)] * 4, greedy(30))
+    in_flight = models.ENGINE["max_num_seqs"]
+    assert tiny_llm.stats().generated_tokens - before <= 4 * 30 + in_flight
+    found = {
+        sample.request_id: own.token_ids for sample, own in finished_samples(chain(deltas, stream))
+    }
+    assert [found[str(number)] for number in range(12)] == expected
+
+
+def test_a_stream_is_paused_when_it_is_left_beside_a_running_one(tiny_llm):
+    with closing(tiny_llm.stream(random_prompt(5), greedy(100))) as read:
+        next(read)
+        with closing(tiny_llm.stream(random_prompt(6), greedy(100))) as left:
+            next(left)
+            before = tiny_llm.stats().generated_tokens
+            list(read)
+            assert tiny_llm.stats().generated_tokens - before <= 100 + MAX_UNREAD_STEPS + 2
+
+
+def test_ctrl_c_in_a_step_spares_other_threads(tiny_llm, monkeypatch):
+    (expected,) = samples(tiny_llm.generate(random_prompt(9), greedy(40)))
+    sample = Sampler.sample
+
+    def interrupt_and_sample(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        return sample(*arguments)
+
+    # A process that was started in the background ignores SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor(1) as thread:
+        bystander = tiny_llm.stream(random_prompt(9), greedy(40))
+        deltas = [thread.submit(next, bystander).result()]
+        monkeypatch.setattr(Sampler, "sample", interrupt_and_sample)
+        with pytest.raises(KeyboardInterrupt):
+            tiny_llm.generate(random_prompt(30), greedy())
+        deltas += thread.submit(list, bystander).result()
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert [token for tokens in samples(deltas) for token in tokens] == expected
+    assert tiny_llm.stats().pages_in_use == 0
 
 
 def test_threads_can_share_an_engine(tiny_llm):
@@ -119,7 +173,7 @@ def test_threads_can_share_an_engine(tiny_llm):
     assert [found[index] for index in range(len(prompts))] == expected
 
 
-def test_engine_survives_an_interrupt_in_the_middle_of_a_step(make_llm, tiny_model, monkeypatch):
+def test_engine_survives_a_second_ctrl_c_in_the_middle_of_a_step(make_llm, tiny_model, monkeypatch):
     llm = make_llm()
     bystander = llm.stream(random_prompt(30), greedy(50))
     next(bystander)

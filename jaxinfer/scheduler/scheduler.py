@@ -1,6 +1,5 @@
 """Spends each step's token budget on closing the gap between known and computed tokens."""
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,8 +15,9 @@ from jaxinfer.scheduler.batch import (
     NewSequence,
     Tally,
 )
+from jaxinfer.scheduler.fair_share import FairShare, split_evenly
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.sequence import NO_SLOT, Sequence
+from jaxinfer.scheduler.sequence import NO_SLOT, Caller, Sequence
 from jaxinfer.scheduler.step_size import StepSize
 
 
@@ -43,6 +43,7 @@ class _Budget:
     """A dense step while it is being filled."""
 
     tokens: int  # that are left
+    limits: dict[Sequence, int]  # for the prompts of calls that share it
     chunk_sizes: dict[Sequence, int] = field(default_factory=dict)  # reserved, but not yet trimmed
     is_short_of_pages: bool = False  # so no sequence is admitted
 
@@ -66,7 +67,7 @@ class Counts:
 
 
 class Scheduler:
-    """First come, first served. At most one batch is uncommitted when the next is scheduled.
+    """At most one batch is uncommitted when the next is scheduled.
 
     Pages and slots are freed at once, even with a step in flight: the device runs steps in order,
     so that step's writes land before those of the next owner.
@@ -80,16 +81,33 @@ class Scheduler:
         drafting: Drafting | None = None,
     ) -> None:
         self.cache = cache
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.fair_share = FairShare()
+        self.running: list[Sequence] = []  # the last is the first to give way
+        self.paused: list[Sequence] = []  # they keep their slots and pages until those are needed
         self.counts = Counts()
         self.drafting = drafting
         self._step_size = step_size
         self._ran_segment = False
+        self._lacked_pages: Sequence | None = None  # the candidate that last failed to fit
         self._free_slots = list(range(max_sequences))
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.fair_share.add(sequence)
+
+    def pause(self, caller: Caller) -> None:
+        """Computes nothing more for the call until it is resumed."""
+        self.fair_share.pause(caller)
+        for sequence in [own for own in self.running if own.caller is caller]:
+            self.running.remove(sequence)
+            self.paused.append(sequence)
+            self.fair_share.count_running(caller, -1)
+
+    def resume(self, caller: Caller) -> None:
+        self.fair_share.resume(caller)
+        for sequence in [own for own in self.paused if own.caller is caller]:
+            self.paused.remove(sequence)
+            self.running.append(sequence)
+            self.fair_share.count_running(caller, 1)
 
     def schedule(self) -> ScheduledBatch:
         """Each sparse segment runs in its own batch, so other requests cannot change its rounding
@@ -97,6 +115,8 @@ class Scheduler:
         masked = [sequence for sequence in self.running if sequence.mask is not None]
         if any(map(self._must_wait_for_previous_step, self.running if self.drafting else masked)):
             return ScheduledBatch()
+        self.fair_share.rank(self.running)
+        self._preempt_for_fairness()
         scheduled = None if self._ran_segment else self._schedule_segment()
         scheduled = scheduled or self._schedule_dense() or self._schedule_segment()
         batch = scheduled.batch
@@ -163,7 +183,7 @@ class Scheduler:
 
     def preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
-        self.waiting.appendleft(sequence)
+        self.fair_share.add_first(sequence)
         self.counts.preemptions += 1
 
     def _must_wait_for_previous_step(self, sequence: Sequence) -> bool:
@@ -183,11 +203,11 @@ class Scheduler:
 
     def _schedule_dense(self) -> ScheduledBatch:
         scheduled = ScheduledBatch()
-        budget = _Budget(self._step_size.budget)
+        budget = _Budget(self._step_size.budget, self._share_prefill())
         preemptions = self.counts.preemptions
         self._reserve_for_running(scheduled, budget)
         budget.is_short_of_pages |= self.counts.preemptions > preemptions
-        while budget.tokens and not budget.is_short_of_pages and self._admit():
+        while budget.tokens and not budget.is_short_of_pages and self._admit_next():
             self._reserve_chunk(self.running[-1], budget)
 
         self._add_decodes(scheduled)
@@ -218,23 +238,60 @@ class Scheduler:
     def _reserve_chunk(self, sequence: Sequence, budget: _Budget) -> None:
         if sequence.next_segment:  # it will have a step of its own
             return
-        wanted = min(sequence.num_uncomputed_tokens, budget.tokens)
+        wanted = min(budget.limits.get(sequence, sequence.num_uncomputed_tokens), budget.tokens)
         count = self._make_room(sequence, wanted)
         budget.chunk_sizes[sequence] = count
         budget.tokens -= count
         budget.is_short_of_pages |= count < wanted
 
-    def _admit(self) -> bool:
-        while self.waiting and self.waiting[0].finished:
-            self.waiting.popleft()
-        if not (self.waiting and self._free_slots):
+    def _preempt_for_fairness(self) -> None:
+        """While a call waits, one that has more than its share gives up a sequence a step."""
+        for candidate in self.fair_share.candidates() if self.running and not self.paused else ():
+            lacks_pages = candidate is self._lacked_pages
+            if self._free_slots and not lacks_pages:
+                return
+            rivals = self.fair_share.rivals(candidate, self.running)
+            # One long prompt must not clear the pool of shorter sequences.
+            if rivals and (not lacks_pages or _num_tokens(rivals) > len(candidate.tokens)):
+                self.preempt(rivals[-1])
+                return
+
+    def _share_prefill(self) -> dict[Sequence, int]:
+        """Lets another call in beside a long prompt, and limits each prompt to a fair part."""
+        prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
+        for candidate in self.fair_share.candidates() if prefilling else ():
+            if self._may_overtake(candidate, prefilling):
+                prefilling += [candidate] if self._admit(candidate) else []
+                break
+        if not prefilling or len({sequence.caller for sequence in self.running}) < 2:
+            return {}
+        room = self._step_size.budget - (len(self.running) - len(prefilling))
+        wanted = {own: own.num_uncomputed_tokens for own in prefilling if not own.next_segment}
+        return split_evenly(room, wanted)
+
+    def _may_overtake(self, candidate: Sequence, prefilling: list[Sequence]) -> bool:
+        """A client's long prompts go one by one, so that each can hit the pages of the last."""
+        if len(candidate.tokens) <= self._step_size.budget:
+            return all(own.caller is not candidate.caller for own in prefilling)
+        return all(own.caller.client != candidate.caller.client for own in prefilling)
+
+    def _admit_next(self) -> bool:
+        candidates = self.fair_share.candidates()
+        if not candidates:
             return False
         # Those behind a sparse prompt wait for it, and may then hit its pages.
         if any(seq.committed < seq.prompt_length for seq in self.running if seq.segment):
             return False
-        if not self.cache.admit(self.waiting[0]):
-            return False
-        sequence = self.waiting.popleft()
+        return self._admit(candidates[0])
+
+    def _admit(self, sequence: Sequence) -> bool:
+        while not (self._free_slots and self.cache.admit(sequence)):
+            if not self.paused:
+                self._lacked_pages = sequence if self._free_slots else None
+                return False
+            self.preempt(self.paused[-1])
+        self._lacked_pages = None
+        self.fair_share.start(sequence)
         sequence.slot = self._free_slots.pop()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -242,11 +299,12 @@ class Scheduler:
         return True
 
     def _make_room(self, sequence: Sequence, wanted: int) -> int:
-        """Takes pages only from younger sequences, so the oldest always advances."""
+        """Takes pages only from those ranked after the sequence, so the first always advances."""
         while not (count := self.cache.reserve(sequence, wanted)):
-            if self.running[-1] is sequence:
+            victim = (self.paused or self.running)[-1]
+            if victim is sequence:
                 break
-            self.preempt(self.running[-1])
+            self.preempt(victim)
         return count
 
     def _next_page(self, batch: Batch, sequence: Sequence) -> bool:
@@ -318,14 +376,23 @@ class Scheduler:
                 sequence.drafts_in_flight = True
 
     def _evict(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        if sequence in self.paused:
+            self.paused.remove(sequence)
+        else:
+            self.running.remove(sequence)
+            self.fair_share.count_running(sequence.caller, -1)
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.leave_device()
 
     def _start_followers(self, leader: Sequence) -> None:
-        self.waiting.extendleft(reversed(leader.followers))
+        for follower in reversed(leader.followers):
+            self.fair_share.add_first(follower)
         leader.followers = []
+
+
+def _num_tokens(sequences: list[Sequence]) -> int:
+    return sum(len(sequence.tokens) for sequence in sequences)
 
 
 def _new_sequence(sequence: Sequence) -> NewSequence:

@@ -1,6 +1,7 @@
 """One sample's tokens and its place on the device."""
 
 from dataclasses import dataclass, field
+from itertools import count
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.scheduler.back_off import BackOff
@@ -15,6 +16,7 @@ class Caller:
 
     client: str = ""  # each client has a prefix cache of its own
     priority: int = 0  # among the client's calls; the lowest goes first
+    arrival: int = field(default_factory=count().__next__, init=False)
 
 
 ANYONE = Caller()
@@ -56,6 +58,7 @@ class Sequence:
     cached_tokens: int | None = None  # the prefix hit when it first ran
     tally: Tally = field(default_factory=Tally)  # of the committed segments, cached ones included
     slot: int = NO_SLOT  # its row of the per-sequence state on the device, while it runs
+    admitted_at: int = 0  # orders the running sequences by age
     is_on_device: bool = False  # its slot has its sampling settings
     is_decoding: bool = False  # its slot has sampled a token, which is the next to compute
     num_tokens_sent: int = 0  # to the proposer

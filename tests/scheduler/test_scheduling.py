@@ -2,32 +2,16 @@
 
 import pytest
 
-from jaxinfer import SamplingParams
 from jaxinfer.scheduler.batch import NewPages
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.pages import PagePool
 from jaxinfer.scheduler.scheduler import Scheduler
-from jaxinfer.scheduler.sequence import Sequence
 from jaxinfer.scheduler.step_size import StepSize
+from tests.support.scheduling import add, step
 
 pytestmark = pytest.mark.quick
 
 ON_A_GPU = StepSize([128, 256, 384, 512, 4096, 6144, 8192], step_cost=256)
-
-
-def add(scheduler, tokens, new=100):
-    sequence = Sequence(list(tokens), len(tokens), len(tokens) + new, SamplingParams())
-    scheduler.add(sequence)
-    return sequence
-
-
-def step(scheduler):
-    """Schedules a batch and commits it at once."""
-    scheduled = scheduler.schedule()
-    scheduler.commit_decodes(scheduled, [0] * len(scheduled.decoding))
-    for sequence, chunk in zip(scheduled.prefilling, scheduled.batch.chunks, strict=True):
-        scheduler.commit_chunk(sequence, chunk, 0 if chunk.samples else None)
-    return scheduled.batch
 
 
 @pytest.mark.parametrize(
@@ -44,7 +28,9 @@ def test_a_step_is_cut_back_to_a_bucket_where_that_pays(num_decodes, prompt_leng
     scheduler = Scheduler(KVCache({None: 1000}, 64), 256, ON_A_GPU)
     for number in range(num_decodes):
         add(scheduler, [number])
-    while scheduler.waiting or not all(own.is_decoding for own in scheduler.running):
+    while len(scheduler.running) < num_decodes or not all(
+        own.is_decoding for own in scheduler.running
+    ):
         step(scheduler)
     add(scheduler, range(prompt_length))
     batches = [step(scheduler) for _ in range(3)]

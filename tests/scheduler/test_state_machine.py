@@ -11,13 +11,14 @@ from jaxinfer import SamplingParams
 from jaxinfer.scheduler.batch import ON_DEVICE, Chunk, Tally
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.scheduler import Drafting, ScheduledBatch, Scheduler
-from jaxinfer.scheduler.sequence import Sequence
+from jaxinfer.scheduler.sequence import Caller, Sequence
 from jaxinfer.scheduler.step_size import StepSize
 
 pytestmark = pytest.mark.quick
 
 SPARSE_FROM = 6
 DRAFTS = 2
+CALLERS = [Caller("a"), Caller("a"), Caller("a", priority=-1), Caller("b")]
 
 
 def origin(sequence, text, position):
@@ -62,8 +63,9 @@ class Scheduling(RuleBasedStateMachine):
         n=st.integers(1, 3),
         scores_prompt=st.booleans(),
         on_host=st.booleans(),
+        caller=st.sampled_from(CALLERS),
     )
-    def add(self, stem, tail, new, n, scores_prompt, on_host):
+    def add(self, stem, tail, new, n, scores_prompt, on_host, caller):
         capacity = self.cache.longest_sequence or 100
         prompt = (stem + tail)[:capacity]
         limit = min(len(prompt) + new, capacity + 1)
@@ -74,6 +76,8 @@ class Scheduling(RuleBasedStateMachine):
             )
             for index in range(n)
         ]
+        for sequence in group:
+            sequence.caller = caller
         leader.followers, leader.scores_prompt = followers, scores_prompt
         if on_host:
             leader.mask, leader.may_speculate = b"mask", False
@@ -124,19 +128,26 @@ class Scheduling(RuleBasedStateMachine):
         running = self.scheduler.running
         self.scheduler.preempt(running[data.draw(st.integers(0, len(running) - 1))])
 
+    @rule(caller=st.sampled_from(CALLERS), pauses=st.booleans())
+    def pause_or_resume(self, caller, pauses):
+        (self.scheduler.pause if pauses else self.scheduler.resume)(caller)
+
     @invariant()
-    def every_page_is_free_or_held_by_a_running_sequence(self):
+    def every_page_is_free_or_held_by_a_sequence_with_a_slot(self):
+        holders = self.scheduler.running + self.scheduler.paused
         for number, pool in enumerate(self.cache.pools):
-            held = Counter(p for s in self.scheduler.running for p in s.tables[number].held())
+            held = Counter(p for s in holders for p in s.tables[number].held())
             assert pool.holders == [held[page] for page in range(pool.size)]
             assert pool.free_count == pool.size - len(held)
-            for sequence in self.scheduler.running if pool.window else ():
+            for sequence in holders if pool.window else ():
                 behind = max(0, sequence.committed - pool.window + 1) // self.cache.page_size
                 assert sequence.tables[number].first_held == behind
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
             return
+        for caller in CALLERS:
+            self.scheduler.resume(caller)
         for _ in range(100 * len(self.sequences)):
             if self.live():
                 self.step(1)

@@ -1,0 +1,108 @@
+"""No call and no client can keep the others waiting. Time is counted in steps."""
+
+from collections import Counter
+
+import pytest
+
+from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.scheduler import Scheduler
+from jaxinfer.scheduler.sequence import Caller
+from jaxinfer.scheduler.step_size import StepSize
+from tests.support.scheduling import add, step
+
+pytestmark = pytest.mark.quick
+
+
+def make_scheduler(pages=10_000, segment=None):
+    return Scheduler(KVCache({None: pages}, 4, segment), 12, StepSize([64]))
+
+
+def call(scheduler, caller, sequences=1, length=2, new=1000, **fields):
+    """Every sequence has a text of its own."""
+    return [
+        add(scheduler, [caller.arrival * 1000 + n] * length, new, caller=caller, **fields)
+        for n in range(sequences)
+    ]
+
+
+def run(scheduler, steps):
+    for _ in range(steps):
+        step(scheduler)
+    return Counter(sequence.caller for sequence in scheduler.running)
+
+
+@pytest.mark.parametrize("client", ["a", "b"])
+@pytest.mark.parametrize("pages", [10_000, 30], ids=["slots", "pages"])
+def test_a_short_call_does_not_wait_for_one_that_fills_the_engine(client, pages):
+    scheduler = make_scheduler(pages)
+    call(scheduler, Caller("a"), 128, new=100)
+    run(scheduler, 20)
+    (short,) = call(scheduler, Caller(client), length=12, new=8)
+    run(scheduler, 11)
+    assert short.finished
+
+
+def test_clients_get_equal_shares_and_then_their_calls_do():
+    scheduler = make_scheduler()
+    callers = [Caller("a"), Caller("a"), Caller("a"), Caller("b")]
+    for caller in callers:
+        call(scheduler, caller, 20)
+        running = run(scheduler, 20)
+    assert [running[caller] for caller in callers] == [2, 2, 2, 6]
+    preemptions = scheduler.counts.preemptions
+    assert run(scheduler, 50) == running
+    assert scheduler.counts.preemptions == preemptions
+
+
+def test_a_client_gains_nothing_by_many_calls():
+    scheduler, other = make_scheduler(), Caller("b")
+    for _ in range(100):
+        call(scheduler, Caller("a", priority=-9))
+    run(scheduler, 5)
+    call(scheduler, other, 20)
+    assert run(scheduler, 10)[other] == 6
+
+
+def test_priority_holds_only_among_a_clients_own_calls():
+    scheduler = make_scheduler()
+    low, other, high = Caller("a", 5), Caller("b", 9), Caller("a", 4)
+    call(scheduler, low, 20)
+    call(scheduler, other, 20)
+    run(scheduler, 5)
+    call(scheduler, high, 20)
+    assert run(scheduler, 20) == {other: 6, high: 6}
+
+
+def test_equal_calls_go_in_order_and_preempt_nothing():
+    scheduler = make_scheduler()
+    sequences = [call(scheduler, Caller("a"), new=5 + n % 7)[0] for n in range(60)]
+    run(scheduler, 60)
+    assert [sequence.admitted_at for sequence in sequences] == list(range(60))
+    assert scheduler.counts.preemptions == 0
+
+
+@pytest.mark.parametrize("segment", [None, 64])
+@pytest.mark.parametrize(("client", "length"), [("a", 20), ("b", 20), ("b", 200)])
+def test_a_long_prompt_lets_another_call_past(client, length, segment):
+    scheduler = make_scheduler(segment=segment)
+    (long,) = call(scheduler, Caller("a"), length=6400, new=1, segment=segment)
+    run(scheduler, 2)
+    (short,) = call(scheduler, Caller(client), length=length, new=2)
+    run(scheduler, 10)
+    assert short.finished
+    assert long.computed >= 6 * 64
+
+
+def test_a_clients_long_prompts_go_in_turn_and_share_their_prefix():
+    scheduler = make_scheduler()
+    _, second = (add(scheduler, [*range(640), n], caller=Caller("a")) for n in range(2))
+    run(scheduler, 15)
+    assert second.cached_tokens == 640
+
+
+def test_a_long_prompt_does_not_clear_the_pool_of_other_clients():
+    scheduler, first = make_scheduler(pages=100), Caller("a")
+    call(scheduler, first, 10)
+    run(scheduler, 2)
+    call(scheduler, Caller("b"), length=390, new=1)
+    assert run(scheduler, 10) == {first: 10}
