@@ -29,7 +29,7 @@ from jaxinfer.runner.devices import (
     use_compilation_cache,
 )
 from jaxinfer.runner.host_memory import require_host_memory
-from jaxinfer.runner.invariance import require_invariance
+from jaxinfer.runner.invariance import InvariantRunner
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.product_backend import choose_product_backend
 from jaxinfer.runner.runner import Runner
@@ -138,32 +138,43 @@ def _make_engine(
     if drafter and drafter.checkpoint and (backend, products) != for_draft:
         for_draft = _backends(asked, drafter.checkpoint, shapes.page_size, False, hosts)
 
-    sizer = PoolSizer(spec, shapes, config.tensor_parallel_size)
-    pages = sizer.pages(config.kv_cache_memory_bytes) if config.kv_cache_memory_bytes else None
+    if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
+        PoolSizer(spec, shapes, config.tensor_parallel_size).pages(config.kv_cache_memory_bytes)
 
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
-    runners = {
-        number: Runner(
-            config,
-            *checkpoint.load(mesh, products, on_cpu(mesh)),
-            mesh,
-            shapes,
-            backend,
-            real_ids,
-            sparse,
-        )
+    loaded = {
+        number: checkpoint.load(mesh, products, on_cpu(mesh))
         for number, mesh in enumerate(meshes)
         if jax.process_index() in hosts_of(mesh)
     }
-    for runner in runners.values():
-        runner.proposer = drafter.make(runner, real_ids, *for_draft) if drafter else None
-    if pages is None:
-        budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
-        pages = sizer.pages(min(chain.from_iterable(budgets)))
-    for runner in runners.values():
-        runner.allocate(pages)
-        if config.deterministic:
-            require_invariance(runner, min(pages.values()))
+
+    def make_runners(shapes: StepShapes) -> tuple[dict[int, Runner], dict[int | None, int]]:
+        kind = InvariantRunner if config.deterministic else Runner
+        runners = {
+            number: kind(config, *model, meshes[number], shapes, backend, real_ids, sparse)
+            for number, model in loaded.items()
+        }
+        for runner in runners.values():
+            runner.proposer = drafter.make(runner, real_ids, *for_draft) if drafter else None
+        budget = config.kv_cache_memory_bytes
+        if budget is None:
+            budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
+            budget = min(chain.from_iterable(budgets))
+        pages = PoolSizer(spec, shapes, config.tensor_parallel_size).pages(budget)
+        for runner in runners.values():
+            runner.allocate(pages)
+        return runners, pages
+
+    runners, pages = make_runners(shapes)
+    if config.deterministic and not all(from_every_host(_references_hold(runners))):
+        logger.warning(
+            "a token's result depends on its row in a step, so to stay deterministic each step "
+            "takes one token, which is slow; another dtype, fewer devices or a newer JAX may "
+            "avoid that, and deterministic=False does"
+        )
+        shapes = shapes.with_only_size(1)
+        runners.clear()  # Their pools must be freed first.
+        runners, pages = make_runners(shapes)
 
     held = max(from_every_host(max((run.weight_bytes for run in runners.values()), default=0)))
     spec = runners[min(runners)].spec if runners else spec
@@ -171,6 +182,12 @@ def _make_engine(
     if not hosts:
         return Engine(layout, runners)
     return (Leader if hosts.index == LEADER else Follower)(layout, runners, hosts)
+
+
+def _references_hold(runners: dict[int, Runner]) -> bool:
+    return all(
+        own.reference_holds() for own in runners.values() if isinstance(own, InvariantRunner)
+    )
 
 
 def _backends(

@@ -2,10 +2,13 @@
 
 import random
 
+import jax.numpy as jnp
 import pytest
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.runner import programs, shapes
+from jaxinfer.model import decoder
+from jaxinfer.runner import backbone, programs, shapes
+from jaxinfer.runner.invariance import InvariantRunner
 from pallas_kernels.paged_attention import xla
 from tests.support import models
 from tests.support.models import assert_matches, greedy, random_prompt
@@ -36,7 +39,7 @@ def random_requests(rng, count):
         yield stem[: rng.choice([0, 0, 7, 120, 270])] + own, params
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_batch_chunks_cache_and_preemption_change_no_bit(make_llm, tmp_path, dtype):
     # One layer has a window and one has none. Both span several blocks of keys.
     model = models.random_model("gemma2", sliding_window=150, max_position_embeddings=320)
@@ -62,14 +65,88 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(make_llm, tmp_path, dty
         assert_matches(model, *crowded.generate(random_prompt(300), greedy()), 3e-3)
 
 
-def test_it_is_refused_where_it_does_not_hold(make_llm, copied_folder, monkeypatch):
-    models.edit_json(copied_folder / "config.json", max_position_embeddings=301)
-    monkeypatch.setattr(xla, "INVARIANT_CPU_TILING", xla.CPU_TILING)
-    with pytest.raises(ValueError, match=r"does not hold .* changes in a decode step of 1 rows"):
-        make_llm(copied_folder, deterministic=True)
+def assert_same_bits_in_any_company(llm, other=None):
+    prompts = [random_prompt(size) for size in (1, 9, 70, 3)]
+    params = [greedy(size, prompt_logprobs=1) for size in (3, 12, 9, 6)]
+    alone = [bits(*llm.generate(*request)) for request in zip(prompts, params, strict=True)]
+    assert list(map(bits, (other or llm).generate(prompts, params))) == alone
+
+
+def shapes_in_use(llm):
+    runner = llm._engine.runners[0]
+    return {(own.bucket.kind, own.bucket.tokens) for own in runner._step_shapes.values()}
+
+
+def plant_in_steps(monkeypatch, is_wrong):
+    """Changes the last bits of those hidden states that `is_wrong(context, x)` marks."""
+    forward = backbone.forward
+
+    def planted(spec, mesh, weights, tokens, positions, contexts, *rest, **named):
+        hidden, pages = forward(spec, mesh, weights, tokens, positions, contexts, *rest, **named)
+        wrong = jnp.asarray(is_wrong(contexts[None], hidden)).reshape(-1, 1)
+        return jnp.where(wrong, hidden * (1 + 2**-20), hidden), pages
+
+    monkeypatch.setattr(backbone, "forward", planted)
+
+
+def test_float32_holds_where_each_kv_head_has_one_query_head(make_llm, tmp_path):
+    shape = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
+    llm = make_llm(models.save(models.random_model(**shape), tmp_path), deterministic=True)
+    assert_same_bits_in_any_company(llm)
+
+
+def test_shapes_that_disagree_are_dropped(make_llm, monkeypatch):
+    plant_in_steps(monkeypatch, lambda context, x: len(x) in (1, 16))
+    llm = make_llm(deterministic=True)
+    assert_same_bits_in_any_company(llm)
+    assert not shapes_in_use(llm) & {("decode", 1), ("prefill", 16)}
+    assert ("prefill", 512) in shapes_in_use(llm)
+    monkeypatch.undo()
+    assert_same_bits_in_any_company(make_llm(deterministic=True, max_num_seqs=1), llm)
+
+
+def test_decodes_that_disagree_everywhere_run_as_chunks(make_llm, monkeypatch):
+    plant_in_steps(monkeypatch, lambda context, x: context.decoding.any())
+    llm = make_llm(deterministic=True, max_num_seqs=2)
+    assert_same_bits_in_any_company(llm)
+    assert {kind for kind, _ in shapes_in_use(llm)} == {"prefill"}
+
+
+def test_a_size_of_the_sampler_that_disagrees_is_dropped(make_llm, monkeypatch):
+    logits = decoder.logits
+    monkeypatch.setattr(decoder, "logits", lambda *x: logits(*x) * (1 + 2**-20 * (len(x[2]) < 4)))
+    assert_same_bits_in_any_company(make_llm(deterministic=True))
+
+
+def test_where_rows_of_one_step_disagree_it_takes_one_token(
+    make_llm, tiny_model, monkeypatch, caplog
+):
+    plant_in_steps(monkeypatch, lambda context, x: jnp.arange(len(x)) % 6 == 5)
     monkeypatch.setattr(programs, "INVARIANT_ON_CPU", {"xla_cpu_of_another_version": True})
-    with pytest.raises(ValueError, match=r"does not hold .*xla_cpu_of_another_version"):
-        make_llm(copied_folder, deterministic=True)
+    llm = make_llm(deterministic=True, speculative_config={"method": "ngram"})
+    assert "each step takes one token" in caplog.text
+    assert llm.config.max_num_batched_tokens == 1
+    assert_same_bits_in_any_company(llm)
+    assert_matches(tiny_model, *llm.generate(random_prompt(20), greedy(prompt_logprobs=1)))
+
+
+def test_a_warm_start_does_not_probe_again_unless_the_code_has_changed(
+    make_llm, copied_folder, monkeypatch
+):
+    probed = []
+    for name in ("_try_step", "_try_sampler"):
+        method = getattr(InvariantRunner, name)
+        monkeypatch.setattr(InvariantRunner, name, lambda *x, f=method: probed.append(x) or f(*x))
+
+    def count_probes():
+        probed.clear()
+        make_llm(copied_folder, deterministic=True).generate(random_prompt(5), greedy(3))
+        return len(probed)
+
+    assert count_probes() > 0
+    assert count_probes() == 0
+    plant_in_steps(monkeypatch, lambda context, x: len(x) == 1)
+    assert count_probes() > 0
 
 
 def test_a_gpus_single_shape_needs_no_help_from_the_compiler(make_llm, tiny_model, monkeypatch):
@@ -78,12 +155,14 @@ def test_a_gpus_single_shape_needs_no_help_from_the_compiler(make_llm, tiny_mode
     monkeypatch.setattr(programs, "INVARIANT_ON_CPU", {})
     monkeypatch.setattr(xla, "INVARIANT_CPU_TILING", xla.CPU_TILING._replace(decodes_apart=False))
     llm = make_llm(deterministic=True)
+    llm.warmup(use_tqdm=False)
     compiled = llm.stats().compilations
     prompts, params = [random_prompt(size) for size in (1, 9, 70)], greedy(prompt_logprobs=1)
     for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
         assert bits(result) == bits(*llm.generate(prompt, params))
         assert_matches(tiny_model, result)
     assert llm.stats().compilations == compiled
+    assert shapes_in_use(llm) == {("prefill", 256)}
     sampled = greedy(temperature=1, top_p=0.9, seed=1)
     alone = [bits(*llm.generate(prompt, sampled)) for prompt in prompts]
     assert list(map(bits, llm.generate(prompts, sampled))) == alone

@@ -1,127 +1,189 @@
-"""Checks that a token gets the same bits in steps of different shapes, and in every row of one."""
+"""A runner that uses only those shapes in which a token gets the same bits as in the reference.
 
-from collections.abc import Iterator
-from itertools import accumulate
-from typing import NamedTuple
+The reference is one prefill step and one size of the sampler, whatever the engine's settings are.
+Any other shape is compared with it before its first use. If a bit differs, the shape is dropped,
+and its batches are padded to the next one that agrees.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxinfer.config import MAX_LOGPROBS, SamplingParams
+from jaxinfer.checkpoint.sources import WeightSources
+from jaxinfer.model.decoder import head_of
+from jaxinfer.runner import step_inputs
+from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.runner.probe import Probe, ProbeStep
+from jaxinfer.runner.programs import Call
 from jaxinfer.runner.runner import Runner
-from jaxinfer.scheduler.batch import (
-    NOT_FINITE,
-    Batch,
-    Chunk,
-    Decodes,
-    NewPages,
-    NewSequence,
-    ScoredToken,
-)
-from jaxinfer.validation import first_line
+from jaxinfer.runner.slot_table import PendingUpdates, table_with_pages
+from jaxinfer.runner.step_inputs import Bucket, StepShape
+from jaxinfer.runner.verdicts import Verdicts
 
-# Long enough to span several blocks of keys, on a CPU and in the kernels.
-PROBE_TOKENS = 300
-_PARAMS = SamplingParams(temperature=0, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS)
+logger = logging.getLogger(__name__)
 
 
-class _Outcome(NamedTuple):
-    hidden: bytes
-    scores: ScoredToken
+class _NotFinite(Exception):
+    """The model overflows on the probe, so nothing can be compared."""
 
 
-def require_invariance(runner: Runner, pool_pages: int) -> None:
-    """Uses the first pages of the pool, so it must run before any request."""
-    try:
-        fault = _Probe(runner, pool_pages).find_fault()
-    except jax.errors.JaxRuntimeError as error:
-        if "compile option" not in str(error).lower():
-            raise
-        fault = first_line(error)
-    if fault:
-        device = runner.mesh.devices.flat[0].device_kind
-        raise ValueError(
-            f"deterministic=True does not hold for this model in {runner.spec.dtype} on {device} "
-            f"with JAX {jax.__version__}: {fault}; try the newest JAX, another dtype or fewer "
-            "devices, or turn it off"
+class InvariantRunner(Runner):
+    """The probe has pages of its own after the scheduler's, so it can run between any two steps."""
+
+    def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
+        count = self._num_probe_pages
+        super().allocate({window: size + count for window, size in pages_by_window.items()})
+        sizes = [pages_by_window[window] for window in self.spec.windows]
+        self._probe_pages = [range(size, size + count) for size in sizes]
+        self._verdicts = Verdicts(self.compiler, f"{self.config.model} {self.config.load_format}")
+        self._agrees: dict[StepShape | int, bool] = {}
+        self._step_shapes: dict[Bucket, StepShape] = {}
+        self._expected_hidden: np.ndarray | None = None  # while the probe's pages hold its keys
+
+    @property
+    def own_bytes(self) -> int:
+        pages = dict.fromkeys(self.spec.windows, self._num_probe_pages)
+        return super().own_bytes + PoolSizer(self.spec, self.shapes, self.mesh.size).bytes_of(pages)
+
+    def reference_holds(self) -> bool:
+        """Whether a token gets the same bits in every row of the reference. Nothing else can."""
+        rows = self.shapes.reference_rows
+        return rows == 1 or (self._step_agrees(self._reference) and self._sampler_agrees(rows))
+
+    def calls(self) -> Iterator[Call]:
+        yield self._padding_call(self._reference.bucket, self.state)
+        yield self._sampler_call(self.shapes.reference_rows)
+        yield from super().calls()
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        for size in self.shapes.sampling_buckets:
+            self._sampled_rows_for(size)
+
+    def reset(self) -> None:
+        super().reset()
+        self._expected_hidden = None
+
+    def replace_weights(self, sources: WeightSources) -> None:
+        self._expected_hidden = None
+        super().replace_weights(sources)
+
+    @cached_property
+    def _probe(self) -> Probe:
+        return Probe(self.spec, self.shapes.max_length)
+
+    @property
+    def _num_probe_pages(self) -> int:
+        return math.ceil(self._probe.length / self.shapes.page_size)
+
+    @property
+    def _reference(self) -> StepShape:
+        shapes = self.shapes
+        bucket = Bucket("prefill", shapes.reference_tokens, shapes.reference_rows, shapes.max_pages)
+        return StepShape(bucket, decodes_apart=False)
+
+    def _shape_for(self, bucket: Bucket) -> StepShape:
+        # A segment's shape follows from its prompt alone, so there is nothing to compare.
+        if bucket.kind == "sparse":
+            return StepShape(bucket)
+        if bucket not in self._step_shapes:
+            agreeing = filter(self._step_agrees, self._shapes_that_hold(bucket))
+            self._step_shapes[bucket] = next(agreeing, self._reference)
+        return self._step_shapes[bucket]
+
+    def _sampled_rows_for(self, count: int) -> int:
+        reference = self.shapes.reference_rows
+        sizes = (size for size in self.shapes.sampling_buckets if count <= size < reference)
+        return next(filter(self._sampler_agrees, sizes), reference)
+
+    def _shapes_that_hold(self, bucket: Bucket) -> Iterator[StepShape]:
+        """Those that have room for the bucket's batches, the cheapest first."""
+        buckets = sorted(step_inputs.every_bucket(self.shapes), key=lambda own: own.tokens)
+        larger = [own for own in buckets if own.tokens >= bucket.tokens]
+        row_size = bucket.tokens // bucket.rows
+        if bucket.kind == "decode" and row_size <= self._probe.length:
+            for own in larger:
+                if own.kind == "decode" and own.tokens == own.rows * row_size:
+                    yield StepShape(own)
+        for own in larger:
+            if own.kind == "prefill":
+                yield StepShape(own)
+                yield StepShape(own, decodes_apart=False)
+
+    def _step_agrees(self, shape: StepShape) -> bool:
+        if shape not in self._agrees:
+            buckets = shape.bucket, self._reference.bucket
+            calls = [self._padding_call(bucket, self.state) for bucket in buckets]
+            self._agrees[shape] = self._verdict(repr(shape), calls, partial(self._try_step, shape))
+        return self._agrees[shape]
+
+    def _sampler_agrees(self, size: int) -> bool:
+        if size not in self._agrees:
+            calls = [self._sampler_call(own) for own in (size, self.shapes.reference_rows)]
+            name = f"the sampler's {size} rows"
+            self._agrees[size] = self._verdict(name, calls, partial(self._try_sampler, size))
+        return self._agrees[size]
+
+    def _verdict(self, name: str, calls: list[Call], run_probe: Callable[[], bool]) -> bool:
+        jax.block_until_ready(self.state)  # so that no step's time counts as the probe's
+        started = time.monotonic() - self.compiler.seconds
+        key = self._verdicts.key(calls, name)
+        if (agrees := self._verdicts.get(key)) is None:
+            try:
+                agrees = run_probe()
+                self._verdicts.put(key, agrees)
+            except _NotFinite:
+                agrees = False
+        self.compiler.probe_seconds += time.monotonic() - self.compiler.seconds - started
+        if not agrees:
+            logger.debug("deterministic: dropped %s, where a token's result changes", name)
+        return agrees
+
+    def _try_step(self, shape: StepShape) -> bool:
+        if self._expected_hidden is None:
+            steps = self._probe.from_the_start(self._reference.bucket)
+            parts = [self._hidden_states(self._reference, step) for step in steps]
+            self._expected_hidden = np.concatenate(parts)
+        # A shape that disagrees leaves other keys in the probe's pages.
+        expected, self._expected_hidden = self._expected_hidden, None
+        for step in self._probe.at_random(shape.bucket):
+            if self._hidden_states(shape, step).tobytes() != expected[step.positions].tobytes():
+                return False
+        self._expected_hidden = expected
+        return True
+
+    def _hidden_states(self, shape: StepShape, step: ProbeStep) -> np.ndarray:
+        shapes, num_pools = self.shapes, len(self.spec.windows)
+        capacity = step_inputs.update_capacity(shapes, shape.bucket, num_pools)
+        no_updates = PendingUpdates(shapes, num_pools).take(capacity)
+        inputs = step_inputs.make_inputs(
+            step.batch, step.drafts, shapes.draft_tokens, shape, no_updates
         )
+        slot_table = self.state.slot_table
+        self.state = self.state._replace(slot_table=table_with_pages(shapes, self._probe_pages))
+        self._run_step(shape.bucket, inputs, traced=False)
+        self.state = self.state._replace(slot_table=slot_table)
+        hidden = np.array(self.state.hidden)[: len(step.positions)]
+        if not np.isfinite(hidden).all():
+            raise _NotFinite
+        return hidden
 
+    def _try_sampler(self, size: int) -> bool:
+        row = np.random.default_rng(0).standard_normal(self.spec.width, np.float32)
+        hidden: Any = np.tile(row, (self.shapes.largest_step, 1))
+        state = self.state._replace(hidden=hidden)
+        results = {
+            result
+            for own in {size, self.shapes.reference_rows}
+            for result in self.sampler.probe(head_of(self.weights), state, own)
+        }
+        return len(results) == 1
 
-class _Probe:
-    """Computes the end of one random sequence over and over, on the same pages."""
-
-    def __init__(self, runner: Runner, pool_pages: int) -> None:
-        self._runner, shapes = runner, runner.shapes
-        self._length = min(PROBE_TOKENS, shapes.max_length, pool_pages * shapes.page_size)
-        rng = np.random.default_rng(0)
-        self._tokens = rng.integers(runner.spec.vocab_size, size=self._length).tolist()
-
-    def find_fault(self) -> str | None:
-        self._fill_slots()
-        step = self._runner.shapes.max_tokens
-        for start in range(0, self._length, step):
-            chunk = self._chunk(0, start, min(start + step, self._length))
-            (expected,) = self._run(Batch(chunks=[chunk]))
-        if expected.scores.token == NOT_FINITE:
-            return "it cannot be checked, since the logits are not finite"
-        for name, batch in self._steps():
-            if any(outcome != expected for outcome in self._run(batch)):
-                return f"a token's result changes in {name}"
-        scored = self._chunk(0, self._length - 1, self._length)
-        scored.targets = [expected.scores.token]
-        (result,) = self._runner.launch_with(Batch(chunks=[scored])).wait().chunks
-        if result.targets != [expected.scores]:
-            return "a token's logprobs change when it is scored as part of a prompt"
-        if not all(hidden == expected.hidden for hidden in self._as_last_draft()):
-            return "a token's result changes when it is checked as a draft"
-        return None
-
-    def _fill_slots(self) -> None:
-        """Rows then write to the same places, which is harmless only as their values are equal."""
-        shapes = self._runner.shapes
-        slots, pools = range(shapes.max_sequences), range(len(self._runner.spec.windows))
-        pages = list(range(-(-self._length // shapes.page_size)))
-        changes = Batch(
-            new_sequences=[NewSequence(slot, _PARAMS) for slot in slots],
-            new_pages=[NewPages(slot, pool, 0, pages) for slot in slots for pool in pools],
-        )
-        self._runner.update_slots(changes)
-
-    def _as_last_draft(self) -> Iterator[bytes]:
-        shapes = self._runner.shapes
-        first = self._length - 1 - shapes.draft_tokens
-        if not shapes.drafting_sequences or first < 0:
-            return
-        for rows in sorted({1, shapes.drafting_sequences}):
-            drafts = [self._tokens[first + 1 :]] * rows
-            self._runner.launch_with(Batch(self._decodes(rows, first)), drafts).wait()
-            hidden, width = np.array(self._runner.state.hidden), 1 + shapes.draft_tokens
-            yield from (row.tobytes() for row in hidden[width - 1 : rows * width : width])
-
-    def _steps(self) -> Iterator[tuple[str, Batch]]:
-        """The smallest and the largest of each kind: compiling them all would take minutes."""
-        shapes, end = self._runner.shapes, self._length
-        for rows in sorted({1, shapes.max_sequences}):
-            yield f"a decode step of {rows} rows", Batch(self._decodes(rows, end - 1))
-        for tokens in sorted({min(shapes.token_buckets[0], shapes.max_tokens), shapes.max_tokens}):
-            num_decodes = 1 if tokens > 1 and shapes.max_sequences > 1 else 0
-            batch = Batch(self._decodes(num_decodes, end - 1))
-            for slot in range(num_decodes, shapes.max_sequences):
-                if left := tokens - batch.num_tokens:
-                    batch.chunks.append(self._chunk(slot, max(end - left, 0), end))
-            yield f"a prefill step of {tokens} tokens", batch
-
-    def _decodes(self, rows: int, position: int) -> Decodes:
-        return Decodes(list(range(rows)), [position] * rows, [self._tokens[position]] * rows)
-
-    def _chunk(self, slot: int, start: int, end: int) -> Chunk:
-        return Chunk(slot, start, self._tokens[start:end], samples=True)
-
-    def _run(self, batch: Batch) -> list[_Outcome]:
-        sampled = self._runner.launch_with(batch).wait().sampled
-        # Rounding to 16 bits before the head would hide a small change in the hidden state.
-        hidden = np.array(self._runner.state.hidden)
-        ends = accumulate([1] * len(batch.decodes) + [len(chunk.tokens) for chunk in batch.chunks])
-        return [
-            _Outcome(hidden[end - 1].tobytes(), sampled.at(row)) for row, end in enumerate(ends)
-        ]
+    def _sampler_call(self, size: int) -> Call:
+        return self.sampler.probe_call(head_of(self.weights), self.state, size)

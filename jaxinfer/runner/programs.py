@@ -70,9 +70,11 @@ class Compiler:
         self.mesh, self.deterministic = mesh, deterministic
         self._cuda_graphs = cuda_graphs
         self._programs: list[Program] = []
+        self.probe_seconds = 0.0  # spent on checking new programs
         self.options: dict[str, Any] = {}
         if deterministic:
-            self.options |= INVARIANT_ON_CPU if on_cpu(mesh) else INVARIANT_ON_GPU
+            wanted = INVARIANT_ON_CPU if on_cpu(mesh) else INVARIANT_ON_GPU
+            self.options |= {name: own for name, own in wanted.items() if _is_known(name, own)}
         if on_cpu(mesh):
             self.options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
             return
@@ -102,7 +104,7 @@ class Compiler:
 
     @property
     def seconds(self) -> float:
-        return sum(program.compile_seconds for program in self._programs)
+        return self.probe_seconds + sum(program.compile_seconds for program in self._programs)
 
     def program(
         self,
@@ -135,6 +137,16 @@ def named(name: str, function: Callable[..., Any], *arguments: Any) -> Callable[
     bound = functools.partial(function, *arguments)
     bound.__name__ = name  # type: ignore[attr-defined]
     return bound
+
+
+@functools.cache
+def _is_known(option: str, value: Any) -> bool:
+    """XLA's options come and go. Without one, more shapes may disagree, and those are dropped."""
+    try:
+        jax.jit(lambda: 0, compiler_options={option: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def _spans_all_hosts(mesh: Mesh) -> bool:

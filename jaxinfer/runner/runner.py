@@ -23,7 +23,7 @@ from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
 from jaxinfer.runner.sampler import Sampler
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.slot_table import PendingUpdates, apply_updates, table_shape
-from jaxinfer.runner.step_inputs import Bucket, Drafts, StepInputs
+from jaxinfer.runner.step_inputs import Bucket, Drafts, StepInputs, StepShape
 from jaxinfer.scheduler.batch import Batch
 from jaxinfer.sparse.plan import SparsePlan
 from jaxinfer.speculation.proposer import Proposer
@@ -53,6 +53,7 @@ class Runner:
         sparse: SparsePlan | None,
         compiler: Compiler | None = None,
     ) -> None:
+        self.config = config
         self.spec, self.weights, self.mesh = spec, weights, mesh
         self.shapes, self.backend = shapes, backend
         self.proposer: Proposer | None = None
@@ -65,7 +66,6 @@ class Runner:
         )
         # If set, steps are traced, and it gets each one's arrays.
         self.watcher: Callable[[StepInputs, backbone.StepOutputs], None] | None = None
-        self._gpu_memory_utilization = config.gpu_memory_utilization
         self.weights_are_whole = True
         self.weight_bytes = bytes_per_device(weights)
 
@@ -85,7 +85,7 @@ class Runner:
         row_bytes = 4 * self.spec.vocab_size
         logit_rows = max(self.shapes.sampling_buckets[-1], self.shapes.scored_rows)
         working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
-        return gpu_budget(memory, self._gpu_memory_utilization, self.own_bytes, working)
+        return gpu_budget(memory, self.config.gpu_memory_utilization, self.own_bytes, working)
 
     def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
         self._empty_state = backbone.describe_state(
@@ -120,8 +120,9 @@ class Runner:
         outputs = self._run_backbone(
             step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts
         )
-        sampled = self.sampler.sample(head_of(self.weights), self.state, batch, drafts)
-        targets = self.sampler.score(head_of(self.weights), self.state.hidden, batch)
+        head = head_of(self.weights)
+        sampled = self.sampler.sample(head, self.state, batch, drafts, self._sampled_rows_for)
+        targets = self.sampler.score(head, self.state.hidden, batch)
         return LaunchedStep(self.spec, batch, drafts, outputs, sampled, targets)
 
     def update_slots(self, batch: Batch) -> None:
@@ -167,18 +168,31 @@ class Runner:
         by_slot = dict(zip(slots, proposed, strict=True))
         return [by_slot.get(slot, []) for slot in batch.decodes.slots] if any(proposed) else None
 
+    def _shape_for(self, bucket: Bucket) -> StepShape:
+        return StepShape(bucket)
+
+    def _sampled_rows_for(self, count: int) -> int:
+        return self.shapes.sampled_rows_for(count)
+
     def _run_backbone(
         self, bucket: Bucket, batch: Batch, drafts: Drafts | None = None
     ) -> backbone.StepOutputs:
         if not self.weights_are_whole:
             raise RuntimeError("update_weights was interrupted; call it again")
-        capacity = step_inputs.update_capacity(self.shapes, bucket, len(self.spec.windows))
+        shape = self._shape_for(bucket)
+        capacity = step_inputs.update_capacity(self.shapes, shape.bucket, len(self.spec.windows))
         while len(self._updates) > capacity:
             table = self._apply_updates(self.state.slot_table, self._updates.take(EXTRA_UPDATES))
             self.state = self.state._replace(slot_table=table)
         updates = self._updates.take(capacity)
-        inputs = step_inputs.make_inputs(batch, drafts, self.shapes.draft_tokens, bucket, updates)
-        step = self._step(bucket, traced=bool(self.watcher))
+        inputs = step_inputs.make_inputs(batch, drafts, self.shapes.draft_tokens, shape, updates)
+        outputs = self._run_step(shape.bucket, inputs, traced=bool(self.watcher))
+        if self.watcher:
+            self.watcher(inputs, outputs)
+        return outputs
+
+    def _run_step(self, bucket: Bucket, inputs: StepInputs, traced: bool) -> backbone.StepOutputs:
+        step = self._step(bucket, traced=traced)
         interpreted = self.backend == "interpret"
         with _INTERPRETER_LOCK if interpreted else nullcontext():
             self.state, outputs = step(
@@ -186,8 +200,6 @@ class Runner:
             )
             if interpreted:
                 jax.block_until_ready(self.state)
-        if self.watcher:
-            self.watcher(inputs, outputs)
         return outputs
 
     def _padding_call(self, bucket: Bucket, state: backbone.StepState) -> Call:

@@ -1,7 +1,7 @@
 """Samples a step's tokens with one program: the shortest chain that its requests allow."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -89,7 +89,12 @@ class Sampler:
         self._history = self._reset_slot(*self._history_arguments(slot, history, logit_bias))
 
     def sample(
-        self, head: Array, step: StepState, batch: Batch, drafts: Drafts | None
+        self,
+        head: Array,
+        step: StepState,
+        batch: Batch,
+        drafts: Drafts | None,
+        size_for: Callable[[int], int],
     ) -> PendingScores | None:
         rows = list_rows(batch, drafts, self._shapes.draft_tokens)
         if not (num_rows := rows.shape[1]):
@@ -97,7 +102,7 @@ class Sampler:
         slots, positions = map(np.asarray, unpack_rows(rows)[1:3])
         cannot_stop = positions < self._first_stop_position[slots]
         needed = Stages(int(np.bitwise_or.reduce(self._stages[slots])))
-        size = self._shapes.sampled_rows_for(num_rows)
+        size = size_for(num_rows)
         banned = None
         if batch.masks or cannot_stop.any():
             needed |= Stages.ADJUST
@@ -138,6 +143,14 @@ class Sampler:
                 logits, scores = self._run(self._padding_call(head, step, size, stages))
                 self._pending(size, logits, scores, with_top=stages == Stages.ALL).wait()
         self._score_tokens(head, step.hidden, [0], [0], with_top=True)
+
+    def probe(self, head: Array, step: StepState, size: int) -> list[bytes]:
+        """Each row's logits and scores for the first hidden state. No sequence is changed."""
+        logits, scores = map(np.asarray, self._run(self.probe_call(head, step, size)))
+        return [logits[row].tobytes() + scores[:, row].tobytes() for row in range(size)]
+
+    def probe_call(self, head: Array, step: StepState, size: int) -> Call:
+        return self._padding_call(head, step, size, Stages.ALL)
 
     def _score_tokens(
         self, head: Array, hidden: Array, indices: list[int], tokens: list[int], with_top: bool

@@ -28,6 +28,9 @@ SCORED_ROWS = 128
 # A GPU's products round by their shape, so there a deterministic engine has only this one. By an
 # H100's data sheet, reading the weights takes longer than this many rows. Not measured.
 INVARIANT_GPU_ROWS = 256
+# On a CPU, every shape of a deterministic engine must agree with a step of this size.
+INVARIANT_CPU_TOKENS = 512
+INVARIANT_CPU_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class StepShapes:
     draft_tokens: int = 0  # that a step checks for each sequence
     drafting_sequences: int = 0  # the most in such a step
     draft_page_bytes: int = 0  # that a draft model adds to each page of the widest pool
+    # A deterministic engine's reference step and sampler, which have room for any dense batch.
+    reference_tokens: int = 0
+    reference_rows: int = 0
 
     @classmethod
     def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
@@ -50,18 +56,34 @@ class StepShapes:
         segment = config.sparse_attention.segment if config.sparse_attention else 0
         tokens = config.max_num_batched_tokens or max(tokens, sequences, segment)
         segment = min(segment, max_length + -max_length % SEGMENT_MULTIPLE)
-        only_size = INVARIANT_GPU_ROWS if config.deterministic and not on_cpu else None
-        tokens = min(tokens, only_size or tokens)
         # A step takes at least one token from each of its sequences.
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
         page_size = config.block_size or page_size
-        return cls(sequences, tokens, page_size, max_length, on_cpu, only_size, segment or None)
+        shapes = cls(sequences, tokens, page_size, max_length, on_cpu, segment=segment or None)
+        if not config.deterministic:
+            return shapes
+        if on_cpu:
+            return shapes._within(INVARIANT_CPU_TOKENS, INVARIANT_CPU_ROWS)
+        return shapes.with_only_size(INVARIANT_GPU_ROWS)
+
+    def with_only_size(self, size: int) -> "StepShapes":
+        return dataclasses.replace(self, only_size=size)._within(size, size)
+
+    def _within(self, tokens: int, rows: int) -> "StepShapes":
+        return dataclasses.replace(
+            self,
+            max_sequences=min(self.max_sequences, rows),
+            max_tokens=min(self.max_tokens, tokens),
+            drafting_sequences=min(self.drafting_sequences, rows // (1 + self.draft_tokens)),
+            reference_tokens=tokens,
+            reference_rows=rows,
+        )
 
     def with_drafts(self, tokens: int, sequences: int, page_bytes: int) -> "StepShapes":
         sequences = min(sequences, self.max_sequences)
-        if self.only_size:
-            sequences = min(sequences, self.only_size // (1 + tokens))
+        if self.reference_rows:
+            sequences = min(sequences, self.reference_rows // (1 + tokens))
         return dataclasses.replace(
             self, draft_tokens=tokens, drafting_sequences=sequences, draft_page_bytes=page_bytes
         )
@@ -77,7 +99,7 @@ class StepShapes:
 
     @property
     def scored_rows(self) -> int:
-        return self.only_size or min(SCORED_ROWS, self.max_tokens)
+        return self.reference_rows or min(SCORED_ROWS, self.max_tokens)
 
     @cached_property
     def row_buckets(self) -> list[int]:
@@ -99,6 +121,8 @@ class StepShapes:
             return [self.only_size]
         checked = [size * (1 + self.draft_tokens) for size in self.drafting_buckets]
         sizes = sorted({*self.row_buckets, *checked})
+        if self.reference_rows:
+            return sorted({min(size, self.reference_rows) for size in sizes})
         if self.on_cpu:
             return sizes
         coarse = [*GPU_SAMPLING_ROWS, *range(GPU_SAMPLING_STRIDE, sizes[-1], GPU_SAMPLING_STRIDE)]
@@ -129,7 +153,8 @@ class StepShapes:
 
     @property
     def largest_step(self) -> int:
-        return max(self.token_buckets[-1], self.segment or 0, self.sampling_buckets[-1])
+        dense = max(self.token_buckets[-1], self.sampling_buckets[-1], self.reference_tokens)
+        return max(dense, self.segment or 0)
 
     def segment_for(self, count: int) -> int:
         return self.segment_buckets[bisect.bisect_left(self.segment_buckets, count)]

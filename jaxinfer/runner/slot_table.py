@@ -5,6 +5,7 @@ only the entries that have changed, as places in the flattened table and their v
 """
 
 from itertools import islice
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +27,14 @@ Updates = Int[np.ndarray | Array, "2 count"]
 
 def table_shape(shapes: StepShapes, num_pools: int) -> tuple[int, int]:
     return shapes.max_sequences, NUM_SETTINGS + num_pools * shapes.max_pages
+
+
+def table_with_pages(shapes: StepShapes, pages_by_pool: list[range]) -> Any:
+    """A table on the host, in which every slot has these pages."""
+    table = np.zeros(table_shape(shapes, len(pages_by_pool)), np.int32)
+    for pool, pages in enumerate(pages_by_pool):
+        table[:, NUM_SETTINGS + pool * shapes.max_pages :][:, : len(pages)] = pages
+    return table
 
 
 def apply_updates(table: SlotTable, updates: Updates) -> SlotTable:

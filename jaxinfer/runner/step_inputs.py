@@ -27,6 +27,13 @@ class Bucket(NamedTuple):
     pages: int  # of a row's page table that the step can see
 
 
+class StepShape(NamedTuple):
+    """How a batch is run."""
+
+    bucket: Bucket
+    decodes_apart: bool = True  # or else attention takes them as chunks of one token
+
+
 class StepInputs(NamedTuple):
     tokens: HostOrDevice  # [tokens]
     slots: HostOrDevice  # [rows]
@@ -84,9 +91,10 @@ def update_capacity(shapes: StepShapes, bucket: Bucket, num_pools: int) -> int:
 
 
 def make_inputs(
-    batch: Batch, drafts: Drafts | None, num_drafts: int, bucket: Bucket, updates: Updates
+    batch: Batch, drafts: Drafts | None, num_drafts: int, shape: StepShape, updates: Updates
 ) -> StepInputs:
     """With drafts, every decode has `num_drafts` more tokens. Padding rows have slot 0."""
+    bucket = shape.bucket
     decodes, chunks = batch.decodes, batch.chunks
     num_decodes, num_rows = len(decodes), len(decodes) + len(chunks)
     decode_size = 1 + num_drafts if drafts else 1
@@ -109,9 +117,8 @@ def make_inputs(
     sizes[num_decodes:num_rows] = [len(chunk.tokens) for chunk in chunks]
     query_starts = np.zeros(bucket.rows + 1, np.int32)
     sizes.cumsum(out=query_starts[1:])
-    return StepInputs(
-        tokens, slots, starts + sizes, query_starts, np.array([num_decodes], np.int32), updates
-    )
+    num_apart = np.array([num_decodes if shape.decodes_apart else 0], np.int32)
+    return StepInputs(tokens, slots, starts + sizes, query_starts, num_apart, updates)
 
 
 def pack(inputs: StepInputs) -> np.ndarray:
@@ -121,7 +128,7 @@ def pack(inputs: StepInputs) -> np.ndarray:
 def packed_padding(shapes: StepShapes, bucket: Bucket, num_pools: int) -> np.ndarray:
     """The input of a step that has no rows."""
     updates = PendingUpdates(shapes, num_pools).take(update_capacity(shapes, bucket, num_pools))
-    return pack(make_inputs(Batch(), None, 0, bucket, updates))
+    return pack(make_inputs(Batch(), None, 0, StepShape(bucket), updates))
 
 
 def unpack(packed: Array, bucket: Bucket) -> StepInputs:

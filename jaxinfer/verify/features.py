@@ -26,7 +26,7 @@ def in_use(subject: Subject, longest: int) -> dict[str, Changes]:
         may_multiply and config.attention_backend != "xla"
     )
     unchunked: Changes = {"max_num_batched_tokens": BATCH * longest}
-    if subject.layout.shapes.only_size:  # a GPU's deterministic steps have one size
+    if subject.layout.shapes.reference_tokens:  # a deterministic step's size is capped
         unchunked["deterministic"] = False
     every: dict[str, tuple[Any, Changes]] = {
         "kernels": (has_kernels, {"attention_backend": "xla"}),

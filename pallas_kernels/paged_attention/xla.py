@@ -164,6 +164,10 @@ def _attend(
     folded = fold_heads(queries, kv_heads).astype(product_dtype)
     row_tokens = jnp.arange(folded.shape[2]) // (heads // kv_heads)
     positions = (first_positions[:, None] + row_tokens)[:, None, :, None]
+    num_rows = folded.shape[2]
+    if options.invariant and num_rows == 1:
+        # XLA sums the matmul of a lone row in another order.
+        folded = jnp.concatenate([folded, folded], axis=2)
     begins = jnp.zeros_like(ends)
     if options.window is not None:
         begins = jnp.maximum(first_positions - options.window + 1, 0)
@@ -181,4 +185,4 @@ def _attend(
 
     steps = jnp.max(-(-ends // block_keys) - first_blocks)
     softmax = lax.fori_loop(0, steps, visit, empty_softmax(folded))
-    return unfold_heads(normalised(softmax), tokens).astype(queries.dtype)
+    return unfold_heads(normalised(softmax)[:, :, :num_rows], tokens).astype(queries.dtype)

@@ -157,9 +157,9 @@ def plant_in_inputs(monkeypatch, change):
     """`change(inputs, bucket)` edits a step's arrays on the host."""
     make_inputs = step_inputs.make_inputs
 
-    def changed(batch, drafts, num_drafts, bucket, updates):
-        inputs = make_inputs(batch, drafts, num_drafts, bucket, updates)
-        change(inputs, bucket)
+    def changed(batch, drafts, num_drafts, shape, updates):
+        inputs = make_inputs(batch, drafts, num_drafts, shape, updates)
+        change(inputs, shape.bucket)
         return inputs
 
     monkeypatch.setattr(step_inputs, "make_inputs", changed)

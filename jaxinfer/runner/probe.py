@@ -1,0 +1,74 @@
+"""Batches that compute parts of one random sequence again, to see whether any bit changes."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.runner.step_inputs import Bucket, Drafts
+from jaxinfer.scheduler.batch import Batch, Chunk, Decodes
+
+# This spans several blocks of keys, on a CPU and in the kernels.
+PROBE_TOKENS = 300
+# Attention's output is rounded to 16 bits, which hides all but one in 65,536 changes of a float32's
+# last bit. So a shape is tried on about this many of those outputs, in at most so many steps.
+ATTENTION_OUTPUTS = 1 << 20
+MAX_STEPS = 16
+
+
+class ProbeStep(NamedTuple):
+    batch: Batch
+    drafts: Drafts | None
+    positions: list[int]  # of the step's tokens in the sequence
+
+
+class Probe:
+    """Every row has slot 0. Rows may write to the same places, since their values should agree."""
+
+    def __init__(self, spec: ModelSpec, max_length: int) -> None:
+        self.length = min(PROBE_TOKENS, max_length)
+        self._tokens = np.random.default_rng(0).integers(spec.vocab_size, size=self.length).tolist()
+        outputs_per_token = len(spec.layers) * spec.heads * spec.head_size
+        self._tokens_to_compare = ATTENTION_OUTPUTS / outputs_per_token
+
+    def from_the_start(self, bucket: Bucket) -> Iterator[ProbeStep]:
+        """The steps that compute the whole sequence."""
+        for start in range(0, self.length, bucket.tokens):
+            end = min(start + bucket.tokens, self.length)
+            yield self._step([], [range(start, end)])
+
+    def at_random(self, bucket: Bucket) -> Iterator[ProbeStep]:
+        """Steps that fill the bucket with tokens from anywhere in the sequence."""
+        rng = np.random.default_rng(0)
+        make_step = self._decode_step if bucket.kind == "decode" else self._mixed_step
+        for _ in range(min(MAX_STEPS, math.ceil(self._tokens_to_compare / bucket.tokens))):
+            yield make_step(bucket, rng)
+
+    def _decode_step(self, bucket: Bucket, rng: np.random.Generator) -> ProbeStep:
+        size = bucket.tokens // bucket.rows
+        starts = rng.integers(self.length - size + 1, size=bucket.rows).tolist()
+        drafts = [self._tokens[start + 1 : start + size] for start in starts]
+        positions = [start + ahead for start in starts for ahead in range(size)]
+        return ProbeStep(self._step(starts, []).batch, drafts if size > 1 else None, positions)
+
+    def _mixed_step(self, bucket: Bucket, rng: np.random.Generator) -> ProbeStep:
+        # A step of one row must be tried with a decode and with a chunk.
+        num_decodes = bucket.rows // 2 or int(rng.integers(2))
+        room = bucket.tokens - num_decodes
+        chunks = []
+        for rows_left in range(bucket.rows - num_decodes, 0, -1):
+            if size := min(self.length, room if rows_left == 1 else int(rng.integers(room + 1))):
+                start = int(rng.integers(self.length - size + 1))
+                chunks.append(range(start, start + size))
+                room -= size
+        return self._step(rng.integers(self.length, size=num_decodes).tolist(), chunks)
+
+    def _step(self, decodes: list[int], chunks: list[range]) -> ProbeStep:
+        tokens = self._tokens
+        batch = Batch(
+            Decodes([0] * len(decodes), decodes, [tokens[position] for position in decodes]),
+            [Chunk(0, chunk.start, tokens[chunk.start : chunk.stop]) for chunk in chunks],
+        )
+        return ProbeStep(batch, None, decodes + [position for own in chunks for position in own])
