@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.config import EngineConfig
+from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.devices import (
     configure_jax,
@@ -20,7 +20,7 @@ from jaxinfer.runner.devices import (
 )
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.scheduler.batch import Batch, Chunk, NewPages
+from jaxinfer.scheduler.batch import Batch, Chunk, NewPages, NewSequence
 from jaxinfer.sparse import search
 from jaxinfer.sparse.head_file import format_budgets
 from jaxinfer.sparse.plan import NOTHING, SparsePlan
@@ -96,7 +96,8 @@ def _measure(
     assert shapes.segment
     pages = list(range(shapes.max_pages))
     tables = [NewPages(0, pool, 0, pages) for pool in range(len(spec.windows))]
-    runner.update_slots(Batch(new_pages=tables))
+    sequence = NewSequence(0, SamplingParams(), extended_rope=spec.extends_rope(len(sample)))
+    runner.update_slots(Batch(new_sequences=[sequence], new_pages=tables))
     pairs, mass = np.zeros((2, len(spec.layers), spec.heads, len(trials.budgets)))
     for start in tqdm(range(0, len(sample), shapes.segment), unit="segment", disable=None):
         own = sample[start : start + shapes.segment]

@@ -57,7 +57,14 @@ class Decoder(nnx.Module):
         contexts = dict.fromkeys(spec.windows, DenseContext(length))
         positions, caches = jnp.arange(tokens.size) % length, (None,) * len(spec.layers)
         hidden, _ = decoder.forward(
-            spec, self._mesh, weights, tokens.ravel(), positions, contexts, caches
+            spec,
+            self._mesh,
+            weights,
+            tokens.ravel(),
+            positions,
+            contexts,
+            caches,
+            extended_rope=spec.extends_rope(length),
         )
         logits = decoder.logits(spec, decoder.head_of(weights), hidden).reshape(*tokens.shape, -1)
         # JAX would quietly clamp an id outside the vocabulary, and cannot raise under `jit`.

@@ -60,7 +60,13 @@ class Replica:
         drafting = None
         if shapes.draft_tokens:
             drafting = Drafting(shapes.draft_tokens, shapes.drafting_sequences, shapes.max_length)
-        self.scheduler = Scheduler(cache, shapes.max_sequences, shapes.step_size, drafting)
+        self.scheduler = Scheduler(
+            cache,
+            shapes.max_sequences,
+            shapes.step_size,
+            drafting,
+            layout.spec.original_rope_length,
+        )
         self.samples: dict[Sequence, tuple[Sample, Inbox]] = {}
         self.prefill_seconds = 0.0
         self._clock, self._timed_until = clock, clock()

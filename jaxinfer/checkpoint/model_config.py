@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 from typing import Any
 
 from jaxinfer.checkpoint.families import Family, HFConfig, family_of, parse_config
@@ -10,8 +9,6 @@ from jaxinfer.checkpoint.overrides import apply_overrides
 from jaxinfer.checkpoint.rope import RopeSettings, require_positive
 from jaxinfer.model.spec import LayerSpec, ModelSpec
 from jaxinfer.model_files import ModelFiles
-
-logger = logging.getLogger(__name__)
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -131,13 +128,10 @@ def _layers(
         )
     max_length = _max_length(config, list(settings.values()), max_model_len)
     ropes = {kind: rope.resolve(max_length) for kind, rope in settings.items()}
-    for kind, rope in settings.items():
-        if ropes[kind] != rope.resolve(rope.original):
-            logger.warning(
-                "%s RoPE is scaled for max_model_len %d, in short prompts too; with "
-                "max_model_len=%d they would get the unscaled frequencies, as in transformers",
-                rope.kind, max_length, rope.original,
-            )  # fmt: skip
+    if len({rope.original_length for rope in ropes.values()} - {None}) > 1:
+        raise ValueError(
+            "config.json: layers that extend RoPE at different lengths are not supported"
+        )
     if window is not None and window >= max_length:
         window = None
     layers = tuple(

@@ -1,7 +1,7 @@
-"""A config's RoPE settings as fixed frequencies.
+"""A config's RoPE settings as frequencies.
 
-The kinds that depend on length take it from the engine's `max_model_len`, never from a request, so
-that no result depends on other requests and cached keys stay valid.
+The kinds that depend on length have two sets: the original one, and an extended one for the
+engine's `max_model_len`. With only two, cached keys stay valid while a sequence grows.
 """
 
 import math
@@ -55,11 +55,17 @@ class RopeSettings:
         return self.positions
 
     def resolve(self, max_length: int) -> Rope:
-        frequencies, scale = _KINDS[self.kind](self, max_length)
+        # transformers scales dynamic NTK from the config's positions, whatever else it declares.
+        original = self.positions if self.kind == "dynamic" else self.original
+        short, scale = _KINDS[self.kind](self, original)
+        long, _ = _KINDS[self.kind](self, max(max_length, original))
         explicit = (
             self.values.get("attention_factor") if self.kind in ("yarn", "longrope") else None
         )
-        return Rope(tuple(frequencies.tolist()), scale if explicit is None else explicit)
+        scale = scale if explicit is None else explicit
+        if np.array_equal(short, long):
+            return Rope(tuple(short.tolist()), scale)
+        return Rope(tuple(short.tolist()), scale, original, tuple(long.tolist()))
 
     def frequencies(self, base_growth: float = 1.0) -> np.ndarray:
         # Rounded to float32 where transformers rounds: models were trained on those values.

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.model.feed_forward import Tokens, feed_forward, mixture_of_experts
 from jaxinfer.model.linear import PackedWeight, project
@@ -45,13 +45,15 @@ def forward(
     contexts: Mapping[int | None, Context],
     caches: tuple[Cache, ...],
     watch: Callable[[Tokens], object] = lambda _: None,
+    *,
+    extended_rope: Bool[Array, " tokens"] | bool,
 ) -> tuple[Tokens, tuple[Cache, ...]]:
     """Takes a context for each window and a cache for each layer, whose output `watch` gets."""
     scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # rounded, as it was in training
     with jax.named_scope("embedding"):
         x = weights.embedding[tokens].astype(jnp.float32) * scale
     ropes = dict.fromkeys(layer.rope for layer in spec.layers)
-    rotations = {rope: rotation_at(rope, positions) for rope in ropes}
+    rotations = {rope: rotation_at(rope, positions, extended_rope) for rope in ropes}
     updated = []
     for layer, layer_weights, cache in zip(spec.layers, weights.layers, caches, strict=True):
         rotation, context = rotations[layer.rope], contexts[layer.window]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.model.spec import ModelSpec, Rope
 from pallas_kernels import for_cpu
@@ -62,8 +62,14 @@ def rms_norm(spec: ModelSpec, weight: Array | None, x: Array) -> Array:
 
 
 @jax.named_scope("rope")
-def rotation_at(rope: Rope, positions: Int[Array, " tokens"]) -> Rotation:
-    angles = positions.astype(jnp.float32)[:, None, None] * jnp.array(rope.frequencies, "float32")
+def rotation_at(
+    rope: Rope, positions: Int[Array, " tokens"], extended: Bool[Array, " tokens"] | bool = False
+) -> Rotation:
+    frequencies = jnp.array(rope.frequencies, "float32")
+    if rope.extended_frequencies:
+        others = jnp.array(rope.extended_frequencies, "float32")
+        frequencies = jnp.where(jnp.reshape(extended, (-1, 1, 1)), others, frequencies)
+    angles = positions.astype(jnp.float32)[:, None, None] * frequencies
     return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
 
 

@@ -10,6 +10,10 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, one for each rotated pair
     scale: float = 1.0  # of cosine and sine
+    # LongRoPE and dynamic NTK turn every token of a sequence that is longer than the original
+    # length by other frequencies.
+    original_length: int | None = None
+    extended_frequencies: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,14 @@ class ModelSpec:
     def windows(self) -> list[int | None]:
         """The distinct windows, in order of appearance. Each has its own pool of pages."""
         return list(dict.fromkeys(layer.window for layer in self.layers))
+
+    @property
+    def original_rope_length(self) -> int | None:
+        """A longer sequence has the extended frequencies. None if there are none."""
+        return next(filter(None, (layer.rope.original_length for layer in self.layers)), None)
+
+    def extends_rope(self, num_tokens: int) -> bool:
+        return num_tokens > (self.original_rope_length or num_tokens)
 
     @property
     def widest_window(self) -> int | None:

@@ -18,7 +18,13 @@ from jaxinfer.model.weights import Weights
 from jaxinfer.runner.devices import on_cpu
 from jaxinfer.runner.programs import Compiler, Program, named
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.runner.slot_table import SlotTable, apply_updates, read_page_tables, table_shape
+from jaxinfer.runner.slot_table import (
+    SlotTable,
+    apply_updates,
+    read_extended_rope,
+    read_page_tables,
+    table_shape,
+)
 from jaxinfer.runner.step_inputs import Bucket, unpack
 from jaxinfer.scheduler.batch import ON_DEVICE
 from jaxinfer.sparse.attention import Measures
@@ -107,6 +113,7 @@ def _step(
         row = (index[:, None] >= query_starts[1:-1]).sum(axis=1)
         positions = jnp.where(is_real, lengths[row] - (query_starts[row + 1] - index), 0)
         tokens = jnp.where(tokens == ON_DEVICE, last_tokens[slots[row]], tokens)
+        extended_rope = read_extended_rope(slot_table, slots[row])
 
         column, offsets = jnp.divmod(positions, state.pages[0].shape[3])
         nowhere = max(len(pages) for pages in state.pages)
@@ -125,7 +132,7 @@ def _step(
             for window, table in zip(spec.windows, page_tables, strict=True)
         }
     sketches: list[Array] = []
-    run = partial(forward, spec, mesh, weights, tokens, positions)
+    run = partial(forward, spec, mesh, weights, tokens, positions, extended_rope=extended_rope)
     if traced:
         run = partial(run, watch=lambda output: sketches.append(sketch(output)))
     measures = None

@@ -1,8 +1,9 @@
 """Drafts from a smaller model, which samples with the target's settings and noise.
 
-It has a pool of its own under the page numbers of the target's widest pool, so prefix hits and
-preemption need nothing new. It computes prompts with the target, and output only when it is asked
-for drafts, so it costs nothing while speculation has backed off.
+It has a pool of its own under the page numbers of the target's widest pool. It computes prompts
+with the target, and output only when it is asked for drafts, so it costs nothing while speculation
+has backed off. A page that the target has cached may therefore lack the draft model's keys, and
+those are computed when the page is hit.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from jaxinfer.scheduler.batch import (
     Chunk,
     Decodes,
     History,
+    NewPages,
     NewSequence,
 )
 from jaxinfer.speculation.proposer import Proposer
@@ -31,6 +33,8 @@ from jaxinfer.speculation.proposer import Proposer
 class _Followed:
     sequence: NewSequence
     computed: int
+    written_from: int = 0  # every key from here to `computed` has been written
+    pages: dict[int, int] = field(default_factory=dict)  # by column of its page table
     tokens: list[int] = field(default_factory=list)
     guessed: list[int] = field(default_factory=list)  # computed after those, but maybe wrong
 
@@ -47,9 +51,12 @@ class ModelProposer(Proposer):
     def __init__(self, runner: Runner, target: ModelSpec) -> None:
         self._runner, self._window = runner, target.widest_window
         self._pool = target.windows.index(self._window)
+        self._target = target
         self._slots: dict[int, _Followed] = {}
+        self._written_pages: set[int] = set()  # those that have all of the draft model's keys
 
     def allocate(self, pages: int) -> None:
+        self._written_pages.clear()
         if hasattr(self._runner, "state"):
             self._runner.reset()
         else:
@@ -59,15 +66,16 @@ class ModelProposer(Proposer):
         changes = Batch()
         for new in batch.new_sequences:
             params = new.params.model_copy(update={"logprobs": None})
-            sequence = dataclasses.replace(new, params=params)
+            sequence = dataclasses.replace(
+                new, params=params, extended_rope=self._extends_rope(new)
+            )
             self._slots[new.slot] = _Followed(sequence, new.num_computed_tokens)
             changes.new_sequences.append(sequence)
-        changes.new_pages = [
-            pages._replace(pool=pool)
-            for pages in batch.new_pages
-            if pages.pool == self._pool
-            for pool in range(len(self._runner.spec.windows))
-        ]
+        for pages in batch.new_pages:
+            if pages.pool == self._pool:
+                self._take_pages(pages)
+                pools = range(len(self._runner.spec.windows))
+                changes.new_pages += [pages._replace(pool=pool) for pool in pools]
         self._runner.update_slots(changes)
         for slot, token_ids in batch.new_token_ids.items():
             self._slots[slot].tokens += token_ids
@@ -105,6 +113,22 @@ class ModelProposer(Proposer):
     def device_bytes(self) -> int:
         return self._runner.own_bytes
 
+    def _extends_rope(self, new: NewSequence) -> bool:
+        """The choice must be the same for all who share a page, so it is the target's or fixed."""
+        draft, target = self._runner.spec, self._target
+        if draft.original_rope_length == target.original_rope_length:
+            return new.extended_rope
+        return draft.extends_rope(target.max_length)
+
+    def _take_pages(self, new: NewPages) -> None:
+        followed, page_size = self._slots[new.slot], self._runner.shapes.page_size
+        for column, page in enumerate(new.pages, new.first_column):
+            followed.pages[column] = page
+            if column * page_size >= followed.sequence.num_computed_tokens:
+                self._written_pages.discard(page)  # It has a new owner.
+            elif page not in self._written_pages:
+                followed.computed = min(followed.computed, column * page_size)
+
     def _restore_histories(self, slots: list[int]) -> None:
         """The penalties have counted the last drafts, right or wrong."""
         for slot in slots:
@@ -123,8 +147,14 @@ class ModelProposer(Proposer):
             if start == target_start or followed.tokens[start] != guess:
                 break
             start += 1
-        if self._window:  # the pages before it may be someone else's by now
-            start = max(start, target_start - self._window + 1)
+        # The pages behind the window may be someone else's by now.
+        first_held = max(0, target_start - self._window + 1) if self._window else 0
+        if start < first_held:
+            start = followed.written_from = first_held
+        page_size = self._runner.shapes.page_size
+        for column in range(max(followed.computed, first_held) // page_size, end // page_size):
+            if column * page_size >= followed.written_from:
+                self._written_pages.add(followed.pages[column])
         followed.computed, followed.guessed = end, []
         return Chunk(slot, start, followed.tokens[start:end], samples)
 

@@ -1,7 +1,8 @@
 """What the device keeps for each slot: one row of integers, which steps update in place.
 
-A row holds the sequence's sampling settings, and then its page table in each pool. The host sends
-only the entries that have changed, as places in the flattened table and their values.
+A row holds the sequence's sampling settings, whether it has the extended RoPE frequencies, and then
+its page table in each pool. The host sends only the entries that have changed, as places in the
+flattened table and their values.
 """
 
 from itertools import islice
@@ -9,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sampling.settings import (
@@ -23,17 +24,19 @@ from jaxinfer.scheduler.batch import Batch
 SlotTable = Int[Array, "slots columns"]
 # Places, and then values. Padding has places past the table's end.
 Updates = Int[np.ndarray | Array, "2 count"]
+_ROPE_COLUMN = NUM_SETTINGS
+HEADER_COLUMNS = _ROPE_COLUMN + 1
 
 
 def table_shape(shapes: StepShapes, num_pools: int) -> tuple[int, int]:
-    return shapes.max_sequences, NUM_SETTINGS + num_pools * shapes.max_pages
+    return shapes.max_sequences, HEADER_COLUMNS + num_pools * shapes.max_pages
 
 
 def table_with_pages(shapes: StepShapes, pages_by_pool: list[range]) -> Any:
     """A table on the host, in which every slot has these pages."""
     table = np.zeros(table_shape(shapes, len(pages_by_pool)), np.int32)
     for pool, pages in enumerate(pages_by_pool):
-        table[:, NUM_SETTINGS + pool * shapes.max_pages :][:, : len(pages)] = pages
+        table[:, HEADER_COLUMNS + pool * shapes.max_pages :][:, : len(pages)] = pages
     return table
 
 
@@ -47,8 +50,12 @@ def read_page_tables(
     table: SlotTable, slots: Int[Array, " rows"], num_pools: int
 ) -> Int[Array, "pools rows max_pages"]:
     """Entries past a sequence's end are left from earlier owners, and so are valid page ids."""
-    rows = table.at[slots, NUM_SETTINGS:].get(mode="clip")
+    rows = table.at[slots, HEADER_COLUMNS:].get(mode="clip")
     return rows.reshape(len(slots), num_pools, -1).swapaxes(0, 1)
+
+
+def read_extended_rope(table: SlotTable, slots: Int[Array, " rows"]) -> Bool[Array, " rows"]:
+    return table.at[slots, _ROPE_COLUMN].get(mode="clip") > 0
 
 
 def read_settings(table: SlotTable, slots: Int[Array, " rows"]) -> SamplingSettings:
@@ -70,9 +77,10 @@ class PendingUpdates:
     def add(self, batch: Batch) -> None:
         for new in batch.new_sequences:
             settings = encode_settings(new.params, new.seed, new.sample_index, new.prompt_length)
-            self._values.update(enumerate(settings, start=new.slot * self._num_columns))
+            header = *settings, int(new.extended_rope)
+            self._values.update(enumerate(header, start=new.slot * self._num_columns))
         for slot, pool, first_column, pages in batch.new_pages:
-            table_start = slot * self._num_columns + NUM_SETTINGS + pool * self._max_pages
+            table_start = slot * self._num_columns + HEADER_COLUMNS + pool * self._max_pages
             self._values.update(enumerate(pages, start=table_start + first_column))
 
     def take(self, capacity: int) -> Updates:

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.runner.slot_table import PendingUpdates, Updates
-from jaxinfer.sampling.settings import NUM_SETTINGS
+from jaxinfer.runner.slot_table import HEADER_COLUMNS, PendingUpdates, Updates
 from jaxinfer.scheduler.batch import ON_DEVICE, Batch
 
 HostOrDevice = np.ndarray | Array
@@ -87,7 +86,7 @@ def every_bucket(shapes: StepShapes) -> list[Bucket]:
 def update_capacity(shapes: StepShapes, bucket: Bucket, num_pools: int) -> int:
     """Room for the pages that the step's own tokens begin, and for its new sequences' settings."""
     pages = num_pools * (bucket.rows + bucket.tokens // shapes.page_size)
-    return pages if bucket.kind == "decode" else pages + NUM_SETTINGS * bucket.rows
+    return pages if bucket.kind == "decode" else pages + HEADER_COLUMNS * bucket.rows
 
 
 def make_inputs(

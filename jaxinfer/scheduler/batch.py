@@ -37,6 +37,7 @@ class NewSequence:
     sample_index: int = 0
     stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
     history: History | None = None  # if it has penalties or biases
+    extended_rope: bool = False
 
 
 class NewPages(NamedTuple):

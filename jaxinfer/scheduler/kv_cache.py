@@ -156,7 +156,7 @@ class KVCache:
     def _hash_pages(self, sequence: Sequence, count: int) -> None:
         hashes = sequence.page_hashes
         for start in range(len(hashes) * self.page_size, count * self.page_size, self.page_size):
-            before = hashes[-1] if hashes else sequence.cache_salt
+            before = hashes[-1] if hashes else sequence.cache_salt + bytes([sequence.extended_rope])
             if sequence.segment and start < sequence.prompt_length and not start % sequence.segment:
                 # Selection sees the whole segment, so each of its pages depends on all of it.
                 end = min(start + sequence.segment, sequence.prompt_length)

@@ -79,6 +79,7 @@ class Scheduler:
         max_sequences: int,
         step_size: StepSize,
         drafting: Drafting | None = None,
+        original_rope_length: int | None = None,
     ) -> None:
         self.cache = cache
         self.fair_share = FairShare()
@@ -87,6 +88,7 @@ class Scheduler:
         self.counts = Counts()
         self.drafting = drafting
         self._step_size = step_size
+        self._original_rope_length = original_rope_length
         self._ran_segment = False
         self._lacked_pages: Sequence | None = None  # the candidate that last failed to fit
         self._free_slots = list(range(max_sequences))
@@ -115,6 +117,8 @@ class Scheduler:
         masked = [sequence for sequence in self.running if sequence.mask is not None]
         if any(map(self._must_wait_for_previous_step, self.running if self.drafting else masked)):
             return ScheduledBatch()
+        if self._original_rope_length:
+            self._restart_past_rope_limit()
         self.fair_share.rank(self.running)
         self._preempt_for_fairness()
         scheduled = None if self._ran_segment else self._schedule_segment()
@@ -228,7 +232,11 @@ class Scheduler:
                 break
             if not sequence.is_decoding:
                 self._reserve_chunk(sequence, budget)
-            elif sequence.computed + 1 < sequence.max_length:  # the last token is never computed
+            # The last token is never computed.
+            elif (
+                sequence.computed + 1 < sequence.max_length
+                and sequence.computed < sequence.rope_limit
+            ):
                 if sequence.computed % page_size or self._next_page(scheduled.batch, sequence):
                     scheduled.decoding.append(sequence)
                     budget.tokens -= 1
@@ -243,6 +251,12 @@ class Scheduler:
         budget.chunk_sizes[sequence] = count
         budget.tokens -= count
         budget.is_short_of_pages |= count < wanted
+
+    def _restart_past_rope_limit(self) -> None:
+        """Such a sequence is computed again from its start, with the extended frequencies."""
+        for sequence in [own for own in self.running if len(own.tokens) > own.rope_limit]:
+            self._evict(sequence)
+            self.fair_share.add_first(sequence)
 
     def _preempt_for_fairness(self) -> None:
         """While a call waits, one that has more than its share gives up a sequence a step."""
@@ -285,6 +299,8 @@ class Scheduler:
         return self._admit(candidates[0])
 
     def _admit(self, sequence: Sequence) -> bool:
+        if self._original_rope_length:
+            sequence.choose_rope(self._original_rope_length)
         while not (self._free_slots and self.cache.admit(sequence)):
             if not self.paused:
                 self._lacked_pages = sequence if self._free_slots else None
@@ -366,7 +382,7 @@ class Scheduler:
         if all(
             sequence.computed == len(sequence.tokens)  # so the host knows the step's token
             and sequence.may_speculate
-            and sequence.computed + drafting.tokens <= drafting.max_length
+            and sequence.computed + drafting.tokens <= min(drafting.max_length, sequence.rope_limit)
             and self.cache.reserve(sequence, drafting.tokens) == drafting.tokens
             for sequence in scheduled.decoding
         ):
@@ -409,6 +425,7 @@ def _new_sequence(sequence: Sequence) -> NewSequence:
         sample_index=sequence.index,
         stop_ids=sequence.stop_ids,
         history=history,
+        extended_rope=sequence.extended_rope,
     )
 
 

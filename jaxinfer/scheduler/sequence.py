@@ -1,5 +1,6 @@
 """One sample's tokens and its place on the device."""
 
+import sys
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -58,6 +59,8 @@ class Sequence:
     cached_tokens: int | None = None  # the prefix hit when it first ran
     tally: Tally = field(default_factory=Tally)  # of the committed segments, cached ones included
     slot: int = NO_SLOT  # its row of the per-sequence state on the device, while it runs
+    extended_rope: bool = False  # all of its keys have the frequencies for long sequences
+    rope_limit: int = sys.maxsize  # the tokens that it can compute before it needs those
     admitted_at: int = 0  # orders the running sequences by age
     is_on_device: bool = False  # its slot has its sampling settings
     is_decoding: bool = False  # its slot has sampled a token, which is the next to compute
@@ -84,6 +87,14 @@ class Sequence:
     def next_segment(self) -> int:
         """Its length, or 0 if the next token is dense."""
         return max(0, min(self.segment or 0, self.prompt_length - self.computed))
+
+    def choose_rope(self, original_length: int) -> None:
+        """Only while it has no pages, since the keys of the two kinds must never mix."""
+        extended = len(self.tokens) > original_length
+        if extended != self.extended_rope:
+            self.page_hashes.clear()
+        self.extended_rope = extended
+        self.rope_limit = sys.maxsize if extended else original_length
 
     def leave_device(self) -> None:
         """Forgets all that went with its slot."""

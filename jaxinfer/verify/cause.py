@@ -5,6 +5,7 @@ from collections.abc import Generator
 import numpy as np
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.model.spec import Rope
 from jaxinfer.outputs import Prompt
 from jaxinfer.verify.edges import Edges
 from jaxinfer.verify.findings import Finding
@@ -58,8 +59,7 @@ def locate(
         advice = "; float16 overflows easily, so try bfloat16" if spec.dtype == "float16" else ""
         suspect = f"NaN or inf in the engine alone{advice}"
     elif expected.frequencies and not all(
-        any(_same(own.rope.frequencies, theirs) for theirs in expected.frequencies)
-        for own in spec.layers
+        any(_same(own.rope, theirs) for theirs in expected.frequencies) for own in spec.layers
     ):
         suspect = (
             "RoPE: the frequencies differ from transformers', so its base or scaling is misread"
@@ -86,5 +86,8 @@ def _landmark(subject: Subject, position: int, edges: Edges) -> str:
     return f" ({'; '.join(names)})" if names else ""
 
 
-def _same(ours: tuple[float, ...], theirs: np.ndarray) -> bool:
-    return len(ours) == len(theirs) and np.allclose(ours, theirs, FREQUENCY_TOLERANCE, 0)
+def _same(rope: Rope, theirs: np.ndarray) -> bool:
+    return any(
+        len(ours) == len(theirs) and np.allclose(ours, theirs, FREQUENCY_TOLERANCE, 0)
+        for ours in (rope.frequencies, rope.extended_frequencies or ())
+    )

@@ -1,7 +1,7 @@
 """Running probes, and comparing their logprobs with a reference's for the same tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import Prompt, RequestOutput
 from jaxinfer.verify.edges import AFTER, BEFORE, CROWD_CUTS, RUN, Edges, largest_crowd
 from jaxinfer.verify.reference import Expected, Reference
-from jaxinfer.verify.subject import Subject
+from jaxinfer.verify.subject import SparseMasks, Subject
 
 TOP = 5  # the likeliest tokens, whose logprobs are compared at each position
 BATCH = 4
@@ -58,6 +58,7 @@ class Outcome:
 class Prober:
     subject: Subject
     reference: Reference
+    _short_pass: tuple[list[int], Expected] | None = field(default=None, init=False)
 
     def across(self, edges: Edges, text: list[int]) -> Iterator[Outcome]:
         is_sparse = self.subject.is_sparse
@@ -75,18 +76,18 @@ class Prober:
 
     def alone(self, name: str, prompt: Prompt, params: SamplingParams) -> Iterator[Outcome]:
         """One for each sample."""
-        masks = None
+        masks = first_masks = None
         if self.subject.is_sparse(len(prompt.token_ids)):
             with self.subject.traced() as trace:
                 (whole,) = self.subject.generate([prompt], params)
             masks = trace.masks()
+            first_masks = trace.masks(first_pass=True)
         else:
             (whole,) = self.subject.generate([prompt], params)
         for result in (replace(whole, outputs=[output]) for output in whole.outputs):
             tokens = inputs_of(result)
-            outcome = self._judge(
-                name, prompt, params, result, tokens, self.reference(tokens, masks)
-            )
+            expected = self.reference(tokens, masks)
+            outcome = self._judge(name, prompt, params, result, tokens, expected, first_masks)
             if masks and outcome.errors:
                 from_dense = _errors(result, tokens, self.reference(tokens, None))
                 outcome.from_dense = float(np.mean(list(from_dense.values())))
@@ -147,13 +148,27 @@ class Prober:
         result: RequestOutput,
         tokens: list[int],
         expected: Expected,
+        first_masks: SparseMasks | None = None,
     ) -> Outcome:
-        errors = _errors(result, tokens, expected)
         spec = self.subject.layout.spec
+        if spec.extends_rope(len(tokens)) and not spec.extends_rope(len(prompt.token_ids)):
+            # Up to the original length, its output came from the original frequencies.
+            short = self._before_rope_extends(tokens, first_masks).logits
+            expected = replace(expected, logits=np.vstack([short, expected.logits[len(short) :]]))
+        errors = _errors(result, tokens, expected)
         bad = first_excess(list(errors.values()), TOLERANCES[spec.dtype].logprob, spec)
         first_bad = None if bad is None else list(errors)[bad]
         wrong_choice = self._wrong_choice(params, result)
         return Outcome(name, prompt, params, result, errors, first_bad, wrong_choice)
+
+    def _before_rope_extends(self, tokens: list[int], masks: SparseMasks | None) -> Expected:
+        """The last dense pass is kept, since most probes are prefixes of one text."""
+        tokens = tokens[: self.subject.layout.spec.original_rope_length]
+        if masks:
+            return self.reference(tokens, masks)
+        if not self._short_pass or self._short_pass[0] != tokens:
+            self._short_pass = tokens, self.reference(tokens, None)
+        return self._short_pass[1]
 
     def _wrong_choice(self, params: SamplingParams, result: RequestOutput) -> int | None:
         """By the engine's own logprobs, so rounding is no excuse."""

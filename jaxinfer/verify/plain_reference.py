@@ -73,7 +73,7 @@ class PlainReference:
             contexts = dict.fromkeys(spec.windows, _HeadByHead())
             hidden, largest = decoder.forward(
                 spec, self._mesh, self._weights, padded, jnp.arange(length), contexts,
-                tuple(caches), watch,
+                tuple(caches), watch, extended_rope=spec.extends_rope(count),
             )  # fmt: skip
             logits = np.asarray(decoder.logits(spec, decoder.head_of(self._weights), hidden))
         return Expected(logits[:count], np.stack(sketches), np.max(largest), np.max(residuals))

@@ -32,13 +32,15 @@ class Trace:
         if measures:
             self._segments.append((end - count, end, measures.index))
 
-    def masks(self) -> SparseMasks | None:
-        """The keys that sparse prefill attended."""
+    def masks(self, first_pass: bool = False) -> SparseMasks | None:
+        """The keys that sparse prefill attended, the last time or the first that it ran."""
         if not self._segments:
             return None
         _, length, index = self._segments[-1]
         masks = np.zeros((*index.blocks.shape[:2], -(-length // BLOCK), length), bool)
-        for start, end, (blocks, columns, column_mask) in self._segments:
+        for start, end, (blocks, columns, column_mask) in self._segments[
+            :: -1 if first_pass else 1
+        ]:
             first, count = start // BLOCK, -(-(end - start) // BLOCK)
             own = masks[:, :, first : first + count]
             own[:] = blocks[:, :, :count, : masks.shape[2]].repeat(BLOCK, axis=3)[..., :length]

@@ -49,6 +49,8 @@ class TransformersReference:
             head_values.append(output[0, :count].abs().max().item())
 
         with ExitStack() as hooks, torch.no_grad():
+            if self._spec.original_rope_length:
+                model(torch.tensor([tokens[:1]]))  # Only a short input resets dynamic NTK.
             for name, module in model.named_modules():
                 if name.endswith(_HEAD_PROJECTIONS):
                     hooks.enter_context(module.register_forward_hook(watch_heads))
@@ -59,8 +61,10 @@ class TransformersReference:
                     hooks.enter_context(
                         layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True)
                     )
-            # Some kinds of RoPE follow the largest position. Ours follow max_model_len.
-            positions = torch.tensor([[*range(count), self._spec.max_length - 1]])
+            # Dynamic NTK follows the largest position, and our extended frequencies are those of
+            # max_model_len.
+            last = self._spec.max_length - 1 if self._spec.extends_rope(count) else 0
+            positions = torch.tensor([[*range(count), last]])
             logits = model(
                 torch.tensor([tokens + tokens[-1:]]),
                 attention_mask=torch.ones_like(positions),

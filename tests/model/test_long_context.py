@@ -3,20 +3,27 @@
 import ast
 import re
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from scipy.special import log_softmax
 
 from jaxinfer import LLM
 from jaxinfer.checkpoint.model_config import make_spec
 from jaxinfer.checkpoint.overrides import apply_overrides
+from jaxinfer.nnx import Decoder
 from tests.support import models
-from tests.support.families import FAMILIES, LLAMA3, LONGROPE, YARN
-from tests.support.models import assert_matches, edit_json, greedy, random_prompt, samples
+from tests.support.families import (
+    DYNAMIC,
+    FAMILIES,
+    LENGTH_DEPENDENT,
+    LLAMA3,
+    YARN,
+)
+from tests.support.models import assert_matches, edit_json, greedy, random_prompt
 
 TOLERANCE = 3e-3
-DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
-PHI_LONG = {"model_type": "phi3", "hidden_size": 96, "original_max_position_embeddings": 32}
 PAGE_BYTES = 2 * 2 * 2 * 4 * 16 * 4
 
 ROPES = {
@@ -49,28 +56,40 @@ def test_rope_scaling(make_llm, tmp_path, rope, positions):
     assert_matches(model, result, TOLERANCE)
 
 
-@pytest.mark.parametrize("max_model_len", [32, 100])
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"rope_parameters": DYNAMIC, "max_position_embeddings": 32},
-        PHI_LONG | {"rope_parameters": LONGROPE},
-    ],
-    ids=["dynamic", "longrope"],
-)
-@pytest.mark.slow
-def test_length_dependent_rope_follows_max_model_len_alone(
-    make_llm, tmp_path, caplog, config, max_model_len
-):
-    model = models.random_model(**config)
-    llm = make_llm(models.save(model, tmp_path), max_model_len=max_model_len)
-    assert ("with max_model_len=32 they would" in caplog.text) == (max_model_len > 32)
-    pin_rope(model, max_model_len)
-    lengths = (5, 30, max_model_len - 2, 5, 30)  # 30 and its output cross the original length
-    results = [llm.generate(random_prompt(length), greedy(8))[0] for length in lengths]
-    assert samples(results[:2]) == samples(results[3:])
-    for result in results:
-        assert_matches(model, result, TOLERANCE)
+@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "prompt_lookup_min": 1}])
+@pytest.mark.parametrize("kind", LENGTH_DEPENDENT)
+def test_each_sequence_has_the_rope_of_its_own_length(make_llm, tmp_path, kind, drafts):
+    short = models.random_model(**LENGTH_DEPENDENT[kind])
+    long = models.random_model(**LENGTH_DEPENDENT[kind])
+    if kind == "dynamic":
+        pin_rope(long, 100)
+    llm = make_llm(models.save(short, tmp_path), max_model_len=100, speculative_config=drafts)
+    text = random_prompt(60)["prompt_token_ids"]
+    # They share their first pages, and the output of those from 26 to 32 crosses.
+    prompts = [text[:length] for length in (60, 5, 26, 31, 32, 33)]
+    params = greedy(12, n=2, logit_bias={20: 30, 21: 30})
+    for _ in ("computed", "from the prefix cache"):
+        for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
+            tokens = list(prompt)
+            first, second = result.outputs
+            assert first.token_ids == second.token_ids
+            for token, entries in zip(second.token_ids, second.logprobs, strict=True):
+                model = long if len(tokens) > 32 else short
+                expected = models.reference_logprobs(model, tokens)[-1]
+                found = [entry.logprob for entry in entries.values()]
+                np.testing.assert_allclose(found, expected[list(entries)], atol=TOLERANCE)
+                tokens.append(token)
+    assert llm.stats().preemptions == 0
+    assert bool(llm.stats().accepted_tokens) == bool(drafts)
+
+
+def test_the_nnx_decoder_chooses_rope_as_transformers_does(tmp_path):
+    model = models.random_model(**LENGTH_DEPENDENT["longrope"])
+    decoder = Decoder(models.save(model, tmp_path))
+    for length in (32, 33):
+        tokens = random_prompt(length)["prompt_token_ids"]
+        found = log_softmax(np.asarray(decoder(tokens)), axis=-1)
+        np.testing.assert_allclose(found, models.reference_logprobs(model, tokens), atol=TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +143,8 @@ def test_the_suggested_override_slows_the_rotation_or_admits_that_it_does_not(co
         spec_with(config, {}, 1001)
     overrides = ast.literal_eval(re.search(r"hf_overrides=(.*)", str(refusal.value))[1])
     before, after = spec_with(config, {}), spec_with(config, overrides, 1001)
-    slowest = [spec.layers[-1].rope.frequencies[-1] for spec in (before, after)]
+    ropes = [spec.layers[-1].rope for spec in (before, after)]
+    slowest = [(own.extended_frequencies or own.frequencies)[-1] for own in ropes]
     assert after.max_length == 1001
     assert (slowest[1] < slowest[0]) == scales == ("poor output" not in str(refusal.value))
 

@@ -24,9 +24,9 @@ CALLERS = [Caller("a"), Caller("a"), Caller("a", priority=-1), Caller("b")]
 def origin(sequence, text, position):
     """All that a position's keys depend on: in a sparse prompt, the whole of its segment."""
     if not (size := sequence.segment):
-        return text[: position + 1], None
+        return text[: position + 1], None, sequence.extended_rope
     sparse_end = min(position // size * size + size, sequence.prompt_length)
-    return text[: position + 1], text[:sparse_end]
+    return text[: position + 1], text[:sparse_end], sequence.extended_rope
 
 
 def next_token(text, sample_index):
@@ -43,13 +43,15 @@ class Scheduling(RuleBasedStateMachine):
         budget=st.integers(1, 12),
         segment=st.sampled_from([None, None, 4, 8]),
         drafts=st.sampled_from([False, False, True]),
+        rope_length=st.sampled_from([None, None, 8, 11]),
     )
-    def start(self, windows, pages, page_size, slots, budget, segment, drafts):
+    def start(self, windows, pages, page_size, slots, budget, segment, drafts, rope_length):
         self.cache = KVCache(dict.fromkeys(windows, pages), page_size, segment)
         self.segment, budget = segment, max(budget, segment or 0)
         step_size = StepSize([size for size in (2, 6) if size < budget] + [budget], step_cost=1)
         drafting = Drafting(DRAFTS, most_sequences=2, max_length=1000) if drafts else None
-        self.scheduler = Scheduler(self.cache, slots, step_size, drafting)
+        self.scheduler = Scheduler(self.cache, slots, step_size, drafting, rope_length)
+        self.rope_length = rope_length or 1000
         self.slots, self.budget = slots, budget
         self.sequences, self.in_flight = [], (ScheduledBatch(), [])
         # The device knows only what batches have told it.
@@ -207,6 +209,7 @@ class Scheduling(RuleBasedStateMachine):
                 found = self.memory[number, page, position % self.cache.page_size]
                 assert found == origin(sequence, text, position), "attention reads another's keys"
             owner = self.owners[chunk.slot]
+            assert owner.extended_rope == (max(len(text), len(sequence.tokens)) > self.rope_length)
             assert owner.prompt_length == sequence.prompt_length
             count = 1 + accepted if batch.draft_rows else int(chunk.samples)
             tokens = [next_token(text[: chunk.end + n], owner.sample_index) for n in range(count)]

@@ -87,6 +87,22 @@ def test_a_draft_that_is_the_target_is_always_right(tiny_llm, make_llm, tiny_fol
     assert assert_changes_nothing(tiny_llm, fast, PROMPTS[1], repeating) == 1
 
 
+def test_a_draft_model_computes_the_cached_pages_that_it_never_wrote(make_llm, tiny_folder):
+    fast = make_llm(speculative_config={"model": tiny_folder, "disable_by_batch_size": 2})
+    # A batch of two gets no drafts, so only the target computes these outputs.
+    first, _ = fast.generate([random_prompt(6), random_prompt(7)], greedy(50))
+    second_turn = first.prompt_token_ids + first.outputs[0].token_ids + [9, 10]
+    draft = fast._engine.runners[0].proposer._runner
+    for draft_prefills in (True, False):
+        before, chunks = fast.stats(), []
+        draft.watcher = lambda inputs, _, seen=chunks: seen.append(inputs.query_starts[-1])
+        (result,) = fast.generate(second_turn, greedy(30))
+        stats = fast.stats()
+        assert result.num_cached_tokens >= 52
+        assert stats.drafted_tokens == stats.accepted_tokens > before.accepted_tokens
+        assert (max(chunks) > 8) == draft_prefills
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["ngram", "draft", "mlp"])
 def test_across_a_window_edge_and_up_to_the_context_limit(make_llm, proposers, tmp_path, method):

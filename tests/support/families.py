@@ -18,6 +18,12 @@ LONGROPE = {
     "short_factor": [1 + n / 10 for n in range(8)],
     "long_factor": [1.0 + n for n in range(8)],
 }
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+PHI_LONG = {"model_type": "phi3", "hidden_size": 96, "original_max_position_embeddings": 32}
+LENGTH_DEPENDENT = {
+    "dynamic": {"rope_parameters": DYNAMIC, "max_position_embeddings": 32},
+    "longrope": PHI_LONG | {"rope_parameters": LONGROPE},
+}
 
 FAMILIES = {
     "llama 2": {"model_type": "llama", "num_key_value_heads": 6},

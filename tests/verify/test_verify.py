@@ -21,7 +21,7 @@ from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.verify import memory
 from jaxinfer.verify.plain_reference import PlainReference
 from tests.support import models, tokenizers
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, LENGTH_DEPENDENT
 from tests.support.runs import predictions
 
 QUANTISED = Path(__file__).parent.parent / "data" / "quantised"
@@ -57,6 +57,13 @@ def retraced():
 
 def save(tmp_path, **config):
     return models.save(models.random_model(**config), tmp_path / "model")
+
+
+@pytest.mark.parametrize("reference", ["transformers", "plain"])
+@pytest.mark.parametrize("kind", LENGTH_DEPENDENT)
+def test_a_rope_that_follows_the_length_passes_on_both_sides(verify, tmp_path, kind, reference):
+    found = verify(save(tmp_path, **LENGTH_DEPENDENT[kind]), "--reference", reference)
+    assert found["32 (original RoPE length)"]["status"] == "ok"
 
 
 def test_a_sound_model_passes_at_each_edge_and_shows_its_set_up(verify, tiny_folder):
