@@ -34,6 +34,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python -m scripts.benchmark_peers
 	$(DEV)/python scripts/benchmark_start.py
 	$(DEV)/python -m scripts.benchmark_host
+	$(DEV)/python -m scripts.benchmark_many_prompts
 	$(DEV)/python scripts/benchmark_long_context.py
 	$(DEV)/python scripts/benchmark_deterministic.py
 	$(DEV)/python scripts/benchmark_sparse.py

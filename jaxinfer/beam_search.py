@@ -39,6 +39,7 @@ class Search:
         self._caller = caller
         self.width = params.beam_width
         self._stop_ids = frozenset() if params.ignore_eos else intake.eos_ids(prompt)
+        self._stop_words = [] if params.ignore_eos else list(prompt.stop_words)
         # So many of a beam's tokens may be needed, if its likeliest ones all end it.
         wanted = params.beam_width + len(self._stop_ids)
         if wanted > MAX_LOGPROBS:
@@ -46,6 +47,8 @@ class Search:
                 f"beam_width is {params.beam_width}, and can be at most "
                 f"{MAX_LOGPROBS - len(self._stop_ids)} with {len(self._stop_ids)} stop tokens"
             )
+        if self._stop_words:  # Any number of tokens might complete one.
+            wanted = MAX_LOGPROBS
         step = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=wanted, ignore_eos=True)
         self._step = intake.check(prompt, step)
         self._most_tokens = min(params.max_tokens, intake.longest_output(prompt))
@@ -81,7 +84,7 @@ class Search:
             if len(self._running) == width:
                 break
             longer = _Beam([*beam.tokens, token], [*beam.logprobs, entries], total)
-            if token not in self._stop_ids and len(longer.tokens) < self._most_tokens:
+            if not self._has_stopped(longer) and len(longer.tokens) < self._most_tokens:
                 self._running.append(longer)
             elif rank < width:
                 self._finished.append(longer)
@@ -103,14 +106,22 @@ class Search:
         best = self._score(self._running[0], self._most_tokens if may_grow else None)
         return best > self._score(self._finished[-1])
 
-    def _describe(self, beam: _Beam) -> BeamSearchSequence:
-        stopped = not self._error and beam.tokens[-1] in self._stop_ids
-        hidden = stopped and not self._params.include_stop_str_in_output
-        text = OutputText(self._intake.vocabulary, SamplingParams())
-        for token in beam.tokens[: -1 if hidden else None]:
-            text.add(token)
+    def _has_stopped(self, beam: _Beam) -> bool:
+        return beam.tokens[-1] in self._stop_ids or bool(self._stop_words and self._decode(beam)[1])
+
+    def _decode(self, beam: _Beam) -> tuple[str, bool]:
+        """Its text, and whether that reaches one of the chat template's stop words."""
+        shows_stop = self._params.include_stop_str_in_output
+        params = SamplingParams(stop=self._stop_words, include_stop_str_in_output=shows_stop)
+        text = OutputText(self._intake.vocabulary, params)
+        shown = [token for token in beam.tokens if shows_stop or token not in self._stop_ids]
+        has_stop_word = any(text.add(token) for token in shown)
         text.finish()
-        output_text = text.take_settled()
+        return text.take_settled(), has_stop_word
+
+    def _describe(self, beam: _Beam) -> BeamSearchSequence:
+        stopped = not self._error and self._has_stopped(beam)
+        output_text, _ = self._decode(beam)
         return BeamSearchSequence(
             tokens=self._prompt.token_ids + beam.tokens,
             text=(self._prompt.text or "") + output_text,

@@ -3,6 +3,7 @@
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,16 +57,34 @@ def test_config_examples(text, tmp_path):
     assert load_plan(str(tmp_path / "example.yaml")).points
 
 
+def parse_for_lm_eval(arguments):
+    from lm_eval._cli import HarnessCLI
+
+    with mock.patch("sys.argv", ["lm-eval", *arguments]):
+        HarnessCLI().parse_args()
+
+
+def is_understood(name, arguments):
+    # These commands read their own arguments.
+    readers = {"serve": read_flags, "bench": BENCH_FLAGS.read, "verify": read_arguments}
+    readers |= {"run": lambda words: load_plan(words[0], words[1:]), "lm-eval": parse_for_lm_eval}
+    try:
+        typer.main.get_command(app).commands[name].make_context(name, list(arguments))
+        readers.get(name, list)(arguments)
+    except (Exception, SystemExit) as error:
+        print(name, arguments, repr(error))
+        return False
+    return True
+
+
 @pytest.mark.parametrize("text", examples("sh"))
 def test_commands_are_understood(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.yaml").write_text("extends: passkey")
     for line in re.findall(r"jaxinfer (\w[^'#\n]*)", text.replace("\\\n", "")):
         name, *arguments = shlex.split(line.replace("$SLURM_ARRAY_TASK_ID", "1"))
-        typer.main.get_command(app).commands[name].make_context(name, list(arguments))
-        readers = {"serve": read_flags, "bench": BENCH_FLAGS.read, "verify": read_arguments}
-        readers["run"] = lambda words: load_plan(words[0], words[1:])
-        assert readers.get(name, list)(arguments) is not None
+        assert is_understood(name, arguments)
+        assert not is_understood(name, [*arguments, "--no-such-flag"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

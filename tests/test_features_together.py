@@ -1,29 +1,55 @@
 """Random combinations of features against the plain forward pass.
 
-Compiling takes most of the time, so each seed draws one model on its devices, and then several
-pools, chunk sizes and sets of requests. `SEEDS=0:50 pytest` with this file runs those seeds.
+Compiling takes most of the time, so a few engines are drawn, such that every pair of an engine's
+features occurs in one, each on or off. An engine then gets random pools, chunk sizes and requests
+until it has met every feature of a request. `SEED=7 pytest` with this file draws other engines.
 """
 
 import os
 import random
 from dataclasses import replace
-from itertools import islice
+from itertools import combinations, islice, product
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
-from jaxinfer import Prompt, SamplingParams
-from jaxinfer.config import EngineConfig
+from jaxinfer import Prompt, SamplingParams, StructuredOutputsParams
+from jaxinfer.config import EngineConfig, adjusts_logits
 from jaxinfer.engine import Engine
 from jaxinfer.outputs import finished_samples
 from jaxinfer.verify.plain_reference import PlainReference
 from jaxinfer.verify.subject import Subject
 from tests.support import models, speculator, tokenizers
-from tests.support.families import FAMILIES
+from tests.support.families import DYNAMIC, FAMILIES
 
 TOLERANCE = 3e-3
-SEEDS = range(*map(int, os.environ.get("SEEDS", "1:2").split(":")))
-DRAWS_A_SEED = 5
+SEED = int(os.environ.get("SEED", "0"))
+MAX_ROUNDS = 20
+PROPOSERS = [None, "ngram", "draft_model", "mlp_speculator"]
+SWITCHES = [
+    "experts",
+    "window",
+    "extended_rope",
+    "quantization",
+    "tensor_parallel",
+    "data_parallel",
+    "sparse",
+    "deterministic",
+]
+ENGINE_FEATURES = {"proposer": PROPOSERS} | {name: [False, True] for name in SWITCHES}
+REQUEST_FEATURES = {
+    "prefix hit",
+    "preemption",
+    "chunked prefill",
+    "several samples",
+    "sampling",
+    "penalties",
+    "structured output",
+    "prompt logprobs",
+    "cache salt",
+}
+LETTERS = StructuredOutputsParams(regex="[xyz]{100}")
 PATTERNS = [
     {"pattern": "a_shape", "sinks": 1, "local": 1},
     {"pattern": "block_sparse", "blocks": 1},
@@ -32,15 +58,62 @@ PATTERNS = [
 ]
 
 
-def draw_engine(rng, folder):
-    family = FAMILIES[rng.choice(list(FAMILIES))] | {"max_position_embeddings": 400}
-    model = models.random_model(**family)
-    shape, sparse = model.config, rng.random() < 0.25
+def pairs_in(draws):
+    return {pair for draw in draws for pair in combinations(sorted(draw.items()), 2)}
+
+
+def draw_features(rng):
+    """Each proposer gets some switches and their opposite. It draws until the rest pair up too."""
+    num_pairs = len(pairs_in(every_combination()))
+    while True:
+        draws = []
+        for proposer in PROPOSERS:
+            switches = {name: rng.random() < 0.5 for name in SWITCHES}
+            opposite = {name: not is_on for name, is_on in switches.items()}
+            draws += [own | {"proposer": proposer} for own in (switches, opposite)]
+        if len(pairs_in(draws)) == num_pairs:
+            return draws
+
+
+def every_combination():
+    for values in product(*ENGINE_FEATURES.values()):
+        yield dict(zip(ENGINE_FEATURES, values, strict=True))
+
+
+def name_of(features):
+    return " ".join([name for name in SWITCHES if features[name]] + [features["proposer"] or ""])
+
+
+DRAWS = draw_features(random.Random(SEED))
+CHEAPEST = min(DRAWS, key=lambda features: sum(map(bool, features.values())))
+
+
+def draw_model(rng, features):
+    def fits(family):
+        has_experts = family["model_type"] in ("mixtral", "qwen3_moe")
+        takes_dynamic_rope = family["model_type"] not in ("phi3", "gemma3_text")
+        return (
+            has_experts == features["experts"]
+            and ("sliding_window" in family) == features["window"]
+            and (takes_dynamic_rope or not features["extended_rope"])
+        )
+
+    config = rng.choice(list(filter(fits, FAMILIES.values()))) | {"max_position_embeddings": 400}
+    if features["extended_rope"]:
+        original = 200 if features["sparse"] else 25
+        rope = DYNAMIC | {"factor": 400 / original}
+        config |= {"max_position_embeddings": original, "rope_parameters": rope}
+    return models.random_model(**config)
+
+
+def draw_engine(rng, features, folder):
+    model, sparse = draw_model(rng, features), features["sparse"]
     settings = {
         "model": models.save(model, folder / "model"),
-        "quantization": rng.choice([None, None, "int4", "int8"]),
-        "tensor_parallel_size": rng.choice([1, 1, 2, 4]),
-        "data_parallel_size": rng.choice([1, 1, 1, 2]),
+        "quantization": rng.choice(["int4", "int8"]) if features["quantization"] else None,
+        "tensor_parallel_size": rng.choice([2, 2, 4]) if features["tensor_parallel"] else 1,
+        "data_parallel_size": 2 if features["data_parallel"] else 1,
+        "deterministic": features["deterministic"],
         "block_size": rng.choice([4, 16] if sparse else [1, 3, 4, 16]),
         "max_num_batched_tokens": 128 if sparse else rng.choice([7, 16, 16]),
         "max_num_seqs": rng.choice([2, 2, 4]),
@@ -48,18 +121,16 @@ def draw_engine(rng, folder):
     if sparse:
         settings["sparse_attention"] = rng.choice(PATTERNS) | {"min_tokens": 140, "segment": 128}
     drafts = {"num_speculative_tokens": rng.choice([1, 3]), "disable_by_batch_size": 3}
-    match rng.choice([None, None, "ngram", "itself", "another", "mlp"]):
+    match features["proposer"]:
         case "ngram":
             settings["speculative_config"] = drafts | {"method": "ngram", "prompt_lookup_min": 1}
-        case "itself":
-            settings["speculative_config"] = drafts | {"model": settings["model"]}
-        case "another":
+        case "draft_model":
             draft = models.random_model(max_position_embeddings=400, num_hidden_layers=1)
-            settings["speculative_config"] = drafts | {
-                "model": models.save(draft, folder / "draft")
-            }
-        case "mlp":
-            tensors = speculator.random_tensors(models.VOCAB, shape.hidden_size, 16, 3, False)
+            folders = [settings["model"], models.save(draft, folder / "draft")]
+            settings["speculative_config"] = drafts | {"model": rng.choice(folders)}
+        case "mlp_speculator":
+            hidden_size = model.config.hidden_size
+            tensors = speculator.random_tensors(models.VOCAB, hidden_size, 16, 3, False)
             settings["speculative_config"] = drafts | {
                 "model": speculator.save(folder / "mlp", tensors)
             }
@@ -86,14 +157,18 @@ def draw_requests(rng, subject, count):
     stems = [rng.choices(words, k=longest) for _ in range(2)]
     for _ in range(count):
         length = rng.randint(1, longest)
+        if (original := subject.layout.spec.original_rope_length) and rng.random() < 0.3:
+            length = min(original - rng.randrange(4), longest)
         shared = rng.choice([0, length // 2, length, length])
         tokens = rng.choice(stems)[:shared] + rng.choices(words, k=length - shared)
         yield (
-            Prompt(tokens),
+            Prompt(tokens, cache_salt=rng.choice([None, None, None, "salt"])),
             SamplingParams(
                 n=rng.choice([1, 1, 3]),
                 temperature=rng.choice([0, 0, 1]),
                 top_p=rng.choice([1, 0.8]),
+                frequency_penalty=rng.choice([0, 0, -1]),
+                structured_outputs=LETTERS if rng.random() < 0.15 else None,
                 seed=rng.randrange(100),
                 max_tokens=rng.randint(1, 24),
                 ignore_eos=True,
@@ -103,19 +178,35 @@ def draw_requests(rng, subject, count):
         )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_any_combination_gives_the_plain_forward_passs_logprobs(seed, tmp_path):
-    rng = random.Random(seed)
-    config = draw_engine(rng, tmp_path)
+def test_the_draws_cover_every_pair_of_features():
+    assert pairs_in(DRAWS) == pairs_in(every_combination())
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        pytest.param(own, id=name_of(own), marks=[pytest.mark.slow] if own != CHEAPEST else [])
+        for own in DRAWS
+    ],
+)
+def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_path):
+    rng = random.Random(f"{SEED} {name_of(features)}")
+    config = draw_engine(rng, features, tmp_path)
     print(config.model_dump(exclude_unset=True))
     subject = Subject(config)
     reference = PlainReference(subject.checkpoint)
-    for _ in range(DRAWS_A_SEED):
+    # An engine's feature counts only once it has been seen at work.
+    unseen = REQUEST_FEATURES | {n for n in ("proposer", "sparse", "extended_rope") if features[n]}
+    for _ in range(MAX_ROUNDS):
         draw_scheduler(rng, subject)
-        check_requests(rng, subject, reference)
+        unseen -= check_requests(rng, subject, reference)
+        if not unseen:
+            break
+    assert not unseen
 
 
 def check_requests(rng, subject, reference):
+    """Returns the features that it saw at work. One stream is paused and then aborted."""
     llm = subject.llm
     prompts, params = zip(*draw_requests(rng, subject, 7), strict=True)
 
@@ -124,26 +215,69 @@ def check_requests(rng, subject, reference):
     deltas = list(islice(kept, rng.randrange(12)))
     doomed.close()
     finished = list(finished_samples([*deltas, *kept]))
-    assert llm.stats().pages_in_use == 0
+    stats = llm.stats()
+    assert stats.pages_in_use == 0
     assert len(finished) == sum(own.n for own in params[:6])
 
+    seen = {"preemption": stats.preemptions, "proposer": stats.drafted_tokens}
+    extends_rope = subject.layout.spec.extends_rope
     for request, sample in finished:
-        prompt, own = request.prompt_token_ids, params[int(request.request_id)]
-        assert (sample.finish_reason, sample.error) == ("length", None)
-        assert len(sample.token_ids) == min(own.max_tokens, subject.longest - len(prompt))
-        masks = None
-        if subject.is_sparse(len(prompt)):
-            with subject.traced() as trace:
-                subject.generate([Prompt(prompt)], SamplingParams(max_tokens=1, temperature=0))
-            masks = trace.masks()
-        expected = reference(prompt + sample.token_ids, masks)
-        reported = (request.prompt_logprobs or [None] * len(prompt))[1:] + sample.logprobs
-        for position, entries in enumerate(reported):
-            if entries:
-                found = [entry.logprob for entry in entries.values()]
-                wanted = expected.logprobs(position, list(entries))
-                np.testing.assert_allclose(found, wanted, atol=TOLERANCE, err_msg=f"at {position}")
-        if not own.temperature:
-            logits = expected.logits[len(prompt) - 1 : -1, : tokenizers.SIZE]
-            chosen = logits[np.arange(len(logits)), sample.token_ids]
-            np.testing.assert_allclose(chosen, logits.max(axis=1), atol=TOLERANCE)
+        prompt, own = prompts[int(request.request_id)], params[int(request.request_id)]
+        check_sample(subject, reference, request, own, sample)
+        if subject.config.deterministic:
+            (alone,) = subject.generate([prompt], own)
+            assert alone.outputs[sample.index].logprobs == sample.logprobs
+        length = len(prompt.token_ids)
+        used = {
+            "prefix hit": request.num_cached_tokens,
+            "chunked prefill": length - request.num_cached_tokens
+            > subject.layout.shapes.max_tokens,
+            "several samples": own.n > 1,
+            "sampling": own.temperature,
+            "penalties": own.frequency_penalty,
+            "structured output": own.structured_outputs,
+            "prompt logprobs": own.prompt_logprobs,
+            "cache salt": prompt.cache_salt,
+            "sparse": subject.is_sparse(length),
+            "extended_rope": extends_rope(length + len(sample.token_ids) - 1)
+            > extends_rope(length),
+        }
+        seen |= {name: True for name, is_used in used.items() if is_used}
+    return {name for name, is_seen in seen.items() if is_seen}
+
+
+def check_sample(subject, reference, request, params, sample):
+    prompt = request.prompt_token_ids
+    assert (sample.finish_reason, sample.error) == ("length", None)
+    assert len(sample.token_ids) == min(params.max_tokens, subject.longest - len(prompt))
+    logits = reference_logits(subject, reference, prompt, prompt + sample.token_ids[:-1])
+    reported = (request.prompt_logprobs or [None] * len(prompt))[1:] + sample.logprobs
+    for position, (entries, row) in enumerate(zip(reported, log_softmax(logits, 1), strict=True)):
+        if entries:
+            found = [entry.logprob for entry in entries.values()]
+            np.testing.assert_allclose(
+                found, row[list(entries)], atol=TOLERANCE, err_msg=f"at {position}"
+            )
+    if params.structured_outputs:
+        assert set(sample.text) <= set("xyz")
+    elif not params.temperature and not adjusts_logits(params):
+        real = logits[len(prompt) - 1 :, : tokenizers.SIZE]
+        chosen = real[np.arange(len(real)), sample.token_ids]
+        np.testing.assert_allclose(chosen, real.max(axis=1), atol=TOLERANCE)
+
+
+def reference_logits(subject, reference, prompt, tokens):
+    """A sequence that grows past RoPE's original length takes a pass for each side."""
+    spec = subject.layout.spec
+    crosses = spec.extends_rope(len(tokens)) > spec.extends_rope(len(prompt))
+    first_masks = last_masks = None
+    if subject.is_sparse(len(prompt)):
+        length = len(tokens) - len(prompt) + 1 if crosses else 1
+        with subject.traced() as trace:
+            subject.generate([Prompt(prompt)], models.greedy(length))
+        first_masks, last_masks = trace.masks(first_pass=True), trace.masks()
+    logits = reference(tokens, last_masks).logits
+    if not crosses:
+        return logits
+    short = reference(tokens[: spec.original_rope_length], first_masks).logits
+    return np.vstack([short, logits[len(short) :]])

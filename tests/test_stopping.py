@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxinfer import SamplingParams
+from jaxinfer import BeamSearchParams, Prompt, SamplingParams
 from tests.support import models, tokenizers
 from tests.support.tokenizers import BOS, END_OF_TURN, EOS, SPECIAL_A
 
@@ -106,3 +106,14 @@ def test_a_loop_is_flagged_and_can_end_the_output(llm, start, text):
     assert (stopped.text, stopped.finish_reason, stopped.looping) == (text, "repetition", True)
     assert len(stopped.token_ids) == 48
     assert not answer(llm, start, max_tokens=47).looping
+
+
+def test_a_templates_stop_word_ends_a_beam(llm):
+    prompt = Prompt([Z], stop_words=("END",))
+    (result,) = llm.beam_search(prompt, BeamSearchParams(beam_width=2, max_tokens=6))
+    best = result.sequences[0]
+    assert (best.tokens, best.output_text, best.finish_reason) == (
+        [Z, AB, CE, N, DX],
+        "abc",
+        "stop",
+    )
