@@ -1,17 +1,16 @@
 """Prompts and conversations to token ids."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.outputs import Prompt
 from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
+from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 from jaxinfer.validation import brief, first_line
-
-# Past this many characters, a text that cannot fit is refused without being tokenised.
-ALWAYS_COUNTED = 1_000_000
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -31,16 +30,12 @@ class Tokenizer:
     def encode(
         self, text: str, add_special_tokens: bool = True, any_length: bool = False
     ) -> list[int]:
-        fewest = len(text) // self.vocabulary.longest_token
-        if len(text) > ALWAYS_COUNTED and fewest >= self._max_length and not any_length:
-            raise ValueError(
-                f"the prompt has {len(text)} characters, so {fewest} tokens or more, but "
-                f"max_model_len is {self._max_length}"
-            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt has a lone surrogate at index {error.start}") from None
+        if not any_length:
+            require_room(self.hf.backend_tokenizer, text, self._max_length)
         if self.hf.bos_token and text.startswith(self.hf.bos_token):
             add_special_tokens = False  # it would get a second BOS
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -55,8 +50,8 @@ class Tokenizer:
     ) -> Prompt:
         template = read_chat_template(chat_template) if chat_template else self._template
         text = self._render(_plain_messages(messages), template, options or {}) + answer_prefix
-        while self.hf.bos_token and text.startswith(2 * self.hf.bos_token):
-            text = text.removeprefix(self.hf.bos_token)
+        if bos := self.hf.bos_token:
+            text = re.sub(f"^(?:{re.escape(bos)}(?={re.escape(bos)}))++", "", text)
         adds_bos = template is not None and not template.writes_own_bos
         stop_words = template.stop_words if template else ()
         tokens = self.encode(text, adds_bos, any_length)

@@ -27,6 +27,9 @@ def load_tokenizer(folder: Path) -> Any:
         raise ValueError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
     if not tokenizer.is_fast:
         raise ValueError(f"the tokenizer in {folder} is not supported; it needs a tokenizer.json")
+    # tokenizer.json may ask for either, and some code here calls the backend directly.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 

@@ -28,7 +28,6 @@ class Vocabulary:
         self.special.update(tokenizer.all_special_ids)
         pieces: dict[str, int] = self._backend.get_vocab(with_added_tokens=True)
         self.ids = list(pieces.values())
-        self.longest_token = max(map(len, pieces))  # in characters
 
         decoder = self._backend.decoder
         steps = decoder.__getstate__().decode() if decoder else ""
