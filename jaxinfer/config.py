@@ -51,6 +51,9 @@ class EngineConfig(Settings):
     chat_template: Name | None = Field(
         default=None, description="Jinja or LMDeploy's JSON, as text or a file"
     )
+    special_tokens_in_messages: bool = Field(
+        default=False, description="parse special tokens in user, system and tool messages"
+    )
     hf_overrides: dict[str, Any] | None = Field(
         default=None, description="values that replace config.json's"
     )

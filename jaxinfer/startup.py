@@ -213,7 +213,9 @@ def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer |
     folder = ModelFiles(config.tokenizer).folder if config.tokenizer else checkpoint.files.folder
     if not has_tokenizer(folder) and not config.tokenizer and not config.chat_template:
         return None
-    return Tokenizer(folder, checkpoint.spec.max_length, config.chat_template)
+    return Tokenizer(
+        folder, checkpoint.spec.max_length, config.chat_template, config.special_tokens_in_messages
+    )
 
 
 def _with_min_tokens(

@@ -2,26 +2,41 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.outputs import Prompt
 from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
+from jaxinfer.text.control_tokens import ControlTokens
+from jaxinfer.text.message_mask import MessageMask
 from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 from jaxinfer.validation import brief, first_line
 
+TEMPLATES_KEPT = 8
+
 Conversation = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, max_length: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        max_length: int,
+        chat_template: str | None = None,
+        special_tokens_in_messages: bool = False,
+    ) -> None:
         self.hf = load_tokenizer(folder)
         self.vocabulary = Vocabulary(self.hf)
         self._max_length = max_length
+        self._special_tokens_in_messages = special_tokens_in_messages
         self._template = read_chat_template(chat_template) if chat_template else None
         self._turn_ends: dict[ChatTemplate | None, frozenset[int]] = {}
+        self._control_tokens = lru_cache(TEMPLATES_KEPT)(
+            partial(ControlTokens, self.hf, self.vocabulary.special)
+        )
         if self._template:
             self.hf.chat_template = self._template.jinja
             self.encode_chat([{"role": "user", "content": "a"}])  # a broken one fails now
@@ -30,15 +45,8 @@ class Tokenizer:
     def encode(
         self, text: str, add_special_tokens: bool = True, any_length: bool = False
     ) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the prompt has a lone surrogate at index {error.start}") from None
-        if not any_length:
-            require_room(self.hf.backend_tokenizer, text, self._max_length)
-        if self.hf.bos_token and text.startswith(self.hf.bos_token):
-            add_special_tokens = False  # it would get a second BOS
-        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        self._check(text, any_length)
+        return self._encode(text, add_special_tokens)
 
     def encode_chat(
         self,
@@ -49,13 +57,63 @@ class Tokenizer:
         any_length: bool = False,
     ) -> Prompt:
         template = read_chat_template(chat_template) if chat_template else self._template
-        text = self._render(_plain_messages(messages), template, options or {}) + answer_prefix
-        if bos := self.hf.bos_token:
-            text = re.sub(f"^(?:{re.escape(bos)}(?={re.escape(bos)}))++", "", text)
+        messages = _plain_messages(messages)
+        options = options or {}
         adds_bos = template is not None and not template.writes_own_bos
+        text = self._render(messages, template, options) + answer_prefix
+        self._check(text, any_length)
+        if self._special_tokens_in_messages:
+            text = self._with_one_bos(text)
+            return self._prompt(self._encode(text, adds_bos), text, template)
+
+        # A second rendering, with the messages masked, shows which control tokens are meant.
+        controls = self._control_tokens(template.jinja if template else str(self.hf.chat_template))
+        mask = MessageMask(controls, text)
+        masked_messages, masked_options = mask.hide(messages, options)
+        masked = text
+        if mask.stand_ins:
+            masked = self._render(masked_messages, template, masked_options) + answer_prefix
+        intended = controls.pattern.findall(masked)
+        if controls.pattern.findall(text) == intended:
+            text = self._with_one_bos(text)
+            token_ids = self._encode(text, add_special_tokens=False)
+            # A normalizer can make a control token of text that does not spell it.
+            if controls.are_within(token_ids, intended):
+                token_ids = self._encode(text, add_special_tokens=True) if adds_bos else token_ids
+                return self._prompt(token_ids, text, template)
+
+        masked = self._with_one_bos(masked)
+        encoder = controls.literal_encoder
+        aliased = mask.restore(controls.pattern.sub(encoder.alias, masked))
+        if not any_length:
+            require_room(encoder.backend, aliased, self._max_length)
+        token_ids = encoder.encode(aliased, adds_bos and not self._starts_with_bos(masked))
+        return self._prompt(token_ids, mask.restore(masked), template)
+
+    def _prompt(self, token_ids: list[int], text: str, template: ChatTemplate | None) -> Prompt:
         stop_words = template.stop_words if template else ()
-        tokens = self.encode(text, adds_bos, any_length)
-        return Prompt(tokens, text, self.end_of_turn(template), stop_words)
+        return Prompt(token_ids, text, self.end_of_turn(template), stop_words)
+
+    def _check(self, text: str, any_length: bool) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the prompt has a lone surrogate at index {error.start}") from None
+        if not any_length:
+            require_room(self.hf.backend_tokenizer, text, self._max_length)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
+        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _starts_with_bos(self, text: str) -> bool:
+        return bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)
+
+    def _with_one_bos(self, text: str) -> str:
+        if not self.hf.bos_token:
+            return text
+        bos = re.escape(self.hf.bos_token)
+        return re.sub(f"^(?:{bos}(?={bos}))++", "", text)
 
     def _render(
         self, messages: Conversation, template: ChatTemplate | None, options: Mapping[str, Any]
