@@ -8,9 +8,10 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jaxinfer.structure_config import StructuredOutputsParams
+from jaxinfer.text.grammar_tokens import GrammarTokens
 from jaxinfer.text.grammar_trial import require_tractable
 
 # Free whitespace would let a model write it for ever.
@@ -23,8 +24,10 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 class Grammar:
     """Where one output stands. `banned` has a bit for each token that cannot come next."""
 
-    def __init__(self, matcher: LLMatcher, own_ends: list[int], ends: list[int], size: int) -> None:
-        self._matcher, self._own_ends, self._ends, self._size = matcher, own_ends, ends, size
+    def __init__(self, matcher: LLMatcher, ends: list[int], size: int) -> None:
+        self._matcher = matcher
+        self._ends = ends
+        self._size = size
         self._look_ahead()
 
     def add(self, token: int) -> None:
@@ -42,7 +45,7 @@ class Grammar:
         if time.thread_time() - began > MASK_SECONDS:
             raise ValueError(f"structured_outputs: it takes over {MASK_SECONDS} s for one token")
         allowed = np.unpackbits(mask, count=self._size, bitorder="little")
-        allowed[self._own_ends + self._ends] = 0
+        allowed[self._ends] = 0
         may_end, may_go_on = self._matcher.is_accepting(), allowed.any()
         if self._matcher.is_error() or not (may_end or may_go_on):
             problem = _cause(self._matcher.get_error()) or "no token fits"
@@ -56,10 +59,7 @@ class Grammars:
     """For one model. Making it takes about a second."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
-        try:
-            tokens = hf.from_tokenizer(tokenizer)
-        except ValueError as error:
-            raise ValueError(f"structured_outputs: cannot use this tokenizer: {error}") from None
+        tokens = LLTokenizer(TokenizerWrapper(GrammarTokens(tokenizer, vocab_size)))
         self._compile = lru_cache(KEPT)(partial(_compile, tokens, vocab_size))
 
     def start(self, form: StructuredOutputsParams, ends: frozenset[int]) -> Grammar:
@@ -70,8 +70,7 @@ class Grammars:
 def _compile(tokens: LLTokenizer, size: int, definition: str, ends: frozenset[int]) -> Grammar:
     require_tractable(definition)
     matcher = LLMatcher(tokens, definition, log_level=0, limits=_LIMITS)
-    own_ends = [token for token in tokens.eos_tokens if token < size]
-    grammar = Grammar(matcher, own_ends, list(ends), size)
+    grammar = Grammar(matcher, list(ends), size)
     if grammar.is_complete:
         raise ValueError("structured_outputs: it allows only empty text")
     return grammar
@@ -97,5 +96,7 @@ def _definition(form: StructuredOutputsParams) -> str:
 
 def _cause(report: str) -> str:
     """The report on a regex quotes all of it before it says what is wrong."""
+    if report.startswith("NoExtensionBias"):
+        return "the tokenizer has no token for the text that must come next"
     found = re.search(r"(?m)^error: (.*)", report)
     return " ".join((f"invalid regex: {found[1]}" if found else report).split())[:300]

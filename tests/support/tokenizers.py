@@ -1,5 +1,9 @@
-"""Small tokenizers of the two common kinds, built with the tokenizers library."""
+"""Small tokenizers of the common kinds."""
 
+import io
+import json
+
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -53,3 +57,18 @@ def sentencepiece(template=None):
         ]
     )
     return _wrap(backend, template)
+
+
+def save_sentencepiece_only(folder, family="llama", **options):
+    """A folder with tokenizer.model and no tokenizer.json. Returns the reference tokenizer."""
+    trained = io.BytesIO()
+    options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": SIZE} | options
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(["one two three", "user says hello", "a      b    c  d"] * 9),
+        model_writer=trained, minloglevel=2, hard_vocab_limit=False,
+        normalization_rule_name="identity", remove_extra_whitespaces=False, **options,
+    )  # fmt: skip
+    (folder / "tokenizer.model").write_bytes(trained.getvalue())
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    (folder / "config.json").write_text(json.dumps({"model_type": family}))
+    return SentencePieceProcessor(model_proto=trained.getvalue())
