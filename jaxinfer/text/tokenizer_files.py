@@ -1,8 +1,12 @@
 """Loading a transformers tokenizer, and mending what transformers would get wrong."""
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
+
+import tokenizers
+from sentencepiece import SentencePieceProcessor
 
 from jaxinfer.text_files import has_byte_order_mark, read_json, read_text
 from jaxinfer.validation import first_line
@@ -18,9 +22,7 @@ def load_tokenizer(folder: Path) -> Any:
     if not has_tokenizer(folder):
         raise ValueError(f"{folder} has no tokenizer.json; name a tokenizer with `tokenizer`")
     try:
-        tokenizer = _load(folder)
-        if _adds_stray_spaces(tokenizer, folder / "tokenizer.model"):
-            tokenizer = _load(folder, add_prefix_space=False)
+        tokenizer = _load_as_published(folder)
     except Exception as error:  # the tokenizers library raises plain Exception
         for path in sorted({*folder.glob("*token*.json"), *folder.glob("vocab.json")}):
             read_json(path)  # so that a damaged file is named
@@ -33,15 +35,37 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _load(folder: Path, **options: Any) -> Any:
-    from transformers import AutoTokenizer
+def _load_as_published(folder: Path) -> Any:
+    """transformers picks a class by name, whose rules can be at odds with the model's files."""
+    from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+    tokenizer = _load(AutoTokenizer, folder)
+    has_json = (folder / "tokenizer.json").is_file()
+    if has_json and _loses_text(tokenizer):
+        return _load(PreTrainedTokenizerFast, folder)  # This class follows tokenizer.json.
+    original = folder / "tokenizer.model"
+    if not original.is_file() or (has_json and not _has_prefix_space(tokenizer.tokenize("a"))):
+        return tokenizer
+
+    reference = SentencePieceProcessor(model_file=str(original))
+    has_space = _has_prefix_space(tokenizer.tokenize("a"))
+    needs_space = _has_prefix_space(reference.encode("a", out_type=str))
+    if has_space and not needs_space:  # Yi would get a space after every special token.
+        tokenizer = _load(AutoTokenizer, folder, add_prefix_space=False)
+    elif needs_space and not has_space:  # transformers 5.17 leaves out Mistral's and Phi-3's.
+        tokenizer = _load(LlamaTokenizer, folder)
+    if not has_json and tokenizer.is_fast:
+        _rank_merges_by_score(tokenizer.backend_tokenizer, reference)
+    return tokenizer
+
+
+def _load(loader: Any, folder: Path, **options: Any) -> Any:
     paths = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".txt")]
     marked = [path for path in paths if has_byte_order_mark(path)]
     if not marked:
         # With mistral-common installed, transformers would pick a class that is not `tokenizers`.
         options = {"trust_remote_code": False, "mistral_format": False} | options
-        return AutoTokenizer.from_pretrained(folder, **options)
+        return loader.from_pretrained(folder, **options)
     # transformers cannot read what a Windows editor saves, so it gets clean copies.
     with tempfile.TemporaryDirectory() as clean:
         for path in folder.iterdir():
@@ -49,14 +73,28 @@ def _load(folder: Path, **options: Any) -> Any:
                 Path(clean, path.name).write_text(read_text(path), "utf-8")
             else:
                 Path(clean, path.name).symlink_to(path.absolute())
-        return _load(Path(clean), **options)
+        return _load(loader, Path(clean), **options)
 
 
-def _adds_stray_spaces(tokenizer: Any, original: Path) -> bool:
-    """Converted from a model like Yi's, it would put a space after every special token."""
-    if not original.is_file() or not "".join(tokenizer.tokenize("a")).startswith("▁"):
-        return False
-    from sentencepiece import SentencePieceProcessor
+def _loses_text(tokenizer: Any) -> bool:
+    """DeepSeek-R1-Distill-Llama names SentencePiece's class for a byte-level vocabulary."""
+    text = "a b\nc"
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)).strip() != text
 
-    pieces = SentencePieceProcessor(model_file=str(original)).encode("a", out_type=str)
-    return not "".join(pieces).startswith("▁")
+
+def _has_prefix_space(pieces: list[str]) -> bool:
+    return "".join(pieces).startswith("▁")
+
+
+def _rank_merges_by_score(backend: tokenizers.Tokenizer, reference: SentencePieceProcessor) -> None:
+    """transformers may rank a converted model's merges by id, where SentencePiece uses the score.
+
+    Mistral's runs of spaces have low ids and the worst score, so indented text would get tokens
+    that the model was not trained on.
+    """
+    settings = json.loads(backend.to_str())
+    if settings["model"]["type"] == "BPE":
+        settings["model"]["merges"].sort(
+            key=lambda pair: -reference.get_score(reference.piece_to_id("".join(pair)))
+        )
+        backend.model = tokenizers.Tokenizer.from_str(json.dumps(settings)).model
