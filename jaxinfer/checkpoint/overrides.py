@@ -1,6 +1,7 @@
 """`hf_overrides`, in either spelling, on a config in either spelling."""
 
 import logging
+from functools import reduce
 from typing import Any
 
 from jaxinfer.checkpoint.families import parse_config
@@ -43,12 +44,14 @@ def _new_rope(old: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Gemma 3 has settings for each kind of layer, and a plain override is for the global kind."""
     nested = "full_attention" in old
     ropes = dict(old) if nested else {"full_attention": old}
-    for key in overrides.keys() & {"rope_scaling", "rope_parameters"}:
-        change = overrides[key] or {"rope_type": "default"}
-        if not isinstance(change, dict):
-            raise ValueError(f"hf_overrides: {key} should be a mapping, not {brief(change)}")
-        by_kind = change if change.keys() <= ropes.keys() else {"full_attention": change}
-        ropes |= {kind: _changed(ropes[kind], part) for kind, part in by_kind.items()}
+    changes = _scaling_changes(overrides)
+    changed = reduce(_changed_by_kind, changes, ropes)
+    if changed != reduce(_changed_by_kind, reversed(changes), ropes):
+        raise ValueError(
+            "hf_overrides: rope_scaling and rope_parameters are two spellings of one setting, and "
+            "they disagree; give only one"
+        )
+    ropes = changed
     for key, kind in (
         ("rope_theta", "full_attention"),
         ("rope_local_base_freq", "sliding_attention"),
@@ -58,8 +61,27 @@ def _new_rope(old: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return ropes if nested else ropes["full_attention"]
 
 
+def _scaling_changes(overrides: dict[str, Any]) -> list[dict[str, Any]]:
+    """An empty value turns scaling off, unless the other spelling has a value."""
+    given = {key: overrides[key] for key in ("rope_scaling", "rope_parameters") if key in overrides}
+    for key, change in given.items():
+        if change and not isinstance(change, dict):
+            raise ValueError(f"hf_overrides: {key} should be a mapping, not {brief(change)}")
+    if given and not any(given.values()):
+        return [{"rope_type": "default"}]
+    return [change for change in given.values() if change]
+
+
+def _changed_by_kind(ropes: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+    by_kind = change if change.keys() <= ropes.keys() else {"full_attention": change}
+    return ropes | {kind: _changed(ropes[kind], part) for kind, part in by_kind.items()}
+
+
 def _changed(old: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
     """A change that names a type replaces the scaling, but keeps the base."""
-    if change.keys() & {"rope_type", "type"}:
+    change = dict(change)
+    if "type" in change:
+        change.setdefault("rope_type", change.pop("type"))
+    if "rope_type" in change:
         old = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
     return old | change
