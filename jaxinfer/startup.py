@@ -19,6 +19,7 @@ from jaxinfer.intake import Intake
 from jaxinfer.model_files import ModelFiles
 from jaxinfer.replica import Layout
 from jaxinfer.runner.attention_backend import choose_backend
+from jaxinfer.runner.compilation_cache import use_compilation_cache
 from jaxinfer.runner.devices import (
     configure_jax,
     has_bfloat16,
@@ -26,7 +27,6 @@ from jaxinfer.runner.devices import (
     make_meshes,
     on_cpu,
     plain_jax,
-    use_compilation_cache,
 )
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner

@@ -10,7 +10,8 @@ from jaxinfer.config import EngineConfig
 
 SCRIPT = """
 import json, jax
-from jaxinfer.runner.devices import allocator_fraction, configure_jax, use_compilation_cache
+from jaxinfer.runner.compilation_cache import use_compilation_cache
+from jaxinfer.runner.devices import allocator_fraction, configure_jax
 {before}
 configure_jax(0.6)
 use_compilation_cache()
