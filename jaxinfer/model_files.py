@@ -2,14 +2,16 @@
 
 import logging
 import re
-from pathlib import Path
+import time
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, snapshot_download
 from tqdm import tqdm
 
 from jaxinfer.text_files import read_json
-from jaxinfer.validation import closest, first_line, similar_path
+from jaxinfer.validation import brief, closest, first_line, similar_path
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +19,10 @@ SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 SHIPPED_SHAPES = Path(__file__).parent / "configs" / "shapes"
+RETRY_SECONDS = (1, 2, 4)  # the wait before each further attempt
+# By name, since the hub's HTTP library differs between its versions. A hub that cannot be reached
+# at all is not tried again, so that a machine without a network gets its answer at once.
+_BROKEN_CONNECTION = ("ReadError", "ReadTimeout", "RemoteProtocolError")
 _CHECK_ACCESS = "check the spelling, the network and, for a private model, `hf auth login`"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -50,11 +56,11 @@ class ModelFiles:
         path = self.folder / filename
         return read_json(path) if path.exists() else None
 
-    def fetch(self, patterns: list[str]) -> None:
+    def fetch(self, patterns: list[str], **options: Any) -> None:
         """Downloads more of a hub model's files."""
         if self.revision:
             logger.info("downloading the weights of %s", self.name)
-            self._download(patterns, self.revision)
+            self._download(patterns, self.revision, **options)
 
     def weight_files(self) -> list[Path]:
         index = self.read_json("model.safetensors.index.json")
@@ -68,9 +74,11 @@ class ModelFiles:
             return [self.folder / name for name in names]
         if index:
             raise ValueError(f"{self.name} lacks {missing[0]}, which its index lists")
-        self.fetch(["*.safetensors"])  # AutoGPTQ names the file after its settings
+        # AutoGPTQ names the file after its settings. The hub's `*` also matches a slash.
+        self.fetch(["*.safetensors"], ignore_patterns=["*/*"])
         if others := sorted(self.folder.glob("*.safetensors")):
             return others
+        self.refuse_model_in_subfolder()
         if self.revision or any(self.folder.glob("*.bin")) or any(self.folder.glob("*.pt*")):
             offline = " in the cache (or else the hub is out of reach)" if self.revision else ""
             raise ValueError(
@@ -80,10 +88,44 @@ class ModelFiles:
             )
         raise ValueError(f"{self.name} has no weights; load_format='dummy' makes random ones")
 
+    def refuse_model_in_subfolder(self) -> None:
+        """A training run leaves several checkpoints, so the user has to choose one."""
+        weights = (PurePosixPath(name) for name in self._weights_anywhere())
+        subfolders = sorted({str(path.parent) for path in weights} - {"."})
+        if not subfolders:
+            return
+        first = subfolders[0]
+        advice = f"name one as the model, such as '{self.folder / first}'"
+        if self.revision:
+            advice = (
+                f"download one with `hf download {self.name} --include '{first}/*' --local-dir "
+                f"DIR`, and name DIR/{first} as the model"
+            )
+        raise ValueError(
+            f"{self.name} has its weights in a subfolder ({brief(subfolders)}); {advice}. That "
+            "folder also needs config.json and the tokenizer"
+        )
+
+    def _weights_anywhere(self) -> list[str]:
+        if not self.revision:
+            paths = [*self.folder.glob("*/*.safetensors"), *self.folder.glob("*/*/*.safetensors")]
+            return [path.relative_to(self.folder).as_posix() for path in paths]
+        try:
+            names = _with_retries(HfApi().list_repo_files, self.name, revision=self.revision)
+        except Exception:  # The listing would only have made the caller's error more exact.
+            return []
+        return [name for name in names if name.endswith(".safetensors")]
+
     def _download(self, patterns: list[str], revision: str | None, **options: Any) -> Path:
         try:
             return Path(
-                snapshot_download(self.name, revision=revision, allow_patterns=patterns, **options)
+                _with_retries(
+                    snapshot_download,
+                    self.name,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    **options,
+                )
             )
         except Exception as error:  # the hub's HTTP client has classes of its own
             # Offline, what transformers downloaded is enough, though it left some small files out.
@@ -93,9 +135,8 @@ class ModelFiles:
             raise ValueError(f"model '{self.name}' {self._problem(error, revision)}") from None
 
     def _problem(self, error: Exception, revision: str | None) -> str:
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        cause = cause or error
-        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        cause = _cause(error)
+        status = _status(cause)
         if isinstance(cause, errors.GatedRepoError):
             return "is gated; accept its licence on the hub, then run `hf auth login`"
         if isinstance(cause, errors.RevisionNotFoundError):
@@ -103,7 +144,7 @@ class ModelFiles:
         if constants.HF_HUB_OFFLINE and not self.revision:
             advice = self._advice("unset HF_HUB_OFFLINE to download it")
             return f"is not a folder or in the download cache; {advice}"
-        if status == 429 or status >= 500:
+        if _is_busy(status):
             return f"could not be downloaded: the hub answered {status}; try again later"
         if self.revision:
             return f"has weights that could not be downloaded ({first_line(cause)}); try again"
@@ -132,6 +173,35 @@ class ModelFiles:
         if not _HUB_NAME.fullmatch(self.name):
             return "check the path"
         return if_well_spelt
+
+
+def _with_retries(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """huggingface_hub tries a file again, but not the listing that comes before it."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return call(*arguments, **options)
+        except Exception as error:
+            cause = _cause(error)
+            if not (_is_busy(_status(cause)) or type(cause).__name__ in _BROKEN_CONNECTION):
+                raise
+            logger.info("the hub failed (%s); trying again in %d s", first_line(cause), seconds)
+            time.sleep(seconds)
+    return call(*arguments, **options)
+
+
+def _cause(error: Exception) -> BaseException:
+    """When a request fails, the hub's client reports only that the cache has no copy either."""
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        return error.__cause__
+    return error
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _is_busy(status: int) -> bool:
+    return status == 429 or status >= 500
 
 
 def _shipped_shapes() -> list[str]:

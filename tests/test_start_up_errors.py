@@ -1,8 +1,11 @@
 """A hub that refuses or is out of reach, and too little memory. The hub is a mock on loopback."""
 
+import hashlib
+import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -26,10 +29,105 @@ def hub_at(monkeypatch, tmp_path):
     return point_at
 
 
+@pytest.fixture
+def hub(hub_at, monkeypatch):
+    """A hub with one model. `failures` lists the statuses with which its listings first answer."""
+    state = SimpleNamespace(files={"config.json": b"{}"}, failures=[], downloads=[])
+    commit = "a" * 40
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if "/resolve/" in self.path:
+                name = self.path.partition(f"/resolve/{commit}/")[2]
+                state.downloads.append(name)
+                self.answer(200, state.files[name])
+            elif not self.path.startswith("/api/models/"):
+                self.answer(404, b"")
+            elif state.failures:
+                if status := state.failures.pop(0):  # With None, the connection just closes.
+                    self.answer(status, b"")
+            elif "/tree/" in self.path:
+                tree = [
+                    {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                    for name, data in state.files.items()
+                ]
+                self.answer(200, json.dumps(tree).encode())
+            else:
+                siblings = [{"rfilename": name} for name in state.files]
+                info = {"id": "a/b", "sha": commit, "siblings": siblings}
+                self.answer(200, json.dumps(info).encode())
+
+        do_HEAD = do_GET
+
+        def answer(self, status, body):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", digest(body))
+            self.send_header("X-Repo-Commit", commit)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr("jaxinfer.model_files.RETRY_SECONDS", (0, 0, 0), raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub_at(server.server_port)
+        yield state
+        server.shutdown()
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
 def refusal(jaxinfer, *settings):
     status, _, error = jaxinfer("run", "quickstart", *(f"engine.{own}" for own in settings))
     assert (status, error.count("\n")) == (1, 1), error
     return error
+
+
+@pytest.mark.parametrize("failures", [[503], [429, 500, 502], [None]], ids=str)
+def test_a_listing_that_fails_is_tried_again(hub, failures):
+    hub.files["model.safetensors"] = b"weights"
+    hub.failures = list(failures)
+    (path,) = ModelFiles("a/b").weight_files()
+    assert path.read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize(
+    ("status", "attempts", "message"),
+    [(503, 4, "the hub answered 503"), (403, 1, "did not supply")],
+)
+def test_only_a_passing_failure_is_tried_again_and_not_for_ever(hub, status, attempts, message):
+    hub.failures = [status] * 20
+    with pytest.raises(ValueError, match=message):
+        ModelFiles("a/b")
+    assert len(hub.failures) == 20 - attempts
+
+
+def test_weights_in_a_subfolder_on_the_hub_are_named_and_not_downloaded(hub):
+    hub.files["final/model.safetensors"] = b"weights"
+    with pytest.raises(ValueError, match=r"hf download a/b --include 'final/\*'"):
+        ModelFiles("a/b").weight_files()
+    assert set(hub.downloads) == {"config.json"}
+
+
+def test_weights_in_a_subfolder_are_not_downloaded_beside_the_models_own(hub):
+    hub.files |= {"gptq-4bit.safetensors": b"weights", "step-1/model.safetensors": b"other"}
+    assert [path.name for path in ModelFiles("a/b").weight_files()] == ["gptq-4bit.safetensors"]
+    assert "step-1/model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize("moved", [["model.safetensors"], ["model.safetensors", "config.json"]])
+def test_weights_in_a_local_subfolder_are_named(jaxinfer, copied_folder, moved):
+    subfolder = copied_folder / "checkpoint-500"
+    subfolder.mkdir()
+    for name in moved:
+        (copied_folder / name).rename(subfolder / name)
+    assert f"such as '{subfolder}'" in refusal(jaxinfer, f"model={copied_folder}")
 
 
 def test_no_network(jaxinfer, hub_at):
@@ -105,6 +203,7 @@ def test_a_download_that_breaks_off(jaxinfer, monkeypatch):
         raise httpx.RemoteProtocolError("peer closed connection")
 
     monkeypatch.setattr("jaxinfer.model_files.snapshot_download", dropped)
+    monkeypatch.setattr("jaxinfer.model_files.RETRY_SECONDS", (0,))
     assert "cannot be reached (peer closed connection)" in refusal(jaxinfer)
 
 

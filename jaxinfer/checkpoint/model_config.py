@@ -33,6 +33,7 @@ def read_config(files: ModelFiles, overrides: dict[str, Any] | None) -> dict[str
             ", into a folder without adapter_config.json"
         )
     if values is None:
+        files.refuse_model_in_subfolder()
         raise ValueError(f"{files.name} has no config.json; name a model in transformers' format")
     overrides = copy.deepcopy(overrides or {})
     if values.get("model_type") == "gemma3":  # a text model beside a vision tower
