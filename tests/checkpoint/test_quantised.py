@@ -197,6 +197,9 @@ def ct(weights=None, group=None, **settings):
         ),
         ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         ("gptq", "should be a mapping"),
+        ({"quant_algo": "FP8", "producer": {"name": "modelopt"}}, "ModelOpt"),
+        ({"quant_method": "modelopt_fp4"}, "ModelOpt"),
+        ({"weights": "int4"}, "here has no quant_method"),
         ({"quant_method": "gptq", "bits": 3}, "bits: 3 is not supported"),
         ({"bits": 4, "checkpoint_format": "marlin"}, "'marlin' is not supported"),
         ({"bits": 4, "is_marlin_format": True}, "is_marlin_format"),
@@ -259,6 +262,17 @@ def test_a_truncated_file_and_lost_settings_are_refused_by_tensor(make_llm, copy
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ValueError, match=r"incomplete \(it ends within model\.\S+\)"):
         make_llm(folder)
+
+
+def test_modelopts_own_file_and_mlxs_settings_are_refused_by_name(make_llm, copied_folder):
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+    (copied_folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=r"hf_quant_config.json: .*ModelOpt"):
+        make_llm(copied_folder)
+    settings = {"group_size": 64, "bits": 4}
+    edit_json(copied_folder / "config.json", quantization=settings, quantization_config=settings)
+    with pytest.raises(ValueError, match="'mlx' quantisation is not supported"):
+        make_llm(copied_folder)
 
 
 def test_the_quantization_argument_must_fit_the_checkpoint(make_llm):

@@ -218,30 +218,48 @@ METHODS: dict[str, type[Quantisation]] = {
 def find_settings(files: ModelFiles, config: dict[str, Any]) -> tuple[str, Any] | None:
     """Where the checkpoint has its quantisation settings, and what they are."""
     for key in ("quantization_config", "compression_config"):
-        if config.get(key):
-            return f"config.json's {key}", config[key]
+        if values := config.get(key):
+            # MLX writes its settings twice, and they would pass for old GPTQ ones.
+            is_mlx = isinstance(values, dict) and values == config.get("quantization")
+            return f"config.json's {key}", {"quant_method": "mlx"} | values if is_mlx else values
     for name in ("quantize_config.json", "quant_config.json"):
         if values := files.read_json(name):
             return name, values
+    if values := files.read_json("hf_quant_config.json"):
+        return "hf_quant_config.json", values | {"quant_method": "modelopt"}
     return None
 
 
 def parse_settings(where: str, values: Any) -> Quantisation:
     if not isinstance(values, dict):
         raise ValueError(f"{where} should be a mapping, not {brief(values)}")
-    # Older libraries did not name themselves.
-    signs = {"zero_point": "awq", "w_bit": "awq", "llm_int8_threshold": "bitsandbytes"}
-    unnamed = next((method for key, method in signs.items() if key in values), "gptq")
-    method = str(values.get("quant_method") or unnamed).lower()
+    method = str(values.get("quant_method") or _unnamed_method(where, values)).lower()
     values = {key: value for key, value in values.items() if value is not None}
     if method not in METHODS:
+        maker = " (NVIDIA ModelOpt)" if method.startswith("modelopt") else ""
         raise ValueError(
-            f"{brief(method)} quantisation is not supported; these are: {', '.join(METHODS)}"
+            f"{where}: {brief(method)} quantisation{maker} is not supported; these are: "
+            f"{', '.join(METHODS)}"
         )
     try:
         return METHODS[method](**values | {"quant_method": method})
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
+
+
+def _unnamed_method(where: str, values: dict[str, Any]) -> str:
+    """Older libraries did not name themselves, but each writes a key of its own."""
+    signs = {
+        "quant_algo": "modelopt",
+        "zero_point": "awq",
+        "w_bit": "awq",
+        "llm_int8_threshold": "bitsandbytes",
+        "bits": "gptq",
+    }
+    for key, method in signs.items():
+        if key in values:
+            return method
+    raise ValueError(f"{where} has no quant_method; these are supported: {', '.join(METHODS)}")
 
 
 def _matches(pattern: str, module: str) -> bool:
