@@ -42,11 +42,11 @@ def _cut_position(encoding: tokenizers.Encoding) -> int:
     """
     position = WINDOW - OVERLAP
     token = encoding.char_to_token(position)
-    if token is None:
+    word = encoding.char_to_word(position)
+    if token is None or word is None:
         return position
-    word_start, _ = encoding.word_to_chars(encoding.token_to_word(token))
-    token_start, _ = encoding.token_to_chars(token)
-    return next(start for start in (word_start, token_start, position) if start >= WINDOW // 2)
+    spans = filter(None, [encoding.word_to_chars(word), encoding.token_to_chars(token)])
+    return next((start for start, _ in spans if start >= WINDOW // 2), position)
 
 
 def _without_stripped_space(backend: tokenizers.Tokenizer, text: str) -> str:
