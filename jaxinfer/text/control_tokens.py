@@ -50,10 +50,10 @@ class ControlTokens:
             return False
         return not re.search(rf"""['".]{re.escape(text)}\b""", self._template_source)
 
-    def are_within(self, token_ids: list[int], allowed: list[str]) -> bool:
+    def are_within(self, token_ids: list[int], allowed: list[int]) -> bool:
         """Whether the ids have no control token more often than `allowed` lists it."""
         found = Counter(id_ for id_ in token_ids if id_ in self._forbidden_ids)
-        return found <= Counter(self.ids[token] for token in allowed)
+        return found <= Counter(allowed)
 
     @cached_property
     def literal_encoder(self) -> LiteralEncoder:

@@ -46,7 +46,9 @@ class Tokenizer:
         self, text: str, add_special_tokens: bool = True, any_length: bool = False
     ) -> list[int]:
         self._check(text, any_length)
-        return self._encode(text, add_special_tokens)
+        if self._starts_with_bos(text):
+            add_special_tokens = False  # it would get a second BOS
+        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def encode_chat(
         self,
@@ -59,12 +61,10 @@ class Tokenizer:
         template = read_chat_template(chat_template) if chat_template else self._template
         messages = _plain_messages(messages)
         options = options or {}
-        adds_bos = template is not None and not template.writes_own_bos
         text = self._render(messages, template, options) + answer_prefix
         self._check(text, any_length)
         if self._special_tokens_in_messages:
-            text = self._with_one_bos(text)
-            return self._prompt(self._encode(text, adds_bos), text, template)
+            return self._parsed_prompt(text, template)
 
         # A second rendering, with the messages masked, shows which control tokens are meant.
         controls = self._control_tokens(template.jinja if template else str(self.hf.chat_template))
@@ -75,19 +75,38 @@ class Tokenizer:
             masked = self._render(masked_messages, template, masked_options) + answer_prefix
         intended = controls.pattern.findall(masked)
         if controls.pattern.findall(text) == intended:
-            text = self._with_one_bos(text)
-            token_ids = self._encode(text, add_special_tokens=False)
-            # A normalizer can make a control token of text that does not spell it.
-            if controls.are_within(token_ids, intended):
-                token_ids = self._encode(text, add_special_tokens=True) if adds_bos else token_ids
-                return self._prompt(token_ids, text, template)
+            prompt = self._parsed_prompt(text, template)
+            # A normalizer can still make a control token of text that does not spell it.
+            allowed = [controls.ids[token] for token in intended]
+            if self._adds_bos(text, template):
+                allowed += self.hf.encode("")
+            if controls.are_within(prompt.token_ids, allowed):
+                return prompt
+        return self._literal_prompt(masked, mask, controls, template, any_length)
 
+    def _parsed_prompt(self, text: str, template: ChatTemplate | None) -> Prompt:
+        """Every control token that the text spells is that token, as in transformers."""
+        text = self._with_one_bos(text)
+        token_ids = self.hf.encode(
+            text, add_special_tokens=self._adds_bos(text, template), verbose=False
+        )
+        return self._prompt(token_ids, text, template)
+
+    def _literal_prompt(
+        self,
+        masked: str,
+        mask: MessageMask,
+        controls: ControlTokens,
+        template: ChatTemplate | None,
+        any_length: bool,
+    ) -> Prompt:
+        """Only the control tokens that the masked text spells are tokens."""
         masked = self._with_one_bos(masked)
         encoder = controls.literal_encoder
         aliased = mask.restore(controls.pattern.sub(encoder.alias, masked))
         if not any_length:
             require_room(encoder.backend, aliased, self._max_length)
-        token_ids = encoder.encode(aliased, adds_bos and not self._starts_with_bos(masked))
+        token_ids = encoder.encode(aliased, self._adds_bos(masked, template))
         return self._prompt(token_ids, mask.restore(masked), template)
 
     def _prompt(self, token_ids: list[int], text: str, template: ChatTemplate | None) -> Prompt:
@@ -102,9 +121,8 @@ class Tokenizer:
         if not any_length:
             require_room(self.hf.backend_tokenizer, text, self._max_length)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
-        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    def _adds_bos(self, text: str, template: ChatTemplate | None) -> bool:
+        return bool(template and not template.writes_own_bos) and not self._starts_with_bos(text)
 
     def _starts_with_bos(self, text: str) -> bool:
         return bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)

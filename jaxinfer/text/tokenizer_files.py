@@ -79,7 +79,8 @@ def _load(loader: Any, folder: Path, **options: Any) -> Any:
 def _loses_text(tokenizer: Any) -> bool:
     """DeepSeek-R1-Distill-Llama names SentencePiece's class for a byte-level vocabulary."""
     text = "a b\nc"
-    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)).strip() != text
+    token_ids = tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.decode(token_ids, clean_up_tokenization_spaces=False).strip() != text
 
 
 def _has_prefix_space(pieces: list[str]) -> bool:
