@@ -43,7 +43,7 @@ def pytest_runtest_setup(item):
     import jax
 
     marks = {mark.name for mark in item.iter_markers()}
-    optimised = os.environ.get("OPTIMISED") or marks & {"optimised", "real_model", "slow"}
+    optimised = os.environ.get("OPTIMISED") or marks & {"optimised", "real_model"}
     jax.config.update("jax_disable_most_optimizations", not optimised)
 
 

@@ -12,13 +12,16 @@ from jaxinfer.text.literal_encoder import LiteralEncoder
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 # Templates build these from a message's role, so their source may never spell them out.
 _TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>|\W+(system|user|assistant|tool)\W+", re.I)
+# These only shape the model's own answer, so they cannot forge a turn. Prompts name them to ask for
+# that shape, and the model has seen them there as tokens.
+_ANSWER_MARKER = re.compile(r"</?(think|tool_call)>")
 
 
 class ControlTokens:
     """The special tokens, and the markers of one chat template that are not flagged special.
 
-    `<tool_call>` is such a marker for Qwen. Gemma's `<table>` and runs of spaces are also added
-    tokens, but they are ordinary text.
+    `<tool_response>` is such a marker for Qwen. Gemma's `<table>` and runs of spaces are also
+    added tokens, but they are ordinary text.
     """
 
     def __init__(self, tokenizer: Any, special_ids: set[int], template_source: str) -> None:
@@ -61,6 +64,8 @@ class ControlTokens:
 
 
 def _is_marker(token: str, template_source: str) -> bool:
+    if _ANSWER_MARKER.fullmatch(token):
+        return False
     is_in_template = bool(_BRACKETED.fullmatch(token)) and token in template_source
     return is_in_template or bool(_TURN_MARKER.fullmatch(token))
 
