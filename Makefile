@@ -1,4 +1,4 @@
-.PHONY: demo test test-quick test-slow emulate lint test-oldest-kernels demo-oldest-python benchmark gpu-report
+.PHONY: demo test test-quick test-slow test-exhaustive emulate lint test-oldest-kernels demo-oldest-python benchmark gpu-report
 
 MAKE_ENV := python3 scripts/make_env.py
 EXTRAS := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo '[cuda]')
@@ -9,13 +9,16 @@ demo: .venv/.installed
 	.venv/bin/jaxinfer run quickstart
 
 test: .venv-dev/.installed
-	$(DEV)/pytest $(PARALLEL) -m 'not slow'
+	$(DEV)/pytest $(PARALLEL) -m 'not slow and not exhaustive'
 
 test-quick: .venv-dev/.installed
 	$(DEV)/pytest $(PARALLEL) -m quick
 
-test-slow: .venv-dev/.installed .venv-jax-0.11/.installed
-	$(DEV)/pytest $(PARALLEL) -m slow
+test-slow: .venv-dev/.installed
+	$(DEV)/pytest $(PARALLEL) -m 'slow and not exhaustive'
+
+test-exhaustive: .venv-dev/.installed .venv-jax-0.11/.installed
+	$(DEV)/pytest $(PARALLEL) -m exhaustive
 	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels tests/runner/test_h100_steps.py
 
 emulate: .venv-dev/.installed
@@ -43,9 +46,10 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python -m scripts.benchmark_server
 	$(DEV)/python -m scripts.load_server
 
-# The oldest JAX that runs the kernels. `test-slow` has the other cases.
+# The oldest JAX that runs the kernels. `test-exhaustive` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
-	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -m 'not slow' -k '(heads or fp16 or fence) and not rtx5090'
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -m 'not slow and not exhaustive' \
+		-k '(heads or fp16 or fence) and not rtx5090'
 
 # A plain install on the oldest Python, run away from the checkout.
 demo-oldest-python:

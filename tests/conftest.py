@@ -29,6 +29,16 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """CI leaves out the exhaustive cases, so no test may have only those."""
+    if not os.environ.get("CI"):
+        return
+    in_ci = {item.function for item in items if not item.get_closest_marker("exhaustive")}
+    if never_run := [item.nodeid for item in items if item.function not in in_ci]:
+        raise pytest.UsageError(f"CI runs no case of {never_run[0]}")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every collection would walk through torch, transformers and JAX
 

@@ -63,7 +63,9 @@ def test_kernels_run_on_each_devices_heads(make_llm, tmp_path):
         assert_matches(model, result, 0.01, is_greedy=False)
 
 
-@pytest.mark.parametrize(("replicas", "each"), [pytest.param(3, 1, marks=pytest.mark.slow), (2, 2)])
+@pytest.mark.parametrize(
+    ("replicas", "each"), [pytest.param(3, 1, marks=pytest.mark.exhaustive), (2, 2)]
+)
 def test_data_parallel(make_llm, replicas, each):
     llm = make_llm(max_num_seqs=1, data_parallel_size=replicas, tensor_parallel_size=each)
     request = PROMPTS * 3, [greedy(6), greedy(9, temperature=1, n=2)] * 3  # seeded by the engine

@@ -19,7 +19,6 @@ jobs:
           python-version: |
             3.11
             3.13
-      - run: .ci/run | tee ci.log && { ! grep -q '^NOT RUN' ci.log || CI=1 make test-slow; }
-        shell: bash
+      - run: .ci/run
         env:
           UV_TORCH_BACKEND: cpu

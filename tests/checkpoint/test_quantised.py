@@ -16,6 +16,7 @@ from jaxinfer.runner.product_backend import choose_product_backend, product_faul
 from tests.support import models
 from tests.support.gpus import needs_kernels
 from tests.support.models import edit_json, greedy
+from tests.support.tiers import ci_runs
 
 DATA = Path(__file__).parent.parent / "data" / "quantised"
 NAMES = sorted(path.name for path in DATA.iterdir())
@@ -79,7 +80,7 @@ def test_logprobs_are_the_dequantised_models(check, name):
     check(name)
 
 
-@pytest.mark.parametrize("name", every_fixture("packed-4bit-act-order", "gptq-experts"))
+@pytest.mark.parametrize("name", ci_runs(["packed-4bit-act-order", "gptq-experts"], NAMES))
 def test_two_devices(check, name):
     check(name, tensor_parallel_size=2)
 
@@ -152,7 +153,9 @@ def test_a_zero_point_of_0_in_gptq_version_1(copy, meta, word):
     assert matrices(folder)[Q_PROJ].read().zeros[0, :8].tolist() == [1, 0, 3, 4, 5, 6, 7, 8]
 
 
-@pytest.mark.parametrize("name", ["gptq-mixed", pytest.param("fp8-tensor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["gptq-mixed", pytest.param("fp8-tensor", marks=pytest.mark.exhaustive)]
+)
 def test_orbax_conversion_keeps_the_weights_quantised(check, jaxinfer, tmp_path, name):
     assert jaxinfer("convert", DATA / name, "out")[0] == 0
     converted, original = check(name, tmp_path / "out"), check(name)

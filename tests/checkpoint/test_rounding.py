@@ -35,7 +35,9 @@ def test_transformers_reads_what_convert_writes(
     assert ((before - after).abs() <= 0.501 * steps).all()
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.exhaustive)]
+)
 def test_experts_are_rounded_and_their_router_is_not(jaxinfer, make_llm, tmp_path, family):
     sizes = SIZES | {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     source = models.save(models.random_model(family, num_hidden_layers=1, **sizes), tmp_path / "in")

@@ -7,6 +7,7 @@ import pytest
 from scripts.compiler.gpus import CARDS
 from scripts.compiler_report import rows_apart
 from tests.support.gpus import needs_compiler, needs_kernels
+from tests.support.tiers import ci_runs
 
 ALIKE = ("a100", "b200")  # to their generations' cards with less shared memory
 LLAMA = r"kernel: \w+$"
@@ -37,7 +38,7 @@ def check(card, only, count):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    "card", [pytest.param(card, marks=[pytest.mark.slow] * (card in ALIKE)) for card in CARDS]
+    "card", [pytest.param(card, marks=[pytest.mark.exhaustive] * (card in ALIKE)) for card in CARDS]
 )
 def test_kernels_for_llamas_heads(card):
     check(card, LLAMA, count=5)
@@ -45,7 +46,7 @@ def test_kernels_for_llamas_heads(card):
 
 @needs_compiler
 @pytest.mark.slow
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", ci_runs(["h100"], CARDS))
 def test_kernels_for_other_shapes(card):
     check(card, "kernel: .*,", count=15)
 

@@ -52,7 +52,7 @@ KERNELS = {
     "int4, many tokens": partial(check_matmul, "int4", 130, 384, 64, 16, True, "float16"),
     "int8": partial(check_matmul, "int8", 20, 640, 192, 64, True, "bfloat16"),
 }
-NOT_SLOW = {
+IN_CI = {
     "a100": ["decode", "int4"],
     "h100": ["decode", "mixed, long rows", "sparse", "line masses", "int4"],
     "b200": ["prefill", "int8"],
@@ -62,8 +62,8 @@ NOT_SLOW = {
 @pytest.mark.parametrize(
     ("card", "kernel"),
     [
-        pytest.param(card, kernel, marks=[] if kernel in quick else [pytest.mark.slow])
-        for card, quick in NOT_SLOW.items()
+        pytest.param(card, kernel, marks=[] if kernel in quick else [pytest.mark.exhaustive])
+        for card, quick in IN_CI.items()
         for kernel in KERNELS
     ],
 )
@@ -122,7 +122,7 @@ def test_planted_fault_is_caught(fault, monkeypatch):
     assert caught.type is KernelFault or "Not equal to tolerance" in str(caught.value)
 
 
-@pytest.mark.parametrize("card", ["h100", pytest.param("a100", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("card", ["h100", pytest.param("a100", marks=pytest.mark.exhaustive)])
 def test_a_page_outside_the_pool_is_caught(card):
     case = Case()
     queries, pages, table, _ = make_batch(case, [100], [1])

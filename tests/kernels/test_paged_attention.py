@@ -33,7 +33,7 @@ ALIKE = ("no grouping, small pages", "window")  # to "head 96" and "window withi
 each_case = pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, id=n, marks=[pytest.mark.slow] * (n in ALIKE))
+        pytest.param(case, id=n, marks=[pytest.mark.exhaustive] * (n in ALIKE))
         for n, case in CASES.items()
     ],
 )
@@ -98,7 +98,7 @@ def test_decode(case, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("splits", [pytest.param(1, marks=pytest.mark.slow), 9])
+@pytest.mark.parametrize("splits", [pytest.param(1, marks=pytest.mark.exhaustive), 9])
 @pytest.mark.parametrize(
     ("case", "tokens"), [(Case(group=7), 5), (Case(group=71), 1), (Case(window=300), 20)]
 )

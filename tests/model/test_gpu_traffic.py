@@ -21,8 +21,8 @@ ONE_LAYER = {"num_hidden_layers": 1}
 AWQ = {"quantization_config": {"quant_method": "awq"}}
 
 
-def slow(*values, **options):
-    return pytest.param(*values, marks=pytest.mark.slow, **options)
+def exhaustive(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
 def scopes(hlo):
@@ -39,10 +39,10 @@ def sparse_hlo():
     ("model", "expected"),
     [
         pytest.param({}, 2, id="bf16"),
-        slow({"overrides": AWQ}, 2, id="4-bit"),
-        slow({"model": "qwen3-30b-a3b"}, 2, id="experts"),
-        slow({"model": "qwen3-30b-a3b", "overrides": AWQ | ONE_LAYER}, 2, id="4-bit experts"),
-        slow({"dtype": "float16"}, 4, id="float16"),
+        exhaustive({"overrides": AWQ}, 2, id="4-bit"),
+        exhaustive({"model": "qwen3-30b-a3b"}, 2, id="experts"),
+        exhaustive({"model": "qwen3-30b-a3b", "overrides": AWQ | ONE_LAYER}, 2, id="4-bit experts"),
+        exhaustive({"dtype": "float16"}, 4, id="float16"),
     ],
 )
 def test_gpus_sum_bf16_in_two_bytes_and_float16_in_four(model, expected):

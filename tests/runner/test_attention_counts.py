@@ -53,7 +53,7 @@ def test_prefill_plans_once_and_copies_no_queries_or_outputs():
     assert merge - last_merge <= 12
 
 
-@pytest.mark.parametrize("backend", ["mosaic", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["mosaic", pytest.param("xla", marks=pytest.mark.exhaustive)])
 def test_a_deterministic_step_sorts_nothing(backend):
     step = compile_step(decode=False, layers=1, backend=backend, deterministic=True)
     code = step.compiled.as_text()

@@ -19,6 +19,7 @@ from jaxinfer.speculation.mlp import SpeculatorSpec
 from scripts.compiler import steps
 from scripts.compiler.gpus import CARDS, described
 from tests.support.gpus import needs_compiler
+from tests.support.tiers import ci_runs
 
 pytestmark = [needs_compiler, pytest.mark.optimised]
 MEMORY_BYTES = CARDS["h100"].memory_gib * GIB
@@ -46,8 +47,8 @@ def assert_pool_stays_in_place(step, kernels=1):
     ("decode", "rows"),
     [
         (True, 1),
-        pytest.param(True, 256, marks=pytest.mark.slow),
-        pytest.param(False, 8192, marks=pytest.mark.slow),
+        pytest.param(True, 256, marks=pytest.mark.exhaustive),
+        pytest.param(False, 8192, marks=pytest.mark.exhaustive),
     ],
     ids=["one sequence", "decode", "prefill"],
 )
@@ -72,7 +73,7 @@ def test_a_copied_pool_is_noticed(monkeypatch):
     assert steps.compile_step(config, True, GIB).moved_arrays()
 
 
-@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
 @pytest.mark.slow
 def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
     step = compile_step("llama-3.1-70b", 8, decode, pool_bytes=50 * GIB)
@@ -81,7 +82,7 @@ def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
     assert step.collectives() == ["AllReduce"] * (2 * 80 + embedding_lookup)
 
 
-@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
 @pytest.mark.slow
 def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, monkeypatch):
     monkeypatch.setattr("jaxinfer.runner.programs._spans_all_hosts", lambda mesh: False)
@@ -91,7 +92,7 @@ def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, m
     assert step.graphs() == 0 < step.outside_graphs()
 
 
-@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
 @pytest.mark.slow
 def test_mixtral_steps_hold_one_expert_at_a_time(decode):
     experts = {
@@ -124,7 +125,10 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
-    [{"vertical": 22032, "slash": 24528}, {"pattern": "xattention"}],  # the largest published
+    [
+        {"vertical": 22032, "slash": 24528},
+        pytest.param({"pattern": "xattention"}, marks=pytest.mark.exhaustive),
+    ],  # the largest published
     ids=["vertical-slash", "xattention"],
 )
 def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):
@@ -143,15 +147,17 @@ AWQ = {"quant_method": "awq"}
 
 
 @pytest.mark.parametrize(
-    "decode", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["decode", "prefill"]
+    "decode", [True, pytest.param(False, marks=pytest.mark.exhaustive)], ids=["decode", "prefill"]
 )
 @pytest.mark.parametrize(
     ("model", "gpus", "quantisation", "pool_gib", "changes"),
     [
         pytest.param("llama-3.1-70b", 8, ACT_ORDER, 1, {"num_hidden_layers": 2}, id="two layers"),
-        pytest.param("llama-3.1-70b", 1, ACT_ORDER, 30, {}, marks=pytest.mark.slow, id="70b"),
-        pytest.param("llama-3.1-70b", 8, ACT_ORDER, 60, {}, marks=pytest.mark.slow, id="70b on 8"),
-        pytest.param("yi-34b", 1, AWQ, 48, {}, marks=pytest.mark.slow, id="34b"),
+        pytest.param("llama-3.1-70b", 1, ACT_ORDER, 30, {}, marks=pytest.mark.exhaustive, id="70b"),
+        pytest.param(
+            "llama-3.1-70b", 8, ACT_ORDER, 60, {}, marks=pytest.mark.exhaustive, id="70b on 8"
+        ),
+        pytest.param("yi-34b", 1, AWQ, 48, {}, marks=pytest.mark.exhaustive, id="34b"),
     ],
 )
 def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, changes, decode):

@@ -149,7 +149,7 @@ def test_a_mixed_load_is_answered_and_compiles_nothing(server):
     assert outcomes["answered"] >= 84 and server.stats.compilations == compiled
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     "path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
 )

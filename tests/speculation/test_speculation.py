@@ -19,6 +19,7 @@ from jaxinfer.speculation.ngram import NgramProposer
 from tests.support import models, speculator, tokenizers
 from tests.support.gpus import needs_kernels
 from tests.support.models import greedy, random_prompt, samples
+from tests.support.tiers import ci_runs
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 FEW = dict.fromkeys([20, 21, 22], 30.0)  # of three tokens, even a blind guess is often right
@@ -114,7 +115,8 @@ def test_across_a_window_edge_and_up_to_the_context_limit(make_llm, proposers, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ngram", "draft", "mlp"])
+@pytest.mark.parametrize("method", ci_runs(["ngram"], ["ngram", "draft", "mlp"]))
+@pytest.mark.optimised
 def test_across_8192_tokens(make_llm, proposers, tiny_folder, method):
     settings = {"max_num_seqs": 1, "max_num_batched_tokens": 1024, "block_size": 16}
     settings["hf_overrides"] = {"max_position_embeddings": 8400}
@@ -137,7 +139,10 @@ FEATURES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "feature",
+    ci_runs(["deterministic", "draft on one of two", "speculator on one of two"], FEATURES),
+)
 def test_with_other_features(make_llm, proposers, feature):
     method, settings = FEATURES[feature]
     config = proposers[method] | ({"draft_tensor_parallel_size": 1} if "one of" in feature else {})

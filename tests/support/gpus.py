@@ -20,7 +20,7 @@ GPUS = {"hopper": H100, "late wgmma": H100, "ampere": Gpu(8, 108), "blackwell": 
 OTHER_FORMS = [pytest.param(name, marks=needs_kernels) for name in list(GPUS)[1:]]
 FORMS = [
     pytest.param("hopper", marks=needs_kernels),
-    *(pytest.param(name, marks=[needs_kernels, pytest.mark.slow]) for name in list(GPUS)[1:]),
+    *(pytest.param(name, marks=[needs_kernels, pytest.mark.exhaustive]) for name in list(GPUS)[1:]),
 ]
 
 

@@ -23,6 +23,7 @@ from jaxinfer.verify.plain_reference import PlainReference
 from tests.support import models, tokenizers
 from tests.support.families import FAMILIES, LENGTH_DEPENDENT
 from tests.support.runs import predictions
+from tests.support.tiers import ci_runs
 
 QUANTISED = Path(__file__).parent.parent / "data" / "quantised"
 SMALL = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--block-size=4", "--max-tokens=4"]
@@ -104,7 +105,9 @@ def test_a_run_config_in_bf16_passes_without_torch(verify, tiny_folder, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*FAMILIES, "ministral"])
+@pytest.mark.parametrize(
+    "family", ci_runs(["gemma 3", "mixtral", "ministral"], [*FAMILIES, "ministral"])
+)
 def test_every_family_passes_in_bf16(verify, tmp_path, family):
     folder = save(tmp_path, **FAMILIES.get(family, FAMILIES["mistral"]))
     if family == "ministral":
@@ -310,7 +313,7 @@ def test_with_experts_in_bf16_a_row_is_judged_after_it_leaves_its_twin(
     )
 
 
-@pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_a_row_that_reads_its_neighbours_first_page(verify, tiny_folder, monkeypatch, replicas):
     def crossed(table, lengths, is_decode):
         if not is_decode or len(table) != 4:

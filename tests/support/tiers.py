@@ -1,0 +1,11 @@
+"""Which of a test's cases CI runs."""
+
+import pytest
+
+
+def ci_runs(chosen, cases):
+    """The other cases take the same paths with other settings, and are marked `exhaustive`."""
+    assert set(chosen) <= set(cases)
+    return [
+        pytest.param(case, marks=() if case in chosen else pytest.mark.exhaustive) for case in cases
+    ]
