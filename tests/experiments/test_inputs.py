@@ -193,6 +193,30 @@ def test_bad_prompt_files_name_the_line(tmp_path, monkeypatch, suffix, text, mes
         identify(load_run_config("quickstart", [f"task.input={path}"]))
 
 
+@pytest.mark.parametrize(
+    ("field", "record", "settings"),
+    [
+        ("answer", {"answer": 42}, {}),
+        ("Answers", {"answers": ["42", "forty-two"]}, {}),
+        ("answer", {"reference": "42", "answer": "42"}, {}),
+        ("gold", {"gold": "42"}, {"reference_field": "Gold"}),
+    ],
+)
+def test_a_template_may_not_show_the_reference(tmp_path, field, record, settings):
+    path = write(tmp_path / "a.jsonl", json.dumps({"question": "6 x 7?"} | record))
+    with pytest.raises(ValueError, match=r"line 1: .* the reference into the prompt") as refusal:
+        read(path, prompt_template=r"{question} \boxed{" + field + "}", **settings)
+    escaped = "{{" + field.lower() + "}}"
+    assert escaped in str(refusal.value)
+    (row,) = read(path, prompt_template=r"{question} \boxed" + escaped, **settings)
+    assert row.content == r"6 x 7? \boxed{" + field.lower() + "}"
+
+
+def test_a_template_may_show_an_answer_that_is_not_the_reference(tmp_path):
+    path = write(tmp_path / "a.jsonl", json.dumps({"answer": "41", "reference": "no"}))
+    assert read(path, prompt_template="Is it {answer}?") == [Row(0, "Is it 41?", ["no"])]
+
+
 def test_references_keep_their_meaning(tmp_path):
     text = '{"prompt": "a", "reference": 2.50}\n{"prompt": "b", "reference": NaN}'
     assert [x.ground_truth for x in read(write(tmp_path / "a.jsonl", text))] == [["2.50"], None]

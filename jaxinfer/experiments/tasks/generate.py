@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -14,18 +14,18 @@ from pydantic import model_validator
 from jaxinfer.config import Positive
 from jaxinfer.experiments.records import read_records
 from jaxinfer.experiments.records.fields import field_name, fields_of, is_conversation
-from jaxinfer.experiments.tasks import scoring
+from jaxinfer.experiments.tasks import matching
 from jaxinfer.experiments.tasks.base import Content, Encoder, Row, Task, row_id, truncate_middle
-from jaxinfer.experiments.tasks.template import fill, template_fields
+from jaxinfer.experiments.tasks.template import escape_hint, fill, template_fields
 from jaxinfer.outputs import Prompt
 from jaxinfer.validation import Name, brief
 
 PROMPT_FIELDS = ("prompt", "messages")
 REFERENCE_FIELDS = ("reference", "references", "ground_truth", "answer", "answers")
 METRICS = {
-    "exact_match": scoring.exact_match,
-    "substring": scoring.substring,
-    "f1": scoring.word_f1,
+    "exact_match": matching.exact_match,
+    "substring": matching.substring,
+    "f1": matching.f1,
 }
 
 
@@ -66,10 +66,11 @@ class Generate(Task):
         has_references = False
         for number, (where, record) in enumerate(islice(records, self.samples)):
             fields = fields_of(where, record) if isinstance(record, dict) else {"prompt": record}
-            content = self._content(where, fields, record)
             references = next(
                 filter(None, (_references(where, fields.get(n)) for n in names)), None
             )
+            self._refuse_leak(where, fields, names, references or [])
+            content = self._content(where, fields, record)
             has_references |= bool(references)
             yield Row(row_id(where, fields.get("id"), number), content, references, where=where)
         if (self.metric or self.reference_field) and not has_references:
@@ -88,6 +89,17 @@ class Generate(Task):
     def describe(self, row: Row) -> str:
         return row.content if isinstance(row.content, str) else str(row.content[-1].get("content"))
 
+    def _refuse_leak(
+        self, where: str, fields: dict[str, Any], names: Sequence[str], references: list[str]
+    ) -> None:
+        """Of `answer` and `reference` in one row, the template may show the one that is unused."""
+        for name in template_fields(self.prompt_template or ""):
+            if name in names and set(references) & set(_references(where, fields.get(name)) or ()):
+                raise ValueError(
+                    f"{where}: prompt_template's {{{name}}} would put the reference into the "
+                    f"prompt; {escape_hint(name)}, or name another field with task.reference_field"
+                )
+
     def _content(self, where: str, fields: dict[str, Any], record: Any) -> Content:
         if self.prompt_template:
             names = template_fields(self.prompt_template)
@@ -96,7 +108,8 @@ class Generate(Task):
             ]
             if missing or all(fields[name] == "" for name in names):
                 name = (missing or names)[0]
-                raise ValueError(f"{where}: no text for prompt_template's {{{name}}}")
+                hint = "" if name in fields else f"; {escape_hint(name)}"
+                raise ValueError(f"{where}: no text for prompt_template's {{{name}}}{hint}")
             return fill(self.prompt_template, fields)
         content = fields.get("prompt") or _unpacked(fields.get("messages"))
         if isinstance(content, str) and content and fields.get("prompt"):

@@ -1,4 +1,4 @@
-"""Scores from 0 to 1 for an answer's text against its references."""
+"""The benchmarks' scorers, from 0 to 1. `matching.py` has those for a user's own prompts."""
 
 import re
 import string
@@ -14,20 +14,6 @@ _ANSWER_MARKER = re.compile(r"(?:answer|option) is:?|answer:", re.IGNORECASE)
 _LONE_LETTER = re.compile(rf"(?<![\w'-])[{LETTERS}](?![\w'-])")
 
 
-def exact_match(text: str, references: References) -> float:
-    """But for letter case, spacing, and quotes or a full stop round the whole. 4.0 is 4."""
-
-    def plain(value: str) -> str:
-        bare = _folded(value).strip("\"'`* ").removesuffix(".").strip("\"'`* ") or value
-        return re.sub(r"^(-?[0-9]+)\.0$", r"\1", bare)
-
-    return float(plain(text) in map(plain, references))
-
-
-def substring(text: str, references: References) -> float:
-    return float(share_found(text, references) > 0)
-
-
 def share_found(text: str, references: References) -> float:
     folded = _folded(text)
     return sum(_folded(reference) in folded for reference in references) / len(references)
@@ -40,7 +26,7 @@ def word_f1(text: str, references: References) -> float:
         bare = value.lower().translate(str.maketrans("", "", string.punctuation))
         return re.sub(r"\b(?:an?|the)\b", " ", bare).split() or bare.split()
 
-    return max(_f1(words(text), words(reference)) for reference in references)
+    return max(overlap_f1(words(text), words(reference)) for reference in references)
 
 
 def character_f1(text: str, references: References) -> float:
@@ -53,7 +39,7 @@ def character_f1(text: str, references: References) -> float:
             and unicodedata.normalize("NFKC", character) not in string.punctuation
         ]
 
-    return max(_f1(characters(text), characters(reference)) for reference in references)
+    return max(overlap_f1(characters(text), characters(reference)) for reference in references)
 
 
 def first_digits(text: str, references: References) -> float:
@@ -124,6 +110,11 @@ def rouge_lsum(text: str, references: References) -> float:
     return RougeScorer(["rougeLsum"]).score_multi(references, text)["rougeLsum"].fmeasure
 
 
+def overlap_f1(found: Sequence[str], wanted: Sequence[str]) -> float:
+    shared = (Counter(found) & Counter(wanted)).total()
+    return 2 * shared / (len(found) + len(wanted)) if shared else 0.0
+
+
 def _opens_with_option(text: str, option: str, letter: str) -> float:
     text = re.sub(r"^([\s`'\"*(-]|[Oo]ption\b)+", "", text)
     return float(bool(re.match(rf"({re.escape(option)}|{letter})(?!\w)", text)))
@@ -135,8 +126,3 @@ def _folded(text: str) -> str:
 
 def _words(text: str, separators: str) -> list[str]:
     return text.translate(dict.fromkeys(map(ord, separators), " ")).split()
-
-
-def _f1(found: Sequence[str], wanted: Sequence[str]) -> float:
-    shared = (Counter(found) & Counter(wanted)).total()
-    return 2 * shared / (len(found) + len(wanted)) if shared else 0.0

@@ -19,6 +19,10 @@ def template_fields(template: str) -> list[str]:
     return [field_name(name) for _, name, _, _ in parts if name]
 
 
+def escape_hint(name: str) -> str:
+    return "write {{" + name + "}} for the text {" + name + "}"
+
+
 def require_fields(template: str, known: Collection[str], required: str) -> None:
     fields = template_fields(template)
     if unknown := [name for name in fields if name not in known]:
