@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxinfer.experiments.metrics import Metrics
 
-ENDINGS = ("stopped", "capped", "looped", "failed")
+ENDINGS = ("stopped", "capped", "looped", "empty", "failed")
 
 
 def estimate(metrics: Metrics, name: str = "score") -> str:

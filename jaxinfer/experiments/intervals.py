@@ -2,33 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean
+from statistics import fmean
 
 Interval = tuple[float, float]
 
-Z = NormalDist().inv_cdf(0.975)
+ONE_SIDED_LEVEL = 0.975
 MIN_EFFECTIVE_COUNT = 1.8
 
 
 def share_interval(values: Sequence[float]) -> Interval:
-    """For values from 0 to 1: Wilson's if they are right or wrong, or all alike; else Student's."""
-    if not set(values) <= {0, 1} and len(set(values)) > 1:
-        return _clipped(mean_interval(values), 0, 1)
-    count, share = len(values), fmean(values)
-    centre = (share * count + Z**2 / 2) / (count + Z**2)
-    margin = Z * math.sqrt(share * (1 - share) * count + Z**2 / 4) / (count + Z**2)
-    return _clipped((min(centre - margin, share), max(centre + margin, share)), 0, 1)
+    """For values from 0 to 1. Where all are 0 or 1, this is Clopper and Pearson's interval."""
+    return _bounded_interval(values, 0, 1)
 
 
 def difference_interval(differences: Sequence[float]) -> Interval:
-    """For paired differences of such values: Bonett and Price's, or else Student's."""
-    if not set(differences) <= {-1, 0, 1} and len(set(differences)) > 1:
-        return _clipped(mean_interval(differences), -1, 1)
-    # An imagined win and loss keep a few rows that all agree from looking like certainty.
-    padded = [*differences, -1, 1]
-    centre = fmean(padded)
-    margin = Z * math.sqrt(fmean((value - centre) ** 2 for value in padded) / len(padded))
-    return _clipped((centre - margin, centre + margin), -1, 1)
+    """For paired differences of such values."""
+    return _bounded_interval(differences, -1, 1)
 
 
 def mean_interval(values: Sequence[float], weights: Sequence[float] | None = None) -> Interval:
@@ -39,7 +28,7 @@ def mean_interval(values: Sequence[float], weights: Sequence[float] | None = Non
     count, centre, total = effective_count(weights), fmean(values, weights), sum(weights)
     pairs = zip(values, weights, strict=True)
     squares = math.fsum((weight / total * (value - centre)) ** 2 for value, weight in pairs)
-    margin = float(stdtrit(count - 1, 0.975)) * math.sqrt(squares * count / (count - 1))
+    margin = float(stdtrit(count - 1, ONE_SIDED_LEVEL)) * math.sqrt(squares * count / (count - 1))
     return centre - margin, centre + margin
 
 
@@ -53,5 +42,26 @@ def effective_count(weights: Sequence[float]) -> float:
     return sum(weights) ** 2 / sum(weight**2 for weight in weights)
 
 
-def _clipped(interval: Interval, low: float, high: float) -> Interval:
-    return max(interval[0], low), min(interval[1], high)
+def _bounded_interval(values: Sequence[float], low: float, high: float) -> Interval:
+    mirrored = [low + high - value for value in values]
+    return low + high - _upper_bound(mirrored, high), _upper_bound(values, high)
+
+
+def _upper_bound(values: Sequence[float], high: float) -> float:
+    """Gaffke's bound: a quantile of the Bayesian bootstrap's mean, with one more row at `high`.
+
+    A few rows can miss the rare ones that lie far from the rest, so their spread alone would give
+    too narrow an interval. The added row stands for those, and its effect fades as rows are added.
+    The bootstrap is not drawn: a beta distribution with its mean and variance takes its place.
+    """
+    from scipy.special import betaincinv  # slow to import
+
+    least = min(values)
+    if least >= high:
+        return float(high)
+    scaled = [(value - least) / (high - least) for value in (*values, high)]
+    mean = fmean(scaled)
+    variance = fmean((value - mean) ** 2 for value in scaled) / (len(scaled) + 1)
+    concentration = mean * (1 - mean) / variance - 1
+    quantile = betaincinv(concentration * mean, concentration * (1 - mean), ONE_SIDED_LEVEL)
+    return least + (high - least) * float(quantile)

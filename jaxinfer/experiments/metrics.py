@@ -1,6 +1,7 @@
 """From predictions to scores, each beside how the samples ended."""
 
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
@@ -37,6 +38,7 @@ class Outcome(NamedTuple):
     score: float | None
     finish_reason: str
     looped: bool
+    empty: bool
     truncated_tokens: int
     subset: str | None
     length: int
@@ -54,6 +56,7 @@ class Outcome(NamedTuple):
             prediction.get("score"),
             prediction["finish_reason"],
             prediction["looping"],
+            "prediction" in prediction and _is_blank(prediction["prediction"]),
             truncated,
             prediction.get("subset"),
             prediction.get("length") or _power_of_two(prediction["prompt_tokens"] + truncated),
@@ -129,6 +132,7 @@ def _summary(outcomes: Sequence[Outcome]) -> Metrics:
         "attention_density": [outcome.density for outcome in outcomes if outcome.density],
         "capped": [outcome.finish_reason == "length" for outcome in answers],
         "looped": [outcome.looped for outcome in answers],
+        "empty": [outcome.empty for outcome in answers],
         "ran_on": [outcome.ran_on for outcome in answers],
         "failed": [outcome.finish_reason in FAILURES for outcome in outcomes],
         "truncated": [outcome.truncated_tokens > 0 for outcome in outcomes],
@@ -150,6 +154,8 @@ def _warnings(metrics: Metrics) -> list[str]:
             )
     if (metrics["looped"] or 0) > MAX_LOOPED:
         warnings.append(f"{count('looped')} ended in a loop")
+    if metrics["empty"]:
+        warnings.append(f"{count('empty')} are empty: they have no visible text")
     if metrics["failed"]:
         warnings.append(f"{count('failed')} failed")
     if metrics["truncated"]:
@@ -218,6 +224,11 @@ def _losses_by_position(logprobs: Sequence[float]) -> dict[int, Loss]:
         losses[end] = Loss(-math.fsum(part), len(part))
         start, end = end, 2 * end
     return losses
+
+
+def _is_blank(text: str) -> bool:
+    """Spaces, control characters and zero-width characters show nothing."""
+    return all(char.isspace() or unicodedata.category(char) in ("Cc", "Cf") for char in text)
 
 
 def _power_of_two(at_least: int) -> int:

@@ -68,10 +68,11 @@ def label_of(choices: dict[str, Any]) -> str:
     )
 
 
-def _merit(prediction: Prediction) -> tuple[bool, float, bool, bool]:
+def _merit(prediction: Prediction) -> tuple[bool, float, bool, bool, bool]:
     return (
         "error" not in prediction,
         prediction.get("score", 1),
+        bool(prediction["prediction"].strip()),
         not prediction["looping"],
         prediction["finish_reason"] == "stop",
     )

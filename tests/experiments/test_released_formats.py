@@ -21,8 +21,10 @@ def test_version_1_compares_repeats_and_gives_its_metrics(jaxinfer):
     assert (point.config.task.lengths, point.config.sampling.max_tokens) == ([200], 24)
     stored = read_json(VERSION_1, "metrics")
     found = compute_metrics(RunFolder(VERSION_1).predictions(), None)
-    for name in ("score", "score_interval", "stopped"):
+    for name in ("score", "stopped"):
         assert found[name] == pytest.approx(stored[name])
+    # The stored interval is Wilson's. The exact one for 2 of 2 starts where p² is 0.025.
+    assert found["score_interval"] == pytest.approx((0.025**0.5, 1))
 
 
 @pytest.mark.real_model

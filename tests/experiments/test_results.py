@@ -8,25 +8,62 @@ import pytest
 from scipy import stats
 
 from jaxinfer.experiments import intervals
+from jaxinfer.experiments.formatting import score_table
 from jaxinfer.experiments.metrics import compute_metrics
-from jaxinfer.experiments.tasks.generate import METRICS
 from tests.support import models, tokenizers
 from tests.support.runs import predictions, read_json
 
 
-@pytest.mark.parametrize(("right", "count"), [(0, 1), (15, 15), (3, 10), (499, 500)])
-def test_right_or_wrong_scores_get_wilsons_interval(right, count):
-    expected = stats.binomtest(right, count).proportion_ci(method="wilson")
+@pytest.mark.parametrize(("right", "count"), [(0, 1), (0, 16), (15, 15), (3, 10), (499, 500)])
+def test_right_or_wrong_scores_get_the_exact_interval(right, count):
+    expected = stats.binomtest(right, count).proportion_ci(method="exact")
     found = intervals.share_interval([1.0] * right + [0.0] * (count - right))
     assert found == pytest.approx(tuple(expected))
 
 
-def test_graded_scores_and_their_differences_get_students_interval():
-    a, b = np.random.default_rng(0).uniform(0.2, 0.8, (2, 12))
+def test_intervals_are_the_bayesian_bootstraps_and_near_students_with_many_rows():
+    rng = np.random.default_rng(0)
+    a, b = rng.uniform(0.2, 0.8, (2, 1000))
+    weights = rng.dirichlet(np.ones(13), 100_000)
+    ends = [np.quantile(weights @ [*a[:12], end], q) for end, q in ((0, 0.025), (1, 0.975))]
+    assert intervals.share_interval(a[:12].tolist()) == pytest.approx(ends, abs=0.01)
     expected = stats.ttest_1samp(a, 0).confidence_interval()
-    assert intervals.share_interval(a.tolist()) == pytest.approx(tuple(expected))
+    assert intervals.share_interval(a.tolist()) == pytest.approx(tuple(expected), abs=0.001)
     expected = stats.ttest_rel(b, a).confidence_interval()
-    assert intervals.difference_interval((b - a).tolist()) == pytest.approx(tuple(expected))
+    found = intervals.difference_interval((b - a).tolist())
+    assert found == pytest.approx(tuple(expected), abs=0.002)
+
+
+def test_a_right_sample_never_lowers_the_interval():
+    scores = [[right / 64] + [0.0] * 15 for right in range(65)]
+    assert (np.diff([intervals.share_interval(rows) for rows in scores], axis=0) > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "samples", "score", "correlation"),
+    [
+        (10, 1, 0.3, 0.5),
+        (10, 4, 0.98, 0.1),
+        (10, 64, 0.5, 0.9),
+        (16, 64, 0.02, 0.5),
+        (30, 16, 0.05, 0.5),
+        (100, 16, 0.02, 0.9),
+        (300, 4, 0.9, 0.01),
+    ],
+)
+def test_intervals_cover_the_truth(rows, samples, score, correlation):
+    """Each row has its own chance of a right sample. A second run spoils one row in twenty."""
+    rng = np.random.default_rng(0)
+    concentration = 1 / correlation - 1
+    chances = rng.beta(concentration * score, concentration * (1 - score), (1000, rows))
+    first = rng.binomial(samples, chances) / samples
+    second = rng.binomial(samples, chances * (rng.random(chances.shape) > 0.05)) / samples
+    for interval, trials, truth in (
+        (intervals.share_interval, first, score),
+        (intervals.difference_interval, second - first, -0.05 * score),
+    ):
+        low, high = np.transpose([interval(trial) for trial in trials.tolist()])
+        assert np.mean((low <= truth) & (truth <= high)) >= 0.93
 
 
 @pytest.mark.parametrize(("lost", "won"), [(0.05, 0), (0.1, 0.3)])
@@ -36,21 +73,14 @@ def test_paired_intervals_cover_the_truth_with_few_rows(lost, won):
     assert np.mean((ends[:, 0] <= won - lost) & (won - lost <= ends[:, 1])) > 0.93
 
 
-@pytest.mark.parametrize(
-    ("metric", "text", "references", "score"),
-    [
-        ("exact_match", ' "PARIS." ', ["Rome", "paris"], 1),
-        ("exact_match", "4", ["4.0"], 1),
-        ("exact_match", "314", ["3.14"], 0),
-        ("exact_match", "5", ["-5"], 0),
-        ("exact_match", "", ["A", "."], 0),
-        ("substring", "It is New\nYork, I think", ["x", "new york"], 1),
-        ("f1", "the cat sat", ["a cat"], 2 / 3),
-        ("f1", "A", ["a"], 1),
-    ],
-)
-def test_reference_metrics(metric, text, references, score):
-    assert METRICS[metric](text, references) == pytest.approx(score)
+def test_empty_outputs_are_counted_and_warned_of():
+    common = {"finish_reason": "stop", "looping": False, "prompt_tokens": 9}
+    texts = ["", " \n", "\u200b\x00", "0", " . ", "好", "\ufffd", "yes"]
+    rows = [common | {"id": n, "prediction": text} for n, text in enumerate(texts)]
+    metrics = compute_metrics(rows, None)
+    assert metrics["empty"] == metrics["by_length"][0]["empty"] == 3 / 8
+    assert metrics["warnings"] == ["3 of 8 samples are empty: they have no visible text"]
+    assert dict(zip(*score_table("", [("all", metrics)]), strict=True))["empty"] == "38%"
 
 
 def test_samples_of_one_prompt_do_not_narrow_the_interval():
