@@ -12,7 +12,7 @@ import lm_eval.models  # noqa: F401  (it registers the harness's own models only
 from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
@@ -48,7 +48,8 @@ class HarnessModel(TemplateLM):
         super().__init__()
         if not (model := engine.pop("model", pretrained)):
             raise ValueError("name the model: --model_args pretrained=NAME")
-        self.llm = LLM(str(model), **engine)
+        # Otherwise a run that resumes from `--use_cache` would round in other batches.
+        self.llm = LLM(str(model), **{"deterministic": True} | engine)
         self.tokenizer = self.llm.get_tokenizer()
         longest = self.llm.config.max_model_len or 0
         if (max_length or 0) > longest:
@@ -113,15 +114,19 @@ class HarnessModel(TemplateLM):
         return list(map(math.fsum, logprobs))
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        params = [self._sampling(request.args[1]) for request in requests]
+        options = [
+            normalize_gen_kwargs(request.args[1], self._max_gen_toks) for request in requests
+        ]
+        params = [self._sampling(dict(own)) for own in options]
         prompts = [self.tok_encode(request.args[0]) or [self._prefix] for request in requests]
         rooms = [self.max_length - (own.max_tokens or 0) for own in params]
         texts, capped = [""] * len(requests), 0
         for number, _, sample in self._run(_last_tokens(prompts, rooms), params, disable_tqdm):
             if sample.index == 0:
-                texts[number] = sample.text
-                capped += sample.finish_reason != "stop"
-                self.cache_hook.add_partial("generate_until", requests[number].args, sample.text)
+                whole = self._decode(sample)
+                texts[number] = postprocess_generated_text(whole, options[number]["until"], None)
+                capped += sample.finish_reason != "stop" and texts[number] == whole
+                self.cache_hook.add_partial("generate_until", requests[number].args, texts[number])
         if capped:
             logger.warning("%d of %d generations did not stop by themselves", capped, len(texts))
         return texts
@@ -168,9 +173,17 @@ class HarnessModel(TemplateLM):
                         progress.update(sample.index == 0)
                         yield start + int(result.request_id), result, sample
 
+    def _decode(self, sample: CompletionOutput) -> str:
+        """The `hf` back end decodes an output alone, so SentencePiece drops its leading space."""
+        ended_on_token = sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str)
+        tokens = sample.token_ids[:-1] if ended_on_token else sample.token_ids
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
     def _sampling(self, options: dict[str, Any]) -> SamplingParams:
-        options = dict(normalize_gen_kwargs(options, self._max_gen_toks))
-        max_tokens, stop = options.pop("max_gen_toks"), [x for x in options.pop("until") if x]
+        max_tokens = options.pop("max_gen_toks")
+        # The engine would find a stop in the leading space that `_decode` drops, so stops that open
+        # with a space are only cut off afterwards.
+        stop = [text for text in options.pop("until") if text and not text.startswith(" ")]
         if max_tokens >= self.max_length:
             raise ValueError(f"max_gen_toks is {max_tokens}, but the model holds {self.max_length}")
         options.setdefault("temperature", float(options["do_sample"]))

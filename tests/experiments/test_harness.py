@@ -10,6 +10,7 @@ import pytest
 import yaml
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
+from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from jaxinfer.experiments.harness import HarnessModel
@@ -143,3 +144,28 @@ def test_a_template_that_refuses_a_system_message_gets_none(harness, monkeypatch
     monkeypatch.setattr(harness.tokenizer, "chat_template", template)
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     assert harness.apply_chat_template(chat) == "Hi"
+
+
+def test_sentencepiece_generations_equal_the_hf_back_ends(tmp_path):
+    tokenizer = tokenizers.sentencepiece()
+    vocabulary = tokenizer.get_vocab()
+    model = models.random_model(vocab_size=len(tokenizer))
+    spaced = [token for piece, token in vocabulary.items() if piece.startswith("▁")]
+    model.lm_head.weight.data[spaced] *= 4
+    folder = str(models.save(model, tmp_path, tokenizer))
+    requests = [
+        Instance("generate_until", {}, (f"Text {n}", {"until": until, "max_gen_toks": 6}), n)
+        for n in range(8)
+        for until in (["\n"], [" "], ["e", "t"])
+    ]
+    ours = HarnessModel(folder, max_length=32, **models.ENGINE)
+    theirs = HFLM(folder, device="cpu", dtype="float32", max_length=32)
+    assert ours.generate_until(requests) == theirs.generate_until(requests)
+    outputs = ours.llm.generate([f"Text {n}" for n in range(8)], models.greedy(1))
+    assert any(result.outputs[0].text.startswith(" ") for result in outputs)
+
+
+def test_scores_have_the_same_bits_alone_and_together(harness):
+    requests = [Instance("loglikelihood", {}, ("Text. " * n, " yes"), n) for n in range(1, 4)]
+    assert harness.llm.config.deterministic
+    assert harness.loglikelihood(requests) == [harness.loglikelihood([x])[0] for x in requests]
