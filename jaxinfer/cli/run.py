@@ -10,6 +10,7 @@ import typer
 from jaxinfer.cli.terminal import print_table, printable
 from jaxinfer.experiments import formatting
 from jaxinfer.experiments.config_file import load_plan
+from jaxinfer.experiments.input_hash import INPUT, describe_rows
 from jaxinfer.experiments.metrics import FAILURES
 from jaxinfer.experiments.report import label_of
 from jaxinfer.experiments.run_folder import REPORT
@@ -55,7 +56,8 @@ def run(
 
 def _print_samples(task: "Task", result: "Result") -> None:
     samples = list(islice(result.folder.predictions(), SHOWN_SAMPLES))
-    prompts = task.descriptions({str(sample["id"]) for sample in samples})
+    ids = {str(sample["id"]) for sample in samples}
+    prompts = describe_rows(task, ids, result.manifest.experiment[INPUT])
     for sample in samples:
         prompt = prompts.get(str(sample["id"]), "")[:1000]
         print(printable(f"> {textwrap.shorten(prompt, 100, placeholder='...')}"))

@@ -1,7 +1,5 @@
 # The RULER tasks that need no essays, greedy and sampled. The model is loaded once.
 extends: passkey
-engine:
-  deterministic: true
 task:
   name: ruler
   subset: [niah_single_1, niah_multikey_2, vt, cwe, fwe]

@@ -1,5 +1,6 @@
 """Two runs side by side, sample by sample."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 
 from jaxinfer.experiments.config_keys import flattened
 from jaxinfer.experiments.intervals import Interval, difference_interval, weighted_interval
-from jaxinfer.experiments.manifest import MODEL_FILES, Manifest
+from jaxinfer.experiments.manifest import SCORING_VERSION, Manifest
 from jaxinfer.experiments.metrics import Outcome, bounded_exp, row_means
 from jaxinfer.experiments.parts import PARTS
 from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, key_of, read_manifest
+from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import Prediction, shared_length
 
 CONTEXT_CHARACTERS, SHOWN_CHARACTERS = 20, 30
@@ -50,11 +52,13 @@ def compare_runs(first: Path, second: Path) -> Comparison:
     comparison = Comparison(_different_settings(a_manifest, b_manifest))
     b_offsets, a_count, other_questions = b.offsets(), 0, 0
     pairs: list[tuple[Outcome, Outcome]] = []
-    for own in a.predictions():
+    score_a = _scorer(a_manifest)
+    score_b = _scorer(b_manifest)
+    for own in map(score_a, a.predictions()):
         a_count += 1
         if key_of(own) not in b_offsets:
             continue
-        other = b.prediction_at(b_offsets[key_of(own)])
+        other = score_b(b.prediction_at(b_offsets[key_of(own)]))
         pairs.append((Outcome.of(own), Outcome.of(other)))
         other_questions += own.get("ground_truth") != other.get("ground_truth")
         if own["token_ids"] != other["token_ids"]:
@@ -86,13 +90,18 @@ def _open(path: Path) -> tuple[RunFolder, Manifest]:
     return RunFolder(folder), read_manifest(folder / MANIFEST)
 
 
+def _scorer(run: Manifest) -> Callable[[Prediction], Prediction]:
+    """An older run is scored anew, or a change in the scorer would look like one in the model."""
+    if run.scoring_version < SCORING_VERSION:
+        return make_task(run.config["task"]).rescored
+    return lambda prediction: prediction
+
+
 def _different_settings(a: Manifest, b: Manifest) -> dict[str, tuple[Any, Any]]:
-    own, other = (
-        flattened(
-            run.config | run.environment | {"model_files": run.experiment.get(MODEL_FILES, "")[:12]}
-        )
-        for run in (a, b)
-    )
+    own, other = (flattened(run.config | run.environment) for run in (a, b))
+    for name, (first, second) in a.different_files(b).items():
+        own[name] = first[:12]
+        other[name] = second[:12]
     keys = [key for key in own | other if key != "output_dir"]
     return {key: (own.get(key), other.get(key)) for key in keys if own.get(key) != other.get(key)}
 

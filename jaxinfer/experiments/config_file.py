@@ -21,7 +21,7 @@ from jaxinfer.experiments.config_keys import (
     set_key,
     value_at,
 )
-from jaxinfer.experiments.manifest import Manifest
+from jaxinfer.experiments.manifest import DETERMINISTIC, Manifest
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import MANIFEST, read_manifest
 from jaxinfer.experiments.tasks import make_task
@@ -32,9 +32,10 @@ from jaxinfer.validation import brief, closest, similar_path, suggest
 SHIPPED = Path(__file__).parent.parent / "configs"
 MAX_RUNS = 1000
 MAX_EXTENDS = 16
-_TOP_KEYS = (*RunConfig.model_fields, "sweep", "extends")
+_TOP_KEYS = (*RunConfig.model_fields, "sweep", "extends", "trust_code")
 _DERIVED_FROM = {
     "engine.model": {"engine.revision", "engine.dtype", "engine.max_model_len"},
+    DETERMINISTIC: {"engine.max_num_batched_tokens", "engine.max_num_seqs"},
     "engine.seed": {"sampling.seed"},
     "engine.sparse_attention": {
         "engine.max_num_batched_tokens",
@@ -49,6 +50,7 @@ _DERIVED_FROM = {
 class Point:
     choices: Values  # its values of the swept keys
     config: RunConfig
+    sets_deterministic: bool  # rather than leaving it to the default
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
             _set_in_options(values["sweep"], dotted, value)
     sweep = {key: options for key, options in values.pop("sweep").items() if options is not None}
     if not sweep:
-        return Plan([Point({}, _run_config(values, origin))], repeats=repeats)
+        return Plan([_point({}, values, origin)], repeats=repeats)
     if not isinstance(values["output_dir"], str) or not values["output_dir"]:
         raise ValueError(f"output_dir should be a folder, not {brief(values['output_dir'])}")
     return Plan(_grid(values, sweep, origin), Path(values["output_dir"]).expanduser())
@@ -100,6 +102,27 @@ def _set_in_options(sweep: Values, dotted: str, value: Any) -> None:
         for option in options if options and dotted.startswith(f"{key}.") else ():
             if isinstance(option, dict):
                 set_key(nested(key, option), dotted, value)
+
+
+def _point(choices: Values, values: Values, origin: Manifest | None) -> Point:
+    trust_code = values.pop("trust_code", None)
+    if not isinstance(trust_code, bool | None):
+        raise ValueError(f"trust_code should be true or false, not {brief(trust_code)}")
+    config = _run_config(values, origin)
+    if origin and not trust_code:
+        _refuse_imports(config, origin)
+    return Point(choices, config, value_at(values, DETERMINISTIC) is not ...)
+
+
+def _refuse_imports(config: RunConfig, origin: Manifest) -> None:
+    """People pass run folders round as results, and do not read a manifest as they would code."""
+    for key, name in config.imports.items():
+        if name == origin.setting(key):
+            raise ValueError(
+                f"the manifest's {key} would import and run {brief(name)}; if you trust that "
+                "code, add trust_code=true to `jaxinfer run`, or `trust_code: true` to a config "
+                "that extends the manifest"
+            )
 
 
 def _run_config(values: Values, origin: Manifest | None) -> RunConfig:
@@ -124,6 +147,7 @@ def _read_with_bases(path: Path, extended_by: list[Path]) -> Values:
         values = copy.deepcopy((origin := read_manifest(path)).config)
         values["engine"].pop("distributed", None)  # it describes the launch, not the experiment
         values.pop("output_dir", None)
+        values.pop("trust_code", None)  # A manifest cannot vouch for itself.
         return values | {"sweep": {}, "origin": origin}
     values = parse_yaml(read_text(path, MAX_BYTES), str(path))
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
@@ -180,7 +204,7 @@ def _grid(values: Values, sweep: Values, origin: Manifest | None) -> list[Point]
             else:
                 set_key(own, key, choice)
         own["output_dir"] = str(Path(values["output_dir"], name))
-        points[name] = Point(choices, _run_config(own, origin))
+        points[name] = _point(choices, own, origin)
     return list(points.values())
 
 

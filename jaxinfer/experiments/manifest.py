@@ -1,27 +1,28 @@
 """The record of what was run, and on what. It decides whether two runs are one experiment."""
 
-import hashlib
-import json
 import platform
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from jaxinfer.experiments.config_keys import value_at
+from jaxinfer.experiments.input_hash import INPUT, HashedInput
+from jaxinfer.experiments.model_hashes import (
+    MODEL_CONTENT,
+    MODEL_SAMPLE,
+    PATTERN_SOURCE,
+    PER_HEAD_FILE,
+    model_hashes,
+)
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.model_files import ModelFiles
-from jaxinfer.sparse_config import SparseAttention
-from jaxinfer.text_files import is_template_text, read_text
 
 FORMAT_VERSION = 1
+# Raise this when the same predictions get other scores or metrics.
+SCORING_VERSION = 2
 PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "tokenizers")
-MODEL_FILES = "the model or a file of it"
 MAX_ROWS = 5_000_000
-# Of a larger file, only its size and this many bytes, evenly spread, go into its fingerprint.
-FINGERPRINT_BYTES, FINGERPRINT_BLOCK = 4 << 20, 4 << 10
-_MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt", ".ocdbt")
+DETERMINISTIC = "engine.deterministic"
 
 # The settings that differ from their defaults, by dotted key, and hashes of the files they name.
 Experiment = dict[str, Any]
@@ -29,6 +30,7 @@ Experiment = dict[str, Any]
 
 class Manifest(BaseModel, extra="allow"):
     format_version: int = FORMAT_VERSION
+    scoring_version: int = 1  # The first manifests have none.
     config: dict[str, Any]  # with what the model and the devices decided filled in
     experiment: Experiment
     model_revision: str | None
@@ -45,18 +47,39 @@ class Manifest(BaseModel, extra="allow"):
     def environment(self) -> dict[str, Any]:
         return self.model_dump(include={"versions", "devices", "attention_backend"})
 
+    @property
+    def predates_deterministic_default(self) -> bool:
+        """Whether the run began without `deterministic`, back when that was the default."""
+        return DETERMINISTIC not in self.experiment
+
     def setting(self, dotted: str) -> Any:
         return value_at(self.config, dotted)
 
     def first_difference(self, experiment: Experiment) -> str | None:
         """Spelling out a value that was in effect anyway makes no difference."""
         for key in experiment | self.experiment:
+            if key == MODEL_CONTENT and key not in self.experiment:
+                continue  # An older folder knows its model by MODEL_SAMPLE alone.
             if experiment.get(key, "default") not in (
                 self.experiment.get(key, ...),
                 self.setting(key),
             ):
                 return key
         return None
+
+    def different_files(self, other: "Manifest") -> dict[str, tuple[str, str]]:
+        """The two runs' hashes of each kind of file in which they differ."""
+        both = self.experiment.keys() & other.experiment.keys()
+        keys = {
+            "model_files": MODEL_CONTENT if MODEL_CONTENT in both else MODEL_SAMPLE,
+            "per_head_file": PER_HEAD_FILE,
+            "pattern_source": PATTERN_SOURCE,
+        }
+        return {
+            name: (self.experiment[key], other.experiment[key])
+            for name, key in keys.items()
+            if key in both and self.experiment[key] != other.experiment[key]
+        }
 
     def note_environment(self, other: "Manifest") -> None:
         for environment in (other.environment, *other.other_environments):
@@ -93,15 +116,16 @@ def identify(config: RunConfig) -> Experiment:
     if speculation := config.engine.speculative_config:
         given = speculation.model_dump(exclude_none=True, exclude={"model", "revision"})
         choices |= {f"engine.speculative_config.{key}": value for key, value in given.items()}
-    return (
-        choices
-        | _sparse_choices(config.engine.sparse_attention)
-        | {
-            "the use of generation_config.json": config.samples_as_the_model_recommends,
-            "the input": input_hash,
-            MODEL_FILES: _fingerprint(config),
-        }
-    )
+    if sparse := config.engine.sparse_attention:
+        given = sparse.model_dump(mode="json", exclude_defaults=True, exclude={"config"})
+        choices |= {f"engine.sparse_attention.{key}": value for key, value in given.items()}
+    if "deterministic" in config.engine.model_fields_set:
+        choices[DETERMINISTIC] = config.engine.deterministic
+    return choices | {
+        "the use of generation_config.json": config.samples_as_the_model_recommends,
+        INPUT: input_hash,
+        **model_hashes(config.engine),
+    }
 
 
 def package_versions() -> dict[str, str | None]:
@@ -114,32 +138,12 @@ def package_versions() -> dict[str, str | None]:
     return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
 
 
-def hash_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def add_hashes(first: str, second: str) -> str:
-    """A sum, so that the hashes of a run's parts add up to that of the whole."""
-    return f"{(int(first, 16) + int(second, 16)) % 2**256:064x}"
-
-
-def _sparse_choices(sparse: SparseAttention | None) -> Experiment:
-    if not sparse:
-        return {}
-    given = sparse.model_dump(mode="json", exclude_defaults=True, exclude={"config"})
-    choices = {f"engine.sparse_attention.{key}": value for key, value in given.items()}
-    if sparse.config:
-        choices["the per-head file"] = hash_of(read_text(Path(sparse.config).expanduser()))
-    if source := sparse.own_pattern_hash():
-        choices["the pattern's source file"] = source
-    return choices
-
-
 def _check_and_hash_input(config: RunConfig) -> str:
     config.task.require_rows()
-    digest, seen = hashlib.sha256(), set()
+    rows = HashedInput(config.task)
+    seen = set()
     asked = len(getattr(config.task, "lengths", ())) * (getattr(config.task, "samples", 0) or 0)
-    for row in config.task.read():
+    for row in rows:
         if str(row.id) in seen:
             raise ValueError(
                 f"{row.where}: the id {row.id!r:.60} is used twice (a row without one gets its "
@@ -148,35 +152,4 @@ def _check_and_hash_input(config: RunConfig) -> str:
         seen.add(str(row.id))
         if max(asked, len(seen)) > MAX_ROWS:
             raise ValueError(f"the task has more rows than the limit of {MAX_ROWS:,}")
-        digest.update(hash_of([row.id, row.content, row.ground_truth, row.labels]).encode())
-    return digest.hexdigest()
-
-
-def _fingerprint(config: RunConfig) -> str:
-    """A hub name has its commit. A folder's files could have been overwritten."""
-    engine, parts = config.engine, list[Any]()
-    models: list[Any] = [(engine.model, engine.revision), (engine.tokenizer, None)]
-    if draft := engine.speculative_config:
-        models.append((draft.model, draft.revision))
-    for name, revision in models:
-        if name and (files := ModelFiles(name, revision)).revision:
-            parts.append(files.revision)
-        elif name:
-            paths = [*files.folder.iterdir(), *files.folder.glob("weights/*/manifest.ocdbt")]
-            parts += [_sample(path) for path in sorted(paths) if path.suffix in _MODEL_SUFFIXES]
-    if template := engine.chat_template:
-        parts.append(template if is_template_text(template) else _sample(Path(template)))
-    return hash_of(parts)
-
-
-def _sample(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        stride = FINGERPRINT_BLOCK * max(1, size // FINGERPRINT_BYTES)
-        for start in range(0, size, stride):
-            file.seek(start)
-            digest.update(file.read(FINGERPRINT_BLOCK))
-    return digest.hexdigest()
+    return rows.hash

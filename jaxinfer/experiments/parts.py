@@ -4,8 +4,10 @@ import functools
 from pathlib import Path
 
 from jaxinfer.experiments.folder_lock import FolderError
-from jaxinfer.experiments.manifest import Experiment, Manifest, add_hashes
+from jaxinfer.experiments.hashes import add_hashes
+from jaxinfer.experiments.manifest import Experiment, Manifest
 from jaxinfer.experiments.metrics import Metrics
+from jaxinfer.experiments.model_hashes import MODEL_CONTENT
 from jaxinfer.experiments.progress import ENGINE_COUNTS, speed_of
 from jaxinfer.experiments.run_config import Shard
 from jaxinfer.experiments.run_folder import RunFolder
@@ -50,7 +52,10 @@ class Parts:
         for other in others:
             if other.setting("engine.dtype") != first.setting("engine.dtype"):
                 raise FolderError(self._whole, "holds parts that ran in different dtypes")
+            if MODEL_CONTENT in other.experiment:  # The first part may be too old to have it.
+                whole.experiment[MODEL_CONTENT] = other.experiment[MODEL_CONTENT]
             whole.prompts_hash = add_hashes(whole.prompts_hash, other.prompts_hash)
+            whole.scoring_version = min(whole.scoring_version, other.scoring_version)
             whole.samples += other.samples
             whole.token_caps = list(dict.fromkeys(whole.token_caps + other.token_caps))
             whole.note_environment(other)

@@ -10,6 +10,7 @@ import jinja2
 
 from jaxinfer.experiments import formatting
 from jaxinfer.experiments.config_keys import flattened
+from jaxinfer.experiments.input_hash import INPUT, describe_rows
 from jaxinfer.experiments.manifest import Manifest
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.run_folder import REPORT, RunFolder
@@ -23,7 +24,8 @@ PREFILL_TIME = "prefill seconds per 1,000 tokens"
 def run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics: Metrics) -> str:
     figure = "perplexity" if "perplexity" in metrics else "score"
     worst = heapq.nsmallest(WORST_SAMPLES, folder.predictions(), key=_merit)
-    prompts = task.descriptions({str(prediction["id"]) for prediction in worst})
+    ids = {str(prediction["id"]) for prediction in worst}
+    prompts = describe_rows(task, ids, manifest.experiment[INPUT])
     settings = flattened({"config": manifest.config, "versions": manifest.versions})
     return _render(
         "run.html",

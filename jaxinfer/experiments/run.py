@@ -4,19 +4,22 @@ import errno
 import gc
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.folder_lock import FolderBusy, FolderError, locked
-from jaxinfer.experiments.manifest import Manifest, identify
+from jaxinfer.experiments.input_hash import INPUT
+from jaxinfer.experiments.manifest import SCORING_VERSION, Manifest, identify
 from jaxinfer.experiments.metrics import Metrics, compute_metrics
+from jaxinfer.experiments.model_hashes import MODEL_CONTENT, file_stamps, model_hashes
 from jaxinfer.experiments.parts import Parts, part_folder
 from jaxinfer.experiments.progress import Progress
 from jaxinfer.experiments.report import run_report
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.experiments.run_folder import METRICS, REPORT, RunFolder
+from jaxinfer.experiments.run_folder import MANIFEST, METRICS, REPORT, RunFolder, SampleKey
+from jaxinfer.experiments.tasks.base import Prediction
 from jaxinfer.experiments.workload import Workload
 
 if TYPE_CHECKING:
@@ -67,7 +70,7 @@ class Run:
         """Of a model that spans hosts, only the first host writes, and has a result."""
         # Only once it has joined the others does a host know whether it is the first.
         if self._config.engine.distributed:
-            cluster = (llm := models.load(self._config.engine)).config.distributed
+            cluster = (llm := self._load(models)).config.distributed
             if cluster and cluster.process_id:
                 self._follow(llm)
                 return None
@@ -109,9 +112,28 @@ class Run:
         if self._finished(self._whole) or (self._own is self._whole and self._parts().manifests):
             return
         with tempfile.TemporaryFile() as spool:
-            workload = Workload(self._config, llm, self._own.offsets(), spool)
+            workload = self._tokenize(llm, self._own.offsets(), spool)
             for _ in workload.run(Progress(0, 0, 0)):
                 pass
+
+    def _load(self, models: Models) -> "LLM":
+        """Refuses a model that is not the one that was hashed, perhaps hours ago in a sweep."""
+        engine = self._config.engine
+        stamps = file_stamps(engine)
+        llm = models.load(engine)
+        for key, digest in model_hashes(engine).items():
+            if digest != self._experiment.get(key):
+                raise _changed(key)
+        # A file that was changed and then put back has its old hash, but the model may not.
+        if edited := stamps.items() ^ file_stamps(engine).items():
+            raise _changed(f"'{min(edited)[0]}'")
+        return llm
+
+    def _tokenize(self, llm: "LLM", done: Container[SampleKey], spool: IO[bytes]) -> Workload:
+        workload = Workload(self._config, llm, done, spool)
+        if workload.input_hash != self._experiment[INPUT]:
+            raise _changed(INPUT)
+        return workload
 
     def _parts(self) -> Parts:
         count = self._config.part.of if self._config.shard else None
@@ -121,14 +143,23 @@ class Run:
         manifest = folder.manifest_of(self._experiment)
         if manifest and (metrics := folder.final_metrics(manifest)):
             logger.info("%s is already finished", folder.path)
+            if manifest.scoring_version < SCORING_VERSION:
+                predictions = map(self._config.task.rescored, folder.predictions())
+                metrics = self._metrics(predictions, manifest, metrics["speed"])
+                metrics["warnings"].append(
+                    "these figures are scored anew, and the folder's files keep an older "
+                    f"jaxinfer's; to replace those, delete {METRICS} and run this again"
+                )
             return Result(folder, manifest, metrics)
         return None
 
     def _compute(self, models: Models) -> Result:
         folder = self._own
-        earlier, done = folder.manifest_of(self._experiment), folder.offsets()
+        done = folder.offsets()
         with tempfile.TemporaryFile() as spool:
-            workload = Workload(self._config, models.load(self._config.engine), done, spool)
+            workload = self._tokenize(self._load(models), done, spool)
+            # Where there are no locks, another run may have taken the folder in the meantime.
+            earlier = folder.manifest_of(self._experiment)
             manifest = workload.manifest(self._experiment)
             if earlier and done:
                 manifest = self._resumed(earlier, manifest)
@@ -150,6 +181,7 @@ class Run:
         if changed := earlier.changes_in(now):
             logger.warning("warning: not as when this run began: %s", ", ".join(changed))
         earlier.note_environment(now)
+        earlier.experiment.setdefault(MODEL_CONTENT, now.experiment[MODEL_CONTENT])
         return earlier
 
     def _merge(self, parts: Parts) -> Result:
@@ -157,7 +189,20 @@ class Run:
         return self._conclude(self._whole, *parts.merge(self._whole, self._config.output_dir))
 
     def _conclude(self, folder: RunFolder, manifest: Manifest, speed: Metrics | None) -> Result:
-        metrics = compute_metrics(folder.predictions(), speed)
+        if manifest.scoring_version < SCORING_VERSION:
+            # One run's rows must not be scored in two ways.
+            folder.write_predictions(map(self._config.task.rescored, folder.predictions()))
+            manifest.scoring_version = SCORING_VERSION
+            folder.write_json(MANIFEST, manifest.model_dump())
+        metrics = self._metrics(folder.predictions(), manifest, speed)
+        folder.write_text(REPORT, run_report(self._config.task, folder, manifest, metrics))
+        folder.write_json(METRICS, metrics)
+        return Result(folder, manifest, metrics)
+
+    def _metrics(
+        self, predictions: Iterable[Prediction], manifest: Manifest, speed: Metrics | None
+    ) -> Metrics:
+        metrics = compute_metrics(predictions, speed)
         if self._config.engine.sparse_attention and metrics["attention_density"] == 1:
             metrics["warnings"].append(
                 "sparse attention skipped nothing: the prompts are below its min_tokens, or its "
@@ -165,9 +210,13 @@ class Run:
             )
         if manifest.other_environments:
             metrics["warnings"].append("the rows come from different devices or package versions")
-        folder.write_text(REPORT, run_report(self._config.task, folder, manifest, metrics))
-        folder.write_json(METRICS, metrics)
-        return Result(folder, manifest, metrics)
+        return metrics
+
+
+def _changed(what: str) -> ValueError:
+    return ValueError(
+        f"{what} changed while the run was starting, so it has added no rows; run the command again"
+    )
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_val
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import Task
+from jaxinfer.sparse_config import PATTERNS
 from jaxinfer.validation import Name, Settings, brief
 
 MAX_SHARDS = 10_000
@@ -39,6 +40,12 @@ class RunConfig(Settings):
     output_dir: Name
     shard: str | None = None
 
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _deterministic_by_default(cls, value: Any) -> Any:
+        """Resuming and splitting change what shares a step, which must not change a row."""
+        return {"deterministic": True} | value if isinstance(value, dict) else value
+
     @field_validator("shard", mode="before")
     @classmethod
     def _check_shard(cls, value: Any) -> str | None:
@@ -66,6 +73,13 @@ class RunConfig(Settings):
     def samples_as_the_model_recommends(self) -> bool:
         """A seed alone does not turn that off, or reseeding a run would change its temperature."""
         return self.sampling is None or self.sampling.model_fields_set == {"seed"}
+
+    @property
+    def imports(self) -> dict[str, str]:
+        """Each `module:name` that running this config would import, by its key."""
+        pattern = self.engine.sparse_attention and self.engine.sparse_attention.pattern
+        is_import = isinstance(pattern, str) and pattern not in PATTERNS
+        return {"engine.sparse_attention.pattern": str(pattern)} if is_import else {}
 
     @property
     def seed(self) -> int:

@@ -11,13 +11,9 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxinfer.config import SamplingParams
-from jaxinfer.experiments.manifest import (
-    Experiment,
-    Manifest,
-    add_hashes,
-    hash_of,
-    package_versions,
-)
+from jaxinfer.experiments.hashes import add_hashes, hash_of
+from jaxinfer.experiments.input_hash import HashedInput
+from jaxinfer.experiments.manifest import SCORING_VERSION, Experiment, Manifest, package_versions
 from jaxinfer.experiments.progress import ENGINE_COUNTS, Progress
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import SampleKey
@@ -49,8 +45,8 @@ class Jobs:
         self.sampling = sampling.model_copy(update={"seed": self._seed})
         self._encoder = Encoder(llm, config.task.uses_chat)
 
-    def rows(self) -> Iterator[Row]:
-        return self._task.rows(self._encoder)
+    def rows(self, source: HashedInput | None = None) -> Iterator[Row]:
+        return self._task.rows(self._encoder, source)
 
     def make(self, row: Row) -> Job:
         row = dataclasses.replace(row, max_tokens=self.sampling.max_tokens or row.max_tokens)
@@ -76,13 +72,15 @@ class Workload:
         self._stats_before = llm.stats()
         self.pending_rows = self.pending_tokens = 0
 
-        rows = tqdm(self._jobs.rows(), "tokenising", unit="row", disable=None, leave=False)
+        source = HashedInput(config.task)
+        rows = tqdm(self._jobs.rows(source), "tokenising", unit="row", disable=None, leave=False)
         for position, row in enumerate(rows):
             if config.part.holds(position):
                 try:
                     self._add(position, *self._jobs.make(row))
                 except ValueError as error:
                     raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
+        self.input_hash = source.hash
 
     @property
     def engine_counts(self) -> list[float]:
@@ -97,6 +95,7 @@ class Workload:
         engine, stats = self._llm.config, self._llm.stats()
         resolved = self._config.model_copy(update={"engine": engine, "sampling": self.sampling})
         return Manifest(
+            scoring_version=SCORING_VERSION,
             config=resolved.model_dump(mode="json"),
             experiment=experiment,
             model_revision=engine.revision,

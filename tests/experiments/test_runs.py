@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -20,7 +21,7 @@ from jaxinfer.experiments.run import Models
 from jaxinfer.experiments.run_folder import RunFolder
 from jaxinfer.experiments.sweep import execute
 from tests.support import models
-from tests.support.runs import contents, predictions, read_json
+from tests.support.runs import contents, make_old, predictions, read_json, write_predictions
 
 pytestmark = pytest.mark.optimised
 ROWS = 7
@@ -33,9 +34,9 @@ def kept_models():
 
 @pytest.fixture
 def run(jaxinfer, tiny_folder, tmp_path, monkeypatch, kept_models):
-    """Runs one deterministic experiment, with changes. The model is loaded once for all tests."""
+    """Runs one experiment, with changes. The model is loaded once for all tests."""
     values = {
-        "engine": {"model": str(tiny_folder), "deterministic": True, **models.ENGINE},
+        "engine": {"model": str(tiny_folder), **models.ENGINE},
         "sampling": {"n": 2, "max_tokens": 6, "logprobs": 1},
         "task": {"name": "generate", "input": "in.jsonl", "metric": "substring"},
     }
@@ -256,3 +257,93 @@ def test_a_manifest_repeats_its_run(jaxinfer, whole, tmp_path):
     assert (sampling.seed, sampling.max_tokens, engine.dtype) == (None, 6, "auto")
     models.edit_json(tmp_path / "whole/manifest.json", format_version=2)
     assert "needs a newer jaxinfer" in jaxinfer("run", "whole/manifest.json")[2]
+
+
+NOT_DETERMINISTIC = "engine.deterministic=false"
+
+
+def is_deterministic(folder):
+    return read_json(folder, "manifest")["config"]["engine"]["deterministic"]
+
+
+def test_a_run_is_deterministic_unless_it_says_otherwise(run, whole, tmp_path):
+    assert is_deterministic(tmp_path / "whole")
+    assert "engine.deterministic differs" in run("whole", NOT_DETERMINISTIC)[2]
+    points = load_plan("c.yaml", ["sweep.engine.deterministic=[null,false,true]"]).points
+    assert [point.config.engine.deterministic for point in points] == [True, False, True]
+
+
+def test_an_input_that_changes_while_the_model_loads_is_refused(run, tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text("Some words to score.")
+    perplexity = ["task={name: perplexity, input: text.txt}", "sampling=null"]
+    load = Models.load
+
+    def edit_and_load(*arguments):
+        for path in (tmp_path / "in.jsonl", tmp_path / "text.txt"):
+            path.write_text(path.read_text().replace("word", "sword"))
+        return load(*arguments)
+
+    monkeypatch.setattr(Models, "load", edit_and_load)
+    for changes in ([], perplexity, ["shard=1/2"], ["sweep.sampling.seed=[1,2]"]):
+        assert "the input changed while the run was starting" in run("out", *changes)[2]
+        assert not contents(tmp_path / "out")
+
+
+def test_a_report_shows_no_prompts_from_an_input_that_changed(run, whole, tmp_path, monkeypatch):
+    assert "word word" in (tmp_path / "whole/report.html").read_text()
+    source, append = tmp_path / "in.jsonl", RunFolder.append
+
+    def edit_and_append(*arguments):
+        source.write_text(source.read_text().replace("word", "edited"))
+        append(*arguments)
+
+    monkeypatch.setattr(RunFolder, "append", edit_and_append)
+    assert run("out")[0] == 0
+    assert (tmp_path / "out/predictions.jsonl").read_bytes() == whole
+    assert "edited" not in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_an_old_run_resumes_as_it_began(jaxinfer, run, tmp_path, monkeypatch, rows):
+    out = tmp_path / "out"
+    run("out", NOT_DETERMINISTIC)
+    assert "engine.deterministic differs" in run("out")[2]  # since this one was a choice
+    make_old(out, rows)
+    assert "engine.deterministic differs" in run("out", "engine.deterministic=true")[2]
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, RunFolder, "append", 3, KeyboardInterrupt())
+        run("out")
+    assert run("out")[0] == run("out")[0] == 0
+    assert (len(predictions(out)), is_deterministic(out)) == (2 * ROWS, False)
+    assert "the content of the model or a file of it" in read_json(out, "manifest")["experiment"]
+    assert jaxinfer("run", "out/manifest.json")[0] == 0
+    assert not is_deterministic(tmp_path / "out-repeat")
+
+
+def test_an_old_split_sweep_goes_on_as_it_began(run, tmp_path):
+    run("out", NOT_DETERMINISTIC, "sweep.sampling.seed=[1]", "shard=1/2")
+    make_old(tmp_path / "out/sampling.seed=1/parts/1-of-2")
+    for shard in ("shard=2/2", "shard=1/2"):
+        assert run("out", "sweep.sampling.seed=[1,2]", shard)[0] == 0
+    folders = [path.parent for path in (tmp_path / "out").rglob("manifest.json")]
+    assert [is_deterministic(folder) for folder in folders] == [False] * 6
+
+
+def test_old_scores_are_never_mixed_with_new_ones(jaxinfer, run, tmp_path):
+    run("new", NOT_DETERMINISTIC)
+    rows = predictions(tmp_path / "new")
+    old = shutil.copytree(tmp_path / "new", tmp_path / "old")
+    write_predictions(old, [row | {"score": 0.75} for row in rows])
+    models.edit_json(old / "metrics.json", score=0.75)
+    make_old(old)
+    before = contents(old)
+    printed = jaxinfer("compare", "old", "new")[1]
+    assert re.search(r"^score .* \+0\.000 ", printed, re.MULTILINE)
+    _, printed, warnings = run("old")
+    assert "0.750" not in printed
+    assert "scored anew" in warnings
+    assert contents(old) == before
+
+    make_old(old, rows=5)
+    assert "scored anew" not in run("old")[2] + run("old")[2]
+    assert predictions(old)[:5] == rows[:5]

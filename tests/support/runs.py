@@ -1,4 +1,4 @@
-"""Reading run folders."""
+"""Reading and editing run folders."""
 
 import json
 
@@ -13,3 +13,20 @@ def read_json(folder, name):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def make_old(folder, rows=None):
+    """Leaves a run as the first release wrote it, cut off after so many rows if they are given."""
+    manifest = read_json(folder, "manifest")
+    assert not manifest["config"]["engine"]["deterministic"]
+    manifest.pop("scoring_version", None)
+    for key in ("engine.deterministic", "the content of the model or a file of it"):
+        manifest["experiment"].pop(key, None)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    if rows is not None:
+        write_predictions(folder, predictions(folder)[:rows])
+        (folder / "metrics.json").unlink()
+
+
+def write_predictions(folder, rows):
+    (folder / "predictions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -2,9 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, Field
@@ -83,8 +82,9 @@ class Task(Settings, abc.ABC):
         if next(self.read(), None) is None:
             raise ValueError(f"{getattr(self, 'input', None) or 'task.prompts'} has no prompts")
 
-    def rows(self, encoder: Encoder) -> Iterator[Row]:
-        return self.read()
+    def rows(self, encoder: Encoder, source: Iterable[Row] | None = None) -> Iterator[Row]:
+        """The rows to run. `source` takes the place of a fresh `read`."""
+        return iter(source or self.read())
 
     @abc.abstractmethod
     def encode(self, row: Row, encoder: Encoder, seed: int) -> tuple[Row, Prompt]:
@@ -104,9 +104,9 @@ class Task(Settings, abc.ABC):
         """The prompt, or its gist, for people to read."""
         return ""
 
-    def descriptions(self, ids: Collection[str]) -> dict[str, str]:
-        wanted = (row for row in self.read() if str(row.id) in ids)
-        return {str(row.id): self.describe(row) for row in islice(wanted, len(ids))}
+    def rescored(self, prediction: Prediction) -> Prediction:
+        """A line that an older jaxinfer wrote, with the score that it gets today."""
+        return prediction
 
     def prediction(self, row: Row, request: RequestOutput, sample: CompletionOutput) -> Prediction:
         """The fields that the task adds to a sample's line, or replaces there."""

@@ -15,7 +15,15 @@ from jaxinfer.config import Positive
 from jaxinfer.experiments.records import read_records
 from jaxinfer.experiments.records.fields import field_name, fields_of, is_conversation
 from jaxinfer.experiments.tasks import matching
-from jaxinfer.experiments.tasks.base import Content, Encoder, Row, Task, row_id, truncate_middle
+from jaxinfer.experiments.tasks.base import (
+    Content,
+    Encoder,
+    Prediction,
+    Row,
+    Task,
+    row_id,
+    truncate_middle,
+)
 from jaxinfer.experiments.tasks.template import escape_hint, fill, template_fields
 from jaxinfer.outputs import Prompt
 from jaxinfer.validation import Name, brief
@@ -85,6 +93,12 @@ class Generate(Task):
 
     def score(self, row: Row, text: str) -> float:
         return METRICS[self.metric or "exact_match"](text, row.ground_truth)
+
+    def rescored(self, prediction: Prediction) -> Prediction:
+        if "ground_truth" not in prediction or "error" in prediction:
+            return prediction
+        row = Row(prediction["id"], ground_truth=prediction["ground_truth"])
+        return prediction | {"score": self.score(row, prediction["prediction"])}
 
     def describe(self, row: Row) -> str:
         return row.content if isinstance(row.content, str) else str(row.content[-1].get("content"))

@@ -1,6 +1,6 @@
 """The `perplexity` task: how likely the model finds a text, window by window."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -39,14 +39,14 @@ class Perplexity(Task):
             raise ValueError(f"{self.input} has no text")
         yield Row("text", text)
 
-    def rows(self, encoder: Encoder) -> Iterator[Row]:
+    def rows(self, encoder: Encoder, source: Iterable[Row] | None = None) -> Iterator[Row]:
         """Each window opens with the BOS, if the model uses one. Its first token is not scored."""
         if (self.length or 0) > encoder.max_length:
             raise ValueError(
                 f"task.length is {self.length}, but max_model_len is {encoder.max_length}"
             )
         length = min(self.length or encoder.max_length, encoder.max_length - 1)
-        (whole,) = self.read()
+        (whole,) = source or self.read()
         enough = self.samples and self.samples * length * MAX_CHARACTERS_PER_TOKEN
         tokens = encoder.prompt(whole.content[:enough]).token_ids
         opening = tokens[:1] if tokens[:1] == [encoder.tokenizer.bos_token_id] else []

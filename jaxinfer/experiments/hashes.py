@@ -1,0 +1,86 @@
+"""Hashes of values and files. Those of large files are cached, so weights are read once."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+logger = logging.getLogger(__name__)
+
+MIN_CACHED_BYTES = 16 << 20
+# A file system's clock can tick this slowly, and a second write in one tick changes no time.
+CLOCK_TICK_SECONDS = 2
+# Of a larger file, `sampled_hash` reads this many bytes, evenly spread.
+SAMPLED_BYTES = 4 << 20
+SAMPLED_BLOCK_BYTES = 4 << 10
+
+
+class FileStamp(NamedTuple):
+    """Changes whenever the file does. `cp -p` can put back an mtime, but not a ctime."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileStamp":
+        status = path.stat()
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def hash_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def add_hashes(first: str, second: str) -> str:
+    """A sum, so that the hashes of a run's parts add up to that of the whole."""
+    return f"{(int(first, 16) + int(second, 16)) % 2**256:064x}"
+
+
+def content_hash(path: Path) -> str:
+    """The SHA-256 of every byte. A cache that cannot be read or written only costs time."""
+    stamp = FileStamp.of(path)
+    if stamp.size < MIN_CACHED_BYTES:
+        return _sha256(path)
+    entry = _cache_entry(path)
+    with suppress(OSError, ValueError, TypeError):
+        cached_stamp, digest = json.loads(entry.read_bytes())
+        if cached_stamp == list(stamp):
+            return digest
+    is_settled = time.time() - stamp.ctime_ns / 1e9 >= CLOCK_TICK_SECONDS
+    logger.info("hashing %s", path)
+    digest = _sha256(path)
+    if is_settled:
+        with suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_text(json.dumps([stamp, digest]))
+    return digest
+
+
+def sampled_hash(path: Path) -> str | None:
+    """Of the size and a sample of the bytes. Older run folders know a file by this alone."""
+    if not path.is_file():
+        return None
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        stride = SAMPLED_BLOCK_BYTES * max(1, size // SAMPLED_BYTES)
+        for start in range(0, size, stride):
+            file.seek(start)
+            digest.update(file.read(SAMPLED_BLOCK_BYTES))
+    return digest.hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _cache_entry(path: Path) -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return caches / "jaxinfer" / "hashes" / hashlib.sha256(bytes(path.resolve())).hexdigest()

@@ -1,0 +1,39 @@
+"""The hash of a task's rows, taken as they are read, so that it is of the rows that were used."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from jaxinfer.experiments.hashes import hash_of
+from jaxinfer.experiments.tasks.base import Row, Task
+
+INPUT = "the input"  # a key of a manifest's `experiment`
+
+
+class HashedInput:
+    """One reading of a task's input."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._digest = hashlib.sha256()
+
+    def __iter__(self) -> Iterator[Row]:
+        for row in self._task.read():
+            content = [row.id, row.content, row.ground_truth, row.labels]
+            self._digest.update(hash_of(content).encode())
+            yield row
+
+    @property
+    def hash(self) -> str:
+        """Of the rows read so far."""
+        return self._digest.hexdigest()
+
+
+def describe_rows(task: Task, ids: Collection[str], input_hash: str) -> dict[str, str]:
+    """The prompts of these rows, or none if the input is no longer what was run."""
+    rows = HashedInput(task)
+    with suppress(ValueError):
+        found = {str(row.id): task.describe(row) for row in rows if str(row.id) in ids}
+        if rows.hash == input_hash:
+            return found
+    return {}

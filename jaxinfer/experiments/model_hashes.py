@@ -1,0 +1,89 @@
+"""Hashes of the files that an engine's settings name: models, tokenizer, template and patterns."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from jaxinfer.config import EngineConfig
+from jaxinfer.experiments.hashes import FileStamp, content_hash, hash_of, sampled_hash
+from jaxinfer.model_files import ModelFiles
+from jaxinfer.text_files import is_template_text, read_text
+
+# These are keys of a manifest's `experiment`. Older manifests lack MODEL_CONTENT.
+MODEL_SAMPLE = "the model or a file of it"
+MODEL_CONTENT = "the content of the model or a file of it"
+PER_HEAD_FILE = "the per-head file"
+PATTERN_SOURCE = "the pattern's source file"
+
+_MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt", ".ocdbt")
+
+
+def model_hashes(engine: EngineConfig) -> dict[str, str]:
+    """A hub model is known by its commit, and a folder by its files, wherever they are."""
+    models = _models(engine)
+    hashes = {
+        MODEL_SAMPLE: _hash_samples(models, engine.chat_template),
+        MODEL_CONTENT: _hash_contents(models, engine.chat_template),
+    }
+    if sparse := engine.sparse_attention:
+        if sparse.config:
+            hashes[PER_HEAD_FILE] = hash_of(read_text(Path(sparse.config).expanduser()))
+        if source := sparse.own_pattern_hash():
+            hashes[PATTERN_SOURCE] = source
+    return hashes
+
+
+def file_stamps(engine: EngineConfig) -> dict[Path, FileStamp]:
+    """Of the local files that loading the model reads."""
+    paths = [path for model in _models(engine) for path in _local_files(model)]
+    named = (engine.chat_template, engine.sparse_attention and engine.sparse_attention.config)
+    paths += [Path(name).expanduser() for name in named if name and not is_template_text(name)]
+    return {path: FileStamp.of(path) for path in paths if path.is_file()}
+
+
+def _models(engine: EngineConfig) -> list[ModelFiles]:
+    names = [(engine.model, engine.revision), (engine.tokenizer, None)]
+    if draft := engine.speculative_config:
+        names.append((draft.model, draft.revision))
+    return [ModelFiles(name, revision) for name, revision in names if name]
+
+
+def _local_files(model: ModelFiles) -> list[Path]:
+    """Other subfolders are left out, since they often hold training checkpoints or runs."""
+    if model.revision:
+        return []
+    folder = model.folder
+    paths = {path for path in folder.iterdir() if path.suffix in _MODEL_SUFFIXES}
+    paths |= {*folder.glob("weights/**/*"), *folder.glob("additional_chat_templates/*")}
+    index = model.read_json("model.safetensors.index.json") or {}
+    paths |= {folder / name for name in index.get("weight_map", {}).values()}
+    return sorted(path for path in paths if path.is_file())
+
+
+def _hash_contents(models: list[ModelFiles], template: str | None) -> str:
+    parts: list[object] = []
+    with ThreadPoolExecutor() as threads:
+        for model in models:
+            paths = _local_files(model)
+            hashes = threads.map(content_hash, paths)
+            named = [(path.name, digest) for path, digest in zip(paths, hashes, strict=True)]
+            parts.append(model.revision or named)
+    if template:
+        is_text = is_template_text(template)
+        parts.append(template if is_text else read_text(Path(template).expanduser()))
+    return hash_of(parts)
+
+
+def _hash_samples(models: list[ModelFiles], template: str | None) -> str:
+    """Older run folders hold only this hash, so its recipe must not change."""
+    parts: list[str | None] = []
+    for model in models:
+        if model.revision:
+            parts.append(model.revision)
+        else:
+            paths = [*model.folder.iterdir(), *model.folder.glob("weights/*/manifest.ocdbt")]
+            parts += [
+                sampled_hash(path) for path in sorted(paths) if path.suffix in _MODEL_SUFFIXES
+            ]
+    if template:
+        parts.append(template if is_template_text(template) else sampled_hash(Path(template)))
+    return hash_of(parts)
