@@ -55,8 +55,8 @@ class HarnessModel(TemplateLM):
         if (max_length or 0) > longest:
             raise ValueError(f"max_length is {max_length}, but max_model_len is {longest}")
         self.max_length = max_length or longest
-        # The engine also holds the last scored token, and one token of output.
-        self._scoring_length = min(self.max_length, longest - 2)
+        # The engine also holds the last scored token.
+        self._scoring_length = min(self.max_length, longest - 1)
         self._max_gen_toks, self._add_bos = max_gen_toks, add_bos_token
         candidates = prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._prefix = next((token for token in candidates if token is not None), 0)
@@ -147,11 +147,15 @@ class HarnessModel(TemplateLM):
         sizes = [len(continuation) for _, continuation in pairs]
         if max(sizes, default=0) > self._scoring_length:
             raise ValueError(f"a continuation has {max(sizes)} tokens; {self._scoring_length} fit")
-        prompts = [(context or [self._prefix]) + continuation for context, continuation in pairs]
-        prompts = _last_tokens(prompts, [self._scoring_length + 1] * len(prompts))
-        params = [SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)] * len(prompts)
-        for number, result, _ in self._run(prompts, params, disable_tqdm):
-            tokens, logprobs = result.prompt_token_ids, result.prompt_logprobs or []
+        texts = [(context or [self._prefix]) + (own or [self._prefix]) for context, own in pairs]
+        texts = _last_tokens(texts, [self._scoring_length + 1] * len(texts))
+        # The last token is forced as the output, so that the model reads what it does in the `hf`
+        # back end. One more token would take a full window past LongRoPE's original length.
+        prompts = [tokens[:-1] for tokens in texts]
+        params = [_forcing(tokens[-1]) for tokens in texts]
+        for number, result, sample in self._run(prompts, params, disable_tqdm):
+            tokens = texts[number]
+            logprobs = [*(result.prompt_logprobs or ()), *(sample.logprobs or ())]
             positions = range(len(tokens) - sizes[number], len(tokens))
             own = [(logprobs[at] or {})[tokens[at]] for at in positions]
             yield number, (sum(x.logprob for x in own), all(x.rank == 1 for x in own))
@@ -191,6 +195,13 @@ class HarnessModel(TemplateLM):
         if options.get("num_beams") == 1:
             del options["num_beams"]
         return SamplingParams(**options, max_tokens=max_tokens, stop=stop)
+
+
+def _forcing(token: int) -> SamplingParams:
+    """Logprobs come from the raw logits, so the bias does not show in them."""
+    return SamplingParams(
+        temperature=0, max_tokens=1, logit_bias={token: 1e6}, logprobs=0, prompt_logprobs=0
+    )
 
 
 def _last_tokens(prompts: list[list[int]], limits: list[int]) -> list[list[int]]:

@@ -169,3 +169,18 @@ def test_scores_have_the_same_bits_alone_and_together(harness):
     requests = [Instance("loglikelihood", {}, ("Text. " * n, " yes"), n) for n in range(1, 4)]
     assert harness.llm.config.deterministic
     assert harness.loglikelihood(requests) == [harness.loglikelihood([x])[0] for x in requests]
+
+
+def test_a_window_of_longropes_original_length_scores_as_in_the_hf_back_end(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = models.random_model(
+        "phi3",
+        original_max_position_embeddings=32,
+        rope_scaling={"type": "longrope", **factors},
+        hidden_size=96,
+    )
+    folder = str(models.save(model, tmp_path))
+    requests = [Instance("loglikelihood", {}, ("Text. " * n, "yes"), n) for n in (1, 9)]
+    found = HarnessModel(folder, max_length=32, **models.ENGINE).loglikelihood(requests)
+    expected = HFLM(folder, device="cpu", dtype="float32", max_length=32).loglikelihood(requests)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
