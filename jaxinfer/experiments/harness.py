@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -50,6 +51,7 @@ class HarnessModel(TemplateLM):
             raise ValueError("name the model: --model_args pretrained=NAME")
         # Otherwise a run that resumes from `--use_cache` would round in other batches.
         self.llm = LLM(str(model), **{"deterministic": True} | engine)
+        self._has_own_seed = "seed" in engine
         self.tokenizer = self.llm.get_tokenizer()
         longest = self.llm.config.max_model_len or 0
         if (max_length or 0) > longest:
@@ -192,6 +194,8 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"max_gen_toks is {max_tokens}, but the model holds {self.max_length}")
         options.setdefault("temperature", float(options["do_sample"]))
         del options["do_sample"]
+        if options["temperature"] and not self._has_own_seed:
+            options.setdefault("seed", random.getrandbits(63))  # The harness's `--seed` sets this.
         if options.get("num_beams") == 1:
             del options["num_beams"]
         return SamplingParams(**options, max_tokens=max_tokens, stop=stop)

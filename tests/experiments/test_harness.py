@@ -1,6 +1,7 @@
 """lm-eval through this engine, against lm-eval through transformers."""
 
 import json
+import random
 import sys
 from functools import partialmethod
 from itertools import islice
@@ -184,3 +185,14 @@ def test_a_window_of_longropes_original_length_scores_as_in_the_hf_back_end(tmp_
     found = HarnessModel(folder, max_length=32, **models.ENGINE).loglikelihood(requests)
     expected = HFLM(folder, device="cpu", dtype="float32", max_length=32).loglikelihood(requests)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_the_harnesss_seed_decides_the_samples(harness):
+    options = {"until": [], "max_gen_toks": 8, "do_sample": True}
+
+    def samples(seed):
+        random.seed(seed)  # as the harness does with `--seed`
+        return harness.generate_until([Instance("generate_until", {}, ("Text", options), 0)] * 2)
+
+    assert samples(1) == samples(1) != samples(2)
+    assert len(set(samples(1))) == 2
