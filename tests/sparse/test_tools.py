@@ -3,17 +3,19 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from jaxinfer import LLM
 from jaxinfer.experiments.config_file import load_plan
-from jaxinfer.sparse import search
+from jaxinfer.outputs import Prompt
+from jaxinfer.sparse import BLOCK, search
 from jaxinfer.sparse.head_file import read_budgets
 from jaxinfer.sparse.selector import Kind
 from jaxinfer.sparse_config import SparseAttention
-from tests.support import models
+from tests.support import models, tokenizers
 from tests.support.runs import contents, predictions, read_json
 
 RELEASED = Path(__file__).parent.parent / "data" / "heads-v1.json"
@@ -148,6 +150,27 @@ def test_the_shipped_sweep_has_dense_beside_sparse():
     assert all(config.engine.sparse_attention and config.task == dense.task for config in sparse)
 
 
+def test_the_shipped_sweep_asks_prefill_for_the_key_and_has_a_setting_that_cannot_see_it():
+    config = load_plan("sparse").points[-1].config
+    blind, tokenizer = config.engine.sparse_attention, tokenizers.byte_level()
+    encoder = SimpleNamespace(
+        is_chat=True,
+        max_length=8192,
+        tokenizer=tokenizer,
+        text=lambda text: tokenizer.encode(text, add_special_tokens=False),
+        prompt=lambda text, prefix: Prompt(encoder.text(text + prefix), text + prefix),
+    )
+    assert blind.pattern == "a_shape"
+    for row in config.task.read():
+        row, prompt = config.task.encode(row, encoder, seed=0)
+        text = tokenizer.decode(prompt.token_ids)  # A character is a token.
+        before, *_, after = text.split(row.ground_truth[0])
+        # The next token is the key's first digit, as it is after the same words in the needle.
+        assert text.endswith(before[before.rindex("\n") + 1 :])
+        assert len(before) > blind.sinks + BLOCK
+        assert len(after) > blind.local + BLOCK
+
+
 def test_the_manuals_pattern_runs_by_its_module_name(folder, tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs" / "sparse-attention.md").read_text()
     (tmp_path / "my_module.py").write_text(re.search(r"(?s)python\n(import jax.*?)```", manual)[1])
@@ -175,6 +198,7 @@ def test_settings_inside_a_swept_mapping_reach_every_sparse_run(tmp_path):
     settings = [point.config.engine.sparse_attention for point in sparse]
     assert [(s.segment, s.min_tokens, s.slash) for s in settings] == [
         (4096, 5, 160),
+        (4096, 5, None),
         (4096, 5, None),
     ]
     assert sparse[1].config.folder.name.endswith("=pattern_xattention_threshold_0.9")
