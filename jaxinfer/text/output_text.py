@@ -1,7 +1,8 @@
 """One sample's text, grown a token at a time and cut at a stop string."""
 
 import codecs
-import re
+import copy
+from bisect import bisect_right
 from typing import NamedTuple
 
 from jaxinfer.config import SamplingParams
@@ -25,7 +26,7 @@ class OutputText:
         self._size = self._taken = 0  # in characters; these matter to stop strings alone
         self._unfinished = b""  # the first bytes of a character
         self._after_added_token = False
-        self._tails = [_Tail(params.stop), _Tail(params.stop)] if params.stop else []
+        self._tails = [_Tail(params.stop)] if params.stop else []
         self._plain = vocabulary.plain_text if vocabulary else {}
 
     def add(self, token: int, may_stop: bool = True) -> str | None:
@@ -36,9 +37,7 @@ class OutputText:
         self._size += len(shown)
         if not self._tails:
             return None
-        as_shown, raw = self._tails
-        matches = as_shown.extend(shown, size, False), raw.extend(piece, size, hidden)
-        match = min(filter(None, matches), default=None)
+        match = self._find_stop(piece, size, hidden)
         if not (match and may_stop):
             return None
         included = match.stop if self._params.include_stop_str_in_output else ""
@@ -79,6 +78,17 @@ class OutputText:
         self._taken += len(text)
         return text
 
+    def _find_stop(self, piece: str, offset: int, hidden: bool) -> Match | None:
+        as_shown = self._tails[0]
+        if len(self._tails) == 1:
+            if not hidden:
+                return as_shown.extend(piece, offset, hidden)
+            # The two texts are the same up to the first hidden token.
+            self._tails.append(copy.copy(as_shown))
+        match = self._tails[1].extend(piece, offset, hidden)
+        shown_match = None if hidden else as_shown.extend(piece, offset, hidden)
+        return min(filter(None, (match, shown_match)), default=None)
+
     def _decode(self, token: int) -> tuple[str, bool]:
         """Also returns whether the token is hidden."""
         if self._vocabulary is None:
@@ -102,31 +112,56 @@ class _Tail:
     """
 
     def __init__(self, stops: list[str]) -> None:
-        self._stops = stops
-        self._initials = re.compile("|".join({re.escape(stop[0]) for stop in stops}))
+        self._stops = tuple(sorted(stops))
+        self._initials = {stop[0] for stop in stops}
         self._text = ""
         self.offsets: list[int] = []  # of each character in the shown text
         self._joined: list[bool] = []  # whether it continues a hidden token
 
     def extend(self, piece: str, offset: int, hidden: bool) -> Match | None:
-        """Returns the first stop to end in this piece."""
-        old = len(self._text)
-        if not old and not self._initials.search(piece):
+        """Returns the first stop to end in this piece. The work follows the piece, not the tail."""
+        if not piece or (not self._text and self._initials.isdisjoint(piece)):
             return None
-        text = self._text + piece
-        offsets = self.offsets + [offset + (0 if hidden else n) for n in range(len(piece))]
-        joined = self._joined + [hidden and n > 0 for n in range(len(piece))]
+        self._text += piece
+        if hidden:
+            self.offsets = self.offsets + [offset] * len(piece)
+            self._joined = self._joined + [False] + [True] * (len(piece) - 1)
+        else:
+            self.offsets = [*self.offsets, *range(offset, offset + len(piece))]
+            self._joined = self._joined + [False] * len(piece)
+        match = self._first_match(len(piece), hidden)
+        self._drop_settled()
+        return match
 
-        matches, keep_from = [], len(text)
-        for at in (found.start() for found in self._initials.finditer(text)):
-            for stop in () if joined[at] else self._stops:
-                end = at + len(stop)
-                if end > len(text):
-                    if at < keep_from and stop.startswith(text[at:]):
-                        keep_from = at
-                elif end > old and text.startswith(stop, at) and not any(joined[end : end + 1]):
-                    matches.append(Match(end - old, offsets[at], stop))
-        self._text, self.offsets, self._joined = (
-            text[keep_from:], offsets[keep_from:], joined[keep_from:]
-        )  # fmt: skip
-        return min(matches, default=None)
+    def _first_match(self, piece_length: int, hidden: bool) -> Match | None:
+        text = self._text
+        piece_start = len(text) - piece_length
+        for end in range(len(text) if hidden else piece_start + 1, len(text) + 1):
+            if not text.endswith(self._stops, 0, end):
+                continue
+            matches = [
+                Match(end - piece_start, self.offsets[end - len(stop)], stop)
+                for stop in self._stops
+                if text.endswith(stop, 0, end) and not self._joined[end - len(stop)]
+            ]
+            if matches:
+                return min(matches)
+        return None
+
+    def _drop_settled(self) -> None:
+        """Keeps the longest ending that a stop string starts with."""
+        start = 0
+        while start < len(self._text) and not self._may_start_stop(start):
+            start += 1
+        if start:
+            self._text = self._text[start:]
+            self.offsets = self.offsets[start:]
+            self._joined = self._joined[start:]
+
+    def _may_start_stop(self, start: int) -> bool:
+        if self._joined[start] or self._text[start] not in self._initials:
+            return False
+        # In sorted order, the stops that extend a text come straight after it.
+        ending = self._text[start:]
+        after = bisect_right(self._stops, ending)
+        return after < len(self._stops) and self._stops[after].startswith(ending)

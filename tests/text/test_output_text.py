@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import random
 
 import pytest
@@ -88,6 +90,21 @@ def test_the_stop_that_ends_first_wins_however_the_text_is_split():
         _, cut, stop = min(hits, default=(0, len(whole), None))
         pieces, found = stream(vocabulary, tokens, stop=stops)
         assert ("".join(pieces), found) == (whole[:cut], stop)
+
+
+def test_stops_that_nearly_match_take_a_few_calls_for_each_token():
+    tokenizer = tokenizers.byte_level()
+    vocabulary = Vocabulary(tokenizer)
+    tokens = tokenizer.convert_tokens_to_ids(["ab"] * 500)
+
+    def count_calls(stops):
+        with cProfile.Profile() as profile:
+            pieces, found = stream(vocabulary, tokens, stop=stops)
+        assert ("".join(pieces), found) == ("ab" * 500, None)
+        return pstats.Stats(profile).total_calls
+
+    nearly = ["ab" * (64 + n) + "c" for n in range(64)]
+    assert count_calls(nearly) < 6 * count_calls([])
 
 
 @pytest.mark.real_model
