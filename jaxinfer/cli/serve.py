@@ -28,4 +28,7 @@ def read_flags(arguments: list[str]) -> tuple[EngineConfig, ServerSettings]:
     key = os.environ.get("JAXINFER_API_KEY", os.environ.get("VLLM_API_KEY") or None)
     if key is not None and not own.setdefault("api_key", key):
         raise ValueError("JAXINFER_API_KEY is empty; unset it to serve without a key")
-    return engine, ServerSettings(**own)
+    settings = ServerSettings(**own)
+    # A random seed stays None here, because the hosts of a cluster must agree on their configs.
+    engine.seed = settings.seed
+    return engine, settings

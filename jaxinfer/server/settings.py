@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from jaxinfer.config import Positive
+from jaxinfer.config import Positive, Seed
 from jaxinfer.validation import ONE_OR_MANY, Name, Settings
 
 MAX_DEPTH = 64  # of a body's JSON
@@ -30,6 +30,7 @@ class ServerSettings(Settings):
         [], description="required by every route but /health; also from JAXINFER_API_KEY"
     )
     served_model_name: _Words = Field([], description="what requests call the model")
+    seed: Seed | None = Field(None, description="for requests that have none (default: random)")
     max_body_bytes: Positive = Field(8 << 20, description="a larger request gets a 413")
     max_queued_requests: int = Field(
         2048, ge=0, description="samples that may wait for a place; more get a 429"

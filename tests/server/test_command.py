@@ -12,6 +12,7 @@ from jaxinfer.cli.serve import read_flags
 from jaxinfer.config import EngineConfig
 from scripts.server_process import server_process
 from tests.support import models
+from tests.support.server import serving
 from tests.test_many_hosts import free_port
 
 SMALL = [f"--{key}={value}" for key, value in (models.ENGINE | {"max_num_seqs": 1}).items()]
@@ -35,6 +36,19 @@ def test_vllms_and_lmdeploys_spellings():
     engine, server = read_flags(["m", "--session-len", "32k", "--model-name", "z", "--tp", "2"])
     assert (engine.max_model_len, engine.tensor_parallel_size) == (32768, 2)
     assert server.served_model_name == ["z"]
+
+
+def test_unseeded_requests_repeat_after_a_restart_only_with_a_seed(served_folder):
+    def first_text(*flags):
+        engine, _ = read_flags([str(served_folder), *SMALL, *flags])
+        with serving(served_folder, engine.model_dump(exclude={"model"})) as server:
+            body = {"prompt": "a", "max_tokens": 20, "temperature": 5, "ignore_eos": True}
+            return server.answer(body)["choices"][0]["text"]
+
+    assert first_text() != first_text()
+    assert first_text("--seed=0") == first_text("--seed=0")
+    assert read_flags(["m"])[0] == read_flags(["m"])[0]  # Hosts compare their configs.
+    assert EngineConfig(model="m").seed == 0
 
 
 def test_flags_outrank_the_file_and_the_file_the_environment(tmp_path, monkeypatch):
