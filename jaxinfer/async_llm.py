@@ -9,14 +9,14 @@ from typing import Any
 from jaxinfer.beam_search import Search, advance_all, in_batches, next_requests
 from jaxinfer.cluster.engines import Follower
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
-from jaxinfer.engine_loop import EngineEnded, EngineLoop
+from jaxinfer.engine_loop import EngineEnded, EngineLoop, OnFinish
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, merge
 from jaxinfer.scheduler.sequence import ANYONE, Caller
 from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation
 from jaxinfer.validation import check_each
 
-__all__ = ["AsyncLLM", "Caller", "Deltas", "EngineEnded", "whole_outputs"]
+__all__ = ["AsyncLLM", "Caller", "Deltas", "EngineEnded", "OnFinish", "whole_outputs"]
 
 # Work starts when it is first read, and is aborted when it is closed.
 Deltas = AsyncGenerator[list[RequestOutput], None]
@@ -59,6 +59,9 @@ class AsyncLLM:
         self._intake.check_ids("the list", tokens)
         return self._intake.tokenizer.hf.backend_tokenizer.decode(tokens, skip_special_tokens=False)
 
+    def check_prompt(self, prompt: Prompt) -> None:
+        self._intake.check_prompt(prompt)
+
     def longest_output(self, prompt: Prompt) -> int:
         return self._intake.longest_output(prompt)
 
@@ -68,6 +71,7 @@ class AsyncLLM:
         params: SamplingParams,
         each_token: bool,
         caller: Caller = ANYONE,
+        on_finish: OnFinish | None = None,
     ) -> Deltas:
         check_each(self._intake.check_prompt, prompts)
         params = self._intake.check(prompts[0], params)
@@ -76,19 +80,29 @@ class AsyncLLM:
         ]
         for request in requests:
             request.reports_each_token = each_token
-        return self.loop.stream(requests)
+        return self.loop.stream(requests, on_finish)
 
     def beam_search(
-        self, prompts: list[Prompt], params: BeamSearchParams, n: int, caller: Caller = ANYONE
+        self,
+        prompts: list[Prompt],
+        params: BeamSearchParams,
+        n: int,
+        caller: Caller = ANYONE,
+        on_finish: OnFinish | None = None,
     ) -> Deltas:
         """Each prompt's `n` best beams come as finished samples."""
         searches = check_each(lambda prompt: Search(self._intake, prompt, params, caller), prompts)
-        return self._search(prompts, searches, n)
+        return self._search(prompts, searches, n, on_finish)
 
-    async def _search(self, prompts: list[Prompt], searches: list[Search], n: int) -> Deltas:
+    async def _search(
+        self, prompts: list[Prompt], searches: list[Search], n: int, on_finish: OnFinish | None
+    ) -> Deltas:
         for batch in in_batches(searches, self._engine.layout):
             while requests := next_requests(batch):
                 advance_all(batch, await whole_outputs(self.loop.stream(requests)))
+            if on_finish:
+                for _ in batch:
+                    on_finish()
         yield list(map(partial(_as_samples, n), range(len(prompts)), prompts, searches))
 
 

@@ -18,6 +18,9 @@ logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0  # between looks at the other hosts
 
+# It is called on the event loop as each prompt finishes, even while nobody reads the output.
+OnFinish = Callable[[], None]
+
 
 class EngineEnded(RuntimeError):
     pass
@@ -26,7 +29,8 @@ class EngineEnded(RuntimeError):
 class _Call:
     """What a caller has not read yet. It is merged, so a slow reader costs only its output."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_finish: OnFinish | None) -> None:
+        self.on_finish = on_finish
         self.news: dict[int, RequestOutput] = {}
         self.has_news = asyncio.Event()
 
@@ -44,10 +48,13 @@ class EngineLoop:
         self._callers: dict[str, tuple[_Call, int]] = {}  # by request, with its position
         self._ids = itertools.count()
 
-    async def stream(self, requests: list[Request]) -> AsyncGenerator[list[RequestOutput], None]:
+    async def stream(
+        self, requests: list[Request], on_finish: OnFinish | None = None
+    ) -> AsyncGenerator[list[RequestOutput], None]:
         """Yields what is new, with positions as ids. Closing it aborts what is unfinished."""
         self._events = asyncio.get_running_loop()
-        call, unfinished = _Call(), len(requests)
+        call = _Call(on_finish)
+        unfinished = len(requests)
         for position, request in enumerate(requests):
             request.id = str(next(self._ids))
             self._callers[request.id] = call, position
@@ -132,6 +139,8 @@ class EngineLoop:
                 delta.request_id = str(position)
                 call.news[position] = merge(call.news.get(position), delta)
                 call.has_news.set()
+                if delta.finished and call.on_finish:
+                    call.on_finish()
 
     def _wake_all(self) -> None:
         for call, _ in self._callers.values():

@@ -9,7 +9,7 @@ from jaxinfer.cli.flags import Flags
 from jaxinfer.config import EngineConfig
 from jaxinfer.server.settings import ServerSettings
 
-_NEEDED = ("fastapi", "uvicorn", "prometheus_client", "jsonschema_rs")
+_NEEDED = ("fastapi", "uvicorn", "httptools", "prometheus_client", "jsonschema_rs")
 
 
 def serve(context: typer.Context) -> None:

@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib import metadata
-from typing import Annotated, Any
+from typing import Any
 
 import prometheus_client
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from jaxinfer.async_llm import EngineEnded
-from jaxinfer.server.errors import ApiError, ErrorBody, field_of
-from jaxinfer.server.guard import OPEN_PATH, Guard
+from jaxinfer.server.errors import ApiError, ErrorBody, drop_tracebacks
+from jaxinfer.server.guard import METRICS_PATH, OPEN_PATH, Guard, has_key
 from jaxinfer.server.protocol import (
     Body,
     ChatRequest,
@@ -24,32 +24,28 @@ from jaxinfer.server.protocol import (
     Json,
     TokenizeRequest,
 )
+from jaxinfer.server.routing import BodyRoute, InContext, Served
 from jaxinfer.server.service import Service
 from jaxinfer.validation import brief, first_line
 
 _STARTED = int(time.time())
 _STREAMS: Any = {200: {"content": {"text/event-stream": {}}}}
-routes = APIRouter(responses={"default": {"model": ErrorBody, "description": "An error"}})
-
-
-async def _service(request: Request) -> Service:
-    return request.app.state.service
-
-
-Served = Annotated[Service, Depends(_service)]
+routes = APIRouter(
+    route_class=BodyRoute, responses={"default": {"model": ErrorBody, "description": "An error"}}
+)
 
 
 @routes.post("/v1/chat/completions", responses=_STREAMS)
-async def chat(body: ChatRequest, request: Request, service: Served) -> Response:
+async def chat(body: ChatRequest, service: Served, context: InContext) -> Response:
     """Answers a conversation."""
-    return await service.answer(body, 1, partial(service.jobs.chat, body), request.state.cleanup)
+    return await service.answer(body, 1, partial(service.jobs.chat, body), context)
 
 
 @routes.post("/v1/completions", responses=_STREAMS)
-async def complete(body: CompletionRequest, request: Request, service: Served) -> Response:
+async def complete(body: CompletionRequest, service: Served, context: InContext) -> Response:
     """Continues one prompt or several."""
     prepare = partial(service.jobs.completion, body)
-    return await service.answer(body, len(body.prompt), prepare, request.state.cleanup)
+    return await service.answer(body, len(body.prompt), prepare, context)
 
 
 @routes.get("/v1/models")
@@ -69,16 +65,20 @@ async def get_model(name: str, service: Served) -> Json:
 
 
 @routes.post("/tokenize")
-def tokenize(body: TokenizeRequest, service: Served) -> Json:
+async def tokenize(body: TokenizeRequest, service: Served, context: InContext) -> Response:
     """The text and the ids that a prompt or a conversation would run as."""
     service.model_for(body)
-    return service.jobs.prompts.tokenize(body)
+    return await context.client.workers.run(
+        lambda: JSONResponse(service.jobs.prompts.tokenize(body))
+    )
 
 
 @routes.post("/detokenize")
-def detokenize(body: DetokenizeRequest, service: Served) -> Json:
+async def detokenize(body: DetokenizeRequest, service: Served, context: InContext) -> Response:
     service.model_for(body)
-    return service.jobs.prompts.detokenize(body)
+    return await context.client.workers.run(
+        lambda: JSONResponse(service.jobs.prompts.detokenize(body))
+    )
 
 
 @routes.head(OPEN_PATH, include_in_schema=False)
@@ -89,9 +89,12 @@ async def health(service: Served) -> Json:
     return {"status": "ok"}
 
 
-@routes.get("/metrics", response_class=Response)
-async def metrics(service: Served) -> Response:
-    text = prometheus_client.generate_latest(service.metrics.registry)
+@routes.get(METRICS_PATH, response_class=Response)
+async def metrics(request: Request, service: Served) -> Response:
+    """With several API keys or a metrics key, all but the metrics key see only the load."""
+    settings = service.settings
+    is_restricted = settings.has_several_clients or settings.metrics_key is not None
+    text = service.metrics.render(is_restricted and not has_key(request, settings.metrics_key))
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
@@ -102,7 +105,7 @@ def make_app(service: Service) -> FastAPI:
     app.state.service = service
     app.include_router(routes)
     app.add_middleware(Guard, service.settings)
-    for kind in (ApiError, RequestValidationError, HTTPException, EngineEnded, Exception):
+    for kind in (ApiError, HTTPException, EngineEnded, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
 
@@ -120,11 +123,8 @@ async def _logging(app: FastAPI) -> AsyncIterator[None]:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
+        drop_tracebacks(error)
         return error.response()
-    if isinstance(error, RequestValidationError):
-        if problem := error.errors()[0].get("ctx", {}).get("error"):  # a Body's own, in one line
-            return ApiError(400, str(problem), field_of(str(problem))).response()
-        return ApiError(400, "the body must be a JSON object").response()
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {brief(request.scope['path'])}"
         response = ApiError(error.status_code, message).response()

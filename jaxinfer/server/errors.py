@@ -50,6 +50,13 @@ class ApiError(Exception):
         return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold a refused body, in cycles that only a rare collection would free."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def field_of(message: str) -> str | None:
     return found[0] if (found := _FIELD.match(message)) else None
 

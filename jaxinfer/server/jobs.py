@@ -2,20 +2,28 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from jaxinfer.async_llm import AsyncLLM, Deltas
+from jaxinfer.async_llm import AsyncLLM, Caller, Deltas, OnFinish
 from jaxinfer.outputs import Prompt
 from jaxinfer.server import options
 from jaxinfer.server.choices import ChatChoice, Choice, CompletionChoice
 from jaxinfer.server.errors import ApiError, blaming
 from jaxinfer.server.prompts import Prompts
 from jaxinfer.server.protocol import ChatRequest, CompletionRequest, Generation, Json
-from jaxinfer.server.settings import MAX_OUTPUT_LOGPROBS, MAX_PROMPT_LOGPROBS
+from jaxinfer.server.settings import MAX_OUTPUT_LOGPROBS, MAX_PROMPT_LOGPROBS, ServerSettings
 from jaxinfer.server.tools import OPEN_TAG, CallReader, Tools
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who asks for a job, and whom to tell as its prompts finish."""
+
+    caller: Caller
+    on_finish: OnFinish
 
 
 @dataclass
@@ -29,13 +37,14 @@ class Job:
 class Jobs:
     """Its methods block, so they run off the event loop."""
 
-    def __init__(self, llm: AsyncLLM, logs_prompts: bool) -> None:
-        self.prompts = Prompts(llm)
-        self._llm, self._logs_prompts = llm, logs_prompts
+    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
+        self.prompts = Prompts(llm, settings.max_prompt_tokens)
+        self._llm = llm
+        self._logs_prompts = settings.enable_log_requests
         words = llm.vocabulary
         self._hides_tag = bool(words and OPEN_TAG in map(words.added.get, words.special))
 
-    def completion(self, request: CompletionRequest) -> Job:
+    def completion(self, request: CompletionRequest, origin: Origin) -> Job:
         with blaming("prompt", CompletionRequest.model_fields):
             form_field, form = options.structure(request)
         scored = request.prompt_logprobs
@@ -49,11 +58,10 @@ class Jobs:
             "structured_outputs": form,
         }
         prompts = self.prompts.of_completion(request)
-        self._check_room(prompts, "max_tokens", request.max_tokens)
-        deltas = self._start(request, prompts, decided, "prompt", form_field)
+        deltas = self._start(request, prompts, decided, "prompt", form_field, origin)
         return Job(request, deltas, partial(CompletionChoice, self._llm, request), form_field)
 
-    def chat(self, request: ChatRequest) -> Job:
+    def chat(self, request: ChatRequest, origin: Origin) -> Job:
         with blaming("messages", ChatRequest.model_fields):
             if request.top_logprobs and not request.logprobs:
                 raise ValueError("top_logprobs: it needs logprobs to be true")
@@ -80,30 +88,19 @@ class Jobs:
                 decided["skip_special_tokens"] = False
         elif checks:
             decided["stop"] = []  # they are for text, and would cut the call short
-        self._check_room([prompt], limit_field, decided["max_tokens"])
+        self.prompts.check_room(prompt, limit_field, decided["max_tokens"])
+        self.prompts.check_room(prompt, "min_tokens", request.min_tokens)
 
         def new_choice() -> Choice:
             calls = CallReader(checks, tools.are_parallel) if checks else None
             return ChatChoice(self._llm, request, calls, _echoed(request))
 
-        deltas = self._start(request, [prompt], decided, "messages", form_field)
+        deltas = self._start(request, [prompt], decided, "messages", form_field, origin)
         return Job(request, deltas, new_choice, form_field)
-
-    def _check_room(self, prompts: list[Prompt], field: str, wanted: int | None) -> None:
-        prompt = max(prompts, key=lambda prompt: len(prompt.token_ids))
-        length, room = len(prompt.token_ids), self._llm.longest_output(prompt)
-        if 0 < room < (wanted or 0):
-            raise ApiError(
-                400,
-                f"{field}: the maximum context length is {length + room} tokens and the prompt has "
-                f"{length}, which leaves {room}, not {wanted}",
-                field,
-                "context_length_exceeded",
-            )
 
     def _check_logprobs(self, request: Generation, prompts: list[Prompt], decided: Json) -> None:
         """They stay in memory until the request ends."""
-        longest = decided["max_tokens"] or self._llm.default_sampling.max_tokens
+        longest = options.max_tokens(request, self._llm.default_sampling, decided)
         read = sum(len(prompt.token_ids) for prompt in prompts) * request.n
         written = sum(longest or self._llm.longest_output(x) for x in prompts) * request.samples
         for top, tokens, limit, advice in (
@@ -115,21 +112,33 @@ class Jobs:
                 raise ApiError(400, message, "logprobs")
 
     def _start(
-        self, request: Generation, prompts: list[Prompt], decided: Json, field: str, form_field: str
+        self,
+        request: Generation,
+        prompts: list[Prompt],
+        decided: Json,
+        field: str,
+        form_field: str,
+        origin: Origin,
     ) -> Deltas:
-        self._check_room(prompts, "min_tokens", request.min_tokens)
         self._check_logprobs(request, prompts, decided)
         if self._logs_prompts:
             logger.info("prompts: %r", [prompt.text or prompt.token_ids for prompt in prompts])
         renamed = {"structured_outputs": form_field}
         renamed["beam_width"] = "best_of" if request.best_of else "n"
+        prompts = [replace(prompt, cache_salt=request.cache_salt) for prompt in prompts]
+        defaults = self._llm.default_sampling
         with blaming(field, type(request).model_fields, renamed):
             if request.use_beam_search:
-                longest = max(map(self._llm.longest_output, prompts))
+                room = max(map(self._llm.longest_output, prompts))
+                longest = options.max_tokens(request, defaults, decided) or room
                 beams = options.beam_params(request, decided, longest)
-                return self._llm.beam_search(prompts, beams, request.n)
-            params = options.sampling_params(request, self._llm.default_sampling, decided)
-            return self._llm.generate(prompts, params, each_token=request.stream)
+                return self._llm.beam_search(
+                    prompts, beams, request.n, origin.caller, origin.on_finish
+                )
+            params = options.sampling_params(request, defaults, decided)
+            return self._llm.generate(
+                prompts, params, request.stream, origin.caller, origin.on_finish
+            )
 
 
 def _echoed(request: ChatRequest) -> str:

@@ -5,7 +5,13 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -30,12 +36,19 @@ _COUNTERS = {
     "drafted_tokens": "Speculative tokens checked",
     "accepted_tokens": "Speculative tokens kept",
 }
+# The others count or time tokens, so two readings would give away the length of a prompt between.
+_LOAD = [
+    "jaxinfer_running_sequences",
+    "jaxinfer_waiting_sequences",
+    "jaxinfer_pages_total",
+    "jaxinfer_compilations_total",
+]
 
 
 class Metrics(Collector):
     def __init__(self, stats: Callable[[], Stats]) -> None:
         self._stats = stats
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry(auto_describe=True)
         registry.register(self)
         ProcessCollector(registry=registry)
 
@@ -50,6 +63,10 @@ class Metrics(Collector):
             ["finish_reason"],
             registry=registry,
         )
+
+    def render(self, only_load: bool) -> bytes:
+        registry = self._registry
+        return generate_latest(registry.restricted_registry(_LOAD) if only_load else registry)
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()

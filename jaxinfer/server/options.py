@@ -1,11 +1,9 @@
 """From a request's fields to the engine's parameters."""
 
-import json
 from typing import Any
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
-from jaxinfer.server.protocol import Generation, Json
-from jaxinfer.server.settings import MAX_SCHEMA_CHARACTERS
+from jaxinfer.server.protocol import Generation, Json, check_form_size
 from jaxinfer.server.tools import Tools
 from jaxinfer.structure_config import StructuredOutputsParams
 
@@ -24,9 +22,15 @@ def sampling_params(request: Generation, defaults: SamplingParams, decided: Json
         if getattr(request, field) != Generation.model_fields[field].default:
             raise ValueError(f"{field}: it applies only with use_beam_search")
     values = defaults.model_dump(exclude_unset=True) | _given(request, decided)
-    if request.min_tokens > (values.get("max_tokens") or 0) and not decided["max_tokens"]:
-        values.pop("max_tokens", None)
+    values["max_tokens"] = max_tokens(request, defaults, decided)
     return SamplingParams(**values)
+
+
+def max_tokens(request: Generation, defaults: SamplingParams, decided: Json) -> int | None:
+    """The model's default gives way to a request's `min_tokens`. None is the context limit."""
+    if decided["max_tokens"]:
+        return decided["max_tokens"]
+    return defaults.max_tokens if request.min_tokens <= (defaults.max_tokens or 0) else None
 
 
 def beam_params(request: Generation, decided: Json, longest: int) -> BeamSearchParams:
@@ -39,7 +43,7 @@ def beam_params(request: Generation, decided: Json, longest: int) -> BeamSearchP
         raise ValueError(f"logprobs: a search keeps only its width, {request.samples}, not {top}")
     return BeamSearchParams(
         beam_width=request.samples,
-        max_tokens=decided["max_tokens"] or max(1, longest),
+        max_tokens=max(1, longest),
         ignore_eos=request.ignore_eos,
         length_penalty=request.length_penalty,
         early_stopping=request.early_stopping,
@@ -83,13 +87,8 @@ def _forms(request: Generation) -> dict[str, Json]:
 
 
 def _checked(field: str, values: Json) -> StructuredOutputsParams:
-    size = sum(len(json.dumps(value, ensure_ascii=False)) for value in values.values() if value)
-    if size > MAX_SCHEMA_CHARACTERS:
-        raise ValueError(
-            f"{field}: it has {size} characters, and the limit is {MAX_SCHEMA_CHARACTERS}"
-        )
     try:
-        return StructuredOutputsParams(**values)
+        return StructuredOutputsParams(**check_form_size(values))
     except ValueError as error:
         raise ValueError(f"{field}: {error}") from None
 

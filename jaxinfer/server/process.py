@@ -1,16 +1,20 @@
 """The server's life. The engine has the main thread, and HTTP another."""
 
+import gc
 import logging
 import signal
 import socket
 import threading
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config import EngineConfig
 from jaxinfer.server.app import make_app
+from jaxinfer.server.connection import Connection
 from jaxinfer.server.service import Service
 from jaxinfer.server.settings import ServerSettings
 
@@ -26,8 +30,10 @@ class Http:
         settings = service.settings
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        protocol: Any = partial(Connection, stall_timeout=settings.stall_timeout)
         config = uvicorn.Config(
             make_app(service),
+            http=protocol,
             log_config=None,
             access_log=not settings.disable_uvicorn_access_log,
             ws="none",
@@ -71,6 +77,9 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
     http = Http(service, listener or bind(settings))
     logger.info("listening on %s; warming up, which compiles every step", http.url)
     llm.warm_up()
+    # A large body sets off full collections, which would stop every thread to walk all of JAX.
+    gc.collect()
+    gc.freeze()
 
     def drain() -> None:
         logger.info("draining for up to %g s; a second signal ends it", settings.shutdown_timeout)

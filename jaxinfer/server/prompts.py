@@ -15,7 +15,8 @@ from jaxinfer.server.protocol import (
     Json,
     TokenizeRequest,
 )
-from jaxinfer.validation import check_each
+from jaxinfer.server.settings import MAX_VALUES
+from jaxinfer.validation import InputError
 
 # As keywords these would steer the renderer, or replace the template, and not be its variables.
 _RESERVED = {
@@ -26,18 +27,50 @@ _RESERVED = {
 
 
 class Prompts:
-    def __init__(self, llm: AsyncLLM) -> None:
+    def __init__(self, llm: AsyncLLM, max_prompt_tokens: int) -> None:
         self._llm = llm
+        self._max_prompt_tokens = max_prompt_tokens
 
     def of_completion(self, request: CompletionRequest) -> list[Prompt]:
-        def read(item: str | list[int]) -> Prompt:
-            if isinstance(item, str):
-                return self._llm.encode(item, request.add_special_tokens)
-            shown = request.echo and self._llm.vocabulary
-            return Prompt(item, self._llm.decode(item) if shown else "")
+        """The longest is read and checked first, since it is the likeliest to be refused."""
+        items = request.prompt
+        prompts: dict[int, Prompt] = {}
+        total = 0
+        for position in sorted(range(len(items)), key=lambda at: -len(items[at])):
+            with blaming("prompt"):
+                try:
+                    prompt = self._read(items[position], request)
+                except ValueError as error:
+                    raise InputError(position, len(items), str(error)) from None
+                total += len(prompt.token_ids)
+                if total > self._max_prompt_tokens:
+                    raise ValueError(f"together they exceed {self._max_prompt_tokens} tokens")
+            self.check_room(prompt, "max_tokens", request.max_tokens)
+            self.check_room(prompt, "min_tokens", request.min_tokens)
+            prompts[position] = prompt
+        return [prompts[position] for position in range(len(items))]
 
-        with blaming("prompt"):
-            return check_each(read, request.prompt)
+    def _read(self, item: str | list[int], request: CompletionRequest) -> Prompt:
+        if isinstance(item, str):
+            prompt = self._llm.encode(item, request.add_special_tokens)
+        else:
+            prompt = Prompt(item, "")
+        self._llm.check_prompt(prompt)
+        if request.echo and self._llm.vocabulary and not prompt.text:
+            return Prompt(prompt.token_ids, self._llm.decode(prompt.token_ids))
+        return prompt
+
+    def check_room(self, prompt: Prompt, field: str, wanted: int | None) -> None:
+        length = len(prompt.token_ids)
+        room = self._llm.longest_output(prompt)
+        if 0 < room < (wanted or 0):
+            raise ApiError(
+                400,
+                f"{field}: the maximum context length is {length + room} tokens and the prompt has "
+                f"{length}, which leaves {room}, not {wanted}",
+                field,
+                "context_length_exceeded",
+            )
 
     def of_conversation(self, request: Conversation) -> Prompt:
         if reserved := _RESERVED.intersection(request.chat_template_kwargs):
@@ -93,5 +126,8 @@ class Prompts:
         }
 
     def detokenize(self, request: DetokenizeRequest) -> Json:
+        limit = max(MAX_VALUES, self._llm.config.max_model_len or 0)
         with blaming("tokens"):
+            if len(request.tokens) > limit:
+                raise ValueError(f"there are {len(request.tokens)}, and the limit is {limit}")
             return {"prompt": self._llm.decode(request.tokens)}

@@ -1,6 +1,7 @@
 """The bodies of requests. A field that is not here is refused, and null is the same as absent."""
 
 import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,7 +17,9 @@ from pydantic import (
 
 from jaxinfer.config import SamplingParams, TokenId, TopCount
 from jaxinfer.server import settings as limits
-from jaxinfer.validation import Settings, brief, closest
+from jaxinfer.server.json_size import measure
+from jaxinfer.structure_config import StructuredOutputsParams
+from jaxinfer.validation import Settings, brief, closest, is_deeper
 
 Json = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
@@ -24,7 +27,6 @@ Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 _SWITCHED_OFF: Json = {
     "bad_words": [],
     "functions": [],
-    "priority": 0,
     "return_token_ids": False,
     "stop": "",
     "store": False,
@@ -49,12 +51,57 @@ def _as_batch(prompt: Any) -> list[Any]:
     raise ValueError(f"should be text, token ids, or a list of either, not {brief(prompt)}")
 
 
-def _read_arguments(text: Any) -> Any:
-    """Templates print a call's arguments as JSON themselves."""
-    try:
-        return json.loads(text) if isinstance(text, str) else text
-    except (ValueError, RecursionError):
-        return text
+def _check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"it has {count} {what}, and the limit is {limit}")
+
+
+def _few_keys(limit: int) -> BeforeValidator:
+    """pydantic measures a mapping last, after it has built an error for each wrong entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict):
+            _check_count(len(value), limit, "keys")
+        return value
+
+    return BeforeValidator(check)
+
+
+def check_form_size(values: Any) -> Any:
+    """Takes the fields of `structured_outputs`, before a schema in a string is parsed."""
+    if isinstance(values, dict):
+        size = sum(len(json.dumps(value, ensure_ascii=False)) for value in values.values() if value)
+        _check_count(size, limits.MAX_SCHEMA_CHARACTERS, "characters")
+    return values
+
+
+def _check_tools_size(tools: Any) -> Any:
+    _check_count(measure(json.dumps(tools).encode()).values, limits.MAX_TOOL_VALUES, "JSON values")
+    return tools
+
+
+def _check_call_count(messages: Any) -> Any:
+    count = 0
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and isinstance(calls := message.get("tool_calls"), list):
+            count += len(calls)
+    _check_count(count, limits.MAX_TOOL_CALLS, "tool calls")
+    return messages
+
+
+def _read_arguments(messages: list["Message"]) -> list["Message"]:
+    """Templates print a call's arguments as JSON themselves. What is not JSON stays text."""
+    values = 0
+    for function in (call.function for message in messages for call in message.tool_calls):
+        if not isinstance(function.arguments, str):
+            continue
+        values += measure(function.arguments.encode()).values
+        _check_count(values, limits.MAX_VALUES, "JSON values or more in its calls' arguments")
+        with suppress(ValueError, RecursionError):
+            function.arguments = json.loads(function.arguments)
+        if is_deeper(function.arguments, limits.MAX_DEPTH):
+            raise ValueError(f"a call's arguments are nested deeper than {limits.MAX_DEPTH} levels")
+    return messages
 
 
 def _only_text(content: Any) -> Any:
@@ -70,7 +117,10 @@ class _Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, values: Any) -> Any:
-        return _without_nulls(values) if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        _check_count(len(values), limits.MAX_KEYS, "keys")
+        return _without_nulls(values)
 
 
 class _ForTemplate(_Part):
@@ -86,7 +136,7 @@ class TextPart(BaseModel):
 
 class CalledFunction(_ForTemplate):
     name: str
-    arguments: Annotated[Any, AfterValidator(_read_arguments)] = None
+    arguments: Any = None
 
 
 class ToolCall(_ForTemplate):
@@ -102,6 +152,14 @@ class Message(_ForTemplate):
         Any, BeforeValidator(_only_text, json_schema_input_type=str | list[TextPart])
     ] = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
+
+
+Messages = Annotated[
+    list[Message],
+    Field(max_length=limits.MAX_MESSAGES, fail_fast=True),
+    BeforeValidator(_check_call_count),
+    AfterValidator(_read_arguments),
+]
 
 
 class Function(_Part):
@@ -162,11 +220,15 @@ class Body(Settings):
 
 
 class Conversation(Body):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    messages: Messages = Field(min_length=1)
+    tools: Annotated[
+        list[Tool],
+        Field(max_length=limits.MAX_TOOLS, fail_fast=True),
+        BeforeValidator(_check_tools_size),
+    ] = Field([])
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: Json = Field({})
+    chat_template_kwargs: Annotated[Json, _few_keys(limits.MAX_KEYS)] = Field({})
 
     @model_validator(mode="after")
     def _check_the_ending(self) -> Self:
@@ -183,7 +245,10 @@ class Generation(Body, SamplingParams):
         [], description="A list, or one string."
     )
     stop_token_ids: Annotated[list[TokenId], _LISTED] = Field([])
-    logit_bias: dict[TokenId, float] | None = Field(None, max_length=limits.MAX_LISTED_TOKENS)
+    logit_bias: Annotated[dict[TokenId, float] | None, _few_keys(limits.MAX_LISTED_TOKENS)] = None
+    structured_outputs: Annotated[
+        StructuredOutputsParams | None, BeforeValidator(check_form_size)
+    ] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
@@ -194,6 +259,18 @@ class Generation(Body, SamplingParams):
     use_beam_search: bool = False
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
+    priority: int = Field(
+        0,
+        ge=-(2**63),
+        lt=2**63,
+        description="Among the requests of one API key, the lowest goes first.",
+    )
+    cache_salt: str | None = Field(
+        None,
+        min_length=1,
+        max_length=limits.MAX_SALT_CHARACTERS,
+        description="Only requests with the same API key and salt share the prefix cache.",
+    )
     # These say who is asking, and change no answer.
     user: str = ""
     safety_identifier: str = ""
@@ -205,7 +282,7 @@ class Generation(Body, SamplingParams):
         return self.best_of or self.n
 
     @property
-    def may_need_grammar(self) -> bool:
+    def may_compile_schema(self) -> bool:
         fields = ("guided_", "structured_outputs", "response_format", "tool_choice")
         return any(field.startswith(fields) for field in self.model_fields_set)
 
@@ -248,11 +325,15 @@ class ChatRequest(Conversation, Generation):
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     service_tier: Literal["auto", "default"] = "auto"
 
+    @property
+    def may_compile_schema(self) -> bool:
+        return super().may_compile_schema or any(tool.function.strict for tool in self.tools)
+
 
 class TokenizeRequest(Conversation):
     """Text in `prompt`, or `messages`."""
 
-    messages: list[Message] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    messages: Messages = Field([])
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False

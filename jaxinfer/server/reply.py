@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import time
 import uuid
 from collections import defaultdict
@@ -16,14 +17,22 @@ from jaxinfer.server.jobs import Job
 from jaxinfer.server.metrics import Metrics
 from jaxinfer.server.protocol import ChatRequest, Json
 
+logger = logging.getLogger(__name__)
+
 _FORM_ERROR = "structured_outputs"
 # Past this many logprobs, a body is written off the event loop.
 _MANY_LOGPROBS = 256
 
 
 class Reply:
-    def __init__(self, job: Job, model: str, metrics: Metrics, arrived: float) -> None:
-        self._job, self._request, self._metrics, self._arrived = job, job.request, metrics, arrived
+    def __init__(
+        self, job: Job, model: str, metrics: Metrics, arrived: float, hides_causes: bool
+    ) -> None:
+        self._job = job
+        self._request = job.request
+        self._metrics = metrics
+        self._arrived = arrived
+        self._hides_causes = hides_causes
         prefix, kind = "cmpl", "text_completion"
         if isinstance(job.request, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * job.request.stream
@@ -104,6 +113,12 @@ class Reply:
         if sample.error and sample.error.startswith(_FORM_ERROR):
             field = self._job.form_field
             raise ApiError(400, field + sample.error.removeprefix(_FORM_ERROR), field)
+        if sample.error and self._hides_causes:
+            # A step fails all of its samples with one message, which may quote another client's.
+            logger.error("%s failed: %s", self._head["id"], sample.error)
+            raise ApiError(
+                500, f"a sample failed; the server's log says why, under {self._head['id']}"
+            )
         if sample.error:
             raise ApiError(500, sample.error)
         if self._request.max_tokens == 0:

@@ -1,37 +1,49 @@
 """Takes a request in, if there is room, and sees it through."""
 
-import asyncio
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, aclosing, contextmanager
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from functools import partial
 
 from fastapi.responses import Response, StreamingResponse
 
-from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.async_llm import AsyncLLM, Caller
+from jaxinfer.server.clients import Client, Queue
 from jaxinfer.server.errors import ApiError
-from jaxinfer.server.jobs import Job, Jobs
+from jaxinfer.server.jobs import Job, Jobs, Origin
 from jaxinfer.server.metrics import Metrics
 from jaxinfer.server.protocol import Body, Generation
 from jaxinfer.server.reply import Reply
-from jaxinfer.server.settings import MAX_SEQUENCES, ServerSettings
+from jaxinfer.server.settings import ServerSettings
 from jaxinfer.validation import brief
 
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+@dataclass(frozen=True)
+class Context:
+    """What a route knows about a request beside its body."""
+
+    client: Client
+    cleanup: AsyncExitStack  # It is closed when the request ends.
+    preparing: AsyncExitStack  # It is closed as soon as the prompts are ready.
+
+
 class Service:
     def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
-        self.llm, self.settings = llm, settings
+        self.llm = llm
+        self.settings = settings
         self.names = settings.served_model_name or [llm.config.model]
-        self.jobs = Jobs(llm, settings.enable_log_requests)
+        self.jobs = Jobs(llm, settings)
         self.metrics = Metrics(lambda: llm.loop.stats)
         self.is_warm = False
-        self._places = (llm.config.max_num_seqs or 0) * llm.config.data_parallel_size
-        self._open_samples = 0
-        self._grammar_threads = ThreadPoolExecutor(
-            2
-        )  # so that slow schemas hold up only their like
+        running = (llm.config.max_num_seqs or 0) * llm.config.data_parallel_size
+        # A client is named by its key's position, so that no key reaches the engine or a log.
+        self.clients = [
+            Client(f"key {number}", Queue(running, settings.max_queued_requests))
+            for number in range(len(settings.api_key) or 1)
+        ]
 
     def require_engine(self) -> None:
         if problem := self.llm.loop.ended or (not self.is_warm and "the engine is warming up"):
@@ -44,37 +56,20 @@ class Service:
         return body.model or self.names[0]
 
     async def answer(
-        self, body: Generation, prompts: int, prepare: Callable[[], Job], cleanup: AsyncExitStack
+        self, body: Generation, prompts: int, prepare: Callable[[Origin], Job], context: Context
     ) -> Response:
-        arrived, model = time.monotonic(), self.model_for(body)
+        arrived = time.monotonic()
+        model = self.model_for(body)
         self.require_engine()
-        cleanup.enter_context(self._room_for(prompts, body.samples))
-        threads = self._grammar_threads if body.may_need_grammar else None
-        job = await asyncio.get_running_loop().run_in_executor(threads, prepare)
-        reply = Reply(job, model, self.metrics, arrived)
-        cleanup.callback(reply.record_end, prompts)
+        client = context.client
+        ticket = context.cleanup.enter_context(client.queue.admit(prompts, body.samples))
+        origin = Origin(Caller(client.name, body.priority), ticket.finish_prompts)
+        workers = client.schema_workers if body.may_compile_schema else client.workers
+        job = await workers.run(partial(prepare, origin))
+        await context.preparing.aclose()
+        reply = Reply(job, model, self.metrics, arrived, self.settings.has_several_clients)
+        context.cleanup.callback(reply.record_end, prompts)
         if not body.stream:
             return Response(await reply.whole(), media_type="application/json")
-        events = await cleanup.enter_async_context(aclosing(reply.events()))
+        events = await context.cleanup.enter_async_context(aclosing(reply.events()))
         return StreamingResponse(events, headers=_EVENT_HEADERS, media_type="text/event-stream")
-
-    @contextmanager
-    def _room_for(self, prompts: int, samples: int) -> Iterator[None]:
-        """Held until the answer has been sent, so that it also bounds what is still unread."""
-        count, queue = prompts * samples, self.settings.max_queued_requests
-        if count > (most := min(MAX_SEQUENCES, self._places + queue)):
-            field = "prompt" if prompts > 1 else "n"
-            message = f"{prompts} prompts of {samples} samples each exceed the limit of {most}"
-            message += " (max_num_seqs and max_queued_requests)" * (most < MAX_SEQUENCES)
-            raise ApiError(400, f"{field}: {message}", field)
-        if self._open_samples + count > self._places + queue:
-            message = (
-                f"the queue is full: {self._open_samples} samples are in progress, and the server "
-                f"takes {self._places} running and {queue} waiting"
-            )
-            raise ApiError(429, message, code="queue_full")
-        self._open_samples += count
-        try:
-            yield
-        finally:
-            self._open_samples -= count

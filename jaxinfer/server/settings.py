@@ -7,15 +7,25 @@ from pydantic import BeforeValidator, Field
 from jaxinfer.config import Positive, Seed
 from jaxinfer.validation import ONE_OR_MANY, Name, Settings
 
+DEFAULT_BODY_BYTES = 8 << 20
+MAX_HEADER_BYTES = 64 << 10
+MAX_PIPELINED = 64  # requests sent ahead on one connection
+MIN_UPLOAD_RATE = 4 << 10  # bytes a second
 MAX_DEPTH = 64  # of a body's JSON
+MAX_VALUES = 1 << 18  # in a body's JSON, beside token ids; and in its calls' arguments
+MAX_KEYS = 1024  # of a message, a tool and the like
 MAX_MESSAGES = 10_000
+MAX_TOOL_CALLS = 10_000  # in all messages
 MAX_TOOLS = 128
+MAX_TOOL_VALUES = 1 << 16  # in all tools; a template indents each one
+MAX_SALT_CHARACTERS = 1024
 MAX_N = 128
 MAX_SEQUENCES = 1024  # prompts times samples
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_SCHEMA_CHARACTERS = 128 << 10
 MAX_STRICT_REFERENCES = 40  # in one tool; each pair can double the time to check a call
+MAX_STRICT_SECONDS = 0.2  # of CPU time to compile a request's strict tools, with the GIL held
 MAX_PROMPT_LOGPROBS, MAX_OUTPUT_LOGPROBS = 1 << 20, 4 << 20
 
 # YAML reads a key or a name of digits as a number.
@@ -29,13 +39,28 @@ class ServerSettings(Settings):
     api_key: _Words = Field(
         [], description="required by every route but /health; also from JAXINFER_API_KEY"
     )
+    metrics_key: _Word | None = Field(
+        None, description="opens /metrics alone, with the figures that API keys do not see"
+    )
     served_model_name: _Words = Field([], description="what requests call the model")
     seed: Seed | None = Field(None, description="for requests that have none (default: random)")
-    max_body_bytes: Positive = Field(8 << 20, description="a larger request gets a 413")
+    max_body_bytes: Positive = Field(DEFAULT_BODY_BYTES, description="a larger request gets a 413")
     max_queued_requests: int = Field(
-        2048, ge=0, description="samples that may wait for a place; more get a 429"
+        2048, ge=0, description="samples of one API key that may wait; more get a 429"
+    )
+    stall_timeout: float = Field(
+        30, ge=0.001, le=86400, description="seconds after which a client that stalls is dropped"
     )
     shutdown_timeout: float = Field(300, ge=0, description="seconds to drain for after SIGTERM")
     enable_log_requests: bool = Field(False, description="log each prompt")
     disable_log_stats: bool = Field(False, description="no throughput line every few seconds")
     disable_uvicorn_access_log: bool = Field(False, description="no line for each request")
+
+    @property
+    def has_several_clients(self) -> bool:
+        return len(set(self.api_key)) > 1
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        """In all of a request's prompts. A token takes about four bytes, as text or as an id."""
+        return max(self.max_body_bytes, DEFAULT_BODY_BYTES) // 4

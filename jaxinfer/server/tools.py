@@ -6,11 +6,9 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jsonschema_rs
-
 from jaxinfer.server.protocol import ChatRequest, Function, Json
-from jaxinfer.server.settings import MAX_STRICT_REFERENCES
-from jaxinfer.validation import brief, first_line
+from jaxinfer.server.strict_tools import compile_checks
+from jaxinfer.validation import brief
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"  # Hermes and Qwen
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before its bare JSON
@@ -18,7 +16,6 @@ _BARE_START = re.compile(rf"\s*({re.escape(PYTHON_TAG)}|[\[{{])")
 # A list is read call by call, so that one that is cut short keeps its whole calls.
 _BEFORE_CALL = re.compile(rf"\s*({OPEN_TAG}|{re.escape(PYTHON_TAG)})?\s*\[?\s*")
 _AFTER_CALL = re.compile(rf"(\s*({CLOSE_TAG}|[;,\]]))?(\s*$)?")
-_REFERENCE = re.compile(r'"\$\w*[rR]ef":')
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
 
 
@@ -58,10 +55,8 @@ class Tools:
 
     def checks(self) -> dict[str, Callable[[Any], bool]]:
         """By name, whether arguments will do. A grammar has already seen to a forced call's."""
-        return {
-            name: _validator(own) if own.strict and not self.are_forced else lambda _: True
-            for name, own in self.functions.items()
-        }
+        strict = [own for own in self.functions.values() if own.strict and not self.are_forced]
+        return dict.fromkeys(self.functions, lambda _: True) | compile_checks(strict)
 
 
 class CallReader:
@@ -146,21 +141,3 @@ def _call_schema(function: Function, number: int) -> Json:
 def _embedded(schema: Json, name: int | str) -> Json:
     """With an id of its own, its references still start from its own root."""
     return {"$id": f"urn:jaxinfer:{name}"} | schema
-
-
-def _validator(function: Function) -> Callable[[Any], bool]:
-    def refuse(uri: str) -> Any:
-        raise ValueError("a schema cannot refer to another document")
-
-    try:
-        if (
-            count := len(_REFERENCE.findall(json.dumps(function.parameters)))
-        ) > MAX_STRICT_REFERENCES:
-            raise ValueError(f"{count} references exceed the limit of {MAX_STRICT_REFERENCES}")
-        return jsonschema_rs.validator_for(
-            function.parameters or {},
-            retriever=refuse,
-            pattern_options=jsonschema_rs.RegexOptions(),  # in linear time
-        ).is_valid
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise ValueError(f"tools: {brief(function.name)}: {first_line(error)[:300]}") from None

@@ -152,6 +152,7 @@ def test_the_generation_config_fills_in_what_a_request_leaves_out(server, monkey
     assert (first["text"], answer["usage"]["completion_tokens"]) == (second["text"], 6)
     first, second = server.answer(body | {"top_k": -1, "max_tokens": 9})["choices"]
     assert first["text"] != second["text"]
+    assert server.answer(body | {"use_beam_search": True})["usage"]["completion_tokens"] == 6
 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
@@ -199,6 +200,9 @@ REFUSED = [
     ({"stop": "a" * 257}, "stop.0", "256"),
     ({"stop_token_ids": [999]}, "stop_token_ids", "999"),
     ({"logit_bias": {"999": 1}}, "logit_bias", "999"),
+    ({"priority": "high"}, "priority", "integer"),
+    ({"cache_salt": ""}, "cache_salt", "at least 1"),
+    ({"cache_salt": "a" * 1025}, "cache_salt", "1024"),
     ({"suffix": "a"}, "suffix", "not supported"),
     ({"length_penalty": 2}, "length_penalty", "use_beam_search"),
     ({"use_beam_search": True, "stop": "a"}, "stop", "use_beam_search"),

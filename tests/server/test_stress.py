@@ -20,11 +20,6 @@ LONG = {"prompt": "a", "max_tokens": 100, "ignore_eos": True}
 SHORT = {"prompt": "b", "max_tokens": 2, "temperature": 0}
 
 
-def live(server):
-    stats = server.llm._engine.stats()  # the loop's own are as of its last step
-    return stats.running_sequences + stats.waiting_sequences
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "prefilling", "decoding", "searching"])
 def test_a_disconnect_aborts_every_sample_and_frees_its_pages(server, phase, stream):
@@ -36,22 +31,22 @@ def test_a_disconnect_aborts_every_sample_and_frees_its_pages(server, phase, str
             wait_until(lambda: engine.replicas[0].samples)
             for _ in range({"queued": 0, "prefilling": 2}.get(phase, 10)):
                 steps.release()
-            wait_until(lambda: not steps._value and live(server))
+            wait_until(lambda: not steps._value and server.live_samples)
             wait_until(lambda: phase in ("queued", "searching") or server.stats.pages_in_use)
             assert (server.stats.generated_tokens > before) == (phase in ("decoding", "searching"))
-        wait_until(lambda: not live(server))  # without a further step
+        wait_until(lambda: not server.live_samples)  # without a further step
         assert engine.stats().pages_in_use == 0
 
 
 def test_a_disconnect_behind_a_full_batch_leaves_the_batch_alone(server):
     with server.stepping() as steps, server.send_only(LONG | {"n": 4}):
-        wait_until(lambda: live(server) == 4)
+        wait_until(lambda: server.live_samples == 4)
         steps.release(4)
         with server.send_only(LONG | {"n": 3}):
-            wait_until(lambda: live(server) == 7)
+            wait_until(lambda: server.live_samples == 7)
             steps.release(2)
             wait_until(lambda: server.stats.waiting_sequences == 3)
-        wait_until(lambda: live(server) == 4)
+        wait_until(lambda: server.live_samples == 4)
 
 
 def test_what_outlasts_a_drain_gets_an_error_in_the_protocols_form(served_folder):
@@ -62,13 +57,13 @@ def test_what_outlasts_a_drain_gets_an_error_in_the_protocols_form(served_folder
         ThreadPoolExecutor() as pool,
     ):
         whole, streamed = pool.submit(server.post, LONG), pool.submit(server.chunks, LONG | usage)
-        wait_until(lambda: live(server) == 2)
+        wait_until(lambda: server.live_samples == 2)
         server.http.drain()
         assert whole.result().status_code == 503
         assert streamed.result() == [whole.result().json()]
 
 
-def test_a_client_that_does_not_read_stalls_nobody(server):
+def test_a_client_that_does_not_read_stalls_nobody_and_holds_no_place(server):
     body = LONG | {"n": 24, "stream": True, "logprobs": 20, "prompt": "a" * 20, "echo": True}
     before = server.stats.generated_tokens
     with server.send_only(body) as client:
@@ -78,19 +73,29 @@ def test_a_client_that_does_not_read_stalls_nobody(server):
             own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
         wait_until(lambda: server.stats.generated_tokens == before + 2400)
         assert server.answer(SHORT)["choices"]
-        wait_until(lambda: server.service._open_samples == 24)  # it is still being written to
+        assert server.llm.loop._callers  # It is still being written to.
+        wait_until(lambda: not server.places_taken)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         assert client.recv(15) == b"HTTP/1.1 200 OK"
 
 
 def test_a_full_queue_gets_a_429_and_recovers(server):
-    with server.stepping(), server.send_only(LONG | {"prompt": ["a"] * 3, "n": 100}):
-        wait_until(lambda: live(server) == 300)
+    half = LONG | {"prompt": ["a"] * 2, "n": 75}
+    with server.stepping(), server.send_only(half), server.send_only(half):
+        wait_until(lambda: server.live_samples == 300)
         response = server.post(SHORT | {"n": 5})
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
         assert "300 samples" in response.json()["error"]["message"]
-    wait_until(lambda: not live(server))
+    wait_until(lambda: not server.live_samples)
     assert server.answer(SHORT | {"n": 5})["choices"]
+
+
+def test_one_request_cannot_fill_the_queue(server):
+    with server.stepping(), server.send_only(LONG | {"prompt": ["a"] * 4, "n": 76}):
+        wait_until(lambda: server.live_samples == 304)
+        body = SHORT | {"stream": True}
+        with server.client.stream("POST", "/v1/completions", json=body) as response:
+            assert response.status_code == 200
 
 
 def test_a_failed_step_costs_only_its_requests(server, monkeypatch):

@@ -40,6 +40,10 @@ def saying(*pieces):
     return {"logit_bias": biases, "repetition_penalty": 100, "temperature": 0}
 
 
+def with_key(key):
+    return {"headers": {"authorization": f"Bearer {key}"}}
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -60,12 +64,21 @@ class Server:
     def stats(self):
         return self.llm.loop.stats
 
+    @property
+    def places_taken(self):
+        return sum(client.queue.places_taken for client in self.service.clients)
+
     def post(self, body, route=None, **options):
         route = route or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
         return self.client.post(route, json=body, **options)
 
-    def answer(self, body, route=None):
-        response = self.post(body, route)
+    @property
+    def live_samples(self):
+        stats = self.llm._engine.stats()  # The loop's own are as of its last step.
+        return stats.running_sequences + stats.waiting_sequences
+
+    def answer(self, body, route=None, **options):
+        response = self.post(body, route, **options)
         assert response.status_code == 200, response.text
         return response.json()
 
@@ -76,12 +89,13 @@ class Server:
         assert (done, end) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
-    def send_only(self, body):
+    def send_only(self, body, key="-"):
         """A client that reads nothing."""
         data, client = json.dumps(body).encode(), socket.socket()
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(self.address)
         head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+        head += f"Authorization: Bearer {key}\r\n"
         client.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return client
 
