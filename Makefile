@@ -45,6 +45,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python scripts/benchmark_speculation.py
 	$(DEV)/python -m scripts.benchmark_server
 	$(DEV)/python -m scripts.load_server
+	$(DEV)/python -m scripts.benchmark_refusals
 
 # The oldest JAX that runs the kernels. `test-exhaustive` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
