@@ -74,7 +74,7 @@ class AsyncLLM:
         on_finish: OnFinish | None = None,
     ) -> Deltas:
         check_each(self._intake.check_prompt, prompts)
-        params = self._intake.check(prompts[0], params)
+        params = self._intake.check(prompts[0], params, caller)
         requests = [
             self._intake.make_request("", prompt, params, caller=caller) for prompt in prompts
         ]

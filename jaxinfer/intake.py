@@ -99,7 +99,9 @@ class Intake:
         if not isinstance(prompt.cache_salt, str | None):
             raise ValueError(f"cache_salt should be text, not {brief(prompt.cache_salt)}")
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
+    def check(
+        self, prompt: Prompt, params: SamplingParams, caller: Caller = ANYONE
+    ) -> SamplingParams:
         """Returns a copy of the parameters, since the caller may change theirs meanwhile."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, not {brief(params)}")
@@ -114,7 +116,7 @@ class Intake:
             and len(self._eos_ids.union(params.stop_token_ids)) >= self._vocab_size
         ):
             raise ValueError("min_tokens cannot be met when every token is a stop token")
-        self._grammar(prompt, params)
+        self._grammar(prompt, params, caller)
         return params
 
     @property
@@ -163,14 +165,15 @@ class Intake:
             caller=caller,
             output_so_far=output_so_far,
             segment=sparse.segment if sparse and is_long else None,
-            grammar=self._grammar(prompt, params),
+            grammar=self._grammar(prompt, params, caller),
         )
 
-    def _grammar(self, prompt: Prompt, params: SamplingParams) -> "Grammar | None":
+    def _grammar(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> "Grammar | None":
         if not params.structured_outputs:
             return None
         ends = frozenset() if params.ignore_eos else self.eos_ids(prompt)
-        return self.grammars.start(params.structured_outputs, ends)
+        owner = caller.client, prompt.cache_salt
+        return self.grammars.start(params.structured_outputs, ends, owner)
 
     def check_ids(self, where: str, tokens: Iterable[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

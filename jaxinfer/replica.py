@@ -191,6 +191,9 @@ class Replica:
         sample, inbox = self.samples.pop(sequence)
         inbox[sample.request] = None
         self.scheduler.finish(sequence)
+        # Its request lives on until the last sample ends, and a long prompt takes megabytes.
+        sequence.tokens = []
+        sequence.page_hashes = []
 
     def _non_finite_message(self, tokens: int) -> str:
         advice = "the checkpoint may hold NaN or infinite weights"

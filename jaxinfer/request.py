@@ -139,9 +139,10 @@ class Request:
         self._mass: list[list[float]] | None = None
         if grammar:  # a batch carries the parameters to the other hosts
             params = params.model_copy(update={"structured_outputs": None})
+        tokens = [*prompt.token_ids, *output_so_far]
         leader, *followers = sequences = [
             Sequence(
-                [*prompt.token_ids, *output_so_far],
+                tokens,
                 len(prompt.token_ids),
                 max_length,
                 params,

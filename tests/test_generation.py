@@ -188,3 +188,11 @@ def test_pallas_kernels_give_the_answers_of_the_xla_version(make_llm, tmp_path):
             assert_matches(model, result, tolerance=0.05, is_greedy=False)
     for kernel, plain in zip(results["pallas"], results["xla"], strict=True):
         models.assert_same_but_for_ties(kernel.outputs[0], plain.outputs[0], tolerance=0.05)
+
+
+def test_only_running_samples_hold_a_copy_of_their_prompt(tiny_llm):
+    params = greedy(2, n=40)
+    (request,) = tiny_llm._requests([random_prompt(30)], tiny_llm._intake.read_prompt, params)
+    for _ in tiny_llm._engine.run([request]):
+        lists = {id(own.sequence.tokens) for own in request.samples if own.sequence.tokens}
+        assert len(lists) <= 1 + models.ENGINE["max_num_seqs"]

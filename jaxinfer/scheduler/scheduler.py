@@ -311,6 +311,8 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            # The samples of a prompt share one list for as long as they wait.
+            sequence.tokens = list(sequence.tokens)
         self.running.append(sequence)
         return True
 

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import time
+from collections.abc import Hashable
 from functools import lru_cache, partial
 from typing import Any, Self
 
@@ -62,12 +63,19 @@ class Grammars:
         tokens = LLTokenizer(TokenizerWrapper(GrammarTokens(tokenizer, vocab_size)))
         self._compile = lru_cache(KEPT)(partial(_compile, tokens, vocab_size))
 
-    def start(self, form: StructuredOutputsParams, ends: frozenset[int]) -> Grammar:
-        """To be copied. `ends` end an output, so it may draw them only once it is whole."""
-        return self._compile(_definition(form), ends)
+    def start(
+        self, form: StructuredOutputsParams, ends: frozenset[int], owner: Hashable = None
+    ) -> Grammar:
+        """To be copied. `ends` end an output, so it may draw them only once it is whole.
+
+        Owners share no compiled grammar, or a quick answer would give away another's schema.
+        """
+        return self._compile(_definition(form), ends, owner)
 
 
-def _compile(tokens: LLTokenizer, size: int, definition: str, ends: frozenset[int]) -> Grammar:
+def _compile(
+    tokens: LLTokenizer, size: int, definition: str, ends: frozenset[int], owner: Hashable
+) -> Grammar:
     require_tractable(definition)
     matcher = LLMatcher(tokens, definition, log_level=0, limits=_LIMITS)
     grammar = Grammar(matcher, list(ends), size)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from jaxinfer.text import grammar
 from tests.support.models import random_prompt
 from tests.support.server import HI, serving, wait_until, with_key
 
@@ -42,6 +43,15 @@ def test_a_salt_divides_the_cache_of_one_key(server, body):
     assert cached_tokens(server, body, ALICE) == 0
     assert cached_tokens(server, body | {"cache_salt": "x"}, BOB) == 0
     assert cached_tokens(server, body | {"cache_salt": "x"}, ALICE) > 0
+
+
+def test_a_key_does_not_get_anothers_compiled_grammar(server, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(grammar, "require_tractable", compiled.append)
+    body = {"prompt": "a", "max_tokens": 1, "structured_outputs": {"choice": ["PIN 42", "b"]}}
+    for key, count in [(ALICE, 1), (ALICE, 1), (BOB, 2)]:
+        server.answer(body, **key)
+        assert len(compiled) == count
 
 
 def finishing_order(server, monkeypatch, *requests):
