@@ -34,7 +34,8 @@ class _Call:
 
     callers: set[Caller]
     inbox: Inbox = field(default_factory=dict)
-    unread_steps: int | None = None  # while it is suspended at a `yield`
+    is_suspended: bool = False  # at a `yield`; only its reader sets this
+    unread_steps: int = 0
 
 
 class Engine:
@@ -127,6 +128,7 @@ class Engine:
                 pages_in_use=sum(scheduler.cache.pages_in_use for scheduler in schedulers),
                 prefill_seconds=sum(replica.prefill_seconds for replica in self.replicas),
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),
+                original_rope_length=layout.spec.original_rope_length,
                 running_sequences=running,
                 waiting_sequences=sum(len(replica.samples) for replica in self.replicas) - running,
                 **{name: sum(own[name] for own in counts) for name in counts[0]},
@@ -140,16 +142,16 @@ class Engine:
         try:
             # A new call is the likeliest sign that the reader of a stream has left it.
             for other in list(self._calls):
-                if other.unread_steps is not None:
-                    other.unread_steps = MAX_UNREAD_STEPS
+                other.unread_steps = MAX_UNREAD_STEPS
             self._calls.add(call)
             self.add(requests, call.inbox)
             while unfinished:
                 for delta in step(call.inbox):
                     unfinished -= delta.finished
                     call.unread_steps = 0
+                    call.is_suspended = True
                     yield delta
-                    call.unread_steps = None
+                    call.is_suspended = False
         finally:
             self._calls.discard(call)
             self.abort(requests)
@@ -158,10 +160,9 @@ class Engine:
         """Computing for a stream that its reader has left would only hold up the other calls."""
         unread = set()
         for call in list(self._calls):
-            if (steps := call.unread_steps) is not None:
-                call.unread_steps = steps + 1
-                if steps >= MAX_UNREAD_STEPS:
-                    unread.add(call)
+            call.unread_steps += 1
+            if call.is_suspended and call.unread_steps > MAX_UNREAD_STEPS:
+                unread.add(call)
         for call in unread ^ self._paused:
             for replica, caller in product(self.replicas, call.callers):
                 if call in unread:

@@ -100,6 +100,7 @@ class Stats:
     generated_tokens: int = 0
     running_sequences: int = 0
     waiting_sequences: int = 0
+    original_rope_length: int | None = None  # past which a sequence gets the extended frequencies
 
 
 def finished_samples(

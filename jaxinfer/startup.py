@@ -168,9 +168,9 @@ def _make_engine(
     runners, pages = make_runners(shapes)
     if config.deterministic and not all(from_every_host(_references_hold(runners))):
         logger.warning(
-            "a token's result depends on its row in a step, so to stay deterministic each step "
-            "takes one token, which is slow; another dtype, fewer devices or a newer JAX may "
-            "avoid that, and deterministic=False does"
+            "a token's result depends on its row in a step, or the model gives NaN on every probe, "
+            "so to stay deterministic each step takes one token, which is slow; another dtype, "
+            "fewer devices or a newer JAX may avoid that, and deterministic=False does"
         )
         shapes = shapes.with_only_size(1)
         runners.clear()  # Their pools must be freed first.

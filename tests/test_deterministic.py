@@ -7,10 +7,10 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.model import decoder
-from jaxinfer.runner import backbone, programs, shapes
+from jaxinfer.runner import backbone, programs, sampling_step, shapes
 from jaxinfer.runner.invariance import InvariantRunner
 from pallas_kernels.paged_attention import xla
-from tests.support import models
+from tests.support import models, tokenizers
 from tests.support.models import assert_matches, greedy, random_prompt
 
 pytestmark = pytest.mark.optimised
@@ -130,11 +130,29 @@ def test_where_rows_of_one_step_disagree_it_takes_one_token(
     assert_matches(tiny_model, *llm.generate(random_prompt(20), greedy(prompt_logprobs=1)))
 
 
+def test_rows_of_prompt_logprobs_are_checked_too(make_llm, monkeypatch):
+    score = sampling_step.score
+
+    def planted(spec, head, hidden, targets):
+        logits, scores = score(spec, head, hidden, targets)
+        return logits + 1e-6 * jnp.arange(len(logits))[:, None], scores
+
+    monkeypatch.setattr(sampling_step, "score", planted)
+    assert make_llm(deterministic=True).config.max_num_batched_tokens == 1
+
+
+def test_a_few_tokens_that_overflow_do_not_slow_the_engine(make_llm, tmp_path):
+    model = models.random_model()
+    model.model.embed_tokens.weight.data[tokenizers.SIZE :] = float("nan")
+    llm = make_llm(models.save(model, tmp_path), deterministic=True)
+    assert llm.config.max_num_batched_tokens == models.ENGINE["max_num_batched_tokens"]
+
+
 def test_a_warm_start_does_not_probe_again_unless_the_code_has_changed(
     make_llm, copied_folder, monkeypatch
 ):
     probed = []
-    for name in ("_try_step", "_try_sampler"):
+    for name in ("_try_step", "_try_sampler", "_try_scoring"):
         method = getattr(InvariantRunner, name)
         monkeypatch.setattr(InvariantRunner, name, lambda *x, f=method: probed.append(x) or f(*x))
 

@@ -2,6 +2,7 @@
 extends: passkey
 engine:
   enable_prefix_caching: false # dense prompts would share their filler, and seem faster
+  deterministic: false # it would cut dense steps short on a GPU, and flatter the sparse ones
 task:
   lengths: [4k]
   samples: 10

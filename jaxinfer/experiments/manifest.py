@@ -23,6 +23,7 @@ SCORING_VERSION = 2
 PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "tokenizers")
 MAX_ROWS = 5_000_000
 DETERMINISTIC = "engine.deterministic"
+SPECIAL_TOKENS = "engine.special_tokens_in_messages"
 
 # The settings that differ from their defaults, by dotted key, and hashes of the files they name.
 Experiment = dict[str, Any]
@@ -40,6 +41,7 @@ class Manifest(BaseModel, extra="allow"):
     versions: dict[str, str | None]
     devices: list[str]
     attention_backend: str
+    original_rope_length: int | None = None
     # The versions, devices and back ends that made some of the rows, where they were others.
     other_environments: list[dict[str, Any]] = []
 
@@ -53,7 +55,17 @@ class Manifest(BaseModel, extra="allow"):
         return DETERMINISTIC not in self.experiment
 
     def setting(self, dotted: str) -> Any:
-        return value_at(self.config, dotted)
+        value = value_at(self.config, dotted)
+        # Before that setting existed, special tokens were parsed everywhere.
+        return True if dotted == SPECIAL_TOKENS and value is ... else value
+
+    def difference_in_model(self, other: "Manifest") -> str | None:
+        """What keeps the rows of two parts of one experiment from being counted together."""
+        if self.setting("engine.dtype") != other.setting("engine.dtype"):
+            return "engine.dtype"
+        if self.original_rope_length != other.original_rope_length:
+            return "RoPE for short sequences, which an older jaxinfer got wrong,"
+        return None
 
     def first_difference(self, experiment: Experiment) -> str | None:
         """Spelling out a value that was in effect anyway makes no difference."""

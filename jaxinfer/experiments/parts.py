@@ -50,8 +50,8 @@ class Parts:
         whole = first.model_copy(deep=True)
         whole.config |= {"shard": None, "output_dir": output_dir}
         for other in others:
-            if other.setting("engine.dtype") != first.setting("engine.dtype"):
-                raise FolderError(self._whole, "holds parts that ran in different dtypes")
+            if difference := first.difference_in_model(other):
+                raise FolderError(self._whole, f"holds parts in which {difference} differs")
             if MODEL_CONTENT in other.experiment:  # The first part may be too old to have it.
                 whole.experiment[MODEL_CONTENT] = other.experiment[MODEL_CONTENT]
             whole.prompts_hash = add_hashes(whole.prompts_hash, other.prompts_hash)

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.folder_lock import FolderBusy, FolderError, locked
 from jaxinfer.experiments.input_hash import INPUT
-from jaxinfer.experiments.manifest import SCORING_VERSION, Manifest, identify
+from jaxinfer.experiments.manifest import SCORING_VERSION, SPECIAL_TOKENS, Manifest, identify
 from jaxinfer.experiments.metrics import Metrics, compute_metrics
 from jaxinfer.experiments.model_hashes import MODEL_CONTENT, file_stamps, model_hashes
 from jaxinfer.experiments.parts import Parts, part_folder
@@ -175,9 +175,11 @@ class Run:
 
     def _resumed(self, earlier: Manifest, now: Manifest) -> Manifest:
         if earlier.prompts_hash != now.prompts_hash:
+            if earlier.setting(SPECIAL_TOKENS) and not now.setting(SPECIAL_TOKENS):
+                raise self._own.different(f"it began with {SPECIAL_TOKENS}=true, and its input")
             raise self._own.different("the tokenised input")
-        if earlier.setting("engine.dtype") != now.setting("engine.dtype"):
-            raise self._own.different("engine.dtype")
+        if difference := earlier.difference_in_model(now):
+            raise self._own.different(difference)
         if changed := earlier.changes_in(now):
             logger.warning("warning: not as when this run began: %s", ", ".join(changed))
         earlier.note_environment(now)

@@ -105,6 +105,7 @@ class Workload:
             versions=package_versions(),
             devices=list(stats.devices),
             attention_backend=stats.attention_backend,
+            original_rope_length=stats.original_rope_length,
         )
 
     def run(self, progress: Progress) -> Generator[Prediction, None, None]:

@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,8 +19,9 @@ import numpy as np
 from jaxinfer.checkpoint.sources import WeightSources
 from jaxinfer.model.decoder import head_of
 from jaxinfer.runner import step_inputs
+from jaxinfer.runner.backbone import StepState
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.probe import Probe, ProbeStep
+from jaxinfer.runner.probe import DISTINCT_TOKENS, Probe, ProbeStep
 from jaxinfer.runner.programs import Call
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.slot_table import PendingUpdates, table_with_pages
@@ -54,7 +56,12 @@ class InvariantRunner(Runner):
     def reference_holds(self) -> bool:
         """Whether a token gets the same bits in every row of the reference. Nothing else can."""
         rows = self.shapes.reference_rows
-        return rows == 1 or (self._step_agrees(self._reference) and self._sampler_agrees(rows))
+        scoring = self.sampler.scoring_call(head_of(self.weights), self.state)
+        return rows == 1 or (
+            self._step_agrees(self._reference)
+            and self._sampler_agrees(rows)
+            and self._verdict("scoring", [scoring], self._try_scoring)
+        )
 
     def calls(self) -> Iterator[Call]:
         yield self._padding_call(self._reference.bucket, self.state)
@@ -147,9 +154,7 @@ class InvariantRunner(Runner):
 
     def _try_step(self, shape: StepShape) -> bool:
         if self._expected_hidden is None:
-            steps = self._probe.from_the_start(self._reference.bucket)
-            parts = [self._hidden_states(self._reference, step) for step in steps]
-            self._expected_hidden = np.concatenate(parts)
+            self._expected_hidden = self._compute_finite_probe()
         # A shape that disagrees leaves other keys in the probe's pages.
         expected, self._expected_hidden = self._expected_hidden, None
         for step in self._probe.at_random(shape.bucket):
@@ -157,6 +162,14 @@ class InvariantRunner(Runner):
                 return False
         self._expected_hidden = expected
         return True
+
+    def _compute_finite_probe(self) -> np.ndarray:
+        for attempt in range(len(DISTINCT_TOKENS)):
+            self._probe = Probe(self.spec, self.shapes.max_length, attempt)
+            steps = self._probe.from_the_start(self._reference.bucket)
+            with suppress(_NotFinite):
+                return np.concatenate([self._hidden_states(self._reference, own) for own in steps])
+        raise _NotFinite
 
     def _hidden_states(self, shape: StepShape, step: ProbeStep) -> np.ndarray:
         shapes, num_pools = self.shapes, len(self.spec.windows)
@@ -175,15 +188,20 @@ class InvariantRunner(Runner):
         return hidden
 
     def _try_sampler(self, size: int) -> bool:
+        state = self._one_row()
+        head, reference = head_of(self.weights), self.shapes.reference_rows
+        results = {row for own in {size, reference} for row in self.sampler.probe(head, state, own)}
+        return len(results) == 1
+
+    def _try_scoring(self) -> bool:
+        """Prompt logprobs have a program of their own, in one size."""
+        return len(set(self.sampler.probe_scoring(head_of(self.weights), self._one_row()))) == 1
+
+    def _one_row(self) -> StepState:
+        """The state with one random hidden state in every row."""
         row = np.random.default_rng(0).standard_normal(self.spec.width, np.float32)
         hidden: Any = np.tile(row, (self.shapes.largest_step, 1))
-        state = self.state._replace(hidden=hidden)
-        results = {
-            result
-            for own in {size, self.shapes.reference_rows}
-            for result in self.sampler.probe(head_of(self.weights), state, own)
-        }
-        return len(results) == 1
+        return self.state._replace(hidden=hidden)
 
     def _sampler_call(self, size: int) -> Call:
         return self.sampler.probe_call(head_of(self.weights), self.state, size)

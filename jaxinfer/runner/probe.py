@@ -16,6 +16,8 @@ PROBE_TOKENS = 300
 # last bit. So a shape is tried on about this many of those outputs, in at most so many steps.
 ATTENTION_OUTPUTS = 1 << 20
 MAX_STEPS = 16
+# A model may overflow on some tokens, such as untrained ones. Each new attempt uses fewer kinds.
+DISTINCT_TOKENS = (PROBE_TOKENS, 32, 8, 4, 2, 2)
 
 
 class ProbeStep(NamedTuple):
@@ -27,9 +29,11 @@ class ProbeStep(NamedTuple):
 class Probe:
     """Every row has slot 0. Rows may write to the same places, since their values should agree."""
 
-    def __init__(self, spec: ModelSpec, max_length: int) -> None:
+    def __init__(self, spec: ModelSpec, max_length: int, attempt: int = 0) -> None:
         self.length = min(PROBE_TOKENS, max_length)
-        self._tokens = np.random.default_rng(0).integers(spec.vocab_size, size=self.length).tolist()
+        rng = np.random.default_rng(attempt)
+        kinds = rng.integers(spec.vocab_size, size=DISTINCT_TOKENS[attempt])
+        self._tokens = rng.choice(kinds, self.length).tolist()
         outputs_per_token = len(spec.layers) * spec.heads * spec.head_size
         self._tokens_to_compare = ATTENTION_OUTPUTS / outputs_per_token
 

@@ -133,7 +133,7 @@ class Sampler:
         for size in {*shapes.sampling_buckets, shapes.scored_rows}:
             logits = self._describe("float32", size, self._vocab_size)
             yield self._top_logprobs(size), (logits, self._describe("int32", 4, size))
-        yield self._score, (head, step.hidden, np.zeros((2, shapes.scored_rows), np.int32))
+        yield self.scoring_call(head, step)
         yield self._reset_slot, self._history_arguments(0, History([], []), {})
 
     def warm_up(self, head: Array, step: StepState) -> None:
@@ -146,8 +146,14 @@ class Sampler:
 
     def probe(self, head: Array, step: StepState, size: int) -> list[bytes]:
         """Each row's logits and scores for the first hidden state. No sequence is changed."""
-        logits, scores = map(np.asarray, self._run(self.probe_call(head, step, size)))
-        return [logits[row].tobytes() + scores[:, row].tobytes() for row in range(size)]
+        return _bytes_by_row(*self._run(self.probe_call(head, step, size)))
+
+    def probe_scoring(self, head: Array, step: StepState) -> list[bytes]:
+        program, arguments = self.scoring_call(head, step)
+        return _bytes_by_row(*program(*arguments))
+
+    def scoring_call(self, head: Array, step: StepState) -> Call:
+        return self._score, (head, step.hidden, np.zeros((2, self._shapes.scored_rows), np.int32))
 
     def probe_call(self, head: Array, step: StepState, size: int) -> Call:
         return self._padding_call(head, step, size, Stages.ALL)
@@ -238,3 +244,8 @@ class Sampler:
 
     def _describe(self, dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._replicated)
+
+
+def _bytes_by_row(logits: logprobs.Logits, scores: logprobs.Scores) -> list[bytes]:
+    rows = zip(np.asarray(logits), np.asarray(scores).T, strict=True)
+    return [own_logits.tobytes() + own_scores.tobytes() for own_logits, own_scores in rows]

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import jax
-from jax._src.lib import xla_client
+import numpy as np
+from jax._src.cache_key import _hash_accelerator_config
 
 from jaxinfer.runner.devices import hosts_of
 from jaxinfer.runner.programs import Call, Compiler, Program
@@ -55,10 +56,12 @@ class Verdicts:
 
 
 def _describe_machine(compiler: Compiler) -> tuple[object, ...]:
-    """The topology names a CPU's instruction sets, and a GPU's model."""
-    devices = list(compiler.mesh.devices.flat)
+    devices = compiler.mesh.devices.ravel()
+    hardware = hashlib.sha256()
+    _hash_accelerator_config(hardware, devices)  # It is what JAX keys compiled programs by.
     return (
-        xla_client.get_topology_for_devices(devices).serialize(),
+        hardware.hexdigest(),
+        np.show_config("dicts").get("SIMD Extensions"),
         devices[0].client.platform_version,
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         jax.__version__,

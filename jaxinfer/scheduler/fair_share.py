@@ -1,7 +1,8 @@
 """Who runs next and who gives way, when calls compete for the slots.
 
 Clients get equal shares. A client's share goes to its calls of the lowest priority value, in equal
-parts, and a call's part goes to its sequences in the order that they came.
+parts, and a call's part goes to its sequences in the order that they came. Between equals, the one
+that has waited longest for a turn goes first.
 """
 
 from collections import Counter, defaultdict, deque
@@ -19,36 +20,44 @@ class FairShare:
         self._paused: set[Caller] = set()
         self._running_by_client: Counter[str] = Counter()
         self._running_by_caller: Counter[Caller] = Counter()
-        self._admissions = count()
-        # Both are worked out again only after a change, since most steps bring none.
+        self._clock = count(1)
+        self._waiting_since: dict[Caller, int] = {}
+        self._last_turn_by_client: dict[str, int] = {}
+        # These are worked out again only after a change, since most steps bring none.
         self._candidates: list[Sequence] | None = None
+        self._smallest_idle: Sequence | None = None
         self._is_ranked = True
 
     def add(self, sequence: Sequence) -> None:
         self._queues.setdefault(sequence.caller, deque()).append(sequence)
+        self._waiting_since.setdefault(sequence.caller, next(self._clock))
         self._candidates = None
 
     def add_first(self, sequence: Sequence) -> None:
         """Puts it ahead of its call's other waiting sequences."""
         self._queues.setdefault(sequence.caller, deque()).appendleft(sequence)
+        self._waiting_since.setdefault(sequence.caller, sequence.admitted_at)
         self._candidates = None
 
     def candidates(self) -> list[Sequence]:
         """Each client's next sequence. The first has the best claim to a slot."""
         if self._candidates is None or any(own.finished for own in self._candidates):
             self._drop_finished()
+            self._smallest_idle = None
             by_client: dict[str, list[Caller]] = defaultdict(list)
             for caller in self._queues.keys() - self._paused:
                 by_client[caller.client].append(caller)
             callers = [min(own, key=self._claim_within_client) for own in by_client.values()]
-            callers.sort(key=lambda own: (self._running_by_client[own.client], own.arrival))
+            callers.sort(key=self._claim_among_clients)
             self._candidates = [self._queues[caller][0] for caller in callers]
         return self._candidates
 
     def start(self, candidate: Sequence) -> None:
         """Takes a candidate out of its queue, and counts it as running."""
         self._queues[candidate.caller].popleft()
-        candidate.admitted_at = next(self._admissions)
+        candidate.admitted_at = next(self._clock)
+        self._waiting_since[candidate.caller] = candidate.admitted_at
+        self._last_turn_by_client[candidate.caller.client] = candidate.admitted_at
         self.count_running(candidate.caller, 1)
 
     def count_running(self, caller: Caller, change: int) -> None:
@@ -58,6 +67,24 @@ class FairShare:
             del self._running_by_caller[caller]
         self._candidates = None
         self._is_ranked = False
+
+    def smallest_idle(self) -> Sequence | None:
+        """The shortest next sequence of a call that has none running, and that no call of its own
+        client outranks."""
+        if self._smallest_idle and self._smallest_idle.finished:
+            self._candidates = None
+        candidates = self.candidates()
+        if self._smallest_idle is None:
+            priorities = {own.caller.client: own.caller.priority for own in candidates}
+            idle = [
+                self._queues[caller][0]
+                for caller in self._queues
+                if caller not in self._running_by_caller
+                and caller not in self._paused
+                and caller.priority == priorities[caller.client]
+            ]
+            self._smallest_idle = min(idle, key=lambda own: len(own.tokens), default=None)
+        return self._smallest_idle
 
     def pause(self, caller: Caller) -> None:
         self._paused.add(caller)
@@ -98,7 +125,11 @@ class FairShare:
         return []
 
     def _claim_within_client(self, caller: Caller) -> tuple[int, int, int]:
-        return caller.priority, self._running_by_caller.get(caller, 0), caller.arrival
+        return caller.priority, self._running_by_caller.get(caller, 0), self._waiting_since[caller]
+
+    def _claim_among_clients(self, caller: Caller) -> tuple[int, int]:
+        last_turn = self._last_turn_by_client.get(caller.client, 0)
+        return self._running_by_client[caller.client], max(last_turn, self._waiting_since[caller])
 
     def _drop_finished(self) -> None:
         for caller, queue in list(self._queues.items()):
@@ -106,6 +137,7 @@ class FairShare:
                 queue.popleft()
             if not queue:
                 del self._queues[caller]
+                del self._waiting_since[caller]
 
 
 def split_evenly(room: int, wanted: dict[Sequence, int]) -> dict[Sequence, int]:

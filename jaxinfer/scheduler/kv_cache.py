@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from jaxinfer.scheduler.batch import Tally
 from jaxinfer.scheduler.pages import PagePool
@@ -16,9 +17,8 @@ def pages_for_window(window: int, page_size: int) -> int:
 
 
 class _Refusal(NamedTuple):
-    """The sequence cannot fit before the pool's `supply` has risen to this."""
+    """A sequence cannot fit before the pool's `supply` has risen to this."""
 
-    sequence: Sequence
     pool: PagePool
     supply: int
 
@@ -31,7 +31,7 @@ class KVCache:
         self.page_size = page_size
         self._indivisible = segment or 1  # the most tokens that must be computed together
         self._tallies: dict[int | None, Tally] = {}  # by the first pool's page that ends a segment
-        self._refusal: _Refusal | None = None  # the last one
+        self._refusals: WeakKeyDictionary[Sequence, _Refusal] = WeakKeyDictionary()
         # Where in a page a token must end for `commit` to publish or free one.
         windows = filter(None, pages_by_window)
         self.eventful_offsets = {0} | {(window - 1) % page_size for window in windows}
@@ -54,10 +54,10 @@ class KVCache:
     def admit(self, sequence: Sequence) -> bool:
         """Gives the sequence its cached prefix, if the rest of its tokens would fit too."""
         # Looking a long prompt up takes milliseconds, so it is not repeated while it must fail.
-        last = self._refusal
-        if last and last.sequence is sequence and last.pool.supply < last.supply:
+        last = self._refusals.get(sequence)
+        if last and last.pool.supply < last.supply:
             return False
-        self._refusal = None
+        self._refusals.pop(sequence, None)
         hit = self._cached_pages(sequence)
         missing = self._pages(len(sequence.tokens)) - hit
         tables = []
@@ -69,7 +69,7 @@ class KVCache:
                 needed = min(missing, pages_for_window(pool.window, self.page_size) - len(found))
             shortfall = needed + sum(not pool.holders[page] for page in found) - pool.free_count
             if shortfall > 0:
-                self._refusal = _Refusal(sequence, pool, pool.supply + shortfall)
+                self._refusals[sequence] = _Refusal(pool, pool.supply + shortfall)
                 return False
             tables.append(PageTable([0] * first + found, first))
 
@@ -82,6 +82,14 @@ class KVCache:
             last_page = self.pools[0].find(sequence.page_hashes[hit - 1]) if hit else None
             sequence.tally = self._tallies.get(last_page, Tally())
         return True
+
+    def has_room_for(self, token_counts: list[int]) -> bool:
+        """Whether sequences could compute so many more tokens each, with no prefix hit."""
+        return all(
+            sum(self._pages(min(count, pool.window or count)) + 1 for count in token_counts)
+            <= pool.free_count
+            for pool in self.pools
+        )
 
     def reserve(self, sequence: Sequence, wanted: int) -> int:
         """Finds room for as many of the next `wanted` tokens as possible, and says how many.

@@ -20,6 +20,9 @@ from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.sequence import NO_SLOT, Caller, Sequence
 from jaxinfer.scheduler.step_size import StepSize
 
+# So many sequences may go past one that waits for pages. Then all wait, so that it runs at last.
+MAX_OVERTAKES = 64
+
 
 @dataclass(slots=True)
 class ScheduledBatch:
@@ -90,7 +93,9 @@ class Scheduler:
         self._step_size = step_size
         self._original_rope_length = original_rope_length
         self._ran_segment = False
-        self._lacked_pages: Sequence | None = None  # the candidate that last failed to fit
+        self._lacked_pages: Sequence | None = None  # the first candidate, while it does not fit
+        self._overtakes = 0
+        self._segment_turns = 0  # The sparse prompts of several clients take turns.
         self._free_slots = list(range(max_sequences))
 
     def add(self, sequence: Sequence) -> None:
@@ -200,14 +205,19 @@ class Scheduler:
 
     def _schedule_segment(self) -> ScheduledBatch:
         scheduled = ScheduledBatch()
-        sequence = next((seq for seq in self.running if seq.segment and seq.next_segment), None)
-        if sequence and (count := self._make_room(sequence, sequence.next_segment)):
+        sparse = [own for own in self.running if own.segment and own.next_segment]
+        if not sparse:
+            return scheduled
+        sequence = sparse[self._segment_turns % len(sparse)]
+        self._segment_turns += 1
+        if count := self._make_room(sequence, sequence.next_segment):
             self._add_chunk(scheduled, sequence, count)
         return scheduled
 
     def _schedule_dense(self) -> ScheduledBatch:
         scheduled = ScheduledBatch()
-        budget = _Budget(self._step_size.budget, self._share_prefill())
+        self._admit_beside_prefill()
+        budget = _Budget(self._step_size.budget, self._prefill_limits())
         preemptions = self.counts.preemptions
         self._reserve_for_running(scheduled, budget)
         budget.is_short_of_pages |= self.counts.preemptions > preemptions
@@ -270,13 +280,19 @@ class Scheduler:
                 self.preempt(rivals[-1])
                 return
 
-    def _share_prefill(self) -> dict[Sequence, int]:
-        """Lets another call in beside a long prompt, and limits each prompt to a fair part."""
-        prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
-        for candidate in self.fair_share.candidates() if prefilling else ():
-            if self._may_overtake(candidate, prefilling):
-                prefilling += [candidate] if self._admit(candidate) else []
-                break
+    def _admit_beside_prefill(self) -> None:
+        """A long prompt would otherwise take the whole budget, and let no other call in."""
+        candidates = self.fair_share.candidates()
+        prefilling = self._prefilling() if candidates else []
+        if prefilling and (allowed := [c for c in candidates if self._may_overtake(c, prefilling)]):
+            self._admit(allowed[0])
+
+    def _prefilling(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if not sequence.is_decoding]
+
+    def _prefill_limits(self) -> dict[Sequence, int]:
+        """Where several calls run, their prompts share what the decodes leave of the budget."""
+        prefilling = self._prefilling()
         if not prefilling or len({sequence.caller for sequence in self.running}) < 2:
             return {}
         room = self._step_size.budget - (len(self.running) - len(prefilling))
@@ -285,6 +301,9 @@ class Scheduler:
 
     def _may_overtake(self, candidate: Sequence, prefilling: list[Sequence]) -> bool:
         """A client's long prompts go one by one, so that each can hit the pages of the last."""
+        uncomputed = [own.num_uncomputed_tokens for own in (candidate, *prefilling)]
+        if not self.cache.has_room_for(uncomputed):
+            return False
         if len(candidate.tokens) <= self._step_size.budget:
             return all(own.caller is not candidate.caller for own in prefilling)
         return all(own.caller.client != candidate.caller.client for own in prefilling)
@@ -296,17 +315,30 @@ class Scheduler:
         # Those behind a sparse prompt wait for it, and may then hit its pages.
         if any(seq.committed < seq.prompt_length for seq in self.running if seq.segment):
             return False
-        return self._admit(candidates[0])
+        first = candidates[0]
+        if self._admit(first):
+            return True
+        if not self._free_slots:
+            return False
+        if first is not self._lacked_pages:
+            self._lacked_pages = first
+            self._overtakes = 0
+        # A large prompt that does not fit must not shut out every small one.
+        small = self.fair_share.smallest_idle() if self._overtakes < MAX_OVERTAKES else None
+        if small and 2 * len(small.tokens) <= len(first.tokens) and self._admit(small):
+            self._overtakes += 1
+            return True
+        return False
 
     def _admit(self, sequence: Sequence) -> bool:
         if self._original_rope_length:
             sequence.choose_rope(self._original_rope_length)
         while not (self._free_slots and self.cache.admit(sequence)):
             if not self.paused:
-                self._lacked_pages = sequence if self._free_slots else None
                 return False
             self.preempt(self.paused[-1])
-        self._lacked_pages = None
+        if sequence is self._lacked_pages:
+            self._lacked_pages = None
         self.fair_share.start(sequence)
         sequence.slot = self._free_slots.pop()
         if sequence.cached_tokens is None:

@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass, field
-from itertools import count
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.scheduler.back_off import BackOff
@@ -17,7 +16,6 @@ class Caller:
 
     client: str = ""  # each client has a prefix cache of its own
     priority: int = 0  # among the client's calls; the lowest goes first
-    arrival: int = field(default_factory=count().__next__, init=False)
 
 
 ANYONE = Caller()
@@ -35,7 +33,7 @@ class PageTable:
         return self.pages[self.first_held :]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """Always: committed <= computed. Steps in flight can take `computed` past `tokens`."""
 

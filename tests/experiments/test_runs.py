@@ -320,6 +320,25 @@ def test_an_old_run_resumes_as_it_began(jaxinfer, run, tmp_path, monkeypatch, ro
     assert not is_deterministic(tmp_path / "out-repeat")
 
 
+def test_an_old_run_with_special_tokens_says_how_to_resume(run, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a<|end|>b", "reference": "c"}')
+    parsed = "engine.special_tokens_in_messages=true"
+    run("out", NOT_DETERMINISTIC, parsed)
+    make_old(tmp_path / "out", rows=1)
+    assert parsed in run("out")[2]
+    assert run("out", parsed)[0] == 0
+    assert len(predictions(tmp_path / "out")) == 2
+
+
+def test_rows_from_the_wrong_rope_are_not_mixed_with_new_ones(run, tmp_path):
+    rope = "engine.hf_overrides={rope_scaling: {rope_type: dynamic, factor: 2.0}}"
+    assert run("out", NOT_DETERMINISTIC, rope)[0] == 0
+    make_old(tmp_path / "out", rows=3)
+    before = contents(tmp_path / "out")
+    assert "RoPE for short sequences" in run("out", rope)[2]
+    assert contents(tmp_path / "out") == before
+
+
 def test_an_old_split_sweep_goes_on_as_it_began(run, tmp_path):
     run("out", NOT_DETERMINISTIC, "sweep.sampling.seed=[1]", "shard=1/2")
     make_old(tmp_path / "out/sampling.seed=1/parts/1-of-2")

@@ -1,27 +1,29 @@
 """No call and no client can keep the others waiting. Time is counted in steps."""
 
 from collections import Counter
+from itertools import count
 
 import pytest
 
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.scheduler import Scheduler
+from jaxinfer.scheduler.scheduler import MAX_OVERTAKES, Scheduler
 from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.scheduler.step_size import StepSize
 from tests.support.scheduling import add, step
 
 pytestmark = pytest.mark.quick
+TOKENS = count(1000)
 
 
-def make_scheduler(pages=10_000, segment=None):
-    return Scheduler(KVCache({None: pages}, 4, segment), 12, StepSize([64]))
+def make_scheduler(pages=10_000, segment=None, slots=12):
+    return Scheduler(KVCache({None: pages}, 4, segment), slots, StepSize([64]))
 
 
 def call(scheduler, caller, sequences=1, length=2, new=1000, **fields):
     """Every sequence has a text of its own."""
     return [
-        add(scheduler, [caller.arrival * 1000 + n] * length, new, caller=caller, **fields)
-        for n in range(sequences)
+        add(scheduler, [next(TOKENS)] * length, new, caller=caller, **fields)
+        for _ in range(sequences)
     ]
 
 
@@ -77,7 +79,8 @@ def test_equal_calls_go_in_order_and_preempt_nothing():
     scheduler = make_scheduler()
     sequences = [call(scheduler, Caller("a"), new=5 + n % 7)[0] for n in range(60)]
     run(scheduler, 60)
-    assert [sequence.admitted_at for sequence in sequences] == list(range(60))
+    assert all(sequence.finished for sequence in sequences)
+    assert sorted(sequences, key=lambda sequence: sequence.admitted_at) == sequences
     assert scheduler.counts.preemptions == 0
 
 
@@ -106,3 +109,48 @@ def test_a_long_prompt_does_not_clear_the_pool_of_other_clients():
     run(scheduler, 2)
     call(scheduler, Caller("b"), length=390, new=1)
     assert run(scheduler, 10) == {first: 10}
+
+
+@pytest.mark.parametrize("client", ["a", "b"])
+@pytest.mark.parametrize(("slots", "pages"), [(1, 1000), (12, 6)])
+def test_calls_take_turns_where_only_one_sequence_fits(client, slots, pages):
+    scheduler = make_scheduler(pages, slots=slots)
+    call(scheduler, Caller("a"), 128, length=14, new=10)
+    run(scheduler, 3)
+    (short,) = call(scheduler, Caller(client), length=14, new=8)
+    run(scheduler, 2 * 10 + 8)
+    assert short.finished
+
+
+@pytest.mark.parametrize("clients", ["abc", "aaa"])
+def test_a_prompt_that_waits_for_pages_lets_a_limited_number_past(clients):
+    scheduler = make_scheduler(pages=1000)
+    call(scheduler, Caller(clients[0]), length=40, new=1000)
+    run(scheduler, 2)
+    (large,) = call(scheduler, Caller(clients[1]), length=3990, new=1)
+    served = 0
+    for _ in range(MAX_OVERTAKES + 5):
+        (short,) = call(scheduler, Caller(clients[2]), new=2)
+        run(scheduler, 3)
+        served += short.finished
+    assert served == MAX_OVERTAKES
+    run(scheduler, 1000)
+    assert large.finished and short.finished
+
+
+def test_the_sparse_prompts_of_two_clients_take_turns():
+    scheduler = make_scheduler(segment=64)
+    call(scheduler, Caller("a"), length=6400, new=1, segment=64)
+    run(scheduler, 2)
+    (short,) = call(scheduler, Caller("b"), length=128, new=1, segment=64)
+    run(scheduler, 6)
+    assert short.finished
+
+
+def test_a_prompt_does_not_lose_its_turn_by_starting_beside_one_that_needs_its_pages():
+    scheduler = make_scheduler(pages=100)
+    call(scheduler, Caller("a"), 128, length=300, new=20)
+    run(scheduler, 10)
+    (other,) = call(scheduler, Caller("b"), length=300, new=8)
+    run(scheduler, 70)
+    assert other.finished

@@ -20,7 +20,10 @@ def make_old(folder, rows=None):
     manifest = read_json(folder, "manifest")
     assert not manifest["config"]["engine"]["deterministic"]
     manifest.pop("scoring_version", None)
-    for key in ("engine.deterministic", "the content of the model or a file of it"):
+    manifest.pop("original_rope_length", None)
+    manifest["config"]["engine"].pop("special_tokens_in_messages", None)
+    content = "the content of the model or a file of it"
+    for key in ("engine.deterministic", "engine.special_tokens_in_messages", content):
         manifest["experiment"].pop(key, None)
     (folder / "manifest.json").write_text(json.dumps(manifest))
     if rows is not None:

@@ -7,7 +7,7 @@ from jaxinfer.experiments.tasks.terms import Term, normalize, split_terms
 
 _WRAPPERS = "\"'`* “”「」\N{LEFT SINGLE QUOTATION MARK}"
 # As in SQuAD, "U.S." is "US". A sign, or punctuation between digits, changes a number.
-_IGNORED_PUNCTUATION = re.compile(r"(?<=[^0-9])[-_'.]|[-_'.](?![0-9])")
+_IGNORED_PUNCTUATION = re.compile(r"(?<=[^0-9])[-_'.]|(?<=.)[-_'.](?![0-9])")
 _NUMBER = re.compile("-?[0-9]")
 
 

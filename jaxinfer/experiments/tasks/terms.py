@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import regex
 
+_DASHES = "\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{FIGURE DASH}"
 # Full-width letters, digits and signs become ASCII. The full-width comma stays, since it separates
 # the items of a list and never thousands. NFKC would also turn 10² into 102.
 _ASCII_FORMS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if code != 0xFF0C}
-_ASCII_FORMS |= {ord(dash): ord("-") for dash in "\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}"}
+_ASCII_FORMS |= {ord(dash): ord("-") for dash in _DASHES}
 _ASCII_FORMS |= {ord("\N{RIGHT SINGLE QUOTATION MARK}"): ord("'")}
 
 # In these scripts no space marks the end of a word, so each character counts as one.
@@ -31,7 +32,10 @@ _TERM = regex.compile(
     (?P<word>
         (?: [\p{{Lu}}\p{{Ll}}] \. ){{2,}}                    # U.S.A.
       | [零〇一二三四五六七八九十百千万萬亿億两]+            # 十三 is not 三
-      | (?: (?<! [)\]}}%] ) - (?= [0-9] ) )?                 # a sign, and not a subtraction
+      | (?: (?<! [)\]}}%] ) - (?= [0-9] )                    # a sign, and not a subtraction
+          | (?<! [^\s=($] ) - (?= \p{{L}} \b )               # -x
+          | (?: (?<! [^\s=($] ) - )? \\                      # \pi and -\pi
+        )?
         {_LETTER_OR_DIGIT}+
         (?:
             (?: [-_] | '(?![sS]\b) | (?<=[0-9]) [.,:/^]-? (?=[0-9]) )  # non-toxic, can't, 1/2
@@ -47,7 +51,9 @@ _TERM = regex.compile(
     regex.VERBOSE | regex.VERSION1,
 )
 # "A is right" and "No it is not" give an answer and then go on, so those words do not count.
-_LEADS_A_PHRASE = regex.compile(r"""(?i) +["“*]*(?!(?:is|because|since|as|it|the|I)\b)\w""")
+_LEADS_A_PHRASE = regex.compile(
+    r"""(?i) +["“*]*(?:(?!(?:is|because|since|as|it|the|there|they|I)\b)\w|\p{Sc})"""
+)
 _STARTS_A_SENTENCE = regex.compile(r"""(?<=(?:^|[.!?:\n])[\s"“*]*)""")
 
 _ARTICLES = {"a", "an", "the"}
@@ -70,7 +76,9 @@ def normalize(text: str) -> str:
     """Spells each number in one way: 1,000.50 becomes 1000.5, and "minus .5" becomes -0.5."""
     text = unicodedata.normalize("NFC", text).translate(_ASCII_FORMS).strip()
     text = _NUMBER.sub(_plain_number, text)
-    text = regex.sub(r"(?i)\b(?:minus|negative) (?=\p{Sc}?[0-9])", "-", text)
+    text = regex.sub(r"\\[dt]?frac\{(-?\w+)\}\{(\w+)\}", r"\1/\2", text)
+    text = regex.sub(r"(?<![\w)] ?)-\(([0-9./]+)\)", r"-\1", text)
+    text = regex.sub(r"(?i)(?<![0-9] )\b(?:minus|negative) (?=\p{Sc}?[0-9])", "-", text)
     text = regex.sub(r"-(\p{Sc})(?=[0-9])", r"\1-", text)
     return regex.sub(r"^\+(?=[0-9])", "", text)
 
@@ -95,6 +103,8 @@ def _plain_number(match: regex.Match[str]) -> str:
 def _is_function_word(match: regex.Match[str]) -> bool:
     if match[0].casefold() not in ("a", "i", "no"):
         return False
+    if match[0] == "a" and regex.match(r" +\(\p{Ll}", match.string, pos=match.end()):
+        return True  # This is "a (rare) case".
     if match[0] == "A" and not _STARTS_A_SENTENCE.match(match.string, match.start()):
         return False
     return bool(_LEADS_A_PHRASE.match(match.string, match.end()))
