@@ -76,6 +76,11 @@ def compare_runs(first: Path, second: Path) -> Comparison:
             comparison.warnings.append(f"{count - len(pairs)} samples are in {name} alone")
     if other_questions:
         comparison.warnings.append(f"{other_questions} pairs have different ground truths")
+    same_model = "model_files" not in a_manifest.different_files(b_manifest)
+    if same_model and a_manifest.original_rope_length != b_manifest.original_rope_length:
+        comparison.warnings.append(
+            "the runs extend RoPE at different lengths; an older jaxinfer did so for every sequence"
+        )
     if a_manifest.prompts_hash != b_manifest.prompts_hash:
         comparison.warnings.append("the runs' tokenised prompts differ")
     return comparison

@@ -148,7 +148,8 @@ class Run:
                 metrics = self._metrics(predictions, manifest, metrics["speed"])
                 metrics["warnings"].append(
                     "these figures are scored anew, and the folder's files keep an older "
-                    f"jaxinfer's; to replace those, delete {METRICS} and run this again"
+                    f"jaxinfer's; to replace those, delete {METRICS} and run this again. If the "
+                    "model has LongRoPE or dynamic NTK, its outputs were wrong, so use a new folder"
                 )
             return Result(folder, manifest, metrics)
         return None
@@ -156,6 +157,10 @@ class Run:
     def _compute(self, models: Models) -> Result:
         folder = self._own
         done = folder.offsets()
+        earlier = folder.manifest_of(self._experiment)
+        # The report is written after the rows are in order, so only their metrics are missing.
+        if earlier and len(done) == earlier.samples and (folder.path / REPORT).exists():
+            return self._conclude(folder, earlier, speed=None)
         with tempfile.TemporaryFile() as spool:
             workload = self._tokenize(self._load(models), done, spool)
             # Where there are no locks, another run may have taken the folder in the meantime.
@@ -176,7 +181,10 @@ class Run:
     def _resumed(self, earlier: Manifest, now: Manifest) -> Manifest:
         if earlier.prompts_hash != now.prompts_hash:
             if earlier.setting(SPECIAL_TOKENS) and not now.setting(SPECIAL_TOKENS):
-                raise self._own.different(f"it began with {SPECIAL_TOKENS}=true, and its input")
+                raise ValueError(
+                    f"the run in '{self._own.path}' began with other tokens; if its messages hold "
+                    f"special tokens, add {SPECIAL_TOKENS}=true, or else choose another output_dir"
+                )
             raise self._own.different("the tokenised input")
         if difference := earlier.difference_in_model(now):
             raise self._own.different(difference)

@@ -330,10 +330,18 @@ def test_an_old_run_with_special_tokens_says_how_to_resume(run, tmp_path):
     assert len(predictions(tmp_path / "out")) == 2
 
 
-def test_rows_from_the_wrong_rope_are_not_mixed_with_new_ones(run, tmp_path):
+def test_rows_from_the_wrong_rope_are_not_mixed_with_new_ones(jaxinfer, run, tmp_path):
     rope = "engine.hf_overrides={rope_scaling: {rope_type: dynamic, factor: 2.0}}"
     assert run("out", NOT_DETERMINISTIC, rope)[0] == 0
+    make_old(shutil.copytree(tmp_path / "out", tmp_path / "finished"))
+    assert "dynamic NTK, its outputs were wrong" in run("finished", rope)[2]
+    assert "extend RoPE at different lengths" in "".join(jaxinfer("compare", "finished", "out")[1:])
+    (tmp_path / "finished/metrics.json").unlink()
+    assert run("finished", rope)[0] == 0
+    assert read_json(tmp_path / "finished", "metrics")["samples"] == 2 * ROWS
+
     make_old(tmp_path / "out", rows=3)
+    (tmp_path / "out/report.html").unlink()
     before = contents(tmp_path / "out")
     assert "RoPE for short sequences" in run("out", rope)[2]
     assert contents(tmp_path / "out") == before

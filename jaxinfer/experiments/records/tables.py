@@ -54,8 +54,8 @@ def _find_header(
     if not candidates:
         wanted = " or ".join(map(repr, needed))
         raise ValueError(
-            f"{path}: no header with a column {wanted} in the first lines; other columns need a "
-            "task.prompt_template, like '{question}'"
+            f"{path}: no header with a column {wanted} in the first lines; to use other columns, "
+            "name them in task.prompt_template, like '{column}'"
         )
     header = max(candidates, key=lambda one: len({*needed, *optional}.intersection(one.names)))
     if any(line.strip(f"{DELIMITERS} \n") for line in lines[candidates[0].line : header.line - 1]):

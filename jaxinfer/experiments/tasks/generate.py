@@ -71,6 +71,7 @@ class Generate(Task):
         else:
             columns = template_fields(self.prompt_template or "") or PROMPT_FIELDS
             records = read_records(Path(self.input), columns, ["id", *names])
+        has_rows = False
         has_references = False
         for number, (where, record) in enumerate(islice(records, self.samples)):
             fields = fields_of(where, record) if isinstance(record, dict) else {"prompt": record}
@@ -79,9 +80,10 @@ class Generate(Task):
             )
             self._refuse_leak(where, fields, names, references or [])
             content = self._content(where, fields, record)
+            has_rows = True
             has_references |= bool(references)
             yield Row(row_id(where, fields.get("id"), number), content, references, where=where)
-        if (self.metric or self.reference_field) and not has_references:
+        if has_rows and (self.metric or self.reference_field) and not has_references:
             raise ValueError(
                 f"{self.input or 'task.prompts'} has nothing to score against under "
                 f"{' or '.join(map(repr, names))}; name the field with task.reference_field"
@@ -122,7 +124,7 @@ class Generate(Task):
             ]
             if missing or all(fields[name] == "" for name in names):
                 name = (missing or names)[0]
-                hint = "" if name in fields else f"; {escape_hint(name)}"
+                hint = "" if name in fields else f"; add that field, or {escape_hint(name)}"
                 raise ValueError(f"{where}: no text for prompt_template's {{{name}}}{hint}")
             return fill(self.prompt_template, fields)
         content = fields.get("prompt") or _unpacked(fields.get("messages"))

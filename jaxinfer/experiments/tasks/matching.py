@@ -3,34 +3,44 @@
 import re
 
 from jaxinfer.experiments.tasks.scoring import References, overlap_f1
-from jaxinfer.experiments.tasks.terms import Term, normalize, split_terms
+from jaxinfer.experiments.tasks.terms import Term, names_a_version, normalize, split_terms
 
 _WRAPPERS = "\"'`* “”「」\N{LEFT SINGLE QUOTATION MARK}"
 # As in SQuAD, "U.S." is "US". A sign, or punctuation between digits, changes a number.
-_IGNORED_PUNCTUATION = re.compile(r"(?<=[^0-9])[-_'.]|(?<=.)[-_'.](?![0-9])")
+_IGNORED_PUNCTUATION = re.compile(r"(?!-$)(?:(?<=[^0-9])[-_'.]|(?<=.)[-_'.](?![0-9]))")
 _NUMBER = re.compile("-?[0-9]")
 
 
 def exact_match(text: str, references: References) -> float:
     """Ignores letter case, spacing, a number's spelling, and quotes or a full stop round it all."""
 
-    def bare(value: str) -> str:
-        folded = " ".join(normalize(value).casefold().split())
-        return re.sub(r"[.。]$", "", folded.strip(_WRAPPERS)).strip(_WRAPPERS) or folded
+    def bare(value: str, keep_zeros: bool) -> str:
+        return _unwrapped(" ".join(normalize(value, keep_zeros).casefold().split()))
 
-    return float(bare(text) in map(bare, references))
+    cases = ((reference, names_a_version(reference)) for reference in references)
+    return float(any(bare(text, zeros) == bare(reference, zeros) for reference, zeros in cases))
 
 
 def substring(text: str, references: References) -> float:
     """Whether a reference occurs as whole words and numbers, with no negation just before it."""
-    terms = list(split_terms(text))
-    return float(any(_occurs(list(split_terms(reference)), terms) for reference in references))
+    # The full stop of a reference may end its sentence, or belong to it as in "U.S."
+    forms = {form for reference in references for form in (reference, _unwrapped(reference))}
+    found = any(_occurs(*_terms_of(form, text)) for form in forms)
+    return float(found or exact_match(text, references))
 
 
 def f1(text: str, references: References) -> float:
     """SQuAD's word overlap. As in DROP, an answer with the wrong number scores 0."""
-    terms = list(split_terms(text))
-    return max(_f1(list(split_terms(reference)), terms) for reference in references)
+    return max(_f1(*_terms_of(reference, text)) for reference in references)
+
+
+def _unwrapped(text: str) -> str:
+    return re.sub(r"[.。]$", "", text.strip(_WRAPPERS)).strip(_WRAPPERS) or text
+
+
+def _terms_of(reference: str, text: str) -> tuple[list[Term], list[Term]]:
+    keep_zeros = names_a_version(reference)
+    return list(split_terms(reference, keep_zeros)), list(split_terms(text, keep_zeros))
 
 
 def _occurs(wanted: list[Term], terms: list[Term]) -> bool:
@@ -44,7 +54,7 @@ def _f1(wanted: list[Term], terms: list[Term]) -> float:
     found = _content_words(_candidates(wanted, terms))
     right_numbers = set(filter(_NUMBER.match, right))
     found_numbers = set(filter(_NUMBER.match, found))
-    if right_numbers and found_numbers and right_numbers.isdisjoint(found_numbers):
+    if right_numbers - found_numbers and found_numbers - right_numbers:
         return 0.0
     return overlap_f1(found, right)
 

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import regex
@@ -16,7 +17,7 @@ _ASCII_FORMS |= {ord("\N{RIGHT SINGLE QUOTATION MARK}"): ord("'")}
 # In these scripts no space marks the end of a word, so each character counts as one.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
 _LETTER_OR_DIGIT = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
-_THOUSANDS_MARK = r"(?:,|\{,\}|[\u00a0\u2009\u202f])"  # the second is LaTeX's
+_THOUSANDS_MARK = r"(?:,|\{,\}|[\u00a0\u2009\u202f]|[ ](?=0))"  # the second is LaTeX's
 
 _NUMBER = regex.compile(
     rf"""
@@ -42,6 +43,7 @@ _TERM = regex.compile(
             {_LETTER_OR_DIGIT}+
         )*
         (?: [+\#]++ (?! {_LETTER_OR_DIGIT} ) )?              # C++
+        (?: (?<= \b[A-D] ) - (?= [\s.,] | $ ) )?             # the grade A-
         (?: (?<=[0-9]) [百千万萬亿億]+ )?                    # 5万 is not 5
       | [{_UNSPACED}]
       | \p{{Sm}}                                             # x < 5 is not x > 5
@@ -51,9 +53,10 @@ _TERM = regex.compile(
     regex.VERBOSE | regex.VERSION1,
 )
 # "A is right" and "No it is not" give an answer and then go on, so those words do not count.
-_LEADS_A_PHRASE = regex.compile(
-    r"""(?i) +["“*]*(?:(?!(?:is|because|since|as|it|the|there|they|I)\b)\w|\p{Sc})"""
+_AFTER_AN_ANSWER = (
+    "is|was|would|seems|because|since|as|but|the|there|this|that|I|you|he|she|it|we|they"
 )
+_LEADS_A_PHRASE = regex.compile(rf"""(?i) +["“*]*(?:(?!(?:{_AFTER_AN_ANSWER})\b)\w|\p{{Sc}})""")
 _STARTS_A_SENTENCE = regex.compile(r"""(?<=(?:^|[.!?:\n])[\s"“*]*)""")
 
 _ARTICLES = {"a", "an", "the"}
@@ -72,10 +75,17 @@ class Term(NamedTuple):
         return self.text in _ARTICLES and (self.text != "a" or self.is_function_word)
 
 
-def normalize(text: str) -> str:
+def names_a_version(reference: str) -> bool:
+    """In "Python 3.10" and "Section 2.10", the last zero counts."""
+    return bool(regex.search(r"\p{L} ?[0-9]+\.[0-9]", reference))
+
+
+def normalize(text: str, keep_zeros: bool) -> str:
     """Spells each number in one way: 1,000.50 becomes 1000.5, and "minus .5" becomes -0.5."""
     text = unicodedata.normalize("NFC", text).translate(_ASCII_FORMS).strip()
-    text = _NUMBER.sub(_plain_number, text)
+    text = _NUMBER.sub(partial(_plain_number, keep_zeros), text)
+    text = regex.sub(r"(?i)(?<=[0-9]) (?=(?:thousand|[mb]illion|trillion)\b)", "", text)
+    text = regex.sub(r"\\sqrt\{(\w+)\}|√(\w+)", r"\\sqrt\1\2", text)
     text = regex.sub(r"\\[dt]?frac\{(-?\w+)\}\{(\w+)\}", r"\1/\2", text)
     text = regex.sub(r"(?<![\w)] ?)-\(([0-9./]+)\)", r"-\1", text)
     text = regex.sub(r"(?i)(?<![0-9] )\b(?:minus|negative) (?=\p{Sc}?[0-9])", "-", text)
@@ -83,9 +93,9 @@ def normalize(text: str) -> str:
     return regex.sub(r"^\+(?=[0-9])", "", text)
 
 
-def split_terms(text: str) -> Iterator[Term]:
+def split_terms(text: str, keep_zeros: bool) -> Iterator[Term]:
     is_negated = False
-    for match in _TERM.finditer(normalize(text)):
+    for match in _TERM.finditer(normalize(text, keep_zeros)):
         term = Term(match[0].casefold(), bool(match["word"]), is_negated, _is_function_word(match))
         yield term
         if term.text in _NEGATIONS or term.text.endswith("n't"):
@@ -94,9 +104,9 @@ def split_terms(text: str) -> Iterator[Term]:
             is_negated = False
 
 
-def _plain_number(match: regex.Match[str]) -> str:
+def _plain_number(keep_zeros: bool, match: regex.Match[str]) -> str:
     whole = regex.sub("[^0-9]", "", match["whole"]) or "0"
-    fraction = (match["fraction"] or "").rstrip("0")
+    fraction = (match["fraction"] or "").rstrip("" if keep_zeros else "0")
     return f"{whole}.{fraction}" if fraction else whole
 
 
