@@ -39,7 +39,7 @@ def random_requests(rng, count):
         yield stem[: rng.choice([0, 0, 7, 120, 270])] + own, params
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_batch_chunks_cache_and_preemption_change_no_bit(make_llm, tmp_path, dtype):
     # One layer has a window and one has none. Both span several blocks of keys.
     model = models.random_model("gemma2", sliding_window=150, max_position_embeddings=320)

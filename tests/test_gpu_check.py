@@ -199,7 +199,12 @@ def test_without_a_gpu_only_toy_sizes_run(tmp_path):
 
 @needs_kernels
 @pytest.mark.slow
-def test_every_part_passes_at_toy_size_with_neither_jaxinfer_nor_llguidance_installed(tmp_path):
+@pytest.mark.parametrize(
+    "parts",
+    [["invariance", "attention-speed"], pytest.param(list(PARTS), marks=pytest.mark.exhaustive)],
+    ids=["a check and a timing", "every part"],
+)
+def test_parts_pass_at_toy_size_with_neither_jaxinfer_nor_llguidance_installed(tmp_path, parts):
     venv.create(tmp_path / "bare", symlinks=True)
     packages = next(tmp_path.glob("bare/lib/*/site-packages"))
     for path in Path(sysconfig.get_path("purelib")).iterdir():
@@ -207,14 +212,15 @@ def test_every_part_passes_at_toy_size_with_neither_jaxinfer_nor_llguidance_inst
             (packages / path.name).symlink_to(path)
     limits = ["--seconds", "4000", "--part-seconds", "600"]
     ended = subprocess.run(
-        [tmp_path / "bare/bin/python", gpu_check.__file__, "--toy", *limits],
+        [tmp_path / "bare/bin/python", gpu_check.__file__, "--toy", *limits, *parts],
         cwd=tmp_path,
         env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
     )
     assert ended.returncode == 0
     results = Results(tmp_path / "gpu-check-toy.json", toy=True)
     (machine,) = results.machines
-    assert all(results.get(machine, name).rows for name in PARTS)
-    assert results.still_to_run(PARTS, machine) == []
+    assert all(results.get(machine, name).rows for name in parts)
+    assert results.still_to_run(PARTS, machine) == [name for name in PARTS if name not in parts]
     cells = [line.split("|")[-2] for line in markdown_table(results).splitlines()[2:]]
-    assert all(any(character.isdigit() for character in cell) for cell in cells)
+    is_filled = [any(character.isdigit() for character in cell) for cell in cells]
+    assert all(is_filled) if parts == list(PARTS) else any(is_filled)

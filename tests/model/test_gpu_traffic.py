@@ -15,6 +15,7 @@ from scripts.compiler.model_counts import (
     sparse_host_loops,
 )
 from tests.support.gpus import needs_compiler
+from tests.support.tiers import ci_runs
 
 pytestmark = [needs_compiler, pytest.mark.optimised]
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -74,7 +75,10 @@ def test_vertical_slash_never_waits_for_the_host_and_gathers_no_keys(sparse_hlo)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", ["vertical_slash", "a_shape", "block_sparse", "xattention"])
+@pytest.mark.parametrize(
+    "pattern",
+    ci_runs(["vertical_slash"], ["vertical_slash", "a_shape", "block_sparse", "xattention"]),
+)
 def test_no_pattern_waits_for_the_host(pattern):
     assert sparse_host_loops({"pattern": pattern}) == 0
 

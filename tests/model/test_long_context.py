@@ -22,6 +22,7 @@ from tests.support.families import (
     YARN,
 )
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt
+from tests.support.tiers import ci_runs
 
 TOLERANCE = 3e-3
 PAGE_BYTES = 2 * 2 * 2 * 4 * 16 * 4
@@ -220,11 +221,12 @@ def test_16000_tokens_through_a_window_of_4096_and_a_pool_of_5120(tmp_path):
 
 @pytest.mark.real_model
 @pytest.mark.slow
-def test_smollm2_at_8000_tokens():
+@pytest.mark.parametrize("length", ci_runs([1024], [1024, 8000]))
+def test_smollm2_on_a_long_prompt(length):
     lines = (f"Locker {n} holds {n * 7919 % 1000} coins." for n in range(1000))
     llm = LLM(models.SMOL, dtype="float32")
-    tokens = llm.get_tokenizer().encode(" ".join(lines), verbose=False)[:8000]
-    assert len(tokens) == 8000
+    tokens = llm.get_tokenizer().encode(" ".join(lines), verbose=False)[:length]
+    assert len(tokens) == length
     (sample,) = llm.generate(tokens, greedy(8, logprobs=5))[0].outputs
 
     model = transformers.AutoModelForCausalLM.from_pretrained(models.SMOL, dtype=torch.float32)

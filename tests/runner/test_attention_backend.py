@@ -33,8 +33,10 @@ def test_check_passes_sound_kernels(spec):
     ("part", "page_size"),
     [
         ("paged_attention.mosaic.hide_unseen", 32),
-        ("paged_attention.merge._merge_chunk", 192),
-        ("gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128),
+        pytest.param("paged_attention.merge._merge_chunk", 192, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128, marks=pytest.mark.exhaustive
+        ),
     ],
 )
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from tests.support.tiers import ci_runs
 
 pytestmark = [needs_compiler, pytest.mark.optimised]
 MEMORY_BYTES = CARDS["h100"].memory_gib * GIB
+LARGEST_PUBLISHED = {"vertical": 22032, "slash": 24528}
 
 
 def compile_step(model, gpus, decode, pool_bytes, backend="mosaic", drafts=0, **settings):
@@ -124,18 +125,23 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "pattern",
+    ("pattern", "layers"),
     [
-        {"vertical": 22032, "slash": 24528},
-        pytest.param({"pattern": "xattention"}, marks=pytest.mark.exhaustive),
-    ],  # the largest published
-    ids=["vertical-slash", "xattention"],
+        (LARGEST_PUBLISHED, 1),
+        pytest.param(LARGEST_PUBLISHED, 28, marks=pytest.mark.exhaustive),
+        pytest.param({"pattern": "xattention"}, 2, marks=pytest.mark.exhaustive),
+    ],
+    ids=["one layer", "vertical-slash", "xattention"],
 )
-def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern):
-    layers = {"num_hidden_layers": 2} if "pattern" in pattern else {}
-    overrides = {"max_position_embeddings": 1 << 20} | layers
+def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern, layers):
+    overrides = {"max_position_embeddings": 1 << 20, "num_hidden_layers": layers}
     step = compile_step(
-        "qwen2.5-7b", 4, False, 50 * GIB, hf_overrides=overrides, sparse_attention=pattern
+        "qwen2.5-7b",
+        4,
+        False,
+        50 * GIB * layers // 28,
+        hf_overrides=overrides,
+        sparse_attention=pattern,
     )
     assert_pool_stays_in_place(step, kernels=1 if "pattern" in pattern else 3)
     # A float32 score for each of a device's 7 heads, 8,192 queries and every key would be 224 GiB.
@@ -184,7 +190,9 @@ def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sparse", [None, {"pattern": "vertical_slash"}], ids=["dense", "sparse"])
+@pytest.mark.parametrize(
+    "sparse", ci_runs([None], [None, {"pattern": "vertical_slash"}]), ids=["dense", "sparse"]
+)
 def test_on_xla_a_prefill_holds_no_attention_output_for_each_layer(sparse):
     def temporaries(layers):
         settings = {"hf_overrides": {"num_hidden_layers": layers}, "sparse_attention": sparse}

@@ -12,6 +12,7 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from jaxinfer.experiments.harness import HarnessModel
 from scripts.server_process import read_metrics, server_process
 from tests.support.models import SMOL
+from tests.support.tiers import ci_runs
 
 pytestmark = [pytest.mark.real_model, pytest.mark.slow]
 ENGINE = {"dtype": "float32", "max_num_seqs": 2, "max_num_batched_tokens": 128}
@@ -45,8 +46,8 @@ def check_a_chinese_chat(chat):
         messages.append(whole)
 
 
-def check_a_long_system_prompt(chat):
-    filler = "The grass is green. The sky is blue. The sun is yellow. Here we go. " * 185
+def check_a_long_system_prompt(chat, repeats):
+    filler = "The grass is green. The sky is blue. The sun is yellow. Here we go. " * repeats
     system = {
         "role": "system",
         "content": f"{filler}The pass key is 48213. Remember it. 48213 is the pass key. {filler}",
@@ -56,7 +57,9 @@ def check_a_long_system_prompt(chat):
         model=SMOL, messages=[system, user("What number is the pass key?"), begun], temperature=0,
         max_tokens=8, extra_body={"continue_final_message": True},
     )  # fmt: skip
-    assert answer.usage.prompt_tokens > 7000 and "48213" in answer.choices[0].message.content
+    assert (
+        answer.usage.prompt_tokens > 38 * repeats and "48213" in answer.choices[0].message.content
+    )
 
 
 def check_seeded_samples(chat):
@@ -94,12 +97,13 @@ def check_lm_eval(url):
     assert ask(remote, "generate_until", prompts) == ask(local, "generate_until", prompts)
 
 
-def test_existing_clients_work_unchanged():
+@pytest.mark.parametrize("repeats", ci_runs([10], [10, 185]))
+def test_existing_clients_work_unchanged(repeats):
     """One test, so that the server warms up once."""
     with server_process(SMOL, *(f"--{k}={v}" for k, v in ENGINE.items())) as server:
         chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="k").chat.completions
         check_a_chinese_chat(chat)
-        check_a_long_system_prompt(chat)
+        check_a_long_system_prompt(chat, repeats)
         check_seeded_samples(chat)
         check_a_schema_and_a_tool(chat)
         check_lm_eval(server.url)
