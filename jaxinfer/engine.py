@@ -118,7 +118,7 @@ class Engine:
         with self._lock:
             self._drop_aborted()
             layout, schedulers = self.layout, [replica.scheduler for replica in self.replicas]
-            running = sum(len(own.running) + len(own.paused) for own in schedulers)
+            running = sum(len(own.running) + len(own.admission.paused) for own in schedulers)
             counts = [vars(scheduler.counts) for scheduler in schedulers]
             return Stats(
                 attention_backend="xla" if layout.backend == "xla" else "pallas",
@@ -166,9 +166,9 @@ class Engine:
         for call in unread ^ self._paused:
             for replica, caller in product(self.replicas, call.callers):
                 if call in unread:
-                    replica.scheduler.pause(caller)
+                    replica.scheduler.admission.pause(caller)
                 else:
-                    replica.scheduler.resume(caller)
+                    replica.scheduler.admission.resume(caller)
         self._paused = unread
 
     def _launch(self, replica: int, batch: Batch) -> Launched:
@@ -228,8 +228,8 @@ class Engine:
         self._needs_reset = True
         self._paused.clear()
         for index, old in enumerate(self.replicas):
-            self.replicas[index] = new = Replica(self.layout, self._clock)
-            new.prefill_seconds, new.scheduler.counts = old.prefill_seconds, old.scheduler.counts
+            self.replicas[index] = new = Replica(self.layout, self._clock, old.scheduler.counts)
+            new.prefill_seconds = old.prefill_seconds
             for sample, inbox in old.samples.values():
                 if not sample.output.finished():
                     sample.finish("error", error=message)

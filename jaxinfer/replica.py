@@ -20,6 +20,7 @@ from jaxinfer.scheduler.batch import (
     DraftResult,
     ScoredTokens,
 )
+from jaxinfer.scheduler.counts import Counts
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.scheduler import Drafting, ScheduledBatch, Scheduler
 from jaxinfer.scheduler.sequence import Sequence
@@ -54,7 +55,9 @@ class _InFlight:
 
 
 class Replica:
-    def __init__(self, layout: Layout, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, layout: Layout, clock: Callable[[], float], counts: Counts | None = None
+    ) -> None:
         shapes = layout.shapes
         cache = KVCache(layout.pages_by_window, shapes.page_size, shapes.segment)
         drafting = None
@@ -66,6 +69,7 @@ class Replica:
             shapes.step_size,
             drafting,
             layout.spec.original_rope_length,
+            counts,
         )
         self.samples: dict[Sequence, tuple[Sample, Inbox]] = {}
         self.prefill_seconds = 0.0
@@ -143,7 +147,7 @@ class Replica:
     def _fail_decode(self, sequence: Sequence, had_drafts: bool) -> None:
         if had_drafts:  # a wrong draft may be to blame, so it tries again without
             sequence.may_speculate = False
-            self.scheduler.preempt(sequence)
+            self.scheduler.admission.preempt(sequence)
         else:
             self.end(sequence, "error", self._non_finite_message(sequence.committed + 1))
 

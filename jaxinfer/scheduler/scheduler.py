@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxinfer.config import adjusts_logits
+from jaxinfer.scheduler.admission import Admission
 from jaxinfer.scheduler.batch import (
     NOT_FINITE,
     ON_DEVICE,
@@ -15,13 +16,11 @@ from jaxinfer.scheduler.batch import (
     NewSequence,
     Tally,
 )
-from jaxinfer.scheduler.fair_share import FairShare, split_evenly
+from jaxinfer.scheduler.counts import Counts
+from jaxinfer.scheduler.fair_share import split_evenly
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.sequence import NO_SLOT, Caller, Sequence
+from jaxinfer.scheduler.sequence import NO_SLOT, Sequence
 from jaxinfer.scheduler.step_size import StepSize
-
-# So many sequences may go past one that waits for pages. Then all wait, so that it runs at last.
-MAX_OVERTAKES = 64
 
 
 @dataclass(slots=True)
@@ -57,24 +56,8 @@ class Drafting(NamedTuple):
     max_length: int  # of a page table
 
 
-@dataclass
-class Counts:
-    """Since the engine started. The names are those of `Stats`."""
-
-    preemptions: int = 0
-    computed_tokens: int = 0
-    prefilled_tokens: int = 0
-    generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-
-
 class Scheduler:
-    """At most one batch is uncommitted when the next is scheduled.
-
-    Pages and slots are freed at once, even with a step in flight: the device runs steps in order,
-    so that step's writes land before those of the next owner.
-    """
+    """At most one batch is uncommitted when the next is scheduled."""
 
     def __init__(
         self,
@@ -83,38 +66,19 @@ class Scheduler:
         step_size: StepSize,
         drafting: Drafting | None = None,
         original_rope_length: int | None = None,
+        counts: Counts | None = None,
     ) -> None:
         self.cache = cache
-        self.fair_share = FairShare()
-        self.running: list[Sequence] = []  # the last is the first to give way
-        self.paused: list[Sequence] = []  # they keep their slots and pages until those are needed
-        self.counts = Counts()
+        self.counts = counts or Counts()
+        self.admission = Admission(cache, max_sequences, self.counts, original_rope_length)
+        self.running = self.admission.running
         self.drafting = drafting
         self._step_size = step_size
-        self._original_rope_length = original_rope_length
         self._ran_segment = False
-        self._lacked_pages: Sequence | None = None  # the first candidate, while it does not fit
-        self._overtakes = 0
         self._segment_turns = 0  # The sparse prompts of several clients take turns.
-        self._free_slots = list(range(max_sequences))
 
     def add(self, sequence: Sequence) -> None:
-        self.fair_share.add(sequence)
-
-    def pause(self, caller: Caller) -> None:
-        """Computes nothing more for the call until it is resumed."""
-        self.fair_share.pause(caller)
-        for sequence in [own for own in self.running if own.caller is caller]:
-            self.running.remove(sequence)
-            self.paused.append(sequence)
-            self.fair_share.count_running(caller, -1)
-
-    def resume(self, caller: Caller) -> None:
-        self.fair_share.resume(caller)
-        for sequence in [own for own in self.paused if own.caller is caller]:
-            self.paused.remove(sequence)
-            self.running.append(sequence)
-            self.fair_share.count_running(caller, 1)
+        self.admission.fair_share.add(sequence)
 
     def schedule(self) -> ScheduledBatch:
         """Each sparse segment runs in its own batch, so other requests cannot change its rounding
@@ -122,10 +86,7 @@ class Scheduler:
         masked = [sequence for sequence in self.running if sequence.mask is not None]
         if any(map(self._must_wait_for_previous_step, self.running if self.drafting else masked)):
             return ScheduledBatch()
-        if self._original_rope_length:
-            self._restart_past_rope_limit()
-        self.fair_share.rank(self.running)
-        self._preempt_for_fairness()
+        self.admission.begin_step()
         scheduled = None if self._ran_segment else self._schedule_segment()
         scheduled = scheduled or self._schedule_dense() or self._schedule_segment()
         batch = scheduled.batch
@@ -187,13 +148,8 @@ class Scheduler:
         """Ends a sequence wherever it is. One that waits is dropped when its turn comes."""
         sequence.finished = True
         if sequence.slot != NO_SLOT:
-            self._evict(sequence)
+            self.admission.evict(sequence)
         self._start_followers(sequence)
-
-    def preempt(self, sequence: Sequence) -> None:
-        self._evict(sequence)
-        self.fair_share.add_first(sequence)
-        self.counts.preemptions += 1
 
     def _must_wait_for_previous_step(self, sequence: Sequence) -> bool:
         """Grammar masks and drafts need the last sampled token on the host. The others wait too,
@@ -210,18 +166,19 @@ class Scheduler:
             return scheduled
         sequence = sparse[self._segment_turns % len(sparse)]
         self._segment_turns += 1
-        if count := self._make_room(sequence, sequence.next_segment):
+        if count := self.admission.make_room(sequence, sequence.next_segment):
             self._add_chunk(scheduled, sequence, count)
         return scheduled
 
     def _schedule_dense(self) -> ScheduledBatch:
         scheduled = ScheduledBatch()
-        self._admit_beside_prefill()
-        budget = _Budget(self._step_size.budget, self._prefill_limits())
+        if prefilling := self._prefilling():
+            self.admission.admit_beside(prefilling, self._step_size.budget)
+        budget = _Budget(self._step_size.budget, self._share_prefill())
         preemptions = self.counts.preemptions
         self._reserve_for_running(scheduled, budget)
         budget.is_short_of_pages |= self.counts.preemptions > preemptions
-        while budget.tokens and not budget.is_short_of_pages and self._admit_next():
+        while budget.tokens and not budget.is_short_of_pages and self.admission.admit_next():
             self._reserve_chunk(self.running[-1], budget)
 
         self._add_decodes(scheduled)
@@ -257,40 +214,12 @@ class Scheduler:
         if sequence.next_segment:  # it will have a step of its own
             return
         wanted = min(budget.limits.get(sequence, sequence.num_uncomputed_tokens), budget.tokens)
-        count = self._make_room(sequence, wanted)
+        count = self.admission.make_room(sequence, wanted)
         budget.chunk_sizes[sequence] = count
         budget.tokens -= count
         budget.is_short_of_pages |= count < wanted
 
-    def _restart_past_rope_limit(self) -> None:
-        """Such a sequence is computed again from its start, with the extended frequencies."""
-        for sequence in [own for own in self.running if len(own.tokens) > own.rope_limit]:
-            self._evict(sequence)
-            self.fair_share.add_first(sequence)
-
-    def _preempt_for_fairness(self) -> None:
-        """While a call waits, one that has more than its share gives up a sequence a step."""
-        for candidate in self.fair_share.candidates() if self.running and not self.paused else ():
-            lacks_pages = candidate is self._lacked_pages
-            if self._free_slots and not lacks_pages:
-                return
-            rivals = self.fair_share.rivals(candidate, self.running)
-            # One long prompt must not clear the pool of shorter sequences.
-            if rivals and (not lacks_pages or _num_tokens(rivals) > len(candidate.tokens)):
-                self.preempt(rivals[-1])
-                return
-
-    def _admit_beside_prefill(self) -> None:
-        """A long prompt would otherwise take the whole budget, and let no other call in."""
-        candidates = self.fair_share.candidates()
-        prefilling = self._prefilling() if candidates else []
-        if prefilling and (allowed := [c for c in candidates if self._may_overtake(c, prefilling)]):
-            self._admit(allowed[0])
-
-    def _prefilling(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if not sequence.is_decoding]
-
-    def _prefill_limits(self) -> dict[Sequence, int]:
+    def _share_prefill(self) -> dict[Sequence, int]:
         """Where several calls run, their prompts share what the decodes leave of the budget."""
         prefilling = self._prefilling()
         if not prefilling or len({sequence.caller for sequence in self.running}) < 2:
@@ -299,67 +228,12 @@ class Scheduler:
         wanted = {own: own.num_uncomputed_tokens for own in prefilling if not own.next_segment}
         return split_evenly(room, wanted)
 
-    def _may_overtake(self, candidate: Sequence, prefilling: list[Sequence]) -> bool:
-        """A client's long prompts go one by one, so that each can hit the pages of the last."""
-        uncomputed = [own.num_uncomputed_tokens for own in (candidate, *prefilling)]
-        if not self.cache.has_room_for(uncomputed):
-            return False
-        if len(candidate.tokens) <= self._step_size.budget:
-            return all(own.caller is not candidate.caller for own in prefilling)
-        return all(own.caller.client != candidate.caller.client for own in prefilling)
-
-    def _admit_next(self) -> bool:
-        candidates = self.fair_share.candidates()
-        if not candidates:
-            return False
-        # Those behind a sparse prompt wait for it, and may then hit its pages.
-        if any(seq.committed < seq.prompt_length for seq in self.running if seq.segment):
-            return False
-        first = candidates[0]
-        if self._admit(first):
-            return True
-        if not self._free_slots:
-            return False
-        if first is not self._lacked_pages:
-            self._lacked_pages = first
-            self._overtakes = 0
-        # A large prompt that does not fit must not shut out every small one.
-        small = self.fair_share.smallest_idle() if self._overtakes < MAX_OVERTAKES else None
-        if small and 2 * len(small.tokens) <= len(first.tokens) and self._admit(small):
-            self._overtakes += 1
-            return True
-        return False
-
-    def _admit(self, sequence: Sequence) -> bool:
-        if self._original_rope_length:
-            sequence.choose_rope(self._original_rope_length)
-        while not (self._free_slots and self.cache.admit(sequence)):
-            if not self.paused:
-                return False
-            self.preempt(self.paused[-1])
-        if sequence is self._lacked_pages:
-            self._lacked_pages = None
-        self.fair_share.start(sequence)
-        sequence.slot = self._free_slots.pop()
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-            # The samples of a prompt share one list for as long as they wait.
-            sequence.tokens = list(sequence.tokens)
-        self.running.append(sequence)
-        return True
-
-    def _make_room(self, sequence: Sequence, wanted: int) -> int:
-        """Takes pages only from those ranked after the sequence, so the first always advances."""
-        while not (count := self.cache.reserve(sequence, wanted)):
-            victim = (self.paused or self.running)[-1]
-            if victim is sequence:
-                break
-            self.preempt(victim)
-        return count
+    def _prefilling(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if not sequence.is_decoding]
 
     def _next_page(self, batch: Batch, sequence: Sequence) -> bool:
         """Returns whether there is one for the sequence's next token."""
-        if not self._make_room(sequence, 1):
+        if not self.admission.make_room(sequence, 1):
             return False
         _send_new_pages(batch, sequence)
         return True
@@ -425,24 +299,10 @@ class Scheduler:
                 _send_new_pages(scheduled.batch, sequence)
                 sequence.drafts_in_flight = True
 
-    def _evict(self, sequence: Sequence) -> None:
-        if sequence in self.paused:
-            self.paused.remove(sequence)
-        else:
-            self.running.remove(sequence)
-            self.fair_share.count_running(sequence.caller, -1)
-        self.cache.release(sequence)
-        self._free_slots.append(sequence.slot)
-        sequence.leave_device()
-
     def _start_followers(self, leader: Sequence) -> None:
         for follower in reversed(leader.followers):
-            self.fair_share.add_first(follower)
+            self.admission.fair_share.add_first(follower)
         leader.followers = []
-
-
-def _num_tokens(sequences: list[Sequence]) -> int:
-    return sum(len(sequence.tokens) for sequence in sequences)
 
 
 def _new_sequence(sequence: Sequence) -> NewSequence:

@@ -5,8 +5,9 @@ from itertools import count
 
 import pytest
 
+from jaxinfer.scheduler.admission import MAX_OVERTAKES
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.scheduler import MAX_OVERTAKES, Scheduler
+from jaxinfer.scheduler.scheduler import Scheduler
 from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.scheduler.step_size import StepSize
 from tests.support.scheduling import add, step

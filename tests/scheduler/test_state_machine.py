@@ -128,15 +128,15 @@ class Scheduling(RuleBasedStateMachine):
     @rule(data=st.data())
     def preempt(self, data):
         running = self.scheduler.running
-        self.scheduler.preempt(running[data.draw(st.integers(0, len(running) - 1))])
+        self.scheduler.admission.preempt(running[data.draw(st.integers(0, len(running) - 1))])
 
     @rule(caller=st.sampled_from(CALLERS), pauses=st.booleans())
     def pause_or_resume(self, caller, pauses):
-        (self.scheduler.pause if pauses else self.scheduler.resume)(caller)
+        (self.scheduler.admission.pause if pauses else self.scheduler.admission.resume)(caller)
 
     @invariant()
     def every_page_is_free_or_held_by_a_sequence_with_a_slot(self):
-        holders = self.scheduler.running + self.scheduler.paused
+        holders = self.scheduler.running + self.scheduler.admission.paused
         for number, pool in enumerate(self.cache.pools):
             held = Counter(p for s in holders for p in s.tables[number].held())
             assert pool.holders == [held[page] for page in range(pool.size)]
@@ -149,7 +149,7 @@ class Scheduling(RuleBasedStateMachine):
         if not hasattr(self, "scheduler"):
             return
         for caller in CALLERS:
-            self.scheduler.resume(caller)
+            self.scheduler.admission.resume(caller)
         for _ in range(100 * len(self.sequences)):
             if self.live():
                 self.step(1)

@@ -1,0 +1,15 @@
+"""What the scheduler has done since the engine started."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counts:
+    """The names are those of `Stats`."""
+
+    preemptions: int = 0
+    computed_tokens: int = 0
+    prefilled_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
