@@ -212,7 +212,7 @@ def test_dropping_an_llm_frees_its_memory_at_once(make_llm):
         ({"tokens": [1]}, {}, "prompt_token_ids"),
         (None, {}, "not None"),
         ("a\ud800", {}, "surrogate"),
-        pytest.param("a" * 10**8, {}, "100000000 characters.*128", id="huge"),
+        pytest.param("a" * 10**8, {}, r"\d{3,6} tokens or more.*128", id="huge"),
         ("a", {"logit_bias": {999: 1}}, "logit_bias .* 999"),
         ("a", {"stop_token_ids": [999]}, "stop_token_ids .* 999"),
     ],

@@ -160,6 +160,8 @@ class Run:
         earlier = folder.manifest_of(self._experiment)
         # The report is written after the rows are in order, so only their metrics are missing.
         if earlier and len(done) == earlier.samples and (folder.path / REPORT).exists():
+            folder.begin(earlier)
+            folder.put_in_order(done)
             return self._conclude(folder, earlier, speed=None)
         with tempfile.TemporaryFile() as spool:
             workload = self._tokenize(self._load(models), done, spool)

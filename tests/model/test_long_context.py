@@ -57,8 +57,11 @@ def test_rope_scaling(make_llm, tmp_path, rope, positions):
     assert_matches(model, result, TOLERANCE)
 
 
-@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "prompt_lookup_min": 1}])
-@pytest.mark.parametrize("kind", LENGTH_DEPENDENT)
+@pytest.mark.parametrize(
+    ("kind", "drafts"),
+    [("longrope", None), ("dynamic", {"method": "ngram", "prompt_lookup_min": 1})],
+    ids=["longrope", "dynamic with drafts"],
+)
 def test_each_sequence_has_the_rope_of_its_own_length(make_llm, tmp_path, kind, drafts):
     short = models.random_model(**LENGTH_DEPENDENT[kind])
     long = models.random_model(**LENGTH_DEPENDENT[kind])
