@@ -39,7 +39,10 @@ def random_requests(rng, count):
         yield stem[: rng.choice([0, 0, 7, 120, 270])] + own, params
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)]
+)
+@pytest.mark.slow
 def test_batch_chunks_cache_and_preemption_change_no_bit(make_llm, tmp_path, dtype):
     # One layer has a window and one has none. Both span several blocks of keys.
     model = models.random_model("gemma2", sliding_window=150, max_position_embeddings=320)
@@ -105,6 +108,7 @@ def test_shapes_that_disagree_are_dropped(make_llm, monkeypatch):
     assert_same_bits_in_any_company(make_llm(deterministic=True, max_num_seqs=1), llm)
 
 
+@pytest.mark.slow
 def test_decodes_that_disagree_everywhere_run_as_chunks(make_llm, monkeypatch):
     plant_in_steps(monkeypatch, lambda context, x: context.decoding.any())
     llm = make_llm(deterministic=True, max_num_seqs=2)
@@ -112,6 +116,7 @@ def test_decodes_that_disagree_everywhere_run_as_chunks(make_llm, monkeypatch):
     assert {kind for kind, _ in shapes_in_use(llm)} == {"prefill"}
 
 
+@pytest.mark.slow
 def test_a_size_of_the_sampler_that_disagrees_is_dropped(make_llm, monkeypatch):
     logits = decoder.logits
     monkeypatch.setattr(decoder, "logits", lambda *x: logits(*x) * (1 + 2**-20 * (len(x[2]) < 4)))

@@ -12,6 +12,7 @@ from scripts.gpu_report import COUNTS, Count
 from tests.support.gpus import needs_compiler
 
 
+@pytest.mark.slow
 def test_steps_with_prompts_hold_little_padding(monkeypatch):
     assert 1 <= step_counts.prefill_padding(400) <= COUNTS["prefill_padding"].most
     # The load does show the padding of whole chunks in buckets of powers of two.

@@ -66,6 +66,7 @@ def on_two_hosts(tiny_folder, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(on_two_hosts):
     hosts = on_two_hosts("""
         import jaxinfer.cluster.broadcast

@@ -48,6 +48,7 @@ def test_four_bits_on_eight_devices_with_a_speculator_decode_a_long_context(
     assert [answer["token_ids"] for answer in verified()] == [row["token_ids"]]
 
 
+@pytest.mark.slow
 def test_seeded_samples_differ(run, tiny_model):
     rows = run("fault-same-samples", tiny_model, "sampling.max_tokens=8")
     assert len({tuple(row["token_ids"]) for row in rows}) == len(rows) == 4
@@ -60,6 +61,7 @@ def test_a_quantised_model_in_float16_stops_at_the_templates_end_of_turn(run):
     assert [(row["token_ids"], row["finish_reason"]) for row in rows] == [(answer, "stop")] * 2
 
 
+@pytest.mark.slow
 def test_a_prompt_of_three_windows(run, verified):
     model = models.random_model("mistral", sliding_window=200, **LONG)
     (row,) = run("fault-window", model, *PASSKEY)

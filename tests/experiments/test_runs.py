@@ -330,6 +330,7 @@ def test_an_old_run_with_special_tokens_says_how_to_resume(run, tmp_path):
     assert len(predictions(tmp_path / "out")) == 2
 
 
+@pytest.mark.slow
 def test_rows_from_the_wrong_rope_are_not_mixed_with_new_ones(jaxinfer, run, tmp_path):
     rope = "engine.hf_overrides={rope_scaling: {rope_type: dynamic, factor: 2.0}}"
     assert run("out", NOT_DETERMINISTIC, rope)[0] == 0

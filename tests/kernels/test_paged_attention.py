@@ -116,6 +116,7 @@ def test_a_mixed_batch_with_a_split_decode_row_and_a_split_chunk(form):
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS)
+@pytest.mark.slow
 def test_other_forms_of_the_kernel_with_small_pages_and_two_heads(form, request):
     case = Case(group=3, kv_heads=2, page_size=32, window=300)
     check_prefill(case, form, lengths=[330], sizes=[21])

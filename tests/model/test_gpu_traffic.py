@@ -50,6 +50,7 @@ def test_gpus_sum_bf16_in_two_bytes_and_float16_in_four(model, expected):
     assert all_reduce_bytes_per_element(**model) == expected
 
 
+@pytest.mark.slow
 def test_gate_up_is_written_in_bf16(sparse_hlo):
     launched = sparse_hlo.partition("\nENTRY")[2]
     assert set(re.findall(r"(\w+)\[8192,(?:28672|2,14336)\]", launched)) == {"bf16"}

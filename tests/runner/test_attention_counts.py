@@ -24,6 +24,7 @@ def entry_instructions(step):
     return step.compiled.as_text().partition("\nENTRY")[2].splitlines()
 
 
+@pytest.mark.slow
 def test_one_long_decode_is_spread_over_the_card():
     from scripts.compiler.attention_counts import attention_imbalance
 

@@ -85,7 +85,7 @@ def check_lm_eval(url):
         return getattr(model, kind)([Instance(kind, {}, own, 0) for own in arguments])
 
     remote = LocalCompletionsAPI(base_url=f"{url}/v1/completions", model=SMOL, batch_size=2)
-    local = HarnessModel(SMOL, **ENGINE)
+    local = HarnessModel(SMOL, **ENGINE, deterministic=False)  # as the server is
     pairs = [("1, 2, 3,", " 4"), ("Paris is the capital of", " Peru"), ("中国的首都是", "北京")]
     found, expected = (ask(model, "loglikelihood", pairs) for model in (remote, local))
     assert [x[0] for x in found] == pytest.approx([x[0] for x in expected], abs=1e-3)

@@ -109,6 +109,7 @@ def test_calibrate_refuses_bad_input(jaxinfer, folder, tmp_path, options, cause)
     assert contents(tmp_path) == {tmp_path / "short.txt": b"Too short."}
 
 
+@pytest.mark.slow
 def test_a_sweep_plots_against_density_and_knows_its_per_head_file(jaxinfer, folder, tmp_path):
     (heads := tmp_path / "configs" / "heads.json").parent.mkdir()
     heads.write_text(json.dumps([{str(n): ["stream_llm", 1, 1, 1] for n in range(6)}]))

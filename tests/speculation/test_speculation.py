@@ -141,7 +141,7 @@ FEATURES = {
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "feature",
-    ci_runs(["deterministic", "draft on one of two", "speculator on one of two"], FEATURES),
+    ci_runs(["draft on one of two", "speculator on one of two"], FEATURES),
 )
 def test_with_other_features(make_llm, proposers, feature):
     method, settings = FEATURES[feature]
@@ -258,6 +258,7 @@ def test_nothing_compiles_after_warmup(make_llm, proposers, method):
     assert fast.stats().compilations == compilations
 
 
+@pytest.mark.slow
 def test_a_run_reports_its_acceptance_rate(jaxinfer, tiny_folder, tmp_path):
     engine = [f"engine.model={tiny_folder}", "engine.speculative_config.method=ngram"]
     engine += [f"engine.{name}={value}" for name, value in models.ENGINE.items()]

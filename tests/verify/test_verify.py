@@ -90,6 +90,7 @@ def test_a_sound_model_passes_at_each_edge_and_shows_its_set_up(verify, tiny_fol
     assert "feature" not in found
 
 
+@pytest.mark.slow
 def test_a_run_config_in_bf16_passes_without_torch(verify, tiny_folder, tmp_path, monkeypatch):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda n: n != "torch" and find_spec(n))
@@ -186,6 +187,7 @@ def plant_in_page_tables(monkeypatch, change):
     monkeypatch.setattr(backbone, "PagedContext", changed)
 
 
+@pytest.mark.slow
 def test_a_page_table_cut_short(verify, tiny_folder, monkeypatch):
     read = backbone.read_page_tables
 
