@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jaxinfer.text import grammar
 from tests.support.models import random_prompt
-from tests.support.server import HI, serving, wait_until, with_key
+from tests.support.server import HI, fail_steps_that_ignore_eos, serving, wait_until, with_key
 
 ALICE = with_key("alice")
 BOB = with_key("bob")
@@ -145,15 +145,7 @@ def test_only_the_metrics_key_sees_what_others_have_sent(server):
 
 
 def test_the_cause_of_a_failed_step_goes_to_the_log(server, monkeypatch, caplog):
-    runner = server.llm._engine.runners[0]
-    launch = runner.launch
-
-    def fail_on_long_requests(batch):
-        if any(new.params.ignore_eos for new in batch.new_sequences):
-            raise RuntimeError("another key's secret")
-        return launch(batch)
-
-    monkeypatch.setattr(runner, "launch", fail_on_long_requests)
+    fail_steps_that_ignore_eos(server, monkeypatch, "another key's secret")
     response = server.post(LONG, **BOB)
     assert response.status_code == 500
     assert "secret" not in response.text

@@ -14,7 +14,7 @@ from jaxinfer.server import metrics
 from scripts.load_server import load
 from tests.support import models
 from tests.support.models import random_prompt
-from tests.support.server import Server, serving, wait_until
+from tests.support.server import Server, fail_steps_that_ignore_eos, serving, wait_until
 
 LONG = {"prompt": "a", "max_tokens": 100, "ignore_eos": True}
 SHORT = {"prompt": "b", "max_tokens": 2, "temperature": 0}
@@ -99,15 +99,8 @@ def test_one_request_cannot_fill_the_queue(server):
 
 
 def test_a_failed_step_costs_only_its_requests(server, monkeypatch):
-    expected, runner = server.answer(SHORT)["choices"], server.llm._engine.runners[0]
-    launch = runner.launch
-
-    def fail_on_long_requests(batch):
-        if any(new.params.ignore_eos for new in batch.new_sequences):
-            raise RuntimeError("out of luck")
-        return launch(batch)
-
-    monkeypatch.setattr(runner, "launch", fail_on_long_requests)
+    expected = server.answer(SHORT)["choices"]
+    fail_steps_that_ignore_eos(server, monkeypatch, "out of luck")
     response = server.post(LONG)
     assert response.status_code == 500 and "out of luck" in response.json()["error"]["message"]
     assert "out of luck" in server.chunks(LONG)[-1]["error"]["message"]

@@ -132,3 +132,16 @@ def serving(folder, engine=None, **settings):
         server.http.drain()
         thread.join(60)
         assert not thread.is_alive()
+
+
+def fail_steps_that_ignore_eos(server, monkeypatch, message):
+    """A step raises if it starts a request with `ignore_eos`. Other steps run as usual."""
+    runner = server.llm._engine.runners[0]
+    launch = runner.launch
+
+    def failing(batch):
+        if any(new.params.ignore_eos for new in batch.new_sequences):
+            raise RuntimeError(message)
+        return launch(batch)
+
+    monkeypatch.setattr(runner, "launch", failing)
