@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -13,7 +14,6 @@ from jaxinfer.outputs import (
     RequestOutput,
     Stats,
 )
-from jaxinfer.structure_config import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM

@@ -6,15 +6,15 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from jaxinfer.beam_search import Search, advance_all, in_batches, next_requests
-from jaxinfer.cluster.engines import Follower
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
-from jaxinfer.engine_loop import EngineEnded, EngineLoop, OnFinish
+from jaxinfer.engine.background_loop import BackgroundLoop, EngineEnded, OnFinish
+from jaxinfer.engine.beam_search import Search, advance_all, in_batches, next_requests
+from jaxinfer.engine.cluster.engines import Follower
+from jaxinfer.engine.startup import start
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, merge
 from jaxinfer.scheduler.sequence import ANYONE, Caller
-from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation
-from jaxinfer.validation import check_each
+from jaxinfer.utils.errors import check_each
 
 __all__ = ["AsyncLLM", "Caller", "Deltas", "EngineEnded", "OnFinish", "whole_outputs"]
 
@@ -27,12 +27,16 @@ class AsyncLLM:
 
     def __init__(self, config: EngineConfig) -> None:
         started = start(config)
-        self.config, self._intake, self._engine = started.config, started.intake, started.engine
+        self.config, self._input_processor, self._engine = (
+            started.config,
+            started.input_processor,
+            started.engine,
+        )
         self.default_sampling = started.checkpoint.default_sampling()
-        self.vocabulary = self._intake.vocabulary
+        self.vocabulary = self._input_processor.vocabulary
         one_token = SamplingParams(temperature=0, seed=0, max_tokens=1)
-        probe = partial(self._intake.make_request, "probe", Prompt([0]), one_token)
-        self.loop = EngineLoop(self._engine, probe)
+        probe = partial(self._input_processor.make_request, "probe", Prompt([0]), one_token)
+        self.loop = BackgroundLoop(self._engine, probe)
 
     @property
     def is_follower(self) -> bool:
@@ -50,20 +54,22 @@ class AsyncLLM:
             self.loop.run()
 
     def encode(self, text: str, add_special_tokens: bool) -> Prompt:
-        return Prompt(self._intake.tokenizer.encode(text, add_special_tokens), text)
+        return Prompt(self._input_processor.tokenizer.encode(text, add_special_tokens), text)
 
     def encode_chat(self, messages: Conversation, options: Mapping[str, Any]) -> Prompt:
-        return self._intake.tokenizer.encode_chat(messages, None, options)
+        return self._input_processor.tokenizer.encode_chat(messages, None, options)
 
     def decode(self, tokens: list[int]) -> str:
-        self._intake.check_ids("the list", tokens)
-        return self._intake.tokenizer.hf.backend_tokenizer.decode(tokens, skip_special_tokens=False)
+        self._input_processor.check_ids("the list", tokens)
+        return self._input_processor.tokenizer.hf.backend_tokenizer.decode(
+            tokens, skip_special_tokens=False
+        )
 
     def check_prompt(self, prompt: Prompt) -> None:
-        self._intake.check_prompt(prompt)
+        self._input_processor.check_prompt(prompt)
 
     def longest_output(self, prompt: Prompt) -> int:
-        return self._intake.longest_output(prompt)
+        return self._input_processor.longest_output(prompt)
 
     def generate(
         self,
@@ -73,10 +79,11 @@ class AsyncLLM:
         caller: Caller = ANYONE,
         on_finish: OnFinish | None = None,
     ) -> Deltas:
-        check_each(self._intake.check_prompt, prompts)
-        params = self._intake.check(prompts[0], params, caller)
+        check_each(self._input_processor.check_prompt, prompts)
+        params = self._input_processor.check(prompts[0], params, caller)
         requests = [
-            self._intake.make_request("", prompt, params, caller=caller) for prompt in prompts
+            self._input_processor.make_request("", prompt, params, caller=caller)
+            for prompt in prompts
         ]
         for request in requests:
             request.reports_each_token = each_token
@@ -91,7 +98,9 @@ class AsyncLLM:
         on_finish: OnFinish | None = None,
     ) -> Deltas:
         """Each prompt's `n` best beams come as finished samples."""
-        searches = check_each(lambda prompt: Search(self._intake, prompt, params, caller), prompts)
+        searches = check_each(
+            lambda prompt: Search(self._input_processor, prompt, params, caller), prompts
+        )
         return self._search(prompts, searches, n, on_finish)
 
     async def _search(

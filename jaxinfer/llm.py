@@ -8,10 +8,12 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxinfer.beam_search import Search, advance_all, in_batches, next_requests
 from jaxinfer.checkpoint.pytrees import read_pytree
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
-from jaxinfer.intake import is_token_list
+from jaxinfer.engine.beam_search import Search, advance_all, in_batches, next_requests
+from jaxinfer.engine.input_processor import is_token_list
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.startup import start
 from jaxinfer.outputs import (
     BeamSearchOutput,
     CompletionOutput,
@@ -20,12 +22,10 @@ from jaxinfer.outputs import (
     Stats,
     finished_samples,
 )
-from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.scheduler.sequence import Caller
-from jaxinfer.startup import start
 from jaxinfer.text.tokenizer import Conversation
-from jaxinfer.validation import brief, check_each
+from jaxinfer.utils.errors import brief, check_each
 
 PromptInput = str | Mapping[str, Any] | list[int] | Prompt
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -38,7 +38,7 @@ class LLM:
         settings["model"] = model
         started = start(EngineConfig(**settings))
         self._config, self._checkpoint = started.config, started.checkpoint
-        self._intake, self._engine = started.intake, started.engine
+        self._input_processor, self._engine = started.input_processor, started.engine
 
     @property
     def config(self) -> EngineConfig:
@@ -54,7 +54,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues one prompt or several, and returns the outputs in input order."""
         items = _as_list(prompts, is_one=_is_prompt)
-        return self._run(self._requests(items, self._intake.read_prompt, sampling_params), use_tqdm)
+        return self._run(
+            self._requests(items, self._input_processor.read_prompt, sampling_params), use_tqdm
+        )
 
     def chat(
         self,
@@ -80,7 +82,7 @@ class LLM:
         }
 
         def read(conversation: Conversation) -> Prompt:
-            return self._intake.tokenizer.encode_chat(conversation, template, options)
+            return self._input_processor.tokenizer.encode_chat(conversation, template, options)
 
         items = _as_list(messages, is_one=lambda value: _is_chat(value) or _is_prompt(value))
         return self._run(self._requests(items, read, sampling_params), use_tqdm)
@@ -97,8 +99,8 @@ class LLM:
 
         def read(item: Any) -> Prompt:
             if _is_chat(item):
-                return self._intake.tokenizer.encode_chat(item)
-            return self._intake.read_prompt(item)
+                return self._input_processor.tokenizer.encode_chat(item)
+            return self._input_processor.read_prompt(item)
 
         items = _as_list(prompts, is_one=lambda value: _is_chat(value) or _is_prompt(value))
         return self._engine.run(self._requests(items, read, sampling_params))
@@ -111,12 +113,12 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[BeamSearchOutput]:
         """The likeliest continuations of one prompt or several, in input order."""
-        items, intake = _as_list(prompts, is_one=_is_prompt), self._intake
+        items, input_processor = _as_list(prompts, is_one=_is_prompt), self._input_processor
         with self._engine.checking_input():
             if not isinstance(params, BeamSearchParams):
                 raise ValueError(f"expected BeamSearchParams, not {brief(params)}")
-            search = partial(Search, intake, params=params, caller=Caller())
-            searches = check_each(lambda item: search(intake.read_prompt(item)), items)
+            search = partial(Search, input_processor, params=params, caller=Caller())
+            searches = check_each(lambda item: search(input_processor.read_prompt(item)), items)
         with tqdm(total=len(items), unit="prompt", disable=not use_tqdm, smoothing=0) as progress:
             for batch in in_batches(searches, self._engine.layout):
                 while requests := next_requests(batch):
@@ -129,7 +131,7 @@ class LLM:
 
         `answer_prefix` follows the prompt and its chat template, for the model to continue.
         """
-        tokenizer = self._intake.tokenizer
+        tokenizer = self._input_processor.tokenizer
         if isinstance(prompt, str):
             text = prompt + answer_prefix
             return Prompt(tokenizer.encode(text, any_length=True), text)
@@ -160,7 +162,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        return self._intake.tokenizer.hf
+        return self._input_processor.tokenizer.hf
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What generation_config.json recommends; used when a call has no SamplingParams."""
@@ -171,7 +173,7 @@ class LLM:
     ) -> list[Request]:
         with self._engine.checking_input():
             checked = self._checked(items, read, given)
-        make_request = partial(self._intake.make_request, caller=Caller())
+        make_request = partial(self._input_processor.make_request, caller=Caller())
         return [make_request(str(n), *pair) for n, pair in enumerate(checked)]
 
     def _checked(
@@ -182,7 +184,9 @@ class LLM:
         if len(params) != len(items):
             raise ValueError(f"there are {len(params)} SamplingParams for {len(items)} prompts")
         return check_each(
-            lambda item, own: (prompt := read(item), self._intake.check(prompt, own)), items, params
+            lambda item, own: (prompt := read(item), self._input_processor.check(prompt, own)),
+            items,
+            params,
         )
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:

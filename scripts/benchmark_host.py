@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer import SamplingParams
-from jaxinfer.replica import Inbox
+from jaxinfer.engine.replica import Inbox
 from scripts.instant_device import SAMPLED_IDS, instant_device, instant_llm
 
 SEQUENCES, PAGE, STEPS = 256, 64, 64
@@ -54,7 +54,7 @@ def decoding(model: str, case: Case) -> Callable[[], None]:
     lengths = [case.context + n % PAGE for n in range(count)] + list(case.waiting)
     prompts = [rng.integers(*SAMPLED_IDS, length).tolist() for length in lengths]
     params = SamplingParams(temperature=0.8, top_p=0.9, ignore_eos=True)
-    requests = llm._requests(prompts, llm._intake.read_prompt, params)
+    requests = llm._requests(prompts, llm._input_processor.read_prompt, params)
     for request in requests:
         request.reports_each_token = case.streamed
     inbox: Inbox = {}

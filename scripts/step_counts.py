@@ -77,7 +77,9 @@ def warmup_programs() -> int:
     programs: set[Any] = set()
     llm = llama_on_an_h100()
     with (
-        mock.patch("jaxinfer.engine.compile_all", lambda calls, _: programs.update(dict(calls))),
+        mock.patch(
+            "jaxinfer.engine.engine.compile_all", lambda calls, _: programs.update(dict(calls))
+        ),
         mock.patch("jaxinfer.runner.runner.Runner.warm_up"),
     ):
         llm.warmup()

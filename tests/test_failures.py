@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.engine import MAX_UNREAD_STEPS
+from jaxinfer.engine.engine import MAX_UNREAD_STEPS
 from jaxinfer.outputs import finished_samples
 from jaxinfer.runner.backbone import StepState
 from jaxinfer.runner.sampler import Sampler

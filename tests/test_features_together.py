@@ -15,8 +15,9 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxinfer import Prompt, SamplingParams, StructuredOutputsParams
-from jaxinfer.config import EngineConfig, adjusts_logits
-from jaxinfer.engine import Engine
+from jaxinfer.config import EngineConfig
+from jaxinfer.config.sampling import adjusts_logits
+from jaxinfer.engine.engine import Engine
 from jaxinfer.outputs import finished_samples
 from jaxinfer.verify.plain_reference import PlainReference
 from jaxinfer.verify.subject import Subject
@@ -145,9 +146,9 @@ def draw_scheduler(rng, subject):
     shapes = replace(shapes, max_tokens=rng.randint(shapes.max_sequences, shapes.max_tokens))
     llm._engine = Engine(replace(layout, shapes=shapes, pages_by_window=pages), llm._engine.runners)
     capacity = llm._engine.replicas[0].scheduler.cache.longest_sequence
-    subject.intake._pool_capacity = capacity or shapes.max_length
-    subject.intake._prefix_caching = rng.random() < 0.8
-    subject.longest = subject.intake.longest_output(Prompt([]))
+    subject.input_processor._pool_capacity = capacity or shapes.max_length
+    subject.input_processor._prefix_caching = rng.random() < 0.8
+    subject.longest = subject.input_processor.longest_output(Prompt([]))
 
 
 def draw_requests(rng, subject, count):

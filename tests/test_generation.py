@@ -192,7 +192,9 @@ def test_pallas_kernels_give_the_answers_of_the_xla_version(make_llm, tmp_path):
 
 def test_only_running_samples_hold_a_copy_of_their_prompt(tiny_llm):
     params = greedy(2, n=40)
-    (request,) = tiny_llm._requests([random_prompt(30)], tiny_llm._intake.read_prompt, params)
+    (request,) = tiny_llm._requests(
+        [random_prompt(30)], tiny_llm._input_processor.read_prompt, params
+    )
     for _ in tiny_llm._engine.run([request]):
         lists = {id(own.sequence.tokens) for own in request.samples if own.sequence.tokens}
         assert len(lists) <= 1 + models.ENGINE["max_num_seqs"]

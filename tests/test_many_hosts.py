@@ -69,8 +69,8 @@ def on_two_hosts(tiny_folder, tmp_path):
 @pytest.mark.slow
 def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(on_two_hosts):
     hosts = on_two_hosts("""
-        import jaxinfer.cluster.broadcast
-        jaxinfer.cluster.broadcast.BLOCK = 4
+        import jaxinfer.engine.cluster.broadcast
+        jaxinfer.engine.cluster.broadcast.BLOCK = 4
         llm = start(tensor_parallel_size=2, data_parallel_size=2)
         params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
         first, second = llm.generate([prompts[1]] * 2, params, use_tqdm=False)
@@ -86,7 +86,7 @@ def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(on_two_hosts
 @pytest.mark.slow
 def test_every_host_gets_one_devices_answers(on_two_hosts, tiny_folder, tmp_path):
     from jaxinfer.config import EngineConfig
-    from jaxinfer.convert import convert
+    from jaxinfer.engine.convert import convert
 
     convert(EngineConfig(model=tiny_folder), tmp_path / "converted")
     hosts = on_two_hosts(f"""

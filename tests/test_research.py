@@ -13,7 +13,7 @@ import torch
 from flax import nnx
 
 from jaxinfer.config import EngineConfig
-from jaxinfer.convert import convert
+from jaxinfer.engine.convert import convert
 from jaxinfer.nnx import Decoder
 from tests.support import models
 from tests.support.families import FAMILIES

@@ -43,7 +43,7 @@ def test_beams_are_transformers(make_llm, tmp_path, length_penalty, early_stoppi
     prompts = [random_prompt(length)["prompt_token_ids"] for length in (3, 4, 5, 6, 9, 20)]
     params = BeamSearchParams(3, 12, length_penalty=length_penalty, early_stopping=early_stopping)
     results = llm.beam_search(prompts, params)
-    stop_ids = sorted(llm._intake.eos_ids(llm.tokenize("a")))
+    stop_ids = sorted(llm._input_processor.eos_ids(llm.tokenize("a")))
     for prompt, result in zip(prompts, results, strict=True):
         assert_same_beams(model, prompt, result, params, stop_ids)
     assert "stop" in {beam.finish_reason for result in results for beam in result.sequences}

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from huggingface_hub import constants, errors
 
-from jaxinfer.model_files import ModelFiles
+from jaxinfer.checkpoint.hub import ModelFiles
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def hub(hub_at, monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr("jaxinfer.model_files.RETRY_SECONDS", (0, 0, 0), raising=False)
+    monkeypatch.setattr("jaxinfer.checkpoint.hub.RETRY_SECONDS", (0, 0, 0), raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         hub_at(server.server_port)
@@ -191,7 +191,7 @@ def test_offline_a_cache_that_lacks_only_files_nobody_needs_is_enough(monkeypatc
     def incomplete(*_, **__):
         raise errors.IncompleteSnapshotError("original/params.json", snapshot_path=str(tiny_folder))
 
-    monkeypatch.setattr("jaxinfer.model_files.snapshot_download", incomplete)
+    monkeypatch.setattr("jaxinfer.checkpoint.hub.snapshot_download", incomplete)
     files = ModelFiles("a/b")
     assert files.weight_files() == [tiny_folder / "model.safetensors"]
     with pytest.raises(ValueError, match="weights that could not be downloaded"):
@@ -202,8 +202,8 @@ def test_a_download_that_breaks_off(jaxinfer, monkeypatch):
     def dropped(*_, **__):
         raise httpx.RemoteProtocolError("peer closed connection")
 
-    monkeypatch.setattr("jaxinfer.model_files.snapshot_download", dropped)
-    monkeypatch.setattr("jaxinfer.model_files.RETRY_SECONDS", (0,))
+    monkeypatch.setattr("jaxinfer.checkpoint.hub.snapshot_download", dropped)
+    monkeypatch.setattr("jaxinfer.checkpoint.hub.RETRY_SECONDS", (0,))
     assert "cannot be reached (peer closed connection)" in refusal(jaxinfer)
 
 

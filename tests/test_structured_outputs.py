@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from jaxinfer import SamplingParams, StructuredOutputsParams
-from jaxinfer.cluster import messages
+from jaxinfer.engine.cluster import messages
 from jaxinfer.outputs import finished_samples
 from jaxinfer.scheduler.batch import Batch, Chunk, Decodes, NewPages, NewSequence
 from tests.support import models, tokenizers

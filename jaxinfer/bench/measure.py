@@ -37,7 +37,7 @@ class Bench:
         )
         self.ceilings = measure_ceilings(self._spec.dtype)  # before the pool takes the memory
         self.llm = LLM(**config.model_dump(exclude_unset=True))
-        room = self.llm._intake.longest_output(Prompt([]))
+        room = self.llm._input_processor.longest_output(Prompt([]))
         self._work = self._fitting(
             work, room, "the KV pool ends a sequence at {}; raise kv_cache_memory_bytes"
         )

@@ -6,8 +6,8 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from jaxinfer.config import Positive
-from jaxinfer.validation import ONE_OR_MANY, Name, Settings, Size, brief
+from jaxinfer.config.base import ONE_OR_MANY, Name, Positive, Settings, Size
+from jaxinfer.utils.errors import brief
 
 DEFAULT_WORK = ("1x64x64", "8x64x64", "32x64x64", "1x4096x1", "mixed:128")
 MIXED_PROMPTS, MIXED_OUTPUTS = (16, 256), (8, 128)  # drawn evenly on a log scale

@@ -16,6 +16,7 @@ from jaxinfer.checkpoint.converted import (
     read_own_layout,
 )
 from jaxinfer.checkpoint.dummy import dummy_maker, dummy_sources, dummy_weights
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.model_config import make_spec, read_config
 from jaxinfer.checkpoint.quantised.plain import dequantised
 from jaxinfer.checkpoint.quantised.rounding import ROUNDINGS, rounded, rounding_settings
@@ -27,7 +28,6 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
-from jaxinfer.model_files import ModelFiles
 from pallas_kernels import Backend
 
 logger = logging.getLogger(__name__)

@@ -17,11 +17,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.new_folder import write_json
 from jaxinfer.checkpoint.sources import Stored, WeightSources, in_own_layout, tensors_by_name
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model_files import ModelFiles
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 
 OWN_LAYOUT, TRANSFORMERS_LAYOUT = 1, 2  # the format versions
 MARKER = "jaxinfer.json"

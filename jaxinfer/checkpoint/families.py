@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.model.spec import Routing
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 
 HFConfig = Any  # a transformers config object
 

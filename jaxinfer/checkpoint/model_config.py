@@ -5,10 +5,10 @@ import json
 from typing import Any
 
 from jaxinfer.checkpoint.families import Family, HFConfig, family_of, parse_config
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.overrides import apply_overrides
 from jaxinfer.checkpoint.rope import RopeSettings, require_positive
 from jaxinfer.model.spec import LayerSpec, ModelSpec
-from jaxinfer.model_files import ModelFiles
 
 _ACTIVATIONS = {
     "silu": "silu",

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.model_files import SMALL_FILES, ModelFiles
+from jaxinfer.checkpoint.hub import SMALL_FILES, ModelFiles
 
 
 def require_free(folder: Path) -> None:

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any
 
 from jaxinfer.checkpoint.families import parse_config
-from jaxinfer.validation import brief, closest
+from jaxinfer.utils.errors import brief, closest
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from jaxinfer.cli.run import run
 from jaxinfer.cli.serve import serve
 from jaxinfer.cli.terminal import printable
 from jaxinfer.cli.verify import verify
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 
 __all__ = ["main"]
 

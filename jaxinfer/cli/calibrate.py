@@ -8,11 +8,11 @@ import typer
 from pydantic import Field
 
 from jaxinfer.cli.terminal import printable, require_writable
-from jaxinfer.config import EngineConfig, Positive
-from jaxinfer.sample_text import python_manual
-from jaxinfer.sparse_config import DEFAULT_SEGMENT
-from jaxinfer.text_files import read_text
-from jaxinfer.validation import Settings
+from jaxinfer.config import EngineConfig
+from jaxinfer.config.base import Positive, Settings
+from jaxinfer.config.sparse import DEFAULT_SEGMENT
+from jaxinfer.utils.sample_text import python_manual
+from jaxinfer.utils.text_files import read_text
 
 DEFAULT_MASS = 0.9
 
@@ -64,7 +64,7 @@ def calibrate(
     require_writable(output)
     sample = read_text(text.expanduser()) if text else python_manual()
 
-    from jaxinfer.calibrate import calibrate as run
+    from jaxinfer.engine.calibrate import calibrate as run
 
     found = run(config, sample, search.tokens, mass or DEFAULT_MASS, density)
     with output.open("x") as file:

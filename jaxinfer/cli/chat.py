@@ -10,8 +10,8 @@ import typer
 
 from jaxinfer.cli.terminal import printable
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config.base import Settings
 from jaxinfer.experiments.config_keys import parse_override, set_key
-from jaxinfer.validation import Settings
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM

@@ -31,7 +31,7 @@ def convert(
     settings: dict[str, Any] = {"model": model, "dtype": dtype, "revision": revision}
     config = EngineConfig(**settings, quantization=quantize)
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it needs no GPU, so it claims none
-    from jaxinfer.convert import convert as write
+    from jaxinfer.engine.convert import convert as write
 
     # A job's time limit should not leave a half-written copy behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -9,10 +9,11 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from jaxinfer.config import EngineConfig
+from jaxinfer.config.base import Settings
 from jaxinfer.experiments.config_keys import Values, anchored, merged, nested
 from jaxinfer.experiments.yaml_text import MAX_BYTES, parse_yaml
-from jaxinfer.text_files import read_text
-from jaxinfer.validation import Settings, brief, closest
+from jaxinfer.utils.errors import brief, closest
+from jaxinfer.utils.text_files import read_text
 
 # Other spellings: vLLM's older ones, and LMDeploy's.
 _ALIASES = {

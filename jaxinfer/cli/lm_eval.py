@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from jaxinfer.experiments.yaml_text import MAX_BYTES, parse_yaml
-from jaxinfer.text_files import read_text
+from jaxinfer.utils.text_files import read_text
 
 
 def lm_eval(context: typer.Context) -> None:

@@ -26,8 +26,8 @@ from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import MANIFEST, read_manifest
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.yaml_text import MAX_BYTES, parse_yaml
-from jaxinfer.text_files import read_text
-from jaxinfer.validation import brief, closest, similar_path, suggest
+from jaxinfer.utils.errors import brief, closest, similar_path, suggest
+from jaxinfer.utils.text_files import read_text
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 MAX_RUNS = 1000

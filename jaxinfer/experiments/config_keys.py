@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config.sparse import PATTERNS
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.tasks import TASKS
 from jaxinfer.experiments.yaml_text import parse_yaml
-from jaxinfer.sparse_config import PATTERNS
-from jaxinfer.text_files import is_template_text
-from jaxinfer.validation import brief
+from jaxinfer.utils.errors import brief
+from jaxinfer.utils.text_files import is_template_text
 
 Values = dict[str, Any]
 

@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.hashes import FileStamp, content_hash, hash_of, sampled_hash
-from jaxinfer.model_files import ModelFiles
-from jaxinfer.text_files import is_template_text, read_text
+from jaxinfer.utils.text_files import is_template_text, read_text
 
 # These are keys of a manifest's `experiment`. Older manifests lack MODEL_CONTENT.
 MODEL_SAMPLE = "the model or a file of it"

@@ -7,10 +7,11 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_validator
 
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config.base import Name, Settings
+from jaxinfer.config.sparse import PATTERNS
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import Task
-from jaxinfer.sparse_config import PATTERNS
-from jaxinfer.validation import Name, Settings, brief
+from jaxinfer.utils.errors import brief
 
 MAX_SHARDS = 10_000
 

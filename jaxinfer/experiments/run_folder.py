@@ -10,7 +10,7 @@ from typing import Any
 from jaxinfer.experiments.folder_lock import FolderError
 from jaxinfer.experiments.manifest import FORMAT_VERSION, Experiment, Manifest
 from jaxinfer.experiments.tasks.base import Prediction
-from jaxinfer.text_files import read_text
+from jaxinfer.utils.text_files import read_text
 
 MANIFEST, PREDICTIONS = "manifest.json", "predictions.jsonl"
 METRICS, REPORT, SWEEP = "metrics.json", "report.html", "sweep.json"

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 from pallas_kernels import (
     AttentionOptions,
     Backend,

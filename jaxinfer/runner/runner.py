@@ -20,13 +20,13 @@ from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
+from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.sampler import Sampler
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.slot_table import PendingUpdates, apply_updates, table_shape
 from jaxinfer.runner.step_inputs import Bucket, Drafts, StepInputs, StepShape
 from jaxinfer.scheduler.batch import Batch
 from jaxinfer.sparse.plan import SparsePlan
-from jaxinfer.speculation.proposer import Proposer
 from pallas_kernels import Backend
 
 # Arrays of logits that the sampling stages of two overlapping steps can hold at once.

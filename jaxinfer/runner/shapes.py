@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.config import EngineConfig
+from jaxinfer.config.sparse import SEGMENT_MULTIPLE
 from jaxinfer.scheduler.step_size import StepSize
 from jaxinfer.sparse.contexts import context_buckets
-from jaxinfer.sparse_config import SEGMENT_MULTIPLE
 
 SMALLEST_PREFILL = 16
 # Above this size there is also a prefill bucket halfway between the powers of two.

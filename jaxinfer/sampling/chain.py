@@ -11,7 +11,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.config import SamplingParams, adjusts_logits
+from jaxinfer.config import SamplingParams
+from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.sampling import draw, filters
 from jaxinfer.sampling.rows import select
 from jaxinfer.sampling.settings import SamplingSettings, is_random

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.config import MAX_LOGPROBS
+from jaxinfer.config.sampling import MAX_LOGPROBS
 from jaxinfer.sampling.rows import by_row
 from jaxinfer.scheduler.batch import NOT_FINITE
 

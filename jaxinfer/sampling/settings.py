@@ -6,7 +6,8 @@ from typing import NamedTuple
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxinfer.config import SamplingParams, adjusts_logits
+from jaxinfer.config import SamplingParams
+from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.sampling.filters import MIN_TEMPERATURE
 
 # Far inside float32's range, so that settings and differences of adjusted logits stay finite.

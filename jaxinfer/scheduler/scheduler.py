@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxinfer.config import adjusts_logits
+from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.scheduler.admission import Admission
 from jaxinfer.scheduler.batch import (
     NOT_FINITE,

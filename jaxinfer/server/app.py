@@ -26,7 +26,7 @@ from jaxinfer.server.protocol import (
 )
 from jaxinfer.server.routing import BodyRoute, InContext, Served
 from jaxinfer.server.service import Service
-from jaxinfer.validation import brief, first_line
+from jaxinfer.utils.errors import brief, first_line
 
 _STARTED = int(time.time())
 _STREAMS: Any = {200: {"content": {"text/event-stream": {}}}}

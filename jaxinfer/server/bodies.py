@@ -9,7 +9,7 @@ from jaxinfer.server.errors import ApiError, field_of
 from jaxinfer.server.json_size import measure
 from jaxinfer.server.protocol import Body, Json
 from jaxinfer.server.settings import MAX_DEPTH, MAX_SEQUENCES, MAX_VALUES
-from jaxinfer.validation import is_deeper
+from jaxinfer.utils.errors import is_deeper
 
 Kind = TypeVar("Kind", bound=Body)
 

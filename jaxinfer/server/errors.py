@@ -8,7 +8,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from jaxinfer.validation import InputError
+from jaxinfer.utils.errors import InputError
 
 # A message from validation starts with the path to its field.
 _FIELD = re.compile(r"\w+(\.\w+)*")

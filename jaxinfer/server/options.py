@@ -3,9 +3,9 @@
 from typing import Any
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.server.protocol import Generation, Json, check_form_size
 from jaxinfer.server.tools import Tools
-from jaxinfer.structure_config import StructuredOutputsParams
 
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 _FOR_BEAMS_ONLY = ("length_penalty", "early_stopping")

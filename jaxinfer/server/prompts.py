@@ -16,7 +16,7 @@ from jaxinfer.server.protocol import (
     TokenizeRequest,
 )
 from jaxinfer.server.settings import MAX_VALUES
-from jaxinfer.validation import InputError
+from jaxinfer.utils.errors import InputError
 
 # As keywords these would steer the renderer, or replace the template, and not be its variables.
 _RESERVED = {

@@ -15,11 +15,13 @@ from pydantic import (
     model_validator,
 )
 
-from jaxinfer.config import SamplingParams, TokenId, TopCount
+from jaxinfer.config import SamplingParams
+from jaxinfer.config.base import Settings
+from jaxinfer.config.sampling import TokenId, TopCount
+from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.server import settings as limits
 from jaxinfer.server.json_size import measure
-from jaxinfer.structure_config import StructuredOutputsParams
-from jaxinfer.validation import Settings, brief, closest, is_deeper
+from jaxinfer.utils.errors import brief, closest, is_deeper
 
 Json = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]

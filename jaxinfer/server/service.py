@@ -16,7 +16,7 @@ from jaxinfer.server.metrics import Metrics
 from jaxinfer.server.protocol import Body, Generation
 from jaxinfer.server.reply import Reply
 from jaxinfer.server.settings import ServerSettings
-from jaxinfer.validation import brief
+from jaxinfer.utils.errors import brief
 
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from jaxinfer.config import Positive, Seed
-from jaxinfer.validation import ONE_OR_MANY, Name, Settings
+from jaxinfer.config.base import ONE_OR_MANY, Name, Positive, Seed, Settings
 
 DEFAULT_BODY_BYTES = 8 << 20
 MAX_HEADER_BYTES = 64 << 10

@@ -11,7 +11,7 @@ import jsonschema_rs
 
 from jaxinfer.server.protocol import Function
 from jaxinfer.server.settings import MAX_STRICT_REFERENCES, MAX_STRICT_SECONDS
-from jaxinfer.validation import brief, first_line
+from jaxinfer.utils.errors import brief, first_line
 
 _REFERENCE = re.compile(r'"\$\w*[rR]ef":')
 # Shorter schemas without a pattern compile in milliseconds, and are spared the start of a process.

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxinfer.server.protocol import ChatRequest, Function, Json
 from jaxinfer.server.strict_tools import compile_checks
-from jaxinfer.validation import brief
+from jaxinfer.utils.errors import brief
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"  # Hermes and Qwen
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before its bare JSON

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.config.sparse import PATTERNS
 from jaxinfer.sparse.selector import Budget, Kind
-from jaxinfer.sparse_config import PATTERNS
-from jaxinfer.text_files import read_text
-from jaxinfer.validation import brief, suggest
+from jaxinfer.utils.errors import brief, suggest
+from jaxinfer.utils.text_files import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import PADDING, head_layout
 from jaxinfer.model.spec import ModelSpec
@@ -32,8 +33,7 @@ from jaxinfer.sparse.selector import (
     read_segment,
     select,
 )
-from jaxinfer.sparse_config import SparseAttention
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 from pallas_kernels import BLOCK, AttentionOptions, Span, for_cpu, pages_shape
 
 # A head that only pads a device attends its own blocks and no more.

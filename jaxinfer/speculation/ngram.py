@@ -2,8 +2,8 @@
 
 from itertools import cycle, islice
 
+from jaxinfer.runner.proposer import Proposer
 from jaxinfer.scheduler.batch import Batch
-from jaxinfer.speculation.proposer import Proposer
 
 
 class NgramProposer(Proposer):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jaxinfer.text_files import is_template_text, read_text
-from jaxinfer.validation import Settings
+from jaxinfer.config.base import Settings
+from jaxinfer.utils.text_files import is_template_text, read_text
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from jaxinfer.structure_config import StructuredOutputsParams
+from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.text.grammar_tokens import GrammarTokens
 from jaxinfer.text.grammar_trial import require_tractable
 

@@ -13,7 +13,7 @@ from jaxinfer.text.message_mask import MessageMask
 from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
-from jaxinfer.validation import brief, first_line
+from jaxinfer.utils.errors import brief, first_line
 
 TEMPLATES_KEPT = 8
 

@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from sentencepiece import SentencePieceProcessor
 
-from jaxinfer.text_files import has_byte_order_mark, read_json, read_text
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
+from jaxinfer.utils.text_files import has_byte_order_mark, read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 
 from jaxinfer.checkpoint.model_config import rope_settings
-from jaxinfer.sample_text import python_manual
 from jaxinfer.scheduler.kv_cache import pages_for_window
+from jaxinfer.utils.sample_text import python_manual
 from jaxinfer.verify.settings import DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE
 from jaxinfer.verify.subject import Subject
 
@@ -67,7 +67,7 @@ def largest_crowd(subject: Subject) -> int:
 def sample_tokens(subject: Subject, length: int) -> list[int]:
     """Prose, since a model is unsure of random tokens and rounding then moves its logits more."""
     vocab_size = subject.layout.spec.vocab_size
-    if subject.intake.vocabulary is None:
+    if subject.input_processor.vocabulary is None:
         return np.random.default_rng(0).integers(vocab_size, size=length).tolist()
     text = " ".join(python_manual().split())[: length * CHARACTERS_PER_TOKEN]
     return (np.resize(subject.llm.tokenize(text).token_ids, length) % vocab_size).tolist()

@@ -8,7 +8,7 @@ import jax
 
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner.devices import on_cpu
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 from jaxinfer.verify.findings import Finding
 from jaxinfer.verify.numbers import BATCH
 from jaxinfer.verify.subject import Subject

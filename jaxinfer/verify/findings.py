@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxinfer.config import adjusts_logits
+from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.verify.numbers import Outcome
 from jaxinfer.verify.subject import Subject
 
@@ -88,7 +88,7 @@ def on_answers(subject: Subject, samples: list[Outcome], all_agree: bool) -> Ite
 
 
 def _on_answer(subject: Subject, outcome: Outcome, all_agree: bool) -> Finding:
-    (output,), vocabulary = outcome.result.outputs, subject.intake.vocabulary
+    (output,), vocabulary = outcome.result.outputs, subject.input_processor.vocabulary
     text = output.text[:SHOWN_CHARACTERS] + ("..." if output.text[SHOWN_CHARACTERS:] else "")
     status: Status = "ok"
     detail = f"sample {output.index + 1}: " * (outcome.params.n > 1)

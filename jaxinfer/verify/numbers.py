@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.config import SamplingParams, adjusts_logits
+from jaxinfer.config import SamplingParams
+from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import Prompt, RequestOutput
 from jaxinfer.verify.edges import AFTER, BEFORE, CROWD_CUTS, RUN, Edges, largest_crowd

@@ -12,7 +12,7 @@ from jaxinfer.verify.subject import Subject
 
 
 def read_questions(subject: Subject, settings: VerifySettings, run: RunConfig | None) -> list[Job]:
-    if run is None and subject.intake.vocabulary is None:
+    if run is None and subject.input_processor.vocabulary is None:
         return []
     jobs = Jobs(run or settings.run_of(subject.config, None), subject.llm)
     rows = list(islice(jobs.rows(), FIRST_ROWS))

@@ -36,12 +36,12 @@ def check_prompt(subject: Subject, prompt: Prompt) -> Iterator[Finding]:
 
 
 def check_stops(subject: Subject, prompt: Prompt) -> Iterator[Finding]:
-    vocabulary, used = subject.intake.vocabulary, subject.intake.eos_ids(prompt)
+    vocabulary, used = subject.input_processor.vocabulary, subject.input_processor.eos_ids(prompt)
     listed = subject.checkpoint.stop_ids_by_file
     if vocabulary:
         eos = subject.llm.get_tokenizer().eos_token_id
         listed["the tokenizer"] = [] if eos is None else [eos]
-    turn_ends = subject.intake.tokenizer.end_of_turn() if vocabulary else frozenset()
+    turn_ends = subject.input_processor.tokenizer.end_of_turn() if vocabulary else frozenset()
     sources = defaultdict(list)
     for source, ids in (listed | {"the chat template": list(turn_ends)}).items():
         for token in ids:
@@ -64,7 +64,7 @@ def check_stops(subject: Subject, prompt: Prompt) -> Iterator[Finding]:
 
 
 def check_model(subject: Subject) -> Iterator[Finding]:
-    spec, vocabulary = subject.layout.spec, subject.intake.vocabulary
+    spec, vocabulary = subject.layout.spec, subject.input_processor.vocabulary
     if vocabulary:
         real = sum(token < spec.vocab_size for token in vocabulary.ids)
         padding, beyond = spec.vocab_size - real, len(vocabulary.ids) - real

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from jaxinfer.config import EngineConfig, Positive, SamplingParams
+from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config.base import ONE_OR_MANY, Name, Positive, Settings, Size
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.validation import ONE_OR_MANY, Name, Settings, Size
 
 DEFAULT_LENGTH, LONGEST_DEFAULT_EDGE = 2048, 8192
 FIRST_ROWS = 1000  # of a file or task, from which some are chosen

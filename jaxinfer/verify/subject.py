@@ -53,9 +53,9 @@ class Subject:
     def __init__(self, config: EngineConfig) -> None:
         self.llm = LLM(**config.model_dump(exclude_unset=True))
         self.config, self.layout = self.llm.config, self.llm._engine.layout
-        self.checkpoint, self.intake = self.llm._checkpoint, self.llm._intake
-        self.longest = self.intake.longest_output(Prompt([]))
-        vocabulary = self.intake.vocabulary
+        self.checkpoint, self.input_processor = self.llm._checkpoint, self.llm._input_processor
+        self.longest = self.input_processor.longest_output(Prompt([]))
+        vocabulary = self.input_processor.vocabulary
         self.real_ids = set(vocabulary.ids if vocabulary else range(self.layout.spec.vocab_size))
 
     def is_sparse(self, prompt_length: int) -> bool:

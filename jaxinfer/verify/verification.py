@@ -8,7 +8,7 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.workload import Job
 from jaxinfer.outputs import Prompt
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 from jaxinfer.verify import cause, features, findings, set_up
 from jaxinfer.verify.edges import AFTER, BEFORE, find_edges, largest_crowd, sample_tokens
 from jaxinfer.verify.findings import Finding, Status
@@ -99,7 +99,7 @@ class Verification:
         if not questions:
             why = (
                 f"none fits {subject.longest} tokens"
-                if subject.intake.vocabulary
+                if subject.input_processor.vocabulary
                 else "there is no tokenizer"
             )
             yield Finding("numbers", "prompts", "note", f"not checked; {why}")

@@ -15,7 +15,7 @@ from gpu_parts import Rows
 from gpu_parts.batches import Heads, kernel_backend, random_batch
 from gpu_parts.products import random_case
 from gpu_parts.timing import Repeated, repeated, seconds_per_call
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 from pallas_kernels import (
     BLOCK,
     Backend,

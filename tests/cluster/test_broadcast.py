@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxinfer.cluster import broadcast, engines
-from jaxinfer.cluster.broadcast import Broadcast
+from jaxinfer.engine.cluster import broadcast, engines
+from jaxinfer.engine.cluster.broadcast import Broadcast
 
 pytestmark = pytest.mark.quick
 

@@ -23,7 +23,7 @@ def encoder_of(tokenizer, folder, max_length=8192, chat=True):
     """The engine's tokenising, without its weights."""
     tokenizer.save_pretrained(folder)
     llm = LLM.__new__(LLM)
-    llm._intake = SimpleNamespace(tokenizer=Tokenizer(folder, max_length))
+    llm._input_processor = SimpleNamespace(tokenizer=Tokenizer(folder, max_length))
     llm._config = SimpleNamespace(model_copy=lambda deep: SimpleNamespace(max_model_len=max_length))
     return Encoder(llm, chat)
 

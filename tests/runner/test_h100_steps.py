@@ -9,13 +9,13 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.speculator import build_speculator
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding
 from jaxinfer.runner.host_memory import GIB
-from jaxinfer.runner.mlp_proposer import drafting
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.speculation.mlp import SpeculatorSpec
+from jaxinfer.speculation.mlp_checkpoint import build_speculator
+from jaxinfer.speculation.mlp_proposer import drafting
 from scripts.compiler import steps
 from scripts.compiler.gpus import CARDS, described
 from tests.support.gpus import needs_compiler

@@ -119,7 +119,7 @@ def test_beside_a_response_format_the_model_may_answer_or_call(server):
 
 def test_a_template_that_ignores_tools_is_no_silent_failure(server, monkeypatch):
     monkeypatch.setattr(
-        server.llm._intake.tokenizer.hf, "chat_template", "{{ messages[0].content }}"
+        server.llm._input_processor.tokenizer.hf, "chat_template", "{{ messages[0].content }}"
     )
     vars(server.service.jobs.prompts).pop("template_shows_tools", None)
     response = server.post({"messages": HI, "tools": TOOLS})

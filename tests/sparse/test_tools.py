@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM
+from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.outputs import Prompt
 from jaxinfer.sparse import BLOCK, search
 from jaxinfer.sparse.head_file import read_budgets
 from jaxinfer.sparse.selector import Kind
-from jaxinfer.sparse_config import SparseAttention
 from tests.support import models, tokenizers
 from tests.support.runs import contents, predictions, read_json
 

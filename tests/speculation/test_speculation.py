@@ -10,11 +10,11 @@ from safetensors.numpy import load_file
 
 from jaxinfer import SamplingParams
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.speculator import load_speculator, speculator_spec
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
-from jaxinfer.model_files import ModelFiles
-from jaxinfer.runner.mlp_proposer import MlpProposer
 from jaxinfer.speculation.mlp import speculate
+from jaxinfer.speculation.mlp_checkpoint import load_speculator, speculator_spec
+from jaxinfer.speculation.mlp_proposer import MlpProposer
 from jaxinfer.speculation.ngram import NgramProposer
 from tests.support import models, speculator, tokenizers
 from tests.support.gpus import needs_kernels

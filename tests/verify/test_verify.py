@@ -420,7 +420,10 @@ def test_a_missing_stop_id_and_a_loop(verify, tmp_path):
 
 
 def test_a_stop_id_that_the_engine_drops(verify, tiny_folder, monkeypatch):
-    monkeypatch.setattr("jaxinfer.intake.Intake.eos_ids", lambda *_: frozenset({tokenizers.EOS}))
+    monkeypatch.setattr(
+        "jaxinfer.engine.input_processor.InputProcessor.eos_ids",
+        lambda *_: frozenset({tokenizers.EOS}),
+    )
     assert "does not stop the engine" in verify(tiny_folder, status=3)["stop id"]["detail"]
 
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from jaxinfer.model_files import ModelFiles
-from jaxinfer.validation import Settings, brief
+from jaxinfer.checkpoint.hub import ModelFiles
+from jaxinfer.config.base import Settings
+from jaxinfer.utils.errors import brief
 from pallas_kernels import Coding
 
 Layout = Literal["gptq", "autogptq", "gptq_v2", "awq", "pack-quantized", "float8"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxinfer.experiments.records.fields import MAX_RECORD_CHARACTERS, Records
 from jaxinfer.experiments.records.json_values import JsonRecords
 from jaxinfer.experiments.records.tables import table_records
-from jaxinfer.text_files import read_lines
+from jaxinfer.utils.text_files import read_lines
 
 
 def read_records(path: Path, needed: Collection[str], optional: Collection[str] = ()) -> Records:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxinfer.validation import brief
+from jaxinfer.utils.errors import brief
 
 MAX_RECORD_CHARACTERS = 64 << 20
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.experiments.records.fields import MAX_RECORD_CHARACTERS, Records, is_conversation
-from jaxinfer.text_files import PIECE_CHARACTERS, read_pieces
-from jaxinfer.validation import is_deeper
+from jaxinfer.utils.errors import is_deeper
+from jaxinfer.utils.text_files import PIECE_CHARACTERS, read_pieces
 
 MAX_DEPTH = 32
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxinfer.experiments.records.fields import MAX_RECORD_CHARACTERS, Records, field_name
-from jaxinfer.text_files import read_lines
+from jaxinfer.utils.text_files import read_lines
 
 MAX_TITLE_LINES = 20
 DELIMITERS = ",;\t|"

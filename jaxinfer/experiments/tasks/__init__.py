@@ -9,7 +9,7 @@ from jaxinfer.experiments.tasks.perplexity import Perplexity
 from jaxinfer.experiments.tasks.retrieval import KeyValueRetrieval, NumberString, Passkey
 from jaxinfer.experiments.tasks.ruler import SUBSETS as RULER_SUBSETS
 from jaxinfer.experiments.tasks.ruler import Ruler
-from jaxinfer.validation import brief, suggest
+from jaxinfer.utils.errors import brief, suggest
 
 TASKS: dict[str, type[Task]] = {
     "generate": Generate,

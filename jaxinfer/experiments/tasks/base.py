@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 from pydantic import AfterValidator, Field
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.config.base import ONE_OR_MANY, Settings
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput
-from jaxinfer.validation import ONE_OR_MANY, Settings, brief
+from jaxinfer.utils.errors import brief
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from jaxinfer.config import Positive
+from jaxinfer.config.base import Name, Positive
 from jaxinfer.experiments.records import read_records
 from jaxinfer.experiments.records.fields import field_name, fields_of, is_conversation
 from jaxinfer.experiments.tasks import matching
@@ -26,7 +26,7 @@ from jaxinfer.experiments.tasks.base import (
 )
 from jaxinfer.experiments.tasks.template import escape_hint, fill, template_fields
 from jaxinfer.outputs import Prompt
-from jaxinfer.validation import Name, brief
+from jaxinfer.utils.errors import brief
 
 PROMPT_FIELDS = ("prompt", "messages")
 REFERENCE_FIELDS = ("reference", "references", "ground_truth", "answer", "answers")

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import field_validator, model_validator
 
-from jaxinfer.config import Positive
+from jaxinfer.config.base import Name, Positive
 from jaxinfer.experiments.records import read_records
 from jaxinfer.experiments.records.fields import fields_of
 from jaxinfer.experiments.tasks import scoring
 from jaxinfer.experiments.tasks.base import Encoder, Row, Task, row_id, truncate_middle
 from jaxinfer.experiments.tasks.template import fill, require_fields, template_fields
 from jaxinfer.outputs import Prompt
-from jaxinfer.validation import Name, brief, first_line, suggest
+from jaxinfer.utils.errors import brief, first_line, suggest
 
 DATASET = "xinrongzhang2022/InfiniteBench"
 OPTION_FIELDS = [f"option_{letter.lower()}" for letter in scoring.LETTERS]

@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from jaxinfer.config import Positive, SamplingParams
+from jaxinfer.config import SamplingParams
+from jaxinfer.config.base import Name, Positive, Size
 from jaxinfer.experiments.tasks.base import Encoder, Prediction, Row, Task
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput
-from jaxinfer.text_files import read_text
-from jaxinfer.validation import Name, Size
+from jaxinfer.utils.text_files import read_text
 
 MAX_TEXT_BYTES = 64 << 20
 MAX_CHARACTERS_PER_TOKEN = 64

@@ -13,12 +13,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import field_validator, model_validator
 
+from jaxinfer.config.base import Name
 from jaxinfer.experiments.tasks import scoring
 from jaxinfer.experiments.tasks.base import OneOrMore, Row
 from jaxinfer.experiments.tasks.retrieval import random_uuid
 from jaxinfer.experiments.tasks.synthetic import FILLER, Puzzle, Synthetic, bury
 from jaxinfer.experiments.tasks.words import made_up_words, read_sentences, word_pair
-from jaxinfer.validation import Name, brief, suggest
+from jaxinfer.utils.errors import brief, suggest
 
 Draw = Callable[[random.Random], str]
 

@@ -9,11 +9,10 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from jaxinfer.config import Positive, Seed
+from jaxinfer.config.base import Name, Positive, Seed
 from jaxinfer.experiments.tasks.base import Encoder, OneOrMore, Row, Task, shared_length
 from jaxinfer.experiments.tasks.template import fill, require_fields
 from jaxinfer.outputs import Prompt
-from jaxinfer.validation import Name
 
 FILLER = "The road is long. The river is wide. The wind is cold. We walk on. We come back home."
 # The haystack grows by whole units until at most this many tokens, or one unit, are left to pad.

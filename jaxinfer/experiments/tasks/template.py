@@ -4,7 +4,7 @@ import string
 from collections.abc import Collection, Mapping
 
 from jaxinfer.experiments.records.fields import field_name
-from jaxinfer.validation import suggest
+from jaxinfer.utils.errors import suggest
 
 _BRACES = "write {{ and }} for braces"
 

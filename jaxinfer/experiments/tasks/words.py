@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxinfer.text_files import read_text
+from jaxinfer.utils.text_files import read_text
 
 MAX_SENTENCE_CHARACTERS = 400
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.validation import similar_path
+from jaxinfer.utils.errors import similar_path
 
 PIECE_CHARACTERS = 1 << 20
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)

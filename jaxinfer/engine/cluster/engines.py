@@ -16,14 +16,14 @@ import jax
 import numpy as np
 
 from jaxinfer.checkpoint.sources import WeightSources
-from jaxinfer.cluster import messages
-from jaxinfer.cluster.broadcast import Broadcast
-from jaxinfer.cluster.hosts import LEADER, Hosts
-from jaxinfer.cluster.messages import ORDER_JSON, RESULTS_JSON, results_topic
-from jaxinfer.engine import Engine
+from jaxinfer.engine.cluster import messages
+from jaxinfer.engine.cluster.broadcast import Broadcast
+from jaxinfer.engine.cluster.hosts import LEADER, Hosts
+from jaxinfer.engine.cluster.messages import ORDER_JSON, RESULTS_JSON, results_topic
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.replica import Inbox, Launched, Layout
+from jaxinfer.engine.request import Request
 from jaxinfer.outputs import RequestOutput, Stats
-from jaxinfer.replica import Inbox, Launched, Layout
-from jaxinfer.request import Request
 from jaxinfer.runner.devices import hosts_of, plain_jax
 from jaxinfer.runner.runner import Runner
 from jaxinfer.scheduler.batch import Batch

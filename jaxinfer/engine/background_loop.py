@@ -8,11 +8,11 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import partial
 
-from jaxinfer.engine import Engine
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.replica import Inbox
+from jaxinfer.engine.request import Request
 from jaxinfer.outputs import RequestOutput, merge
-from jaxinfer.replica import Inbox
-from jaxinfer.request import Request
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _Call:
         self.has_news = asyncio.Event()
 
 
-class EngineLoop:
+class BackgroundLoop:
     """The two threads talk through queues, and the event loop also reads `stats` and `ended`."""
 
     def __init__(self, engine: Engine, make_probe: Callable[[], Request]) -> None:

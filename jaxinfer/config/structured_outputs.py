@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, JsonValue, field_validator, model_validator
 
-from jaxinfer.validation import Settings
+from jaxinfer.config.base import Settings
 
 _KINDS = ("json", "json_object", "regex", "choice")
 

@@ -8,10 +8,10 @@ from jaxtyping import Array
 
 from jaxinfer.model.sharding import sharding
 from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
+from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.scheduler.batch import Batch
 from jaxinfer.speculation.mlp import Speculator, SpeculatorSpec, speculate
-from jaxinfer.speculation.proposer import Proposer
 
 
 class MlpProposer(Proposer):

@@ -6,19 +6,19 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.speculator import load_speculator, speculator_spec
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
+from jaxinfer.config.speculation import DEFAULT_DRAFT_TOKENS, Speculation
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model_files import ModelFiles
 from jaxinfer.runner.devices import hosts_of, on_cpu
-from jaxinfer.runner.mlp_proposer import MlpProposer
-from jaxinfer.runner.model_proposer import ModelProposer, within_sight
 from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.speculation.draft_model import ModelProposer, within_sight
+from jaxinfer.speculation.mlp_checkpoint import load_speculator, speculator_spec
+from jaxinfer.speculation.mlp_proposer import MlpProposer
 from jaxinfer.speculation.ngram import NgramProposer
-from jaxinfer.speculation.proposer import Proposer
-from jaxinfer.speculation_config import DEFAULT_DRAFT_TOKENS, Speculation
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
 from pallas_kernels import Backend

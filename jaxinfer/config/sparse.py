@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from jaxinfer.validation import Name, Settings, Size, brief, first_line, suggest
+from jaxinfer.config.base import Name, Settings, Size
+from jaxinfer.utils.errors import brief, first_line, suggest
 
 SEGMENT_MULTIPLE = 128
 DEFAULT_SEGMENT = 8192

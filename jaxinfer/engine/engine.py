@@ -11,16 +11,16 @@ from functools import partial
 from itertools import product
 
 from jaxinfer.checkpoint.sources import WeightSources
-from jaxinfer.interrupts import deferred_interrupt
+from jaxinfer.engine.replica import Inbox, Launched, Layout, Replica
+from jaxinfer.engine.request import Request
 from jaxinfer.outputs import RequestOutput, Stats
-from jaxinfer.replica import Inbox, Launched, Layout, Replica
-from jaxinfer.request import Request
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.warm_up import compile_all
 from jaxinfer.scheduler.batch import Batch
 from jaxinfer.scheduler.sequence import Caller
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
+from jaxinfer.utils.interrupts import deferred_interrupt
 
 # How long a step waits for busy replicas, before it returns so that an idle one can get new work.
 REPLICA_WAIT_SECONDS = 0.005

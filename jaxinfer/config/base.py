@@ -1,19 +1,15 @@
-"""Turning bad input into one line that names the cause."""
+"""The base class of all settings, and the kinds of value that they share."""
 
-import difflib
 import os
 import re
-import reprlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 60
-brief = _brief.repr
+from jaxinfer.utils.errors import brief, suggest
+
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([kmg])(?:i?b)?")
 
 
@@ -33,30 +29,8 @@ def _expand_size(value: Any) -> Any:
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Size = Annotated[int, BeforeValidator(_expand_size)]
 ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-Checked = TypeVar("Checked")
-
-
-class InputError(ValueError):
-    """One of a call's prompts, or its parameters, cannot be served."""
-
-    def __init__(self, position: int, count: int, problem: str) -> None:
-        super().__init__(f"input {position}: {problem}" if count > 1 else problem)
-        self.position, self.problem = position, problem
-        self._count = count
-
-    def __reduce__(self) -> tuple[type, tuple[int, int, str]]:
-        return InputError, (self.position, self._count, self.problem)
-
-
-def check_each(check: Callable[..., Checked], *columns: Sequence[Any]) -> list[Checked]:
-    """As `map`, and a refusal says which input it is about."""
-    checked = []
-    for position, row in enumerate(zip(*columns, strict=True)):
-        try:
-            checked.append(check(*row))
-        except ValueError as error:
-            raise InputError(position, len(columns[0]), str(error)) from None
-    return checked
+Positive = Annotated[Size, Field(gt=0)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 
 class Settings(BaseModel):
@@ -82,31 +56,6 @@ class Settings(BaseModel):
         return values
 
 
-def closest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    folded = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(str(word).lower()[:200], folded, n=1, cutoff=cutoff)
-    return folded[matches[0]] if matches else None
-
-
-def suggest(word: object, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    match = closest(word, choices)
-    return f"did you mean {match!r}?" if match else f"choose from {', '.join(choices)}"
-
-
-def similar_path(path: Path) -> Path | None:
-    """An existing neighbour with nearly the same name."""
-    try:
-        match = closest(path.name, (entry.name for entry in path.parent.iterdir()), cutoff=0.75)
-    except OSError:
-        return None
-    return path.parent / match if match and match != path.name else None
-
-
-def first_line(error: BaseException) -> str:
-    return " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
-
-
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
@@ -126,12 +75,3 @@ def _one_line_errors() -> Iterator[None]:
             problem = f"{error['msg'].removeprefix('Input ')}, not {brief(error['input'])}"
         where = ".".join(map(str, error["loc"]))
         raise ValueError(f"{where}: {problem}" if where else problem) from None
-
-
-def is_deeper(value: Any, levels: int) -> bool:
-    """Whether parsed JSON has more levels of arrays and objects."""
-    level = [value] if type(value) in (dict, list) else []
-    for _ in range(levels):
-        groups = (own.values() if type(own) is dict else own for own in level)
-        level = [item for group in groups for item in group if type(item) in (dict, list)]
-    return bool(level)

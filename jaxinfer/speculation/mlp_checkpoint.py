@@ -7,12 +7,12 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.dummy import dummy_maker
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.rope import require_positive
 from jaxinfer.checkpoint.safetensors_files import list_tensors
 from jaxinfer.checkpoint.sources import Source, WeightSources, require_floats
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor
-from jaxinfer.model_files import ModelFiles
 from jaxinfer.speculation.mlp import Speculator, SpeculatorSpec
 
 _NAMES = {

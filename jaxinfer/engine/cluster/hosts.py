@@ -20,7 +20,7 @@ import jax
 from jax._src import distributed
 
 from jaxinfer.config import Cluster
-from jaxinfer.validation import brief, first_line
+from jaxinfer.utils.errors import brief, first_line
 
 LEADER = 0
 POLL_MS = 1000

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.programs import Call
+from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.scheduler.batch import (
     NOT_FINITE,
@@ -26,7 +27,6 @@ from jaxinfer.scheduler.batch import (
     NewPages,
     NewSequence,
 )
-from jaxinfer.speculation.proposer import Proposer
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Messages from host 0 to a group of hosts, each written once however many read it."""
 
-from jaxinfer.cluster.hosts import LEADER, Hosts
+from jaxinfer.engine.cluster.hosts import LEADER, Hosts
 
 # No reader can delete a message that others may still need. So readers say how far they have come
 # after each block of this many, and host 0 deletes the blocks that all have passed.

@@ -6,8 +6,11 @@ Beams share their full pages through the prefix cache, as the samples of one pro
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from jaxinfer.config import MAX_LOGPROBS, BeamSearchParams, SamplingParams
-from jaxinfer.intake import Intake
+from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.config.sampling import MAX_LOGPROBS
+from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.replica import Layout
+from jaxinfer.engine.request import Request
 from jaxinfer.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -16,8 +19,6 @@ from jaxinfer.outputs import (
     Prompt,
     RequestOutput,
 )
-from jaxinfer.replica import Layout
-from jaxinfer.request import Request
 from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.text.output_text import OutputText
 
@@ -33,12 +34,16 @@ class Search:
     """One prompt's beams. The constructor refuses what cannot be searched."""
 
     def __init__(
-        self, intake: Intake, prompt: Prompt, params: BeamSearchParams, caller: Caller
+        self,
+        input_processor: InputProcessor,
+        prompt: Prompt,
+        params: BeamSearchParams,
+        caller: Caller,
     ) -> None:
-        self._intake, self._prompt, self._params = intake, prompt, params
+        self._input_processor, self._prompt, self._params = input_processor, prompt, params
         self._caller = caller
         self.width = params.beam_width
-        self._stop_ids = frozenset() if params.ignore_eos else intake.eos_ids(prompt)
+        self._stop_ids = frozenset() if params.ignore_eos else input_processor.eos_ids(prompt)
         self._stop_words = [] if params.ignore_eos else list(prompt.stop_words)
         # So many of a beam's tokens may be needed, if its likeliest ones all end it.
         wanted = params.beam_width + len(self._stop_ids)
@@ -50,9 +55,9 @@ class Search:
         if self._stop_words:  # Any number of tokens might complete one.
             wanted = MAX_LOGPROBS
         step = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=wanted, ignore_eos=True)
-        self._step = intake.check(prompt, step)
-        self._most_tokens = min(params.max_tokens, intake.longest_output(prompt))
-        self._salt = intake.cache_salt(prompt, caller.client)
+        self._step = input_processor.check(prompt, step)
+        self._most_tokens = min(params.max_tokens, input_processor.longest_output(prompt))
+        self._salt = input_processor.cache_salt(prompt, caller.client)
         self._running: list[_Beam] = [_Beam()]
         self._finished: list[_Beam] = []
         self._error: str | None = None
@@ -63,7 +68,7 @@ class Search:
 
     def requests(self, first_id: int) -> list[Request]:
         return [
-            self._intake.make_request(
+            self._input_processor.make_request(
                 str(number), self._prompt, self._step, beam.tokens, self._salt, self._caller
             )
             for number, beam in enumerate(self._running, first_id)
@@ -113,7 +118,7 @@ class Search:
         """Its text, and whether that reaches one of the chat template's stop words."""
         shows_stop = self._params.include_stop_str_in_output
         params = SamplingParams(stop=self._stop_words, include_stop_str_in_output=shows_stop)
-        text = OutputText(self._intake.vocabulary, params)
+        text = OutputText(self._input_processor.vocabulary, params)
         shown = [token for token in beam.tokens if shows_stop or token not in self._stop_ids]
         has_stop_word = any(text.add(token) for token in shown)
         text.finish()

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.cluster.engines import Follower, Leader
-from jaxinfer.cluster.hosts import LEADER, Hosts, join
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import Cluster, EngineConfig
-from jaxinfer.drafter import Drafter
-from jaxinfer.engine import Engine
-from jaxinfer.intake import Intake
-from jaxinfer.model_files import ModelFiles
-from jaxinfer.replica import Layout
+from jaxinfer.config.sparse import SparseAttention
+from jaxinfer.engine.cluster.engines import Follower, Leader
+from jaxinfer.engine.cluster.hosts import LEADER, Hosts, join
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.replica import Layout
 from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.compilation_cache import use_compilation_cache
 from jaxinfer.runner.devices import (
@@ -35,10 +35,10 @@ from jaxinfer.runner.product_backend import choose_product_backend
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sparse.plan import SparsePlan, make_plan, try_out
-from jaxinfer.sparse_config import SparseAttention
+from jaxinfer.speculation.from_config import Drafter
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
-from jaxinfer.validation import first_line
+from jaxinfer.utils.errors import first_line
 from pallas_kernels import Backend
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 class Started:
     config: EngineConfig  # with what the model and the devices decided filled in
     checkpoint: Checkpoint
-    intake: Intake
+    input_processor: InputProcessor
     engine: Engine
 
 
@@ -83,7 +83,7 @@ def start(config: EngineConfig) -> Started:
 
     spec, shapes = engine.layout.spec, engine.layout.shapes
     sparse_settings = _with_min_tokens(config.sparse_attention, sparse, engine.layout)
-    intake = Intake(
+    input_processor = InputProcessor(
         tokenizer,
         spec.vocab_size,
         checkpoint.stop_ids,
@@ -106,7 +106,7 @@ def start(config: EngineConfig) -> Started:
         "block_size": shapes.page_size,
         "distributed": hosts and Cluster(num_processes=hosts.count, process_id=hosts.index),
     }
-    return Started(config.model_copy(update=decided), checkpoint, intake, engine)
+    return Started(config.model_copy(update=decided), checkpoint, input_processor, engine)
 
 
 def _make_engine(

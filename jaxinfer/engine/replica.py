@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from jax.sharding import Mesh
 
+from jaxinfer.engine.request import Request, Sample
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import FinishReason
-from jaxinfer.request import Request, Sample
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.batch import (
     NOT_FINITE,

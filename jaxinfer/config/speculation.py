@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from jaxinfer.validation import Name, Settings
+from jaxinfer.config.base import Name, Settings
 
 MAX_DRAFT_TOKENS = 16
 DEFAULT_DRAFT_TOKENS = 4

@@ -10,15 +10,15 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors, snapshot_download
 from tqdm import tqdm
 
-from jaxinfer.text_files import read_json
-from jaxinfer.validation import brief, closest, first_line, similar_path
+from jaxinfer.utils.errors import brief, closest, first_line, similar_path
+from jaxinfer.utils.text_files import read_json
 
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
-SHIPPED_SHAPES = Path(__file__).parent / "configs" / "shapes"
+SHIPPED_SHAPES = Path(__file__).parent.parent / "configs" / "shapes"
 RETRY_SECONDS = (1, 2, 4)  # the wait before each further attempt
 # By name, since the hub's HTTP library differs between its versions. A hub that cannot be reached
 # at all is not tried again, so that a machine without a network gets its answer at once.

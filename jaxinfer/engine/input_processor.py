@@ -12,19 +12,19 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.config.sparse import SparseAttention
+from jaxinfer.engine.request import Request
 from jaxinfer.outputs import Prompt
-from jaxinfer.request import Request
 from jaxinfer.scheduler.sequence import ANYONE, Caller
-from jaxinfer.sparse_config import SparseAttention
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
-from jaxinfer.validation import brief
+from jaxinfer.utils.errors import brief
 
 if TYPE_CHECKING:
     from jaxinfer.text.grammar import Grammar, Grammars
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         tokenizer: Tokenizer | None,

@@ -1,0 +1,93 @@
+"""What a user can set for a request."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from jaxinfer.config.base import Positive, Seed, Settings, Size
+from jaxinfer.config.structured_outputs import StructuredOutputsParams
+
+MAX_LOGPROBS = 20
+MAX_SAMPLES = 16384
+
+TokenId = Annotated[int, Field(ge=0)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class SamplingParams(Settings):
+    """How to continue a prompt. The names and meanings are vLLM's."""
+
+    n: Size = Field(default=1, ge=1, le=MAX_SAMPLES)
+    best_of: Annotated[Size, Field(ge=1, le=MAX_SAMPLES)] | None = None
+    seed: Seed | None = None
+    temperature: float = Field(default=1.0, ge=0)
+    top_k: int = Field(default=0, ge=-1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    logit_bias: dict[TokenId, float] | None = None
+    max_tokens: Positive | None = None
+    min_tokens: Size = Field(default=0, ge=0)
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
+    stop_token_ids: list[TokenId] = Field(default=[])
+    stop_on_repetition: bool = False
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _accept_one_or_none(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str | int) else value
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_unseeded(cls, value: int | None) -> int | None:
+        return None if value == -1 else value
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        if self.best_of is not None and self.best_of < self.n:
+            raise ValueError(f"best_of {self.best_of} is less than n {self.n}")
+        return self
+
+    def clone(self) -> Self:
+        return type(self)(**self.model_dump(exclude_defaults=True, warnings=False))
+
+
+class BeamSearchParams(Settings):
+    """The names are vLLM's, and `early_stopping` is transformers'."""
+
+    beam_width: Positive
+    max_tokens: Positive
+    ignore_eos: bool = False
+    temperature: float = Field(default=0.0, ge=0, le=0)  # a search does not sample
+    length_penalty: float = Field(default=1.0, ge=-10, le=10)
+    early_stopping: bool | Literal["never"] = False
+    include_stop_str_in_output: bool = False
+
+    def __init__(self, *in_order: Any, **values: Any) -> None:
+        """As vLLM's, it takes the width and the length without their names."""
+        if len(in_order) > 2:
+            raise ValueError("name the arguments after beam_width and max_tokens")
+        super().__init__(
+            **dict(zip(("beam_width", "max_tokens"), in_order, strict=False)), **values
+        )
+
+
+def adjusts_logits(params: SamplingParams) -> bool:
+    """Whether sampling needs the sequence's token counts or biases."""
+    return bool(
+        params.presence_penalty
+        or params.frequency_penalty
+        or params.repetition_penalty != 1
+        or params.logit_bias
+    )

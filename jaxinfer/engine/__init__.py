@@ -1,0 +1,1 @@
+"""The loop that serves requests: start-up, input checks, replicas and beam search."""

@@ -1,0 +1,1 @@
+"""Reading files and wording errors. Nothing here knows about models."""
