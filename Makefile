@@ -19,10 +19,10 @@ test-slow: .venv-dev/.installed
 
 test-exhaustive: .venv-dev/.installed .venv-jax-0.11/.installed
 	$(DEV)/pytest $(PARALLEL) -m exhaustive
-	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels tests/runner/test_h100_steps.py
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/pallas_kernels tests/runner/test_h100_steps.py
 
 emulate: .venv-dev/.installed
-	$(DEV)/python -m scripts.emulate_model $(ARGS)
+	$(DEV)/python -m scripts.gpu.emulate_model $(ARGS)
 
 lint: .venv-dev/.installed
 	$(DEV)/ruff check
@@ -31,25 +31,25 @@ lint: .venv-dev/.installed
 	$(DEV)/lint-imports
 
 gpu-report: .venv-dev/.installed
-	$(DEV)/python -m scripts.gpu_report
+	$(DEV)/python -m scripts.gpu.report
 
 benchmark: .venv-dev/.installed
-	$(DEV)/python -m scripts.benchmark_peers
-	$(DEV)/python scripts/benchmark_start.py
-	$(DEV)/python -m scripts.benchmark_host
-	$(DEV)/python -m scripts.benchmark_many_prompts
-	$(DEV)/python scripts/benchmark_long_context.py
-	$(DEV)/python scripts/benchmark_deterministic.py
-	$(DEV)/python scripts/benchmark_sparse.py
-	$(DEV)/python scripts/benchmark_quantised.py
-	$(DEV)/python scripts/benchmark_speculation.py
-	$(DEV)/python -m scripts.benchmark_server
-	$(DEV)/python -m scripts.load_server
-	$(DEV)/python -m scripts.benchmark_refusals
+	$(DEV)/python -m scripts.benchmarks.peers
+	$(DEV)/python -m scripts.benchmarks.start
+	$(DEV)/python -m scripts.benchmarks.host
+	$(DEV)/python -m scripts.benchmarks.many_prompts
+	$(DEV)/python -m scripts.benchmarks.long_context
+	$(DEV)/python -m scripts.benchmarks.deterministic
+	$(DEV)/python -m scripts.benchmarks.sparse
+	$(DEV)/python -m scripts.benchmarks.quantized
+	$(DEV)/python -m scripts.benchmarks.speculation
+	$(DEV)/python -m scripts.benchmarks.server
+	$(DEV)/python -m scripts.benchmarks.load_server
+	$(DEV)/python -m scripts.benchmarks.refusals
 
 # The oldest JAX that runs the kernels. `test-exhaustive` has the other cases.
 test-oldest-kernels: .venv-jax-0.11/.installed
-	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/kernels -m 'not slow and not exhaustive' \
+	.venv-jax-0.11/bin/pytest $(PARALLEL) tests/pallas_kernels -m 'not slow and not exhaustive' \
 		-k '(heads or fp16 or fence) and not rtx5090'
 
 # A plain install on the oldest Python, run away from the checkout.

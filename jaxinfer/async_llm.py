@@ -23,7 +23,7 @@ Deltas = AsyncGenerator[list[RequestOutput], None]
 
 
 class AsyncLLM:
-    """One thread calls `run`. What checks or tokenises blocks, and may run on any other."""
+    """One thread calls `run`. What checks or tokenizes blocks, and may run on any other."""
 
     def __init__(self, config: EngineConfig) -> None:
         started = start(config)

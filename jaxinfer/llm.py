@@ -152,8 +152,8 @@ class LLM:
         """
         layout = self._engine.layout
         with self._engine.checking_input(), plain_jax():
-            if self._checkpoint.quantisation:
-                raise ValueError("update_weights needs a model that is not quantised")
+            if self._checkpoint.quantization:
+                raise ValueError("update_weights needs a model that is not quantized")
             sources = read_pytree(params, layout.spec, layout.meshes)
         self._engine.update_weights(sources)
 

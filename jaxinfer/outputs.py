@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 
 @dataclass(frozen=True)
 class Prompt:
-    """A tokenised prompt, which `generate` and `stream` take as it is."""
+    """A tokenized prompt, which `generate` and `stream` take as it is."""
 
     token_ids: list[int]
     text: str | None = None

@@ -1,11 +1,15 @@
-"""Paged attention and quantised products: one entry point each, for XLA and for Mosaic GPU."""
+"""Paged attention and quantized products: one entry point each, for XLA and for Mosaic GPU."""
 
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.line_masses import LineMasses, compute_line_masses
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
-from pallas_kernels.packed_product import packed_product
-from pallas_kernels.packed_product.matrix import (
+from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
+from pallas_kernels.paged_attention.pages import pages_shape, read_pages, write_pages
+from pallas_kernels.paged_attention.tiles import cut_into_tiles
+from pallas_kernels.paged_attention.xla_balanced import GRAPHS_WITH_LOOPS
+from pallas_kernels.quantized_matmul import quantized_matmul
+from pallas_kernels.quantized_matmul.matrix import (
     BITS,
     INPUT_MULTIPLE,
     OUTPUT_MULTIPLE,
@@ -14,10 +18,6 @@ from pallas_kernels.packed_product.matrix import (
     middle_code,
     pack_codes,
 )
-from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
-from pallas_kernels.paged_attention.pages import pages_shape, read_pages, write_pages
-from pallas_kernels.paged_attention.tiles import cut_into_tiles
-from pallas_kernels.paged_attention.xla_balanced import GRAPHS_WITH_LOOPS
 from pallas_kernels.sparse_attention import sparse_prefill_attention
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
@@ -51,9 +51,9 @@ __all__ = [
     "make_index",
     "middle_code",
     "pack_codes",
-    "packed_product",
     "pages_shape",
     "prefill_attention",
+    "quantized_matmul",
     "read_pages",
     "sparse_prefill_attention",
     "why_no_kernel",

@@ -21,10 +21,10 @@ def empty_softmax(queries: Array) -> Softmax:
 
 
 def attention_scores(
-    queries: Array, keys: Array, options: AttentionOptions, product_dtype: DTypeLike | None = None
+    queries: Array, keys: Array, options: AttentionOptions, matmul_dtype: DTypeLike | None = None
 ) -> Array:
     """[..., rows, keys] in float32: scaled and capped, but not masked."""
-    scores = _product("...rd,...kd->...rk", queries, keys, product_dtype) * options.scale
+    scores = _product("...rd,...kd->...rk", queries, keys, matmul_dtype) * options.scale
     if options.soft_cap is None:
         return scores
     return options.soft_cap * jnp.tanh(scores / options.soft_cap)
@@ -38,19 +38,19 @@ def attend_block(
     visible: Array,
     written: Array,
     options: AttentionOptions,
-    product_dtype: DTypeLike,
+    matmul_dtype: DTypeLike,
 ) -> Softmax:
     """`visible` is [..., rows, keys], and `written` is [..., keys]."""
-    scores = jnp.where(visible, attention_scores(queries, keys, options, product_dtype), MASKED)
+    scores = jnp.where(visible, attention_scores(queries, keys, options, matmul_dtype), MASKED)
     # Unused slots may hold NaN, which a zero weight would not cancel.
     values = jnp.where(written[..., None], values, 0)
     peak = jnp.maximum(softmax.peak, scores.max(axis=-1, keepdims=True))
     weights, decay = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
-    total = softmax.total * decay + _product("...rk,...kd->...rd", weights, values, product_dtype)
+    total = softmax.total * decay + _product("...rk,...kd->...rd", weights, values, matmul_dtype)
     return Softmax(total, peak, softmax.mass * decay + weights.sum(axis=-1, keepdims=True))
 
 
-def normalised(softmax: Softmax) -> Array:
+def normalized(softmax: Softmax) -> Array:
     return softmax.total / jnp.where(softmax.mass == 0, 1, softmax.mass)
 
 

@@ -10,10 +10,13 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpu_parts.parts import PARTS
-from gpu_parts.results import Results
-from gpu_parts.running import describe_machine, run_parts
-from gpu_parts.table import markdown_table
+# The checkout need not be installed, and a script has only its own folder on the path.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from scripts.gpu.check.parts import PARTS
+from scripts.gpu.check.results import Results
+from scripts.gpu.check.running import describe_machine, run_parts
+from scripts.gpu.check.table import markdown_table
 
 RUN_SECONDS = 560  # under ten minutes, with time to spare for starting and for writing
 

@@ -49,12 +49,12 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Small models spend most of their time compiling, and half of that in LLVM's optimiser."""
+    """Small models spend most of their time compiling, and half of that in LLVM's optimizer."""
     import jax
 
     marks = {mark.name for mark in item.iter_markers()}
-    optimised = os.environ.get("OPTIMISED") or marks & {"optimised", "real_model"}
-    jax.config.update("jax_disable_most_optimizations", not optimised)
+    optimized = os.environ.get("OPTIMIZED") or marks & {"optimized", "real_model"}
+    jax.config.update("jax_disable_most_optimizations", not optimized)
 
 
 @pytest.fixture(scope="session")

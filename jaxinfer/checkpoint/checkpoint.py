@@ -18,9 +18,9 @@ from jaxinfer.checkpoint.converted import (
 from jaxinfer.checkpoint.dummy import dummy_maker, dummy_sources, dummy_weights
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.model_config import make_spec, read_config
-from jaxinfer.checkpoint.quantised.plain import dequantised
-from jaxinfer.checkpoint.quantised.rounding import ROUNDINGS, rounded, rounding_settings
-from jaxinfer.checkpoint.quantised.settings import Quantisation, find_settings, parse_settings
+from jaxinfer.checkpoint.quantized.plain import dequantized
+from jaxinfer.checkpoint.quantized.rounding import ROUNDINGS, rounded, rounding_settings
+from jaxinfer.checkpoint.quantized.settings import Quantization, find_settings, parse_settings
 from jaxinfer.checkpoint.safetensors_files import list_tensors
 from jaxinfer.checkpoint.sources import Stored, WeightSources, build_weights
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
@@ -47,10 +47,10 @@ class Checkpoint:
             self.spec = dataclasses.replace(self.spec, dtype="float16")
         self._generation = self.files.read_json("generation_config.json") or {}
         self._dummy = config.load_format == "dummy"
-        self.rounding: dict[str, Any] | None = None  # settings, if it is quantised as it is read
+        self.rounding: dict[str, Any] | None = None  # settings, if it is quantized as it is read
         if config.quantization in ROUNDINGS:
             self.rounding = rounding_settings(config.quantization, self.spec, group_size)
-        self.quantisation = self._quantisation(config.quantization)
+        self.quantization = self._quantization(config.quantization)
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -77,26 +77,26 @@ class Checkpoint:
         """The weights can show that the head is not tied after all, so the spec comes with them."""
         if self._dummy:
             return self.spec, dummy_weights(
-                self.spec, self.quantisation, mesh, products, outputs_first
+                self.spec, self.quantization, mesh, products, outputs_first
             )
         sources = self.sources()
         return sources.spec, sources.load(mesh, products, outputs_first)
 
     def load_in_float32(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
-        """On a mesh of one device, with nothing left quantised."""
-        quantised: Any
+        """On a mesh of one device, with nothing left quantized."""
+        quantized: Any
         if self._dummy:
-            spec, quantised = self.spec, dummy_sources(self.spec, self.quantisation)
+            spec, quantized = self.spec, dummy_sources(self.spec, self.quantization)
             dense = dummy_maker(spec, mesh)
         else:
             sources = self.sources()
-            spec, quantised = sources.spec, sources.quantised
+            spec, quantized = sources.spec, sources.quantized
             exact = dataclasses.replace(sources, spec=dataclasses.replace(spec, dtype="float32"))
             dense = partial(exact.place, mesh=mesh)
 
         def make(name: str, tensor: Tensor) -> jax.Array:
-            if name in quantised:
-                return jax.device_put(dequantised(quantised[name], tensor), sharding(mesh))
+            if name in quantized:
+                return jax.device_put(dequantized(quantized[name], tensor), sharding(mesh))
             return dense(name, tensor).astype("float32")
 
         return spec, build_weights(spec, make)
@@ -104,7 +104,7 @@ class Checkpoint:
     def sources(self) -> WeightSources:
         if format_version(self.files) == OWN_LAYOUT:
             return read_own_layout(self.tensors(), self.spec)
-        return in_transformers_layout(self.tensors(), self.spec, self.quantisation)
+        return in_transformers_layout(self.tensors(), self.spec, self.quantization)
 
     def tensors(self) -> list[Stored]:
         if format_version(self.files):
@@ -115,17 +115,17 @@ class Checkpoint:
         in_transformers_layout(tensors, self.spec)  # so that errors name what is in the files
         return list(rounded(tensors, self.rounding, self.spec.dtype))
 
-    def _quantisation(self, asked: str | None) -> Quantisation | None:
+    def _quantization(self, asked: str | None) -> Quantization | None:
         name, found = self.files.name, find_settings(self.files, self.settings)
         stored = parse_settings(*found) if found else None
         if self.rounding:
             if stored or format_version(self.files):
-                already = f"quantised ({stored.quant_method})" if stored else "converted"
+                already = f"quantized ({stored.quant_method})" if stored else "converted"
                 raise ValueError(f"{name} is already {already}; round the original to {asked}")
             return parse_settings("quantization", self.rounding)
         if asked and not stored:
             raise ValueError(
-                f"quantization is {asked!r}, but {name} is not quantised; 'int4' and 'int8' round "
+                f"quantization is {asked!r}, but {name} is not quantized; 'int4' and 'int8' round "
                 "its weights as they load"
             )
         if asked and stored and not stored.is_called(asked.removesuffix("_marlin")):

@@ -1,6 +1,6 @@
 """Converted checkpoints: Orbax arrays, which load on any mesh.
 
-Version 1 holds the layout of one device. Version 2 holds a quantised checkpoint's own tensors, so
+Version 1 holds the layout of one device. Version 2 holds a quantized checkpoint's own tensors, so
 that no stored file depends on how a kernel wants its bits. Each layer is an Orbax item of its own,
 so that only one is ever in the host's memory.
 """

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.checkpoint.quantised.matrices import Codes, Matrix, consecutive_groups
-from jaxinfer.checkpoint.quantised.packing import QuantisedSource
-from jaxinfer.checkpoint.quantised.settings import Quantisation, Scheme
+from jaxinfer.checkpoint.quantized.matrices import Codes, Matrix, consecutive_groups
+from jaxinfer.checkpoint.quantized.packing import QuantizedSource
+from jaxinfer.checkpoint.quantized.settings import Quantization, Scheme
 from jaxinfer.checkpoint.sources import build_weights
-from jaxinfer.checkpoint.transformers_layout import quantised_sources
+from jaxinfer.checkpoint.transformers_layout import quantized_sources
 from jaxinfer.model.sharding import sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
@@ -24,15 +24,15 @@ from pallas_kernels import Backend, middle_code
 
 def dummy_weights(
     spec: ModelSpec,
-    quantisation: Quantisation | None,
+    quantization: Quantization | None,
     mesh: Mesh,
     backend: Backend,
     outputs_first: bool,
 ) -> Weights:
-    quantised, dense = dummy_sources(spec, quantisation), dummy_maker(spec, mesh)
+    quantized, dense = dummy_sources(spec, quantization), dummy_maker(spec, mesh)
 
     def make(name: str, tensor: Tensor) -> Any:
-        return quantised[name].place(mesh, backend) if name in quantised else dense(name, tensor)
+        return quantized[name].place(mesh, backend) if name in quantized else dense(name, tensor)
 
     return build_weights(spec, make, outputs_first)
 
@@ -55,14 +55,14 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
     return lambda name, tensor: maker(tensor, name.endswith("norm"))(_seed(name))
 
 
-def dummy_sources(spec: ModelSpec, quantisation: Quantisation | None) -> dict[str, QuantisedSource]:
-    """For the linear weights that the settings quantise."""
-    if not quantisation:
+def dummy_sources(spec: ModelSpec, quantization: Quantization | None) -> dict[str, QuantizedSource]:
+    """For the linear weights that the settings quantize."""
+    if not quantization:
         return {}
 
     def matrix(module: str, inputs: int, outputs: int) -> Matrix:
         # Mixtral's settings leave out its router as "gate", which its experts' real names lack.
-        scheme = quantisation.scheme(re.sub(r"(experts\.\d+)\.gate_", r"\1.up_", module))
+        scheme = quantization.scheme(re.sub(r"(experts\.\d+)\.gate_", r"\1.up_", module))
         indexed = bool(scheme and scheme.act_order)
 
         def groups() -> np.ndarray:
@@ -73,7 +73,7 @@ def dummy_sources(spec: ModelSpec, quantisation: Quantisation | None) -> dict[st
         read = functools.partial(_codes, _seed(module), scheme, inputs, outputs, spec.width**-0.5)
         return Matrix(module, scheme, outputs, groups, read, indexed)
 
-    return quantised_sources(spec, matrix)
+    return quantized_sources(spec, matrix)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

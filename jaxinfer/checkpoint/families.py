@@ -50,7 +50,7 @@ def _gemma3(config: HFConfig) -> dict[str, Any]:
 
 def _mixtral_routing(config: HFConfig, layer: int) -> Routing:
     chosen = config.num_experts_per_tok
-    return Routing(config.num_local_experts, chosen, config.intermediate_size, renormalise=True)
+    return Routing(config.num_local_experts, chosen, config.intermediate_size, renormalize=True)
 
 
 def _qwen3_routing(config: HFConfig, layer: int) -> Routing | None:

@@ -37,7 +37,7 @@ class Source:
 
 
 class PackedSource(Protocol):
-    """A quantised weight, which lays itself out on the devices."""
+    """A quantized weight, which lays itself out on the devices."""
 
     def place(self, mesh: Mesh, backend: Backend) -> Any: ...
 
@@ -48,12 +48,12 @@ class WeightSources:
 
     spec: ModelSpec
     by_name: Mapping[str, Source]
-    quantised: Mapping[str, PackedSource] = field(default_factory=dict)
+    quantized: Mapping[str, PackedSource] = field(default_factory=dict)
 
     def load(self, mesh: Mesh, backend: Backend, outputs_first: bool = False) -> Weights:
         def make(name: str, tensor: Tensor) -> Any:
-            if name in self.quantised:
-                return self.quantised[name].place(mesh, backend)
+            if name in self.quantized:
+                return self.quantized[name].place(mesh, backend)
             return self.place(name, tensor, mesh)
 
         return build_weights(self.spec, make, outputs_first)
@@ -115,7 +115,7 @@ def in_own_layout(stored: Mapping[str, Stored], spec: ModelSpec) -> WeightSource
 def require_floats(array: Stored) -> None:
     if array.dtype not in FLOATS:
         raise ValueError(
-            f"{array.name} is stored as {array.dtype}, which no quantisation settings explain"
+            f"{array.name} is stored as {array.dtype}, which no quantization settings explain"
         )
 
 

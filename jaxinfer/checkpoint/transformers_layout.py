@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.checkpoint.quantised.matrices import Matrix, Module, is_quantised
-from jaxinfer.checkpoint.quantised.packing import QuantisedSource, sort_hidden_units
-from jaxinfer.checkpoint.quantised.settings import Quantisation
+from jaxinfer.checkpoint.quantized.matrices import Matrix, Module, is_quantized
+from jaxinfer.checkpoint.quantized.packing import QuantizedSource, sort_hidden_units
+from jaxinfer.checkpoint.quantized.settings import Quantization
 from jaxinfer.checkpoint.sources import (
     FLOATS,
     Source,
@@ -76,7 +76,7 @@ _LAYER_ARRAY = re.compile(r"layers\.(\d+)\.(.*?)(?:\.(weight|bias))?")
 
 
 def in_transformers_layout(
-    tensors: Iterable[Stored], spec: ModelSpec, quantisation: Quantisation | None = None
+    tensors: Iterable[Stored], spec: ModelSpec, quantization: Quantization | None = None
 ) -> WeightSources:
     """Checks every name and shape against the spec before any weight is loaded."""
     stored: dict[str, Stored] = {}
@@ -84,7 +84,7 @@ def in_transformers_layout(
         name = _PREFIX.sub("", tensor.name)
         if not _IGNORED.search(name) and stored.setdefault(name, tensor) is not tensor:
             raise ValueError(f"the checkpoint has {tensor.name} twice")
-    if is_quantised("lm_head", stored):
+    if is_quantized("lm_head", stored):
         spec = dataclasses.replace(spec, tied_head=False)
     if spec.tied_head and {_HEAD, _EMBEDDING} <= stored.keys():
         # Fine-tunes sometimes train a separate head and leave the flag set.
@@ -93,21 +93,21 @@ def in_transformers_layout(
         else:
             spec = dataclasses.replace(spec, tied_head=False)
 
-    sources, quantised, used = {}, {}, set[str]()
+    sources, quantized, used = {}, {}, set[str]()
 
     def matrix(module: str, inputs: int, outputs: int) -> Matrix:
-        assert quantisation
-        return Module(module, inputs, outputs, stored, used).matrix(quantisation)
+        assert quantization
+        return Module(module, inputs, outputs, stored, used).matrix(quantization)
 
     for name, wanted in tensors_by_name(spec).items():
         options, inputs = _ways_to_store(name, wanted, spec)
         names = next((names for names in options if _is_stored(names[0], stored)), options[0])
-        if packed := [part for part in names if _is_stored_quantised(part, stored)]:
-            if not quantisation or name == "embedding":
+        if packed := [part for part in names if _is_stored_quantized(part, stored)]:
+            if not quantization or name == "embedding":
                 why = "but neither config.json nor a quantize_config.json says how"
-                why = "which is not supported" if quantisation else why
-                raise ValueError(f"{packed[0].removesuffix('.weight')} is stored quantised, {why}")
-            quantised[name] = _quantised_source(names, wanted, inputs, spec, matrix)
+                why = "which is not supported" if quantization else why
+                raise ValueError(f"{packed[0].removesuffix('.weight')} is stored quantized, {why}")
+            quantized[name] = _quantized_source(names, wanted, inputs, spec, matrix)
             continue
         if missing := [part for part in names if part not in stored]:
             raise ValueError(f"the checkpoint lacks the tensor {missing[0]}")
@@ -121,14 +121,14 @@ def in_transformers_layout(
             f"the checkpoint has {len(unused)} tensors that its config.json does not describe, "
             f"such as {min(unused)}"
         )
-    if quantisation and not quantised:
-        logger.warning("the model has quantisation settings, but none of its weights is quantised")
-    return WeightSources(spec, *sort_hidden_units(sources, quantised))
+    if quantization and not quantized:
+        logger.warning("the model has quantization settings, but none of its weights is quantized")
+    return WeightSources(spec, *sort_hidden_units(sources, quantized))
 
 
-def quantised_sources(
+def quantized_sources(
     spec: ModelSpec, matrix: Callable[[str, int, int], Matrix]
-) -> dict[str, QuantisedSource]:
+) -> dict[str, QuantizedSource]:
     """For a model with no files. `matrix` takes a module's name, its inputs and its outputs."""
     sources = {}
     for name, wanted in tensors_by_name(spec).items():
@@ -136,7 +136,7 @@ def quantised_sources(
             options, inputs = _ways_to_store(name, wanted, spec)
             names = next(o for o in options if ("experts" in o[0]) == (wanted.axes[0] == "experts"))
             names = [part if part == _HEAD else f"model.{part}" for part in names]
-            source = _quantised_source(names, wanted, inputs, spec, matrix)
+            source = _quantized_source(names, wanted, inputs, spec, matrix)
             if "router" not in name and any(module.scheme for module in source.experts[0]):
                 sources[name] = source
     return sort_hidden_units({}, sources)[1]
@@ -163,28 +163,28 @@ def _ways_to_store(
 
 
 def _is_stored(name: str, stored: Mapping[str, Stored]) -> bool:
-    return name in stored or _is_stored_quantised(name, stored)
+    return name in stored or _is_stored_quantized(name, stored)
 
 
-def _is_stored_quantised(name: str, stored: Mapping[str, Stored]) -> bool:
-    return name.endswith(".weight") and is_quantised(name.removesuffix(".weight"), stored)
+def _is_stored_quantized(name: str, stored: Mapping[str, Stored]) -> bool:
+    return name.endswith(".weight") and is_quantized(name.removesuffix(".weight"), stored)
 
 
 def _is_idle(name: str, stored: Mapping[str, Stored]) -> bool:
     """Older libraries wrote zeros for the biases and the zero points that a module lacks."""
     module, _, suffix = name.rpartition(".")
-    optional = suffix in ("bias", "weight_zero_point") and is_quantised(module, stored)
+    optional = suffix in ("bias", "weight_zero_point") and is_quantized(module, stored)
     readable = stored[name].dtype in (*FLOATS, "int8", "int32")
     return optional and readable and not stored[name].read().any()
 
 
-def _quantised_source(
+def _quantized_source(
     names: list[str],
     tensor: Tensor,
     inputs: tuple[str, ...],
     spec: ModelSpec,
     matrix: Callable[[str, int, int], Matrix],
-) -> QuantisedSource:
+) -> QuantizedSource:
     sizes = dict(zip(tensor.axes, tensor.shape, strict=True))
     experts = sizes.pop("experts") if tensor.axes[0] == "experts" else 1
     outputs = tuple(axis for axis in sizes if axis not in inputs)
@@ -195,7 +195,7 @@ def _quantised_source(
         [matrix(next(modules), math.prod(taken.shape), count) for count in rows]
         for _ in range(experts)
     ]
-    return QuantisedSource(spec, taken, given, matrices)
+    return QuantizedSource(spec, taken, given, matrices)
 
 
 def _rows_of_parts(rows: int, parts: int, axes: tuple[str, ...], spec: ModelSpec) -> list[int]:

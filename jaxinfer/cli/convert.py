@@ -25,7 +25,7 @@ def convert(
         int | None, typer.Option(min=1, help="Inputs that share a scale. Default: up to 128.")
     ] = None,
 ) -> None:
-    """Write a model as an Orbax checkpoint, or as a quantised one."""
+    """Write a model as an Orbax checkpoint, or as a quantized one."""
     if group_size and not quantize:
         raise ValueError("--group-size needs --quantize")
     settings: dict[str, Any] = {"model": model, "dtype": dtype, "revision": revision}

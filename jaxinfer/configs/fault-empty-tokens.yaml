@@ -1,4 +1,4 @@
-# vLLM #2294: a quantised Yi in float16 streamed empty tokens, or talked past the end of its turn,
+# vLLM #2294: a quantized Yi in float16 streamed empty tokens, or talked past the end of its turn,
 # which only the chat template marks.
 engine:
   model: 01-ai/Yi-34B-Chat-4bits

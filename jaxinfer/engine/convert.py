@@ -21,7 +21,7 @@ def convert(config: EngineConfig, folder: Path, group_size: int | None = None) -
     with drafting(folder, files, settings, sources.spec.dtype) as draft:
         if checkpoint.rounding:
             write_tensors(checkpoint.tensors(), sources.spec.dtype, draft)
-        elif checkpoint.quantisation:
+        elif checkpoint.quantization:
             write_transformers_layout(files, checkpoint.tensors(), draft)
         else:
             write_own_layout(files, sources, draft)

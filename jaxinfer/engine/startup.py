@@ -30,8 +30,8 @@ from jaxinfer.runner.devices import (
 )
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
+from jaxinfer.runner.matmul_backend import choose_matmul_backend
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.product_backend import choose_product_backend
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sparse.plan import SparsePlan, make_plan, try_out
@@ -127,7 +127,7 @@ def _make_engine(
     if on_cpu(meshes[0]):
         pools = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
         copies = len(meshes) / jax.process_count() if hosts else len(meshes)
-        require_host_memory(spec, bool(checkpoint.quantisation), pools, copies)
+        require_host_memory(spec, bool(checkpoint.quantization), pools, copies)
     if drafter:
         shapes = drafter.extend(shapes, meshes)
     if own := config.sparse_attention and config.sparse_attention.own_pattern():
@@ -193,7 +193,7 @@ def _references_hold(runners: dict[int, Runner]) -> bool:
 def _backends(
     asked: str, checkpoint: Checkpoint, page_size: int, sparse: bool, hosts: Hosts | None
 ) -> tuple[Backend, Backend]:
-    """For attention and for quantised products. A kernel runs on every host or on none."""
+    """For attention and for quantized products. A kernel runs on every host or on none."""
 
     def agreed(own: Backend) -> Backend:
         return "xla" if hosts and "xla" in hosts.gather(own) else own
@@ -204,9 +204,9 @@ def _backends(
         raise ValueError(
             "attention_backend='pallas' cannot run: the interpreter needs a single host"
         )
-    if not checkpoint.quantisation:
+    if not checkpoint.quantization:
         return agreed(attention), "xla"
-    return agreed(attention), agreed(choose_product_backend(asked, spec.dtype, device))
+    return agreed(attention), agreed(choose_matmul_backend(asked, spec.dtype, device))
 
 
 def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:

@@ -82,7 +82,7 @@ def compare_runs(first: Path, second: Path) -> Comparison:
             "the runs extend RoPE at different lengths; an older jaxinfer did so for every sequence"
         )
     if a_manifest.prompts_hash != b_manifest.prompts_hash:
-        comparison.warnings.append("the runs' tokenised prompts differ")
+        comparison.warnings.append("the runs' tokenized prompts differ")
     return comparison
 
 

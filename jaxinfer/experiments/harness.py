@@ -31,7 +31,7 @@ Score = tuple[float, bool]  # a logprob, and whether its tokens were the likelie
 
 @register_model("jaxinfer")
 class HarnessModel(TemplateLM):
-    """Tokenises and truncates as the `hf` back end does, so that the numbers agree."""
+    """Tokenizes and truncates as the `hf` back end does, so that the numbers agree."""
 
     def __init__(
         self,

@@ -187,7 +187,7 @@ class Run:
                     f"the run in '{self._own.path}' began with other tokens; if its messages hold "
                     f"special tokens, add {SPECIAL_TOKENS}=true, or else choose another output_dir"
                 )
-            raise self._own.different("the tokenised input")
+            raise self._own.different("the tokenized input")
         if difference := earlier.difference_in_model(now):
             raise self._own.different(difference)
         if changed := earlier.changes_in(now):

@@ -1,4 +1,4 @@
-"""A run's prompts: tokenised and checked before any is run, and kept on disk until their turn."""
+"""A run's prompts: tokenized and checked before any is run, and kept on disk until their turn."""
 
 import dataclasses
 import hashlib
@@ -73,7 +73,7 @@ class Workload:
         self.pending_rows = self.pending_tokens = 0
 
         source = HashedInput(config.task)
-        rows = tqdm(self._jobs.rows(source), "tokenising", unit="row", disable=None, leave=False)
+        rows = tqdm(self._jobs.rows(source), "tokenizing", unit="row", disable=None, leave=False)
         for position, row in enumerate(rows):
             if config.part.holds(position):
                 try:

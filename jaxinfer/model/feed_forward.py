@@ -47,7 +47,7 @@ def mixture_of_experts(
     assert weights.router is not None
     with jax.named_scope("router"):
         shares, experts = lax.top_k(jax.nn.softmax(project(weights.router, x)), routing.chosen)
-        if routing.renormalise:
+        if routing.renormalize:
             shares /= shares.sum(axis=1, keepdims=True)
 
     @jax.named_scope("experts")

@@ -1,4 +1,4 @@
-"""A linear layer's product, whether its weight is an array or is quantised and packed."""
+"""A linear layer's product, whether its weight is an array or is quantized and packed."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.model.primitives import contract
 from jaxinfer.model.sharding import MODEL_AXIS, SHARDED_AXES, partition
 from jaxinfer.model.weights import Linear
-from pallas_kernels import Backend, PackedMatrices, packed_product
+from pallas_kernels import Backend, PackedMatrices, quantized_matmul
 
 
 def _static(**options: Any) -> Any:
@@ -23,7 +23,7 @@ def _static(**options: Any) -> Any:
 
 @struct.dataclass
 class Part:
-    """Consecutive outputs that were quantised alike. Queries, keys and values need not be."""
+    """Consecutive outputs that were quantized alike. Queries, keys and values need not be."""
 
     matrices: PackedMatrices | Float[Array, "stack inputs outputs"]
     order: Int[Array, "stack inputs"] | None  # of the inputs, where groups were not consecutive
@@ -35,7 +35,7 @@ class Part:
         if not isinstance(self.matrices, PackedMatrices):
             return contract(x, self.matrices[index], (1,), (0,))
         x = jnp.pad(x, ((0, 0), (0, self.matrices.inputs - x.shape[1])))
-        return packed_product(x, self.matrices, index, backend)[:, : self.outputs]
+        return quantized_matmul(x, self.matrices, index, backend)[:, : self.outputs]
 
 
 @struct.dataclass

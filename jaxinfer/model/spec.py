@@ -21,7 +21,7 @@ class Routing:
     experts: int
     chosen: int
     hidden: int
-    renormalise: bool
+    renormalize: bool
 
 
 @dataclass(frozen=True)

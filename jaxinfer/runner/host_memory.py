@@ -31,11 +31,11 @@ def count_weights(tensors: Any) -> int:
 
 
 def require_host_memory(
-    spec: ModelSpec, is_quantised: bool, pool_bytes: int, copies: float
+    spec: ModelSpec, is_quantized: bool, pool_bytes: int, copies: float
 ) -> None:
     weights, itemsize = describe_weights(spec), jnp.dtype(spec.dtype).itemsize
     in_layers, in_all = count_weights(weights.layers), count_weights(weights)
-    held = in_layers * (0.5 if is_quantised else itemsize) + (in_all - in_layers) * itemsize
+    held = in_layers * (0.5 if is_quantized else itemsize) + (in_all - in_layers) * itemsize
     if (needed := copies * (held + pool_bytes)) > host_memory():
         raise ValueError(
             f"the weights and the KV pool need at least {needed / GIB:.1f} GiB, and this machine "

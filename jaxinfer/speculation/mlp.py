@@ -49,7 +49,7 @@ def speculate(
     kept = 0.5 ** (0.5 / spec.stages)
     token_share = math.sqrt((1 - kept**2) * spec.inner / 2) / kept
     if spec.scales_input:
-        state = _normalised(state) / math.sqrt(2)
+        state = _normalized(state) / math.sqrt(2)
     drafts, all_logits = [], []
     for stage in range(count):
 
@@ -58,7 +58,7 @@ def speculate(
 
         embedded = own("embeddings")[tokens].astype(jnp.float32)
         mixed = contract(state, own("projections"), (1,), (1,)) + token_share * embedded
-        state = jax.nn.gelu(_normalised(mixed) * own("gains") + own("biases"), approximate=False)
+        state = jax.nn.gelu(_normalized(mixed) * own("gains") + own("biases"), approximate=False)
         logits = contract(state, own("heads"), (1,), (1,))[:, : spec.vocab_size]
         tokens = jnp.argmax(logits, axis=1)
         drafts.append(tokens)
@@ -66,5 +66,5 @@ def speculate(
     return jnp.stack(drafts, axis=1), jnp.stack(all_logits, axis=1)
 
 
-def _normalised(x: Array) -> Array:
+def _normalized(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True) + EPSILON)

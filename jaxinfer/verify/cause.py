@@ -68,8 +68,8 @@ def locate(
         yield _suspect(suspect)
     elif layer is not None and position == 0:
         suspect = f"the weights of layer {layer}, since a lone token attends only itself"
-        if subject.checkpoint.quantisation:
-            suspect += "; they are quantised, so look at their zero points, scales and order"
+        if subject.checkpoint.quantization:
+            suspect += "; they are quantized, so look at their zero points, scales and order"
         return _suspect(suspect)
     return None
 

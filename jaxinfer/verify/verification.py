@@ -140,7 +140,7 @@ def _load_reference(subject: Subject, asked: str) -> tuple[Reference, str]:
             reference = TransformersReference(checkpoint)
             reference([0], None)
             return reference, "transformers in float32"
-        except Exception as error:  # quantised formats need libraries, which raise what they like
+        except Exception as error:  # quantized formats need libraries, which raise what they like
             obstacle = first_line(error)
     if asked == "transformers":
         raise ValueError(f"transformers cannot be the reference: {obstacle}")

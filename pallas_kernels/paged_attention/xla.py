@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
-from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
+from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalized
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.paged_attention import xla_balanced
 from pallas_kernels.paged_attention.pages import read_pages
@@ -84,7 +84,7 @@ def decode(
             ends=ends,
             options=options,
             block_keys=tiling.decode_keys,
-            product_dtype=jnp.float32 if tiling.decode_in_float32 else queries.dtype,
+            matmul_dtype=jnp.float32 if tiling.decode_in_float32 else queries.dtype,
         )
 
     if together == sequences:
@@ -129,7 +129,7 @@ def prefill(
             ends=jnp.minimum(first_position + tile_size, lengths[sequence])[None],
             options=options,
             block_keys=tiling.prefill_keys,
-            product_dtype=jnp.float32 if tiling.prefill_in_float32 else queries.dtype,
+            matmul_dtype=jnp.float32 if tiling.prefill_in_float32 else queries.dtype,
         )
         # What spills past the sequence's end is overwritten by the tiles that follow.
         return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)
@@ -153,7 +153,7 @@ def _attend(
     ends: Array,
     options: AttentionOptions,
     block_keys: int,
-    product_dtype: DTypeLike,
+    matmul_dtype: DTypeLike,
 ) -> Array:
     """Tile t holds consecutive queries of table row `rows[t]`, and sees keys below `ends[t]`."""
     _, tokens, heads, _ = queries.shape
@@ -161,7 +161,7 @@ def _attend(
     block_pages = max(1, block_keys // page_size)
     block_keys = block_pages * page_size
 
-    folded = fold_heads(queries, kv_heads).astype(product_dtype)
+    folded = fold_heads(queries, kv_heads).astype(matmul_dtype)
     row_tokens = jnp.arange(folded.shape[2]) // (heads // kv_heads)
     positions = (first_positions[:, None] + row_tokens)[:, None, :, None]
     num_rows = folded.shape[2]
@@ -181,8 +181,8 @@ def _attend(
         key_positions = block * block_keys + jnp.arange(block_keys)
         visible = is_visible(positions - key_positions[:, None, None, :], options.window)
         written = ((key_positions >= begins[:, None]) & (key_positions < ends[:, None]))[:, None]
-        return attend_block(softmax, folded, keys, values, visible, written, options, product_dtype)
+        return attend_block(softmax, folded, keys, values, visible, written, options, matmul_dtype)
 
     steps = jnp.max(-(-ends // block_keys) - first_blocks)
     softmax = lax.fori_loop(0, steps, visit, empty_softmax(folded))
-    return unfold_heads(normalised(softmax)[:, :, :num_rows], tokens).astype(queries.dtype)
+    return unfold_heads(normalized(softmax)[:, :, :num_rows], tokens).astype(queries.dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.buffers import zeros_after
-from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
+from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalized
 from pallas_kernels.options import MASKED, AttentionOptions, is_visible
 from pallas_kernels.paged_attention.pages import read_pages
 from pallas_kernels.paged_attention.tiles import cdiv, fold_heads, unfold_heads
@@ -71,7 +71,7 @@ def decode(
 
     start = empty_softmax(folded)._replace(total=zeros_after(folded).astype(jnp.float32))
     softmax = lax.fori_loop(0, cdiv(item_ends[-1], items_per_turn), attend_items, start)
-    return unfold_heads(normalised(softmax), tokens).astype(queries.dtype)
+    return unfold_heads(normalized(softmax), tokens).astype(queries.dtype)
 
 
 def _merge(softmax: Softmax, partials: Softmax, owns: Array, sequence: Array) -> Softmax:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
-from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalised
+from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalized
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
@@ -109,7 +109,7 @@ def _attend(
 
         softmax = lax.fori_loop(0, steps(block_counts), visit_blocks, empty_softmax(own_queries))
         softmax = lax.fori_loop(0, steps(column_blocks), visit_columns, softmax)
-        return outputs.at[head, tile].set(normalised(softmax).astype(queries.dtype))
+        return outputs.at[head, tile].set(normalized(softmax).astype(queries.dtype))
 
     live = jnp.count_nonzero(block_counts)
     outputs = lax.fori_loop(0, -(-live // together), attend_tiles, zeros_after(tiled))

@@ -54,7 +54,7 @@ def test_config_saved_by_a_windows_editor(make_llm, tiny_model, copied_folder):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported for Llama"),
         ({"is_causal": False}, "is_causal: false is not supported"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
-        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' quantisation"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' quantization"),
         ({"intermediate_size": 64}, r"gate_proj.* \[72, 48\].* implies \[64, 48\]"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ({"num_hidden_layers": 1}, "9 tensors that its config.json does not describe"),

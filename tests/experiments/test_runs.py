@@ -23,7 +23,7 @@ from jaxinfer.experiments.sweep import execute
 from tests.support import models
 from tests.support.runs import contents, make_old, predictions, read_json, write_predictions
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.optimized
 ROWS = 7
 
 

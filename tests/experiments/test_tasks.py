@@ -20,7 +20,7 @@ LENGTHS = [1300, 4099]
 
 
 def encoder_of(tokenizer, folder, max_length=8192, chat=True):
-    """The engine's tokenising, without its weights."""
+    """The engine's tokenizing, without its weights."""
     tokenizer.save_pretrained(folder)
     llm = LLM.__new__(LLM)
     llm._input_processor = SimpleNamespace(tokenizer=Tokenizer(folder, max_length))

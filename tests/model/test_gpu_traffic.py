@@ -7,8 +7,8 @@ import jax
 import pytest
 from jax import lax
 
-from scripts.compiler.gpus import described
-from scripts.compiler.model_counts import (
+from scripts.gpu.compiler.gpus import described
+from scripts.gpu.compiler.model_counts import (
     all_reduce_bytes_per_element,
     compile_layers,
     count_host_waits,
@@ -17,7 +17,7 @@ from scripts.compiler.model_counts import (
 from tests.support.gpus import needs_compiler
 from tests.support.tiers import ci_runs
 
-pytestmark = [needs_compiler, pytest.mark.optimised]
+pytestmark = [needs_compiler, pytest.mark.optimized]
 ONE_LAYER = {"num_hidden_layers": 1}
 AWQ = {"quantization_config": {"quant_method": "awq"}}
 

@@ -42,8 +42,8 @@ ROPES = {
 def pin_rope(model, length):
     """Fixes transformers' length-dependent frequencies at those for `length` tokens."""
     rope = model.model.rotary_emb
-    initialise = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS[rope.rope_type]
-    rope.inv_freq, rope.attention_scaling = initialise(model.config, seq_len=length)
+    initialize = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS[rope.rope_type]
+    rope.inv_freq, rope.attention_scaling = initialize(model.config, seq_len=length)
     rope.rope_type = "default"
     return model
 
@@ -206,7 +206,7 @@ def long_model(model_type="llama", **config):
     return model
 
 
-@pytest.mark.optimised
+@pytest.mark.optimized
 def test_decode_crosses_8192_tokens(tmp_path):
     model = long_model()
     llm = LLM(models.save(model, tmp_path), max_model_len=16384)

@@ -8,10 +8,10 @@ import pytest
 
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner.host_memory import GIB
-from scripts.compiler import steps
+from scripts.gpu.compiler import steps
 from tests.support.gpus import needs_compiler
 
-pytestmark = [needs_compiler, pytest.mark.optimised]
+pytestmark = [needs_compiler, pytest.mark.optimized]
 
 
 def compile_step(decode, layers=2, backend="mosaic", **settings):
@@ -26,7 +26,7 @@ def entry_instructions(step):
 
 @pytest.mark.slow
 def test_one_long_decode_is_spread_over_the_card():
-    from scripts.compiler.attention_counts import attention_imbalance
+    from scripts.gpu.compiler.attention_counts import attention_imbalance
 
     assert 1 <= attention_imbalance() <= 1.2
 

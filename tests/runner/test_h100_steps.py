@@ -16,12 +16,12 @@ from jaxinfer.runner.programs import Compiler
 from jaxinfer.speculation.mlp import SpeculatorSpec
 from jaxinfer.speculation.mlp_checkpoint import build_speculator
 from jaxinfer.speculation.mlp_proposer import drafting
-from scripts.compiler import steps
-from scripts.compiler.gpus import CARDS, described
+from scripts.gpu.compiler import steps
+from scripts.gpu.compiler.gpus import CARDS, described
 from tests.support.gpus import needs_compiler
 from tests.support.tiers import ci_runs
 
-pytestmark = [needs_compiler, pytest.mark.optimised]
+pytestmark = [needs_compiler, pytest.mark.optimized]
 MEMORY_BYTES = CARDS["h100"].memory_gib * GIB
 LARGEST_PUBLISHED = {"vertical": 22032, "slash": 24528}
 
@@ -156,7 +156,7 @@ AWQ = {"quant_method": "awq"}
     "decode", [True, pytest.param(False, marks=pytest.mark.exhaustive)], ids=["decode", "prefill"]
 )
 @pytest.mark.parametrize(
-    ("model", "gpus", "quantisation", "pool_gib", "changes"),
+    ("model", "gpus", "quantization", "pool_gib", "changes"),
     [
         pytest.param("llama-3.1-70b", 8, ACT_ORDER, 1, {"num_hidden_layers": 2}, id="two layers"),
         pytest.param("llama-3.1-70b", 1, ACT_ORDER, 30, {}, marks=pytest.mark.exhaustive, id="70b"),
@@ -166,8 +166,8 @@ AWQ = {"quant_method": "awq"}
         pytest.param("yi-34b", 1, AWQ, 48, {}, marks=pytest.mark.exhaustive, id="34b"),
     ],
 )
-def test_4_bit_models_fit_and_stay_packed(model, gpus, quantisation, pool_gib, changes, decode):
-    overrides = changes | {"quantization_config": quantisation}
+def test_4_bit_models_fit_and_stay_packed(model, gpus, quantization, pool_gib, changes, decode):
+    overrides = changes | {"quantization_config": quantization}
     length = 4096 if model == "yi-34b" else 65536
     step = compile_step(
         model, gpus, decode, pool_gib * GIB, hf_overrides=overrides, max_model_len=length

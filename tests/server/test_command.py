@@ -10,10 +10,10 @@ import pytest
 
 from jaxinfer.cli.serve import read_flags
 from jaxinfer.config import EngineConfig
-from scripts.server_process import server_process
+from scripts.benchmarks.server_process import server_process
+from tests.engine.cluster.test_many_hosts import free_port
 from tests.support import models
 from tests.support.server import serving
-from tests.test_many_hosts import free_port
 
 SMALL = [f"--{key}={value}" for key, value in (models.ENGINE | {"max_num_seqs": 1}).items()]
 

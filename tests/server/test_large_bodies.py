@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxinfer.server import json_size, protocol
-from scripts.large_bodies import LARGE_BODIES, as_json
+from scripts.benchmarks.large_bodies import LARGE_BODIES, as_json
 from tests.support.server import HI, serving, wait_until
 
 JSON = st.recursive(

@@ -10,7 +10,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 
 from jaxinfer.experiments.harness import HarnessModel
-from scripts.server_process import read_metrics, server_process
+from scripts.benchmarks.server_process import read_metrics, server_process
 from tests.support.models import SMOL
 from tests.support.tiers import ci_runs
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config import EngineConfig
 from jaxinfer.server import metrics
-from scripts.load_server import load
+from scripts.benchmarks.load_server import load
 from tests.support import models
 from tests.support.models import random_prompt
 from tests.support.server import Server, fail_steps_that_ignore_eos, serving, wait_until

@@ -116,7 +116,7 @@ def test_across_a_window_edge_and_up_to_the_context_limit(make_llm, proposers, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ci_runs(["ngram"], ["ngram", "draft", "mlp"]))
-@pytest.mark.optimised
+@pytest.mark.optimized
 def test_across_8192_tokens(make_llm, proposers, tiny_folder, method):
     settings = {"max_num_seqs": 1, "max_num_batched_tokens": 1024, "block_size": 16}
     settings["hf_overrides"] = {"max_position_embeddings": 8400}
@@ -128,7 +128,7 @@ def test_across_8192_tokens(make_llm, proposers, tiny_folder, method):
 SPARSE = {"vertical": 8, "slash": 1, "min_tokens": 1, "segment": 128}
 FEATURES = {
     "deterministic": ("draft", {"deterministic": True}),
-    "quantised": ("draft", {"quantization": "int8"}),
+    "quantized": ("draft", {"quantization": "int8"}),
     "sparse": ("draft", {"sparse_attention": SPARSE, "max_num_batched_tokens": 128}),
     "draft on both devices": ("draft", {"tensor_parallel_size": 2}),
     "draft on one of two": ("draft", {"tensor_parallel_size": 2}),

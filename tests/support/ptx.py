@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from scripts.emulator.grid import Program
-from scripts.emulator.host import PARAMETER_SPACING, LaunchConfig
-from scripts.emulator.memory import Region, buffer_address
-from scripts.emulator.ptx import parse_kernel
+from scripts.gpu.emulator.grid import Program
+from scripts.gpu.emulator.host import PARAMETER_SPACING, LaunchConfig
+from scripts.gpu.emulator.memory import Region, buffer_address
+from scripts.gpu.emulator.ptx import parse_kernel
 
 TEMPLATE = """
 .target sm_90a

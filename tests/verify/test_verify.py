@@ -10,7 +10,7 @@ import pytest
 from jax import numpy as jnp
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.quantised import packing
+from jaxinfer.checkpoint.quantized import packing
 from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
@@ -25,7 +25,7 @@ from tests.support.families import FAMILIES, LENGTH_DEPENDENT
 from tests.support.runs import predictions
 from tests.support.tiers import ci_runs
 
-QUANTISED = Path(__file__).parent.parent / "data" / "quantised"
+QUANTIZED = Path(__file__).parent.parent / "data" / "quantised"
 SMALL = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--block-size=4", "--max-tokens=4"]
 ONE_ROW = "--max-num-seqs=1"  # for steps that no other test compiles
 SPARSE = "{pattern: a_shape, sinks: 1, local: 1, min_tokens: 200, segment: 128}"
@@ -133,16 +133,16 @@ def test_sparse_prefill_is_checked_under_its_own_mask(verify, tmp_path, referenc
 @pytest.mark.parametrize(
     "name", ["awq", "fp8-block", "gptq-experts", "gptq-4bit-act-order", "gptq-mixed"]
 )
-def test_the_plain_reference_dequantises_as_the_formats_library_does(name):
-    stored = np.load(QUANTISED / name / "expected.npz")
-    reference = PlainReference(Checkpoint(EngineConfig(model=QUANTISED / name)))
+def test_the_plain_reference_dequantizes_as_the_formats_library_does(name):
+    stored = np.load(QUANTIZED / name / "expected.npz")
+    reference = PlainReference(Checkpoint(EngineConfig(model=QUANTIZED / name)))
     expected = reference(stored["tokens"].tolist(), None)
     np.testing.assert_allclose(jax.nn.log_softmax(expected.logits), stored["logprobs"], atol=1e-3)
 
 
 @pytest.mark.slow
 def test_fp8_passes_though_transformers_would_round_its_activations(verify):
-    found = verify(QUANTISED / "fp8-tensor", "--dtype=float32")
+    found = verify(QUANTIZED / "fp8-tensor", "--dtype=float32")
     assert found["reference"]["values"] == {"name": "transformers"}
 
 
@@ -228,7 +228,7 @@ def test_a_wrong_rope_base(verify, tiny_folder, monkeypatch):
 
 
 def test_a_wrong_zero_point(verify, monkeypatch):
-    place = packing.QuantisedSource.place
+    place = packing.QuantizedSource.place
 
     def off_by_one(source, *arguments):
         weight = place(source, *arguments)
@@ -241,9 +241,9 @@ def test_a_wrong_zero_point(verify, monkeypatch):
         )
         return weight.replace(parts=(part.replace(matrices=matrices),))
 
-    monkeypatch.setattr(packing.QuantisedSource, "place", off_by_one)
+    monkeypatch.setattr(packing.QuantizedSource, "place", off_by_one)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
-    found = verify(QUANTISED / "awq", ONE_ROW, "--dtype=float32", status=3)
+    found = verify(QUANTIZED / "awq", ONE_ROW, "--dtype=float32", status=3)
     assert found["where"]["values"] == {"position": 0, "layer": 1}
     assert "zero points" in found["suspect"]["detail"]
 

@@ -1,1 +1,0 @@
-"""Quantised checkpoints: their settings, their tensors, and the way to the packed form."""

@@ -1,0 +1,63 @@
+"""The one form in which quantized weights are kept on a device."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Coding = Literal["int4", "int8", "float8"]
+
+BITS: dict[Coding, int] = {"int4": 4, "int8": 8, "float8": 8}
+INPUT_MULTIPLE, OUTPUT_MULTIPLE = 128, 64
+# A word's codes belong to inputs this far apart. One shift and mask of this many words then gives
+# consecutive inputs, already in the registers where a wgmma wants them.
+RUN = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedMatrices:
+    """A stack of [inputs, outputs] matrices, each weight being (code - zero) * scale.
+
+    A group is a power of two of consecutive inputs, at most INPUT_MULTIPLE.
+    """
+
+    words: Array  # uint16 [stack, inputs * bits / 16, outputs]
+    scales: Array  # [stack, groups, outputs]
+    zeros: Array | None  # like the scales; if None, the middle code, or 0 for float8
+    coding: Coding = field(metadata={"static": True})
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.coding]
+
+    @property
+    def inputs(self) -> int:
+        return self.words.shape[1] * 16 // self.bits
+
+    @property
+    def outputs(self) -> int:
+        return self.words.shape[2]
+
+    @property
+    def group_size(self) -> int:
+        return self.inputs // self.scales.shape[1]
+
+
+def middle_code(coding: Coding) -> int:
+    return 0 if coding == "float8" else 1 << (BITS[coding] - 1)
+
+
+def pack_codes(codes: Array, bits: int) -> Array:
+    """From unsigned [inputs, outputs] codes, whose sizes are the multiples above, to words."""
+    runs = codes.astype(jnp.uint16).reshape(-1, 16 // bits, RUN, codes.shape[1])
+    words = sum(runs[:, place] << bits * place for place in range(16 // bits))
+    return jnp.reshape(words, (-1, codes.shape[1]))
+
+
+def unpack_codes(words: Array, bits: int) -> Array:
+    runs = words.reshape(-1, RUN, words.shape[1])
+    places = [(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 16, bits)]
+    return jnp.stack(places, axis=1).reshape(-1, words.shape[1])

@@ -1,0 +1,104 @@
+"""The host's time for a decode step of 256 sequences, with a device that takes none.
+
+python -m scripts.benchmarks.host
+
+It covers scheduling, the step's arrays, committing and text, and leaves out the time that JAX takes
+to launch a program.
+"""
+
+import argparse
+import cProfile
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer import SamplingParams
+from jaxinfer.engine.replica import Inbox
+from scripts.benchmarks.instant_device import SAMPLED_IDS, instant_device, instant_llm
+
+SEQUENCES, PAGE, STEPS = 256, 64, 64
+MILLION = 1 << 20
+ROOM_FOR_OUTPUT = 2048
+
+
+class Case(NamedTuple):
+    context: int = 128
+    waiting: tuple[int, ...] = ()  # the lengths of prompts that find no room
+    streamed: bool = False
+
+    @property
+    def target_ms(self) -> int:
+        return 3 if self.streamed else 2
+
+
+CASES = {
+    "contexts of 128": Case(),
+    "contexts of 32,768": Case(context=32768),
+    "10,000 requests waiting": Case(waiting=(128,) * 10_000),
+    "a million tokens waiting": Case(waiting=(MILLION,)),
+    "every token streamed": Case(streamed=True),
+}
+
+
+def decoding(model: str, case: Case) -> Callable[[], None]:
+    """Returns a function that takes STEPS steps, once all of the prompts are computed."""
+    # The long prompt must wait for pages, and not for a slot, or the cache would never be asked.
+    count = SEQUENCES - 1 if MILLION in case.waiting else SEQUENCES
+    pool_tokens = max(SEQUENCES * (case.context + ROOM_FOR_OUTPUT), MILLION + ROOM_FOR_OUTPUT)
+    llm = instant_llm(model, pool_tokens, max([case.context, *case.waiting]) + ROOM_FOR_OUTPUT)
+    rng = np.random.default_rng(0)
+    # Unequal, so that pages fill on different steps.
+    lengths = [case.context + n % PAGE for n in range(count)] + list(case.waiting)
+    prompts = [rng.integers(*SAMPLED_IDS, length).tolist() for length in lengths]
+    params = SamplingParams(temperature=0.8, top_p=0.9, ignore_eos=True)
+    requests = llm._requests(prompts, llm._input_processor.read_prompt, params)
+    for request in requests:
+        request.reports_each_token = case.streamed
+    inbox: Inbox = {}
+    llm._engine.add(requests, inbox)
+    while len(requests[count - 1].samples[0].output.token_ids) < STEPS:
+        llm._engine.step(inbox)
+
+    def steps() -> None:
+        for _ in range(STEPS):
+            llm._engine.step(inbox)
+        for request in requests[:count]:  # so that unstreamed text is decoded too
+            request.take_delta()
+        assert llm.stats().running_sequences == count
+
+    steps()
+    return steps
+
+
+def milliseconds(steps: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    steps()
+    return 1e3 * (time.perf_counter() - start) / STEPS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=9, choices=range(1, 13), metavar="1..12")
+    parser.add_argument("--profile", choices=CASES, help="profile this case instead")
+    options = parser.parse_args()
+
+    with instant_device():
+        if options.profile:
+            steps = decoding(options.model, CASES[options.profile])
+            with cProfile.Profile() as profile:
+                steps()
+            profile.print_stats("tottime")
+            return
+        runs = [decoding(options.model, case) for case in CASES.values()]
+        rounds = [list(map(milliseconds, runs)) for _ in range(options.rounds)]
+    print(f"ms a step: the median of {options.rounds} rounds, the least, and the target")
+    for (name, case), times in zip(CASES.items(), zip(*rounds, strict=True), strict=True):
+        print(f"{name:26} {statistics.median(times):5.2f} {min(times):5.2f}  {case.target_ms}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Speed in bf16 beside transformers and, where they are installed, llama.cpp and vLLM.
+
+    python -m scripts.benchmarks.peers [--work 'decode 8' ...] [--peers transformers ...]
+
+The engines take turns, so that a busy machine slows them alike. A decode time is the difference
+between a long and a short generation, which leaves prefill out.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import statistics
+import time
+from typing import NamedTuple
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.bench.workloads import Workload, workload
+from scripts.benchmarks.peer_engines import Generate, ours
+
+PEERS = {"transformers": "transformers", "llama.cpp": "llama_cpp", "vLLM": "vllm"}
+TOP_P = "ours, top-p 0.9"
+TOKEN_IDS = 10_000
+PROBE = "The three largest cities in France are"
+
+
+class Work(NamedTuple):
+    run: Workload
+    baseline: Workload | None  # whose time is taken off
+    targets: dict[str, float]  # our speed over the other's
+
+    @property
+    def tokens(self) -> int:
+        """Those of output, or of the prompt where there is no other."""
+        if self.baseline:
+            return sum(self.run.output_lengths) - sum(self.baseline.output_lengths)
+        _, prompts, outputs = self.run
+        return sum(outputs if max(outputs) > 1 else prompts)
+
+
+def decode(sequences: int, targets: dict[str, float]) -> Work:
+    return Work(workload(f"{sequences}x16x34"), workload(f"{sequences}x16x2"), targets)
+
+
+WORK = {
+    "decode 1": decode(1, {"transformers": 2.0}),
+    "decode 8": decode(8, {"transformers": 1.6, "llama.cpp": 0.8}),
+    "decode 32": decode(32, {"transformers": 2.0, "llama.cpp": 1.1}),
+    "prefill 4096": Work(workload("1x4096x1"), None, {"transformers": 1.4, "llama.cpp": 1.5}),
+    "mixed 128": Work(workload("mixed:128"), None, {"transformers": 3.0}),
+}
+
+
+def seconds(generate: Generate, work: Workload | None) -> float:
+    if work is None:
+        return 0
+    prompts, start = work.prompts(TOKEN_IDS, seed=0), time.perf_counter()
+    outputs = generate(prompts, work.output_lengths)
+    elapsed = time.perf_counter() - start
+    assert list(map(len, outputs)) == work.output_lengths
+    return elapsed
+
+
+def compare(name: str, engines: dict[str, Generate], rounds: int) -> None:
+    work = WORK[name]
+    if not work.baseline:
+        engines = {key: generate for key, generate in engines.items() if key != TOP_P}
+    for key, generate in engines.items():  # ours compiles for every shape that it meets
+        seconds(generate, work.run if key.startswith("ours") else work.baseline)
+    times: dict[str, list[float]] = {key: [] for key in engines}
+    for _ in range(rounds):
+        for key, generate in engines.items():
+            times[key].append(seconds(generate, work.run) - seconds(generate, work.baseline))
+    print(f"\n{name}")
+    for key, own in times.items():
+        line = f"  {key:16} {work.tokens / statistics.median(own):8.1f} tokens/s"
+        if key != "ours":
+            ratios = [theirs / greedy for theirs, greedy in zip(own, times["ours"], strict=True)]
+            ratio = statistics.median(ratios)
+            line += f"  takes {ratio:.2f} of our time ({min(ratios):.2f} to {max(ratios):.2f})"
+            if target := work.targets.get(key):
+                line += f"; target {target}: {'met' if ratio >= target else 'MISSED'}"
+        print(line, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    options = parser.parse_args()
+
+    llm = LLM(options.model, **ours.SETTINGS)
+    engines = {
+        "ours": ours.through(llm, SamplingParams),
+        TOP_P: ours.through(llm, SamplingParams, temperature=1, top_p=0.9),
+    }
+    probe = [llm.tokenize(PROBE).token_ids], [8]
+    (expected,) = engines["ours"](*probe)
+    for name in options.peers:
+        if not importlib.util.find_spec(PEERS[name]):
+            print(f"{name} is not installed")
+            continue
+        engines[name] = importlib.import_module(
+            f"scripts.benchmarks.peer_engines.with_{PEERS[name]}"
+        ).load(options.model)
+        same = sum(a == b for a, b in zip(expected, engines[name](*probe)[0], strict=True))
+        print(f"{name} gives {same} of our {len(expected)} greedy tokens")
+    for name in options.work:
+        compare(name, engines, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

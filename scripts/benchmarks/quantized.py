@@ -1,0 +1,35 @@
+"""Quantized weights' speed and memory beside bf16's. Rounds alternate between the engines."""
+
+import argparse
+import statistics
+
+from benchmark_deterministic import CASES, seconds
+
+from jaxinfer import LLM
+
+ROUNDINGS = ("int8", "int4")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    settings = {"dtype": "bfloat16", "enable_prefix_caching": False, "max_model_len": 1024}
+    engines = [LLM(options.model, quantization=name, **settings) for name in (None, *ROUNDINGS)]
+    print("weights, MiB:", *(llm.stats().weight_bytes_per_device >> 20 for llm in engines))
+    for name in ("decode, 1 sequence", "decode, 8 sequences", "prefill, 512 tokens"):
+        _compiling, *rounds = (
+            [seconds(llm, *CASES[name]) for llm in engines] for _ in range(options.rounds + 1)
+        )
+        print(f"{name}: bf16 {statistics.median(times[0] for times in rounds):.2f} s", end="")
+        for number, rounding in enumerate(ROUNDINGS, start=1):
+            speeds = [times[0] / times[number] for times in rounds]
+            spread = f"{min(speeds):.2f} to {max(speeds):.2f}"
+            print(f", {rounding} {statistics.median(speeds):.2f} times as fast ({spread})", end="")
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Sparse beside dense prefill, with SmolLM2-135M-Instruct in bf16. The two take turns.
+
+First one layer's attention alone, on a random index that loads the heads evenly. Then whole
+prefills of English text through `LLM`, with vertical-slash choosing its own index.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pydoc_data.topics import topics
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer import LLM, SamplingParams
+from pallas_kernels import (
+    BLOCK,
+    Span,
+    attended_pairs,
+    make_index,
+    prefill_attention,
+    sparse_prefill_attention,
+)
+from scripts.gpu.check.batches import Heads, random_batch
+
+MODEL, HEADS, TRAINED_LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", Heads(3, 3, 64, 16), 8192
+FULL, DENSITY = 32768, 0.1
+PATTERN = {"vertical": 500, "slash": 160, "min_tokens": 0}
+MIN_ATTENTION_RATIO, MIN_PREFILL_RATIO = 3, 2
+
+
+def compare(name: str, density: float, rounds: list[tuple[float, float]]) -> float:
+    ratios = [dense / sparse for dense, sparse in rounds]
+    dense, sparse = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"{name:18} density {density:.3f}  dense {dense:6.1f} s  sparse {sparse:6.1f} s  "
+        f"{statistics.median(ratios):.2f} times faster ({min(ratios):.2f} to {max(ratios):.2f})",
+        flush=True,
+    )
+    return statistics.median(ratios)
+
+
+def attention_alone(rounds: int) -> float:
+    batch, span = random_batch(HEADS, [FULL], [FULL]), Span(*np.int32([0, FULL]))
+    heads = batch.queries.shape[1]
+    blocks = np.random.default_rng(0).random((heads, FULL // BLOCK, FULL // BLOCK)) < DENSITY
+    index = make_index(blocks, np.zeros((heads, 0), int), np.zeros((heads, 1, 0), bool), span, None)
+    sparse_arrays = batch.queries, batch.pages, batch.page_table[0], span, index
+
+    def timer(operation: Callable[..., jax.Array], arrays: Any) -> Callable[[], float]:
+        compiled = jax.jit(partial(operation, options=HEADS.options)).lower(*arrays).compile()
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            compiled(*arrays).block_until_ready()
+            return time.perf_counter() - start
+
+        return seconds
+
+    dense, sparse = timer(prefill_attention, batch), timer(sparse_prefill_attention, sparse_arrays)
+    density = attended_pairs(index, span, None).mean() / (FULL * (FULL + 1) / 2)
+    return compare(f"attention, {FULL}", density, [(dense(), sparse()) for _ in range(rounds)])
+
+
+def whole_prefill(length: int, rounds: int) -> float:
+    settings: dict[str, Any] = {"max_model_len": length + 1, "enable_prefix_caching": False}
+    if length >= TRAINED_LENGTH:
+        stretched = {"factor": length / TRAINED_LENGTH + 0.01, "rope_type": "yarn"}
+        settings["hf_overrides"] = {
+            "rope_scaling": stretched | {"original_max_position_embeddings": TRAINED_LENGTH}
+        }
+    dense, sparse = LLM(MODEL, **settings), LLM(MODEL, sparse_attention=PATTERN, **settings)
+    prompt = dense.tokenize("\n".join(topics.values())).token_ids[:length]
+    densities = []
+
+    def seconds(llm: LLM) -> float:
+        before = llm.stats().prefill_seconds
+        (result,) = llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
+        densities.append(result.attention_density or 0)
+        return llm.stats().prefill_seconds - before
+
+    times = [(seconds(dense), seconds(sparse)) for _ in range(rounds)]
+    return compare(f"prefill, {length}", densities[-1], times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lengths", type=int, nargs="*", default=[1024, 2048, FULL])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, default=1, help=f"for {FULL} tokens or more")
+    options = parser.parse_args()
+    missed = attention_alone(options.rounds) < MIN_ATTENTION_RATIO
+    for length in options.lengths:
+        ratio = whole_prefill(length, options.rounds if length < FULL else options.long_rounds)
+        missed |= length >= FULL and ratio < MIN_PREFILL_RATIO
+    if missed:
+        sys.exit(f"missed a target: attention {MIN_ATTENTION_RATIO}, prefill {MIN_PREFILL_RATIO}")
+
+
+if __name__ == "__main__":
+    main()

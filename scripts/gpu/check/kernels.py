@@ -1,0 +1,93 @@
+"""Every kernel against its XLA version in float32. Repeats must give the same bits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels import (
+    BLOCK,
+    Span,
+    compute_line_masses,
+    decode_attention,
+    make_index,
+    prefill_attention,
+    sparse_prefill_attention,
+)
+from scripts.gpu.check import Rows
+from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
+
+CASES = {
+    "llama": Heads(),
+    "group 7, fp16": Heads(7, 4, dtype="float16"),
+    "head 64, pages of 16": Heads(3, 3, 64, 16),
+    "head 96, window, pages of 8": Heads(1, 4, 96, 8, window=700),
+    "head 256, soft cap, pages of 128": Heads(2, 2, 256, 128, window=1500, soft_cap=2.0),
+}
+TOY_CASES = {"toy": Heads(2, 1, 64)}
+LENGTHS = [9000, 37, 2500, 64, 4097, 1]
+MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # of a token's output, relative to its norm
+
+
+def decode(toy: bool) -> Rows:
+    lengths = [130, 9] if toy else LENGTHS
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        queries, *cache, _ = random_batch(heads, lengths, [1] * len(lengths))
+        yield {"name": name} | _compare(heads, toy, decode_attention, queries[:, None], *cache)
+
+
+def prefill(toy: bool) -> Rows:
+    lengths, sizes = ([130, 9], [20, 1]) if toy else (LENGTHS, [1, 37, 2100, 2, 300, 1])
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        batch = random_batch(heads, lengths, sizes)
+        yield {"name": name} | _compare(heads, toy, prefill_attention, *batch)
+
+
+def sparse(toy: bool) -> Rows:
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        yield {"name": name} | _compare(heads, toy, _sparse_attention, *_segment(heads, toy))
+
+
+def line_masses(toy: bool) -> Rows:
+    def by_head(*arrays: Any, **settings: Any) -> jax.Array:
+        return jax.numpy.concatenate(compute_line_masses(*arrays, **settings))
+
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        *arrays, _ = _segment(heads, toy)
+        yield {"name": name} | _compare(heads, toy, by_head, *arrays)
+
+
+def _segment(heads: Heads, toy: bool) -> tuple[Any, ...]:
+    """A segment that ends within a block, with random blocks and columns."""
+    start, size, count = (128, 70, 9) if toy else (8192, 1000, 300)
+    queries, pages, table, _, _ = random_batch(heads, [start + size], [size])
+    rng, span = np.random.default_rng(0), Span(*np.int32([start, start + size]))
+    shape = queries.shape[1], -(-size // BLOCK)
+    blocks = rng.random((*shape, -(-span.end // BLOCK))) < 0.2
+    columns = np.stack([rng.permutation(span.end)[:count] for _ in blocks])
+    choice = blocks, columns, rng.random((*shape, count)) < 0.8
+    index = jax.jit(partial(make_index, window=heads.window))(*choice, span)
+    return queries, pages, table[0], span, index
+
+
+def _sparse_attention(queries: jax.Array, *arrays: Any, **settings: Any) -> jax.Array:
+    padded = jax.numpy.pad(queries, ((0, -len(queries) % BLOCK), (0, 0), (0, 0)))
+    return sparse_prefill_attention(padded, *arrays, **settings)[: len(queries)]
+
+
+def _compare(
+    heads: Heads, toy: bool, operation: Callable[..., jax.Array], *arrays: Any
+) -> dict[str, Any]:
+    def exact(queries: jax.Array, pages: jax.Array, *rest: Any) -> jax.Array:
+        floats = queries.astype("float32"), pages.astype("float32")
+        return operation(*floats, *rest, options=heads.options, backend="xla")
+
+    kernel = jax.jit(partial(operation, options=heads.options, backend=kernel_backend(toy)))
+    found, *repeats = (np.asarray(kernel(*arrays)) for _ in range(2 if toy else 10))
+    expected = np.asarray(jax.jit(exact)(*arrays)).reshape(len(found), -1)
+    errors = np.linalg.norm(np.float32(found).reshape(expected.shape) - expected, axis=1)
+    error = float((errors / np.linalg.norm(expected, axis=1)).max())
+    same = all(repeat.tobytes() == found.tobytes() for repeat in repeats)
+    return {"error": error, "repeats": same, "ok": same and error < MAX_ERROR[heads.dtype]}

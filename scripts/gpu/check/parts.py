@@ -1,0 +1,41 @@
+"""The parts of gpu_check.py, the most valuable first."""
+
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    function: str  # as module:name; it takes `toy`, and yields a row for each result
+    # An estimate for an H100 and 16 cores, with nothing in the compilation cache. A part starts
+    # only if this much of the run is left, and is stopped after twice as long. That limit must fit
+    # into a default run, or a part that hangs would count as unfinished and come first every time.
+    seconds: int
+    is_timed: bool = True  # so it needs the GPU to itself
+
+
+def _check(function: str, seconds: int) -> Part:
+    return Part(function, seconds, is_timed=False)
+
+
+PARTS = {
+    "llama": _check("scripts.gpu.check.engine:llama", 120),
+    "decode-kernel": _check("scripts.gpu.check.kernels:decode", 90),
+    "prefill-kernel": _check("scripts.gpu.check.kernels:prefill", 90),
+    "sparse-kernel": _check("scripts.gpu.check.kernels:sparse", 90),
+    "line-mass-kernel": _check("scripts.gpu.check.kernels:line_masses", 90),
+    "products": _check("scripts.gpu.check.products:against_xla", 60),
+    "gemma": _check("scripts.gpu.check.engine:gemma", 120),
+    "mixtral": _check("scripts.gpu.check.engine:mixtral", 120),
+    "float32": _check("scripts.gpu.check.engine:float32", 90),
+    "sparse": _check("scripts.gpu.check.engine:sparse", 180),
+    "invariance": _check("scripts.gpu.check.engine:invariance", 120),
+    "attention-speed": Part("scripts.gpu.check.attention_speed:measure", 70),
+    # Its warm-up fills the compilation cache for the next part.
+    "offline": Part("scripts.gpu.check.offline:measure", 270),
+    "engine-speed": Part("scripts.gpu.check.engine_speed:dense", 200),
+    "mixed-batch": Part("scripts.gpu.check.engine_speed:mixed_batch", 90),
+    "product-speed": Part("scripts.gpu.check.products:measure", 60),
+    "sparse-speed": Part("scripts.gpu.check.sparse_speed:measure", 90),
+    "experts": Part("scripts.gpu.check.engine_speed:experts", 260),
+    "deterministic": Part("scripts.gpu.check.engine_speed:deterministic", 120),
+    "tiles": Part("scripts.gpu.check.tiles:measure", 270),
+}

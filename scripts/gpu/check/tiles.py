@@ -1,0 +1,161 @@
+"""Tunes this card's row of `pallas_kernels/gpu/tuning.py` on Llama-3.1-8B's shapes.
+
+Each field's variants are timed in turn, and a clear gain is kept for the fields that follow.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxinfer.utils.errors import first_line
+from pallas_kernels import (
+    BLOCK,
+    Backend,
+    Span,
+    decode_attention,
+    make_index,
+    prefill_attention,
+    quantized_matmul,
+    sparse_prefill_attention,
+)
+from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.tuning import Tuning, current_tuning, tuned
+from scripts.gpu.check import Rows
+from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
+from scripts.gpu.check.products import random_case
+from scripts.gpu.check.timing import Repeated, repeated, seconds_per_call
+
+CLEAR_GAIN = 0.98  # of the time in use; a smaller gain may be noise
+
+Changes = dict[str, Any]
+
+
+class Workload(NamedTuple):
+    operation: Callable[..., jax.Array]
+    arguments: tuple[Any, ...]
+
+
+class Search(NamedTuple):
+    name: str
+    workloads: list[Workload]
+    variants: list[Changes]
+
+
+def measure(toy: bool) -> Rows:
+    best = current_tuning()
+    for name, workloads, variants in _searches(best, toy):
+        in_use = [_compile(workload, best) for workload in workloads]
+        row: dict[str, Any] = {"name": name}
+        for changes in variants[:1] if toy else variants:
+            label = ", ".join(f"{field}={value}" for field, value in changes.items())
+            candidate = best._replace(**changes)
+            try:
+                varied = [_compile(workload, candidate) for workload in workloads]
+            except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+                row[label] = first_line(error)  # as when it needs more shared memory than there is
+                continue
+            row[label] = statistics.geometric_mean(map(_relative_time, varied, in_use))
+            if row[label] < CLEAR_GAIN:
+                best = candidate
+                in_use = varied
+        yield row
+        # After every search, so that a run that is cut short still has a row to show.
+        yield {"name": f"best row after {name}", "paste": f"{current_gpu().generation}: {best},"}
+
+
+def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
+    """One at a time, since each holds gigabytes of input."""
+    heads = Heads(2, 1, 64) if toy else Heads()
+    kernels = kernel_backend(toy)
+
+    def decode(backend: Backend, lengths: list[int]) -> Workload:
+        lengths = [128] if toy else lengths
+        queries, *cache, _ = random_batch(heads, lengths, [1] * len(lengths))
+        attend = partial(decode_attention, options=heads.options, backend=backend)
+        return Workload(attend, (queries[:, None], *cache))
+
+    def prefill(backend: Backend, lengths: list[int], sizes: list[int]) -> Workload:
+        batch = random_batch(heads, *(([64], [64]) if toy else (lengths, sizes)))
+        attend = partial(prefill_attention, options=heads.options, backend=backend)
+        return Workload(attend, tuple(batch))
+
+    def sparse(backend: Backend) -> Workload:
+        length, size = (128, 64) if toy else (32768, 8192)
+        queries, pages, table, *_ = random_batch(heads, [length], [size])
+        rng = np.random.default_rng(0)
+        blocks = rng.random((queries.shape[1], size // BLOCK, length // BLOCK)) < 0.2
+        columns = np.stack([rng.permutation(length)[: size // 8] for _ in blocks]).astype(np.int32)
+        uses_column = np.ones((*blocks.shape[:2], columns.shape[1]), bool)
+        span = Span(*jax.numpy.array([length - size, length]))
+        index = jax.jit(partial(make_index, window=None))(blocks, columns, uses_column, span)
+        attend = partial(sparse_prefill_attention, options=heads.options, backend=backend)
+        return Workload(attend, (queries, pages, table[0], span, index))
+
+    def matmul(tokens: int) -> Workload:
+        shape = (8, 256, 64) if toy else (tokens, 14336, 4096)
+        case = random_case("int4", *shape, 128, "bfloat16")
+        return Workload(partial(quantized_matmul, backend=kernels), case)
+
+    def search(name: str, workloads: list[Callable[[], Workload]], **values: list[Any]) -> Search:
+        variants = [{field: value} for field, options in values.items() for value in options]
+        return Search(name, [make() for make in workloads[: 1 if toy else None]], variants)
+
+    def schedules(field: str, *on_hopper: Changes) -> list[Any]:
+        changes = on_hopper if current_gpu().has_wgmma else [{"block_keys": 128}]
+        return [getattr(tuning, field)._replace(**change) for change in changes]
+
+    contexts = [[2048], [32768] + [1024] * 15]
+    yield search(
+        "decode",
+        [partial(decode, kernels, lengths) for lengths in contexts],
+        decode=schedules("decode", {"stages": 3}, {"block_keys": 128}),
+        decode_blocks=[4],
+        min_split_keys=[128, 512],
+        setup_keys=[512],
+    )
+    prompts = [([8192], [8192]), ([65536, 200], [1, 200])]
+    yield search(
+        "prefill",
+        [partial(prefill, kernels, *prompt) for prompt in prompts],
+        prefill=schedules("prefill", {"stages": 3}, {"block_keys": 64, "stages": 4}),
+        prefill_blocks=[2 * tuning.prefill_blocks],
+    )
+    yield search("W4A16, 8 tokens", [partial(matmul, 8)], matmul_min_split_steps=[2, 8])
+    yield search(
+        "W4A16, many tokens",
+        [partial(matmul, tokens) for tokens in (256, 1024)],
+        matmul_block_tokens=[tuning.matmul_block_tokens // 2],
+        matmul_max_tokens=[128, 1024],
+    )
+    if current_gpu().has_wgmma:
+        variants = schedules("sparse", {"stages": 3}, {"producer": False, "teams": 1})
+        yield search("sparse", [partial(sparse, kernels)], sparse=variants)
+    yield search(
+        "XLA decode",
+        [partial(decode, "xla", lengths) for lengths in contexts[1:]],
+        xla_decode_keys=[128, 1024],
+        xla_decode_items=[32],
+    )
+    yield search(
+        "XLA prefill",
+        [partial(prefill, "xla", *prompts[0])],
+        xla_prefill_queries=[1024],
+        xla_prefill_keys=[1024],
+    )
+    yield search(
+        "XLA sparse", [partial(sparse, "xla")], xla_sparse_tiles=[128], xla_sparse_blocks=[4]
+    )
+
+
+def _compile(workload: Workload, tuning: Tuning) -> Repeated:
+    with tuned(tuning):
+        return repeated(workload.operation, *workload.arguments)
+
+
+def _relative_time(varied: Repeated, in_use: Repeated) -> float:
+    seconds = seconds_per_call({"varied": varied, "in use": in_use})
+    return seconds["varied"] / seconds["in use"]

@@ -1,0 +1,75 @@
+"""How evenly the planner spreads Llama-3.1-8B's attention over a described H100."""
+
+from functools import cache, partial
+
+import jax
+import numpy as np
+
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.config import EngineConfig
+from jaxinfer.runner.shapes import StepShapes, padded
+from jaxinfer.runner.step_inputs import decode_bucket, prefill_bucket
+from pallas_kernels import AttentionOptions, decode_attention, pages_shape, prefill_attention
+from pallas_kernels.gpu.architecture import Gpu, interpreting
+from pallas_kernels.paged_attention.mosaic import configure
+from pallas_kernels.paged_attention.plan import Plan, PlanShape, dealt_job, make_plan
+from scripts.gpu.compiler.gpus import CARDS
+from scripts.gpu.compiler.kernels import compile_kernel
+
+LONG = 65536
+# Each sequence's length, and how many of its tokens are new.
+CASES = {
+    "beside a 200-token prompt": ([LONG, 200], [1, 200]),
+    "beside 63 decodes of 1k": ([LONG] + [1024] * 63, [1] * 64),
+}
+
+
+@cache  # Mosaic lists a kernel's resources only the first time that a process compiles it
+def attention_imbalance() -> float:
+    """The worse of the two cases of one 64k decode. It compiles two kernels for an H100."""
+    return max(imbalance(*case) for case in CASES.values())
+
+
+def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
+    """The busiest thread block's keys, over all keys divided by the blocks that fit the card."""
+    card = CARDS["h100"]
+    config = EngineConfig(model="llama-3.1-8b")
+    spec = Checkpoint(config).spec
+    shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
+    options = AttentionOptions(spec.score_scale)
+    is_decode = max(new_tokens) == 1
+    if is_decode:
+        bucket = decode_bucket(shapes, len(lengths))
+    else:
+        bucket = prefill_bucket(shapes, sum(new_tokens))
+    rows = bucket.rows
+    token_axes = (rows, 1) if is_decode else (bucket.tokens,)
+
+    like = jax.ShapeDtypeStruct
+    queries = like((*token_axes, spec.heads, spec.head_size), spec.dtype)
+    pool = pages_shape(shapes.max_pages, spec.kv_heads, shapes.page_size, spec.head_size)
+    table = like((rows, shapes.max_pages), "int32")
+    row_lengths = padded(lengths, rows)
+    query_starts = np.cumsum([0, *padded(new_tokens, rows)], dtype=np.int32)
+
+    arrays = [queries, like(pool, spec.dtype), table, row_lengths]
+    operation = decode_attention if is_decode else prefill_attention
+    code = compile_kernel(
+        card,
+        partial(operation, options=options, backend="mosaic"),
+        arrays if is_decode else [*arrays, query_starts],
+    )
+    with interpreting(Gpu(card.capability[0], card.multiprocessors)):
+        _, shape = configure(queries.shape, pool, table.shape, options)
+    plan = jax.jit(partial(make_plan, shape))(row_lengths, query_starts)
+    keys = keys_by_thread_block(shape, plan)
+    return float(keys.max() / (keys.sum() / (code.resident_blocks * card.multiprocessors)))
+
+
+def keys_by_thread_block(shape: PlanShape, plan: Plan) -> np.ndarray:
+    """The keys that each thread block loads, over all of its jobs."""
+    job_keys = np.repeat(plan.items.num_blocks, shape.kv_heads) * shape.block_keys
+    turns = np.arange(len(job_keys) // shape.thread_blocks + 1, dtype=np.int32)
+    blocks = np.arange(shape.thread_blocks, dtype=np.int32)
+    jobs = dealt_job(jax.numpy.asarray(turns[:, None]), jax.numpy.asarray(blocks), len(blocks))
+    return np.pad(job_keys, (0, shape.thread_blocks))[jobs].sum(axis=0)

@@ -1,0 +1,157 @@
+"""What XLA makes of a model's whole steps."""
+
+import functools
+import math
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.checkpoint.dummy import dummy_sources
+from jaxinfer.checkpoint.sources import build_weights
+from jaxinfer.config import EngineConfig
+from jaxinfer.model.sharding import MODEL_AXIS, sharding, source_indices
+from jaxinfer.runner import backbone, step_inputs
+from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.runner.programs import Compiler
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.sparse.plan import make_plan
+from pallas_kernels import Backend
+from scripts.gpu.compiler.gpus import CARDS, Card, described
+
+Shape = tuple[int, ...]
+_INSTRUCTION = re.compile(
+    r" *(ROOT )?%(?P<name>\S+) = bf16\[(?P<shape>[\d,]+)\]\S* (?P<kind>[\w-]+)\((?P<from>[^)]*)"
+)
+_MOSAIC_LAUNCH = r": kCustomCall\b"
+
+
+class Step(NamedTuple):
+    compiled: Any
+    pool: list[Shape]  # of each layer, on one device
+    weights: set[Shape]
+    thunks: str
+
+    def launches(self) -> list[str]:
+        return re.findall(r"^ *\d+: k(?!CommandBuffer).*", self.thunks, re.MULTILINE)
+
+    def attention_launches(self) -> list[int]:
+        """Their places among all launches."""
+        return [n for n, line in enumerate(self.launches()) if re.search(_MOSAIC_LAUNCH, line)]
+
+    def collectives(self) -> list[str]:
+        """Those that run. The HLO also keeps computations that nothing calls."""
+        kinds = r": k(AllReduce|AllGather|AllToAll|ReduceScatter|CollectivePermute)"
+        return re.findall(kinds, self.thunks)
+
+    def outside_graphs(self) -> int:
+        return sum(not line.startswith(" ") for line in self.launches())
+
+    def graphs(self) -> int:
+        return self.thunks.count("kCommandBuffer")
+
+    def moved_arrays(self) -> list[str]:
+        """The launches that make an array as large as a matrix of weights or a layer's pool from
+        one of those, except the writes to the pool in place."""
+        sizes = {math.prod(shape) for shape in [*self.weights, *self.pool] if len(shape) > 1}
+        held: set[str] = set()
+        moved = []
+        for line in self.compiled.as_text().partition("\nENTRY")[2].splitlines():
+            match = _INSTRUCTION.match(line)
+            if not match or math.prod(map(int, match["shape"].split(","))) not in sizes:
+                continue
+            if match["kind"] == "parameter" or held & set(re.findall(r"%([\w.-]+)", match["from"])):
+                held.add(match["name"])
+                if (
+                    match["kind"] in ("fusion", "copy", "transpose")
+                    and "scatter" not in match["name"]
+                ):
+                    moved.append(match["name"])
+        return moved
+
+
+def compile_step(
+    config: EngineConfig,
+    decode: bool,
+    pool_bytes: int,
+    *,
+    card: Card = CARDS["h100"],
+    backend: Backend = "mosaic",
+    rows: int | None = None,
+    drafts: int = 0,
+) -> Step:
+    """By default, the largest step of its kind."""
+    checkpoint, gpus = Checkpoint(config), config.tensor_parallel_size
+    spec, quantized = checkpoint.spec, dummy_sources(checkpoint.spec, checkpoint.quantization)
+    shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
+    pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
+    assert min(pages.values()) >= shapes.max_pages
+    bucket = step_inputs.prefill_bucket(shapes, rows or shapes.max_tokens)
+    if decode:
+        bucket = step_inputs.decode_bucket(shapes, rows or shapes.max_sequences, drafts)
+    if sparse := config.sparse_attention and make_plan(config.sparse_attention, spec):
+        bucket = step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length)
+
+    with described(card, gpus) as devices, tempfile.TemporaryDirectory() as folder:
+        mesh = Mesh(devices, (MODEL_AXIS,))
+
+        def stacked(share: Any) -> Any:
+            shape = (gpus * share.shape[0], *share.shape[1:])
+            return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding(mesh, "shares"))
+
+        @functools.cache
+        def packed(name: str) -> Any:
+            (share,) = jax.eval_shape(lambda: quantized[name].shares(gpus, [0], backend))
+            return jax.tree.map(stacked, share).replace(mesh=mesh if gpus > 1 else None)
+
+        def describe(name: str, tensor: Any) -> Any:
+            if name in quantized:
+                return packed(re.sub(r"\d+", "0", name))
+            axes = zip(tensor.axes, tensor.shape, strict=True)
+            shape = [len(source_indices(axis, size, spec, gpus)) for axis, size in axes]
+            return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding(mesh, *tensor.axes))
+
+        weights = build_weights(spec, describe)
+        state = backbone.describe_state(spec, mesh, shapes, pages)
+        compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
+        compiler.options["xla_dump_to"] = folder
+        lowered = backbone.step_program(compiler, spec, backend, bucket, sparse).lower(
+            weights,
+            state,
+            jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
+            step_inputs.packed_padding(shapes, bucket, len(pages)),
+        )
+        compiled = lowered.compile()
+        # The sequence "after_thunk_passes" sorts last, and is written only if they changed it.
+        thunks = max(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
+    return Step(compiled, _shards(state.pages), set(_shards(jax.tree.leaves(weights))), thunks)
+
+
+def _shards(arrays: Sequence[Any]) -> list[Shape]:
+    return [array.sharding.shard_shape(array.shape) for array in arrays]
+
+
+class Measured(NamedTuple):
+    step: Step
+    launches_a_layer: float
+    temporary_bytes: int
+
+
+def measure_llama_8b(card: Card, decode: bool, rows: int) -> Measured:
+    """A layer's launches are counted from the end of one layer's attention to that of the next."""
+    pool_bytes = max(card.memory_gib * 9 // 10 - 20, 2) << 30
+    config = EngineConfig(model="llama-3.1-8b", max_model_len=min(1 << 17, pool_bytes >> 17))
+    step = compile_step(config, decode, pool_bytes, card=card, rows=rows)
+    kernels = step.attention_launches()
+    each = len(kernels) // len(step.pool)
+    kernels = kernels[each - 1 :: each]
+    return Measured(
+        step,
+        (kernels[-1] - kernels[0]) / (len(kernels) - 1),
+        step.compiled.memory_analysis().temp_size_in_bytes,
+    )

@@ -1,1 +1,0 @@
-"""The parts of make_quantised_fixtures.py: base models, the reference, and a module per format."""

@@ -1,0 +1,206 @@
+"""`deterministic=True`: the same bits, whatever else the engine does."""
+
+import random
+
+import jax.numpy as jnp
+import pytest
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.model import decoder
+from jaxinfer.runner import backbone, programs, sampling_step, shapes
+from jaxinfer.runner.invariance import InvariantRunner
+from pallas_kernels.paged_attention import xla
+from tests.support import models, tokenizers
+from tests.support.models import assert_matches, greedy, random_prompt
+
+pytestmark = pytest.mark.optimized
+
+
+def bits(result):
+    outputs = [(x.token_ids, x.logprobs, x.cumulative_logprob) for x in result.outputs]
+    return result.prompt_logprobs, outputs
+
+
+def random_requests(rng, count):
+    stem = random_prompt(280, rng.randrange(1000))["prompt_token_ids"]
+    for number in range(count):
+        own = random_prompt(rng.randint(1, 9), number)["prompt_token_ids"]
+        params = SamplingParams(
+            n=rng.choice([1, 1, 2]),
+            seed=number,
+            max_tokens=rng.randint(8, 30),
+            ignore_eos=True,
+            temperature=rng.choice([0, 0.8]),
+            top_p=rng.choice([1, 0.9]),
+            presence_penalty=rng.choice([0, 0.5]),
+            logprobs=2,
+            prompt_logprobs=rng.choice([None, None, 2]),
+        )
+        yield stem[: rng.choice([0, 0, 7, 120, 270])] + own, params
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)]
+)
+@pytest.mark.slow
+def test_batch_chunks_cache_and_preemption_change_no_bit(make_llm, tmp_path, dtype):
+    # One layer has a window and one has none. Both span several blocks of keys.
+    model = models.random_model("gemma2", sliding_window=150, max_position_embeddings=320)
+    settings = {"folder": models.save(model, tmp_path), "dtype": dtype, "deterministic": True}
+    alone = make_llm(**settings, max_num_seqs=1, enable_prefix_caching=False)
+    pool = 512 * 2 * 2 * 16 * 2 * (4 if dtype == "float32" else 2)
+    crowded = make_llm(
+        **settings, max_num_seqs=12, max_num_batched_tokens=53, kv_cache_memory_bytes=pool
+    )
+    rng, cached = random.Random(0), 0
+    for _ in range(3):
+        requests = [
+            (*request, bits(*alone.generate(*request))) for request in random_requests(rng, 14)
+        ]
+        for size in (14, 5):
+            prompts, params, expected = zip(*rng.sample(requests, size), strict=True)
+            results = crowded.generate(list(prompts), params)
+            assert list(map(bits, results)) == list(expected)
+            cached += sum(result.num_cached_tokens for result in results)
+    assert cached
+    assert crowded.stats().preemptions
+    if dtype == "float32":
+        assert_matches(model, *crowded.generate(random_prompt(300), greedy()), 3e-3)
+
+
+def assert_same_bits_in_any_company(llm, other=None):
+    prompts = [random_prompt(size) for size in (1, 9, 70, 3)]
+    params = [greedy(size, prompt_logprobs=1) for size in (3, 12, 9, 6)]
+    alone = [bits(*llm.generate(*request)) for request in zip(prompts, params, strict=True)]
+    assert list(map(bits, (other or llm).generate(prompts, params))) == alone
+
+
+def shapes_in_use(llm):
+    runner = llm._engine.runners[0]
+    return {(own.bucket.kind, own.bucket.tokens) for own in runner._step_shapes.values()}
+
+
+def plant_in_steps(monkeypatch, is_wrong):
+    """Changes the last bits of those hidden states that `is_wrong(context, x)` marks."""
+    forward = backbone.forward
+
+    def planted(spec, mesh, weights, tokens, positions, contexts, *rest, **named):
+        hidden, pages = forward(spec, mesh, weights, tokens, positions, contexts, *rest, **named)
+        wrong = jnp.asarray(is_wrong(contexts[None], hidden)).reshape(-1, 1)
+        return jnp.where(wrong, hidden * (1 + 2**-20), hidden), pages
+
+    monkeypatch.setattr(backbone, "forward", planted)
+
+
+def test_float32_holds_where_each_kv_head_has_one_query_head(make_llm, tmp_path):
+    shape = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
+    llm = make_llm(models.save(models.random_model(**shape), tmp_path), deterministic=True)
+    assert_same_bits_in_any_company(llm)
+
+
+def test_shapes_that_disagree_are_dropped(make_llm, monkeypatch):
+    plant_in_steps(monkeypatch, lambda context, x: len(x) in (1, 16))
+    llm = make_llm(deterministic=True)
+    assert_same_bits_in_any_company(llm)
+    assert not shapes_in_use(llm) & {("decode", 1), ("prefill", 16)}
+    assert ("prefill", 512) in shapes_in_use(llm)
+    monkeypatch.undo()
+    assert_same_bits_in_any_company(make_llm(deterministic=True, max_num_seqs=1), llm)
+
+
+@pytest.mark.slow
+def test_decodes_that_disagree_everywhere_run_as_chunks(make_llm, monkeypatch):
+    plant_in_steps(monkeypatch, lambda context, x: context.decoding.any())
+    llm = make_llm(deterministic=True, max_num_seqs=2)
+    assert_same_bits_in_any_company(llm)
+    assert {kind for kind, _ in shapes_in_use(llm)} == {"prefill"}
+
+
+@pytest.mark.slow
+def test_a_size_of_the_sampler_that_disagrees_is_dropped(make_llm, monkeypatch):
+    logits = decoder.logits
+    monkeypatch.setattr(decoder, "logits", lambda *x: logits(*x) * (1 + 2**-20 * (len(x[2]) < 4)))
+    assert_same_bits_in_any_company(make_llm(deterministic=True))
+
+
+def test_where_rows_of_one_step_disagree_it_takes_one_token(
+    make_llm, tiny_model, monkeypatch, caplog
+):
+    plant_in_steps(monkeypatch, lambda context, x: jnp.arange(len(x)) % 6 == 5)
+    monkeypatch.setattr(programs, "INVARIANT_ON_CPU", {"xla_cpu_of_another_version": True})
+    llm = make_llm(deterministic=True, speculative_config={"method": "ngram"})
+    assert "each step takes one token" in caplog.text
+    assert llm.config.max_num_batched_tokens == 1
+    assert_same_bits_in_any_company(llm)
+    assert_matches(tiny_model, *llm.generate(random_prompt(20), greedy(prompt_logprobs=1)))
+
+
+def test_rows_of_prompt_logprobs_are_checked_too(make_llm, monkeypatch):
+    score = sampling_step.score
+
+    def planted(spec, head, hidden, targets):
+        logits, scores = score(spec, head, hidden, targets)
+        return logits + 1e-6 * jnp.arange(len(logits))[:, None], scores
+
+    monkeypatch.setattr(sampling_step, "score", planted)
+    assert make_llm(deterministic=True).config.max_num_batched_tokens == 1
+
+
+def test_a_few_tokens_that_overflow_do_not_slow_the_engine(make_llm, tmp_path):
+    model = models.random_model()
+    model.model.embed_tokens.weight.data[tokenizers.SIZE :] = float("nan")
+    llm = make_llm(models.save(model, tmp_path), deterministic=True)
+    assert llm.config.max_num_batched_tokens == models.ENGINE["max_num_batched_tokens"]
+
+
+def test_a_warm_start_does_not_probe_again_unless_the_code_has_changed(
+    make_llm, copied_folder, monkeypatch
+):
+    probed = []
+    for name in ("_try_step", "_try_sampler", "_try_scoring"):
+        method = getattr(InvariantRunner, name)
+        monkeypatch.setattr(InvariantRunner, name, lambda *x, f=method: probed.append(x) or f(*x))
+
+    def count_probes():
+        probed.clear()
+        make_llm(copied_folder, deterministic=True).generate(random_prompt(5), greedy(3))
+        return len(probed)
+
+    assert count_probes() > 0
+    assert count_probes() == 0
+    plant_in_steps(monkeypatch, lambda context, x: len(x) == 1)
+    assert count_probes() > 0
+
+
+def test_a_gpus_single_shape_needs_no_help_from_the_compiler(make_llm, tiny_model, monkeypatch):
+    as_on_a_gpu = shapes.StepShapes.from_config
+    monkeypatch.setattr(shapes.StepShapes, "from_config", lambda *x: as_on_a_gpu(*x[:2], False))
+    monkeypatch.setattr(programs, "INVARIANT_ON_CPU", {})
+    monkeypatch.setattr(xla, "INVARIANT_CPU_TILING", xla.CPU_TILING._replace(decodes_apart=False))
+    llm = make_llm(deterministic=True)
+    llm.warmup(use_tqdm=False)
+    compiled = llm.stats().compilations
+    prompts, params = [random_prompt(size) for size in (1, 9, 70)], greedy(prompt_logprobs=1)
+    for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
+        assert bits(result) == bits(*llm.generate(prompt, params))
+        assert_matches(tiny_model, result)
+    assert llm.stats().compilations == compiled
+    assert shapes_in_use(llm) == {("prefill", 256)}
+    sampled = greedy(temperature=1, top_p=0.9, seed=1)
+    alone = [bits(*llm.generate(prompt, sampled)) for prompt in prompts]
+    assert list(map(bits, llm.generate(prompts, sampled))) == alone
+
+
+@pytest.mark.real_model
+@pytest.mark.slow
+def test_smollm_gives_the_same_bits_alone_and_in_company():
+    llm = LLM(models.SMOL, deterministic=True, max_num_seqs=4, max_num_batched_tokens=32)
+    story = "The old lighthouse keeper counted the ships that passed each night. " * 12
+    prompts = [story, story + "One night,", "Name a colour.", "def add(a, b):", "1, 1, 2, 3,"]
+    params = SamplingParams(seed=1, max_tokens=12, logprobs=5)
+    alone = [bits(*llm.generate(prompt, params)) for prompt in prompts]
+    assert list(map(bits, llm.generate(prompts, params))) == alone
+    llm.reset_prefix_cache()
+    together = llm.generate(prompts[::-1], params)[::-1]
+    assert list(map(bits, together)) == alone
+    assert together[1].num_cached_tokens == 0

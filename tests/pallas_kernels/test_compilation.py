@@ -1,0 +1,69 @@
+"""The kernels compiled for each architecture. Nothing here runs on a GPU."""
+
+import jax
+import numpy as np
+import pytest
+
+from scripts.gpu.compiler.gpus import CARDS
+from scripts.gpu.compiler_report import rows_apart
+from tests.support.gpus import needs_compiler, needs_kernels
+from tests.support.tiers import ci_runs
+
+ALIKE = ("a100", "b200")  # to their generations' cards with less shared memory
+LLAMA = r"kernel: \w+$"
+
+
+def check(card, only, count):
+    rows, (generation, _) = rows_apart(card, only), CARDS[card].capability
+    assert len(rows) == count
+    for row in rows:
+        name = row["kernel"]
+        assert row["architecture"] == CARDS[card].architecture
+        # Known shortfalls with heads of 256: with mma, and with wgmma on the older compiler.
+        known = {"a100": 488, "l4": 488, "rtx5090": 1024, "b200": 1504}.get(card, 0)
+        known = known if jax.__version_info__ >= (0, 12) else 2 * known + 48
+        assert row["spilled bytes"] <= (known if "head 256" in name else 0), name
+        assert row["blocks a multiprocessor"] >= (2 if name == "W4A16" else 1), name
+        assert not row["serialized"], name
+        expected = [
+            "HGMMA" if generation == 9 else "HMMA",
+            "UTMALDG" if generation > 8 else "LDGSTS",
+        ]
+        if generation == 9 and name.startswith(("prefill", "sparse")) and "256" not in name:
+            expected.append("USETMAXREG")
+            # With fewer, a warpgroup would wait for ever for the registers that it asks for.
+            assert row["registers"] == {384: 168, 512: 128}[row["threads"]]
+        assert row["uses"] == expected, name
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "card", [pytest.param(card, marks=[pytest.mark.exhaustive] * (card in ALIKE)) for card in CARDS]
+)
+def test_kernels_for_llamas_heads(card):
+    check(card, LLAMA, count=5)
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ci_runs(["h100"], CARDS))
+def test_kernels_for_other_shapes(card):
+    check(card, "kernel: .*,", count=15)
+
+
+@needs_kernels
+@pytest.mark.parametrize("columns", [32, 64])
+def test_accumulators_and_left_operands_order_a_threads_elements_alike(columns):
+    """`mma_from_registers` relies on it, and the interpreter has no layouts."""
+    from jax.experimental.pallas.mosaic_gpu import Layout
+
+    def by_thread(layout):
+        """[warp, lane, element] of flat positions in the array."""
+        shape = layout.tiling.tile_shape((64, columns))
+        rows, places = layout.tiling.untile_indices(tuple(np.indices(shape)))
+        axes = [axis for axis in layout.warp_dims + layout.lane_dims if isinstance(axis, int)]
+        return np.moveaxis(rows * columns + places, axes, range(len(axes))).reshape(4, 32, -1)
+
+    np.testing.assert_array_equal(
+        by_thread(Layout.WGMMA.to_mgpu()), by_thread(Layout.MMA_LHS("bfloat16").to_mgpu())
+    )
