@@ -3,9 +3,8 @@
 import argparse
 import statistics
 
-from benchmark_deterministic import CASES, seconds
-
 from jaxinfer import LLM
+from scripts.benchmarks.deterministic import CASES, seconds
 
 ROUNDINGS = ("int8", "int4")
 
