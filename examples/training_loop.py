@@ -1,7 +1,8 @@
-"""Sample, take an optimizer step towards the best samples, swap the weights in, sample again."""
+"""Sample, take a policy-gradient step, swap the new weights into the engine, and sample again."""
 
 import argparse
 
+import jax
 import numpy as np
 import optax
 from flax import nnx
@@ -14,7 +15,7 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--learning-rate", type=float, default=1e-4)
 options = parser.parse_args()
 
-# A small pool leaves the device's memory to the optimizer.
+# A small KV cache leaves the device's memory to the optimizer.
 llm = LLM(options.model, max_model_len=64, max_num_seqs=8, kv_cache_memory_bytes=64 << 20)
 policy = Decoder(options.model, max_model_len=64)
 optimizer = nnx.Optimizer(policy, optax.adam(options.learning_rate), wrt=nnx.Param)
@@ -30,13 +31,14 @@ def sample() -> tuple[np.ndarray, int, np.ndarray]:
     return tokens, len(result.prompt_token_ids), rewards
 
 
-tokens, start, rewards = sample()
+tokens, prompt_length, rewards = sample()
 
 
-def policy_loss(policy: Decoder) -> object:
-    logits = policy(tokens[:, :-1])[:, start - 1 :]
-    surprise = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, start:])
-    return (surprise.sum(axis=1) * (rewards - rewards.mean())).mean()
+def policy_loss(policy: Decoder) -> jax.Array:
+    """REINFORCE, with the mean reward as its baseline."""
+    logits = policy(tokens[:, :-1])[:, prompt_length - 1 :]
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, prompt_length:])
+    return (losses.sum(axis=1) * (rewards - rewards.mean())).mean()
 
 
 optimizer.update(policy, nnx.jit(nnx.grad(policy_loss))(policy))
