@@ -1,4 +1,7 @@
-"""Paged attention and quantized products: one entry point each, for XLA and for Mosaic GPU."""
+"""Attention and quantized matmul operations, each with an XLA version and Mosaic GPU kernels.
+
+Every operation has one entry point, whose `backend` argument picks the version.
+"""
 
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.line_masses import LineMasses, compute_line_masses

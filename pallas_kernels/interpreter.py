@@ -1,4 +1,4 @@
-"""Runs Mosaic GPU kernels in JAX's interpreter, with patches for what that lacks."""
+"""Running Mosaic GPU kernels in JAX's interpreter, with patches for what it lacks."""
 
 import contextlib
 import contextvars
@@ -12,35 +12,37 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _detecting_races = contextvars.ContextVar("detecting_races", default=False)
-_products_are_late = contextvars.ContextVar("products_are_late", default=False)
+_delaying_wgmma = contextvars.ContextVar("products_are_late", default=False)
 
 
 def interpret_kernel(body: Callable[..., None], arguments: Sequence[Any], **options: Any) -> Any:
+    """Run `plgpu.kernel(body, **options)` on a CPU."""
     _allow_several_devices()
     params = plgpu.InterpretGPUParams(detect_races=_detecting_races.get())
-    with _missing_operations(), _inline_code(), _late_products():
+    with _missing_operations(), _inline_code(), _delayed_wgmma():
         return plgpu.kernel(body, interpret=params, **options)(*arguments)
 
 
 @contextlib.contextmanager
-def race_detection(late_products: bool = False) -> Iterator[None]:
-    """Raises if a kernel that is traced, interpreted and awaited in this block has a data race.
+def race_detection(delay_wgmma: bool = False) -> Iterator[None]:
+    """Raise if a kernel that is traced, interpreted and awaited in this block has a data race.
 
-    The interpreter ends a `wgmma` as soon as it starts. With `late_products` it runs only when it
-    is waited for, which shows an operand that is overwritten meanwhile.
+    The interpreter finishes a `wgmma` as soon as it starts. With `delay_wgmma`, a `wgmma` runs only
+    when it is waited for, which exposes an operand that is overwritten in the meantime.
     """
-    # Private, so imported only where a change in JAX cannot break the kernels on a GPU.
+    # These are private, so they are imported where a change in JAX cannot break the GPU path.
     from jax._src import dispatch
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 
-    token, lateness = _detecting_races.set(True), _products_are_late.set(late_products)
+    races_token = _detecting_races.set(True)
+    delay_token = _delaying_wgmma.set(delay_wgmma)
     try:
         yield
         if interpret_pallas_call.get_races().races_found:
             raise RuntimeError("the kernel has a data race")
     finally:
-        _detecting_races.reset(token)
-        _products_are_late.reset(lateness)
+        _detecting_races.reset(races_token)
+        _delaying_wgmma.reset(delay_token)
         # A failed kernel would otherwise fail the next one too.
         interpret_pallas_call.reset_gpu_interpret_mode_state()
         dispatch.runtime_tokens.clear()
@@ -48,7 +50,7 @@ def race_detection(late_products: bool = False) -> Iterator[None]:
 
 @functools.cache
 def _allow_several_devices() -> None:
-    """All devices share the interpreter's state, and these methods act on the whole of it.
+    """Turn off two interpreter methods that break when several devices share its state.
 
     The first device to finish a block would reset the others' registers and copies in mid-block,
     and the first to finish the kernel would report their live barriers as leaked.
@@ -70,33 +72,39 @@ def _allow_several_devices() -> None:
 
 @contextlib.contextmanager
 def _missing_operations() -> Iterator[None]:
-    """The interpreter has no `mma` or cp.async, cannot set an accumulator, and before JAX 0.12
-    cannot multiply from registers."""
+    """Patch in the operations that the interpreter lacks.
+
+    It has no `mma` or cp.async, cannot set an accumulator, and before JAX 0.12 cannot run a `wgmma`
+    whose left operand is in registers.
+    """
     from jax._src.pallas.mosaic_gpu import primitives
 
-    wgmma, copy, load = plgpu.wgmma, plgpu.copy_gmem_to_smem, primitives.wgmma_accumulator_load
-    starts: dict[int, tuple[Any, jax.Array]] = {}
+    wgmma = plgpu.wgmma
+    copy = plgpu.copy_gmem_to_smem
+    load = primitives.wgmma_accumulator_load
+    initial_values: dict[int, tuple[Any, jax.Array]] = {}
 
-    def start_from(accumulator: Any, value: jax.Array) -> None:
-        starts[id(accumulator)] = accumulator, value  # holding it keeps its id from being reused
+    def set_initial_value(accumulator: Any, value: jax.Array) -> None:
+        # Holding the accumulator keeps its id from being reused.
+        initial_values[id(accumulator)] = accumulator, value
 
-    def load_with_start(accumulator: Any, **options: Any) -> jax.Array:
-        _, start = starts.get(id(accumulator), (None, 0))
-        return start + load(accumulator, **options)
+    def load_with_initial_value(accumulator: Any, **options: Any) -> jax.Array:
+        _, initial_value = initial_values.get(id(accumulator), (None, 0))
+        return initial_value + load(accumulator, **options)
 
     def from_registers(accumulator: Any, left: Any, right: Any) -> None:
         if isinstance(left, jax.Ref) or not isinstance(left, jax.Array):
             wgmma(accumulator, left, right)
             return
-        product = jax.numpy.dot(left, right[...], preferred_element_type="float32")
+        result = jax.numpy.dot(left, right[...], preferred_element_type="float32")
         plgpu.commit_smem()  # a real wgmma reads through the same proxy as the next copy writes
-        start_from(accumulator, starts[id(accumulator)][1] + product)
+        set_initial_value(accumulator, initial_values[id(accumulator)][1] + result)
 
-    def mma(total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-        return total + jax.numpy.dot(left, right, preferred_element_type="float32")
+    def mma(acc: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+        return acc + jax.numpy.dot(left, right, preferred_element_type="float32")
 
-    def copy_at_once(source: Any, target: Any, barrier: Any = None, **_: Any) -> None:
-        """This shows a refill that comes too early. A missing wait shows on the TMA path."""
+    def copy_synchronously(source: Any, target: Any, barrier: Any = None, **_: Any) -> None:
+        """Stand in for cp.async. This exposes an early refill; TMA exposes a missing wait."""
         if barrier is None:
             target[...] = source[...]
         else:
@@ -104,11 +112,11 @@ def _missing_operations() -> Iterator[None]:
 
     with (
         mock.patch.multiple(
-            plgpu, mma=mma, copy_gmem_to_smem=copy_at_once, wait_gmem_to_smem=lambda _: None
+            plgpu, mma=mma, copy_gmem_to_smem=copy_synchronously, wait_gmem_to_smem=lambda _: None
         ),
         mock.patch("pallas_kernels.gpu.mma.mma_from_registers", mma),
-        mock.patch.object(primitives, "wgmma_accumulator_store", start_from),
-        mock.patch.object(primitives, "wgmma_accumulator_load", load_with_start),
+        mock.patch.object(primitives, "wgmma_accumulator_store", set_initial_value),
+        mock.patch.object(primitives, "wgmma_accumulator_load", load_with_initial_value),
         mock.patch.object(
             plgpu, "wgmma", wgmma if jax.__version_info__ >= (0, 12) else from_registers
         ),
@@ -118,7 +126,7 @@ def _missing_operations() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _inline_code() -> Iterator[None]:
-    """The interpreter cannot run `inline_mgpu`, so these do the same in plain Pallas."""
+    """Replace the functions that use `inline_mgpu`, which cannot be interpreted, with Pallas."""
 
     def indices(shape: tuple[int, ...], axis: int, _: Any = None) -> jax.Array:
         return jax.lax.broadcasted_iota("int32", shape, axis)
@@ -127,12 +135,12 @@ def _inline_code() -> Iterator[None]:
         return ref[...].at[rows, columns].get(mode="fill", wrap_negative_indices=False)
 
     def scatter(ref: Any, rows: jax.Array, columns: jax.Array, values: jax.Array, _: Any) -> None:
-        # A row at a time, so that race detection sees exactly what is written.
+        # Rows are stored one at a time, so that race detection sees exactly what is written.
         @pl.loop(0, len(values))
-        def store_row(number: jax.Array) -> None:
-            @pl.when(rows[number, 0] >= 0)
+        def store_row(row: jax.Array) -> None:
+            @pl.when(rows[row, 0] >= 0)
             def store() -> None:
-                ref[rows[number, 0], pl.ds(columns[number, 0], values.shape[1])] = values[number]
+                ref[rows[row, 0], pl.ds(columns[row, 0], values.shape[1])] = values[row]
 
     with mock.patch.multiple(
         "pallas_kernels.gpu.indexed", indices=indices, gather=gather, scatter=scatter
@@ -141,10 +149,12 @@ def _inline_code() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _late_products() -> Iterator[None]:
+def _delayed_wgmma() -> Iterator[None]:
+    """If `race_detection` asks for it, run each `wgmma` only when its result is awaited."""
     from jax._src.pallas.mosaic_gpu import primitives
 
-    wgmma, load = plgpu.wgmma, primitives.wgmma_accumulator_load
+    wgmma = plgpu.wgmma
+    load = primitives.wgmma_accumulator_load
     in_flight: list[tuple[Any, ...]] = []
 
     def wait_and_load(accumulator: Any, wait_n: int = 0) -> jax.Array:
@@ -153,7 +163,7 @@ def _late_products() -> Iterator[None]:
         return load(accumulator)
 
     with contextlib.ExitStack() as stack:
-        if _products_are_late.get():
+        if _delaying_wgmma.get():
             stack.enter_context(mock.patch.object(plgpu, "wgmma", lambda *x: in_flight.append(x)))
             for module in (plgpu, primitives):
                 stack.enter_context(

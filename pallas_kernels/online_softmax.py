@@ -9,29 +9,31 @@ from jax.typing import DTypeLike
 from pallas_kernels.options import MASKED, AttentionOptions
 
 
-class Softmax(NamedTuple):
-    total: Array  # [..., rows, head_size] weighted values
-    peak: Array  # [..., rows, 1]
-    mass: Array
+class SoftmaxState(NamedTuple):
+    """The running state of an online softmax, as in FlashAttention."""
+
+    acc: Array  # [..., rows, head_size], the weighted sum of values, not yet normalized
+    row_max: Array  # [..., rows, 1]
+    row_sum: Array  # [..., rows, 1]
 
 
-def empty_softmax(queries: Array) -> Softmax:
-    per_row = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    return Softmax(jnp.zeros(queries.shape, jnp.float32), per_row + MASKED, per_row)
+def init_softmax(queries: Array) -> SoftmaxState:
+    row_zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    return SoftmaxState(jnp.zeros(queries.shape, jnp.float32), row_zeros + MASKED, row_zeros)
 
 
 def attention_scores(
     queries: Array, keys: Array, options: AttentionOptions, matmul_dtype: DTypeLike | None = None
 ) -> Array:
-    """[..., rows, keys] in float32: scaled and capped, but not masked."""
-    scores = _product("...rd,...kd->...rk", queries, keys, matmul_dtype) * options.scale
+    """Return float32 scores, [..., rows, keys], that are scaled and capped but not masked."""
+    scores = _einsum("...rd,...kd->...rk", queries, keys, matmul_dtype) * options.scale
     if options.soft_cap is None:
         return scores
     return options.soft_cap * jnp.tanh(scores / options.soft_cap)
 
 
 def attend_block(
-    softmax: Softmax,
+    softmax: SoftmaxState,
     queries: Array,
     keys: Array,
     values: Array,
@@ -39,22 +41,32 @@ def attend_block(
     written: Array,
     options: AttentionOptions,
     matmul_dtype: DTypeLike,
-) -> Softmax:
-    """`visible` is [..., rows, keys], and `written` is [..., keys]."""
+) -> SoftmaxState:
+    """Update the online softmax with one block of keys and values.
+
+    `visible` is the attention mask, [..., rows, keys]. `written` is [..., keys], and marks the
+    slots that hold a token.
+    """
     scores = jnp.where(visible, attention_scores(queries, keys, options, matmul_dtype), MASKED)
     # Unused slots may hold NaN, which a zero weight would not cancel.
     values = jnp.where(written[..., None], values, 0)
-    peak = jnp.maximum(softmax.peak, scores.max(axis=-1, keepdims=True))
-    weights, decay = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
-    total = softmax.total * decay + _product("...rk,...kd->...rd", weights, values, matmul_dtype)
-    return Softmax(total, peak, softmax.mass * decay + weights.sum(axis=-1, keepdims=True))
+    row_max = jnp.maximum(softmax.row_max, scores.max(axis=-1, keepdims=True))
+    probs = jnp.exp(scores - row_max)
+    rescale = jnp.exp(softmax.row_max - row_max)
+    acc = softmax.acc * rescale + _einsum("...rk,...kd->...rd", probs, values, matmul_dtype)
+    return SoftmaxState(acc, row_max, softmax.row_sum * rescale + probs.sum(axis=-1, keepdims=True))
 
 
-def normalized(softmax: Softmax) -> Array:
-    return softmax.total / jnp.where(softmax.mass == 0, 1, softmax.mass)
+def normalize(softmax: SoftmaxState) -> Array:
+    """Return the attention output. A row that visited no block gives zeros."""
+    return softmax.acc / jnp.where(softmax.row_sum == 0, 1, softmax.row_sum)
 
 
-def _product(spec: str, left: Array, stored: Array, dtype: DTypeLike | None) -> Array:
-    precision = "highest" if stored.dtype == jnp.float32 else None
-    left, right = left.astype(dtype or stored.dtype), stored.astype(dtype or stored.dtype)
-    return jnp.einsum(spec, left, right, precision=precision, preferred_element_type="float32")
+def _einsum(subscripts: str, left: Array, cached: Array, dtype: DTypeLike | None) -> Array:
+    """Multiply in `dtype`, by default that of the KV cache, and accumulate in float32."""
+    precision = "highest" if cached.dtype == jnp.float32 else None
+    left = left.astype(dtype or cached.dtype)
+    right = cached.astype(dtype or cached.dtype)
+    return jnp.einsum(
+        subscripts, left, right, precision=precision, preferred_element_type="float32"
+    )

@@ -1,4 +1,4 @@
-"""What every version of an operation is told at compile time."""
+"""Compile-time options, shared by every version of an operation."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,18 +11,22 @@ from jax.typing import DTypeLike
 # "interpret" runs the Mosaic GPU kernels on a CPU.
 Backend = Literal["xla", "mosaic", "interpret"]
 
-# Finite, so that a row with no visible key in a block yields no NaN.
+# The score of a masked key. It is finite, so that a row with no visible key yields no NaN.
 MASKED = -1e30
 
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """Query i sees key j when i - window < j <= i, with score cap * tanh(scale * q.k / cap)."""
+    """The static parameters of attention.
+
+    Query i sees key j when `i - window < j <= i`. The score is `scale * q.k`, or with a soft cap,
+    `soft_cap * tanh(scale * q.k / soft_cap)`.
+    """
 
     scale: float
     window: int | None = None
     soft_cap: float | None = None
-    # One order of sums for a query, in prefill and in decode, whatever is attended with it.
+    # Batch invariance: a query's sums run in one order in prefill and decode, in any batch.
     invariant: bool = False
 
 
@@ -32,6 +36,7 @@ def is_visible(distance: Array, window: int | None) -> Array:
 
 
 def why_no_kernels_for(dtype: DTypeLike) -> str | None:
+    """Return why no kernel can run with this dtype and JAX version, or None if they can."""
     if jax.__version_info__ < (0, 11, 2):
         return f"the kernels need JAX 0.11.2 or later (Python 3.12), and this is {jax.__version__}"
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):

@@ -1,1 +1,1 @@
-"""What the Mosaic GPU kernels share, on every architecture."""
+"""Building blocks that the Mosaic GPU kernels share, on every architecture."""

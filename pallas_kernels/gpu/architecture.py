@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from jax.extend.backend import get_default_device
 
-AMPERE = 8  # the first with cp.async and bf16 products
+AMPERE = 8  # the first generation with cp.async and bf16 matmuls
 
 
 class Gpu(NamedTuple):
-    generation: int  # of the compute capability
+    """The properties of an NVIDIA GPU that decide which form of a kernel is traced."""
+
+    generation: int  # the major compute capability
     multiprocessors: int
 
     @property
@@ -24,7 +26,7 @@ class Gpu(NamedTuple):
 
     @property
     def blocks_to_fill(self) -> int:
-        """Two resident blocks on each multiprocessor, twice over."""
+        """The thread blocks that keep the GPU busy: two waves of two per multiprocessor."""
         return 4 * self.multiprocessors
 
 
@@ -33,25 +35,29 @@ _interpreted = contextvars.ContextVar("interpreted_gpu", default=H100)
 
 
 def for_cpu() -> bool:
-    """Whether to trace the form of an operation that is faster on a CPU. Either is right anywhere,
-    and `lax.platform_dependent` would spend start-up time on tracing both."""
+    """Whether to trace the form of an operation that is faster on a CPU.
+
+    Both forms are correct on any device. `lax.platform_dependent` would trace both, which slows
+    start-up.
+    """
     return get_default_device().platform == "cpu"
 
 
 def generation_of(device: Any) -> int | None:
-    """None for what is no NVIDIA GPU."""
+    """Return the device's major compute capability, or None if it is not an NVIDIA GPU."""
     major = getattr(device, "compute_capability", "").partition(".")[0]
     return int(major) if major.isdigit() else None
 
 
 def why_not_on(device: Any) -> str | None:
+    """Return why the kernels cannot run on this device, or None if they can."""
     if (generation_of(device) or 0) >= AMPERE:
         return None
     return f"the kernels are for NVIDIA GPUs from Ampere on, and this is {device.device_kind}"
 
 
 def current_gpu() -> Gpu:
-    """The default device, as for Mosaic itself; without a GPU, the one that is interpreted."""
+    """Return the default device, as Mosaic does. Without a GPU, return the interpreted one."""
     device = get_default_device()
     generation = generation_of(device)
     return Gpu(generation, device.core_count) if generation else _interpreted.get()
@@ -59,7 +65,7 @@ def current_gpu() -> Gpu:
 
 @contextlib.contextmanager
 def interpreting(gpu: Gpu) -> Iterator[None]:
-    """Kernels that are traced in this block for the interpreter take that GPU's form."""
+    """Without a GPU, trace the kernels in this block in the form that they take on `gpu`."""
     token = _interpreted.set(gpu)
     try:
         yield

@@ -1,6 +1,6 @@
 """The attention kernel: a thread block attends tiles of queries to runs of key blocks.
 
-A `Job` says which, so that prefill, decode and sparse attention are one kernel.
+An `AttentionJob` supplies the queries and keys, so prefill, decode and sparse attention share it.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,29 +30,31 @@ def attend(
     options: AttentionOptions,
     backend: Backend,
 ) -> Sequence[Array]:
-    """`for_each_job(run, *refs)` calls `run` on each job of the running team.
+    """Launch the attention kernel, and return its outputs.
 
-    It takes a ref for each argument and each output. The last grid axis runs fastest.
+    Inside the kernel, `for_each_job(run, *refs)` must call `run` on each job of the running team
+    (see `Schedule`). It gets a ref for each argument and each output. The last grid axis runs
+    fastest.
     """
-    block = WgmmaBlock if current_gpu().has_wgmma else MmaBlock
+    block_class = WgmmaBlock if current_gpu().has_wgmma else MmaBlock
     _, _, _, page_size, head_size = pages.shape
 
     def kernel(*refs: Ref) -> None:
         *arrays, shared = refs
-        block.run_all(lambda run: for_each_job(run, *arrays), shared, schedule, options)
+        block_class.run_all(lambda run: for_each_job(run, *arrays), shared, schedule, options)
 
-    warpgroups = schedule.teams * (schedule.consumers + 1)
-    threads = {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    num_warpgroups = schedule.teams * (schedule.consumers + 1)
+    threads = {"num_threads": num_warpgroups, "thread_name": "warpgroup"}
     return launch(
         kernel,
         arguments,
         interpret=backend == "interpret",
         out_type=tuple(outputs),
-        scratch_types=[block.scratch(schedule, page_size, head_size, pages.dtype)],
+        scratch_types=[block_class.scratch(schedule, page_size, head_size, pages.dtype)],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         kernel_name="attention",
-        # No sum crosses warps, and without that scratch two blocks fit an Ada's multiprocessor.
+        # No reduction crosses warps. Without that scratch, two blocks fit an Ada's multiprocessor.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         **(threads if schedule.producer else {}),
     )

@@ -14,9 +14,13 @@ from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.layouts import Ref
 
 
-def copy_barriers(copies: int, count: int = 1) -> Any:
-    """Scratch for `count` barriers that each wait for so many copies. cp.async has none."""
-    return plgpu.Barrier(num_arrivals=copies, num_barriers=count) if current_gpu().has_tma else None
+def copy_barriers(num_copies: int, num_barriers: int = 1) -> Any:
+    """Return the scratch type of barriers that each await `num_copies`, or None without TMA."""
+    return (
+        plgpu.Barrier(num_arrivals=num_copies, num_barriers=num_barriers)
+        if current_gpu().has_tma
+        else None
+    )
 
 
 def barrier_at(barriers: Ref | None, index: Array | int) -> Ref | None:
@@ -30,26 +34,34 @@ def start_copy(source: Ref, target: Ref, barrier: Ref | None) -> None:
         plgpu.copy_gmem_to_smem(source, target, barrier)
 
 
-def await_copies(barrier: Ref | None, later: int = 0, all_started: Array | None = None) -> None:
-    """cp.async can only count: it leaves `later` copies running, provided that `all_started`."""
+def await_copies(
+    barrier: Ref | None, num_pending: int = 0, all_started: Array | None = None
+) -> None:
+    """Wait for the copies that were started on `barrier`.
+
+    cp.async has no barriers, and can only count: it waits for all but the newest `num_pending`
+    copies if `all_started` is true, and otherwise for every copy.
+    """
     if barrier is not None:
         plgpu.barrier_wait(barrier)
     elif all_started is None:
         plgpu.wait_gmem_to_smem(0)
     else:
         lax.cond(
-            all_started, lambda: plgpu.wait_gmem_to_smem(later), lambda: plgpu.wait_gmem_to_smem(0)
+            all_started,
+            lambda: plgpu.wait_gmem_to_smem(num_pending),
+            lambda: plgpu.wait_gmem_to_smem(0),
         )
 
 
 def fence() -> None:
-    """Orders plain loads and stores before TMA's. Mosaic has the warps meet before any copy."""
+    """Order plain loads and stores before TMA's. Mosaic itself syncs the warps before a copy."""
     if current_gpu().has_tma:
         plgpu.commit_smem()
 
 
-def store_anywhere(target: Ref, value: Array) -> None:
-    """From JAX 0.12, a plain store refuses to write part of a cache line."""
+def store_unoptimized(target: Ref, value: Array) -> None:
+    """Store even part of a cache line, which a plain store refuses from JAX 0.12 on."""
     if jax.__version_info__ < (0, 12):
         target[...] = value
     else:

@@ -1,7 +1,7 @@
-"""Loads and stores in which each thread has addresses of its own, which Pallas lacks.
+"""Gather and scatter with an address for each thread, which Pallas lacks.
 
 A ref is a matrix in global memory. `rows` and `columns` are arrays of indices in the layout of the
-values. The few elements of a thread's vector must be neighbours in one row, and aligned.
+values. The elements of a thread's vector must be adjacent in one row, and aligned.
 """
 
 import itertools
@@ -19,9 +19,9 @@ from pallas_kernels.gpu.layouts import Ref
 
 
 def indices(shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA) -> Array:
-    """An iota in a tiled layout, which is computed where it is used.
+    """Return an iota in a tiled layout that is recomputed wherever it is used.
 
-    LLVM moves each element of Mosaic's own iota out of the loops, into a register of its own.
+    LLVM hoists Mosaic's own iota out of loops, which costs a register for each element.
     """
 
     @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("int32"), layout))
@@ -33,38 +33,42 @@ def indices(shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA)
         zeros = mgpu.FragmentedArray.splat(mgpu.c(0, int32), shape, tiled, is_signed=True)
         registers = zeros.registers.copy()
         is_along_vector = axis == len(shape) - 1
-        for place in itertools.product(*map(range, registers.shape)):
-            offset = tiled.tiling.untile_indices(place)[axis]
+        for register_index in itertools.product(*map(range, registers.shape)):
+            offset = tiled.tiling.untile_indices(register_index)[axis]
             elements = [
                 arith.addi(first, mgpu.c(offset + element * is_along_vector, int32))
                 for element in range(tiled.vector_length)
             ]
-            registers[place] = vector.from_elements(registers[place].type, elements)
+            registers[register_index] = vector.from_elements(
+                registers[register_index].type, elements
+            )
         return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=True)
 
     return compute()
 
 
 def gather(ref: Ref, rows: Array, columns: Array, layout: Any) -> Array:
-    """Returns `ref[rows, columns]`."""
+    """Return `ref[rows, columns]`."""
 
     @plgpu.inline_mgpu(
         arg_types=(_read_only(), layout, layout),
         return_type=plgpu.ShapeDtypeStruct(rows.shape, ref.dtype, layout),
     )
     def load(_: Any, matrix: Any, rows: Any, columns: Any) -> mgpu.FragmentedArray:
-        element = ir.MemRefType(matrix.type).element_type
-        loaded = ir.VectorType.get(rows.registers.flat[0].type.shape, element)
+        element_type = ir.MemRefType(matrix.type).element_type
+        vector_type = ir.VectorType.get(rows.registers.flat[0].type.shape, element_type)
         registers = rows.registers.copy()
-        for number, address in enumerate(_addresses(matrix, rows, columns)):
-            registers.flat[number] = llvm.load(loaded, address, alignment=mgpu.bytewidth(loaded))
+        for i, address in enumerate(_addresses(matrix, rows, columns)):
+            registers.flat[i] = llvm.load(
+                vector_type, address, alignment=mgpu.bytewidth(vector_type)
+            )
         return mgpu.FragmentedArray(_registers=registers, _layout=rows.layout, _is_signed=None)
 
     return load(ref, rows, columns)
 
 
 def scatter(ref: Ref, rows: Array, columns: Array, values: Array, layout: Any) -> None:
-    """Sets `ref[rows, columns] = values`, except where the row is negative.
+    """Set `ref[rows, columns] = values`, except where the row is negative.
 
     Each row of `values` must go to consecutive columns of one row of `ref`.
     """
@@ -73,7 +77,7 @@ def scatter(ref: Ref, rows: Array, columns: Array, values: Array, layout: Any) -
     def store(_: Any, matrix: Any, rows: Any, columns: Any, values: Any) -> None:
         addresses = _addresses(matrix, rows, columns)
         for address, row, value in zip(
-            addresses, _leading(rows), values.registers.flat, strict=True
+            addresses, _first_indices(rows), values.registers.flat, strict=True
         ):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
                 llvm.store(value, address, alignment=mgpu.bytewidth(value.type))
@@ -86,7 +90,7 @@ def _read_only() -> Any:
     return plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 
 
-def _leading(indices: mgpu.FragmentedArray) -> list[Any]:
+def _first_indices(indices: mgpu.FragmentedArray) -> list[Any]:
     """The first index of each of the thread's vectors."""
     return [vector.extract(register, [], [0]) for register in indices.registers.flat]
 
@@ -95,9 +99,11 @@ def _addresses(matrix: Any, rows: mgpu.FragmentedArray, columns: mgpu.Fragmented
     matrix_type = ir.MemRefType(matrix.type)
     start = mgpu.utils.memref_ptr(matrix)
     int64 = ir.IntegerType.get_signless(64)
-    width = mgpu.c(matrix_type.shape[1], int64)
+    row_stride = mgpu.c(matrix_type.shape[1], int64)
     addresses = []
-    for row, column in zip(_leading(rows), _leading(columns), strict=True):
-        offset = arith.addi(arith.muli(arith.extsi(int64, row), width), arith.extsi(int64, column))
+    for row, column in zip(_first_indices(rows), _first_indices(columns), strict=True):
+        offset = arith.addi(
+            arith.muli(arith.extsi(int64, row), row_stride), arith.extsi(int64, column)
+        )
         addresses.append(mgpu.utils.getelementptr(start, [offset], matrix_type.element_type))
     return addresses

@@ -14,7 +14,7 @@ _launchers: list[Callable[..., Any]] = []
 def launch(
     body: Callable[..., None], arguments: Sequence[Any], *, interpret: bool, **options: Any
 ) -> Any:
-    """Calls `plgpu.kernel(body, **options)` on the arguments."""
+    """Call `plgpu.kernel(body, **options)` on the arguments. Every kernel launches here."""
     if _launchers:
         return _launchers[-1](body, arguments, **options)
     if interpret:
@@ -24,7 +24,7 @@ def launch(
 
 @contextlib.contextmanager
 def launching_with(launcher: Callable[..., Any]) -> Iterator[None]:
-    """Hands every launch that any thread traces in this block to a tool, such as an emulator."""
+    """Hand every launch that any thread traces in this block to a tool, such as an emulator."""
     _launchers.append(launcher)
     try:
         yield

@@ -1,4 +1,4 @@
-"""A thread block of attention on Ampere, Ada and Blackwell, whose products wait for `mma`."""
+"""Attention on Ampere, Ada and Blackwell, with the synchronous `mma` instruction."""
 
 from typing import NamedTuple
 
@@ -7,88 +7,109 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.attention_job import (
+    KEYS,
+    VALUES,
+    ForEachJob,
+    ThreadBlock,
+    zero_unwritten_values,
+)
 from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, fence
-from pallas_kernels.gpu.job import KEYS, VALUES, Block, ForEachJob, clear_unwritten
-from pallas_kernels.gpu.layouts import PIECE, ROWS, Ref, per_row, swizzled, zeros
+from pallas_kernels.gpu.layouts import MMA_COLUMNS, ROWS, Ref, broadcast_rows, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
-from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
+from pallas_kernels.gpu.softmax import SoftmaxState, apply_soft_cap, init_softmax, update_softmax
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
 
 
-class Shared(NamedTuple):
-    queries: Ref  # and at the end, the output
+class SharedMemory(NamedTuple):
+    queries: Ref  # holds the output at the end
     keys: Ref
     values: Ref
     queries_ready: Ref | None
-    filled: Ref | None  # [2]
+    filled: Ref | None  # one barrier for the keys, and one for the values
 
 
-class MmaBlock(Block[Shared]):
+class MmaBlock(ThreadBlock[SharedMemory]):
+    """Runs a job in one warpgroup, which loads values while it multiplies keys, and vice versa."""
+
     @staticmethod
-    def scratch(schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype) -> Shared:
-        def tile(rows: int, least_copied: int) -> Ref:
-            # cp.async shares a copy out among four warps, in tiles of eight rows.
-            narrow = least_copied < 32 and not current_gpu().has_tma
-            return swizzled((rows, head_size), dtype, 8 if narrow else PIECE)
+    def scratch(
+        schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype
+    ) -> SharedMemory:
+        def tile(rows: int, rows_per_copy: int) -> Ref:
+            # cp.async divides a copy among four warps, in tiles of eight rows.
+            is_narrow = rows_per_copy < 32 and not current_gpu().has_tma
+            return swizzled((rows, head_size), dtype, 8 if is_narrow else MMA_COLUMNS)
 
         stage = tile(schedule.block_keys, page_size)
-        filled = copy_barriers(-(-schedule.block_keys // page_size), 2)
-        return Shared(tile(ROWS, ROWS), stage, stage, copy_barriers(1), filled)
+        filled = copy_barriers(pl.cdiv(schedule.block_keys, page_size), num_barriers=2)
+        return SharedMemory(tile(ROWS, ROWS), stage, stage, copy_barriers(1), filled)
 
     @classmethod
     def run_all(
-        cls, for_each_job: ForEachJob, shared: Shared, schedule: Schedule, options: AttentionOptions
+        cls,
+        for_each_job: ForEachJob,
+        shared: SharedMemory,
+        schedule: Schedule,
+        options: AttentionOptions,
     ) -> None:
         for_each_job(lambda job: cls(job, shared, schedule, options)._run())
 
     def _run(self) -> None:
-        job, shared = self.job, self.shared
-        pieces = [pl.ds(left, PIECE) for left in range(0, shared.queries.shape[1], PIECE)]
+        job = self.job
+        shared = self.shared
+        pieces = [
+            pl.ds(column, MMA_COLUMNS) for column in range(0, shared.queries.shape[1], MMA_COLUMNS)
+        ]
 
-        def visit(step: Array, carry: tuple[Softmax, list[Array]]) -> tuple[Softmax, list[Array]]:
-            softmax, totals = carry
+        def attend_block(
+            step: Array, carry: tuple[SoftmaxState, list[Array]]
+        ) -> tuple[SoftmaxState, list[Array]]:
+            softmax, accs = carry
             self._await(KEYS)
             self._load(step, VALUES)
-            scores, factor = capped(self._products(), self.options)
-            softmax, weights, decay = weigh(softmax, job.mask(step, scores, 0), factor)
+            scores, log2_scale = apply_soft_cap(self._qk_matmul(), self.options)
+            softmax, probs, rescale = update_softmax(softmax, job.mask(step, scores, 0), log2_scale)
 
             self._await(VALUES)
-            pl.when(step + 1 < job.steps)(lambda: self._load(step + 1, KEYS))
-            begin, end = job.written(step)
+            pl.when(step + 1 < job.num_steps)(lambda: self._load(step + 1, KEYS))
+            begin, end = job.written_range(step)
             is_partial = (begin > 0) | (end < self.schedule.block_keys)
-            pl.when(is_partial)(lambda: clear_unwritten(shared.values, begin, end))
-            weights = weights.astype(shared.queries.dtype)
+            pl.when(is_partial)(lambda: zero_unwritten_values(shared.values, begin, end))
+            probs = probs.astype(shared.queries.dtype)
             return softmax, [
-                mma(total * per_row(decay, total), weights, shared.values.at[:, piece])
-                for total, piece in zip(totals, pieces, strict=True)
+                mma(acc * broadcast_rows(rescale, acc), probs, shared.values.at[:, piece])
+                for acc, piece in zip(accs, pieces, strict=True)
             ]
 
         ready = barrier_at(shared.queries_ready, 0)
         job.prefetch_queries(shared.queries, ready)
         self._load(jnp.int32(0), KEYS)
         job.load_queries(0, shared.queries, ready)
-        start = empty_softmax(), [zeros((ROWS, PIECE))] * len(pieces)
-        softmax, totals = lax.fori_loop(0, job.steps, visit, start)
-        outputs = [total * per_row(1 / softmax.mass, total) for total in totals]
-        job.store(0, outputs, softmax.peak + jnp.log2(softmax.mass), shared.queries)
+        initial = init_softmax(), [zeros((ROWS, MMA_COLUMNS))] * len(pieces)
+        softmax, accs = lax.fori_loop(0, job.num_steps, attend_block, initial)
+        outputs = [acc * broadcast_rows(1 / softmax.row_sum, acc) for acc in accs]
+        job.store(0, outputs, softmax.row_max + jnp.log2(softmax.row_sum), shared.queries)
 
-    def _products(self) -> Array:
-        queries, keys = self.shared.queries, self.shared.keys
+    def _qk_matmul(self) -> Array:
+        queries = self.shared.queries
+        keys = self.shared.keys
 
-        def add(number: Array | int, products: Array) -> Array:
-            piece = pl.ds(number * PIECE, PIECE)
-            return mma(products, queries.at[:, piece], keys.at[:, piece].transpose((1, 0)))
+        def add(i: Array | int, qk: Array) -> Array:
+            piece = pl.ds(i * MMA_COLUMNS, MMA_COLUMNS)
+            return mma(qk, queries.at[:, piece], keys.at[:, piece].transpose((1, 0)))
 
-        # Unrolled, a wide head's operands would be loaded ahead, and push out the accumulators.
+        # If a wide head's loop were unrolled, its operands would be loaded early and the
+        # accumulators would spill.
         block_keys, head_size = keys.shape
-        start = zeros((ROWS, block_keys))
-        return lax.fori_loop(0, head_size // PIECE, add, start, unroll=head_size <= 128)
+        initial = zeros((ROWS, block_keys))
+        return lax.fori_loop(0, head_size // MMA_COLUMNS, add, initial, unroll=head_size <= 128)
 
-    def _load(self, step: Array, half: int) -> None:
+    def _load(self, step: Array, k_or_v: int) -> None:
         fence()
-        stage = (self.shared.keys, self.shared.values)[half]
-        self.job.load(step, half, stage, barrier_at(self.shared.filled, half))
+        stage = (self.shared.keys, self.shared.values)[k_or_v]
+        self.job.load_kv(step, k_or_v, stage, barrier_at(self.shared.filled, k_or_v))
 
-    def _await(self, half: int) -> None:
-        await_copies(barrier_at(self.shared.filled, half))
+    def _await(self, k_or_v: int) -> None:
+        await_copies(barrier_at(self.shared.filled, k_or_v))

@@ -17,24 +17,27 @@ from pallas_kernels.gpu.architecture import current_gpu
 class Schedule(NamedTuple):
     """The shape of an attention kernel's thread block."""
 
-    consumers: int  # warpgroups, each with 64 rows of the tile; they share their keys
-    block_keys: int
-    stages: int  # at least two for wgmma, and one for mma
-    producer: bool = False  # another warpgroup loads for them
-    # Jobs in a thread block, each with warpgroups of its own. Two thread blocks with producers
-    # cannot share a multiprocessor, since the assembler gives each all of the registers.
+    consumers: int  # warpgroups that compute, each on 64 rows of the tile and the same keys
+    block_keys: int  # keys that are loaded and attended at a time
+    stages: int  # buffers for keys and for values: at least two for wgmma, and one for mma
+    producer: bool = False  # whether an extra warpgroup loads the keys and values
+    # A team is a set of consumers and their producer, which run one job. A thread block can hold
+    # several teams. Two thread blocks with producers cannot share a multiprocessor instead, since
+    # the assembler gives each all of the registers.
     teams: int = 1
 
     @property
     def team(self) -> Array | int:
-        """That of the running warpgroup."""
+        """The index of the running warpgroup's team."""
         return 0 if self.teams == 1 else lax.rem(lax.axis_index("warpgroup"), self.teams)
 
 
 class Tuning(NamedTuple):
+    """The tile sizes and thresholds of one GPU architecture."""
+
     prefill: Schedule
     decode: Schedule
-    sparse: Schedule  # its `block_keys` is the sparse index's block, 64
+    sparse: Schedule  # `block_keys` must be the sparse index's block size, 64
     # Thread blocks that dense attention launches for each multiprocessor: as many as fit it.
     prefill_blocks: int = 2
     decode_blocks: int = 2
@@ -43,7 +46,7 @@ class Tuning(NamedTuple):
     max_splits: int = 128  # of one tile
     setup_keys: int = 128  # starting and ending a work item takes as long as this many keys
 
-    # The XLA attention: what one turn of its loops takes. An item is one sequence's block of keys.
+    # The work in one loop iteration of XLA attention. An item is one sequence's block of keys.
     xla_decode_items: int = 128
     xla_decode_keys: int = 256
     xla_prefill_queries: int = 512
@@ -81,7 +84,7 @@ _override: contextvars.ContextVar[Tuning | None] = contextvars.ContextVar("tunin
 
 
 def current_tuning() -> Tuning:
-    """The row of the GPU that is being traced for. An unlisted architecture takes Ampere's."""
+    """Return the row of the GPU that is being traced for, or Ampere's if it has none."""
     return _override.get() or TUNINGS.get(current_gpu().generation, TUNINGS[8])
 
 

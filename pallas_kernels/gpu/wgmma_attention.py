@@ -1,4 +1,4 @@
-"""A thread block of attention on Hopper: TMA into rings of stages, and `wgmma` that runs on."""
+"""Attention on Hopper: TMA loads into ring buffers, and asynchronous `wgmma`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,47 +9,64 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.job import KEYS, VALUES, Block, ForEachJob, clear_unwritten
-from pallas_kernels.gpu.layouts import ROWS, Ref, per_row, swizzled, zeros
-from pallas_kernels.gpu.softmax import Softmax, capped, empty_softmax, weigh
+from pallas_kernels.gpu.attention_job import (
+    KEYS,
+    VALUES,
+    ForEachJob,
+    ThreadBlock,
+    zero_unwritten_values,
+)
+from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, swizzled, zeros
+from pallas_kernels.gpu.softmax import SoftmaxState, apply_soft_cap, init_softmax, update_softmax
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
 
-# For each thread. Two consumers and a producer share 512, as do two teams of one and one.
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = {1: 232, 2: 240}, 24
+# Registers per thread, by the number of consumers. Two consumers and a producer share 512, as do
+# two teams that each have one consumer and one producer.
+CONSUMER_REGISTERS = {1: 232, 2: 240}
+PRODUCER_REGISTERS = 24
 
 
-class Shared(NamedTuple):
-    queries: Ref  # and at the end, the output
+class SharedMemory(NamedTuple):
+    queries: Ref  # holds the output at the end
     keys: Ref
     values: Ref
     queries_ready: Ref
-    filled: Ref  # for each team, stage and half
-    emptied: Ref
-    cleared: Ref
+    filled: Ref  # a stage's copies have arrived; for each team, stage, and K or V
+    emptied: Ref  # every consumer has finished reading a stage
+    cleared: Ref  # the unwritten values of a stage have been zeroed
 
 
-class WgmmaBlock(Block[Shared]):
+class WgmmaBlock(ThreadBlock[SharedMemory]):
+    """Runs a job as FlashAttention-3 does, with an optional producer warpgroup for the loads."""
+
     @staticmethod
-    def scratch(schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype) -> Shared:
+    def scratch(
+        schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype
+    ) -> SharedMemory:
         consumers, block_keys, stages, _, teams = schedule
         ring = swizzled((teams * stages, block_keys, head_size), dtype)
-        copies, halves = -(-block_keys // page_size), 2 * teams * stages
-        return Shared(
+        num_copies = -(-block_keys // page_size)
+        num_barriers = 2 * teams * stages
+        return SharedMemory(
             queries=swizzled((teams * consumers, ROWS, head_size), dtype),
             keys=ring,
             values=ring,
             queries_ready=plgpu.Barrier(num_barriers=teams * consumers),
-            filled=plgpu.Barrier(num_arrivals=copies, num_barriers=halves),
-            emptied=plgpu.Barrier(num_arrivals=consumers, num_barriers=halves),
+            filled=plgpu.Barrier(num_arrivals=num_copies, num_barriers=num_barriers),
+            emptied=plgpu.Barrier(num_arrivals=consumers, num_barriers=num_barriers),
             cleared=plgpu.Barrier(num_arrivals=consumers, num_barriers=teams),
         )
 
     @classmethod
     def run_all(
-        cls, for_each_job: ForEachJob, shared: Shared, schedule: Schedule, options: AttentionOptions
+        cls,
+        for_each_job: ForEachJob,
+        shared: SharedMemory,
+        schedule: Schedule,
+        options: AttentionOptions,
     ) -> None:
-        """A job waits for every barrier phase that it starts, so the next finds them at rest."""
+        """Run each job. A job awaits every barrier phase that it starts, so none carries over."""
 
         def run(role: Callable[[WgmmaBlock], None]) -> None:
             for_each_job(lambda job: role(cls(job, shared, schedule, options)))
@@ -57,22 +74,22 @@ class WgmmaBlock(Block[Shared]):
         if not schedule.producer:
             run(cls._load_and_consume)
             return
-        member = lax.div(lax.axis_index("warpgroup"), schedule.teams)
+        index_in_team = lax.div(lax.axis_index("warpgroup"), schedule.teams)
 
         def consume() -> None:
             plgpu.set_max_registers(CONSUMER_REGISTERS[schedule.consumers], action="increase")
-            run(lambda block: block._consume_or_idle(member))
+            run(lambda block: block._consume_or_idle(index_in_team))
 
         def produce() -> None:
             plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
             run(cls._produce)
 
-        lax.cond(member < schedule.consumers, consume, produce)
+        lax.cond(index_in_team < schedule.consumers, consume, produce)
 
     def _load_and_consume(self) -> None:
         for step in range(self.schedule.stages):
-            for half in (KEYS, VALUES):
-                self._load(jnp.int32(step), half)
+            for k_or_v in (KEYS, VALUES):
+                self._load(jnp.int32(step), k_or_v)
         self._consume(0)
 
     def _consume_or_idle(self, consumer: Array) -> None:
@@ -83,113 +100,128 @@ class WgmmaBlock(Block[Shared]):
         lax.cond(has_rows, lambda: self._consume(consumer), lambda: self._idle(consumer))
 
     def _idle(self, consumer: Array) -> None:
-        """A short tile, such as a decode row's, leaves a consumer only the barriers to keep."""
+        """Keep the barriers in step for a consumer that has no rows in a short tile."""
 
-        @pl.loop(0, self.job.steps)
+        @pl.loop(0, self.job.num_steps)
         def _(step: Array) -> None:
-            for half in (KEYS, VALUES):
-                self._await(step, half, consumer)
-                self._release(step, half)
+            for k_or_v in (KEYS, VALUES):
+                self._await(step, k_or_v, consumer)
+                self._release(step, k_or_v)
 
     def _produce(self) -> None:
         stages = self.schedule.stages
 
-        @pl.loop(0, self.job.steps + stages)
+        @pl.loop(0, self.job.num_steps + stages)
         def _(step: Array) -> None:
-            for half in (KEYS, VALUES):
-                emptied = self._barrier(self.shared.emptied, step, half)
+            for k_or_v in (KEYS, VALUES):
+                emptied = self._barrier(self.shared.emptied, step, k_or_v)
                 pl.when(step >= stages)(partial(plgpu.barrier_wait, emptied))
-                self._load(step, half)
+                self._load(step, k_or_v)
 
     def _consume(self, consumer: Array | int) -> None:
-        """A block's softmax runs while the previous block's values are multiplied."""
-        job, shared, schedule = self.job, self.shared, self.schedule
-        own = schedule.team * schedule.consumers + consumer
-        queries, ready = shared.queries.at[own], shared.queries_ready.at[own]
-        scores_type = plgpu.ACC((ROWS, schedule.block_keys), jnp.float32)
-        total_type = plgpu.ACC(queries.shape, jnp.float32)
+        """Attend 64 rows. A block's softmax overlaps the previous block's P @ V matmul."""
+        job = self.job
+        shared = self.shared
+        schedule = self.schedule
+        query_slot = schedule.team * schedule.consumers + consumer
+        queries = shared.queries.at[query_slot]
+        ready = shared.queries_ready.at[query_slot]
+        qk_type = plgpu.ACC((ROWS, schedule.block_keys), jnp.float32)
+        acc_type = plgpu.ACC(queries.shape, jnp.float32)
 
-        def score(step: Array, products: Ref) -> None:
-            plgpu.wgmma(products, queries, self._stage(step, KEYS).transpose((1, 0)))
+        def start_qk_matmul(step: Array, qk: Ref) -> None:
+            plgpu.wgmma(qk, queries, self._stage(step, KEYS).transpose((1, 0)))
 
-        def soften(step: Array, products: Array, softmax: Softmax) -> tuple[Softmax, Array, Array]:
+        def softmax_step(
+            step: Array, qk: Array, softmax: SoftmaxState
+        ) -> tuple[SoftmaxState, Array, Array]:
             self._release(step, KEYS)
-            scores, factor = capped(products, self.options)
-            return weigh(softmax, job.mask(step, scores, consumer * ROWS), factor)
+            scores, log2_scale = apply_soft_cap(qk, self.options)
+            return update_softmax(softmax, job.mask(step, scores, consumer * ROWS), log2_scale)
 
-        def first(products: Ref) -> tuple[Softmax, Array, Array]:
+        def first_block(qk: Ref) -> tuple[SoftmaxState, Array, Array]:
             step = jnp.int32(0)
             self._await(step, KEYS, consumer)
-            score(step, products)
-            softmax, weights, _ = soften(step, products[...], empty_softmax())
+            start_qk_matmul(step, qk)
+            softmax, probs, _ = softmax_step(step, qk[...], init_softmax())
             self._await(step, VALUES, consumer)
-            return softmax, weights.astype(queries.dtype), zeros(queries.shape)
+            return softmax, probs.astype(queries.dtype), zeros(queries.shape)
 
-        def visit(step: Array, carry: tuple[Softmax, Array, Array]) -> tuple[Softmax, Array, Array]:
-            def multiply(products: Ref, total: Ref) -> tuple[Softmax, Array, Array]:
-                softmax, last_weights, total[...] = carry
+        def next_block(
+            step: Array, carry: tuple[SoftmaxState, Array, Array]
+        ) -> tuple[SoftmaxState, Array, Array]:
+            def multiply(qk: Ref, acc: Ref) -> tuple[SoftmaxState, Array, Array]:
+                softmax, previous_probs, acc[...] = carry
                 self._await(step, KEYS, consumer)
-                score(step, products)
-                plgpu.wgmma(total, last_weights, self._stage(step - 1, VALUES))
-                scored = plgpu.wgmma_accumulator_load(products, wait_n=1)
-                # The compilers would move the softmax after the wait for `total`. This barrier
+                start_qk_matmul(step, qk)
+                plgpu.wgmma(acc, previous_probs, self._stage(step - 1, VALUES))
+                ready_qk = plgpu.wgmma_accumulator_load(qk, wait_n=1)
+                # The compilers would move the softmax after the wait for `acc`. This barrier
                 # stops LLVM, and the loop that waits for the values stops ptxas.
-                softmax, weights, decay = lax.optimization_barrier(soften(step, scored, softmax))
+                softmax, probs, rescale = lax.optimization_barrier(
+                    softmax_step(step, ready_qk, softmax)
+                )
                 self._await(step, VALUES, consumer)
-                summed = total[...]
+                ready_acc = acc[...]
                 self._release(step - 1, VALUES)
-                return softmax, weights.astype(queries.dtype), summed * per_row(decay, summed)
+                return (
+                    softmax,
+                    probs.astype(queries.dtype),
+                    ready_acc * broadcast_rows(rescale, ready_acc),
+                )
 
-            return pl.run_scoped(multiply, scores_type, total_type)
+            return pl.run_scoped(multiply, qk_type, acc_type)
 
         job.prefetch_queries(queries, ready)
         job.load_queries(consumer * ROWS, queries, ready)
-        start = pl.run_scoped(first, scores_type)
-        softmax, weights, earlier = lax.fori_loop(1, job.steps, visit, start)
+        initial = pl.run_scoped(first_block, qk_type)
+        softmax, probs, previous_acc = lax.fori_loop(1, job.num_steps, next_block, initial)
 
-        def last(total: Ref) -> Array:
-            total[...] = earlier
-            plgpu.wgmma(total, weights, self._stage(job.steps - 1, VALUES))
-            return total[...]
+        def last_block(acc: Ref) -> Array:
+            acc[...] = previous_acc
+            plgpu.wgmma(acc, probs, self._stage(job.num_steps - 1, VALUES))
+            return acc[...]
 
-        total = pl.run_scoped(last, total_type)
-        self._release(job.steps - 1, VALUES)
-        output = total * per_row(1 / softmax.mass, total)
-        job.store(consumer * ROWS, [output], softmax.peak + jnp.log2(softmax.mass), queries)
+        acc = pl.run_scoped(last_block, acc_type)
+        self._release(job.num_steps - 1, VALUES)
+        output = acc * broadcast_rows(1 / softmax.row_sum, acc)
+        job.store(consumer * ROWS, [output], softmax.row_max + jnp.log2(softmax.row_sum), queries)
 
     def _slot(self, step: Array) -> Array:
         return self.schedule.team * self.schedule.stages + lax.rem(step, self.schedule.stages)
 
-    def _stage(self, step: Array, half: int) -> Ref:
-        ring = (self.shared.keys, self.shared.values)[half]
+    def _stage(self, step: Array, k_or_v: int) -> Ref:
+        ring = (self.shared.keys, self.shared.values)[k_or_v]
         return ring.at[self._slot(step)]
 
-    def _barrier(self, barriers: Ref, step: Array, half: int) -> Ref:
-        return barriers.at[2 * self._slot(step) + half]
+    def _barrier(self, barriers: Ref, step: Array, k_or_v: int) -> Ref:
+        return barriers.at[2 * self._slot(step) + k_or_v]
 
-    def _load(self, step: Array, half: int) -> None:
-        @pl.when(step < self.job.steps)
+    def _load(self, step: Array, k_or_v: int) -> None:
+        @pl.when(step < self.job.num_steps)
         def _() -> None:
-            filled = self._barrier(self.shared.filled, step, half)
-            self.job.load(step, half, self._stage(step, half), filled)
+            filled = self._barrier(self.shared.filled, step, k_or_v)
+            self.job.load_kv(step, k_or_v, self._stage(step, k_or_v), filled)
 
-    def _await(self, step: Array, half: int, consumer: Array | int) -> None:
-        plgpu.barrier_wait(self._barrier(self.shared.filled, step, half))
-        if half == VALUES:
+    def _await(self, step: Array, k_or_v: int, consumer: Array | int) -> None:
+        plgpu.barrier_wait(self._barrier(self.shared.filled, step, k_or_v))
+        if k_or_v == VALUES:
             self._clear_unwritten(step, consumer)
 
-    def _release(self, step: Array, half: int) -> None:
-        """Call it only once the product that read the stage has been waited for."""
-        if not self.schedule.producer:  # Mosaic has the warps meet before a copy starts
-            self._load(step + self.schedule.stages, half)
+    def _release(self, step: Array, k_or_v: int) -> None:
+        """Free a stage for its next load. The matmul that reads it must have been awaited."""
+        if not self.schedule.producer:  # Mosaic syncs the warps before a copy starts.
+            self._load(step + self.schedule.stages, k_or_v)
         else:
-            plgpu.barrier_arrive(self._barrier(self.shared.emptied, step, half))
+            plgpu.barrier_arrive(self._barrier(self.shared.emptied, step, k_or_v))
 
     def _clear_unwritten(self, step: Array, consumer: Array | int) -> None:
-        begin, end = self.job.written(step)
+        begin, end = self.job.written_range(step)
 
         @pl.when((begin > 0) | (end < self.schedule.block_keys))
         def _() -> None:
-            pl.when(consumer == 0)(lambda: clear_unwritten(self._stage(step, VALUES), begin, end))
+            pl.when(consumer == 0)(
+                lambda: zero_unwritten_values(self._stage(step, VALUES), begin, end)
+            )
             plgpu.barrier_arrive(self.shared.cleared.at[self.schedule.team])
             plgpu.barrier_wait(self.shared.cleared.at[self.schedule.team])

@@ -13,12 +13,17 @@ from pallas_kernels.line_masses import xla
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.paged_attention import require_kernel
 from pallas_kernels.sparse_attention.index import BLOCK, Span
+from pallas_kernels.utils import cdiv
 
 LAST_QUERIES = 64  # as in MInference; also the rows of one tensor-core tile
 
 
 class LineMasses(NamedTuple):
-    """Each is float32[heads, the page table's tokens in whole blocks], and zero from the end on."""
+    """The attention probability that lies on each column and each diagonal.
+
+    Each field is float32[heads, capacity], and is zero from the segment's end on. The capacity is
+    the page table's tokens, rounded up to whole blocks.
+    """
 
     columns: Array  # by the key's position
     diagonals: Array  # by the key's distance before its query
@@ -32,9 +37,10 @@ def compute_line_masses(
     options: AttentionOptions,
     backend: Backend = "xla",
 ) -> LineMasses:
-    """Take the segment's [tokens, heads, head_size] queries, and its sequence's row of pages.
+    """Sum the attention of a segment's last 64 queries by column and by diagonal.
 
-    The pages already hold the segment. Slots that it cannot see may hold anything, NaN included.
+    `queries` is [tokens, heads, head_size], and `page_table` is the sequence's row. The pages
+    already hold the segment. Slots that it cannot see may hold anything, NaN included.
     """
     # In a short segment the first rows lie before its start, and both versions leave them out.
     positions = span.end - LAST_QUERIES + jnp.arange(LAST_QUERIES)
@@ -50,7 +56,7 @@ def compute_line_masses(
         )
 
     capacity = len(page_table) * pages.shape[3]
-    index = jnp.arange(capacity + -capacity % BLOCK)
+    index = jnp.arange(cdiv(capacity, BLOCK) * BLOCK)
     # Both versions number a diagonal by the key at which it meets the last query.
     crossing = span.end - 1 - index
     return LineMasses(

@@ -16,24 +16,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.attention_job import KEYS, load_pages
 from pallas_kernels.gpu.copies import (
     await_copies,
     barrier_at,
     copy_barriers,
     fence,
-    store_anywhere,
+    store_unoptimized,
 )
-from pallas_kernels.gpu.job import KEYS, load_pages
 from pallas_kernels.gpu.launch import launch
-from pallas_kernels.gpu.layouts import ROWS, Ref, iota, per_row, swizzled, zeros
+from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, iota, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
-from pallas_kernels.gpu.softmax import HIDDEN, Softmax, capped, empty_softmax, weigh
+from pallas_kernels.gpu.softmax import (
+    MASKED_SCORE,
+    SoftmaxState,
+    apply_soft_cap,
+    init_softmax,
+    update_softmax,
+)
 from pallas_kernels.options import AttentionOptions, Backend, is_visible
 from pallas_kernels.sparse_attention.index import Span
 
 TILE_KEYS = 64
 TILES_PER_SPLIT = 16
-MMA_DEPTH = 32  # of a head that is multiplied at once, which keeps few operands in registers
+# `mma` takes this many columns of a head at a time, which keeps few operands in registers.
+MMA_DEPTH = 32
 THREADS = 128
 # A row of the skew buffer holds a tile's weights between two runs of zeros. Mosaic refuses a row
 # that is padded to avoid bank conflicts.
@@ -42,7 +49,7 @@ SKEW_COLUMNS = 3 * TILE_KEYS
 Carry = TypeVar("Carry")
 
 
-class Shared(NamedTuple):
+class SharedMemory(NamedTuple):
     keys: Ref
     keys_ready: Ref | None
 
@@ -69,9 +76,9 @@ def sum_lines(
         scratch: list[Any],
     ) -> Any:
         def kernel(queries: Ref, pages: Ref, table: Ref, span: Ref, *refs: Ref) -> None:
-            *own_refs, shared = refs
-            split = _Split(queries, pages, table, span, shared, options)
-            pl.when(split.first_tile < split.end_tile)(lambda: body(split, *own_refs))
+            *body_refs, shared = refs
+            split = _KeySplit(queries, pages, table, span, shared, options)
+            pl.when(split.first_tile < split.end_tile)(lambda: body(split, *body_refs))
 
         return launch(
             kernel,
@@ -89,11 +96,11 @@ def sum_lines(
             ),
         )
 
-    (by_split,) = run(_write_log_sums, [], [(num_heads, num_splits, ROWS)], [])
-    log_sums = _merge_log_sums(by_split, is_live.reshape(num_splits, -1).any(axis=1), span)
+    (split_lse,) = run(_write_log_sums, [], [(num_heads, num_splits, ROWS)], [])
+    lse = _merge_lse(split_lse, is_live.reshape(num_splits, -1).any(axis=1), span)
     columns, diagonals = run(
         _write_line_sums,
-        [log_sums],
+        [lse],
         [(num_heads, num_tiles, TILE_KEYS), (num_heads, num_tiles, THREADS)],
         [plgpu.SMEM((ROWS, SKEW_COLUMNS), jnp.float32)],
     )
@@ -101,8 +108,10 @@ def sum_lines(
     columns = jnp.where(is_live[:, None], columns, 0).reshape(num_heads, -1)
     diagonals = jnp.where(is_live[:, None], diagonals, 0)
     # Half of a tile's diagonals meet the last query in the next tile.
-    here, in_next = (half.reshape(num_heads, -1) for half in jnp.split(diagonals, 2, axis=2))
-    return columns, here + jnp.pad(in_next[:, :-TILE_KEYS], ((0, 0), (TILE_KEYS, 0)))
+    in_this_tile, in_next_tile = (
+        half.reshape(num_heads, -1) for half in jnp.split(diagonals, 2, axis=2)
+    )
+    return columns, in_this_tile + jnp.pad(in_next_tile[:, :-TILE_KEYS], ((0, 0), (TILE_KEYS, 0)))
 
 
 def _live_tiles(span: Span, window: int | None) -> tuple[Array, Array]:
@@ -114,61 +123,61 @@ def _live_tiles(span: Span, window: int | None) -> tuple[Array, Array]:
     return lax.div(jnp.maximum(first_query - window + 1, 0), TILE_KEYS), end_tile
 
 
-def _merge_log_sums(by_split: Array, is_live: Array, span: Span) -> Array:
-    """Each query's base-2 log of its denominator. Infinity gives a row no weight at all."""
-    by_split = jnp.where(is_live[:, None], by_split, HIDDEN)
-    row_max = by_split.max(axis=1)
-    log_sums = row_max + jnp.log2(jnp.exp2(by_split - row_max[:, None]).sum(axis=1))
-    return jnp.where(span.end - ROWS + jnp.arange(ROWS) >= span.start, log_sums, jnp.inf)
+def _merge_lse(split_lse: Array, is_live: Array, span: Span) -> Array:
+    """Merge the splits' base-2 logsumexps. A row before the segment gets infinity: no weight."""
+    split_lse = jnp.where(is_live[:, None], split_lse, MASKED_SCORE)
+    row_max = split_lse.max(axis=1)
+    lse = row_max + jnp.log2(jnp.exp2(split_lse - row_max[:, None]).sum(axis=1))
+    return jnp.where(span.end - ROWS + jnp.arange(ROWS) >= span.start, lse, jnp.inf)
 
 
-def _shared_memory(pages: Array) -> Shared:
+def _shared_memory(pages: Array) -> SharedMemory:
     _, _, _, page_size, head_size = pages.shape
     gpu = current_gpu()
     columns_at_once = head_size if gpu.has_wgmma else MMA_DEPTH
-    # cp.async shares a copy out among four warps, in tiles of eight rows.
+    # cp.async divides a copy among four warps, in tiles of eight rows.
     is_narrow = page_size < 32 and not gpu.has_tma
-    return Shared(
+    return SharedMemory(
         keys=swizzled((TILE_KEYS, head_size), pages.dtype, 8 if is_narrow else columns_at_once),
         keys_ready=copy_barriers(pl.cdiv(TILE_KEYS, page_size)),
     )
 
 
 @dataclass
-class _Split:
+class _KeySplit:
     """A thread block's tiles of keys, and their scores against one head's last queries."""
 
     queries: Ref
     pages: Ref
     page_table: Ref
     span_ref: Ref
-    shared: Shared
+    shared: SharedMemory
     options: AttentionOptions
 
     def __post_init__(self) -> None:
         self.head = lax.axis_index("head")
-        self.number = lax.axis_index("split")
+        self.index = lax.axis_index("split")
         self.span = Span(self.span_ref[0], self.span_ref[1])
         first_live, end_live = _live_tiles(self.span, self.options.window)
-        self.first_tile = jnp.maximum(self.number * TILES_PER_SPLIT, first_live)
-        self.end_tile = jnp.minimum((self.number + 1) * TILES_PER_SPLIT, end_live)
+        self.first_tile = jnp.maximum(self.index * TILES_PER_SPLIT, first_live)
+        self.end_tile = jnp.minimum((self.index + 1) * TILES_PER_SPLIT, end_live)
 
     def fold(self, visit: Callable[[Array, Array, float, Carry], Carry], start: Carry) -> Carry:
-        """Call `visit(tile, scores, factor, carry)`, where the factor takes scores to base 2."""
+        """Call `visit(tile, scores, log2_scale, carry)` on each tile, and return the carry."""
 
         def step(tile: Array, carry: Carry) -> Carry:
             await_copies(barrier_at(self.shared.keys_ready, 0))
-            scores, factor = capped(self._products(queries), self.options)
-            # The product has ended, so the next keys can arrive while the scores are used.
+            scores, log2_scale = apply_soft_cap(self._qk_matmul(queries), self.options)
+            # The matmul has ended, so the next keys can arrive while the scores are used.
             pl.when(tile + 1 < self.end_tile)(lambda: self._load_keys(tile + 1))
-            return visit(tile, self._mask(tile, scores), factor, carry)
+            return visit(tile, self._mask(tile, scores), log2_scale, carry)
 
         self._load_keys(self.first_tile)
         queries = self._load_queries()
         return lax.fori_loop(self.first_tile, self.end_tile, step, start)
 
     def _load_queries(self) -> list[Array]:
-        """The queries stay in registers, cut into the parts that one product takes."""
+        """Load the queries into registers, cut into the parts that one matmul takes."""
         head_size = self.queries.shape[2]
         depth = head_size if current_gpu().has_wgmma else MMA_DEPTH
         parts = [self.queries.at[self.head, :, pl.ds(n, depth)] for n in range(0, head_size, depth)]
@@ -176,11 +185,15 @@ class _Split:
 
     def _load_keys(self, tile: Array) -> None:
         kv_head = lax.div(self.head, self.queries.shape[0] // self.pages.shape[1])
-        source = self.pages, self.page_table, kv_head, tile * TILE_KEYS, self.span.end
+        first_key = tile * TILE_KEYS
         fence()
-        load_pages(*source, KEYS, self.shared.keys, barrier_at(self.shared.keys_ready, 0))
+        barrier = barrier_at(self.shared.keys_ready, 0)
+        stage = self.shared.keys
+        load_pages(
+            self.pages, self.page_table, kv_head, first_key, self.span.end, KEYS, stage, barrier
+        )
 
-    def _products(self, queries: list[Array]) -> Array:
+    def _qk_matmul(self, queries: list[Array]) -> Array:
         keys = self.shared.keys
 
         def with_wgmma(acc: Ref) -> Array:
@@ -191,42 +204,47 @@ class _Split:
         if current_gpu().has_wgmma:
             return pl.run_scoped(with_wgmma, plgpu.ACC((ROWS, TILE_KEYS), jnp.float32))
         acc = zeros((ROWS, TILE_KEYS))
-        for number, part in enumerate(queries):
-            acc = mma(acc, part, keys.at[:, pl.ds(number * MMA_DEPTH, MMA_DEPTH)].transpose((1, 0)))
+        for i, part in enumerate(queries):
+            acc = mma(acc, part, keys.at[:, pl.ds(i * MMA_DEPTH, MMA_DEPTH)].transpose((1, 0)))
         return acc
 
     def _mask(self, tile: Array, scores: Array) -> Array:
-        # Rows before the segment's start are hidden too, since their windows may hold NaN.
+        # Rows before the segment's start are masked too, since their windows may hold NaN.
         positions = self.span.end - ROWS + iota(scores.shape, 0)
         distance = positions - tile * TILE_KEYS - iota(scores.shape, 1)
         is_seen = is_visible(distance, self.options.window) & (positions >= self.span.start)
-        return jnp.where(is_seen, scores, HIDDEN)
+        return jnp.where(is_seen, scores, MASKED_SCORE)
 
 
-def _write_log_sums(split: _Split, log_sums: Ref) -> None:
-    def visit(_: Array, scores: Array, factor: float, softmax: Softmax) -> Softmax:
-        return weigh(softmax, scores, factor)[0]
+def _write_log_sums(split: _KeySplit, lse: Ref) -> None:
+    """The first kernel: write each query's base-2 logsumexp over this split's keys."""
 
-    row_max, row_sum = split.fold(visit, empty_softmax())
-    store_anywhere(log_sums.at[split.head, split.number], row_max + jnp.log2(row_sum))
+    def visit(_: Array, scores: Array, log2_scale: float, softmax: SoftmaxState) -> SoftmaxState:
+        return update_softmax(softmax, scores, log2_scale)[0]
+
+    row_max, row_sum = split.fold(visit, init_softmax())
+    store_unoptimized(lse.at[split.head, split.index], row_max + jnp.log2(row_sum))
 
 
-def _write_line_sums(split: _Split, log_sums: Ref, columns: Ref, diagonals: Ref, skew: Ref) -> None:
-    """A tile's weights pass through shared memory, where each thread then walks one diagonal."""
+def _write_line_sums(split: _KeySplit, lse: Ref, columns: Ref, diagonals: Ref, skew: Ref) -> None:
+    """The second kernel: write the sums of each tile's columns and diagonals.
+
+    A tile's probabilities pass through shared memory, where each thread then walks one diagonal.
+    """
     by_thread = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
-    no_weight = plgpu.layout_cast(jnp.zeros(THREADS, jnp.float32), by_thread)
-    before, tile_weights, after = (skew.at[:, pl.ds(n * TILE_KEYS, TILE_KEYS)] for n in range(3))
-    store_anywhere(before, zeros((ROWS, TILE_KEYS)))
-    store_anywhere(after, zeros((ROWS, TILE_KEYS)))
+    zero_sums = plgpu.layout_cast(jnp.zeros(THREADS, jnp.float32), by_thread)
+    before, tile_probs, after = (skew.at[:, pl.ds(n * TILE_KEYS, TILE_KEYS)] for n in range(3))
+    store_unoptimized(before, zeros((ROWS, TILE_KEYS)))
+    store_unoptimized(after, zeros((ROWS, TILE_KEYS)))
     by_row = plgpu.Layout.WGMMA.reduce(1)
-    own_log_sums = plgpu.load(log_sums.at[split.head], layout=by_row, optimized=False)
+    head_lse = plgpu.load(lse.at[split.head], layout=by_row, optimized=False)
 
-    def visit(tile: Array, scores: Array, factor: float, _: None) -> None:
-        weights = jnp.exp2(scores * factor - per_row(own_log_sums, scores))
-        store_anywhere(columns.at[split.head, tile], weights.sum(axis=0))
-        store_anywhere(tile_weights, weights)
+    def visit(tile: Array, scores: Array, log2_scale: float, _: None) -> None:
+        probs = jnp.exp2(scores * log2_scale - broadcast_rows(head_lse, scores))
+        store_unoptimized(columns.at[split.head, tile], probs.sum(axis=0))
+        store_unoptimized(tile_probs, probs)
         # Each row is read from one place further on, which lines the diagonals up.
-        sums = no_weight
+        sums = zero_sums
         for row in range(ROWS):
             shifted = skew.at[row, pl.ds(row + 1, THREADS)]
             sums += plgpu.load(shifted, layout=by_thread, optimized=False)

@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, is_visible
 from pallas_kernels.paged_attention.pages import read_pages
-from pallas_kernels.paged_attention.tiles import cdiv
 from pallas_kernels.sparse_attention.index import BLOCK, Span
+from pallas_kernels.utils import cdiv, zeros_after
 
 CPU_CHUNK_KEYS = 2048
 GPU_CHUNK_KEYS = 16384
@@ -22,8 +21,8 @@ def sum_lines(
     """Sum the attention of [heads, rows, head_size] queries by column and by diagonal."""
     num_heads, num_rows, head_size = last_queries.shape
     _, num_kv_heads, _, page_size, _ = pages.shape
-    most_keys = CPU_CHUNK_KEYS if for_cpu() else GPU_CHUNK_KEYS
-    chunk_pages = min(max(most_keys // page_size, 1), len(page_table))
+    max_chunk_keys = CPU_CHUNK_KEYS if for_cpu() else GPU_CHUNK_KEYS
+    chunk_pages = min(max(max_chunk_keys // page_size, 1), len(page_table))
     chunk_keys = chunk_pages * page_size
     num_chunks = cdiv(span.end, chunk_keys)
 
@@ -39,34 +38,32 @@ def sum_lines(
         distance = positions - chunk * chunk_keys - jnp.arange(chunk_keys)
         return jnp.where(is_real & is_visible(distance, options.window), scores, MASKED)
 
-    def add_to_log_sums(chunk: Array, log_sums: Array) -> Array:
-        return jnp.logaddexp(log_sums, jax.nn.logsumexp(masked_scores(chunk), axis=2))
+    def update_lse(chunk: Array, lse: Array) -> Array:
+        return jnp.logaddexp(lse, jax.nn.logsumexp(masked_scores(chunk), axis=2))
 
-    log_sums = lax.fori_loop(
-        0, num_chunks, add_to_log_sums, jnp.full((num_heads, num_rows), MASKED)
-    )
+    lse = lax.fori_loop(0, num_chunks, update_lse, jnp.full((num_heads, num_rows), MASKED))
 
     def add_to_lines(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         columns, diagonals = sums
-        weights = jnp.where(is_real, jnp.exp(masked_scores(chunk) - log_sums[..., None]), 0)
+        probs = jnp.where(is_real, jnp.exp(masked_scores(chunk) - lse[..., None]), 0)
         return (
-            _add_at(columns, weights.sum(axis=1), chunk * chunk_keys),
-            _add_at(diagonals, _skew(weights).sum(axis=1), chunk * chunk_keys),
+            _add_at(columns, probs.sum(axis=1), chunk * chunk_keys),
+            _add_at(diagonals, _skew(probs).sum(axis=1), chunk * chunk_keys),
         )
 
     # The last chunk may pass the table's end, and its diagonals reach further still.
     width = len(page_table) * page_size + chunk_keys + BLOCK
-    empty = zeros_after(log_sums, jax.ShapeDtypeStruct((num_heads, width), jnp.float32))
+    empty = zeros_after(lse, jax.ShapeDtypeStruct((num_heads, width), jnp.float32))
     return lax.fori_loop(0, num_chunks, add_to_lines, (empty, empty))
 
 
-def _skew(weights: Array) -> Array:
+def _skew(probs: Array) -> Array:
     """Shift row r to the right by r, by padding the rows and rereading them as one shorter."""
-    num_heads, num_rows, _ = weights.shape
-    padded = jnp.pad(weights, ((0, 0), (0, 0), (0, num_rows))).reshape(num_heads, -1)
+    num_heads, num_rows, _ = probs.shape
+    padded = jnp.pad(probs, ((0, 0), (0, 0), (0, num_rows))).reshape(num_heads, -1)
     return padded[:, :-num_rows].reshape(num_heads, num_rows, -1)
 
 
-def _add_at(sums: Array, more: Array, first_key: Array) -> Array:
-    more += lax.dynamic_slice_in_dim(sums, first_key, more.shape[1], axis=1)
-    return lax.dynamic_update_slice_in_dim(sums, more, first_key, axis=1)
+def _add_at(sums: Array, addend: Array, first_key: Array) -> Array:
+    addend += lax.dynamic_slice_in_dim(sums, first_key, addend.shape[1], axis=1)
+    return lax.dynamic_update_slice_in_dim(sums, addend, first_key, axis=1)

@@ -30,7 +30,7 @@ def prefill_attention(
     backend: Backend = "xla",
     decoding: Array | None = None,
 ) -> Array:
-    """Attends [tokens, heads, head_size] queries of a ragged batch.
+    """Attend the [tokens, heads, head_size] queries of a ragged batch.
 
     Rows `query_starts[s]` to `query_starts[s + 1]` are the last tokens of sequence s. `decoding`
     marks sequences of one token that XLA may give a cheaper path; by default, all such sequences.
@@ -55,9 +55,10 @@ def decode_attention(
     backend: Backend = "xla",
     splits: int | None = None,
 ) -> Array:
-    """Attends [sequences, tokens, heads, head_size] queries: each sequence's last few tokens.
+    """Attend [sequences, tokens, heads, head_size] queries: each sequence's last few tokens.
 
-    The kernel splits a long context among thread blocks. `splits` overrides the most it makes.
+    The kernel splits a long context among thread blocks, as FlashDecoding does. `splits` overrides
+    the maximum number of splits.
     """
     if backend == "xla":
         arrays = queries, pages, page_table, lengths
@@ -70,7 +71,7 @@ def decode_attention(
 
 
 def why_no_kernel(dtype: DTypeLike, head_size: int, page_size: int) -> str | None:
-    """What keeps the attention kernels from this case, or None if they take it."""
+    """Return why the attention kernels cannot take this case, or None if they can."""
     if reason := why_no_kernels_for(dtype):
         return reason
     if head_size not in KERNEL_HEAD_SIZES:

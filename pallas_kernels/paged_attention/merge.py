@@ -1,6 +1,6 @@
 """The kernel that merges the partial results of split tiles into the output, in place.
 
-Its work follows the tiles that the plan did split, so a step without any pays only for the launch.
+It visits only the tiles that the plan split, so a step without any pays only for the launch.
 """
 
 from functools import partial
@@ -18,9 +18,9 @@ from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.options import MASKED, Backend
 from pallas_kernels.paged_attention.plan import Merges, Plan, PlanShape
 from pallas_kernels.paged_attention.rows import DROPPED, TileRows
-from pallas_kernels.paged_attention.tiles import cdiv
+from pallas_kernels.utils import cdiv
 
-# A thread block merges a chunk of 16 runs of 32 columns at a time, and each thread has four.
+# A thread block merges one chunk at a time: 16 runs of 32 columns, four columns to a thread.
 RUNS = 16
 RUN = 32
 VECTOR = 4
@@ -31,16 +31,17 @@ UNROLL = 8
 def merge_splits(
     shape: PlanShape, plan: Plan, partials: Array, output: Array, backend: Backend
 ) -> Array:
+    """Return `output`, [tokens * heads, head_size], with the rows of split tiles filled in."""
     num_chunks = cdiv(shape.tile_rows * output.shape[1], RUNS * RUN)
-    most_jobs = num_chunks * shape.max_split_tiles * shape.kv_heads
-    thread_blocks = min(most_jobs, current_gpu().blocks_to_fill)
+    max_jobs = num_chunks * shape.max_split_tiles * shape.num_kv_heads
+    num_thread_blocks = min(max_jobs, current_gpu().blocks_to_fill)
     merged = jax.new_ref(output)
     launch(
-        partial(_kernel, shape, num_chunks, thread_blocks),
+        partial(_kernel, shape, num_chunks, num_thread_blocks),
         (plan.num_merges, plan.merges, partials, merged),
         interpret=backend == "interpret",
         out_type=(),
-        grid=(thread_blocks,),
+        grid=(num_thread_blocks,),
         grid_names=("block",),
         kernel_name="merge_splits",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
@@ -51,26 +52,27 @@ def merge_splits(
 def _kernel(
     shape: PlanShape,
     num_chunks: int,
-    thread_blocks: int,
+    num_thread_blocks: int,
     num_merges: Ref,
     merges: Merges,
     partials: Ref,
     output: Ref,
 ) -> None:
-    jobs_per_chunk = num_merges[0] * shape.kv_heads
+    jobs_per_chunk = num_merges[0] * shape.num_kv_heads
 
     # Chunks change slowest, so that the one live chunk of each decode row has a block of its own.
-    @pl.loop(lax.axis_index("block"), num_chunks * jobs_per_chunk, step=thread_blocks)
+    @pl.loop(lax.axis_index("block"), num_chunks * jobs_per_chunk, step=num_thread_blocks)
     def _(job: Array) -> None:
         chunk = lax.div(job, jobs_per_chunk)
-        tile = lax.div(lax.rem(job, jobs_per_chunk), shape.kv_heads)
-        head = lax.rem(job, shape.kv_heads)
+        tile = lax.div(lax.rem(job, jobs_per_chunk), shape.num_kv_heads)
+        head = lax.rem(job, shape.num_kv_heads)
         rows = TileRows(shape, head, merges.query_row[tile], merges.num_rows[tile])
 
         @pl.when(chunk * RUNS * RUN < rows.num_rows * output.shape[1])
         def _() -> None:
-            splits = merges.first_partial[tile], merges.num_partials[tile]
-            _merge_chunk(rows, chunk, *splits, partials, output)
+            first_partial = merges.first_partial[tile]
+            num_partials = merges.num_partials[tile]
+            _merge_chunk(rows, chunk, first_partial, num_partials, partials, output)
 
 
 def _merge_chunk(
@@ -81,39 +83,41 @@ def _merge_chunk(
     partials: Ref,
     output: Ref,
 ) -> None:
-    """Averages the splits' outputs, each weighted by its softmax sum."""
+    """Average the splits' outputs, each weighted by its softmax sum."""
     head_size = output.shape[1]
     layout = plgpu.Layout.WG_STRIDED((RUNS, RUN), vec_size=VECTOR)
     run = chunk * RUNS + plgpu.broadcasted_iota(jnp.int32, (RUNS, RUN), 0, layout=layout)
-    within = plgpu.broadcasted_iota(jnp.int32, (RUNS, RUN), 1, layout=layout)
+    column_in_run = plgpu.broadcasted_iota(jnp.int32, (RUNS, RUN), 1, layout=layout)
     row = lax.div(run, head_size // RUN)
-    column = lax.rem(run, head_size // RUN) * RUN + within
-    log_sum_column = head_size + (within & (VECTOR - 1))
+    column = lax.rem(run, head_size // RUN) * RUN + column_in_run
+    lse_column = head_size + (column_in_run & (VECTOR - 1))
     read_row = jnp.minimum(row, rows.num_rows - 1)
 
-    def add_splits(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add_splits(
+        iteration: Array, carry: tuple[Array, Array, Array]
+    ) -> tuple[Array, Array, Array]:
         row_max, row_sum, acc = carry
         loaded = []
         for offset in range(UNROLL):
-            split = turn * UNROLL + offset
+            split = iteration * UNROLL + offset
             # Past the last split, that one is read again and given no weight.
-            place = rows.partial_place(
+            row_index = rows.partial_row_index(
                 first_partial + jnp.minimum(split, num_partials - 1), read_row
             )
-            log_sum = indexed.gather(partials, place, log_sum_column, layout)
-            log_sum += jnp.where(split < num_partials, 0.0, -jnp.inf)
-            loaded.append((log_sum, indexed.gather(partials, place, column, layout)))
-        for log_sum, values in loaded:
-            new_max = jnp.maximum(row_max, log_sum)
-            decay = jnp.exp2(row_max - new_max)
-            weight = jnp.exp2(log_sum - new_max)
-            row_sum = row_sum * decay + weight
-            acc = acc * decay + values * weight
+            lse = indexed.gather(partials, row_index, lse_column, layout)
+            lse += jnp.where(split < num_partials, 0.0, -jnp.inf)
+            loaded.append((lse, indexed.gather(partials, row_index, column, layout)))
+        for lse, values in loaded:
+            new_max = jnp.maximum(row_max, lse)
+            rescale = jnp.exp2(row_max - new_max)
+            weight = jnp.exp2(lse - new_max)
+            row_sum = row_sum * rescale + weight
+            acc = acc * rescale + values * weight
             row_max = new_max
         return row_max, row_sum, acc
 
     zero = plgpu.layout_cast(jnp.zeros((RUNS, RUN), jnp.float32), layout)
-    turns = lax.div(num_partials + UNROLL - 1, UNROLL)
-    _, row_sum, acc = lax.fori_loop(0, turns, add_splits, (zero + MASKED, zero, zero))
-    places = jnp.where(row < rows.num_rows, rows.place(row), DROPPED)
-    indexed.scatter(output, places, column, (acc / row_sum).astype(output.dtype), layout)
+    num_iterations = lax.div(num_partials + UNROLL - 1, UNROLL)
+    _, row_sum, acc = lax.fori_loop(0, num_iterations, add_splits, (zero + MASKED, zero, zero))
+    row_indices = jnp.where(row < rows.num_rows, rows.row_index(row), DROPPED)
+    indexed.scatter(output, row_indices, column, (acc / row_sum).astype(output.dtype), layout)

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
+from pallas_kernels.gpu.attention_job import AttentionJob, load_pages, stage_output
 from pallas_kernels.gpu.copies import fence
-from pallas_kernels.gpu.job import Job, load_pages, stage_output
 from pallas_kernels.gpu.layouts import ROWS, Ref
 from pallas_kernels.gpu.softmax import hide_unseen
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
@@ -23,14 +23,17 @@ from pallas_kernels.paged_attention.plan import (
     UNSPLIT,
     PlanShape,
     WorkItems,
-    dealt_job,
+    job_for_turn,
     make_plan,
 )
-from pallas_kernels.paged_attention.rows import LOG_SUM_COLUMNS, TileRows
-from pallas_kernels.paged_attention.tiles import cdiv, max_tiles
+from pallas_kernels.paged_attention.rows import LSE_COLUMNS, TileRows
+from pallas_kernels.paged_attention.tiles import max_tiles
+from pallas_kernels.utils import cdiv
 
 
 class KernelRefs(NamedTuple):
+    """The kernel's inputs and then its outputs, in the order in which `_attend` passes them."""
+
     queries: Ref
     pages: Ref
     page_table: Ref
@@ -65,45 +68,49 @@ def decode(
     splits: int | None,
 ) -> Array:
     schedule, shape = configure(queries.shape, pages.shape, page_table.shape, options, splits)
-    sequences, tokens, _, _ = queries.shape
-    query_starts = jnp.arange(sequences + 1) * tokens
+    num_sequences, num_tokens, _, _ = queries.shape
+    query_starts = jnp.arange(num_sequences + 1) * num_tokens
     return _attend(
         schedule, shape, queries, pages, page_table, lengths, query_starts, options, backend
     )
 
 
 def configure(
-    queries: tuple[int, ...],
-    pages: tuple[int, ...],
-    page_table: tuple[int, ...],
+    queries_shape: tuple[int, ...],
+    pages_shape: tuple[int, ...],
+    page_table_shape: tuple[int, ...],
     options: AttentionOptions,
     max_splits: int | None = None,
 ) -> tuple[Schedule, PlanShape]:
-    """Takes the arrays' shapes. Decode's queries have four axes, and prefill's have three."""
-    *_, tokens, heads, head_size = queries
-    _, kv_heads, _, page_size, _ = pages
-    sequences, max_pages = page_table
-    group = heads // kv_heads
+    """Choose the thread block's schedule and the plan's static sizes from the arrays' shapes.
+
+    Decode's queries have four axes, and prefill's have three.
+    """
+    *_, num_tokens, num_heads, head_size = queries_shape
+    _, num_kv_heads, _, page_size, _ = pages_shape
+    num_sequences, max_pages = page_table_shape
+    group_size = num_heads // num_kv_heads
     tuning = current_tuning()
 
-    def fitted(schedule: Schedule) -> Schedule:
-        if head_size > 128:  # only a lone warpgroup has the registers
+    def fit_to_shapes(schedule: Schedule) -> Schedule:
+        # Only a thread block with one warpgroup has enough registers for such a head.
+        if head_size > 128:
             return tuning.decode._replace(block_keys=64)
         straddles_pages = page_size > schedule.block_keys and page_size % schedule.block_keys
         return schedule._replace(block_keys=64) if straddles_pages else schedule
 
-    if len(queries) == 3:
-        schedule = fitted(tuning.prefill)
-        blocks_each = tuning.prefill_blocks
+    if len(queries_shape) == 3:
+        schedule = fit_to_shapes(tuning.prefill)
+        blocks_per_multiprocessor = tuning.prefill_blocks
         tile_rows = ROWS * schedule.consumers
-        num_tiles = max_tiles(tokens * group, min(sequences, tokens), tile_rows)
+        num_tiles = max_tiles(num_tokens * group_size, min(num_sequences, num_tokens), tile_rows)
     else:
-        schedule = fitted(tuning.decode)
+        schedule = fit_to_shapes(tuning.decode)
         if options.invariant:
-            schedule = schedule._replace(block_keys=fitted(tuning.prefill).block_keys)
-        blocks_each = tuning.decode_blocks
-        tile_rows = min(ROWS, tokens * group)
-        num_tiles = sequences * cdiv(tokens * group, tile_rows)
+            schedule = schedule._replace(block_keys=fit_to_shapes(tuning.prefill).block_keys)
+        blocks_per_multiprocessor = tuning.decode_blocks
+        tile_rows = min(ROWS, num_tokens * group_size)
+        num_tiles = num_sequences * cdiv(num_tokens * group_size, tile_rows)
 
     max_keys = max_pages * page_size
     if options.window is not None:
@@ -112,11 +119,11 @@ def configure(
     return schedule, PlanShape(
         num_tiles=num_tiles,
         tile_rows=tile_rows,
-        group=group,
-        kv_heads=kv_heads,
+        group_size=group_size,
+        num_kv_heads=num_kv_heads,
         block_keys=schedule.block_keys,
         window=options.window,
-        resident_blocks=blocks_each * current_gpu().multiprocessors,
+        resident_blocks=blocks_per_multiprocessor * current_gpu().multiprocessors,
         # The loop over jobs takes registers, which a wider head would have to spill.
         is_persistent=head_size <= 128,
         # Where a tile is split depends on the rest of the batch, and changes the order of sums.
@@ -144,8 +151,8 @@ def _attend(
     rows = queries.reshape(-1, head_size)
     outputs = [jax.ShapeDtypeStruct(rows.shape, rows.dtype)]
     if shape.max_partials:
-        partial_rows = shape.max_partials * shape.kv_heads * shape.tile_rows
-        outputs.append(jax.ShapeDtypeStruct((partial_rows, head_size + LOG_SUM_COLUMNS), "float32"))
+        partial_rows = shape.max_partials * shape.num_kv_heads * shape.tile_rows
+        outputs.append(jax.ShapeDtypeStruct((partial_rows, head_size + LSE_COLUMNS), "float32"))
     with jax.named_scope("attention_kernel"):
         output, *partials = attend(
             partial(_for_each_job, shape),
@@ -163,64 +170,66 @@ def _attend(
     return output.reshape(queries.shape)
 
 
-def _for_each_job(shape: PlanShape, run: Callable[[Job], None], *arguments: Ref) -> None:
+def _for_each_job(shape: PlanShape, run: Callable[[AttentionJob], None], *arguments: Ref) -> None:
+    """Call `run` on each job that the plan assigns to the running thread block."""
     refs = KernelRefs(*arguments)
-    num_jobs = refs.num_items[0] * shape.kv_heads
+    num_jobs = refs.num_items[0] * shape.num_kv_heads
     block = lax.axis_index("block")
     if not shape.is_persistent:
-        pl.when(block < num_jobs)(lambda: run(_Job(shape, refs, block)))
+        pl.when(block < num_jobs)(lambda: run(_PagedAttentionJob(shape, refs, block)))
         return
-    full_turns = lax.div(num_jobs, shape.thread_blocks)
-    has_one_more = dealt_job(full_turns, block, shape.thread_blocks) < num_jobs
+    num_full_turns = lax.div(num_jobs, shape.thread_blocks)
+    has_one_more = job_for_turn(num_full_turns, block, shape.thread_blocks) < num_jobs
 
-    @pl.loop(0, full_turns + has_one_more.astype(jnp.int32))
+    @pl.loop(0, num_full_turns + has_one_more.astype(jnp.int32))
     def _(turn: Array) -> None:
-        run(_Job(shape, refs, dealt_job(turn, block, shape.thread_blocks)))
+        run(_PagedAttentionJob(shape, refs, job_for_turn(turn, block, shape.thread_blocks)))
 
 
-class _Job:
+class _PagedAttentionJob:
     """One KV head of a work item."""
 
-    def __init__(self, shape: PlanShape, refs: KernelRefs, number: Array) -> None:
+    def __init__(self, shape: PlanShape, refs: KernelRefs, job_index: Array) -> None:
         self._shape = shape
         self._refs = refs
-        self._item = lax.div(number, shape.kv_heads)
-        self._head = lax.rem(number, shape.kv_heads)
+        self._item = lax.div(job_index, shape.num_kv_heads)
+        self._kv_head = lax.rem(job_index, shape.num_kv_heads)
         self._first_block = refs.items.first_block[self._item]
         self._position_row = refs.items.position_row[self._item]
         self._length = refs.items.length[self._item]
-        self._table = refs.page_table.at[refs.items.sequence[self._item]]
-        self.steps = refs.items.num_blocks[self._item]
+        self._page_table = refs.page_table.at[refs.items.sequence[self._item]]
+        self.num_steps = refs.items.num_blocks[self._item]
 
     def has_rows(self, first_row: Array | int) -> Array:
         return first_row < self._refs.items.num_rows[self._item]
 
     def prefetch_queries(self, staging: Ref, barrier: Ref | None) -> None:
-        """The threads load these queries themselves, while the first keys are on their way."""
+        """Do nothing: the threads load these queries themselves while the first keys arrive."""
 
     def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
-        # Mosaic has the warps meet before and after a store, so the last job's output is gone.
+        # Mosaic syncs the warps around a store, so the previous job's output has left `staging`.
         self._rows().load(self._refs.queries, first_row, staging)
         fence()
 
-    def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
-        where = self._head, self._key(step), self._length
-        load_pages(self._refs.pages, self._table, *where, half, stage, barrier)
+    def load_kv(self, step: Array, k_or_v: int, stage: Ref, barrier: Ref | None) -> None:
+        first_key = self._first_key(step)
+        pages = self._refs.pages
+        load_pages(
+            pages, self._page_table, self._kv_head, first_key, self._length, k_or_v, stage, barrier
+        )
 
-    def written(self, step: Array) -> tuple[Array, Array]:
+    def written_range(self, step: Array) -> tuple[Array, Array]:
         begin = jnp.int32(0)
         if self._shape.window is not None:
-            begin = lax.div(self._position_row, self._shape.group) - self._shape.window + 1
-        return begin - self._key(step), self._length - self._key(step)
+            begin = lax.div(self._position_row, self._shape.group_size) - self._shape.window + 1
+        return begin - self._first_key(step), self._length - self._first_key(step)
 
     def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
-        lead = self._position_row + first_row - self._key(step) * self._shape.group
         shape = self._shape
-        return hide_unseen(scores, lead, shape.group, shape.window, indexed.indices)
+        row_offset = self._position_row + first_row - self._first_key(step) * shape.group_size
+        return hide_unseen(scores, row_offset, shape.group_size, shape.window, indexed.indices)
 
-    def store(
-        self, first_row: Array | int, pieces: list[Array], log_sum: Array, staging: Ref
-    ) -> None:
+    def store(self, first_row: Array | int, pieces: list[Array], lse: Array, staging: Ref) -> None:
         rows = self._rows()
 
         def store_output() -> None:
@@ -233,19 +242,19 @@ class _Job:
         slot = self._refs.items.partial[self._item]
 
         def store_partial() -> None:
-            left = 0
-            for piece in [*pieces, lax.broadcast_in_dim(log_sum, (ROWS, LOG_SUM_COLUMNS), [0])]:
-                rows.store_partial(self._refs.partials, slot, first_row, left, piece)
-                left += piece.shape[1]
+            first_column = 0
+            for piece in [*pieces, lax.broadcast_in_dim(lse, (ROWS, LSE_COLUMNS), [0])]:
+                rows.store_partial(self._refs.partials, slot, first_row, first_column, piece)
+                first_column += piece.shape[1]
 
         lax.cond(slot == UNSPLIT, store_output, store_partial)
 
-    def _key(self, step: Array) -> Array:
+    def _first_key(self, step: Array) -> Array:
         return (self._first_block + step) * self._shape.block_keys
 
     def _rows(self) -> TileRows:
-        """Read anew for each use, since registers are scarce while the keys are visited."""
+        """Reread the tile's rows from the plan, since the key loop needs the registers."""
         items = self._refs.items
         return TileRows(
-            self._shape, self._head, items.query_row[self._item], items.num_rows[self._item]
+            self._shape, self._kv_head, items.query_row[self._item], items.num_rows[self._item]
         )

@@ -1,17 +1,20 @@
-"""Plans a step's attention as a balanced list of work items, on the device.
+"""Planning a step's attention as a balanced list of work items, on the device.
 
-The query heads that share a KV head are folded into rows: a sequence's row r is head r % group of
-its token r // group. A tile is a run of one sequence's rows, and a work item is a tile with a
-range of key blocks. Each item is run once for each KV head.
+- Row: the query heads that share a KV head are folded into rows. A sequence's row r is head
+  `r % group_size` of its token `r // group_size`.
+- Tile: consecutive rows of one sequence.
+- Work item: a tile with a range of key blocks.
+- Job: one KV head of a work item.
 
-The items are listed longest first, and dealt to a fixed number of thread blocks, forwards and
-then backwards in turn. A tile with more keys than a thread block's share is split into several
-items, whose partial results are merged afterwards.
+The items are listed longest first. In each turn, each of a fixed number of thread blocks takes one
+job, in forward order on even turns and in reverse order on odd ones. A tile with more keys than a
+thread block's share is split into several items, whose partial results are merged afterwards.
 
 Orders and running sums come from comparing all pairs, which XLA fuses. A sort or a scan would take
 several launches.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -20,7 +23,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.gpu.tuning import Tuning
-from pallas_kernels.paged_attention.tiles import cdiv
+from pallas_kernels.utils import cdiv
 
 # The planner tries cutting the step's keys into this many items for each thread block, and keeps
 # the cut whose busiest thread block ends first. With 0, nothing is split.
@@ -29,12 +32,12 @@ UNSPLIT = -1
 
 
 class PlanShape(NamedTuple):
-    """What is known of a step's attention when it is compiled."""
+    """The static sizes of a step's attention, which are known when it is compiled."""
 
     num_tiles: int
     tile_rows: int
-    group: int
-    kv_heads: int
+    group_size: int  # query heads for each KV head
+    num_kv_heads: int
     block_keys: int
     window: int | None
     resident_blocks: int  # thread blocks that the card runs at once
@@ -45,8 +48,8 @@ class PlanShape(NamedTuple):
     @property
     def max_extra_items(self) -> int:
         """The most items that splitting can add."""
-        finest = _target_items(self, max(ITEMS_PER_BLOCK))
-        return min(finest - 1, self.num_tiles * (self.max_splits - 1))
+        max_target_items = _target_items(self, max(ITEMS_PER_BLOCK))
+        return min(max_target_items - 1, self.num_tiles * (self.max_splits - 1))
 
     @property
     def max_items(self) -> int:
@@ -62,22 +65,25 @@ class PlanShape(NamedTuple):
 
     @property
     def thread_blocks(self) -> int:
-        max_jobs = self.max_items * self.kv_heads
+        max_jobs = self.max_items * self.num_kv_heads
         return min(self.resident_blocks, max_jobs) if self.is_persistent else max_jobs
 
 
 class Tiles(NamedTuple):
-    """Each field is [tiles]. A padding tile has no rows."""
+    """The step's tiles. Each field is [tiles], and a padding tile has no rows."""
 
     sequence: Array  # row of the page table
-    length: Array  # the sequence's
+    length: Array  # the keys of the whole sequence
     position_row: Array  # the first row, counted from the sequence's position 0
     query_row: Array  # the first row, counted from the step's token 0
     num_rows: Array
 
 
 class WorkItems(NamedTuple):
-    """Each field is [items]. The first five are the tile's. A padding item has no key blocks."""
+    """The step's work items. Each field is [items], and a padding item has no key blocks.
+
+    The first five fields are those of the item's tile.
+    """
 
     sequence: Array
     length: Array
@@ -90,7 +96,7 @@ class WorkItems(NamedTuple):
 
 
 class Merges(NamedTuple):
-    """Each field is [split tiles]."""
+    """The tiles whose partial results must be merged. Each field is [split tiles]."""
 
     query_row: Array
     num_rows: Array
@@ -99,6 +105,8 @@ class Merges(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The work of the attention kernel, and of the merge kernel that follows it."""
+
     num_items: Array  # [1]
     items: WorkItems
     num_merges: Array  # [1]
@@ -106,27 +114,30 @@ class Plan(NamedTuple):
 
 
 def ragged_tiles(shape: PlanShape, lengths: Array, query_starts: Array) -> Tiles:
-    """Cuts each sequence's new rows into tiles."""
+    """Cut each sequence's new rows into tiles."""
     num_tokens = jnp.diff(query_starts)
-    num_rows = jnp.where(lengths > 0, num_tokens * shape.group, 0)
+    num_rows = jnp.where(lengths > 0, num_tokens * shape.group_size, 0)
     counts = cdiv(num_rows, shape.tile_rows)
-    sequence, number, is_live = _expand(_sum_before(counts), counts, shape.num_tiles)
-    offset = number * shape.tile_rows
+    sequence, tile_in_sequence, is_live = _expand(
+        _exclusive_cumsum(counts), counts, shape.num_tiles
+    )
+    offset = tile_in_sequence * shape.tile_rows
     return Tiles(
         sequence=sequence,
         length=lengths[sequence],
-        position_row=(lengths - num_tokens)[sequence] * shape.group + offset,
-        query_row=query_starts[sequence] * shape.group + offset,
+        position_row=(lengths - num_tokens)[sequence] * shape.group_size + offset,
+        query_row=query_starts[sequence] * shape.group_size + offset,
         num_rows=jnp.where(is_live, jnp.minimum(num_rows[sequence] - offset, shape.tile_rows), 0),
     )
 
 
 def make_plan(shape: PlanShape, lengths: Array, query_starts: Array) -> Plan:
+    """Cut the step into tiles, split the long ones, and list the items longest first."""
     tiles = ragged_tiles(shape, lengths, query_starts)
     first_block, num_blocks = _visible_blocks(shape, tiles)
     splits, first_item = _choose_splits(shape, tiles.num_rows, num_blocks)
     is_split = splits > 1
-    first_partial = _sum_before(jnp.where(is_split, splits, 0))
+    first_partial = _exclusive_cumsum(jnp.where(is_split, splits, 0))
 
     tile, split, is_live = _expand(first_item, splits, shape.max_items)
     begin, end = _split_range(num_blocks[tile], splits[tile], split)
@@ -137,25 +148,28 @@ def make_plan(shape: PlanShape, lengths: Array, query_starts: Array) -> Plan:
         partial=jnp.where(is_split[tile], first_partial[tile] + split, UNSPLIT),
     )
     counts = is_split.astype(jnp.int32)
-    merged, _, _ = _expand(_sum_before(counts), counts, shape.max_split_tiles)
+    merged_tiles, _, _ = _expand(_exclusive_cumsum(counts), counts, shape.max_split_tiles)
     merges = Merges(
-        tiles.query_row[merged], tiles.num_rows[merged], first_partial[merged], splits[merged]
+        tiles.query_row[merged_tiles],
+        tiles.num_rows[merged_tiles],
+        first_partial[merged_tiles],
+        splits[merged_tiles],
     )
     return Plan(splits.sum(keepdims=True), items, counts.sum(keepdims=True), merges)
 
 
-def dealt_job(turn: Array, block: Array, thread_blocks: int) -> Array:
-    """The job that a thread block takes in this turn. Job j is item j // kv_heads."""
-    place = jnp.where(lax.rem(turn, 2) == 0, block, thread_blocks - 1 - block)
-    return turn * thread_blocks + place
+def job_for_turn(turn: Array, block: Array, thread_blocks: int) -> Array:
+    """Return a thread block's job in this turn. Job j belongs to item `j // num_kv_heads`."""
+    index_in_turn = jnp.where(lax.rem(turn, 2) == 0, block, thread_blocks - 1 - block)
+    return turn * thread_blocks + index_in_turn
 
 
 def _visible_blocks(shape: PlanShape, tiles: Tiles) -> tuple[Array, Array]:
     """The first key block that any of a tile's rows sees, and how many they see."""
-    end = (tiles.position_row + tiles.num_rows - 1) // shape.group + 1
+    end = (tiles.position_row + tiles.num_rows - 1) // shape.group_size + 1
     begin = jnp.zeros_like(end)
     if shape.window is not None:
-        begin = jnp.maximum(tiles.position_row // shape.group - shape.window + 1, 0)
+        begin = jnp.maximum(tiles.position_row // shape.group_size - shape.window + 1, 0)
     first_block = begin // shape.block_keys
     num_blocks = jnp.maximum(cdiv(end, shape.block_keys) - first_block, 0)
     return first_block, jnp.where(tiles.num_rows > 0, num_blocks, 0)
@@ -164,51 +178,52 @@ def _visible_blocks(shape: PlanShape, tiles: Tiles) -> tuple[Array, Array]:
 def _choose_splits(shape: PlanShape, num_rows: Array, num_blocks: Array) -> tuple[Array, Array]:
     """For each tile, how many items it becomes, and where the first of them is in the list."""
     min_blocks = cdiv(shape.tuning.min_split_keys, shape.block_keys)
-    most = jnp.clip(num_blocks // min_blocks, 1, shape.max_splits)
+    max_splits_per_tile = jnp.clip(num_blocks // min_blocks, 1, shape.max_splits)
 
     def cut(target_items: Array) -> tuple[Array, Array]:
-        longest = jnp.maximum(cdiv(num_blocks.sum(), target_items), 1)
-        splits = jnp.minimum(cdiv(num_blocks, longest), most)
-        return splits, _sum_before(splits, rank=-cdiv(num_blocks, jnp.maximum(splits, 1)))
+        max_blocks_per_item = jnp.maximum(cdiv(num_blocks.sum(), target_items), 1)
+        splits = jnp.minimum(cdiv(num_blocks, max_blocks_per_item), max_splits_per_tile)
+        return splits, _exclusive_cumsum(splits, rank=-cdiv(num_blocks, jnp.maximum(splits, 1)))
 
     if not shape.max_extra_items:
         return cut(jnp.int32(1))
-    targets = jnp.array([_target_items(shape, share) for share in ITEMS_PER_BLOCK])
-    splits, first_item = jax.vmap(cut)(targets)
-    times = jax.vmap(lambda *cut: _finish_time(shape, num_rows, num_blocks, *cut))(
-        splits, first_item
+    targets = jnp.array(
+        [_target_items(shape, items_per_block) for items_per_block in ITEMS_PER_BLOCK]
     )
-    best = jnp.argmin(times)  # of equal cuts, this takes the coarsest
+    splits, first_item = jax.vmap(cut)(targets)
+    cost_of = functools.partial(_busiest_block_cost, shape, num_rows, num_blocks)
+    costs = jax.vmap(cost_of)(splits, first_item)
+    best = jnp.argmin(costs)  # Among equal cuts, this takes the coarsest.
     return splits[best], first_item[best]
 
 
-def _finish_time(
+def _busiest_block_cost(
     shape: PlanShape, num_rows: Array, num_blocks: Array, splits: Array, first_item: Array
 ) -> Array:
     """The work of the busiest thread block, in keys."""
     tile, split, is_live = _expand(first_item, splits, shape.max_items)
     begin, end = _split_range(num_blocks[tile], splits[tile], split)
     # A partial row is written and read in float32, which moves as many bytes as two keys do.
-    merging = jnp.where(splits[tile] > 1, 2 * num_rows[tile], 0)
-    cost = (end - begin) * shape.block_keys + shape.tuning.setup_keys + merging
+    merge_cost = jnp.where(splits[tile] > 1, 2 * num_rows[tile], 0)
+    cost = (end - begin) * shape.block_keys + shape.tuning.setup_keys + merge_cost
     cost = jnp.where(is_live, cost, 0)
 
-    turns = jnp.arange(cdiv(shape.max_items * shape.kv_heads, shape.resident_blocks))
-    jobs = dealt_job(turns[:, None], jnp.arange(shape.resident_blocks), shape.resident_blocks)
-    return cost.at[jobs // shape.kv_heads].get(mode="fill", fill_value=0).sum(axis=0).max()
+    turns = jnp.arange(cdiv(shape.max_items * shape.num_kv_heads, shape.resident_blocks))
+    jobs = job_for_turn(turns[:, None], jnp.arange(shape.resident_blocks), shape.resident_blocks)
+    return cost.at[jobs // shape.num_kv_heads].get(mode="fill", fill_value=0).sum(axis=0).max()
 
 
 def _target_items(shape: PlanShape, items_per_block: float) -> int:
-    return max(1, math.floor(items_per_block * shape.resident_blocks / shape.kv_heads))
+    return max(1, math.floor(items_per_block * shape.resident_blocks / shape.num_kv_heads))
 
 
 def _split_range(num_blocks: Array, splits: Array, split: Array) -> tuple[Array, Array]:
-    """Splits of a tile differ by one block at most."""
+    """Return a split's range of key blocks. The splits of a tile differ by one block at most."""
     splits = jnp.maximum(splits, 1)
     return lax.div(num_blocks * split, splits), lax.div(num_blocks * (split + 1), splits)
 
 
-def _sum_before(counts: Array, rank: Array | None = None) -> Array:
+def _exclusive_cumsum(counts: Array, rank: Array | None = None) -> Array:
     """For each entry, the sum of those before it: in order of `rank`, and then of their index."""
     index = jnp.arange(len(counts))
     is_before = index < index[:, None]
@@ -218,13 +233,13 @@ def _sum_before(counts: Array, rank: Array | None = None) -> Array:
 
 
 def _expand(starts: Array, counts: Array, size: int) -> tuple[Array, Array, Array]:
-    """Owner i has `counts[i]` of `size` places, from `starts[i]` on.
+    """Map each of `size` slots to its owner, where owner i has `counts[i]` from `starts[i]` on.
 
-    Returns each place's owner, its number among that owner's places, and whether it has an owner.
+    Returns each slot's owner, its index among that owner's slots, and whether it has an owner.
     """
-    places = jnp.arange(size)
-    owns = (starts <= places[:, None]) & (places[:, None] < starts + counts)
-    owner = jnp.where(owns, jnp.arange(len(starts)), -1).max(axis=1)
+    slots = jnp.arange(size)
+    is_owner = (starts <= slots[:, None]) & (slots[:, None] < starts + counts)
+    owner = jnp.where(is_owner, jnp.arange(len(starts)), -1).max(axis=1)
     has_owner = owner >= 0
     owner = jnp.maximum(owner, 0)
-    return owner, jnp.where(has_owner, places - starts[owner], 0), has_owner
+    return owner, jnp.where(has_owner, slots - starts[owner], 0), has_owner

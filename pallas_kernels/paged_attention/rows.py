@@ -1,7 +1,7 @@
-"""A tile's rows, read and written where they lie in the step's arrays.
+"""Reading and writing a tile's rows in place in the step's arrays.
 
 Queries and outputs are [tokens * heads, head_size]. A tile's rows are not evenly spaced there, and
-its last ones may be another sequence's, so the threads copy them and not TMA.
+its last ones may be another sequence's, so the threads copy them themselves instead of using TMA.
 """
 
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import indexed
-from pallas_kernels.gpu.layouts import Ref, by_lines
+from pallas_kernels.gpu.layouts import Ref, gmem_copy_layout
 from pallas_kernels.paged_attention.plan import PlanShape
 
 # A partial row is its float32 output, and then the log of its softmax sum, repeated to fill a
 # 32-byte sector.
-LOG_SUM_COLUMNS = 8
-DROPPED = -1
+LSE_COLUMNS = 8
+DROPPED = -1  # the row index at which `indexed.scatter` stores nothing
 
 
 @dataclass
@@ -30,40 +30,47 @@ class TileRows:
     query_row: Array
     num_rows: Array
 
-    def place(self, row: Array) -> Array:
-        """Where a row of the tile is among the queries, and among the outputs."""
-        group = self.shape.group
-        token = lax.div(self.query_row + row, group)
-        return self.query_row + row + (token * (self.shape.kv_heads - 1) + self.head) * group
+    def row_index(self, row: Array) -> Array:
+        """Return the index of a tile's row in the step's queries, which is also its output's."""
+        group_size = self.shape.group_size
+        token = lax.div(self.query_row + row, group_size)
+        return (
+            self.query_row + row + (token * (self.shape.num_kv_heads - 1) + self.head) * group_size
+        )
 
-    def partial_place(self, partial: Array, row: Array) -> Array:
-        return (partial * self.shape.kv_heads + self.head) * self.shape.tile_rows + row
+    def partial_row_index(self, partial: Array, row: Array) -> Array:
+        return (partial * self.shape.num_kv_heads + self.head) * self.shape.tile_rows + row
 
     def load(self, queries: Ref, first_row: Array | int, staging: Ref) -> None:
-        """Rows past the tile's end repeat its last."""
-        layout, row, column = _by_lines(staging)
+        """Copy the queries into `staging`. Rows past the tile's end repeat its last row."""
+        layout, row, column = _copy_layout_and_indices(staging)
         row = jnp.minimum(first_row + row, self.num_rows - 1)
-        staging[...] = indexed.gather(queries, self.place(row), column, layout)
+        staging[...] = indexed.gather(queries, self.row_index(row), column, layout)
 
     def store(self, output: Ref, first_row: Array | int, staging: Ref) -> None:
-        layout, row, column = _by_lines(staging)
+        layout, row, column = _copy_layout_and_indices(staging)
         row += first_row
-        places = jnp.where(row < self.num_rows, self.place(row), DROPPED)
-        indexed.scatter(output, places, column, plgpu.load(staging, layout=layout), layout)
+        row_indices = jnp.where(row < self.num_rows, self.row_index(row), DROPPED)
+        indexed.scatter(output, row_indices, column, plgpu.load(staging, layout=layout), layout)
 
     def store_partial(
-        self, partials: Ref, partial: Array, first_row: Array | int, left: int, values: Array
+        self,
+        partials: Ref,
+        partial: Array,
+        first_row: Array | int,
+        first_column: int,
+        values: Array,
     ) -> None:
-        """Stores values in the accumulators' layout, from column `left` on."""
+        """Store values that are in the accumulators' layout, from column `first_column` on."""
         row = first_row + indexed.indices(values.shape, 0)
-        places = jnp.where(row < self.num_rows, self.partial_place(partial, row), DROPPED)
-        column = left + indexed.indices(values.shape, 1)
-        indexed.scatter(partials, places, column, values, plgpu.Layout.WGMMA)
+        row_indices = jnp.where(row < self.num_rows, self.partial_row_index(partial, row), DROPPED)
+        column = first_column + indexed.indices(values.shape, 1)
+        indexed.scatter(partials, row_indices, column, values, plgpu.Layout.WGMMA)
 
 
-def _by_lines(staging: Ref) -> tuple[Any, Array, Array]:
+def _copy_layout_and_indices(staging: Ref) -> tuple[Any, Array, Array]:
     """The layout for copying, and its row and column indices."""
-    layout = by_lines(staging)
+    layout = gmem_copy_layout(staging)
     row = indexed.indices(staging.shape, 0, layout)
     column = indexed.indices(staging.shape, 1, layout)
     return layout, row, column

@@ -7,31 +7,34 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
-from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalized
+from pallas_kernels.online_softmax import SoftmaxState, attend_block, init_softmax, normalize
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.paged_attention import xla_balanced
 from pallas_kernels.paged_attention.pages import read_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, unfold_heads
+from pallas_kernels.utils import zeros_after
 
 
 class Tiling(NamedTuple):
-    decode_sequences: int  # those that share a loop all run as long as the longest
+    """The block sizes and matmul dtypes of the loops."""
+
+    decode_sequences: int  # The sequences in one loop all run as long as the longest.
     decode_keys: int
     decode_in_float32: bool
     prefill_queries: int
     prefill_keys: int
     prefill_in_float32: bool = False
     decodes_apart: bool = True  # in prefill, one-token sequences take the decode loop
-    # A turn of decode takes `decode_sequences` blocks of keys, of whichever sequences have any.
+    # Whether decode uses `xla_balanced`, whose iterations each take `decode_sequences` blocks of
+    # keys from any of the sequences.
     balances_decode: bool = False
 
 
-# On a CPU, padding is what costs, and thin bf16 products are the slower ones.
+# On a CPU, padding dominates the cost, and thin matmuls are slower in bf16 than in float32.
 CPU_TILING = Tiling(8, 64, True, 128, 256)
-# Prefill and decode must sum over the same blocks of keys, in products that round alike.
+# Prefill and decode must sum over the same blocks of keys, in matmuls that round alike.
 INVARIANT_CPU_TILING = Tiling(8, 128, True, 128, 128, prefill_in_float32=True)
 
 
@@ -50,13 +53,14 @@ def gpu_tiling() -> Tiling:
 def for_platform(
     operation: Callable[..., Array], *arrays: Array, options: AttentionOptions
 ) -> Array:
-    cpu, gpu = CPU_TILING, gpu_tiling()
-    if options.invariant:
-        cpu, gpu = (
-            INVARIANT_CPU_TILING,
-            gpu_tiling()._replace(decodes_apart=False, balances_decode=False),
-        )
-    return operation(*arrays, options=options, tiling=cpu if for_cpu() else gpu)
+    """Call `prefill` or `decode` with the tiling that suits the default device."""
+    if for_cpu():
+        tiling = INVARIANT_CPU_TILING if options.invariant else CPU_TILING
+    elif options.invariant:
+        tiling = gpu_tiling()._replace(decodes_apart=False, balances_decode=False)
+    else:
+        tiling = gpu_tiling()
+    return operation(*arrays, options=options, tiling=tiling)
 
 
 def decode(
@@ -68,34 +72,42 @@ def decode(
     tiling: Tiling,
 ) -> Array:
     if tiling.balances_decode:
-        sizes = tiling.decode_sequences, tiling.decode_keys
-        return xla_balanced.decode(queries, pages, page_table, lengths, options, *sizes)
-    sequences, tokens = queries.shape[:2]
-    together = min(sequences, tiling.decode_sequences)
-
-    def attend_from(first: Array | int) -> Array:
-        ends = lax.dynamic_slice_in_dim(lengths, first, together)
-        return _attend(
-            lax.dynamic_slice_in_dim(queries, first, together),
+        return xla_balanced.decode(
+            queries,
             pages,
             page_table,
-            rows=first + jnp.arange(together),
-            first_positions=ends - tokens,
+            lengths,
+            options,
+            tiling.decode_sequences,
+            tiling.decode_keys,
+        )
+    num_sequences, num_tokens = queries.shape[:2]
+    batch_size = min(num_sequences, tiling.decode_sequences)
+
+    def attend_from(first: Array | int) -> Array:
+        ends = lax.dynamic_slice_in_dim(lengths, first, batch_size)
+        return _attend(
+            lax.dynamic_slice_in_dim(queries, first, batch_size),
+            pages,
+            page_table,
+            rows=first + jnp.arange(batch_size),
+            first_positions=ends - num_tokens,
             ends=ends,
             options=options,
             block_keys=tiling.decode_keys,
             matmul_dtype=jnp.float32 if tiling.decode_in_float32 else queries.dtype,
         )
 
-    if together == sequences:
+    if batch_size == num_sequences:
         return attend_from(0)
 
     def attend_group(group: Array, outputs: Array) -> Array:
-        first = jnp.minimum(group * together, sequences - together)
+        first = jnp.minimum(group * batch_size, num_sequences - batch_size)
         return lax.dynamic_update_slice_in_dim(outputs, attend_from(first), first, 0)
 
-    live = jnp.max(jnp.where(lengths > 0, jnp.arange(sequences) + 1, 0))
-    return lax.fori_loop(0, -(-live // together), attend_group, zeros_after(queries))
+    num_live = jnp.max(jnp.where(lengths > 0, jnp.arange(num_sequences) + 1, 0))
+    num_groups = -(-num_live // batch_size)  # rounded up
+    return lax.fori_loop(0, num_groups, attend_group, zeros_after(queries))
 
 
 def prefill(
@@ -104,20 +116,22 @@ def prefill(
     page_table: Array,
     lengths: Array,
     query_starts: Array,
-    single: Array,
+    is_decode: Array,
     options: AttentionOptions,
     tiling: Tiling,
 ) -> Array:
-    tokens = len(queries)
-    tile_size = min(tokens, tiling.prefill_queries)
-    starts, sizes = query_starts[:-1], jnp.diff(query_starts)
+    num_tokens = len(queries)
+    tile_size = min(num_tokens, tiling.prefill_queries)
+    starts = query_starts[:-1]
+    sizes = jnp.diff(query_starts)
     # A whole tile for one token would be mostly padding, so those take the decode loop.
-    single &= tiling.decodes_apart
-    tiles = cut_into_tiles(jnp.where(single, 0, sizes), tile_size, tokens)
+    is_decode &= tiling.decodes_apart
+    tiles = cut_into_tiles(jnp.where(is_decode, 0, sizes), tile_size, num_tokens)
     padded = jnp.pad(queries, ((0, tile_size), (0, 0), (0, 0)))
 
     def attend_tile(tile: Array, outputs: Array) -> Array:
-        sequence, offset = tiles.sequence[tile], tiles.offset[tile]
+        sequence = tiles.sequence[tile]
+        offset = tiles.offset[tile]
         start = starts[sequence] + offset
         first_position = lengths[sequence] - sizes[sequence] + offset
         result = _attend(
@@ -134,13 +148,20 @@ def prefill(
         # What spills past the sequence's end is overwritten by the tiles that follow.
         return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)
 
-    outputs = lax.fori_loop(0, tiles.used, attend_tile, zeros_after(padded))[:tokens]
+    outputs = lax.fori_loop(0, tiles.used, attend_tile, zeros_after(padded))[:num_tokens]
     if not tiling.decodes_apart:
         return outputs
-    singles = decode(
-        padded[starts][:, None], pages, page_table, jnp.where(single, lengths, 0), options, tiling
+    decode_outputs = decode(
+        padded[starts][:, None],
+        pages,
+        page_table,
+        jnp.where(is_decode, lengths, 0),
+        options,
+        tiling,
     )
-    return outputs.at[jnp.where(single, starts, tokens)].set(singles[:, 0], mode="drop")
+    return outputs.at[jnp.where(is_decode, starts, num_tokens)].set(
+        decode_outputs[:, 0], mode="drop"
+    )
 
 
 def _attend(
@@ -155,14 +176,18 @@ def _attend(
     block_keys: int,
     matmul_dtype: DTypeLike,
 ) -> Array:
-    """Tile t holds consecutive queries of table row `rows[t]`, and sees keys below `ends[t]`."""
-    _, tokens, heads, _ = queries.shape
-    _, kv_heads, _, page_size, _ = pages.shape
+    """Attend [tiles, tokens, heads, head_size] queries, a block of keys at a time.
+
+    Tile t holds consecutive queries of page table row `rows[t]`, from position `first_positions[t]`
+    on, and sees the keys below `ends[t]`.
+    """
+    _, num_tokens, num_heads, _ = queries.shape
+    _, num_kv_heads, _, page_size, _ = pages.shape
     block_pages = max(1, block_keys // page_size)
     block_keys = block_pages * page_size
 
-    folded = fold_heads(queries, kv_heads).astype(matmul_dtype)
-    row_tokens = jnp.arange(folded.shape[2]) // (heads // kv_heads)
+    folded = fold_heads(queries, num_kv_heads).astype(matmul_dtype)
+    row_tokens = jnp.arange(folded.shape[2]) // (num_heads // num_kv_heads)
     positions = (first_positions[:, None] + row_tokens)[:, None, :, None]
     num_rows = folded.shape[2]
     if options.invariant and num_rows == 1:
@@ -173,7 +198,7 @@ def _attend(
         begins = jnp.maximum(first_positions - options.window + 1, 0)
     first_blocks = begins // block_keys
 
-    def visit(step: Array, softmax: Softmax) -> Softmax:
+    def attend_step(step: Array, softmax: SoftmaxState) -> SoftmaxState:
         block = (first_blocks + step)[:, None]
         columns = block * block_pages + jnp.arange(block_pages)
         page_ids = page_table.at[rows[:, None], columns].get(mode="clip")
@@ -183,6 +208,7 @@ def _attend(
         written = ((key_positions >= begins[:, None]) & (key_positions < ends[:, None]))[:, None]
         return attend_block(softmax, folded, keys, values, visible, written, options, matmul_dtype)
 
-    steps = jnp.max(-(-ends // block_keys) - first_blocks)
-    softmax = lax.fori_loop(0, steps, visit, empty_softmax(folded))
-    return unfold_heads(normalized(softmax)[:, :, :num_rows], tokens).astype(queries.dtype)
+    end_blocks = -(-ends // block_keys)  # rounded up
+    num_steps = jnp.max(end_blocks - first_blocks)
+    softmax = lax.fori_loop(0, num_steps, attend_step, init_softmax(folded))
+    return unfold_heads(normalize(softmax)[:, :, :num_rows], num_tokens).astype(queries.dtype)

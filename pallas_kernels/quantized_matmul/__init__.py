@@ -1,4 +1,4 @@
-"""The product of activations and quantized weights."""
+"""The matmul of activations with quantized weights (W4A16, W8A16 and FP8 weights)."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,10 +18,11 @@ def quantized_matmul(
     backend: Backend = "xla",
     splits: int | None = None,
 ) -> Array:
-    """[tokens, inputs] times one of the stack, accumulated and returned in float32.
+    """Return `x @ matrices[index]` for [tokens, inputs] activations, in float32.
 
-    The kernel takes integer codes, 16-bit activations and few tokens; the rest runs on XLA. It cuts
-    the inputs into at most `splits` parts; by default, enough to fill the GPU.
+    The kernel handles integer codes with 16-bit activations and few tokens. Every other case runs
+    on XLA. The kernel splits the input dimension into at most `splits` parts (split-K): by default,
+    enough to fill the GPU.
     """
     index = jnp.asarray(index, jnp.int32)
     if (
@@ -34,4 +35,4 @@ def quantized_matmul(
         return xla.product(x, matrices, index)
     from pallas_kernels.quantized_matmul import mosaic
 
-    return mosaic.product(x, matrices, index, backend, splits)
+    return mosaic.matmul(x, matrices, index, backend, splits)

@@ -1,4 +1,4 @@
-"""The one form in which quantized weights are kept on a device."""
+"""The packed layout in which a device holds quantized weights, whatever the checkpoint's."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,18 +10,20 @@ from jax import Array
 Coding = Literal["int4", "int8", "float8"]
 
 BITS: dict[Coding, int] = {"int4": 4, "int8": 8, "float8": 8}
-INPUT_MULTIPLE, OUTPUT_MULTIPLE = 128, 64
-# A word's codes belong to inputs this far apart. One shift and mask of this many words then gives
-# consecutive inputs, already in the registers where a wgmma wants them.
+INPUT_MULTIPLE = 128
+OUTPUT_MULTIPLE = 64
+# The codes in one word belong to inputs that lie this far apart. One shift and mask of this many
+# words then gives consecutive inputs, already in the registers where a wgmma wants them.
 RUN = 32
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedMatrices:
-    """A stack of [inputs, outputs] matrices, each weight being (code - zero) * scale.
+    """A stack of quantized [inputs, outputs] matrices. A weight is `(code - zero) * scale`.
 
-    A group is a power of two of consecutive inputs, at most INPUT_MULTIPLE.
+    A group of consecutive inputs shares a scale and a zero. Its size is a power of two, and at most
+    `INPUT_MULTIPLE`.
     """
 
     words: Array  # uint16 [stack, inputs * bits / 16, outputs]
@@ -47,17 +49,22 @@ class PackedMatrices:
 
 
 def middle_code(coding: Coding) -> int:
+    """Return the zero point of symmetric quantization."""
     return 0 if coding == "float8" else 1 << (BITS[coding] - 1)
 
 
 def pack_codes(codes: Array, bits: int) -> Array:
-    """From unsigned [inputs, outputs] codes, whose sizes are the multiples above, to words."""
+    """Pack unsigned [inputs, outputs] codes into uint16 words, [inputs * bits / 16, outputs].
+
+    The sizes must be multiples of `INPUT_MULTIPLE` and `OUTPUT_MULTIPLE`.
+    """
     runs = codes.astype(jnp.uint16).reshape(-1, 16 // bits, RUN, codes.shape[1])
-    words = sum(runs[:, place] << bits * place for place in range(16 // bits))
+    words = sum(runs[:, i] << (bits * i) for i in range(16 // bits))
     return jnp.reshape(words, (-1, codes.shape[1]))
 
 
 def unpack_codes(words: Array, bits: int) -> Array:
+    """Undo `pack_codes`."""
     runs = words.reshape(-1, RUN, words.shape[1])
-    places = [(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 16, bits)]
-    return jnp.stack(places, axis=1).reshape(-1, words.shape[1])
+    fields = [(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 16, bits)]
+    return jnp.stack(fields, axis=1).reshape(-1, words.shape[1])

@@ -1,11 +1,11 @@
 """The GPU kernel for integer weights and 16-bit activations.
 
-It computes the transposed product, so that the weights are the operand that comes from
+It computes the transposed matmul, so that the weights are the operand that comes from
 registers, and a few tokens are padded to 8 rather than to 64.
 """
 
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,54 +17,67 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, fence, start_copy
 from pallas_kernels.gpu.launch import launch
-from pallas_kernels.gpu.layouts import ROWS, Ref, iota, per_row, swizzled, zeros
+from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, iota, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.options import Backend
 from pallas_kernels.quantized_matmul.matrix import INPUT_MULTIPLE, RUN, PackedMatrices, middle_code
 
-STEP = INPUT_MULTIPLE  # inputs in a stage
-# The bits of the number whose last mantissa bit is worth 1, and that number.
+STEP = INPUT_MULTIPLE  # the inputs that one pipeline stage holds
+# For each dtype: the bits of the float whose last mantissa bit is worth 1, and its value.
 _UNIT_MANTISSA = {"bfloat16": (0x4300, 128), "float16": (0x6400, 1024)}
 
 
 class Stages(NamedTuple):
+    """One entry for each operand: its array in global memory, or its ring of shared buffers."""
+
     x: Ref
     words: Ref
     scales: Ref
     zeros: Ref | None
 
 
-def product(
+def matmul(
     x: Array, matrices: PackedMatrices, index: Array, backend: Backend, splits: int | None
 ) -> Array:
     gpu = current_gpu()
     tuning = current_tuning()
-    tokens = min(tuning.matmul_block_tokens, -(-len(x) // 8) * 8)
-    padded = jnp.pad(x, ((0, -len(x) % tokens), (0, 0)))
-    tiles = 1 if matrices.outputs % (2 * ROWS) else 2
-    grid = {"outputs": matrices.outputs // (tiles * ROWS), "tokens": len(padded) // tokens}
-    steps = matrices.inputs // STEP
+    block_tokens = min(tuning.matmul_block_tokens, pl.cdiv(len(x), 8) * 8)
+    padded = jnp.pad(x, ((0, -len(x) % block_tokens), (0, 0)))
+    num_tiles = 2 if matrices.outputs % (2 * ROWS) == 0 else 1
+    grid = {
+        "outputs": matrices.outputs // (num_tiles * ROWS),
+        "tokens": len(padded) // block_tokens,
+    }
+    num_steps = matrices.inputs // STEP
     if splits is None:
-        to_fill = gpu.blocks_to_fill // (grid["outputs"] * grid["tokens"])
+        splits_to_fill_gpu = gpu.blocks_to_fill // (grid["outputs"] * grid["tokens"])
         # Writing and reading the partial sums should move fewer bytes than the weights do.
-        affordable = matrices.inputs * matrices.bits // (2 * 32 * len(padded))
-        splits = min(to_fill, affordable, steps // tuning.matmul_min_split_steps)
-    grid["split"] = splits = min(max(splits, 1), steps)
+        affordable_splits = matrices.inputs * matrices.bits // (2 * 32 * len(padded))
+        splits = min(
+            splits_to_fill_gpu, affordable_splits, num_steps // tuning.matmul_min_split_steps
+        )
+    splits = min(max(splits, 1), num_steps)
+    grid["split"] = splits
 
-    # Few enough for two blocks to share an H100's SM, and for one to fit the 99 KiB of an Ada.
-    depth = 4 if tokens <= 32 and (gpu.has_wgmma or matrices.bits == 4) else 2
-    by_group: Any = plgpu.SMEM((depth, STEP // matrices.group_size, tiles * ROWS), x.dtype)
-    if not gpu.has_tma:  # too small a copy for cp.async, so they are read where they lie
-        by_group = None
+    # The stages must let two blocks share an H100's SM, and one fit the 99 KiB of an Ada.
+    num_stages = 4 if block_tokens <= 32 and (gpu.has_wgmma or matrices.bits == 4) else 2
+    group_buffer: Any = plgpu.SMEM(
+        (num_stages, STEP // matrices.group_size, num_tiles * ROWS), x.dtype
+    )
+    # These copies are too small for cp.async, so the kernel reads them from global memory.
+    if not gpu.has_tma:
+        group_buffer = None
     stages = Stages(
-        x=swizzled((depth, tokens, STEP), x.dtype, RUN),
-        words=swizzled((depth, STEP * matrices.bits // 16, tiles * ROWS), matrices.words.dtype),
-        scales=by_group,
-        zeros=None if matrices.zeros is None else by_group,
+        x=swizzled((num_stages, block_tokens, STEP), x.dtype, RUN),
+        words=swizzled(
+            (num_stages, STEP * matrices.bits // 16, num_tiles * ROWS), matrices.words.dtype
+        ),
+        scales=group_buffer,
+        zeros=None if matrices.zeros is None else group_buffer,
     )
     sources = Stages(padded, matrices.words, matrices.scales, matrices.zeros)
-    filled = copy_barriers(len(jax.tree.leaves(sources)), depth)
+    filled = copy_barriers(len(jax.tree.leaves(sources)), num_stages)
     partial_sums = launch(
         partial(_kernel, matrices.bits, middle_code(matrices.coding)),
         (index.reshape(1), sources),
@@ -74,109 +87,135 @@ def product(
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
     )
-    # Not atomics, whose order of sums would change from run to run.
+    # Atomics would add the splits in an order that changes from run to run.
     return partial_sums.sum(axis=0).T[: len(x)]
 
 
 def _kernel(
-    bits: int, middle: int, index: Ref, sources: Stages, output: Ref, stages: Stages, filled: Ref
+    bits: int,
+    default_zero: int,
+    index: Ref,
+    sources: Stages,
+    output: Ref,
+    stages: Stages,
+    filled: Ref,
 ) -> None:
-    depth, tokens, _ = stages.x.shape
-    outputs = stages.words.shape[2]
-    first_output = lax.axis_index("outputs") * outputs
-    own_tokens = pl.ds(lax.axis_index("tokens") * tokens, tokens)
-    split, matrix = lax.axis_index("split"), index[0]
-    steps, splits = sources.x.shape[1] // STEP, output.shape[0]
-    begin, end = lax.div(split * steps, splits), lax.div((split + 1) * steps, splits)
+    num_stages, block_tokens, _ = stages.x.shape
+    block_outputs = stages.words.shape[2]
+    first_output = lax.axis_index("outputs") * block_outputs
+    token_slice = pl.ds(lax.axis_index("tokens") * block_tokens, block_tokens)
+    split = lax.axis_index("split")
+    matrix = index[0]
+    num_steps = sources.x.shape[1] // STEP
+    splits = output.shape[0]
+    begin = lax.div(split * num_steps, splits)
+    end = lax.div((split + 1) * num_steps, splits)
 
-    def parts(step: Array) -> Stages:
-        def part(source: Ref | None) -> Ref | None:
+    def step_slices(step: Array) -> Stages:
+        def weight_slice(source: Ref | None) -> Ref | None:
             if source is None:
                 return None
-            rows = source.shape[1] // steps
-            return source.at[matrix, pl.ds(step * rows, rows), pl.ds(first_output, outputs)]
+            rows = source.shape[1] // num_steps
+            return source.at[matrix, pl.ds(step * rows, rows), pl.ds(first_output, block_outputs)]
 
-        return Stages(sources.x.at[own_tokens, pl.ds(step * STEP, STEP)], *map(part, sources[1:]))
+        return Stages(
+            sources.x.at[token_slice, pl.ds(step * STEP, STEP)], *map(weight_slice, sources[1:])
+        )
 
     def load(step: Array) -> None:
         @pl.when(step < end)
         def _() -> None:
-            slot = lax.rem(step, depth)
-            for source, ring in zip(parts(step), stages, strict=True):
+            slot = lax.rem(step, num_stages)
+            for source, ring in zip(step_slices(step), stages, strict=True):
                 if ring is not None:
                     start_copy(source, ring.at[slot], barrier_at(filled, slot))
 
-    def visit(step: Array, totals: list[Array]) -> list[Array]:
-        slot, copies = lax.rem(step, depth), sum(ring is not None for ring in stages)
-        await_copies(barrier_at(filled, slot), (depth - 1) * copies, step + depth <= end)
-        pairs = zip(parts(step), stages, strict=True)
+    def accumulate_step(step: Array, accs: list[Array]) -> list[Array]:
+        slot = lax.rem(step, num_stages)
+        num_copies = sum(ring is not None for ring in stages)
+        await_copies(
+            barrier_at(filled, slot), (num_stages - 1) * num_copies, step + num_stages <= end
+        )
+        pairs = zip(step_slices(step), stages, strict=True)
         stage = Stages(*(source if ring is None else ring.at[slot] for source, ring in pairs))
-        runs = [stage.x.at[:, pl.ds(at, RUN)].transpose((1, 0)) for at in range(0, STEP, RUN)]
+        runs = [stage.x.at[:, pl.ds(start, RUN)].transpose((1, 0)) for start in range(0, STEP, RUN)]
 
         def operands(tile: int) -> Iterator[tuple[Array, Ref]]:
-            weights = _dequantized(stage, pl.ds(tile * ROWS, ROWS), bits, middle)
+            weights = _dequantize(stage, pl.ds(tile * ROWS, ROWS), bits, default_zero)
             return zip(weights, runs, strict=True)
 
-        def multiply(*accumulators: Ref) -> list[Array]:
-            for tile, (accumulator, total) in enumerate(zip(accumulators, totals, strict=True)):
+        def multiply_with_wgmma(*acc_refs: Ref) -> list[Array]:
+            for tile, (acc_ref, acc) in enumerate(zip(acc_refs, accs, strict=True)):
                 pairs = operands(tile)
-                accumulator[...] = total
-                for pair in pairs:
-                    plgpu.wgmma(accumulator, *pair)
-            return [accumulator[...] for accumulator in accumulators]
+                acc_ref[...] = acc
+                for weights, activations in pairs:
+                    plgpu.wgmma(acc_ref, weights, activations)
+            return [acc_ref[...] for acc_ref in acc_refs]
+
+        def multiply_with_mma(tile: int, acc: Array) -> Array:
+            for weights, activations in operands(tile):
+                acc = mma(acc, weights, activations)
+            return acc
 
         if current_gpu().has_wgmma:
-            totals = pl.run_scoped(
-                multiply, *[plgpu.ACC((ROWS, tokens), jnp.float32)] * len(totals)
-            )
+            acc_types = [plgpu.ACC((ROWS, block_tokens), jnp.float32)] * len(accs)
+            accs = pl.run_scoped(multiply_with_wgmma, *acc_types)
         else:
-            totals = [
-                reduce(lambda total, pair: mma(total, *pair), operands(tile), total)
-                for tile, total in enumerate(totals)
-            ]
+            accs = [multiply_with_mma(tile, acc) for tile, acc in enumerate(accs)]
         fence()
-        load(step + depth)
-        return totals
+        load(step + num_stages)
+        return accs
 
-    for ahead in range(depth):
+    for ahead in range(num_stages):
         load(begin + ahead)
-    totals = lax.fori_loop(begin, end, visit, [zeros((ROWS, tokens))] * (outputs // ROWS))
-    for tile, total in enumerate(totals):
-        output[split, pl.ds(first_output + tile * ROWS, ROWS), own_tokens] = total
+    accs = lax.fori_loop(
+        begin, end, accumulate_step, [zeros((ROWS, block_tokens))] * (block_outputs // ROWS)
+    )
+    for tile, acc in enumerate(accs):
+        output[split, pl.ds(first_output + tile * ROWS, ROWS), token_slice] = acc
 
 
-def _dequantized(stage: Stages, outputs: Any, bits: int, middle: int) -> list[Array]:
+def _dequantize(stage: Stages, outputs: Any, bits: int, default_zero: int) -> list[Array]:
     """A stage's weights for 64 outputs, as [outputs, RUN] arrays in the order of the inputs."""
-    dtype, group_size = stage.x.dtype, STEP // stage.scales.shape[0]
-    pattern, offset = _UNIT_MANTISSA[dtype.name]
+    dtype = stage.x.dtype
+    group_size = STEP // stage.scales.shape[0]
+    exponent_bits, offset = _UNIT_MANTISSA[dtype.name]
 
     def nibble(words: Array, shift: int) -> Array:
-        """Plus `offset`. Setting the exponent's bits is far faster than converting an integer."""
-        return lax.bitcast_convert_type(((words >> shift) & 0xF) | pattern, dtype)
+        """Return four bits as a float, plus `offset`.
 
-    def by_group(values: Ref, first: int, like: Array) -> Array:
-        def of(position: int) -> Array:
+        Setting the exponent's bits is far faster than converting an integer.
+        """
+        return lax.bitcast_convert_type(((words >> shift) & 0xF) | exponent_bits, dtype)
+
+    def per_group(values: Ref, first: int, like: Array) -> Array:
+        """Broadcast the scales or zeros of the run that starts at input `first`."""
+
+        def load_group(position: int) -> Array:
             row = values.at[(first + position) // group_size, outputs]
             by_row = plgpu.Layout.WGMMA.reduce(1)
-            return per_row(plgpu.load(row, layout=by_row, optimized=current_gpu().has_tma), like)
+            return broadcast_rows(
+                plgpu.load(row, layout=by_row, optimized=current_gpu().has_tma), like
+            )
 
-        found = of(0)
+        result = load_group(0)
         for position in range(group_size, RUN, group_size):
-            found = jnp.where(iota(like.shape, 1) < position, found, of(position))
-        return found
+            result = jnp.where(iota(like.shape, 1) < position, result, load_group(position))
+        return result
 
     runs: list[Array] = []
-    for top in range(0, stage.words.shape[0], RUN):
-        tile = stage.words.at[pl.ds(top, RUN), outputs]
+    for first_word in range(0, stage.words.shape[0], RUN):
+        tile = stage.words.at[pl.ds(first_word, RUN), outputs]
         words = plgpu.load(tile.transpose((1, 0)), layout=plgpu.Layout.WGMMA_TRANSPOSED)
         words = plgpu.layout_cast(words, plgpu.Layout.WGMMA)
         for shift in range(0, 16, bits):
-            first, codes = len(runs) * RUN, nibble(words, shift)
-            zero = middle if stage.zeros is None else by_group(stage.zeros, first, codes)
+            first = len(runs) * RUN
+            codes = nibble(words, shift)
+            zero = default_zero if stage.zeros is None else per_group(stage.zeros, first, codes)
             # Every step before the scaling is exact, even with bfloat16's eight bits.
             if bits == 4:
-                centred = codes - (zero + offset)
+                centered = codes - (zero + offset)
             else:
-                centred = (nibble(words, shift + 4) - offset) * 16 + (codes - offset) - zero
-            runs.append(centred * by_group(stage.scales, first, codes))
+                centered = (nibble(words, shift + 4) - offset) * 16 + (codes - offset) - zero
+            runs.append(centered * per_group(stage.scales, first, codes))
     return runs

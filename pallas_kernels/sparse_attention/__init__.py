@@ -17,7 +17,7 @@ def sparse_prefill_attention(
     options: AttentionOptions,
     backend: Backend = "xla",
 ) -> Array:
-    """Attends [query_blocks * 64, heads, head_size] queries to the keys that `index` names.
+    """Attend [query_blocks * 64, heads, head_size] queries to the keys that `index` names.
 
     `page_table` is the sequence's own row, and its pages already hold the segment. Rows past the
     span's end give unspecified output.

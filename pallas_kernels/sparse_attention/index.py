@@ -5,19 +5,23 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-BLOCK = 64  # queries, and keys
-NO_COLUMN = 2**30  # after every key
+BLOCK = 64  # the size of a block of queries, and of a block of keys
+NO_COLUMN = 2**30  # pads the columns, and sorts after every real key
 
 
 class Span(NamedTuple):
-    """A segment's positions. `start` is a multiple of BLOCK."""
+    """The positions [start, end) of a segment. `start` is a multiple of `BLOCK`."""
 
     start: Array
     end: Array
 
 
 class SparseIndex(NamedTuple):
-    """Made by `make_index`, so that it names every key once at most, and none out of sight."""
+    """The key blocks and single keys (columns) that each block of queries attends.
+
+    Build it with `make_index`, which ensures that no key is named twice, and none that is not
+    visible.
+    """
 
     blocks: Array  # bool[heads, query_blocks, key_blocks]
     columns: Array  # [heads, a multiple of BLOCK] single keys, ascending
@@ -27,57 +31,68 @@ class SparseIndex(NamedTuple):
 def make_index(
     blocks: Array, columns: Array, column_mask: Array, span: Span, window: int | None
 ) -> SparseIndex:
-    """Takes any choice of blocks and columns, and adds each query block's own keys.
+    """Build an index from any choice of blocks and columns, and add the diagonal blocks.
 
     `column_mask` may have one row for all of a head's query blocks.
     """
-    heads, query_blocks, key_blocks = blocks.shape
-    own = (span.start // BLOCK + jnp.arange(query_blocks))[:, None]
-    live = own * BLOCK < span.end
-    reach = window or key_blocks * BLOCK
+    num_heads, num_query_blocks, num_key_blocks = blocks.shape
+    diagonal = (span.start // BLOCK + jnp.arange(num_query_blocks))[:, None]
+    is_live = diagonal * BLOCK < span.end
+    reach = window or num_key_blocks * BLOCK
 
-    def seen(block: Array, by: int) -> Array:
-        """Whether the block's first or last key is in the window of the last or first query."""
-        return live & (block <= own) & ((own - block) * BLOCK + by < reach)
+    def in_window(block: Array, margin: int) -> Array:
+        """Whether a key block is causal, and within the window by this margin.
+
+        With `BLOCK - 1`, every query sees every key of it. With `1 - BLOCK`, some query sees some
+        key.
+        """
+        return is_live & (block <= diagonal) & ((diagonal - block) * BLOCK + margin < reach)
 
     columns = jnp.where((columns >= 0) & (columns < span.end), columns, NO_COLUMN)
-    padding = -columns.shape[1] % BLOCK if columns.size else BLOCK  # no array may be empty
+    padding = -columns.shape[1] % BLOCK if columns.size else BLOCK  # No array may be empty.
     columns = jnp.pad(columns, ((0, 0), (0, padding)), constant_values=NO_COLUMN)
     order = jnp.argsort(columns, axis=1)
     columns = jnp.take_along_axis(columns, order, axis=1)
     column_mask = jnp.pad(column_mask, ((0, 0), (0, 0), (0, padding)))
     column_mask = jnp.take_along_axis(column_mask, order[:, None], axis=2)
-    used = jnp.where(column_mask, columns[:, None], -1)
-    column_mask = jnp.diff(lax.cummax(used, axis=2), axis=2, prepend=-1) > 0  # once each
-    homes = (columns // BLOCK)[:, None]
+    used_columns = jnp.where(column_mask, columns[:, None], -1)
+    # Drop repeated columns.
+    column_mask = jnp.diff(lax.cummax(used_columns, axis=2), axis=2, prepend=-1) > 0
+    column_blocks = (columns // BLOCK)[:, None]
 
     if window is not None:
-        # Columns get no mask by position, so one that only some queries see takes its block.
-        on_edge = column_mask & ~seen(homes, by=BLOCK - 1)
-        place = jnp.arange(heads)[:, None, None], jnp.arange(query_blocks)[:, None], homes
-        blocks = blocks.at[place].max(on_edge, mode="drop")
-    every = jnp.arange(key_blocks)
-    blocks = (blocks | (every == own)) & seen(every, by=1 - BLOCK)
-    column_mask &= seen(homes, by=BLOCK - 1)
-    column_mask &= ~jnp.take_along_axis(blocks, homes, axis=2, mode="clip")
+        # Columns are not masked by position, so a column that only some of the queries see is
+        # replaced by its whole block.
+        on_edge = column_mask & ~in_window(column_blocks, margin=BLOCK - 1)
+        block_index = (
+            jnp.arange(num_heads)[:, None, None],
+            jnp.arange(num_query_blocks)[:, None],
+            column_blocks,
+        )
+        blocks = blocks.at[block_index].max(on_edge, mode="drop")
+    key_block = jnp.arange(num_key_blocks)
+    blocks = (blocks | (key_block == diagonal)) & in_window(key_block, margin=1 - BLOCK)
+    column_mask &= in_window(column_blocks, margin=BLOCK - 1)
+    column_mask &= ~jnp.take_along_axis(blocks, column_blocks, axis=2, mode="clip")
     return SparseIndex(blocks, columns, column_mask)
 
 
 def attended_pairs(index: SparseIndex, span: Span, window: int | None) -> Array:
     """How many (query, key) pairs the index holds, for each head, as float32."""
-    _, query_blocks, key_blocks = index.blocks.shape
-    first = span.start + BLOCK * jnp.arange(query_blocks)[:, None]
+    _, num_query_blocks, num_key_blocks = index.blocks.shape
+    first = span.start + BLOCK * jnp.arange(num_query_blocks)[:, None]
     rows = jnp.clip(span.end - first, 0, BLOCK)
 
     def pairs_beyond(distance: int) -> Array:
         """The pairs of each tile whose key is at least this far before the query."""
 
-        def total(count: Array) -> Array:  # of clip(n, 0, BLOCK), for n up to `count`
+        def clipped_sum(count: Array) -> Array:
+            """The sum of `clip(n, 0, BLOCK)` for n up to `count`."""
             rising = jnp.clip(count, 0, BLOCK)
             return rising * (rising + 1) // 2 + BLOCK * jnp.maximum(count - BLOCK, 0)
 
-        lead = jnp.clip(first - BLOCK * jnp.arange(key_blocks) - distance, -BLOCK, BLOCK)
-        return total(lead + rows) - total(lead)
+        offset = jnp.clip(first - BLOCK * jnp.arange(num_key_blocks) - distance, -BLOCK, BLOCK)
+        return clipped_sum(offset + rows) - clipped_sum(offset)
 
     in_tile = pairs_beyond(0) - (0 if window is None else pairs_beyond(window))
     in_blocks = jnp.where(index.blocks, in_tile, 0).sum(axis=2)
@@ -86,27 +101,39 @@ def attended_pairs(index: SparseIndex, span: Span, window: int | None) -> Array:
 
 def listed_blocks(index: SparseIndex) -> tuple[Array, Array]:
     """Each query block's key blocks in ascending order, and how many there are."""
-    heads, query_blocks, key_blocks = shape = index.blocks.shape
+    num_heads, num_query_blocks, num_key_blocks = shape = index.blocks.shape
     ranks = jnp.cumsum(index.blocks, axis=2, dtype=jnp.int32)
-    places = jnp.where(index.blocks, ranks - 1, key_blocks)
-    place = jnp.arange(heads)[:, None, None], jnp.arange(query_blocks)[:, None], places
-    numbers = lax.broadcasted_iota(jnp.int32, shape, 2)
-    listed = jnp.zeros(shape, jnp.int32).at[place].set(numbers, mode="drop", unique_indices=True)
+    list_positions = jnp.where(index.blocks, ranks - 1, num_key_blocks)
+    targets = (
+        jnp.arange(num_heads)[:, None, None],
+        jnp.arange(num_query_blocks)[:, None],
+        list_positions,
+    )
+    block_ids = lax.broadcasted_iota(jnp.int32, shape, 2)
+    listed = (
+        jnp.zeros(shape, jnp.int32).at[targets].set(block_ids, mode="drop", unique_indices=True)
+    )
     return listed, ranks[..., -1]
 
 
 def column_counts(index: SparseIndex) -> Array:
     """How far into its head's columns each query block reads."""
-    numbers = jnp.arange(1, index.columns.shape[1] + 1)
-    return jnp.where(index.column_mask, numbers, 0).max(axis=2)
+    counts = jnp.arange(1, index.columns.shape[1] + 1)
+    return jnp.where(index.column_mask, counts, 0).max(axis=2)
 
 
 def gather_columns(index: SparseIndex, pages: Array, page_table: Array) -> Array:
-    """[heads, K or V, columns, head_size], as stored. Once, for all of a head's query blocks."""
-    heads, (_, kv_heads, _, page_size, _) = len(index.columns), pages.shape
-    # The others' slots may hold NaN.
-    used = index.column_mask.any(axis=1)[:, None]
-    number, offset = jnp.divmod(jnp.where(used, index.columns[:, None], 0), page_size)
-    head = (jnp.arange(heads) // (heads // kv_heads))[:, None, None]
-    found = pages.at[page_table[number], head, jnp.arange(2)[:, None], offset].get(mode="clip")
-    return jnp.where(used[..., None], found, 0)
+    """Gather each head's columns, as [heads, K or V, columns, head_size] in the stored dtype.
+
+    This runs once, and all of a head's query blocks share the result.
+    """
+    num_heads = len(index.columns)
+    (_, num_kv_heads, _, page_size, _) = pages.shape
+    # The slots of unused columns may hold NaN.
+    is_used = index.column_mask.any(axis=1)[:, None]
+    page_index, offset = jnp.divmod(jnp.where(is_used, index.columns[:, None], 0), page_size)
+    kv_head = (jnp.arange(num_heads) // (num_heads // num_kv_heads))[:, None, None]
+    gathered = pages.at[page_table[page_index], kv_head, jnp.arange(2)[:, None], offset].get(
+        mode="clip"
+    )
+    return jnp.where(is_used[..., None], gathered, 0)

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.attention import attend
+from pallas_kernels.gpu.attention_job import AttentionJob, ContiguousTileIO, load_pages
 from pallas_kernels.gpu.copies import start_copy
-from pallas_kernels.gpu.job import Job, WholeTile, load_pages
 from pallas_kernels.gpu.layouts import Ref, iota
-from pallas_kernels.gpu.softmax import HIDDEN, hide_unseen
+from pallas_kernels.gpu.softmax import MASKED_SCORE, hide_unseen
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.sparse_attention.index import (
@@ -24,7 +24,7 @@ from pallas_kernels.sparse_attention.index import (
     listed_blocks,
 )
 
-WORD = 32  # bits of a column mask
+WORD = 32  # the bits in each word of a packed column mask
 
 
 def attend_segment(
@@ -36,11 +36,12 @@ def attend_segment(
     options: AttentionOptions,
     backend: Backend,
 ) -> Array:
-    heads, query_blocks, _ = index.blocks.shape
-    bits = index.column_mask.reshape(heads, query_blocks, -1, WORD).astype(jnp.int32)
-    tiled = queries.reshape(query_blocks, BLOCK, -1)
+    num_heads, num_query_blocks, _ = index.blocks.shape
+    bits = index.column_mask.reshape(num_heads, num_query_blocks, -1, WORD).astype(jnp.int32)
+    tiled = queries.reshape(num_query_blocks, BLOCK, -1)
     schedule = current_tuning().sparse
-    if pages.shape[4] > 128:  # only a lone warpgroup has the registers
+    # Only a thread block with one warpgroup has enough registers for such a head.
+    if pages.shape[4] > 128:
         schedule = schedule._replace(producer=False, teams=1)
     (output,) = attend(
         partial(_run_job, options.window, schedule),
@@ -51,11 +52,11 @@ def attend_segment(
             jnp.stack(span),
             *listed_blocks(index),
             gather_columns(index, pages, page_table),
-            -(-column_counts(index) // BLOCK),
+            -(-column_counts(index) // BLOCK),  # blocks of columns, rounded up
             (bits << jnp.arange(WORD)).sum(axis=3),
         ),
         [jax.ShapeDtypeStruct(tiled.shape, tiled.dtype)],
-        {"head": heads, "tile": -(-query_blocks // schedule.teams)},
+        {"head": num_heads, "tile": pl.cdiv(num_query_blocks, schedule.teams)},
         pages=pages,
         schedule=schedule,
         options=options,
@@ -65,14 +66,14 @@ def attend_segment(
 
 
 def _run_job(
-    window: int | None, schedule: Schedule, run: Callable[[Job], None], *refs: Ref
+    window: int | None, schedule: Schedule, run: Callable[[AttentionJob], None], *refs: Ref
 ) -> None:
-    job = _Job(window, schedule, *refs)
-    pl.when(job.steps > 0)(lambda: run(job))
+    job = _SparseAttentionJob(window, schedule, *refs)
+    pl.when(job.num_steps > 0)(lambda: run(job))
 
 
-class _Job(WholeTile):
-    """Visits the listed blocks, and then the gathered columns."""
+class _SparseAttentionJob(ContiguousTileIO):
+    """One head's block of queries. It visits the listed blocks, then the gathered columns."""
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class _Job(WholeTile):
         schedule: Schedule,
         queries: Ref,
         pages: Ref,
-        table: Ref,
+        page_table: Ref,
         span: Ref,
         blocks: Ref,
         block_counts: Ref,
@@ -90,46 +91,65 @@ class _Job(WholeTile):
         output: Ref,
     ) -> None:
         # Later queries have more keys, so they start first.
-        wanted = queries.shape[0] - 1 - lax.axis_index("tile") * schedule.teams - schedule.team
-        head, tile = lax.axis_index("head"), jnp.maximum(wanted, 0)
-        own = pl.ds(head * pages.shape[4], pages.shape[4])
-        self.queries, self.output = queries.at[tile, :, own], output.at[tile, :, own]
-        self._window, self._pages, self._table = window, pages, table
+        query_block = queries.shape[0] - 1 - lax.axis_index("tile") * schedule.teams - schedule.team
+        head = lax.axis_index("head")
+        tile = jnp.maximum(query_block, 0)
+        head_columns = pl.ds(head * pages.shape[4], pages.shape[4])
+        self.queries = queries.at[tile, :, head_columns]
+        self.output = output.at[tile, :, head_columns]
+        self._window = window
+        self._pages = pages
+        self._page_table = page_table
         self._kv_head = lax.div(head, blocks.shape[0] // pages.shape[1])
-        self._first, self._end = span[0] + tile * BLOCK, span[1]
-        self._blocks, self._block_count = blocks.at[head, tile], block_counts[head, tile]
-        self._columns, self._words = columns.at[head], column_words.at[head, tile]
-        self.steps = jnp.where(wanted < 0, 0, self._block_count + column_steps[head, tile])
+        self._first_query = span[0] + tile * BLOCK
+        self._end = span[1]
+        self._blocks = blocks.at[head, tile]
+        self._block_count = block_counts[head, tile]
+        self._columns = columns.at[head]
+        self._words = column_words.at[head, tile]
+        self.num_steps = jnp.where(query_block < 0, 0, self._block_count + column_steps[head, tile])
 
-    def load(self, step: Array, half: int, stage: Ref, barrier: Ref | None) -> None:
+    def load_kv(self, step: Array, k_or_v: int, stage: Ref, barrier: Ref | None) -> None:
         def block() -> None:
-            where = self._kv_head, self._key(step), self._end
-            load_pages(self._pages, self._table, *where, half, stage, barrier)
+            first_key = self._first_key(step)
+            load_pages(
+                self._pages,
+                self._page_table,
+                self._kv_head,
+                first_key,
+                self._end,
+                k_or_v,
+                stage,
+                barrier,
+            )
 
         def columns() -> None:
-            # As many copies as a block takes, which is what the barrier counts.
-            size = min(self._pages.shape[3], BLOCK)
-            for offset in range(0, BLOCK, size):
-                rows = pl.ds((step - self._block_count) * BLOCK + offset, size)
-                start_copy(self._columns.at[half, rows], stage.at[pl.ds(offset, size)], barrier)
+            # This starts as many copies as a block does, since the barrier counts them.
+            copy_size = min(self._pages.shape[3], BLOCK)
+            for offset in range(0, BLOCK, copy_size):
+                rows = pl.ds((step - self._block_count) * BLOCK + offset, copy_size)
+                start_copy(
+                    self._columns.at[k_or_v, rows], stage.at[pl.ds(offset, copy_size)], barrier
+                )
 
         lax.cond(step < self._block_count, block, columns)
 
-    def written(self, step: Array) -> tuple[Array, Array]:
-        # The last block is the queries' own, and only it can reach past the end.
-        end = jnp.where(step == self._block_count - 1, self._end - self._first, BLOCK)
+    def written_range(self, step: Array) -> tuple[Array, Array]:
+        # The last block is the diagonal one, and only it can reach past the end.
+        end = jnp.where(step == self._block_count - 1, self._end - self._first_query, BLOCK)
         if self._window is None:
             return jnp.int32(0), end
-        return self._first - self._window + 1 - self._key(step), end
+        return self._first_query - self._window + 1 - self._first_key(step), end
 
     def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
         def columns() -> Array:
-            word, slot = 2 * (step - self._block_count), iota(scores.shape, 1)
+            word = 2 * (step - self._block_count)
+            slot = iota(scores.shape, 1)
             words = jnp.where(slot < WORD, self._words[word], self._words[word + 1])
-            return jnp.where((words >> (slot & (WORD - 1))) & 1 == 1, scores, HIDDEN)
+            return jnp.where((words >> (slot & (WORD - 1))) & 1 == 1, scores, MASKED_SCORE)
 
         def block() -> Array:
-            return hide_unseen(scores, self._first - self._key(step), 1, self._window)
+            return hide_unseen(scores, self._first_query - self._first_key(step), 1, self._window)
 
         if self._window is not None:
             return lax.cond(step < self._block_count, block, columns)
@@ -140,6 +160,6 @@ class _Job(WholeTile):
             lambda: lax.cond(step < self._block_count, block, columns),
         )
 
-    def _key(self, step: Array) -> Array:
-        """Among the columns, this is the last block's."""
+    def _first_key(self, step: Array) -> Array:
+        """Return a block's first key. For a step among the columns, it is the last block's."""
         return self._blocks[jnp.minimum(step, self._block_count - 1)] * BLOCK

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.buffers import zeros_after
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
-from pallas_kernels.online_softmax import Softmax, attend_block, empty_softmax, normalized
+from pallas_kernels.online_softmax import SoftmaxState, attend_block, init_softmax, normalize
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
@@ -22,9 +21,12 @@ from pallas_kernels.sparse_attention.index import (
     gather_columns,
     listed_blocks,
 )
+from pallas_kernels.utils import zeros_after
 
 
 class Tiling(NamedTuple):
+    """How many tiles run together, and how many key blocks each takes in one iteration."""
+
     tiles: int
     blocks: int
 
@@ -58,59 +60,74 @@ def _attend(
     options: AttentionOptions,
     tiling: Tiling,
 ) -> Array:
-    heads, query_blocks, _ = index.blocks.shape
-    _, kv_heads, _, page_size, head_size = pages.shape
-    together, run = min(tiling.tiles, heads * query_blocks), math.gcd(page_size, BLOCK)
-    runs = pages.reshape(len(pages), kv_heads, 2, page_size // run, run, head_size)
-    tiled = queries.reshape(query_blocks, BLOCK, heads, head_size).transpose(2, 0, 1, 3)
+    num_heads, num_query_blocks, _ = index.blocks.shape
+    _, num_kv_heads, _, page_size, head_size = pages.shape
+    batch_size = min(tiling.tiles, num_heads * num_query_blocks)
+    run_size = math.gcd(page_size, BLOCK)
+    runs = pages.reshape(len(pages), num_kv_heads, 2, page_size // run_size, run_size, head_size)
+    tiled = queries.reshape(num_query_blocks, BLOCK, num_heads, head_size).transpose(2, 0, 1, 3)
     blocks, block_counts = listed_blocks(index)
-    columns = gather_columns(index, pages, page_table).reshape(heads, 2, -1, BLOCK, head_size)
-    column_mask = index.column_mask.reshape(heads, query_blocks, -1, BLOCK)
-    column_blocks = -(-column_counts(index) // BLOCK)
+    columns = gather_columns(index, pages, page_table).reshape(num_heads, 2, -1, BLOCK, head_size)
+    column_mask = index.column_mask.reshape(num_heads, num_query_blocks, -1, BLOCK)
+    column_blocks = -(-column_counts(index) // BLOCK)  # rounded up
     order = jnp.argsort(block_counts.ravel(), descending=True)
 
-    def attend_tiles(number: Array, outputs: Array) -> Array:
-        chosen = lax.dynamic_slice_in_dim(order, number * together, together)
-        head, tile = jnp.divmod(chosen, query_blocks)
-        own_queries, first = tiled[head, tile], (span.start + tile * BLOCK)[:, None]
-        heads, tiles = head[:, None], tile[:, None]
+    def attend_tiles(iteration: Array, outputs: Array) -> Array:
+        tile_ids = lax.dynamic_slice_in_dim(order, iteration * batch_size, batch_size)
+        head, tile = jnp.divmod(tile_ids, num_query_blocks)
+        tile_queries = tiled[head, tile]
+        first_query = (span.start + tile * BLOCK)[:, None]
+        heads = head[:, None]
+        tiles = tile[:, None]
 
-        def add(softmax: Softmax, halves: list[Array], visible: Array) -> Softmax:
+        def add(
+            softmax: SoftmaxState, keys_and_values: list[Array], visible: Array
+        ) -> SoftmaxState:
             keys, values = (
-                lax.bitcast_convert_type(half, queries.dtype).reshape(together, -1, head_size)
-                for half in halves
+                lax.bitcast_convert_type(array, queries.dtype).reshape(batch_size, -1, head_size)
+                for array in keys_and_values
             )
             written = visible.any(axis=1)
             return attend_block(
-                softmax, own_queries, keys, values, visible, written, options, queries.dtype
+                softmax, tile_queries, keys, values, visible, written, options, queries.dtype
             )
 
-        def visit_blocks(step: Array, softmax: Softmax) -> Softmax:
-            places = step * tiling.blocks + jnp.arange(tiling.blocks)
-            found = blocks.at[heads, tiles, places].get(mode="clip")
-            keys = (found[..., None] * BLOCK + jnp.arange(BLOCK)).reshape(together, -1)
-            number, offset = jnp.divmod(keys[:, ::run], page_size)
-            page = page_table.at[number].get(mode="clip")
-            kv_head = heads // (len(tiled) // kv_heads)
-            halves = [runs.at[page, kv_head, n, offset // run].get(mode="clip") for n in range(2)]
-            listed = (places < block_counts[heads, tiles]).repeat(BLOCK, axis=1)
-            keys = jnp.where(listed & (keys < span.end), keys, span.end + BLOCK)
-            distance = (first + jnp.arange(BLOCK))[..., None] - keys[:, None]
-            return add(softmax, halves, is_visible(distance, options.window))
+        def visit_blocks(step: Array, softmax: SoftmaxState) -> SoftmaxState:
+            list_positions = step * tiling.blocks + jnp.arange(tiling.blocks)
+            block_ids = blocks.at[heads, tiles, list_positions].get(mode="clip")
+            keys = (block_ids[..., None] * BLOCK + jnp.arange(BLOCK)).reshape(batch_size, -1)
+            page_index, offset = jnp.divmod(keys[:, ::run_size], page_size)
+            page = page_table.at[page_index].get(mode="clip")
+            kv_head = heads // (len(tiled) // num_kv_heads)
+            keys_and_values = [
+                runs.at[page, kv_head, k_or_v, offset // run_size].get(mode="clip")
+                for k_or_v in range(2)
+            ]
+            is_listed = (list_positions < block_counts[heads, tiles]).repeat(BLOCK, axis=1)
+            keys = jnp.where(is_listed & (keys < span.end), keys, span.end + BLOCK)
+            distance = (first_query + jnp.arange(BLOCK))[..., None] - keys[:, None]
+            return add(softmax, keys_and_values, is_visible(distance, options.window))
 
-        def visit_columns(step: Array, softmax: Softmax) -> Softmax:
-            places = step * tiling.blocks + jnp.arange(tiling.blocks)
-            halves = [columns.at[heads, n, places].get(mode="clip") for n in range(2)]
-            visible = column_mask.at[heads, tiles, places].get(mode="fill", fill_value=False)
-            return add(softmax, halves, visible.reshape(together, 1, -1))
+        def visit_columns(step: Array, softmax: SoftmaxState) -> SoftmaxState:
+            list_positions = step * tiling.blocks + jnp.arange(tiling.blocks)
+            keys_and_values = [
+                columns.at[heads, k_or_v, list_positions].get(mode="clip") for k_or_v in range(2)
+            ]
+            visible = column_mask.at[heads, tiles, list_positions].get(
+                mode="fill", fill_value=False
+            )
+            return add(softmax, keys_and_values, visible.reshape(batch_size, 1, -1))
 
-        def steps(counts: Array) -> Array:
-            return -(-counts[head, tile].max() // tiling.blocks)
+        def num_steps(counts: Array) -> Array:
+            return -(-counts[head, tile].max() // tiling.blocks)  # rounded up
 
-        softmax = lax.fori_loop(0, steps(block_counts), visit_blocks, empty_softmax(own_queries))
-        softmax = lax.fori_loop(0, steps(column_blocks), visit_columns, softmax)
-        return outputs.at[head, tile].set(normalized(softmax).astype(queries.dtype))
+        softmax = lax.fori_loop(
+            0, num_steps(block_counts), visit_blocks, init_softmax(tile_queries)
+        )
+        softmax = lax.fori_loop(0, num_steps(column_blocks), visit_columns, softmax)
+        return outputs.at[head, tile].set(normalize(softmax).astype(queries.dtype))
 
-    live = jnp.count_nonzero(block_counts)
-    outputs = lax.fori_loop(0, -(-live // together), attend_tiles, zeros_after(tiled))
+    num_live_tiles = jnp.count_nonzero(block_counts)
+    num_iterations = -(-num_live_tiles // batch_size)  # rounded up
+    outputs = lax.fori_loop(0, num_iterations, attend_tiles, zeros_after(tiled))
     return outputs.transpose(1, 2, 0, 3).reshape(queries.shape)

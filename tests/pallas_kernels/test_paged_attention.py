@@ -54,7 +54,7 @@ def finest_splits(monkeypatch):
     for generation, tuning in TUNINGS.items():
         monkeypatch.setitem(TUNINGS, generation, tuning._replace(min_split_keys=64))
     monkeypatch.setattr(
-        "pallas_kernels.paged_attention.plan._finish_time",
+        "pallas_kernels.paged_attention.plan._busiest_block_cost",
         lambda shape, num_rows, num_blocks, splits, first_item: -splits.sum(),
     )
 
@@ -229,19 +229,19 @@ def test_race_detection_sees_a_missing_fence(monkeypatch):
 
 
 @needs_kernels
-def test_late_products_show_a_stage_that_is_refilled_under_a_wgmma(monkeypatch):
-    from pallas_kernels.gpu.wgmma_attention import WgmmaBlock as Block
+def test_a_delayed_wgmma_shows_a_stage_that_is_refilled_under_a_wgmma(monkeypatch):
+    from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
 
-    wait, release, waits = Block._await, Block._release, []
+    wait, release, waits = WgmmaBlock._await, WgmmaBlock._release, []
 
-    def wait_and_release_the_last(block, step, half, consumer):
-        waits.append(half)
-        if half and waits.count(half) > 1:  # in the loop, where the last values are in use
-            release(block, step - 1, half)
-        wait(block, step, half, consumer)
+    def wait_and_release_the_last(block, step, k_or_v, consumer):
+        waits.append(k_or_v)
+        if k_or_v and waits.count(k_or_v) > 1:  # in the loop, where the last values are in use
+            release(block, step - 1, k_or_v)
+        wait(block, step, k_or_v, consumer)
 
-    monkeypatch.setattr(Block, "_await", wait_and_release_the_last)
-    monkeypatch.setattr(Block, "_release", lambda *given: given[2] or release(*given))
+    monkeypatch.setattr(WgmmaBlock, "_await", wait_and_release_the_last)
+    monkeypatch.setattr(WgmmaBlock, "_release", lambda *given: given[2] or release(*given))
     check_decode(Case(), "hopper", lengths=[192], splits=1)
     waits.clear()
     with pytest.raises(Exception, match=r"(?i)\brace\b|Not equal"):

@@ -32,5 +32,5 @@ def checked_as(version):
         return
     from pallas_kernels.interpreter import race_detection
 
-    with interpreting(GPUS[version]), race_detection(late_products=version == "late wgmma"):
+    with interpreting(GPUS[version]), race_detection(delay_wgmma=version == "late wgmma"):
         yield "interpret"

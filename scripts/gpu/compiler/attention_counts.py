@@ -12,7 +12,7 @@ from jaxinfer.runner.step_inputs import decode_bucket, prefill_bucket
 from pallas_kernels import AttentionOptions, decode_attention, pages_shape, prefill_attention
 from pallas_kernels.gpu.architecture import Gpu, interpreting
 from pallas_kernels.paged_attention.mosaic import configure
-from pallas_kernels.paged_attention.plan import Plan, PlanShape, dealt_job, make_plan
+from pallas_kernels.paged_attention.plan import Plan, PlanShape, job_for_turn, make_plan
 from scripts.gpu.compiler.gpus import CARDS
 from scripts.gpu.compiler.kernels import compile_kernel
 
@@ -68,8 +68,8 @@ def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
 
 def keys_by_thread_block(shape: PlanShape, plan: Plan) -> np.ndarray:
     """The keys that each thread block loads, over all of its jobs."""
-    job_keys = np.repeat(plan.items.num_blocks, shape.kv_heads) * shape.block_keys
+    job_keys = np.repeat(plan.items.num_blocks, shape.num_kv_heads) * shape.block_keys
     turns = np.arange(len(job_keys) // shape.thread_blocks + 1, dtype=np.int32)
     blocks = np.arange(shape.thread_blocks, dtype=np.int32)
-    jobs = dealt_job(jax.numpy.asarray(turns[:, None]), jax.numpy.asarray(blocks), len(blocks))
+    jobs = job_for_turn(jax.numpy.asarray(turns[:, None]), jax.numpy.asarray(blocks), len(blocks))
     return np.pad(job_keys, (0, shape.thread_blocks))[jobs].sum(axis=0)
