@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _detecting_races = contextvars.ContextVar("detecting_races", default=False)
-_delaying_wgmma = contextvars.ContextVar("products_are_late", default=False)
+_delaying_wgmma = contextvars.ContextVar("delaying_wgmma", default=False)
 
 
 def interpret_kernel(body: Callable[..., None], arguments: Sequence[Any], **options: Any) -> Any:

@@ -26,6 +26,10 @@ from pallas_kernels.options import AttentionOptions
 CONSUMER_REGISTERS = {1: 232, 2: 240}
 PRODUCER_REGISTERS = 24
 
+# What passes from one key block to the next: the softmax, the block's probabilities, which are not
+# yet multiplied with its values, and the accumulator.
+Carry = tuple[SoftmaxState, Array, Array]
+
 
 class SharedMemory(NamedTuple):
     queries: Ref  # holds the output at the end
@@ -46,7 +50,7 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
     ) -> SharedMemory:
         consumers, block_keys, stages, _, teams = schedule
         ring = swizzled((teams * stages, block_keys, head_size), dtype)
-        num_copies = -(-block_keys // page_size)
+        num_copies = pl.cdiv(block_keys, page_size)
         num_barriers = 2 * teams * stages
         return SharedMemory(
             queries=swizzled((teams * consumers, ROWS, head_size), dtype),
@@ -139,7 +143,7 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
             scores, log2_scale = apply_soft_cap(qk, self.options)
             return update_softmax(softmax, job.mask(step, scores, consumer * ROWS), log2_scale)
 
-        def first_block(qk: Ref) -> tuple[SoftmaxState, Array, Array]:
+        def first_block(qk: Ref) -> Carry:
             step = jnp.int32(0)
             self._await(step, KEYS, consumer)
             start_qk_matmul(step, qk)
@@ -147,11 +151,10 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
             self._await(step, VALUES, consumer)
             return softmax, probs.astype(queries.dtype), zeros(queries.shape)
 
-        def next_block(
-            step: Array, carry: tuple[SoftmaxState, Array, Array]
-        ) -> tuple[SoftmaxState, Array, Array]:
-            def multiply(qk: Ref, acc: Ref) -> tuple[SoftmaxState, Array, Array]:
-                softmax, previous_probs, acc[...] = carry
+        def next_block(step: Array, carry: Carry) -> Carry:
+            def multiply(qk: Ref, acc: Ref) -> Carry:
+                softmax, previous_probs, carried_acc = carry
+                acc[...] = carried_acc
                 self._await(step, KEYS, consumer)
                 start_qk_matmul(step, qk)
                 plgpu.wgmma(acc, previous_probs, self._stage(step - 1, VALUES))
@@ -164,11 +167,8 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
                 self._await(step, VALUES, consumer)
                 ready_acc = acc[...]
                 self._release(step - 1, VALUES)
-                return (
-                    softmax,
-                    probs.astype(queries.dtype),
-                    ready_acc * broadcast_rows(rescale, ready_acc),
-                )
+                probs = probs.astype(queries.dtype)
+                return softmax, probs, ready_acc * broadcast_rows(rescale, ready_acc)
 
             return pl.run_scoped(multiply, qk_type, acc_type)
 

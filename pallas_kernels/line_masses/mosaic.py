@@ -156,11 +156,11 @@ class _KeySplit:
 
     def __post_init__(self) -> None:
         self.head = lax.axis_index("head")
-        self.index = lax.axis_index("split")
+        self.split_index = lax.axis_index("split")
         self.span = Span(self.span_ref[0], self.span_ref[1])
         first_live, end_live = _live_tiles(self.span, self.options.window)
-        self.first_tile = jnp.maximum(self.index * TILES_PER_SPLIT, first_live)
-        self.end_tile = jnp.minimum((self.index + 1) * TILES_PER_SPLIT, end_live)
+        self.first_tile = jnp.maximum(self.split_index * TILES_PER_SPLIT, first_live)
+        self.end_tile = jnp.minimum((self.split_index + 1) * TILES_PER_SPLIT, end_live)
 
     def fold(self, visit: Callable[[Array, Array, float, Carry], Carry], start: Carry) -> Carry:
         """Call `visit(tile, scores, log2_scale, carry)` on each tile, and return the carry."""
@@ -223,7 +223,7 @@ def _write_log_sums(split: _KeySplit, lse: Ref) -> None:
         return update_softmax(softmax, scores, log2_scale)[0]
 
     row_max, row_sum = split.fold(visit, init_softmax())
-    store_unoptimized(lse.at[split.head, split.index], row_max + jnp.log2(row_sum))
+    store_unoptimized(lse.at[split.head, split.split_index], row_max + jnp.log2(row_sum))
 
 
 def _write_line_sums(split: _KeySplit, lse: Ref, columns: Ref, diagonals: Ref, skew: Ref) -> None:

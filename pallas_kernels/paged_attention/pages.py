@@ -41,8 +41,7 @@ def read_pages(pages: Array, page_ids: Array, dtype: DTypeLike) -> tuple[Array, 
 
     def read(k_or_v: int) -> Array:
         gathered = pages.at[page, head, k_or_v].get(mode="clip")
-        return lax.bitcast_convert_type(gathered, dtype).reshape(
-            len(page_ids), num_kv_heads, -1, head_size
-        )
+        gathered = lax.bitcast_convert_type(gathered, dtype)
+        return gathered.reshape(len(page_ids), num_kv_heads, -1, head_size)
 
     return read(0), read(1)

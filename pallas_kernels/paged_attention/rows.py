@@ -34,9 +34,9 @@ class TileRows:
         """Return the index of a tile's row in the step's queries, which is also its output's."""
         group_size = self.shape.group_size
         token = lax.div(self.query_row + row, group_size)
-        return (
-            self.query_row + row + (token * (self.shape.num_kv_heads - 1) + self.head) * group_size
-        )
+        # The rows of the other KV heads lie between this head's, in groups.
+        num_other_heads = self.shape.num_kv_heads - 1
+        return self.query_row + row + (token * num_other_heads + self.head) * group_size
 
     def partial_row_index(self, partial: Array, row: Array) -> Array:
         return (partial * self.shape.num_kv_heads + self.head) * self.shape.tile_rows + row

@@ -45,10 +45,8 @@ def matmul(
     block_tokens = min(tuning.matmul_block_tokens, pl.cdiv(len(x), 8) * 8)
     padded = jnp.pad(x, ((0, -len(x) % block_tokens), (0, 0)))
     num_tiles = 2 if matrices.outputs % (2 * ROWS) == 0 else 1
-    grid = {
-        "outputs": matrices.outputs // (num_tiles * ROWS),
-        "tokens": len(padded) // block_tokens,
-    }
+    block_outputs = num_tiles * ROWS
+    grid = {"outputs": matrices.outputs // block_outputs, "tokens": len(padded) // block_tokens}
     num_steps = matrices.inputs // STEP
     if splits is None:
         splits_to_fill_gpu = gpu.blocks_to_fill // (grid["outputs"] * grid["tokens"])
@@ -63,7 +61,7 @@ def matmul(
     # The stages must let two blocks share an H100's SM, and one fit the 99 KiB of an Ada.
     num_stages = 4 if block_tokens <= 32 and (gpu.has_wgmma or matrices.bits == 4) else 2
     group_buffer: Any = plgpu.SMEM(
-        (num_stages, STEP // matrices.group_size, num_tiles * ROWS), x.dtype
+        (num_stages, STEP // matrices.group_size, block_outputs), x.dtype
     )
     # These copies are too small for cp.async, so the kernel reads them from global memory.
     if not gpu.has_tma:
@@ -71,7 +69,7 @@ def matmul(
     stages = Stages(
         x=swizzled((num_stages, block_tokens, STEP), x.dtype, RUN),
         words=swizzled(
-            (num_stages, STEP * matrices.bits // 16, num_tiles * ROWS), matrices.words.dtype
+            (num_stages, STEP * matrices.bits // 16, block_outputs), matrices.words.dtype
         ),
         scales=group_buffer,
         zeros=None if matrices.zeros is None else group_buffer,
@@ -168,9 +166,8 @@ def _kernel(
 
     for ahead in range(num_stages):
         load(begin + ahead)
-    accs = lax.fori_loop(
-        begin, end, accumulate_step, [zeros((ROWS, block_tokens))] * (block_outputs // ROWS)
-    )
+    initial = [zeros((ROWS, block_tokens))] * (block_outputs // ROWS)
+    accs = lax.fori_loop(begin, end, accumulate_step, initial)
     for tile, acc in enumerate(accs):
         output[split, pl.ds(first_output + tile * ROWS, ROWS), token_slice] = acc
 
@@ -194,9 +191,8 @@ def _dequantize(stage: Stages, outputs: Any, bits: int, default_zero: int) -> li
         def load_group(position: int) -> Array:
             row = values.at[(first + position) // group_size, outputs]
             by_row = plgpu.Layout.WGMMA.reduce(1)
-            return broadcast_rows(
-                plgpu.load(row, layout=by_row, optimized=current_gpu().has_tma), like
-            )
+            loaded = plgpu.load(row, layout=by_row, optimized=current_gpu().has_tma)
+            return broadcast_rows(loaded, like)
 
         result = load_group(0)
         for position in range(group_size, RUN, group_size):

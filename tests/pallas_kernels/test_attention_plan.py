@@ -42,7 +42,9 @@ def live(fields, count):
     [(1, None, Gpu(9, 40), 0), (7, 900, Gpu(8, 108), 0), (3, 700, H100, 5), (71, None, H100, 1)],
 )
 def test_work_items_cover_each_visible_key_of_each_query_once(group, window, gpu, decode_tokens):
-    sequences, max_keys, tokens = 6, 2048, 6 * (decode_tokens or 50)
+    sequences = 6
+    max_keys = 2048
+    tokens = 6 * (decode_tokens or 50)
     queries = (sequences, decode_tokens) if decode_tokens else (tokens,)
     shape, make_plan = planner((*queries, 2 * group), 2, sequences, max_keys, gpu, window=window)
     rng = np.random.default_rng(group)

@@ -14,7 +14,8 @@ LLAMA = r"kernel: \w+$"
 
 
 def check(card, only, count):
-    rows, (generation, _) = rows_apart(card, only), CARDS[card].capability
+    rows = rows_apart(card, only)
+    (generation, _) = CARDS[card].capability
     assert len(rows) == count
     for row in rows:
         name = row["kernel"]

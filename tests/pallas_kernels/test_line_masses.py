@@ -52,8 +52,10 @@ def assert_right(case, arguments, found):
     assert not found[..., end:].any()
     for head in range(queries.shape[1]):
         keys, _ = unpaged(pages, table, end)[head // case.group]
-        own = np.float64(queries[: end - start, head])
-        by_column, by_offset = sparse.line_masses(own, keys, start, case.window, case.soft_cap)
+        head_queries = np.float64(queries[: end - start, head])
+        by_column, by_offset = sparse.line_masses(
+            head_queries, keys, start, case.window, case.soft_cap
+        )
         np.testing.assert_allclose(columns[head, :end], by_column, rtol=1e-4, atol=1e-7)
         np.testing.assert_allclose(diagonals[head, :end], by_offset, rtol=1e-4, atol=1e-7)
 

@@ -130,7 +130,8 @@ def test_invariant_kernels_give_a_query_the_same_bits_in_prefill_and_decode(form
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: dtype.type(np.float64(a) @ np.float64(b)))
     case = Case(group=3, window=400)
     queries, pages, table, _ = make_batch(case, [600], [30])
-    options, lengths = dataclasses.replace(case.options, invariant=True), np.int32([600])
+    options = dataclasses.replace(case.options, invariant=True)
+    lengths = np.int32([600])
     prefilled = run(
         form,
         lambda backend, *arrays: prefill_attention(*arrays, options, backend),
@@ -165,7 +166,8 @@ def test_xla_version_with_the_tiles_of_a_gpu(case, monkeypatch):
 
 def test_xla_decode_on_a_gpu_keeps_a_nan_within_its_sequence(monkeypatch):
     monkeypatch.setattr(xla, "CPU_TILING", xla.gpu_tiling())
-    case, lengths = Case(), np.int32([300, 300, 300])
+    case = Case()
+    lengths = np.int32([300, 300, 300])
     queries, pages, table, expected = make_batch(case, lengths, [1, 1, 1])
     pages[table[0, 0], :, 1, 0] = np.nan
     output = run(
@@ -196,8 +198,10 @@ def test_write_pages_fills_the_named_slots_and_drops_padding(stored):
     empty = jnp.zeros(pages_shape(3, 2, 4, 8), stored)
     pages = write_pages(empty, keys, -keys, jnp.array([2, 0, 3]), jnp.array([1, 3, 0]))
     expected = np.zeros(empty.shape)
-    expected[2, :, 0, 1], expected[2, :, 1, 1] = 1, -1
-    expected[0, :, 0, 3], expected[0, :, 1, 3] = 2, -2
+    expected[2, :, 0, 1] = 1
+    expected[2, :, 1, 1] = -1
+    expected[0, :, 0, 3] = 2
+    expected[0, :, 1, 3] = -2
     np.testing.assert_array_equal(np.asarray(pages).view(jnp.bfloat16).astype(float), expected)
 
 
@@ -232,7 +236,9 @@ def test_race_detection_sees_a_missing_fence(monkeypatch):
 def test_a_delayed_wgmma_shows_a_stage_that_is_refilled_under_a_wgmma(monkeypatch):
     from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
 
-    wait, release, waits = WgmmaBlock._await, WgmmaBlock._release, []
+    wait = WgmmaBlock._await
+    release = WgmmaBlock._release
+    waits = []
 
     def wait_and_release_the_last(block, step, k_or_v, consumer):
         waits.append(k_or_v)
@@ -251,9 +257,11 @@ def test_a_delayed_wgmma_shows_a_stage_that_is_refilled_under_a_wgmma(monkeypatc
 @needs_kernels
 def test_interpreted_devices_do_not_disturb_each_other():
     # Unequal work, so that some devices finish a block while others are in the middle of one.
-    case, lengths = Case(), [300, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 200]
+    case = Case()
+    lengths = [300, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 200]
     queries, pages, table, expected = make_batch(case, lengths, [1] * len(lengths))
-    rows, whole = jax.P("rows"), jax.P()
+    rows = jax.P("rows")
+    whole = jax.P()
     attend = jax.shard_map(
         lambda *arrays: decode_attention(*arrays, case.options, "interpret", splits=1),
         mesh=jax.sharding.Mesh(jax.devices()[:4], "rows"),

@@ -1,4 +1,4 @@
-"""The quantized product against float64 NumPy. The kernel is interpreted, not run."""
+"""The quantized matmul against float64 NumPy. The kernel is interpreted, not run."""
 
 from functools import partial
 
@@ -15,7 +15,8 @@ from tests.support import gpus
 
 def random_matrices(coding, inputs, outputs, group, zeros, dtype, stack=1):
     """The packed form, and the weights that it stands for."""
-    rng, bits = np.random.default_rng(0), BITS[coding]
+    rng = np.random.default_rng(0)
+    bits = BITS[coding]
     codes = rng.integers(1 << bits, size=(stack, inputs, outputs), dtype=np.uint8)
     by_group = (stack, inputs // group, outputs)
     scales = (rng.uniform(-2, 2, by_group) / (1 << bits)).astype(jnp.dtype(dtype))

@@ -20,7 +20,8 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 def random_segment(case, start, size, columns=70, share=0.3, seed=0):
     """Returns the operation's arguments, and for each head the mask that they stand for."""
-    rng, end = np.random.default_rng(seed), start + size
+    rng = np.random.default_rng(seed)
+    end = start + size
     queries, pages, table, _ = make_batch(case, [end], [size], seed)
     queries = np.pad(queries, ((0, -size % BLOCK + BLOCK), (0, 0), (0, 0)))
     shape = queries.shape[1], len(queries) // BLOCK
@@ -33,10 +34,10 @@ def random_segment(case, start, size, columns=70, share=0.3, seed=0):
     index = jax.jit(make_index, static_argnums=4)(blocks, named, used, span, case.window)
 
     masks = []
-    for own_blocks, own_columns, own_used in zip(blocks, named, used, strict=True):
-        chosen = own_blocks.repeat(BLOCK, axis=1)[:, :end]
-        chosen |= np.array([np.isin(range(end), own_columns[row]) for row in own_used])
-        masks.append(sparse.attended(chosen.repeat(BLOCK, axis=0)[:size], start, case.window))
+    for head_blocks, head_columns, head_column_mask in zip(blocks, named, used, strict=True):
+        selected = head_blocks.repeat(BLOCK, axis=1)[:, :end]
+        selected |= np.array([np.isin(range(end), head_columns[row]) for row in head_column_mask])
+        masks.append(sparse.attended(selected.repeat(BLOCK, axis=0)[:size], start, case.window))
     return (queries, pages, table[0], span, index), masks
 
 
@@ -78,7 +79,8 @@ def test_xla_version_on_random_segments(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     window = [None, 30, 500, 129][seed]
     case = Case(3, 2, 16, [1, 24, 4, 512][seed], window, dtype="float32")
-    start, size = BLOCK * int(rng.integers(seed, 12)), int(rng.integers(200, 500))
+    start = BLOCK * int(rng.integers(seed, 12))
+    size = int(rng.integers(200, 500))
     check(case, "xla", start, size, columns=int(rng.integers(600)), seed=seed)
 
 

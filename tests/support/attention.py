@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import AttentionOptions, pages_shape
+from pallas_kernels.utils import cdiv
 from tests.support.gpus import FORMS, checked_as
 
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
@@ -15,6 +16,8 @@ BACKENDS = ["xla", *FORMS]
 
 @dataclasses.dataclass
 class Case:
+    """The head sizes, page size and options of one attention test."""
+
     group: int = 4
     kv_heads: int = 1
     head_size: int = 64
@@ -31,12 +34,14 @@ class Case:
 def make_batch(case, lengths, sizes, seed=0):
     """Returns queries, pages, page table and the expected output."""
     rng = np.random.default_rng(seed)
-    dtype, heads = jnp.dtype(case.dtype), case.group * case.kv_heads
-    width = -(-max(lengths) // case.page_size)
+    dtype = jnp.dtype(case.dtype)
+    heads = case.group * case.kv_heads
+    width = cdiv(max(lengths), case.page_size)
     table = rng.permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
     shape = pages_shape(table.size, case.kv_heads, case.page_size, case.head_size)
     pages = np.full(shape, np.nan, dtype)
-    queries, expected = [], []
+    queries = []
+    expected = []
     for row, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
         q = (2 * rng.standard_normal((size, heads, case.head_size))).astype(dtype)
         kv = rng.standard_normal((length, case.kv_heads, 2, case.head_size)).astype(dtype)
@@ -62,7 +67,7 @@ def plain_attention(case, queries, kv):
 
 
 def run(version, function, *arguments):
-    """The function takes the back end first."""
+    """Call `function(backend, *arguments)` under `jit`, as this version of the operation."""
     with checked_as(version) as backend:
         output = jax.jit(lambda *arrays: function(backend, *arrays))(*arguments)
         return np.asarray(output).astype(np.float64)
