@@ -1,1 +1,4 @@
-"""Logits to tokens, as pure functions of rows. No row affects another, and nothing is sorted."""
+"""Turning logits into tokens, with pure functions. `chain.py` puts the stages in order.
+
+No row affects another, and nothing sorts the vocabulary.
+"""

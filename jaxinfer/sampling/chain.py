@@ -1,12 +1,19 @@
-"""The sampler's stages in their order. A chain is the set of them that one program holds.
+"""The sampler's stages, and the chains of them that are compiled.
 
-A stage leaves a row that does not ask for it unchanged, so a request gets the same token from any
-chain that has the stages it needs.
+A row of logits passes through these, in order:
+
+1. Biases, penalties and banned tokens (`penalties.py`, applied by the runner before this module).
+2. Temperature, which turns logits into gaps (`filters.py`).
+3. Min-p and top-k, which each give a cutoff on the gaps (`_cutoff_before_top_p`).
+4. Top-p, and the random choice itself (`draw.py`).
+
+A chain is the set of stages that one compiled program holds, and each step runs the cheapest chain
+that serves all of its requests. A stage must leave a row that does not ask for it unchanged, so
+that a request gets the same token from any chain that has the stages it needs.
 """
 
 import enum
 import functools
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -19,6 +26,8 @@ from jaxinfer.sampling.settings import SamplingSettings, is_random
 
 
 class Stages(enum.IntFlag):
+    """The optional parts of the sampler. A combination of these flags is a chain."""
+
     GREEDY = 0
     ADJUST = enum.auto()  # biases, penalties and banned tokens
     RANDOM = enum.auto()  # temperature and min-p
@@ -28,7 +37,7 @@ class Stages(enum.IntFlag):
 
 
 def chains_for(on_cpu: bool, deterministic: bool) -> tuple[Stages, ...]:
-    """Those that an engine compiles, the cheapest first."""
+    """Return the chains that an engine compiles, the cheapest first."""
     if deterministic:
         # With one program, a request's rounding cannot depend on what the others ask for.
         return (Stages.ALL,)
@@ -42,11 +51,15 @@ def chains_for(on_cpu: bool, deterministic: bool) -> tuple[Stages, ...]:
 
 @functools.cache
 def cheapest_chain(chains: tuple[Stages, ...], needed: Stages) -> Stages:
+    """Return the first of `chains` that has all of the needed stages."""
     return next(chain for chain in chains if needed in chain)
 
 
 def stages_for(params: SamplingParams) -> Stages:
-    """Banned tokens come and go, so they are left to the caller."""
+    """Return the stages that a request's parameters need.
+
+    The caller adds `ADJUST` for banned tokens, since those change from step to step.
+    """
     stages = Stages.ADJUST if adjusts_logits(params) else Stages.GREEDY
     if not is_random(params):
         return stages
@@ -65,18 +78,21 @@ def choose_token(
     settings: SamplingSettings,
     position: Int[Array, ""],
 ) -> Int[Array, ""]:
-    """Takes one row of adjusted logits, and the position of the token that is chosen."""
+    """Sample the token at `position` from one row of logits, after its penalties.
+
+    `is_real` is false for the ids that only pad the model's vocabulary.
+    """
     logits = jnp.where(is_real, logits, -jnp.inf)
     if Stages.RANDOM not in stages:
         return draw.greedy(logits)
     return select(
         settings.temperature > 0,
-        lambda: _random_token(stages, logits, settings, position),
+        lambda: _sample_randomly(stages, logits, settings, position),
         lambda: draw.greedy(logits),
     )
 
 
-def _random_token(
+def _sample_randomly(
     stages: Stages, logits: Array, settings: SamplingSettings, position: Array
 ) -> Array:
     output_position = position - settings.prompt_length
@@ -84,16 +100,21 @@ def _random_token(
         settings.seed_high, settings.seed_low, settings.sample_index, output_position
     )
     gaps = filters.apply_temperature(logits, settings.temperature)
+    gaps = filters.drop_beyond(gaps, _cutoff_before_top_p(stages, gaps, settings))
+    if Stages.FILTER not in stages:
+        return draw.sample(gaps, key)
+    return draw.sample_top_p(gaps, key, settings.top_p)
+
+
+def _cutoff_before_top_p(stages: Stages, gaps: filters.Gaps, settings: SamplingSettings) -> Array:
+    """Return the largest gap that every filter keeps, which is the least of their cutoffs."""
     cutoff = filters.min_p_cutoff(settings.min_p)
     if Stages.FILTER not in stages:
-        return draw.sample(filters.keep_within(gaps, cutoff), key)
-
-    top_k_cutoff: Callable[[Array, Array], Array] = filters.small_top_k_cutoff
-    if Stages.LARGE_TOP_K in stages:
-        top_k_cutoff = filters.top_k_cutoff
-    both_cutoffs = select(
+        return cutoff
+    has_large_top_k = Stages.LARGE_TOP_K in stages
+    top_k_cutoff = filters.top_k_cutoff if has_large_top_k else filters.small_top_k_cutoff
+    return select(
         settings.top_k > 0,
         lambda: jnp.minimum(cutoff, top_k_cutoff(gaps, settings.top_k)),
         lambda: cutoff,
     )
-    return draw.sample_top_p(filters.keep_within(gaps, both_cutoffs), key, settings.top_p)

@@ -1,8 +1,9 @@
 """Temperature, min-p, top-k and top-p, for one row.
 
-They work on gaps: how far each token's tempered logit lies below the best. The best token has gap
-0 and survives every filter; a dropped token has an infinite gap. Tokens that are tied with the
-last one kept are kept too.
+These work on gaps. A token's gap is `(max(logits) - logit) / temperature`, so the best token has
+gap 0 and survives every filter, and a dropped token has an infinite gap. Each filter returns a
+cutoff: the largest gap that it keeps. Tokens that tie with the last one kept are therefore kept
+too.
 """
 
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ def apply_temperature(logits: Float[Array, " vocab"], temperature: Array) -> Gap
     return (logits.max() - logits) / jnp.maximum(temperature, MIN_TEMPERATURE)
 
 
-def keep_within(gaps: Gaps, cutoff: Array) -> Gaps:
+def drop_beyond(gaps: Gaps, cutoff: Array) -> Gaps:
+    """Drop the tokens whose gap is larger than `cutoff`."""
     return jnp.where(gaps <= cutoff, gaps, jnp.inf)
 
 
@@ -36,28 +38,31 @@ def top_k_cutoff(gaps: Gaps, top_k: Array) -> Array:
 
 
 def small_top_k_cutoff(gaps: Gaps, top_k: Array) -> Array:
-    """The k best tokens lie in the k blocks with the best tokens, so only those are searched."""
+    """A faster `top_k_cutoff` for k up to `SMALL_TOP_K`.
+
+    The k best tokens lie in the k blocks with the best tokens, so only those blocks are searched.
+    """
     if len(gaps) <= SMALL_TOP_K * _SHORTLIST_BLOCK:
         return top_k_cutoff(gaps, top_k)
-    blocks = in_blocks(gaps, _SHORTLIST_BLOCK)
-    best = blocks.min(axis=1)
-    numbers = jnp.arange(len(blocks))
-    is_earlier_tie = (best == best[:, None]) & (numbers < numbers[:, None])
-    ranks = ((best < best[:, None]) | is_earlier_tie).sum(axis=1)
-    shortlist = jnp.where(ranks == jnp.arange(SMALL_TOP_K)[:, None], numbers, 0).sum(axis=1)
+    blocks = split_into_blocks(gaps, _SHORTLIST_BLOCK)
+    best_gaps = blocks.min(axis=1)
+    block_ids = jnp.arange(len(blocks))
+    is_earlier_tie = (best_gaps == best_gaps[:, None]) & (block_ids < block_ids[:, None])
+    ranks = ((best_gaps < best_gaps[:, None]) | is_earlier_tie).sum(axis=1)
+    shortlist = jnp.where(ranks == jnp.arange(SMALL_TOP_K)[:, None], block_ids, 0).sum(axis=1)
     return top_k_cutoff(blocks.at[shortlist].get(mode="clip").ravel(), top_k)
 
 
-def top_p_cutoff(gaps: Gaps, wanted_mass: Array) -> Array:
-    """`wanted_mass` is top-p times the row's whole `mass`."""
-    return cutoff_by(gaps, mass, wanted_mass)[0]
+def top_p_cutoff(gaps: Gaps, target_mass: Array) -> Array:
+    """`target_mass` is top-p times the sum of the row's `relative_probs`."""
+    return cutoff_by(gaps, relative_probs, target_mass)[0]
 
 
-def mass(gaps: Array) -> Array:
-    """Probabilities, relative to the best token's."""
+def relative_probs(gaps: Array) -> Array:
+    """Return each token's probability divided by the best token's."""
     return jnp.exp(-gaps)
 
 
-def in_blocks(gaps: Gaps, size: int) -> Float[Array, "blocks size"]:
-    """The last block is filled up with dropped tokens."""
+def split_into_blocks(gaps: Gaps, size: int) -> Float[Array, "blocks size"]:
+    """Reshape a row into blocks, and pad the last block with dropped tokens."""
     return jnp.pad(gaps, (0, -len(gaps) % size), constant_values=jnp.inf).reshape(-1, size)

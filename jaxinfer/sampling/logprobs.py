@@ -1,4 +1,4 @@
-"""Log probabilities, from the raw logits. Each result is one array, and so one download."""
+"""Logprobs of the raw logits. Each result is one int32 array, and so one transfer to the host."""
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,28 @@ from jaxinfer.sampling.rows import by_row
 from jaxinfer.scheduler.batch import NOT_FINITE
 
 Logits = Float[Array, "rows vocab"]
-# Token ids, the bits of their logprobs, their ranks, and the bits of each row's logsumexp.
+# The four rows hold token ids, their logprobs, their ranks, and the logits' logsumexp. Floats are
+# stored as their bits.
 Scores = Int[Array, "4 rows"]
-# Token ids, and the bits of their logprobs.
+# The two halves hold token ids, and the bits of their logprobs.
 TopLogprobs = Int[Array, "2 rows count"]
 
 
 def score(logits: Logits, token_ids: Int[Array, " rows"], finite: Bool[Array, " rows"]) -> Scores:
-    """`finite` says whether the hidden states were, since a cap on the logits can hide that."""
+    """Return the logprob and rank of each row's token, or `NOT_FINITE` as a broken row's token.
+
+    `finite` says whether each row's hidden state was finite, since a soft cap on the logits can
+    hide that it was not.
+    """
 
     def score_row(row: Array, token: Array, finite: Array) -> Array:
-        chosen = row.at[token].get(mode="clip")
-        log_total = jax.nn.logsumexp(row)
-        rank = (row > chosen).sum() + 1
+        token_logit = row.at[token].get(mode="clip")
+        lse = jax.nn.logsumexp(row)
+        rank = (row > token_logit).sum() + 1
         token = jnp.where(finite & jnp.isfinite(row).all(), token, NOT_FINITE)
         # Another host reads these as JSON, which has no NaN.
-        logprob = jnp.where(token == NOT_FINITE, 0, chosen - log_total)
-        return jnp.stack([token, _bits(logprob), rank, _bits(log_total)])
+        logprob = jnp.where(token == NOT_FINITE, 0, token_logit - lse)
+        return jnp.stack([token, _float_bits(logprob), rank, _float_bits(lse)])
 
     # The barrier keeps these sums from fusing with other work, so that they round alike in every
     # program that holds them.
@@ -34,11 +39,12 @@ def score(logits: Logits, token_ids: Int[Array, " rows"], finite: Bool[Array, " 
 
 
 def top_logprobs(logits: Logits, scores: Scores) -> TopLogprobs:
+    """Return each row's `MAX_LOGPROBS` likeliest tokens, reusing the logsumexp in `scores`."""
     values, token_ids = lax.top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
-    log_total = lax.bitcast_convert_type(scores[3], jnp.float32)
-    values = jnp.where(scores[0, :, None] == NOT_FINITE, 0, values - log_total[:, None])
-    return jnp.stack([token_ids, _bits(values)])
+    lse = lax.bitcast_convert_type(scores[3], jnp.float32)
+    values = jnp.where(scores[0, :, None] == NOT_FINITE, 0, values - lse[:, None])
+    return jnp.stack([token_ids, _float_bits(values)])
 
 
-def _bits(values: Array) -> Array:
+def _float_bits(values: Array) -> Array:
     return lax.bitcast_convert_type(values, jnp.int32)

@@ -11,7 +11,7 @@ Logits = Float[Array, " vocab"]
 
 
 class TokenHistory(NamedTuple):
-    """For each slot. Only slots whose requests use penalties or biases are kept up to date."""
+    """Each slot's token counts and logit biases, kept only for requests that use them."""
 
     counts: Int[Array, "slots vocab"]  # twice the count in the output, plus one if in the prompt
     biases: Float[Array, "slots vocab"]
@@ -24,24 +24,31 @@ def apply_penalties(
     drafts: Int[Array, " drafts"],
     settings: SamplingSettings,
 ) -> Logits:
-    """`drafts` come before the row in its step, so the history does not count them yet."""
+    """Apply the logit bias, and then the repetition, frequency and presence penalties.
+
+    `drafts` are the draft tokens before this row in the same step, which the history does not count
+    yet.
+    """
     counts = history.counts.at[slot].get(mode="clip")
     for draft in drafts:
         counts += 2 * (jnp.arange(len(logits)) == draft)
-    in_output = counts // 2
+    output_counts = counts // 2
     repetition = settings.repetition_penalty
     adjusted = logits + history.biases.at[slot].get(mode="clip")
-    discouraged = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
-    adjusted = jnp.where(counts > 0, discouraged, adjusted)
-    adjusted -= settings.frequency_penalty * in_output + settings.presence_penalty * (in_output > 0)
+    penalized = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
+    adjusted = jnp.where(counts > 0, penalized, adjusted)
+    adjusted -= settings.frequency_penalty * output_counts + settings.presence_penalty * (
+        output_counts > 0
+    )
     return jnp.clip(adjusted, -LARGEST, LARGEST)
 
 
 def count_tokens(
     history: TokenHistory, slots: Array, token_ids: Array, slots_are_unique: bool
 ) -> TokenHistory:
-    places = history.counts.at[slots, token_ids]
-    return history._replace(counts=places.add(2, mode="drop", unique_indices=slots_are_unique))
+    """Add each token to its slot's output counts. A slot past the end is ignored."""
+    entries = history.counts.at[slots, token_ids]
+    return history._replace(counts=entries.add(2, mode="drop", unique_indices=slots_are_unique))
 
 
 def reset_slot(history: TokenHistory, slot: Array, counts: Array, biases: Array) -> TokenHistory:
@@ -49,5 +56,5 @@ def reset_slot(history: TokenHistory, slot: Array, counts: Array, biases: Array)
 
 
 def ban(logits: Logits, banned: UInt8[Array, " vocab/8"]) -> Logits:
-    """`banned` has a bit for each token, as `numpy.packbits` lays them out."""
+    """Set banned tokens to -inf. `banned` has a bit for each token, in `numpy.packbits` order."""
     return jnp.where(jnp.unpackbits(banned, count=len(logits)), -jnp.inf, logits)

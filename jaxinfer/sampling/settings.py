@@ -10,12 +10,13 @@ from jaxinfer.config import SamplingParams
 from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.sampling.filters import MIN_TEMPERATURE
 
-# Far inside float32's range, so that settings and differences of adjusted logits stay finite.
-SMALLEST, LARGEST = 1e-30, 1e30
+# These lie far inside float32's range, so that settings and differences of logits stay finite.
+SMALLEST = 1e-30
+LARGEST = 1e30
 
 
 class SamplingSettings(NamedTuple):
-    """Each field has a value for each row. All zeros mean plain greedy sampling."""
+    """`SamplingParams` on the device, with one value for each row. All zeros mean greedy."""
 
     seed_high: Array
     seed_low: Array
@@ -31,7 +32,7 @@ class SamplingSettings(NamedTuple):
     frequency_penalty: Array
 
 
-_FORMAT = "IIiiifffffff"  # of the fields, for `struct`
+_FORMAT = "IIiiifffffff"  # The `struct` code of each field of `SamplingSettings`, in order.
 _DTYPES = {"I": "uint32", "i": "int32", "f": "float32"}
 NUM_SETTINGS = len(_FORMAT)
 
@@ -39,9 +40,12 @@ NUM_SETTINGS = len(_FORMAT)
 def encode_settings(
     params: SamplingParams, seed: int, sample_index: int, prompt_length: int
 ) -> tuple[int, ...]:
+    """Return the fields of `SamplingSettings`, in order, each as the bits of an int32."""
+    seed_high, seed_low = divmod(seed % 2**64, 2**32)
     packed = struct.pack(
         _FORMAT,
-        *divmod(seed % 2**64, 2**32),
+        seed_high,
+        seed_low,
         sample_index,
         prompt_length,
         adjusts_logits(params),
@@ -57,9 +61,10 @@ def encode_settings(
 
 
 def decode_settings(words: Int[Array, "rows settings"]) -> SamplingSettings:
+    """Undo `encode_settings` on the device."""
     columns = (
-        lax.bitcast_convert_type(words[:, number], _DTYPES[kind])
-        for number, kind in enumerate(_FORMAT)
+        lax.bitcast_convert_type(words[:, column], _DTYPES[code])
+        for column, code in enumerate(_FORMAT)
     )
     return SamplingSettings(*columns)
 

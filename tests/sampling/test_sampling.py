@@ -1,4 +1,4 @@
-"""Filters against transformers' processors, and draws against their exact distribution."""
+"""Filters against transformers' processors, and samples against their exact distribution."""
 
 from functools import partial
 
@@ -65,12 +65,12 @@ def test_filters_keep_what_transformers_keeps(form, temperature, min_p, top_k, t
 
     def filtered(logits):
         gaps = filters.apply_temperature(logits, temperature)
-        gaps = filters.keep_within(gaps, filters.min_p_cutoff(min_p))
+        gaps = filters.drop_beyond(gaps, filters.min_p_cutoff(min_p))
         if top_k:
-            gaps = filters.keep_within(gaps, filters.top_k_cutoff(gaps, top_k))
+            gaps = filters.drop_beyond(gaps, filters.top_k_cutoff(gaps, top_k))
         if top_p < 1:
-            wanted = top_p * filters.mass(gaps).sum()
-            gaps = filters.keep_within(gaps, filters.top_p_cutoff(gaps, wanted))
+            wanted = top_p * filters.relative_probs(gaps).sum()
+            gaps = filters.drop_beyond(gaps, filters.top_p_cutoff(gaps, wanted))
         return jax.nn.log_softmax(-gaps)
 
     found = jax.jit(partial(by_row, filtered))(logits)
@@ -126,7 +126,8 @@ def test_top_p_draws_follow_transformers_distribution(top_p):
     tokens = choose(logits.repeat(count, 0), params, positions=np.arange(count))
 
     kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(60)(None, torch.tensor(logits).double()))
-    expected, counts = kept.softmax(1)[0].numpy(), np.bincount(tokens, minlength=VOCAB)
+    expected = kept.softmax(1)[0].numpy()
+    counts = np.bincount(tokens, minlength=VOCAB)
     np.testing.assert_array_equal(counts > 0, expected > 0)
     if top_p > 0.1:
         assert stats.chisquare(counts[counts > 0], count * expected[counts > 0]).pvalue > 1e-3
@@ -162,13 +163,15 @@ RELEASED = [
 
 
 @pytest.mark.parametrize(
-    "stages", [Stages.RANDOM, Stages.RANDOM | Stages.FILTER, Stages.ALL], ids=lambda own: own.name
+    "stages",
+    [Stages.RANDOM, Stages.RANDOM | Stages.FILTER, Stages.ALL],
+    ids=lambda stages: stages.name,
 )
 def test_a_seed_gives_the_released_tokens_in_every_chain_that_serves_it(form, stages):
     logits = 3 * np.random.default_rng(0).standard_normal((12, LARGE_VOCAB), np.float32)
     greedy = SamplingParams(temperature=0, top_k=3000), logits.argmax(axis=1).tolist()
     cases = [case for case in [*RELEASED, greedy] if stages_for(case[0]) in stages]
-    params = [own for own, _ in cases for _ in logits]
+    params = [request for request, _ in cases for _ in logits]
     key = {"seeds": 2**40 + 5, "sample_indices": 1, "positions": np.arange(len(params)) % 12}
     tokens = choose(np.tile(logits, (len(cases), 1)), params, stages, **key)
     assert tokens.reshape(-1, 12).tolist() == [expected for _, expected in cases]
