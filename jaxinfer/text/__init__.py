@@ -1,1 +1,1 @@
-"""Text on the host: templates, tokens, stops and loops. Never imports JAX."""
+"""Text on the host, without JAX: templates, (de)tokenizing, stop strings and grammars."""

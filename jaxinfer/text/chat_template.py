@@ -11,12 +11,14 @@ from jaxinfer.utils.text_files import is_template_text, read_text
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A chat template as Jinja text, with what LMDeploy's JSON form adds to it."""
+
     jinja: str
     stop_words: tuple[str, ...] = ()
     writes_own_bos: bool = True
 
 
-class _LMDeployForm(Settings):
+class _LMDeployTemplate(Settings):
     model_name: str | None = None
     capability: Literal["chat"] | None = None
     system: str | None = None
@@ -51,6 +53,7 @@ _LMDEPLOY_JINJA = """
 
 
 def read_chat_template(value: str) -> ChatTemplate:
+    """Read a template from `value`, which is either its text or the path of a file."""
     text = value if is_template_text(value) else read_text(Path(value).expanduser())
     start = "".join(text.split())[:2]
     if start in ('{"', "{}"):
@@ -67,12 +70,12 @@ def _from_lmdeploy(text: str) -> ChatTemplate:
             return ChatTemplate(values["chat_template"])
         if "tokenizer_class" in values:
             raise ValueError("this tokenizer config has no 'chat_template' text")
-        form = _LMDeployForm(**values)
+        form = _LMDeployTemplate(**values)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"chat_template: {error}") from None
     if form.user is None and form.assistant is None:
         raise ValueError("chat_template: LMDeploy's JSON form needs 'user' or 'assistant'")
-    # As string literals, so that the form's text is never read as Jinja.
+    # The parts go in as string literals, so that their text is never read as Jinja.
     parts = {name: part or "" for name, part in form.model_dump(exclude={"stop_words"}).items()}
     jinja = f"{{%- set form = {json.dumps(parts, ensure_ascii=False)} -%}}{_LMDEPLOY_JINJA}"
     return ChatTemplate(jinja, tuple(filter(None, form.stop_words or ())), writes_own_bos=False)

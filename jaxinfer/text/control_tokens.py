@@ -1,4 +1,7 @@
-"""The added tokens that give a conversation its structure, and so must not come from its text."""
+"""Control tokens: the added tokens that structure a conversation, such as `<|im_start|>`.
+
+The text of a message must never become one of them, or a user could forge a turn.
+"""
 
 import re
 from collections import Counter
@@ -27,35 +30,37 @@ class ControlTokens:
     def __init__(self, tokenizer: Any, special_ids: set[int], template_source: str) -> None:
         self._backend = tokenizer.backend_tokenizer
         self.ids: dict[str, int] = {
-            token.content: id_
-            for id_, token in self._backend.get_added_tokens_decoder().items()
+            token.content: token_id
+            for token_id, token in self._backend.get_added_tokens_decoder().items()
             if token.content.strip()
-            and (id_ in special_ids or _is_marker(token.content, template_source))
+            and (token_id in special_ids or _is_marker(token.content, template_source))
         }
-        # Any text may have a character that the vocabulary lacks.
+        # The unknown token is allowed, since any text may have a character that the vocabulary
+        # lacks.
         self._forbidden_ids = frozenset(self.ids.values()) - {tokenizer.unk_token_id}
-        self.pattern = re.compile(_any_of(self.ids) or "(?!)")
+        self.pattern = re.compile(_trie_regex(self.ids) or "(?!)")
         # This finds every character that could start or end a token, even beside other text.
         edges = {char for token in self.ids for char in (token[0], token[-1])}
         brackets = [re.escape(char) for char in sorted(edges) if re.match(r"[^\w\s]", char)]
         self.edge_pattern = re.compile("|".join([*brackets, f"(?={self.pattern.pattern})(?s:.)"]))
         self._template_source = template_source
         self._names = {_without_brackets(token) for token in self.ids} - {""}
-        self._spellings = "\n".join(self.ids)
+        self._all_spellings = "\n".join(self.ids)
 
     def is_name(self, text: str) -> bool:
-        """Whether a template could make a control token of it, as `'<' ~ key ~ '>'` would.
+        """Whether a template could make a control token of `text`, as `'<' ~ key ~ '>'` would.
 
-        A word that the template looks up or compares with does not count, since it must see those.
+        A word that the template looks up or compares with does not count, since the template must
+        see such words unmasked.
         """
         text = text.strip()
-        if _without_brackets(text) not in self._names or text not in self._spellings:
+        if _without_brackets(text) not in self._names or text not in self._all_spellings:
             return False
         return not re.search(rf"""['".]{re.escape(text)}\b""", self._template_source)
 
-    def are_within(self, token_ids: list[int], allowed: list[int]) -> bool:
-        """Whether the ids have no control token more often than `allowed` lists it."""
-        found = Counter(id_ for id_ in token_ids if id_ in self._forbidden_ids)
+    def only_has(self, token_ids: list[int], allowed: list[int]) -> bool:
+        """Whether no control token occurs more often in `token_ids` than in `allowed`."""
+        found = Counter(token_id for token_id in token_ids if token_id in self._forbidden_ids)
         return found <= Counter(allowed)
 
     @cached_property
@@ -75,11 +80,11 @@ def _without_brackets(text: str) -> str:
     return inside[0] if inside else ""
 
 
-def _any_of(words: Iterable[str]) -> str:
-    """A regex for the longest of the words, as a trie, since there can be thousands of them."""
+def _trie_regex(words: Iterable[str]) -> str:
+    """Return a regex for the longest of the words. It is a trie, since there can be thousands."""
     words = sorted(words)
     branches = [
-        re.escape(first) + _any_of(word[1:] for word in group)
+        re.escape(first) + _trie_regex(word[1:] for word in group)
         for first, group in groupby(filter(None, words), key=lambda word: word[0])
     ]
     if branches and "" in words:

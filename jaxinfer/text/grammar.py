@@ -1,4 +1,4 @@
-"""Which tokens keep an output within `structured_outputs`, as llguidance works it out."""
+"""Structured outputs: which tokens keep an output valid, as llguidance computes it."""
 
 import copy
 import json
@@ -12,97 +12,112 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
+from jaxinfer.text.grammar_precheck import require_tractable
 from jaxinfer.text.grammar_tokens import GrammarTokens
-from jaxinfer.text.grammar_trial import require_tractable
 
-# Free whitespace would let a model write it for ever.
+# Free whitespace would let a model write it forever.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-MASK_SECONDS = 0.5  # of CPU time, for which every request in the batch waits
-KEPT = 32  # compiled grammars
+MASK_SECONDS = 0.5  # the CPU time allowed for one mask, which the whole batch waits for
+MAX_CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Grammar:
-    """Where one output stands. `banned` has a bit for each token that cannot come next."""
+    """The state of one output in its grammar.
 
-    def __init__(self, matcher: LLMatcher, ends: list[int], size: int) -> None:
+    `banned` has a bit for each token that cannot come next, in `numpy.packbits` order.
+    `is_complete` says that only a stop token can.
+    """
+
+    def __init__(self, matcher: LLMatcher, stop_token_ids: list[int], vocab_size: int) -> None:
         self._matcher = matcher
-        self._ends = ends
-        self._size = size
-        self._look_ahead()
+        self._stop_token_ids = stop_token_ids
+        self._vocab_size = vocab_size
+        self._update_mask()
 
     def add(self, token: int) -> None:
+        """Advance by one generated token."""
         self._matcher.consume_token(token)
-        self._look_ahead()
+        self._update_mask()
 
     def copy(self) -> Self:
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         return other
 
-    def _look_ahead(self) -> None:
-        began = time.thread_time()
+    def _update_mask(self) -> None:
+        started = time.thread_time()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if time.thread_time() - began > MASK_SECONDS:
+        if time.thread_time() - started > MASK_SECONDS:
             raise ValueError(f"structured_outputs: it takes over {MASK_SECONDS} s for one token")
-        allowed = np.unpackbits(mask, count=self._size, bitorder="little")
-        allowed[self._ends] = 0
-        may_end, may_go_on = self._matcher.is_accepting(), allowed.any()
-        if self._matcher.is_error() or not (may_end or may_go_on):
-            problem = _cause(self._matcher.get_error()) or "no token fits"
+        allowed = np.unpackbits(mask, count=self._vocab_size, bitorder="little")
+        allowed[self._stop_token_ids] = 0
+        may_end = self._matcher.is_accepting()
+        may_continue = allowed.any()
+        if self._matcher.is_error() or not (may_end or may_continue):
+            problem = _error_message(self._matcher.get_error()) or "no token fits"
             raise ValueError(f"structured_outputs: {problem}")
-        allowed[self._ends] = may_end
-        self.is_complete = not may_go_on
+        allowed[self._stop_token_ids] = may_end
+        self.is_complete = not may_continue
         self.banned = np.packbits(allowed == 0).tobytes()
 
 
 class Grammars:
-    """For one model. Making it takes about a second."""
+    """Compiles and caches the grammars of one model. Building it takes about a second."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         tokens = LLTokenizer(TokenizerWrapper(GrammarTokens(tokenizer, vocab_size)))
-        self._compile = lru_cache(KEPT)(partial(_compile, tokens, vocab_size))
+        self._compile = lru_cache(MAX_CACHED_GRAMMARS)(partial(_compile, tokens, vocab_size))
 
     def start(
-        self, form: StructuredOutputsParams, ends: frozenset[int], owner: Hashable = None
+        self,
+        params: StructuredOutputsParams,
+        stop_token_ids: frozenset[int],
+        owner: Hashable = None,
     ) -> Grammar:
-        """To be copied. `ends` end an output, so it may draw them only once it is whole.
+        """Return a grammar at its start. It is cached, so the caller must `copy` it.
 
-        Owners share no compiled grammar, or a quick answer would give away another's schema.
+        The grammar allows `stop_token_ids` only where the output is valid as it stands. Owners
+        share no compiled grammar, or a quick answer would give away another's schema.
         """
-        return self._compile(_definition(form), ends, owner)
+        return self._compile(_definition(params), stop_token_ids, owner)
 
 
 def _compile(
-    tokens: LLTokenizer, size: int, definition: str, ends: frozenset[int], owner: Hashable
+    tokens: LLTokenizer,
+    vocab_size: int,
+    definition: str,
+    stop_token_ids: frozenset[int],
+    owner: Hashable,
 ) -> Grammar:
     require_tractable(definition)
     matcher = LLMatcher(tokens, definition, log_level=0, limits=_LIMITS)
-    grammar = Grammar(matcher, list(ends), size)
+    grammar = Grammar(matcher, list(stop_token_ids), vocab_size)
     if grammar.is_complete:
         raise ValueError("structured_outputs: it allows only empty text")
     return grammar
 
 
-def _definition(form: StructuredOutputsParams) -> str:
-    if form.regex is not None:
-        return LLMatcher.grammar_from_regex(form.regex)
-    if form.choice is not None:
+def _definition(params: StructuredOutputsParams) -> str:
+    if params.regex is not None:
+        return LLMatcher.grammar_from_regex(params.regex)
+    if params.choice is not None:
         texts = (
-            json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") for text in form.choice
+            json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+            for text in params.choice
         )
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(texts)}")
     spacing: Any = _ONE_LINE
-    if form.whitespace_pattern is not None:
-        spacing = {"whitespace_pattern": form.whitespace_pattern}
-    schema = {"type": "object"} if form.json is None else form.json
+    if params.whitespace_pattern is not None:
+        spacing = {"whitespace_pattern": params.whitespace_pattern}
+    schema = {"type": "object"} if params.json is None else params.json
     try:
         return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=spacing)
     except ValueError as error:
         raise ValueError(f"structured_outputs: {error}") from None
 
 
-def _cause(report: str) -> str:
+def _error_message(report: str) -> str:
     """The report on a regex quotes all of it before it says what is wrong."""
     if report.startswith("NoExtensionBias"):
         return "the tokenizer has no token for the text that must come next"

@@ -12,7 +12,7 @@ from jaxinfer.text.vocabulary import Vocabulary
 
 
 class GrammarTokens:
-    """What llguidance's `TokenizerWrapper` wraps. Its attributes have the names that it reads."""
+    """The object that llguidance's `TokenizerWrapper` wraps, which fixes the attribute names."""
 
     # The engine decides which tokens end an output, so llguidance gets an id past the vocabulary.
     eos_token_id = None
@@ -22,18 +22,20 @@ class GrammarTokens:
         vocabulary = Vocabulary(tokenizer)
         # A marker such as `<tool_call>` means more than its text, even if it is not flagged.
         special = vocabulary.special | {
-            id_ for id_, text in vocabulary.added.items() if text[0] + text[-1] == "<>"
+            token_id for token_id, text in vocabulary.added.items() if text[0] + text[-1] == "<>"
         }
-        self.tokens = [vocabulary.bytes_of(id_) for id_ in range(vocab_size)]
+        self.tokens = [vocabulary.bytes_of(token_id) for token_id in range(vocab_size)]
         self.special_token_ids = sorted(special)
-        self._text_of = {
-            id_: data for id_, data in enumerate(self.tokens) if data and id_ not in special
+        self._bytes_by_id = {
+            token_id: data
+            for token_id, data in enumerate(self.tokens)
+            if data and token_id not in special
         }
-        spellings = {text for id_, text in vocabulary.added.items() if id_ in special}
+        spellings = {text for token_id, text in vocabulary.added.items() if token_id in special}
         self._encoder = LiteralEncoder(tokenizer.backend_tokenizer, spellings, frozenset(special))
 
     def __call__(self, data: bytes) -> list[int]:
-        """The tokens for a text that a grammar forces. They must spell it exactly."""
+        """Tokenize a text that a grammar forces. The tokens must spell it exactly."""
         # Behind a line break, the first word gets no prefix space from SentencePiece.
         for prefix in ("", "\n"):
             token_ids = self._encoder.encode(prefix + data.decode(), add_special_tokens=False)
@@ -42,9 +44,10 @@ class GrammarTokens:
         return self._longest_matches(data)  # A normalizer has changed the text.
 
     def _tail_that_spells(self, data: bytes, token_ids: list[int]) -> list[int] | None:
+        """Return the suffix of `token_ids` whose bytes are exactly `data`, if there is one."""
         end = len(data)
         for index in reversed(range(len(token_ids))):
-            piece = self._text_of.get(token_ids[index])
+            piece = self._bytes_by_id.get(token_ids[index])
             if piece is None or not data.endswith(piece, 0, end):
                 return None
             end -= len(piece)
@@ -53,22 +56,22 @@ class GrammarTokens:
         return None
 
     def _longest_matches(self, data: bytes) -> list[int]:
-        """This stops at a byte that no token has, where the grammar then finds that none fits."""
+        """Tokenize greedily. At a byte that no token has, stop: the grammar then reports it."""
         token_ids = []
         start = 0
         while start < len(data):
-            pieces = (data[start : start + size] for size in self._sizes)
-            piece = next((piece for piece in pieces if piece in self._id_of), None)
+            pieces = (data[start : start + size] for size in self._token_lengths)
+            piece = next((piece for piece in pieces if piece in self._id_by_bytes), None)
             if piece is None:
                 break
-            token_ids.append(self._id_of[piece])
+            token_ids.append(self._id_by_bytes[piece])
             start += len(piece)
         return token_ids
 
     @cached_property
-    def _id_of(self) -> dict[bytes, int]:
-        return {data: id_ for id_, data in self._text_of.items()}
+    def _id_by_bytes(self) -> dict[bytes, int]:
+        return {data: token_id for token_id, data in self._bytes_by_id.items()}
 
     @cached_property
-    def _sizes(self) -> list[int]:
-        return sorted(set(map(len, self._id_of)), reverse=True)
+    def _token_lengths(self) -> list[int]:
+        return sorted(set(map(len, self._id_by_bytes)), reverse=True)

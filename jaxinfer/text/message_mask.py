@@ -32,7 +32,7 @@ class MessageMask:
     def hide(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
     ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        """Masked copies of the messages and of the template's options."""
+        """Return masked copies of the messages and of the template's options."""
         try:
             masked_messages = [self._hide_in_message(message) for message in messages]
             masked = {key: self._hide(options[key]) for key in _OPTIONS_WITH_TEXT if key in options}
@@ -41,6 +41,7 @@ class MessageMask:
         return masked_messages, {**options, **masked}
 
     def restore(self, text: str) -> str:
+        """Put the original characters back into a rendered prompt, also where they are JSON."""
         for char, stand_in in self.stand_ins.items():
             as_ascii_json = json.dumps(stand_in)[1:-1]
             text = text.replace(stand_in, char).replace(as_ascii_json, json.dumps(char)[1:-1])

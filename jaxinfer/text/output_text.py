@@ -1,4 +1,4 @@
-"""One sample's text, grown a token at a time and cut at a stop string."""
+"""Incremental detokenizing of one output, with its stop strings."""
 
 import codecs
 import copy
@@ -9,157 +9,174 @@ from jaxinfer.config import SamplingParams
 from jaxinfer.text.vocabulary import Vocabulary
 
 
-class Match(NamedTuple):
+class StopMatch(NamedTuple):
+    """A stop string that was found. Matches sort by where they end, and then where they start."""
+
     end: int  # in the newest piece
     start: int  # in the shown text
     stop: str
 
 
 class OutputText:
-    """Stops are sought in the text as shown, and in the text with its hidden special tokens."""
+    """The text of one output, which grows a token at a time and is cut at a stop string.
+
+    With `skip_special_tokens`, a special token is hidden: it is not in the shown text. Stop strings
+    are sought both in the shown text and in the text with its hidden tokens.
+    """
 
     def __init__(self, vocabulary: Vocabulary | None, params: SamplingParams) -> None:
         self._vocabulary = vocabulary
         self._params = params
         # Appending to a str would copy it, so that long outputs would slow every step.
         self._pieces: list[str] = []
-        self._size = self._taken = 0  # in characters; these matter to stop strings alone
-        self._unfinished = b""  # the first bytes of a character
+        # Only stop strings need these two counts, so the paths without any do not update them.
+        self._num_chars = 0
+        self._num_chars_taken = 0
+        self._pending_bytes = b""  # the first bytes of a character
         self._after_added_token = False
-        self._tails = [_Tail(params.stop)] if params.stop else []
-        self._plain = vocabulary.plain_text if vocabulary else {}
+        self._matchers = [_StopMatcher(params.stop)] if params.stop else []
+        self._plain_text = vocabulary.plain_text if vocabulary else {}
 
     def add(self, token: int, may_stop: bool = True) -> str | None:
-        """Returns the stop string that this token completes, if any."""
-        piece, hidden = self._decode(token)
-        size, shown = self._size, "" if hidden else piece
+        """Append a token, and return the stop string that it completes, if any."""
+        piece, is_hidden = self._decode(token)
+        offset = self._num_chars
+        shown = "" if is_hidden else piece
         self._pieces.append(shown)
-        self._size += len(shown)
-        if not self._tails:
+        self._num_chars += len(shown)
+        if not self._matchers:
             return None
-        match = self._find_stop(piece, size, hidden)
+        match = self._find_stop(piece, offset, is_hidden)
         if not (match and may_stop):
             return None
         included = match.stop if self._params.include_stop_str_in_output else ""
-        self._pieces = ["".join(self._pieces)[: match.start - self._taken], included]
-        self._unfinished = b""
+        self._pieces = ["".join(self._pieces)[: match.start - self._num_chars_taken], included]
+        self._pending_bytes = b""
         return match.stop
 
     def extend(self, tokens: list[int]) -> None:
-        """For a text without stop strings, which can be decoded when it is wanted."""
-        for token, piece in zip(tokens, map(self._plain.get, tokens), strict=True):
-            if piece is None or self._unfinished or self._after_added_token:
+        """Append tokens to a text without stop strings, which may be decoded at any later time."""
+        for token, piece in zip(tokens, map(self._plain_text.get, tokens), strict=True):
+            if piece is None or self._pending_bytes or self._after_added_token:
                 self.add(token)
             else:
                 self._pieces.append(piece)
 
     def take_with(self, tokens: list[int]) -> str:
-        """`extend` and then `take_settled`. A stream mostly brings one token that is whole text."""
-        if len(tokens) == 1 and not (self._pieces or self._unfinished or self._after_added_token):
-            piece = self._plain.get(tokens[0])
+        """Do `extend` and then `take_settled`, with a fast path for one token of plain text."""
+        if len(tokens) == 1 and not (
+            self._pieces or self._pending_bytes or self._after_added_token
+        ):
+            piece = self._plain_text.get(tokens[0])
             if piece is not None:
                 return piece
         self.extend(tokens)
         return self.take_settled()
 
     def finish(self) -> None:
-        """An unfinished character becomes U+FFFD, as the tokenizer would decode it."""
-        self._pieces.append(self._unfinished.decode(errors="replace"))
-        self._tails = []
+        """End the text. An unfinished character becomes U+FFFD, as the tokenizer decodes it."""
+        self._pieces.append(self._pending_bytes.decode(errors="replace"))
+        self._matchers = []
 
     def take_settled(self) -> str:
-        """The text since the last call that no later stop string can take back."""
+        """Return the text since the last call that no later stop string can take back."""
         text = "".join(self._pieces)
-        if self._tails and (held := [at for tail in self._tails for at in tail.offsets[:1]]):
-            end = min(held) - self._taken
-            text, self._pieces = text[:end], [text[end:]]
-        else:
-            self._pieces = []
-        self._taken += len(text)
+        self._pieces = []
+        if self._matchers:
+            held_from = [matcher.offsets[0] for matcher in self._matchers if matcher.offsets]
+            if held_from:
+                end = min(held_from) - self._num_chars_taken
+                self._pieces = [text[end:]]
+                text = text[:end]
+        self._num_chars_taken += len(text)
         return text
 
-    def _find_stop(self, piece: str, offset: int, hidden: bool) -> Match | None:
-        as_shown = self._tails[0]
-        if len(self._tails) == 1:
-            if not hidden:
-                return as_shown.extend(piece, offset, hidden)
+    def _find_stop(self, piece: str, offset: int, is_hidden: bool) -> StopMatch | None:
+        shown_matcher = self._matchers[0]
+        if len(self._matchers) == 1:
+            if not is_hidden:
+                return shown_matcher.extend(piece, offset, is_hidden)
             # The two texts are the same up to the first hidden token.
-            self._tails.append(copy.copy(as_shown))
-        match = self._tails[1].extend(piece, offset, hidden)
-        shown_match = None if hidden else as_shown.extend(piece, offset, hidden)
+            self._matchers.append(copy.copy(shown_matcher))
+        match = self._matchers[1].extend(piece, offset, is_hidden)
+        shown_match = None if is_hidden else shown_matcher.extend(piece, offset, is_hidden)
         return min(filter(None, (match, shown_match)), default=None)
 
     def _decode(self, token: int) -> tuple[str, bool]:
-        """Also returns whether the token is hidden."""
+        """Return the text that a token adds, and whether the token is hidden."""
         if self._vocabulary is None:
             return "", False
-        data, added = self._vocabulary.bytes_of(token), self._vocabulary.added.get(token)
+        data = self._vocabulary.bytes_of(token)
+        added = self._vocabulary.added.get(token)
         if added and self._after_added_token and not self._params.spaces_between_special_tokens:
             data = added.encode()
         self._after_added_token = added is not None
         if self._params.skip_special_tokens and token in self._vocabulary.special:
             return data.decode(errors="replace"), True
-        data = self._unfinished + data
-        piece, used = codecs.utf_8_decode(data, "replace", False)
-        self._unfinished = data[used:]
+        data = self._pending_bytes + data
+        piece, num_decoded = codecs.utf_8_decode(data, "replace", False)
+        self._pending_bytes = data[num_decoded:]
         return piece, False
 
 
-class _Tail:
-    """The newest piece of a text, and what before it could still be part of a stop string.
+class _StopMatcher:
+    """Finds stop strings in a growing text, and keeps only the end that could start one.
 
     A stop may contain a hidden token, but only whole: "user" does not match <|user|>.
     """
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = tuple(sorted(stops))
-        self._initials = {stop[0] for stop in stops}
+        self._first_chars = {stop[0] for stop in stops}
         self._text = ""
-        self.offsets: list[int] = []  # of each character in the shown text
-        self._joined: list[bool] = []  # whether it continues a hidden token
+        self.offsets: list[int] = []  # each character's position in the shown text
+        # For each character, whether it is in a hidden token and not the first of it.
+        self._inside_hidden_token: list[bool] = []
 
-    def extend(self, piece: str, offset: int, hidden: bool) -> Match | None:
-        """Returns the first stop to end in this piece. The work follows the piece, not the tail."""
-        if not piece or (not self._text and self._initials.isdisjoint(piece)):
+    def extend(self, piece: str, offset: int, is_hidden: bool) -> StopMatch | None:
+        """Return the first stop that ends in this piece. The cost grows only with the piece."""
+        if not piece or (not self._text and self._first_chars.isdisjoint(piece)):
             return None
         self._text += piece
-        if hidden:
+        if is_hidden:
             self.offsets = self.offsets + [offset] * len(piece)
-            self._joined = self._joined + [False] + [True] * (len(piece) - 1)
+            self._inside_hidden_token = (
+                self._inside_hidden_token + [False] + [True] * (len(piece) - 1)
+            )
         else:
             self.offsets = [*self.offsets, *range(offset, offset + len(piece))]
-            self._joined = self._joined + [False] * len(piece)
-        match = self._first_match(len(piece), hidden)
+            self._inside_hidden_token = self._inside_hidden_token + [False] * len(piece)
+        match = self._first_match(len(piece), is_hidden)
         self._drop_settled()
         return match
 
-    def _first_match(self, piece_length: int, hidden: bool) -> Match | None:
+    def _first_match(self, piece_length: int, is_hidden: bool) -> StopMatch | None:
         text = self._text
         piece_start = len(text) - piece_length
-        for end in range(len(text) if hidden else piece_start + 1, len(text) + 1):
+        for end in range(len(text) if is_hidden else piece_start + 1, len(text) + 1):
             if not text.endswith(self._stops, 0, end):
                 continue
             matches = [
-                Match(end - piece_start, self.offsets[end - len(stop)], stop)
+                StopMatch(end - piece_start, self.offsets[end - len(stop)], stop)
                 for stop in self._stops
-                if text.endswith(stop, 0, end) and not self._joined[end - len(stop)]
+                if text.endswith(stop, 0, end) and not self._inside_hidden_token[end - len(stop)]
             ]
             if matches:
                 return min(matches)
         return None
 
     def _drop_settled(self) -> None:
-        """Keeps the longest ending that a stop string starts with."""
+        """Keep the longest ending that a stop string starts with."""
         start = 0
         while start < len(self._text) and not self._may_start_stop(start):
             start += 1
         if start:
             self._text = self._text[start:]
             self.offsets = self.offsets[start:]
-            self._joined = self._joined[start:]
+            self._inside_hidden_token = self._inside_hidden_token[start:]
 
     def _may_start_stop(self, start: int) -> bool:
-        if self._joined[start] or self._text[start] not in self._initials:
+        if self._inside_hidden_token[start] or self._text[start] not in self._first_chars:
             return False
         # In sorted order, the stops that extend a text come straight after it.
         ending = self._text[start:]

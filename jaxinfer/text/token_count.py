@@ -18,19 +18,19 @@ _LONG_WHITE_SPACE = re.compile(r"[^\S\x1c-\x1f]{256,}")
 
 
 def require_room(backend: tokenizers.Tokenizer, text: str, max_length: int) -> None:
-    """Refuses a long text that cannot fit. One that passes may still be a few tokens too long."""
+    """Refuse a long text that cannot fit. One that passes may still be a few tokens too long."""
     if len(text) <= WINDOW:
         return
     text = _without_stripped_space(backend, text)
     start = 0
-    fewest = 0
+    min_tokens = 0
     while start < len(text):
         (encoding,) = backend.encode_batch([text[start : start + WINDOW]], add_special_tokens=False)
         cut = _cut_position(encoding)
-        fewest += sum(0 < end <= cut for _, end in encoding.offsets) - TOKENS_ADDED_BY_A_CUT
-        if fewest >= max_length:
+        min_tokens += sum(0 < end <= cut for _, end in encoding.offsets) - TOKENS_ADDED_BY_A_CUT
+        if min_tokens >= max_length:
             raise ValueError(
-                f"the prompt has {fewest} tokens or more, but max_model_len is {max_length}"
+                f"the prompt has {min_tokens} tokens or more, but max_model_len is {max_length}"
             )
         start += cut
 

@@ -1,4 +1,4 @@
-"""Prompts and conversations to token ids."""
+"""Turning prompts and conversations into token ids."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,14 @@ from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 from jaxinfer.utils.errors import brief, first_line
 
-TEMPLATES_KEPT = 8
+MAX_CACHED_TEMPLATES = 8
 
 Conversation = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
+    """A model's transformers tokenizer (`hf`), with its chat template and length limit."""
+
     def __init__(
         self,
         folder: Path,
@@ -33,21 +35,23 @@ class Tokenizer:
         self._max_length = max_length
         self._special_tokens_in_messages = special_tokens_in_messages
         self._template = read_chat_template(chat_template) if chat_template else None
-        self._turn_ends: dict[ChatTemplate | None, frozenset[int]] = {}
-        self._control_tokens = lru_cache(TEMPLATES_KEPT)(
+        self._end_of_turn_ids: dict[ChatTemplate | None, frozenset[int]] = {}
+        self._control_tokens = lru_cache(MAX_CACHED_TEMPLATES)(
             partial(ControlTokens, self.hf, self.vocabulary.special)
         )
         if self._template:
             self.hf.chat_template = self._template.jinja
-            self.encode_chat([{"role": "user", "content": "a"}])  # a broken one fails now
+            # A broken template fails here, and not at the first request.
+            self.encode_chat([{"role": "user", "content": "a"}])
         self.stop_ids = self.end_of_turn() | ({self.hf.eos_token_id} - {None})
 
     def encode(
         self, text: str, add_special_tokens: bool = True, any_length: bool = False
     ) -> list[int]:
-        self._check(text, any_length)
+        """Tokenize a prompt. A text far beyond the limit is refused, unless `any_length`."""
+        self._check_text(text, any_length)
         if self._starts_with_bos(text):
-            add_special_tokens = False  # it would get a second BOS
+            add_special_tokens = False  # The tokenizer would add a second BOS.
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def encode_chat(
@@ -58,11 +62,16 @@ class Tokenizer:
         answer_prefix: str = "",
         any_length: bool = False,
     ) -> Prompt:
+        """Render a conversation with the chat template, and tokenize it.
+
+        Control tokens that a message's text spells stay text, unless `special_tokens_in_messages`
+        is set. `options` are the template's variables, and `answer_prefix` starts the answer.
+        """
         template = read_chat_template(chat_template) if chat_template else self._template
         messages = _plain_messages(messages)
         options = options or {}
         text = self._render(messages, template, options) + answer_prefix
-        self._check(text, any_length)
+        self._check_text(text, any_length)
         if self._special_tokens_in_messages:
             return self._parsed_prompt(text, template)
 
@@ -80,17 +89,17 @@ class Tokenizer:
             allowed = [controls.ids[token] for token in intended]
             if self._adds_bos(text, template):
                 allowed += self.hf.encode("")
-            if controls.are_within(prompt.token_ids, allowed):
+            if controls.only_has(prompt.token_ids, allowed):
                 return prompt
         return self._literal_prompt(masked, mask, controls, template, any_length)
 
     def _parsed_prompt(self, text: str, template: ChatTemplate | None) -> Prompt:
-        """Every control token that the text spells is that token, as in transformers."""
+        """Tokenize as transformers does, where every spelled control token is that token."""
         text = self._with_one_bos(text)
         token_ids = self.hf.encode(
             text, add_special_tokens=self._adds_bos(text, template), verbose=False
         )
-        return self._prompt(token_ids, text, template)
+        return self._make_prompt(token_ids, text, template)
 
     def _literal_prompt(
         self,
@@ -100,20 +109,22 @@ class Tokenizer:
         template: ChatTemplate | None,
         any_length: bool,
     ) -> Prompt:
-        """Only the control tokens that the masked text spells are tokens."""
+        """Tokenize so that only the control tokens in the masked text become those tokens."""
         masked = self._with_one_bos(masked)
         encoder = controls.literal_encoder
         aliased = mask.restore(controls.pattern.sub(encoder.alias, masked))
         if not any_length:
             require_room(encoder.backend, aliased, self._max_length)
         token_ids = encoder.encode(aliased, self._adds_bos(masked, template))
-        return self._prompt(token_ids, mask.restore(masked), template)
+        return self._make_prompt(token_ids, mask.restore(masked), template)
 
-    def _prompt(self, token_ids: list[int], text: str, template: ChatTemplate | None) -> Prompt:
+    def _make_prompt(
+        self, token_ids: list[int], text: str, template: ChatTemplate | None
+    ) -> Prompt:
         stop_words = template.stop_words if template else ()
         return Prompt(token_ids, text, self.end_of_turn(template), stop_words)
 
-    def _check(self, text: str, any_length: bool) -> None:
+    def _check_text(self, text: str, any_length: bool) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -144,13 +155,13 @@ class Tokenizer:
             return self.hf.apply_chat_template(
                 messages, chat_template=jinja, tokenize=False, **options
             )
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the chat template failed: {first_line(error)}") from None
 
     def end_of_turn(self, template: ChatTemplate | None = None) -> frozenset[int]:
-        """The added token that the template writes straight after an answer, if it writes one."""
+        """Return the id of the added token that the template writes after an answer, if any."""
         template = template or self._template
-        if template not in self._turn_ends:
+        if template not in self._end_of_turn_ids:
             answer = "jaxinfer0answer"
             chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
             try:
@@ -163,8 +174,10 @@ class Tokenizer:
                 for token, content in self.vocabulary.added.items()
                 if content.strip() and after.startswith(content)
             ]
-            self._turn_ends[template] = frozenset(token for _, token in sorted(candidates)[-1:])
-        return self._turn_ends[template]
+            self._end_of_turn_ids[template] = frozenset(
+                token for _, token in sorted(candidates)[-1:]
+            )
+        return self._end_of_turn_ids[template]
 
 
 def _plain_messages(messages: Conversation) -> Conversation:
@@ -174,7 +187,7 @@ def _plain_messages(messages: Conversation) -> Conversation:
 
 
 def _plain_message(message: Any) -> dict[str, Any]:
-    """Joins OpenAI's text parts, which most templates would print as a Python list."""
+    """Join OpenAI's text parts, which most templates would print as a Python list."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message needs a 'role' and a 'content', not {brief(message)}")
     content = message.get("content")

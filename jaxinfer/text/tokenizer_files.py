@@ -1,4 +1,4 @@
-"""Loading a transformers tokenizer, and mending what transformers would get wrong."""
+"""Loading a transformers tokenizer, and correcting what transformers would get wrong."""
 
 import json
 import tempfile
@@ -36,7 +36,10 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def _load_as_published(folder: Path) -> Any:
-    """transformers picks a class by name, whose rules can be at odds with the model's files."""
+    """Load the tokenizer so that it follows the model's files.
+
+    transformers picks a class by name, and that class's rules can be at odds with the files.
+    """
     from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
     tokenizer = _load(AutoTokenizer, folder)
@@ -77,7 +80,11 @@ def _load(loader: Any, folder: Path, **options: Any) -> Any:
 
 
 def _loses_text(tokenizer: Any) -> bool:
-    """DeepSeek-R1-Distill-Llama names SentencePiece's class for a byte-level vocabulary."""
+    """Whether a text changes when it is encoded and decoded.
+
+    This happens when a config names SentencePiece's class for a byte-level vocabulary, as
+    DeepSeek-R1-Distill-Llama's does.
+    """
     text = "a b\nc"
     token_ids = tokenizer.encode(text, add_special_tokens=False)
     return tokenizer.decode(token_ids, clean_up_tokenization_spaces=False).strip() != text
@@ -88,7 +95,7 @@ def _has_prefix_space(pieces: list[str]) -> bool:
 
 
 def _rank_merges_by_score(backend: tokenizers.Tokenizer, reference: SentencePieceProcessor) -> None:
-    """transformers may rank a converted model's merges by id, where SentencePiece uses the score.
+    """Order a converted model's merges by score, as SentencePiece does, and not by id.
 
     Mistral's runs of spaces have low ids and the worst score, so indented text would get tokens
     that the model was not trained on.

@@ -18,42 +18,46 @@ _BYTE_LEVEL = _byte_level_alphabet()
 
 
 class Vocabulary:
-    """Working in bytes keeps a character whole when it spans tokens."""
+    """Maps token ids to bytes, so that a character which spans tokens stays whole."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._backend = tokenizer.backend_tokenizer
         added = tokenizer.added_tokens_decoder
-        self.added: dict[int, str] = {id_: token.content for id_, token in added.items()}
-        self.special: set[int] = {id_ for id_, token in added.items() if token.special}
+        self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self.special: set[int] = {token_id for token_id, token in added.items() if token.special}
         self.special.update(tokenizer.all_special_ids)
         pieces: dict[str, int] = self._backend.get_vocab(with_added_tokens=True)
         self.ids = list(pieces.values())
 
         decoder = self._backend.decoder
-        steps = decoder.__getstate__().decode() if decoder else ""
-        self._byte_level, self._byte_fallback = '"ByteLevel"' in steps, '"ByteFallback"' in steps
+        decoder_config = decoder.__getstate__().decode() if decoder else ""
+        self._byte_level = '"ByteLevel"' in decoder_config
+        self._byte_fallback = '"ByteFallback"' in decoder_config
         # SentencePiece drops the space before a text's first token, so decode behind another.
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids or self.ids[:1]
         self._anchor_size = len(self._decode(self._anchor))
-        self._known: dict[int, bytes] = {}
-        self.plain_text: dict[int, str] = {}  # of the ordinary tokens seen so far that are text
+        self._bytes_cache: dict[int, bytes] = {}
+        # The text of each ordinary token seen so far whose bytes are valid UTF-8.
+        self.plain_text: dict[int, str] = {}
 
     @property
     def pieces(self) -> dict[int, str]:
         return {
-            id_: piece for piece, id_ in self._backend.get_vocab(with_added_tokens=True).items()
+            token_id: piece
+            for piece, token_id in self._backend.get_vocab(with_added_tokens=True).items()
         }
 
     def bytes_of(self, token: int) -> bytes:
-        if token not in self._known:
-            data = self._known[token] = self._look_up(token)
+        if token not in self._bytes_cache:
+            data = self._look_up(token)
+            self._bytes_cache[token] = data
             if token not in self.added and token not in self.special:
                 with suppress(UnicodeDecodeError):
                     self.plain_text[token] = data.decode()
-        return self._known[token]
+        return self._bytes_cache[token]
 
     def name_of(self, token: int) -> str:
-        """Its text. Part of a character is spelt as OpenAI does, so that tokens stay distinct."""
+        """Return a token's text. Part of a character is written as OpenAI does, in hex."""
         data = self.bytes_of(token)
         try:
             return data.decode() or f"token_id:{token}"

@@ -48,17 +48,17 @@ KINDS = {
 
 
 def random_outputs(folder, form):
-    """Texts of tokens drawn from those allowed, as transformers decodes them after a prompt."""
+    """Texts of tokens sampled from those allowed, as transformers decodes them after a prompt."""
     tokenizer = Tokenizer(folder, 128).hf
     grammars = Grammars(tokenizer, len(tokenizer) + 3)  # Models pad their vocabularies.
     prompt = tokenizer.encode("a", add_special_tokens=False)
-    draws = random.Random(0)
+    rng = random.Random(0)
     for _ in range(8):
         grammar = grammars.start(StructuredOutputsParams(**form), frozenset()).copy()
         token_ids = []
         while not grammar.is_complete:
             banned = np.unpackbits(np.frombuffer(grammar.banned, np.uint8), count=len(tokenizer))
-            token_ids.append(int(draws.choice(np.flatnonzero(banned == 0))))
+            token_ids.append(int(rng.choice(np.flatnonzero(banned == 0))))
             grammar.add(token_ids[-1])
         yield tokenizer.decode(prompt + token_ids, skip_special_tokens=True).removeprefix("a")
 

@@ -19,7 +19,8 @@ def tokenizer(request):
 
 def stream(vocabulary, tokens, **options):
     """Returns the pieces that a stream would send, and the stop string."""
-    text, pieces = OutputText(vocabulary, SamplingParams(**options)), []
+    text = OutputText(vocabulary, SamplingParams(**options))
+    pieces = []
     for token in tokens:
         if stop := text.add(token):
             break
@@ -80,8 +81,10 @@ def test_a_stop_never_matches_part_of_a_hidden_token(tokenizer, stop):
 
 
 def test_the_stop_that_ends_first_wins_however_the_text_is_split():
-    rng, tokenizer = random.Random(0), tokenizers.byte_level()
-    vocabulary, ids = Vocabulary(tokenizer), tokenizer.convert_tokens_to_ids(["a", "b", "c", "ab"])
+    rng = random.Random(0)
+    tokenizer = tokenizers.byte_level()
+    vocabulary = Vocabulary(tokenizer)
+    ids = tokenizer.convert_tokens_to_ids(["a", "b", "c", "ab"])
     for _ in range(500):
         tokens = rng.choices(ids, k=12)
         stops = ["".join(rng.choices("abc", k=rng.randint(1, 5))) for _ in range(3)]
@@ -111,7 +114,8 @@ def test_stops_that_nearly_match_take_a_few_calls_for_each_token():
 @pytest.mark.parametrize("skip", [True, False])
 def test_random_tokens_read_as_the_real_tokenizer_decodes_them(skip):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    rng, vocabulary = random.Random(0), Vocabulary(tokenizer)
+    rng = random.Random(0)
+    vocabulary = Vocabulary(tokenizer)
     for _ in range(300):
         tokens = [rng.randrange(rng.choice([260, len(tokenizer)])) for _ in range(30)]
         text = "".join(stream(vocabulary, tokens, skip_special_tokens=skip)[0])

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -14,7 +15,8 @@ PARAGRAPHS = "\n\n".join(
 
 def first_flag(tokens):
     """How many tokens it takes until they are looping."""
-    detector, ids = LoopDetector(seen := []), {}
+    detector = LoopDetector(seen := [])
+    ids = {}
     for count, token in enumerate(tokens, start=1):
         seen.append(ids.setdefault(token, 55000 + 100 * len(ids)))
         if detector.looping():
@@ -48,10 +50,11 @@ def test_detector_agrees_with_the_definition():
         return any(
             tokens[-size * repeats :] == tokens[-size:] * repeats
             for size in range(1, len(tokens) // 4 + 1)
-            for repeats in [max(4, -(-48 // size))]
+            for repeats in [max(4, math.ceil(48 / size))]
         )
 
-    rng, flagged = random.Random(0), 0
+    rng = random.Random(0)
+    flagged = 0
     for _ in range(100):
         detector = LoopDetector(tokens := [])
         inner = rng.choices([0, 1], k=rng.randint(1, 13))

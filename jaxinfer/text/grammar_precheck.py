@@ -1,4 +1,4 @@
-"""Compiles a grammar in a process that can be lost.
+"""Trying a large grammar in a subprocess before the engine compiles it.
 
 llguidance overflows its stack on a long chain of references, and cannot be interrupted.
 """
@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 CPU_SECONDS = 3
-# With a smaller stack than any that the engine's threads have.
+# The script compiles on a thread whose stack is smaller than that of any engine thread.
 _SCRIPT = f"""
 import resource, sys, threading
 from llguidance import LLMatcher, LLTokenizer
@@ -20,11 +20,12 @@ thread = threading.Thread(target=lambda: LLMatcher(tokens, definition).compute_b
 thread.start()
 thread.join()
 """
-# A shorter grammar cannot overflow the stack, and is spared the start of a process.
+# A shorter grammar cannot overflow the stack, so it needs no subprocess.
 SAFE_CHARACTERS = 2000
 
 
 def require_tractable(definition: str) -> None:
+    """Raise ValueError if compiling the grammar crashes or takes too long."""
     if len(definition) <= SAFE_CHARACTERS:
         return
     command = [sys.executable, "-P", "-c", _SCRIPT]
