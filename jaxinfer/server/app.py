@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes, and the FastAPI app that serves them."""
 
 import asyncio
 import time
@@ -15,16 +15,16 @@ from starlette.exceptions import HTTPException
 
 from jaxinfer.async_llm import EngineEnded
 from jaxinfer.server.errors import ApiError, ErrorBody, drop_tracebacks
-from jaxinfer.server.guard import METRICS_PATH, OPEN_PATH, Guard, has_key
+from jaxinfer.server.guard import METRICS_PATH, OPEN_PATH, GuardMiddleware, has_key
 from jaxinfer.server.protocol import (
-    Body,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     Json,
+    RequestBody,
     TokenizeRequest,
 )
-from jaxinfer.server.routing import BodyRoute, InContext, Served
+from jaxinfer.server.routing import BodyRoute, ContextDep, ServiceDep
 from jaxinfer.server.service import Service
 from jaxinfer.utils.errors import brief, first_line
 
@@ -36,27 +36,27 @@ routes = APIRouter(
 
 
 @routes.post("/v1/chat/completions", responses=_STREAMS)
-async def chat(body: ChatRequest, service: Served, context: InContext) -> Response:
+async def chat(body: ChatRequest, service: ServiceDep, context: ContextDep) -> Response:
     """Answers a conversation."""
-    return await service.answer(body, 1, partial(service.jobs.chat, body), context)
+    return await service.answer(body, 1, partial(service.preparer.chat, body), context)
 
 
 @routes.post("/v1/completions", responses=_STREAMS)
-async def complete(body: CompletionRequest, service: Served, context: InContext) -> Response:
+async def complete(body: CompletionRequest, service: ServiceDep, context: ContextDep) -> Response:
     """Continues one prompt or several."""
-    prepare = partial(service.jobs.completion, body)
+    prepare = partial(service.preparer.completion, body)
     return await service.answer(body, len(body.prompt), prepare, context)
 
 
 @routes.get("/v1/models")
-async def list_models(service: Served) -> Json:
+async def list_models(service: ServiceDep) -> Json:
     return {"object": "list", "data": [await get_model(name, service) for name in service.names]}
 
 
 @routes.get("/v1/models/{name:path}")
-async def get_model(name: str, service: Served) -> Json:
+async def get_model(name: str, service: ServiceDep) -> Json:
     return {
-        "id": service.model_for(Body(model=name)),
+        "id": service.model_for(RequestBody(model=name)),
         "object": "model",
         "created": _STARTED,
         "owned_by": "jaxinfer",
@@ -65,32 +65,32 @@ async def get_model(name: str, service: Served) -> Json:
 
 
 @routes.post("/tokenize")
-async def tokenize(body: TokenizeRequest, service: Served, context: InContext) -> Response:
+async def tokenize(body: TokenizeRequest, service: ServiceDep, context: ContextDep) -> Response:
     """The text and the ids that a prompt or a conversation would run as."""
     service.model_for(body)
     return await context.client.workers.run(
-        lambda: JSONResponse(service.jobs.prompts.tokenize(body))
+        lambda: JSONResponse(service.preparer.prompts.tokenize(body))
     )
 
 
 @routes.post("/detokenize")
-async def detokenize(body: DetokenizeRequest, service: Served, context: InContext) -> Response:
+async def detokenize(body: DetokenizeRequest, service: ServiceDep, context: ContextDep) -> Response:
     service.model_for(body)
     return await context.client.workers.run(
-        lambda: JSONResponse(service.jobs.prompts.detokenize(body))
+        lambda: JSONResponse(service.preparer.prompts.detokenize(body))
     )
 
 
 @routes.head(OPEN_PATH, include_in_schema=False)
 @routes.get(OPEN_PATH)
-async def health(service: Served) -> Json:
+async def health(service: ServiceDep) -> Json:
     """503 until warm-up has ended, and if the engine has died."""
     service.require_engine()
     return {"status": "ok"}
 
 
 @routes.get(METRICS_PATH, response_class=Response)
-async def metrics(request: Request, service: Served) -> Response:
+async def metrics(request: Request, service: ServiceDep) -> Response:
     """With several API keys or a metrics key, all but the metrics key see only the load."""
     settings = service.settings
     is_restricted = settings.has_several_clients or settings.metrics_key is not None
@@ -100,23 +100,26 @@ async def metrics(request: Request, service: Served) -> Response:
 
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(
-        title="jaxinfer", version=metadata.version("jaxinfer"), lifespan=_logging, redoc_url=None
+        title="jaxinfer",
+        version=metadata.version("jaxinfer"),
+        lifespan=_log_stats_while_serving,
+        redoc_url=None,
     )
     app.state.service = service
     app.include_router(routes)
-    app.add_middleware(Guard, service.settings)
-    for kind in (ApiError, HTTPException, EngineEnded, Exception):
-        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(GuardMiddleware, service.settings)
+    for error_type in (ApiError, HTTPException, EngineEnded, Exception):
+        app.add_exception_handler(error_type, _error_response)
     return app
 
 
 @asynccontextmanager
-async def _logging(app: FastAPI) -> AsyncIterator[None]:
+async def _log_stats_while_serving(app: FastAPI) -> AsyncIterator[None]:
     service: Service = app.state.service
     if service.settings.disable_log_stats:
         yield
         return
-    task = asyncio.create_task(service.metrics.log_for_ever())
+    task = asyncio.create_task(service.metrics.log_forever())
     yield
     task.cancel()
 

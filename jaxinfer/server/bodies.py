@@ -1,33 +1,33 @@
-"""From a body's bytes to a checked request. What is too large is refused before it is built."""
+"""Parsing and validating a request's body. One that is too large is refused before it is built."""
 
 import json
 from typing import Any, TypeVar
 
 import pydantic_core
 
-from jaxinfer.server.errors import ApiError, field_of
+from jaxinfer.server.errors import ApiError, field_named_in
 from jaxinfer.server.json_size import measure
-from jaxinfer.server.protocol import Body, Json
+from jaxinfer.server.protocol import Json, RequestBody
 from jaxinfer.server.settings import MAX_DEPTH, MAX_SEQUENCES, MAX_VALUES
 from jaxinfer.utils.errors import is_deeper
 
-Kind = TypeVar("Kind", bound=Body)
+BodyType = TypeVar("BodyType", bound=RequestBody)
 
 # These may hold millions of token ids. Their own validation refuses anything else in them.
 _ID_FIELDS = ("prompt", "tokens")
 _TOO_DEEP = f"the body is nested deeper than {MAX_DEPTH} levels"
 
 
-def read_body(kind: type[Kind], data: bytes, max_token_ids: int) -> Kind:
+def read_body(body_type: type[BodyType], data: bytes, max_token_ids: int) -> BodyType:
     try:
         fields = _parse(data, max_token_ids)
     except ValueError as error:
         problem = f"the body is not valid JSON: {error}"
         raise ApiError(400, _TOO_DEEP if "recursion limit" in problem else problem) from None
     try:
-        return kind(**fields)
+        return body_type(**fields)
     except ValueError as error:
-        raise ApiError(400, str(error), field_of(str(error))) from None
+        raise ApiError(400, str(error), field_named_in(str(error))) from None
 
 
 def _parse(data: bytes, max_token_ids: int) -> Json:

@@ -1,4 +1,7 @@
-"""A sample's pieces as a choice. An unstreamed answer is one piece, so the two cannot differ."""
+"""Building a response's `choices` from one sample's deltas.
+
+An unstreamed answer is built as a single delta, so it cannot differ from a streamed one.
+"""
 
 from typing import Protocol
 
@@ -6,21 +9,27 @@ from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.outputs import CompletionOutput, RequestOutput
 from jaxinfer.server import logprobs
 from jaxinfer.server.protocol import ChatRequest, CompletionRequest, Json
-from jaxinfer.server.tools import CallReader
+from jaxinfer.server.tools import ToolCallParser
 
 
 class Choice(Protocol):
+    """The state of one choice in a response."""
+
     def add(self, result: RequestOutput, sample: CompletionOutput) -> Json | None:
-        """None until there is text to send. Logprobs wait with it."""
+        """Return the JSON for a delta, or None if it has no text yet. Its logprobs then wait."""
 
 
 class CompletionChoice:
+    """A choice of /v1/completions."""
+
     def __init__(self, llm: AsyncLLM, request: CompletionRequest) -> None:
         self._request = request
-        self._extras: Json | None = None  # for the first piece
-        self._columns = None
+        self._extras: Json | None = None  # fields that only the first chunk carries
+        self._logprobs = None
         if request.logprobs is not None:
-            self._columns = logprobs.Columns(llm, request.logprobs, request.skip_special_tokens)
+            self._logprobs = logprobs.CompletionLogprobs(
+                llm, request.logprobs, request.skip_special_tokens
+            )
 
     def add(self, result: RequestOutput, sample: CompletionOutput) -> Json | None:
         text = sample.text
@@ -28,28 +37,34 @@ class CompletionChoice:
             self._extras = _prompt_logprobs(self._request, result)
             if self._request.echo:
                 text = self._echo(result) + text
-        if self._columns:
-            self._columns.add(sample.token_ids, sample.logprobs or [])
+        if self._logprobs:
+            self._logprobs.add(sample.token_ids, sample.logprobs or [])
         if not text and not sample.finished():
             return None
-        extras, self._extras = self._extras, {}
-        columns = self._columns.take() if self._columns else None
-        return {"text": text, "logprobs": columns} | _ending(sample) | extras
+        extras = self._extras
+        self._extras = {}
+        choice_logprobs = self._logprobs.take() if self._logprobs else None
+        return {"text": text, "logprobs": choice_logprobs} | _finish_fields(sample) | extras
 
     def _echo(self, result: RequestOutput) -> str:
         text = result.prompt or ""
-        if self._columns:
-            self._columns.add_prompt(result.prompt_token_ids, result.prompt_logprobs or [], text)
+        if self._logprobs:
+            self._logprobs.add_prompt(result.prompt_token_ids, result.prompt_logprobs or [], text)
         return text
 
 
 class ChatChoice:
+    """A choice of /v1/chat/completions, with its tool calls."""
+
     def __init__(
-        self, llm: AsyncLLM, request: ChatRequest, calls: CallReader | None, echoed: str
+        self, llm: AsyncLLM, request: ChatRequest, tool_parser: ToolCallParser | None, echoed: str
     ) -> None:
-        self._llm, self._request, self._calls, self._echoed = llm, request, calls, echoed
+        self._llm = llm
+        self._request = request
+        self._tool_parser = tool_parser
+        self._echoed = echoed
         self._entries: list[Json] = []
-        self._has_begun = False
+        self._has_started = False
 
     def add(self, result: RequestOutput, sample: CompletionOutput) -> Json | None:
         request = self._request
@@ -59,33 +74,35 @@ class ChatChoice:
                 logprobs.chat_entry(self._llm, token, entries, request.top_logprobs)
                 for token, entries in zip(sample.token_ids, sample.logprobs or [], strict=True)
             ]
-        text = self._calls.add(sample.text) if self._calls else sample.text
+        text = self._tool_parser.add(sample.text) if self._tool_parser else sample.text
         if not text and not sample.finished():
             return None
-        if self._calls and sample.finished():
-            rest, calls = self._calls.finish()
+        if self._tool_parser and sample.finished():
+            rest, calls = self._tool_parser.finish()
             text += rest
 
-        choice = _ending(sample)
-        if not self._has_begun:
-            text, self._has_begun = self._echoed + text, True
+        choice = _finish_fields(sample)
+        if not self._has_started:
+            text = self._echoed + text
+            self._has_started = True
             choice |= _prompt_logprobs(request, result)
         message: Json = {"content": text} if text else {}
         if not request.stream:
             message = {"role": "assistant", "content": text or (None if calls else "")}
         if calls:
-            numbered = [{"index": number} | call for number, call in enumerate(calls)]
+            numbered = [{"index": index} | call for index, call in enumerate(calls)]
             message["tool_calls"] = numbered if request.stream else calls
             if sample.finish_reason == "stop":
                 choice["finish_reason"] = "tool_calls"
-        entries, self._entries = self._entries, []
+        entries = self._entries
+        self._entries = []
         return choice | {
             "delta" if request.stream else "message": message,
             "logprobs": {"content": entries, "refusal": None} if request.logprobs else None,
         }
 
 
-def _ending(sample: CompletionOutput) -> Json:
+def _finish_fields(sample: CompletionOutput) -> Json:
     return {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
 
 

@@ -13,53 +13,58 @@ Result = TypeVar("Result")
 
 
 class Ticket:
-    """One request's places in a queue."""
+    """One request's slots in an `AdmissionQueue`: one for each of its unfinished samples."""
 
-    def __init__(self, queue: "Queue", prompts: int, samples: int) -> None:
+    def __init__(self, queue: "AdmissionQueue", num_prompts: int, num_samples: int) -> None:
         self._queue = queue
-        self._unfinished_prompts = prompts
-        self._samples = samples
+        self._unfinished_prompts = num_prompts
+        self._num_samples = num_samples
 
     @property
-    def places(self) -> int:
+    def slots(self) -> int:
         """No request counts for more than half of the queue, so one alone never fills it."""
-        return min(self._unfinished_prompts * self._samples, max(1, self._queue.capacity // 2))
+        return min(self._unfinished_prompts * self._num_samples, max(1, self._queue.capacity // 2))
 
     def finish_prompts(self, count: int = 1) -> None:
-        """Gives their places back, whether or not the answer has been read."""
-        before = self.places
+        """Free the slots of `count` prompts, whether or not the client has read the answer."""
+        before = self.slots
         self._unfinished_prompts = max(0, self._unfinished_prompts - count)
-        self._queue.places_taken -= before - self.places
+        self._queue.slots_taken -= before - self.slots
 
 
-class Queue:
+class AdmissionQueue:
     """Counts one client's samples in progress. Only the event loop uses it."""
 
-    def __init__(self, running: int, waiting: int) -> None:
-        self._running = running
-        self._waiting = waiting
-        self.capacity = running + waiting
-        self.places_taken = 0
+    def __init__(self, max_running: int, max_waiting: int) -> None:
+        self._max_running = max_running
+        self._max_waiting = max_waiting
+        self.capacity = max_running + max_waiting
+        self.slots_taken = 0
 
     @contextmanager
-    def admit(self, prompts: int, samples: int) -> Iterator[Ticket]:
-        if prompts * samples > (most := min(MAX_SEQUENCES, self.capacity)):
-            field = "prompt" if prompts > 1 else "n"
-            message = f"{prompts} prompts of {samples} samples each exceed the limit of {most}"
-            message += " (max_num_seqs and max_queued_requests)" * (most < MAX_SEQUENCES)
+    def admit(self, num_prompts: int, num_samples: int) -> Iterator[Ticket]:
+        """Hold a request's slots while the block runs. Raise a 429 if there are too few."""
+        limit = min(MAX_SEQUENCES, self.capacity)
+        if num_prompts * num_samples > limit:
+            field = "prompt" if num_prompts > 1 else "n"
+            samples = f"{num_prompts} prompts of {num_samples} samples each"
+            message = f"{samples} exceed the limit of {limit}"
+            if limit < MAX_SEQUENCES:
+                message += " (max_num_seqs and max_queued_requests)"
             raise ApiError(400, f"{field}: {message}", field)
-        ticket = Ticket(self, prompts, samples)
-        if self.places_taken + ticket.places > self.capacity:
+        ticket = Ticket(self, num_prompts, num_samples)
+        if self.slots_taken + ticket.slots > self.capacity:
             message = (
-                f"the queue is full: {self.places_taken} samples or more are in progress, and the "
-                f"server takes {self._running} running and {self._waiting} waiting for each API key"
+                f"the queue is full: {self.slots_taken} samples or more are in progress, and the "
+                f"server takes {self._max_running} running and {self._max_waiting} waiting for "
+                "each API key"
             )
             raise ApiError(429, message, code="queue_full")
-        self.places_taken += ticket.places
+        self.slots_taken += ticket.slots
         try:
             yield ticket
         finally:
-            ticket.finish_prompts(prompts)
+            ticket.finish_prompts(num_prompts)
 
 
 class Workers:
@@ -73,7 +78,9 @@ class Workers:
 
 
 class Client:
-    def __init__(self, name: str, queue: Queue) -> None:
+    """The queue and the threads of one API key."""
+
+    def __init__(self, name: str, queue: AdmissionQueue) -> None:
         self.name = name
         self.queue = queue
         self.workers = Workers(4)

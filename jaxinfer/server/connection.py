@@ -13,9 +13,9 @@ from jaxinfer.server.settings import MAX_HEADER_BYTES, MAX_PIPELINED, MIN_UPLOAD
 
 
 class Connection(HttpToolsProtocol):
-    """A client has `stall_timeout` seconds in hand to send a request.
+    """An HTTP connection whose client has a budget of `stall_timeout` seconds to send a request.
 
-    Each `MIN_UPLOAD_RATE` bytes win one second back, so a trickle is dropped as a silence is.
+    Each `MIN_UPLOAD_RATE` bytes win one second back, so a slow trickle times out as silence does.
     """
 
     def __init__(self, *args: Any, stall_timeout: float, **kwargs: Any) -> None:
@@ -29,7 +29,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._wait_for(self._stall_timeout)
+        self._restart_timer(self._stall_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -44,8 +44,10 @@ class Connection(HttpToolsProtocol):
         elif self._unanswered > MAX_PIPELINED:
             self.transport.close()
         elif self._is_receiving:
-            left = self._expires_at - self.loop.time()
-            self._wait_for(min(self._stall_timeout, left + len(data) / MIN_UPLOAD_RATE))
+            seconds_left = self._expires_at - self.loop.time()
+            self._restart_timer(
+                min(self._stall_timeout, seconds_left + len(data) / MIN_UPLOAD_RATE)
+            )
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -69,22 +71,24 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._unanswered -= 1
-        self._wait_for(self._stall_timeout if self._is_receiving else self.timeout_keep_alive)
-        # An answer that the kernel has taken whole costs us nothing more, so its reader may dawdle.
+        self._restart_timer(self._stall_timeout if self._is_receiving else self.timeout_keep_alive)
+        # Once the kernel has buffered the whole answer it costs the server nothing more, so the
+        # client may read as slowly as it likes.
         if not (self._unanswered or self._is_receiving or self.transport.get_write_buffer_size()):
             self._set_reader_timeout(0)
 
     def _set_reader_timeout(self, seconds: float) -> None:
-        """Only the kernel sees a reader stall, since its buffers can take megabytes of an answer.
+        """Have the kernel drop a client that stops reading. Zero means no timeout.
 
-        A connection that times out looks like any other disconnect. Zero is no timeout.
+        Only the kernel sees a reader stall, since its buffers can take megabytes of an answer. A
+        connection that times out looks like any other disconnect.
         """
-        own = self.transport.get_extra_info("socket")
-        if own and hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux has it.
+        sock = self.transport.get_extra_info("socket")
+        if sock and hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux has it.
             with suppress(OSError):  # The socket may have been closed.
-                own.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * seconds))
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * seconds))
 
-    def _wait_for(self, seconds: float) -> None:
+    def _restart_timer(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
         self._expires_at = self.loop.time() + seconds
@@ -96,7 +100,7 @@ class Connection(HttpToolsProtocol):
         self._drop(ApiError(408, "the request stalled, or came too slowly"))
 
     def _drop(self, error: ApiError) -> None:
-        """The error is sent only where it cannot be taken for the answer to another request."""
+        """Close the connection. The error is sent only if no other answer is outstanding."""
         if self._is_receiving and not self._unanswered and not self.transport.is_closing():
             body = error.response().body
             head = (

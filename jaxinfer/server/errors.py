@@ -33,11 +33,15 @@ class ErrorBody(BaseModel):
 
 
 class ApiError(Exception):
+    """An error that becomes an HTTP response with this status, in OpenAI's format."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -51,30 +55,35 @@ class ApiError(Exception):
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames hold a refused body, in cycles that only a rare collection would free."""
+    """Free a refused body now: traceback frames hold it in cycles until a full collection."""
     while error:
         error.__traceback__ = None
         error = error.__context__
 
 
-def field_of(message: str) -> str | None:
-    return found[0] if (found := _FIELD.match(message)) else None
+def field_named_in(message: str) -> str | None:
+    """Return the dotted field name that a validation message starts with."""
+    match = _FIELD.match(message)
+    return match[0] if match else None
 
 
 @contextmanager
-def blaming(
+def as_bad_request(
     field: str, fields: Container[str] = (), renamed: Mapping[str, str] | None = None
 ) -> Iterator[None]:
-    """A refusal in here is a 400 about `field`, unless it starts with another of `fields`.
+    """Turn a ValueError in this block into a 400 about `field`.
 
-    `renamed` has the request's names for the engine's.
+    If the message starts with one of `fields`, the error is about that field instead. `renamed`
+    maps the engine's names for fields to the request's.
     """
     try:
         yield
     except ValueError as error:
         problem = error.problem if isinstance(error, InputError) else str(error)
-        named = field_of(problem) or ""
-        if (own := (renamed or {}).get(named, named)).partition(".")[0] in fields:
-            raise ApiError(400, own + problem.removeprefix(named), own) from None
+        engine_field = field_named_in(problem) or ""
+        request_field = (renamed or {}).get(engine_field, engine_field)
+        if request_field.partition(".")[0] in fields:
+            message = request_field + problem.removeprefix(engine_field)
+            raise ApiError(400, message, request_field) from None
         code = "context_length_exceeded" if _TOO_LONG.match(problem) else None
         raise ApiError(400, f"{field}: {error}", field, code) from None

@@ -1,4 +1,4 @@
-"""What every request passes: the key, the limits on its body, and a watch for a disconnect."""
+"""Middleware that checks the API key and the body's size, and cancels on a disconnect."""
 
 import asyncio
 import hmac
@@ -14,8 +14,8 @@ OPEN_PATH = "/health"
 METRICS_PATH = "/metrics"
 
 
-class Guard:
-    """Plain ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects.
+class GuardMiddleware:
+    """Guards every request. It is plain ASGI, since `BaseHTTPMiddleware` hides disconnects.
 
     `request.state.key_number` says which API key a request has. What a route puts on
     `request.state.cleanup` is closed however the request ends.
@@ -40,19 +40,19 @@ class Guard:
         replayed: asyncio.Queue[Message] = asyncio.Queue()
         replayed.put_nowait({"type": "http.request", "body": body})
         async with AsyncExitStack() as request.state.cleanup:
-            work = asyncio.ensure_future(self._app(scope, replayed.get, send))
+            handler = asyncio.ensure_future(self._app(scope, replayed.get, send))
             # After the body, the only message is a disconnect.
-            watch = asyncio.ensure_future(receive())
+            disconnect = asyncio.ensure_future(receive())
             try:
-                await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([handler, disconnect], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                watch.cancel()
-                work.cancel()
-                await asyncio.wait([work])
-            return None if work.cancelled() else work.result()
+                disconnect.cancel()
+                handler.cancel()
+                await asyncio.wait([handler])
+            return None if handler.cancelled() else handler.result()
 
     def _identify(self, request: Request) -> int:
-        """Returns the key's position in the settings, or 0 where a request needs no API key."""
+        """Return the key's position in the settings, or 0 where a request needs no API key."""
         settings = self._settings
         path = request.scope["path"]
         if not settings.api_key or path == OPEN_PATH:

@@ -13,7 +13,7 @@ _BLOCK_BYTES = 1 << 18
 
 
 def measure(text: bytes) -> JsonSize:
-    """The counts are exact for valid JSON in UTF-8."""
+    """Count a text's JSON values. The counts are exact for valid JSON in UTF-8."""
     text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     quotes = 0
     skeleton = bytearray()  # It has one letter in place of each string.

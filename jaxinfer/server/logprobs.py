@@ -1,4 +1,4 @@
-"""Log probabilities in the forms of the two routes."""
+"""Logprobs in the formats of the chat and the completions routes."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,44 +7,55 @@ from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.outputs import Logprob
 from jaxinfer.server.protocol import Json
 
-LOWEST = -9999.0  # JSON has no infinity
+MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 Entries = dict[int, Logprob]
 
 
-def chat_entry(llm: AsyncLLM, token: int, entries: Entries, top: int) -> Json:
-    def describe(own: int) -> Json:
-        data, logprob = _bytes(llm, own), _finite(entries[own])
-        return {"token": _name(llm, own), "logprob": logprob, "bytes": list(data)}
+def chat_entry(llm: AsyncLLM, token: int, entries: Entries, num_top: int) -> Json:
+    """Return one token's entry in a chat choice's `logprobs.content`."""
 
-    return describe(token) | {"top_logprobs": list(map(describe, _likeliest(entries, top)))}
+    def describe(token_id: int) -> Json:
+        data = _token_bytes(llm, token_id)
+        logprob = _finite_logprob(entries[token_id])
+        return {"token": _token_name(llm, token_id), "logprob": logprob, "bytes": list(data)}
+
+    return describe(token) | {"top_logprobs": list(map(describe, _likeliest(entries, num_top)))}
 
 
 def by_id(rows: Sequence[Entries | None]) -> list[Json | None]:
-    """vLLM's `prompt_logprobs`."""
+    """Return logprobs keyed by token id, as in vLLM's `prompt_logprobs`."""
 
     def describe(entries: Entries) -> Json:
-        return {str(id_): vars(own) | {"logprob": _finite(own)} for id_, own in entries.items()}
+        return {
+            str(token_id): vars(entry) | {"logprob": _finite_logprob(entry)}
+            for token_id, entry in entries.items()
+        }
 
     return [describe(entries) if entries else None for entries in rows]
 
 
-class Columns:
-    """A completion's, gathered until they are taken."""
+class CompletionLogprobs:
+    """Collects the `logprobs` of a completion choice, until a chunk takes them."""
 
-    def __init__(self, llm: AsyncLLM, top: int, skips_special: bool) -> None:
-        self._llm, self._top, self._skips_special = llm, top, skips_special
+    def __init__(self, llm: AsyncLLM, num_top: int, skip_special_tokens: bool) -> None:
+        self._llm = llm
+        self._num_top = num_top
+        self._skip_special_tokens = skip_special_tokens
         self._special = llm.vocabulary.special if llm.vocabulary else set()
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
         self._rows: list[tuple[str, float | None, Json | None, int]] = []
 
     def add_prompt(self, tokens: list[int], rows: Sequence[Entries | None], text: str) -> None:
-        """A tokenizer may have added special tokens or a space, which the text lacks."""
+        """Add an echoed prompt, whose text may lack special tokens or a space that its ids have."""
         for token, entries in zip(tokens, rows, strict=True):
             piece = self._add(token, entries)
-            forms = (piece, piece.removeprefix(" "), "" if token in self._special else piece)
-            shown = next((own for own in forms if text.startswith(own, self._offset)), piece)
+            candidates = (piece, piece.removeprefix(" "), "" if token in self._special else piece)
+            shown = next(
+                (candidate for candidate in candidates if text.startswith(candidate, self._offset)),
+                piece,
+            )
             self._offset = min(self._offset + len(shown), len(text))
         self._utf8.reset()
         self._offset = len(text)
@@ -52,36 +63,40 @@ class Columns:
     def add(self, tokens: list[int], rows: Sequence[Entries]) -> None:
         for token, entries in zip(tokens, rows, strict=True):
             piece = self._add(token, entries)
-            self._offset += 0 if self._skips_special and token in self._special else len(piece)
+            if not (self._skip_special_tokens and token in self._special):
+                self._offset += len(piece)
 
     def take(self) -> Json:
-        rows, self._rows = self._rows, []
+        rows = self._rows
+        self._rows = []
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
     def _add(self, token: int, entries: Entries | None) -> str:
-        name = _name(self._llm, token)
+        name = _token_name(self._llm, token)
         if entries:
-            top: Json = {}
-            for own in (*_likeliest(entries, self._top), token):
-                top.setdefault(_name(self._llm, own), _finite(entries[own]))
-            self._rows.append((name, _finite(entries[token]), top, self._offset))
+            top_logprobs: Json = {}
+            for token_id in (*_likeliest(entries, self._num_top), token):
+                top_logprobs.setdefault(
+                    _token_name(self._llm, token_id), _finite_logprob(entries[token_id])
+                )
+            self._rows.append((name, _finite_logprob(entries[token]), top_logprobs, self._offset))
         else:
             self._rows.append((name, None, None, self._offset))
-        return self._utf8.decode(_bytes(self._llm, token))
+        return self._utf8.decode(_token_bytes(self._llm, token))
 
 
 def _likeliest(entries: Entries, count: int) -> list[int]:
     return sorted(entries, key=lambda token: entries[token].rank)[:count]
 
 
-def _finite(entry: Logprob) -> float:
-    return max(LOWEST, entry.logprob)
+def _finite_logprob(entry: Logprob) -> float:
+    return max(MIN_LOGPROB, entry.logprob)
 
 
-def _bytes(llm: AsyncLLM, token: int) -> bytes:
+def _token_bytes(llm: AsyncLLM, token: int) -> bytes:
     return llm.vocabulary.bytes_of(token) if llm.vocabulary else b""
 
 
-def _name(llm: AsyncLLM, token: int) -> str:
+def _token_name(llm: AsyncLLM, token: int) -> str:
     return llm.vocabulary.name_of(token) if llm.vocabulary else f"token_id:{token}"

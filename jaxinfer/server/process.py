@@ -1,4 +1,4 @@
-"""The server's life. The engine has the main thread, and HTTP another."""
+"""Starting and stopping the server. The engine runs on the main thread, and HTTP on another."""
 
 import gc
 import logging
@@ -20,12 +20,14 @@ from jaxinfer.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-LINGER_SECONDS = 10.0  # for clients and /health to hear why the engine has ended
-# Longer than clients keep a connection, so that none is closed just as it is used again.
+LINGER_SECONDS = 10.0  # how long clients and /health can still learn why the engine ended
+# This is longer than clients keep a connection, so that none is closed just as it is reused.
 KEEP_ALIVE_SECONDS = 75
 
 
-class Http:
+class HttpServer:
+    """Runs uvicorn on its own thread."""
+
     def __init__(self, service: Service, listener: socket.socket) -> None:
         settings = service.settings
         host, port = listener.getsockname()[:2]
@@ -55,13 +57,14 @@ class Http:
         self.thread.start()
 
     def drain(self) -> None:
-        """Takes no new requests, and stops the engine once the others are answered, or in time."""
+        """Stop taking requests, and stop the engine once the rest finish or time runs out."""
         if not self._server.should_exit:
             self._server.should_exit = True
             self._deadline.start()
 
 
 def serve(engine: EngineConfig, settings: ServerSettings) -> None:
+    """Load the model and serve it, until a signal or the engine's failure."""
     # A taken port is found before the model loads. In a cluster, only host 0 needs one.
     listener = None if engine.distributed else bind(settings)
     _log_with_times()
@@ -74,7 +77,7 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
         return
 
     service = Service(llm, settings)
-    http = Http(service, listener or bind(settings))
+    http = HttpServer(service, listener or bind(settings))
     logger.info("listening on %s; warming up, which compiles every step", http.url)
     llm.warm_up()
     # A large body sets off full collections, which would stop every thread to walk all of JAX.
@@ -100,8 +103,9 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
 
 
 def bind(settings: ServerSettings) -> socket.socket:
-    """It does not listen yet, so that clients are refused, and not kept waiting, during a load."""
-    host, port = settings.host, settings.port
+    """Bind the port without listening, so that clients are refused while the model loads."""
+    host = settings.host
+    port = settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
@@ -117,18 +121,19 @@ def _on_first_signal(action: Callable[[], None]) -> None:
     signals = (signal.SIGTERM, signal.SIGINT)
 
     def handle(*_: object) -> None:
-        for number in signals:
-            signal.signal(number, signal.SIG_DFL)
+        for signal_number in signals:
+            signal.signal(signal_number, signal.SIG_DFL)
         action()
 
-    for number in signals:
-        signal.signal(number, handle)
+    for signal_number in signals:
+        signal.signal(signal_number, handle)
 
 
 def _log_with_times() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     for name, level in (("jaxinfer", "INFO"), ("uvicorn.access", "INFO"), ("uvicorn", "WARNING")):
-        own = logging.getLogger(name)
-        own.handlers, own.propagate = [handler], False
-        own.setLevel(level)
+        named_logger = logging.getLogger(name)
+        named_logger.handlers = [handler]
+        named_logger.propagate = False
+        named_logger.setLevel(level)

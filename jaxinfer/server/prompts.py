@@ -1,4 +1,4 @@
-"""A request's prompts, as tokens."""
+"""Tokenizing a request's prompts, and checking that they fit the context."""
 
 import inspect
 from functools import cached_property
@@ -7,10 +7,10 @@ from transformers import PreTrainedTokenizerBase
 
 from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.outputs import Prompt
-from jaxinfer.server.errors import ApiError, blaming
+from jaxinfer.server.errors import ApiError, as_bad_request
 from jaxinfer.server.protocol import (
     CompletionRequest,
-    Conversation,
+    ConversationRequest,
     DetokenizeRequest,
     Json,
     TokenizeRequest,
@@ -19,38 +19,40 @@ from jaxinfer.server.settings import MAX_VALUES
 from jaxinfer.utils.errors import InputError
 
 # As keywords these would steer the renderer, or replace the template, and not be its variables.
-_RESERVED = {
+_RESERVED_KWARGS = {
     "messages",
     "conversations",
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
 } - {"documents"}
 
 
-class Prompts:
+class PromptEncoder:
+    """Turns the prompts or the messages of a request into token ids."""
+
     def __init__(self, llm: AsyncLLM, max_prompt_tokens: int) -> None:
         self._llm = llm
         self._max_prompt_tokens = max_prompt_tokens
 
-    def of_completion(self, request: CompletionRequest) -> list[Prompt]:
-        """The longest is read and checked first, since it is the likeliest to be refused."""
+    def encode_completion(self, request: CompletionRequest) -> list[Prompt]:
+        """Encode the prompts. The longest goes first, since it is the likeliest to be refused."""
         items = request.prompt
         prompts: dict[int, Prompt] = {}
-        total = 0
-        for position in sorted(range(len(items)), key=lambda at: -len(items[at])):
-            with blaming("prompt"):
+        total_tokens = 0
+        for position in sorted(range(len(items)), key=lambda i: -len(items[i])):
+            with as_bad_request("prompt"):
                 try:
-                    prompt = self._read(items[position], request)
+                    prompt = self._encode_one(items[position], request)
                 except ValueError as error:
                     raise InputError(position, len(items), str(error)) from None
-                total += len(prompt.token_ids)
-                if total > self._max_prompt_tokens:
+                total_tokens += len(prompt.token_ids)
+                if total_tokens > self._max_prompt_tokens:
                     raise ValueError(f"together they exceed {self._max_prompt_tokens} tokens")
             self.check_room(prompt, "max_tokens", request.max_tokens)
             self.check_room(prompt, "min_tokens", request.min_tokens)
             prompts[position] = prompt
         return [prompts[position] for position in range(len(items))]
 
-    def _read(self, item: str | list[int], request: CompletionRequest) -> Prompt:
+    def _encode_one(self, item: str | list[int], request: CompletionRequest) -> Prompt:
         if isinstance(item, str):
             prompt = self._llm.encode(item, request.add_special_tokens)
         else:
@@ -60,20 +62,21 @@ class Prompts:
             return Prompt(prompt.token_ids, self._llm.decode(prompt.token_ids))
         return prompt
 
-    def check_room(self, prompt: Prompt, field: str, wanted: int | None) -> None:
+    def check_room(self, prompt: Prompt, field: str, num_tokens: int | None) -> None:
+        """Refuse the request if `num_tokens` of output, which `field` asks for, cannot fit."""
         length = len(prompt.token_ids)
         room = self._llm.longest_output(prompt)
-        if 0 < room < (wanted or 0):
+        if 0 < room < (num_tokens or 0):
             raise ApiError(
                 400,
                 f"{field}: the maximum context length is {length + room} tokens and the prompt has "
-                f"{length}, which leaves {room}, not {wanted}",
+                f"{length}, which leaves {room}, not {num_tokens}",
                 field,
                 "context_length_exceeded",
             )
 
-    def of_conversation(self, request: Conversation) -> Prompt:
-        if reserved := _RESERVED.intersection(request.chat_template_kwargs):
+    def encode_conversation(self, request: ConversationRequest) -> Prompt:
+        if reserved := _RESERVED_KWARGS.intersection(request.chat_template_kwargs):
             field = f"chat_template_kwargs.{min(reserved)}"
             raise ApiError(400, f"{field}: this is not a variable of the template", field)
         continues = request.continue_final_message
@@ -86,11 +89,12 @@ class Prompts:
         for message in messages:
             if message.get("tool_calls") == []:  # templates test for the key alone
                 del message["tool_calls"]
-        with blaming("messages"):
+        with as_bad_request("messages"):
             return self._llm.encode_chat(messages, options)
 
     @cached_property
     def template_shows_tools(self) -> bool:
+        """Whether the chat template puts the tools' names in the prompt."""
         function = {
             "name": "jaxinfer0tool",
             "description": "a",
@@ -100,20 +104,21 @@ class Prompts:
         try:
             prompt = self._llm.encode_chat([{"role": "user", "content": "a"}], options)
         except ValueError:
-            return True  # it rendered the request's own, and only this sample offends it
+            # The template rendered the request's own tools, and rejects only this probe.
+            return True
         return "jaxinfer0tool" in (prompt.text or "")
 
     def tokenize(self, request: TokenizeRequest) -> Json:
         if (request.prompt is None) != bool(request.messages):
             raise ApiError(400, "prompt: give either it or messages", "prompt")
         if request.prompt is not None:
-            with blaming("prompt"):
+            with as_bad_request("prompt"):
                 prompt = self._llm.encode(request.prompt, request.add_special_tokens is not False)
         elif request.add_special_tokens:
             field = "add_special_tokens"
             raise ApiError(400, f"{field}: with messages, the chat template writes them", field)
         else:
-            prompt = self.of_conversation(request)
+            prompt = self.encode_conversation(request)
         names = None
         if request.return_token_strs and self._llm.vocabulary:
             names = list(map(self._llm.vocabulary.name_of, prompt.token_ids))
@@ -127,7 +132,7 @@ class Prompts:
 
     def detokenize(self, request: DetokenizeRequest) -> Json:
         limit = max(MAX_VALUES, self._llm.config.max_model_len or 0)
-        with blaming("tokens"):
+        with as_bad_request("tokens"):
             if len(request.tokens) > limit:
                 raise ValueError(f"there are {len(request.tokens)}, and the limit is {limit}")
             return {"prompt": self._llm.decode(request.tokens)}

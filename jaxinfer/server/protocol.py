@@ -26,7 +26,7 @@ from jaxinfer.utils.errors import brief, closest, is_deeper
 Json = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 # Clients send these to ask for nothing, so they count as absent.
-_SWITCHED_OFF: Json = {
+_NO_OP_VALUES: Json = {
     "bad_words": [],
     "functions": [],
     "return_token_ids": False,
@@ -34,7 +34,7 @@ _SWITCHED_OFF: Json = {
     "store": False,
     "suffix": "",
 }
-_LISTED = Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)
+_TOKEN_LIST_LIMIT = Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)
 
 
 def _without_nulls(values: Json) -> Json:
@@ -42,13 +42,13 @@ def _without_nulls(values: Json) -> Json:
 
 
 def _as_batch(prompt: Any) -> list[Any]:
-    def is_one(value: Any) -> bool:
+    def is_single_prompt(value: Any) -> bool:
         is_ids = isinstance(value, list) and set(map(type, value)) <= {int}
         return is_ids or isinstance(value, str)
 
-    if is_one(prompt):
+    if is_single_prompt(prompt):
         return [prompt]
-    if isinstance(prompt, list) and all(map(is_one, prompt)):
+    if isinstance(prompt, list) and all(map(is_single_prompt, prompt)):
         return prompt
     raise ValueError(f"should be text, token ids, or a list of either, not {brief(prompt)}")
 
@@ -58,8 +58,8 @@ def _check_count(count: int, limit: int, what: str) -> None:
         raise ValueError(f"it has {count} {what}, and the limit is {limit}")
 
 
-def _few_keys(limit: int) -> BeforeValidator:
-    """pydantic measures a mapping last, after it has built an error for each wrong entry."""
+def _max_keys(limit: int) -> BeforeValidator:
+    """Limit a mapping's size up front. pydantic would first build an error for each bad entry."""
 
     def check(value: Any) -> Any:
         if isinstance(value, dict):
@@ -69,8 +69,8 @@ def _few_keys(limit: int) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def check_form_size(values: Any) -> Any:
-    """Takes the fields of `structured_outputs`, before a schema in a string is parsed."""
+def check_constraint_size(values: Any) -> Any:
+    """Limit the size of `structured_outputs`, before a schema in a string is parsed."""
     if isinstance(values, dict):
         size = sum(len(json.dumps(value, ensure_ascii=False)) for value in values.values() if value)
         _check_count(size, limits.MAX_SCHEMA_CHARACTERS, "characters")
@@ -91,8 +91,8 @@ def _check_call_count(messages: Any) -> Any:
     return messages
 
 
-def _read_arguments(messages: list["Message"]) -> list["Message"]:
-    """Templates print a call's arguments as JSON themselves. What is not JSON stays text."""
+def _parse_call_arguments(messages: list["Message"]) -> list["Message"]:
+    """Parse each call's arguments, since templates print them as JSON. Other text stays text."""
     values = 0
     for function in (call.function for message in messages for call in message.tool_calls):
         if not isinstance(function.arguments, str):
@@ -113,7 +113,9 @@ def _only_text(content: Any) -> Any:
     return content
 
 
-class _Part(BaseModel):
+class _StrictModel(BaseModel):
+    """A nested object that refuses unknown keys, and drops those that are null."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -125,8 +127,8 @@ class _Part(BaseModel):
         return _without_nulls(values)
 
 
-class _ForTemplate(_Part):
-    """Its other keys go to the chat template."""
+class _TemplateModel(_StrictModel):
+    """A nested object whose unknown keys go to the chat template."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -136,16 +138,16 @@ class TextPart(BaseModel):
     text: str
 
 
-class CalledFunction(_ForTemplate):
+class CalledFunction(_TemplateModel):
     name: str
     arguments: Any = None
 
 
-class ToolCall(_ForTemplate):
+class ToolCall(_TemplateModel):
     function: CalledFunction
 
 
-class Message(_ForTemplate):
+class Message(_TemplateModel):
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"],
         AfterValidator(lambda role: "system" if role == "developer" else role),
@@ -160,39 +162,39 @@ Messages = Annotated[
     list[Message],
     Field(max_length=limits.MAX_MESSAGES, fail_fast=True),
     BeforeValidator(_check_call_count),
-    AfterValidator(_read_arguments),
+    AfterValidator(_parse_call_arguments),
 ]
 
 
-class Function(_Part):
+class Function(_StrictModel):
     name: str = Field(min_length=1, max_length=256)
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
 
 
-class Tool(_Part):
+class Tool(_StrictModel):
     type: Literal["function"]
     function: Function
 
 
-class FunctionName(_Part):
+class FunctionName(_StrictModel):
     name: str
 
 
-class ToolChoice(_Part):
+class ToolChoice(_StrictModel):
     type: Literal["none", "auto", "required", "function"]
     function: FunctionName | None = None
 
 
-class NamedSchema(_Part):
+class NamedSchema(_StrictModel):
     name: str = ""
     description: str = ""
     schema_: Json = Field(alias="schema")
     strict: bool = True  # it is always enforced
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(_StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -203,25 +205,35 @@ class ResponseFormat(_Part):
         return self
 
 
-class StreamOptions(_Part):
+class StreamOptions(_StrictModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Body(Settings):
+class RequestBody(Settings):
+    """The base of every request body. An unknown field is refused by name."""
+
     model: str | None = None
 
     def __init__(self, /, **values: Any) -> None:
-        values = {k: v for k, v in _without_nulls(values).items() if _SWITCHED_OFF.get(k) != v}
+        values = {
+            key: value
+            for key, value in _without_nulls(values).items()
+            if _NO_OP_VALUES.get(key) != value
+        }
         known = type(self).model_fields
-        for key in (key for key in values if key not in known):
-            hint = f"; did you mean {match!r}?" if (match := closest(key, known, 0.85)) else ""
-            raise ValueError(f"{brief(key)[1:-1]}: this field is not supported{hint}")
+        for key in values:
+            if key not in known:
+                match = closest(key, known, 0.85)
+                hint = f"; did you mean {match!r}?" if match else ""
+                raise ValueError(f"{brief(key)[1:-1]}: this field is not supported{hint}")
         super().__init__(**values)
 
 
-class Conversation(Body):
+class ConversationRequest(RequestBody):
+    """The fields that go to the chat template."""
+
     messages: Messages = Field(min_length=1)
     tools: Annotated[
         list[Tool],
@@ -230,26 +242,28 @@ class Conversation(Body):
     ] = Field([])
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: Annotated[Json, _few_keys(limits.MAX_KEYS)] = Field({})
+    chat_template_kwargs: Annotated[Json, _max_keys(limits.MAX_KEYS)] = Field({})
 
     @model_validator(mode="after")
-    def _check_the_ending(self) -> Self:
+    def _check_final_message(self) -> Self:
         is_asked = "add_generation_prompt" in self.model_fields_set and self.add_generation_prompt
         if is_asked and self.continue_final_message:
             raise ValueError("add_generation_prompt: it contradicts continue_final_message")
         return self
 
 
-class Generation(Body, SamplingParams):
+class GenerationRequest(RequestBody, SamplingParams):
+    """The fields that the chat and completions routes share."""
+
     n: int = Field(1, ge=1, le=limits.MAX_N)
     best_of: int | None = Field(None, ge=1, le=limits.MAX_N)
     stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)] = Field(
         [], description="A list, or one string."
     )
-    stop_token_ids: Annotated[list[TokenId], _LISTED] = Field([])
-    logit_bias: Annotated[dict[TokenId, float] | None, _few_keys(limits.MAX_LISTED_TOKENS)] = None
+    stop_token_ids: Annotated[list[TokenId], _TOKEN_LIST_LIMIT] = Field([])
+    logit_bias: Annotated[dict[TokenId, float] | None, _max_keys(limits.MAX_LISTED_TOKENS)] = None
     structured_outputs: Annotated[
-        StructuredOutputsParams | None, BeforeValidator(check_form_size)
+        StructuredOutputsParams | None, BeforeValidator(check_constraint_size)
     ] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -281,15 +295,17 @@ class Generation(Body, SamplingParams):
 
     @property
     def samples(self) -> int:
+        """The sequences that the engine runs for each prompt."""
         return self.best_of or self.n
 
     @property
     def may_compile_schema(self) -> bool:
+        """Whether preparing the request may compile a grammar, which can take seconds."""
         fields = ("guided_", "structured_outputs", "response_format", "tool_choice")
         return any(field.startswith(fields) for field in self.model_fields_set)
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once", "max_tokens": 9}]})
 
     prompt: Annotated[
@@ -305,7 +321,7 @@ class CompletionRequest(Generation):
     )
 
 
-class ChatRequest(Conversation, Generation):
+class ChatRequest(ConversationRequest, GenerationRequest):
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}]
@@ -332,7 +348,7 @@ class ChatRequest(Conversation, Generation):
         return super().may_compile_schema or any(tool.function.strict for tool in self.tools)
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ConversationRequest):
     """Text in `prompt`, or `messages`."""
 
     messages: Messages = Field([])
@@ -341,5 +357,5 @@ class TokenizeRequest(Conversation):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Body):
+class DetokenizeRequest(RequestBody):
     tokens: list[StrictInt] = Field(fail_fast=True)

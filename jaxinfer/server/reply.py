@@ -1,4 +1,4 @@
-"""A job's output as one JSON body, or as server-sent events."""
+"""Writing a request's output as one JSON body, or as server-sent events."""
 
 import asyncio
 import json
@@ -13,112 +13,131 @@ from jaxinfer.async_llm import EngineEnded, whole_outputs
 from jaxinfer.outputs import CompletionOutput, RequestOutput
 from jaxinfer.server.choices import Choice
 from jaxinfer.server.errors import ApiError
-from jaxinfer.server.jobs import Job
 from jaxinfer.server.metrics import Metrics
+from jaxinfer.server.prepare import PreparedRequest
 from jaxinfer.server.protocol import ChatRequest, Json
 
 logger = logging.getLogger(__name__)
 
-_FORM_ERROR = "structured_outputs"
+_CONSTRAINT_ERROR = "structured_outputs"
 # Past this many logprobs, a body is written off the event loop.
 _MANY_LOGPROBS = 256
 
 
 class Reply:
+    """The response to one request, with its usage counts and metrics."""
+
     def __init__(
-        self, job: Job, model: str, metrics: Metrics, arrived: float, hides_causes: bool
+        self,
+        prepared: PreparedRequest,
+        model: str,
+        metrics: Metrics,
+        arrival_time: float,
+        hide_error_details: bool,
     ) -> None:
-        self._job = job
-        self._request = job.request
+        self._prepared = prepared
+        self._request = prepared.request
         self._metrics = metrics
-        self._arrived = arrived
-        self._hides_causes = hides_causes
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(job.request, ChatRequest):
-            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * job.request.stream
-        self._head = {
+        self._arrival_time = arrival_time
+        self._hide_error_details = hide_error_details
+        prefix = "cmpl"
+        object_name = "text_completion"
+        if isinstance(prepared.request, ChatRequest):
+            prefix = "chatcmpl"
+            object_name = "chat.completion.chunk" if prepared.request.stream else "chat.completion"
+        self._common_fields = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": kind,
+            "object": object_name,
             "created": int(time.time()),
             "model": model,
         }
-        self._choices: dict[int, Choice] = defaultdict(job.new_choice)
-        self._prompts: dict[str, tuple[int, int]] = {}  # each one's tokens, and those cached
-        self._completion_tokens = self._finished = 0
+        self._choices: dict[int, Choice] = defaultdict(prepared.new_choice)
+        # For each prompt, the number of its tokens, and of those that the prefix cache had.
+        self._prompt_usage: dict[str, tuple[int, int]] = {}
+        self._completion_tokens = 0
+        self._num_finished = 0
 
-    def record_end(self, prompts: int) -> None:
-        self._metrics.duration.observe(time.monotonic() - self._arrived)
-        self._metrics.finished.labels("abort").inc(prompts * self._request.n - self._finished)
+    def record_end(self, num_prompts: int) -> None:
+        """Record the request's duration, and count its unfinished samples as aborted."""
+        self._metrics.duration.observe(time.monotonic() - self._arrival_time)
+        num_unfinished = num_prompts * self._request.n - self._num_finished
+        self._metrics.finished.labels("abort").inc(num_unfinished)
 
-    async def whole(self) -> str:
-        results = await whole_outputs(self._job.deltas)
+    async def as_json(self) -> str:
+        results = await whole_outputs(self._prepared.deltas)
 
         def write() -> str:
-            return _dump(self._head | {"choices": self._take(results), "usage": self._usage()})
+            choices = self._to_choices(results)
+            return _dump(self._common_fields | {"choices": choices, "usage": self._usage()})
 
-        return await asyncio.to_thread(write) if _is_heavy(results) else write()
+        return await asyncio.to_thread(write) if _has_many_logprobs(results) else write()
 
     async def events(self) -> AsyncGenerator[str, None]:
-        """The status has been sent, so a failure is an event."""
+        """Yield server-sent events. The status has been sent, so a failure is an event too."""
         options = self._request.stream_options
         if isinstance(self._request, ChatRequest):
             # OpenAI's client needs the choices to begin in order.
             delta = {"role": "assistant", "content": None if self._request.tools else ""}
             opening = {"delta": delta, "logprobs": None, "finish_reason": None}
-            yield self._as_events([{"index": n} | opening for n in range(self._request.n)])
+            yield self._choices_as_events([{"index": n} | opening for n in range(self._request.n)])
         try:
-            async with aclosing(self._job.deltas) as deltas:
-                async for news in deltas:
-                    if not self._prompts:
-                        self._metrics.first_token.observe(time.monotonic() - self._arrived)
-                    heavy = _is_heavy(news, with_prompts=not self._completion_tokens)
-                    text = await asyncio.to_thread(self._chunks, news) if heavy else None
-                    if text := self._chunks(news) if text is None else text:
+            async with aclosing(self._prepared.deltas) as deltas:
+                async for new_outputs in deltas:
+                    if not self._prompt_usage:
+                        self._metrics.first_token.observe(time.monotonic() - self._arrival_time)
+                    if _has_many_logprobs(new_outputs, with_prompts=not self._completion_tokens):
+                        text = await asyncio.to_thread(self._outputs_as_events, new_outputs)
+                    else:
+                        text = self._outputs_as_events(new_outputs)
+                    if text:
                         yield text
             if options.include_usage:
-                yield _event(self._head | {"choices": [], "usage": self._usage()})
+                yield _event(self._common_fields | {"choices": [], "usage": self._usage()})
         except EngineEnded as error:
             yield _event(ApiError(503, str(error)).body())
         except ApiError as error:
             yield _event(error.body())
         yield "data: [DONE]\n\n"
 
-    def _chunks(self, news: list[RequestOutput]) -> str:
-        return self._as_events(self._take(news))
+    def _outputs_as_events(self, new_outputs: list[RequestOutput]) -> str:
+        return self._choices_as_events(self._to_choices(new_outputs))
 
-    def _as_events(self, choices: list[Json]) -> str:
-        options, usage = self._request.stream_options, {}
+    def _choices_as_events(self, choices: list[Json]) -> str:
+        options = self._request.stream_options
+        usage = {}
         if options.include_usage:
             usage["usage"] = self._usage() if options.continuous_usage_stats else None
-        return "".join(_event(self._head | {"choices": [choice]} | usage) for choice in choices)
+        return "".join(
+            _event(self._common_fields | {"choices": [choice]} | usage) for choice in choices
+        )
 
-    def _take(self, results: list[RequestOutput]) -> list[Json]:
+    def _to_choices(self, results: list[RequestOutput]) -> list[Json]:
         choices = []
         for result in results:
-            self._prompts[result.request_id] = (
+            self._prompt_usage[result.request_id] = (
                 len(result.prompt_token_ids),
                 result.num_cached_tokens,
             )
-            for sample in map(self._checked, result.outputs):
+            for sample in map(self._record_and_check, result.outputs):
                 index = int(result.request_id) * self._request.n + sample.index
                 self._completion_tokens += len(sample.token_ids)
                 if choice := self._choices[index].add(result, sample):
                     choices.append({"index": index} | choice)
         return choices
 
-    def _checked(self, sample: CompletionOutput) -> CompletionOutput:
+    def _record_and_check(self, sample: CompletionOutput) -> CompletionOutput:
+        """Count a finished sample in the metrics, and raise if it failed."""
         if sample.finish_reason:
             self._metrics.finished.labels(sample.finish_reason).inc()
-            self._finished += 1
-        if sample.error and sample.error.startswith(_FORM_ERROR):
-            field = self._job.form_field
-            raise ApiError(400, field + sample.error.removeprefix(_FORM_ERROR), field)
-        if sample.error and self._hides_causes:
+            self._num_finished += 1
+        if sample.error and sample.error.startswith(_CONSTRAINT_ERROR):
+            field = self._prepared.constraint_field
+            raise ApiError(400, field + sample.error.removeprefix(_CONSTRAINT_ERROR), field)
+        if sample.error and self._hide_error_details:
             # A step fails all of its samples with one message, which may quote another client's.
-            logger.error("%s failed: %s", self._head["id"], sample.error)
-            raise ApiError(
-                500, f"a sample failed; the server's log says why, under {self._head['id']}"
-            )
+            reply_id = self._common_fields["id"]
+            logger.error("%s failed: %s", reply_id, sample.error)
+            raise ApiError(500, f"a sample failed; the server's log says why, under {reply_id}")
         if sample.error:
             raise ApiError(500, sample.error)
         if self._request.max_tokens == 0:
@@ -126,7 +145,8 @@ class Reply:
         return sample
 
     def _usage(self) -> Json:
-        prompt, cached = map(sum, zip((0, 0), *self._prompts.values(), strict=True))
+        prompt = sum(num_tokens for num_tokens, _ in self._prompt_usage.values())
+        cached = sum(num_cached for _, num_cached in self._prompt_usage.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._completion_tokens,
@@ -135,7 +155,7 @@ class Reply:
         }
 
 
-def _is_heavy(results: list[RequestOutput], with_prompts: bool = True) -> bool:
+def _has_many_logprobs(results: list[RequestOutput], with_prompts: bool = True) -> bool:
     counts = (
         len(sample.logprobs or ()) + with_prompts * len(result.prompt_logprobs or ())
         for result in results
@@ -149,5 +169,5 @@ def _event(value: Json) -> str:
 
 
 def _dump(value: Json) -> str:
-    """In ASCII, since some clients also end a line at U+2028 and its like."""
+    """Serialize in ASCII, since some clients also end a line at U+2028 and the like."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False)

@@ -20,12 +20,14 @@ MAX_TOOL_VALUES = 1 << 16  # in all tools; a template indents each one
 MAX_SALT_CHARACTERS = 1024
 MAX_N = 128
 MAX_SEQUENCES = 1024  # prompts times samples
-MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_SCHEMA_CHARACTERS = 128 << 10
 MAX_STRICT_REFERENCES = 40  # in one tool; each pair can double the time to check a call
 MAX_STRICT_SECONDS = 0.2  # of CPU time to compile a request's strict tools, with the GIL held
-MAX_PROMPT_LOGPROBS, MAX_OUTPUT_LOGPROBS = 1 << 20, 4 << 20
+MAX_PROMPT_LOGPROBS = 1 << 20
+MAX_OUTPUT_LOGPROBS = 4 << 20
 
 # YAML reads a key or a name of digits as a number.
 _Word = Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
@@ -61,5 +63,5 @@ class ServerSettings(Settings):
 
     @property
     def max_prompt_tokens(self) -> int:
-        """In all of a request's prompts. A token takes about four bytes, as text or as an id."""
+        """The limit on all of a request's prompts. A token takes about four bytes of JSON."""
         return max(self.max_body_bytes, DEFAULT_BODY_BYTES) // 4

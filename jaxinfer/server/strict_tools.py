@@ -14,9 +14,9 @@ from jaxinfer.server.settings import MAX_STRICT_REFERENCES, MAX_STRICT_SECONDS
 from jaxinfer.utils.errors import brief, first_line
 
 _REFERENCE = re.compile(r'"\$\w*[rR]ef":')
-# Shorter schemas without a pattern compile in milliseconds, and are spared the start of a process.
+# Shorter schemas without a pattern compile in milliseconds, so they need no subprocess.
 _SAFE_CHARACTERS = 32 << 10
-_TRIAL = f"""
+_PRECHECK_SCRIPT = f"""
 import json, signal, sys
 import jsonschema_rs
 schemas = json.load(sys.stdin)
@@ -28,22 +28,22 @@ for schema in schemas:
 """
 
 
-def compile_checks(functions: list[Function]) -> dict[str, Callable[[Any], bool]]:
-    """By name, whether arguments fit the function's schema."""
+def compile_validators(functions: list[Function]) -> dict[str, Callable[[Any], bool]]:
+    """Return, for each function's name, a test of whether arguments fit its schema."""
     _require_tractable(functions)
     return {function.name: _validator(function) for function in functions}
 
 
 def _require_tractable(functions: list[Function]) -> None:
-    """jsonschema-rs holds the GIL as it compiles, and one pattern can take it a minute.
+    """Refuse schemas that are slow to compile, by trying them in a subprocess with a timer.
 
-    So it is tried first in a process that the timer's signal ends. That process also ends at the
-    first invalid schema, as `compile_checks` then does.
+    jsonschema-rs holds the GIL as it compiles, and one pattern can take it a minute. The subprocess
+    stops at the first invalid schema, as `compile_validators` then does.
     """
     text = json.dumps([function.parameters or {} for function in functions])
     if len(text) <= _SAFE_CHARACTERS and '"pattern' not in text:
         return
-    command = [sys.executable, "-P", "-c", _TRIAL]
+    command = [sys.executable, "-P", "-c", _PRECHECK_SCRIPT]
     if subprocess.run(command, input=text.encode(), capture_output=True).returncode < 0:
         raise ValueError(
             f"tools: the strict ones take over {MAX_STRICT_SECONDS} s to compile; simplify their "

@@ -1,4 +1,4 @@
-"""Tool calls: the schema that forces one, and reading them out of a model's text."""
+"""Tool calls: the schema that forces one, and parsing them from a model's text."""
 
 import json
 import re
@@ -7,20 +7,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxinfer.server.protocol import ChatRequest, Function, Json
-from jaxinfer.server.strict_tools import compile_checks
+from jaxinfer.server.strict_tools import compile_validators
 from jaxinfer.utils.errors import brief
 
-OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"  # Hermes and Qwen
+# Hermes and Qwen wrap each call in these.
+OPEN_TAG = "<tool_call>"
+CLOSE_TAG = "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before its bare JSON
 _BARE_START = re.compile(rf"\s*({re.escape(PYTHON_TAG)}|[\[{{])")
 # A list is read call by call, so that one that is cut short keeps its whole calls.
 _BEFORE_CALL = re.compile(rf"\s*({OPEN_TAG}|{re.escape(PYTHON_TAG)})?\s*\[?\s*")
 _AFTER_CALL = re.compile(rf"(\s*({CLOSE_TAG}|[;,\]]))?(\s*$)?")
-_COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
+_COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
 
 
 class Tools:
-    """Those that a request lets the model call."""
+    """The tools that a request lets the model call, given its `tool_choice`."""
 
     def __init__(self, request: ChatRequest) -> None:
         choice = request.tool_choice
@@ -38,83 +40,102 @@ class Tools:
         self.are_forced = choice.type in ("required", "function")
         self.are_parallel = request.parallel_tool_calls and choice.type != "function"
 
-    def schema(self, or_else: Json | None = None) -> Json:
-        """For a call, or a list of them, in the form that Llama 3 writes and Hermes wraps."""
-        calls = [_call_schema(own, n) for n, own in enumerate(self.functions.values())]
+    def schema(self, answer_schema: Json | None = None) -> Json:
+        """Return the JSON schema of a call or a list of calls, or else of `answer_schema`.
+
+        A call has the form that Llama 3 writes bare, and that Hermes wraps in tags.
+        """
+        calls = [_call_schema(function, i) for i, function in enumerate(self.functions.values())]
         call = {"$ref": "#/$defs/call"}
-        forms: list[Json] = [call]
+        alternatives: list[Json] = [call]
         if self.are_parallel:
-            forms.append({"type": "array", "items": call, "minItems": 1})
-        if or_else is not None:
-            forms.append(_embedded(or_else, "answer"))
-        schema: Json = {"anyOf": forms, "$defs": {"call": {"anyOf": calls}}}
-        for own in (or_else, *(function.parameters for function in self.functions.values())):
-            if own and "x-guidance" in own:  # llguidance reads its options at the root alone
-                schema["x-guidance"] = own["x-guidance"]
+            alternatives.append({"type": "array", "items": call, "minItems": 1})
+        if answer_schema is not None:
+            alternatives.append(_with_own_id(answer_schema, "answer"))
+        schema: Json = {"anyOf": alternatives, "$defs": {"call": {"anyOf": calls}}}
+        for part in (answer_schema, *(function.parameters for function in self.functions.values())):
+            if part and "x-guidance" in part:  # llguidance reads its options at the root alone
+                schema["x-guidance"] = part["x-guidance"]
         return schema
 
-    def checks(self) -> dict[str, Callable[[Any], bool]]:
-        """By name, whether arguments will do. A grammar has already seen to a forced call's."""
-        strict = [own for own in self.functions.values() if own.strict and not self.are_forced]
-        return dict.fromkeys(self.functions, lambda _: True) | compile_checks(strict)
+    def validators(self) -> dict[str, Callable[[Any], bool]]:
+        """Return a test of the arguments for each tool. A grammar already checks forced calls."""
+        strict = [
+            function
+            for function in self.functions.values()
+            if function.strict and not self.are_forced
+        ]
+        return dict.fromkeys(self.functions, lambda _: True) | compile_validators(strict)
 
 
-class CallReader:
-    """Passes text on until a call may have begun, and keeps the rest until the output ends."""
+class ToolCallParser:
+    """Passes text on until a tool call may have begun, and buffers the rest until the end."""
 
-    def __init__(self, checks: Mapping[str, Callable[[Any], bool]], parallel: bool) -> None:
-        self._checks, self._parallel = checks, parallel
-        self._held = ""
-        self._at_start, self._in_call = True, False
+    def __init__(self, validators: Mapping[str, Callable[[Any], bool]], parallel: bool) -> None:
+        self._validators = validators
+        self._parallel = parallel
+        self._buffer = ""
+        self._at_start = True
+        self._in_call = False
 
     def add(self, text: str) -> str:
-        held = self._held = self._held + text
-        if self._in_call or (self._at_start and PYTHON_TAG.startswith(held.lstrip())):
+        """Take a delta, and return the text that can now be sent as content."""
+        self._buffer += text
+        buffer = self._buffer
+        if self._in_call or (self._at_start and PYTHON_TAG.startswith(buffer.lstrip())):
             return ""
-        if self._at_start and _BARE_START.match(held):
+        if self._at_start and _BARE_START.match(buffer):
             self._in_call = True
             return ""
-        start = held.find(OPEN_TAG)
+        start = buffer.find(OPEN_TAG)
         self._in_call = start >= 0
         if not self._in_call:
-            start = held.rfind("<")
-            start = start if start >= 0 and OPEN_TAG.startswith(held[start:]) else len(held)
-        passed = held[:start].rstrip()  # space before a call is no content
-        self._held, self._at_start = held[len(passed) :], self._at_start and not passed
-        return passed
+            start = buffer.rfind("<")
+            start = start if start >= 0 and OPEN_TAG.startswith(buffer[start:]) else len(buffer)
+        content = buffer[:start].rstrip()  # White space before a call is not content.
+        self._buffer = buffer[len(content) :]
+        self._at_start = self._at_start and not content
+        return content
 
     def finish(self) -> tuple[str, list[Json]]:
-        """What is not a whole call of a known tool stays text."""
-        held, text, at = self._held, "", 0
+        """Return the remaining text and the calls. Only a whole call of a known tool counts."""
+        buffer = self._buffer
+        text = ""
+        position = 0
         calls: list[Json] = []
-        expects_json = self._at_start and bool(_BARE_START.match(held))
-        while at < len(held):
-            tag = at if expects_json else held.find(OPEN_TAG, at)
+        expects_json = self._at_start and bool(_BARE_START.match(buffer))
+        while position < len(buffer):
+            tag = position if expects_json else buffer.find(OPEN_TAG, position)
             if tag < 0:
                 break
-            start = _end_of(_BEFORE_CALL, held, tag)
-            found, end = self._read(held, start, is_bare=expects_json)
-            if found:
-                text, calls, at = text + held[at:tag].rstrip(), [*calls, found], end
+            start = _end_of(_BEFORE_CALL, buffer, tag)
+            call, end = self._try_parse_call(buffer, start, is_bare=expects_json)
+            if call:
+                text += buffer[position:tag].rstrip()
+                calls.append(call)
+                position = end
             elif expects_json:
                 expects_json = False
             else:
-                text, at = text + held[at:start], start
-        return text + held[at:], calls if self._parallel else calls[:1]
+                text += buffer[position:start]
+                position = start
+        return text + buffer[position:], calls if self._parallel else calls[:1]
 
-    def _read(self, text: str, start: int, is_bare: bool) -> tuple[Json | None, int]:
+    def _try_parse_call(self, text: str, start: int, is_bare: bool) -> tuple[Json | None, int]:
         try:
             value, end = json.JSONDecoder().raw_decode(text, start)
-            return self._call(value, is_bare), _end_of(_AFTER_CALL, text, end)
+            return self._validate_call(value, is_bare), _end_of(_AFTER_CALL, text, end)
         except (ValueError, TypeError, KeyError, RecursionError):
             return None, start
 
-    def _call(self, value: Any, is_bare: bool) -> Json:
-        absent: Json | None = None if is_bare else {}  # a name alone may well be an answer
-        name, arguments = value["name"], value.get("arguments", value.get("parameters", absent))
+    def _validate_call(self, value: Any, is_bare: bool) -> Json:
+        # Bare JSON with only a name may well be an answer, so it needs arguments to be a call.
+        default_arguments: Json | None = None if is_bare else {}
+        name = value["name"]
+        arguments = value.get("arguments", value.get("parameters", default_arguments))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         is_call = value.keys() <= {"name", "arguments", "parameters", "type"}
-        if not (is_call and isinstance(arguments, dict) and self._checks[name](arguments)):
+        if not (is_call and isinstance(arguments, dict) and self._validators[name](arguments)):
             raise ValueError
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         function = {"name": name, "arguments": text}
@@ -123,21 +144,25 @@ class CallReader:
 
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
-    return found.end() if (found := pattern.match(text, start)) else start
+    match = pattern.match(text, start)
+    return match.end() if match else start
 
 
 def _call_schema(function: Function, number: int) -> Json:
     arguments: Json = {"type": "object"} | (function.parameters or {"properties": {}})
-    if "properties" in arguments and not _COMBINING & arguments.keys():
+    if "properties" in arguments and not _COMBINING_KEYWORDS & arguments.keys():
         arguments.setdefault("additionalProperties", False)  # a function takes no others
     return {
         "type": "object",
-        "properties": {"name": {"const": function.name}, "arguments": _embedded(arguments, number)},
+        "properties": {
+            "name": {"const": function.name},
+            "arguments": _with_own_id(arguments, number),
+        },
         "required": ["name", "arguments"],
         "additionalProperties": False,
     }
 
 
-def _embedded(schema: Json, name: int | str) -> Json:
-    """With an id of its own, its references still start from its own root."""
+def _with_own_id(schema: Json, name: int | str) -> Json:
+    """Give a nested schema an `$id`, so that its references still start from its own root."""
     return {"$id": f"urn:jaxinfer:{name}"} | schema

@@ -17,6 +17,6 @@ def shared_server(served_folder):
 @pytest.fixture
 def server(shared_server):
     yield shared_server
-    wait_until(lambda: not shared_server.places_taken)
+    wait_until(lambda: not shared_server.slots_taken)
     wait_until(lambda: not shared_server.stats.pages_in_use)
     wait_until(lambda: not shared_server.llm.loop._callers)

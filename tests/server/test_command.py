@@ -134,8 +134,10 @@ def test_two_hosts(served_folder, server, ending):
         leader, follower = (
             stack.enter_context(server_process(served_folder, *flags, env=environment))
             for host in range(2)
-            for own in [json.dumps(cluster | {"process_id": host, "heartbeat_timeout_seconds": 20})]
-            for flags in [[*SMALL, "-tp", 2, "--distributed", own]]
+            for distributed in [
+                json.dumps(cluster | {"process_id": host, "heartbeat_timeout_seconds": 20})
+            ]
+            for flags in [[*SMALL, "-tp", 2, "--distributed", distributed]]
         )
         body = {"prompt": "a", "n": 2, "seed": 1, "guided_regex": "[a-z]{9}", "min_tokens": 2}
         found = httpx.post(f"{leader.url}/v1/completions", json=body, timeout=120).json()

@@ -36,14 +36,16 @@ def post(server, route, data):
 @settings(derandomize=True, database=None, deadline=None)
 @given(JSON, st.sampled_from([None, 1]), st.integers(1, 9))
 def test_json_is_measured_exactly_wherever_a_block_ends(value, indent, block_bytes):
-    def walk(own):
-        children = own.values() if isinstance(own, dict) else own if isinstance(own, list) else ()
-        return [own, *(found for child in children for found in walk(child))]
+    def walk(node):
+        children = (
+            node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        )
+        return [node, *(found for child in children for found in walk(child))]
 
     values = walk(value)
-    containers = [own for own in values if isinstance(own, list | dict)]
-    keys = sum(len(own) for own in containers if isinstance(own, dict))
-    strings = keys + sum(isinstance(own, str) for own in values)
+    containers = [node for node in values if isinstance(node, list | dict)]
+    keys = sum(len(node) for node in containers if isinstance(node, dict))
+    strings = keys + sum(isinstance(node, str) for node in values)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_size, "_BLOCK_BYTES", block_bytes)
         size = json_size.measure(json.dumps(value, indent=indent).encode())
@@ -80,7 +82,7 @@ def test_a_batch_is_refused_after_one_prompt_is_tokenized(server, monkeypatch, f
 
 
 def test_the_prompts_of_a_request_are_bounded_together(server, monkeypatch):
-    monkeypatch.setattr(server.service.jobs.prompts, "_max_prompt_tokens", 6)
+    monkeypatch.setattr(server.service.preparer.prompts, "_max_prompt_tokens", 6)
     assert server.answer({"prompt": ["a"] * 3, "max_tokens": 1})
     assert "together they exceed 6 tokens" in server.post({"prompt": ["a"] * 4}).text
 
@@ -113,14 +115,14 @@ def test_a_large_body_holds_up_the_next_only_until_its_prompts_are_ready(server)
 
 @pytest.mark.parametrize("length", [9, 9999])
 def test_a_body_is_freed_without_the_garbage_collector(server, monkeypatch, length):
-    read = server.service.jobs.prompts.of_completion
+    read = server.service.preparer.prompts.encode_completion
     bodies = weakref.WeakValueDictionary()
 
     def watch(body):
         bodies[0] = body
         return read(body)
 
-    monkeypatch.setattr(server.service.jobs.prompts, "of_completion", watch)
+    monkeypatch.setattr(server.service.preparer.prompts, "encode_completion", watch)
     gc.disable()
     try:
         server.post({"prompt": [9] * length, "max_tokens": 1})

@@ -99,7 +99,8 @@ def test_a_character_of_three_tokens_is_sent_once_and_whole(server, monkeypatch)
 def test_echo_without_output_scores_the_prompt(server, tiny_model):
     answer = server.answer({"prompt": "a中b", "echo": True, "max_tokens": 0, "logprobs": 1})
     (choice,) = answer["choices"]
-    tokens, columns = tokenizers.byte_level().encode("a中b"), choice["logprobs"]
+    tokens = tokenizers.byte_level().encode("a中b")
+    columns = choice["logprobs"]
     rows = models.reference_logprobs(tiny_model, tokens)
     assert (choice["text"], choice["finish_reason"]) == ("a中b", "length")
     assert answer["usage"]["completion_tokens"] == 0
@@ -248,7 +249,7 @@ def test_a_refusal_names_its_field_and_numbers(server, stream):
 
 @pytest.mark.parametrize("limit", ["MAX_PROMPT_LOGPROBS", "MAX_OUTPUT_LOGPROBS"])
 def test_the_logprobs_of_one_request_are_bounded(server, monkeypatch, limit):
-    monkeypatch.setattr(f"jaxinfer.server.jobs.{limit}", 12)
+    monkeypatch.setattr(f"jaxinfer.server.prepare.{limit}", 12)
     body = {"prompt": "a", "echo": True, "n": 2, "max_tokens": 2}
     assert server.answer(body | {"logprobs": 2})
     assert "up to 16, and the limit is 12" in server.post(body | {"logprobs": 3}).text

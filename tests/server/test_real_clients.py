@@ -74,7 +74,8 @@ def check_seeded_samples(chat):
 def check_a_schema_and_a_tool(chat):
     fields = {"model": SMOL, "messages": [user("Name the capital of France.")], "temperature": 0}
     assert chat.parse(**fields, response_format=City).choices[0].message.parsed.country == "France"
-    tools, forced = [openai.pydantic_function_tool(City)], {"function": {"name": "City"}}
+    tools = [openai.pydantic_function_tool(City)]
+    forced = {"function": {"name": "City"}}
     answer = chat.create(**fields, tools=tools, tool_choice=forced | {"type": "function"})
     (call,) = answer.choices[0].message.tool_calls
     assert call.function.name == "City" and City(**json.loads(call.function.arguments))
@@ -82,7 +83,7 @@ def check_a_schema_and_a_tool(chat):
 
 def check_lm_eval(url):
     def ask(model, kind, arguments):
-        return getattr(model, kind)([Instance(kind, {}, own, 0) for own in arguments])
+        return getattr(model, kind)([Instance(kind, {}, args, 0) for args in arguments])
 
     remote = LocalCompletionsAPI(base_url=f"{url}/v1/completions", model=SMOL, batch_size=2)
     local = HarnessModel(SMOL, **ENGINE, deterministic=False)  # as the server is

@@ -56,7 +56,8 @@ def test_what_outlasts_a_drain_gets_an_error_in_the_protocols_form(served_folder
         server.stepping(),
         ThreadPoolExecutor() as pool,
     ):
-        whole, streamed = pool.submit(server.post, LONG), pool.submit(server.chunks, LONG | usage)
+        whole = pool.submit(server.post, LONG)
+        streamed = pool.submit(server.chunks, LONG | usage)
         wait_until(lambda: server.live_samples == 2)
         server.http.drain()
         assert whole.result().status_code == 503
@@ -69,12 +70,12 @@ def test_a_client_that_does_not_read_stalls_nobody_and_holds_no_place(server):
     with server.send_only(body) as client:
         wait_until(lambda: server.http._server.server_state.connections)
         for connection in list(server.http._server.server_state.connections):
-            own = connection.transport.get_extra_info("socket")
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
+            sock = connection.transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
         wait_until(lambda: server.stats.generated_tokens == before + 2400)
         assert server.answer(SHORT)["choices"]
         assert server.llm.loop._callers  # It is still being written to.
-        wait_until(lambda: not server.places_taken)
+        wait_until(lambda: not server.slots_taken)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         assert client.recv(15) == b"HTTP/1.1 200 OK"
 
@@ -110,7 +111,8 @@ def test_a_failed_step_costs_only_its_requests(server, monkeypatch):
 
 def test_health_follows_the_engine_and_alone_needs_no_key(served_folder):
     llm = AsyncLLM(EngineConfig(model=served_folder, **models.ENGINE))
-    server, key = Server(llm, api_key=["k1", "k2"]), {"authorization": "Bearer k2"}
+    server = Server(llm, api_key=["k1", "k2"])
+    key = {"authorization": "Bearer k2"}
     for path in ("/v1/models", "/metrics", "/docs", "/openapi.json", "/tokenize", "/health/"):
         for wrong in ("", "Bearer k", "k2", "Bearer é".encode()):
             assert server.client.get(path, headers={"authorization": wrong}).status_code == 401

@@ -4,7 +4,7 @@ import random
 import jsonschema_rs
 import pytest
 
-from jaxinfer.server.tools import CallReader
+from jaxinfer.server.tools import ToolCallParser
 from tests.support.server import CALL, HI, PIECES, saying
 
 pytestmark = pytest.mark.quick
@@ -55,7 +55,7 @@ def test_calls_are_read_alike_however_the_text_is_cut(text, content, xs):
         range(len(text)),
         *(sorted(rng.sample(range(len(text)), 2)) for _ in range(9)),
     ):
-        reader = CallReader({"add": lambda _: True}, parallel=True)
+        reader = ToolCallParser({"add": lambda _: True}, parallel=True)
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         passed = "".join(map(reader.add, pieces))
         rest, calls = reader.finish()
@@ -64,7 +64,7 @@ def test_calls_are_read_alike_however_the_text_is_cut(text, content, xs):
 
 
 def test_plain_text_is_not_held_back():
-    assert CallReader({}, parallel=True).add("Hello, <b>you") == "Hello, <b>you"
+    assert ToolCallParser({}, parallel=True).add("Hello, <b>you") == "Hello, <b>you"
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,9 @@ def test_a_forced_call_fits_its_schema_even_from_a_random_model(server, choice):
     ) as stream:  # fmt: skip
         answer = stream.get_final_completion()
     names = set()
-    for own in answer.choices:
-        (call,) = own.message.tool_calls
-        assert (own.message.content, own.finish_reason) == (None, "tool_calls")
+    for sample in answer.choices:
+        (call,) = sample.message.tool_calls
+        assert (sample.message.content, sample.finish_reason) == (None, "tool_calls")
         jsonschema_rs.validate(SCHEMAS[call.function.name], json.loads(call.function.arguments))
         names.add(call.function.name)
     assert names == ({"add", "paint"} if choice == "required" else {"paint"})
@@ -121,7 +121,7 @@ def test_a_template_that_ignores_tools_is_no_silent_failure(server, monkeypatch)
     monkeypatch.setattr(
         server.llm._input_processor.tokenizer.hf, "chat_template", "{{ messages[0].content }}"
     )
-    vars(server.service.jobs.prompts).pop("template_shows_tools", None)
+    vars(server.service.preparer.prompts).pop("template_shows_tools", None)
     response = server.post({"messages": HI, "tools": TOOLS})
-    del server.service.jobs.prompts.template_shows_tools
+    del server.service.preparer.prompts.template_shows_tools
     assert (response.status_code, response.json()["error"]["param"]) == (400, "tools")

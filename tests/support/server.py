@@ -11,7 +11,7 @@ import openai
 
 from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config import EngineConfig
-from jaxinfer.server.process import Http, bind
+from jaxinfer.server.process import HttpServer, bind
 from jaxinfer.server.service import Service
 from jaxinfer.server.settings import ServerSettings
 from tests.support import models, tokenizers
@@ -53,9 +53,12 @@ def wait_until(condition):
 
 class Server:
     def __init__(self, llm, **settings):
-        self.llm, settings = llm, ServerSettings(port=0, served_model_name="tiny", **settings)
-        self.service, listener = Service(llm, settings), bind(settings)
-        self.address, self.http = listener.getsockname(), Http(self.service, listener)
+        self.llm = llm
+        settings = ServerSettings(port=0, served_model_name="tiny", **settings)
+        self.service = Service(llm, settings)
+        listener = bind(settings)
+        self.address = listener.getsockname()
+        self.http = HttpServer(self.service, listener)
         self.url = self.http.url
         self.client = httpx.Client(base_url=self.url, timeout=120)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="-", max_retries=0)
@@ -65,8 +68,8 @@ class Server:
         return self.llm.loop.stats
 
     @property
-    def places_taken(self):
-        return sum(client.queue.places_taken for client in self.service.clients)
+    def slots_taken(self):
+        return sum(client.queue.slots_taken for client in self.service.clients)
 
     def post(self, body, route=None, **options):
         route = route or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
@@ -91,7 +94,8 @@ class Server:
 
     def send_only(self, body, key="-"):
         """A client that reads nothing."""
-        data, client = json.dumps(body).encode(), socket.socket()
+        data = json.dumps(body).encode()
+        client = socket.socket()
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(self.address)
         head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"

@@ -1,0 +1,164 @@
+"""Turning a request into a call of the engine. Whatever can be refused is refused here."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from jaxinfer.async_llm import AsyncLLM, Caller, Deltas, OnFinish
+from jaxinfer.outputs import Prompt
+from jaxinfer.server import options
+from jaxinfer.server.choices import ChatChoice, Choice, CompletionChoice
+from jaxinfer.server.errors import ApiError, as_bad_request
+from jaxinfer.server.prompts import PromptEncoder
+from jaxinfer.server.protocol import ChatRequest, CompletionRequest, GenerationRequest, Json
+from jaxinfer.server.settings import MAX_OUTPUT_LOGPROBS, MAX_PROMPT_LOGPROBS, ServerSettings
+from jaxinfer.server.tools import OPEN_TAG, ToolCallParser, Tools
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RequestOrigin:
+    """Who sent a request, and the callback for when each of its prompts finishes."""
+
+    caller: Caller
+    on_finish: OnFinish
+
+
+@dataclass
+class PreparedRequest:
+    """A request that passed every check, with the stream of its output."""
+
+    request: GenerationRequest
+    deltas: Deltas
+    new_choice: Callable[[], Choice]
+    constraint_field: str  # the request field that constrains the output, if any
+
+
+class RequestPreparer:
+    """Tokenizes and checks requests. Its methods block, so they run off the event loop."""
+
+    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
+        self.prompts = PromptEncoder(llm, settings.max_prompt_tokens)
+        self._llm = llm
+        self._logs_prompts = settings.enable_log_requests
+        vocabulary = llm.vocabulary
+        self._tool_tag_is_special = bool(
+            vocabulary and OPEN_TAG in map(vocabulary.added.get, vocabulary.special)
+        )
+
+    def completion(self, request: CompletionRequest, origin: RequestOrigin) -> PreparedRequest:
+        with as_bad_request("prompt", CompletionRequest.model_fields):
+            constraint_field, constraint = options.output_constraint(request)
+        prompt_logprobs = request.prompt_logprobs
+        if request.echo and request.logprobs is not None:
+            prompt_logprobs = max(prompt_logprobs or 0, request.logprobs)
+        overrides = {
+            # The engine scores a prompt on the way to a token, so one is sampled and dropped.
+            "max_tokens": 1 if request.max_tokens == 0 else request.max_tokens,
+            "logprobs": request.logprobs,
+            "prompt_logprobs": prompt_logprobs,
+            "structured_outputs": constraint,
+        }
+        prompts = self.prompts.encode_completion(request)
+        deltas = self._start(request, prompts, overrides, "prompt", constraint_field, origin)
+        new_choice = partial(CompletionChoice, self._llm, request)
+        return PreparedRequest(request, deltas, new_choice, constraint_field)
+
+    def chat(self, request: ChatRequest, origin: RequestOrigin) -> PreparedRequest:
+        with as_bad_request("messages", ChatRequest.model_fields):
+            if request.top_logprobs and not request.logprobs:
+                raise ValueError("top_logprobs: it needs logprobs to be true")
+            tools = Tools(request)
+            constraint_field, constraint = options.output_constraint(request, tools)
+            validators = tools.validators()
+        limit_field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+        overrides = {
+            "max_tokens": getattr(request, limit_field),
+            "logprobs": request.top_logprobs if request.logprobs else None,
+            "prompt_logprobs": request.prompt_logprobs,
+            "structured_outputs": constraint,
+        }
+        prompt = self.prompts.encode_conversation(request)
+        if validators and not tools.are_forced:
+            if not self.prompts.template_shows_tools:
+                raise ApiError(
+                    400,
+                    "tools: the chat template ignores them, so the model cannot choose one. Force "
+                    "a call with tool_choice, or start the server with another --chat-template",
+                    "tools",
+                )
+            if self._tool_tag_is_special and not request.use_beam_search:
+                overrides["skip_special_tokens"] = False
+        elif validators:
+            # Stop strings are meant for text, and would cut a forced call short.
+            overrides["stop"] = []
+        self.prompts.check_room(prompt, limit_field, overrides["max_tokens"])
+        self.prompts.check_room(prompt, "min_tokens", request.min_tokens)
+
+        def new_choice() -> Choice:
+            tool_parser = ToolCallParser(validators, tools.are_parallel) if validators else None
+            return ChatChoice(self._llm, request, tool_parser, _echoed_text(request))
+
+        deltas = self._start(request, [prompt], overrides, "messages", constraint_field, origin)
+        return PreparedRequest(request, deltas, new_choice, constraint_field)
+
+    def _check_logprobs(
+        self, request: GenerationRequest, prompts: list[Prompt], overrides: Json
+    ) -> None:
+        """Refuse a request for too many logprobs, since they stay in memory until it ends."""
+        max_tokens = options.max_tokens(request, self._llm.default_sampling, overrides)
+        if overrides["prompt_logprobs"] is not None:
+            num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+            count = num_tokens * request.n * (1 + overrides["prompt_logprobs"])
+            _check_logprob_count(count, MAX_PROMPT_LOGPROBS, "send fewer prompt tokens")
+        if overrides["logprobs"] is not None:
+            num_tokens = sum(max_tokens or self._llm.longest_output(prompt) for prompt in prompts)
+            count = num_tokens * request.samples * (1 + overrides["logprobs"])
+            _check_logprob_count(count, MAX_OUTPUT_LOGPROBS, "lower max_tokens or n")
+
+    def _start(
+        self,
+        request: GenerationRequest,
+        prompts: list[Prompt],
+        overrides: Json,
+        field: str,
+        constraint_field: str,
+        origin: RequestOrigin,
+    ) -> Deltas:
+        """Hand the prompts to the engine. An error is about `field` unless it names another."""
+        self._check_logprobs(request, prompts, overrides)
+        if self._logs_prompts:
+            logger.info("prompts: %r", [prompt.text or prompt.token_ids for prompt in prompts])
+        renamed = {"structured_outputs": constraint_field}
+        renamed["beam_width"] = "best_of" if request.best_of else "n"
+        prompts = [replace(prompt, cache_salt=request.cache_salt) for prompt in prompts]
+        defaults = self._llm.default_sampling
+        with as_bad_request(field, type(request).model_fields, renamed):
+            if request.use_beam_search:
+                room = max(map(self._llm.longest_output, prompts))
+                max_tokens = options.max_tokens(request, defaults, overrides) or room
+                beams = options.beam_params(request, overrides, max_tokens)
+                return self._llm.beam_search(
+                    prompts, beams, request.n, origin.caller, origin.on_finish
+                )
+            params = options.sampling_params(request, defaults, overrides)
+            return self._llm.generate(
+                prompts, params, request.stream, origin.caller, origin.on_finish
+            )
+
+
+def _check_logprob_count(count: int, limit: int, advice: str) -> None:
+    if count > limit:
+        message = f"logprobs: that is up to {count}, and the limit is {limit}; {advice}"
+        raise ApiError(400, message, "logprobs")
+
+
+def _echoed_text(request: ChatRequest) -> str:
+    """As in vLLM, a chat echoes only the start of an answer."""
+    last = request.messages[-1]
+    if not request.echo or last.role != "assistant":
+        return ""
+    parts = last.content if isinstance(last.content, list) else [last.content or ""]
+    return "\n".join(part if isinstance(part, str) else part["text"] for part in parts)
