@@ -84,7 +84,10 @@ def generate(card: str) -> tuple[list[RequestOutput], Counter[str]]:
 
 
 def logprob_errors(results: list[RequestOutput]) -> np.ndarray:
-    """[the engine's or transformers' in bfloat16, each logprob that the engine reported]."""
+    """Return each reported logprob's distance from float32 transformers', as [2, logprobs].
+
+    The first row is for the engine, and the second for transformers in bfloat16.
+    """
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
     references = [load(MODEL, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     errors = []

@@ -16,6 +16,7 @@ from pallas_kernels import (
     prefill_attention,
     sparse_prefill_attention,
 )
+from pallas_kernels.utils import cdiv
 from scripts.gpu.check import Rows
 from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
 
@@ -61,13 +62,14 @@ def line_masses(toy: bool) -> Rows:
 
 def _segment(heads: Heads, toy: bool) -> tuple[Any, ...]:
     """A segment that ends within a block, with random blocks and columns."""
-    start, size, count = (128, 70, 9) if toy else (8192, 1000, 300)
+    start, size, num_columns = (128, 70, 9) if toy else (8192, 1000, 300)
     queries, pages, table, _, _ = random_batch(heads, [start + size], [size])
-    rng, span = np.random.default_rng(0), Span(*np.int32([start, start + size]))
-    shape = queries.shape[1], -(-size // BLOCK)
-    blocks = rng.random((*shape, -(-span.end // BLOCK))) < 0.2
-    columns = np.stack([rng.permutation(span.end)[:count] for _ in blocks])
-    choice = blocks, columns, rng.random((*shape, count)) < 0.8
+    rng = np.random.default_rng(0)
+    span = Span(*np.int32([start, start + size]))
+    shape = queries.shape[1], cdiv(size, BLOCK)
+    blocks = rng.random((*shape, cdiv(start + size, BLOCK))) < 0.2
+    columns = np.stack([rng.permutation(span.end)[:num_columns] for _ in blocks])
+    choice = blocks, columns, rng.random((*shape, num_columns)) < 0.8
     index = jax.jit(partial(make_index, window=heads.window))(*choice, span)
     return queries, pages, table[0], span, index
 
@@ -80,14 +82,20 @@ def _sparse_attention(queries: jax.Array, *arrays: Any, **settings: Any) -> jax.
 def _compare(
     heads: Heads, toy: bool, operation: Callable[..., jax.Array], *arrays: Any
 ) -> dict[str, Any]:
+    """Return the kernel's worst relative error, and whether its repeats gave the same bits."""
+
     def exact(queries: jax.Array, pages: jax.Array, *rest: Any) -> jax.Array:
         floats = queries.astype("float32"), pages.astype("float32")
         return operation(*floats, *rest, options=heads.options, backend="xla")
 
     kernel = jax.jit(partial(operation, options=heads.options, backend=kernel_backend(toy)))
-    found, *repeats = (np.asarray(kernel(*arrays)) for _ in range(2 if toy else 10))
-    expected = np.asarray(jax.jit(exact)(*arrays)).reshape(len(found), -1)
-    errors = np.linalg.norm(np.float32(found).reshape(expected.shape) - expected, axis=1)
+    output, *repeats = (np.asarray(kernel(*arrays)) for _ in range(2 if toy else 10))
+    expected = np.asarray(jax.jit(exact)(*arrays)).reshape(len(output), -1)
+    errors = np.linalg.norm(np.float32(output).reshape(expected.shape) - expected, axis=1)
     error = float((errors / np.linalg.norm(expected, axis=1)).max())
-    same = all(repeat.tobytes() == found.tobytes() for repeat in repeats)
-    return {"error": error, "repeats": same, "ok": same and error < MAX_ERROR[heads.dtype]}
+    is_repeatable = all(repeat.tobytes() == output.tobytes() for repeat in repeats)
+    return {
+        "error": error,
+        "repeats": is_repeatable,
+        "ok": is_repeatable and error < MAX_ERROR[heads.dtype],
+    }

@@ -1,4 +1,4 @@
-"""The quantized product: against its XLA version in float32, and beside the bf16 product."""
+"""The quantized matmul: checked against its XLA version in float32, and timed beside bf16."""
 
 from functools import partial
 
@@ -26,18 +26,19 @@ def against_xla(toy: bool) -> Rows:
     kernel = jax.jit(partial(quantized_matmul, backend=kernel_backend(toy)))
     for case in [("int4", 3, 256, 64, 64, "bfloat16")] if toy else CASES:
         x, matrices = random_case(*case)
-        found, *repeats = (np.asarray(kernel(x, matrices)) for _ in range(2 if toy else 10))
+        output, *repeats = (np.asarray(kernel(x, matrices)) for _ in range(2 if toy else 10))
         expected = np.asarray(jax.jit(quantized_matmul)(x.astype("float32"), matrices))
-        errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        error, same = float(errors.max()), all(np.array_equal(r, found) for r in repeats)
-        ok = same and error < MAX_ERROR[x.dtype.name]
-        yield {"name": " ".join(map(str, case)), "error": error, "repeats": same, "ok": ok}
+        errors = np.linalg.norm(output - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        error = float(errors.max())
+        is_repeatable = all(np.array_equal(repeat, output) for repeat in repeats)
+        ok = is_repeatable and error < MAX_ERROR[x.dtype.name]
+        yield {"name": " ".join(map(str, case)), "error": error, "repeats": is_repeatable, "ok": ok}
 
 
 def measure(toy: bool) -> Rows:
     """Llama-3.1-70B's largest matmul, for which the goal is set, and Llama-3.1-8B's `down`."""
     bandwidth, _ = measure_ceilings()
-    plain = partial(jnp.dot, preferred_element_type="float32")
+    dense_matmul = partial(jnp.dot, preferred_element_type="float32")
     kernel = partial(quantized_matmul, backend=kernel_backend(toy))
     largest = (128, 64) if toy else (8192, 57344)
     cases = [(1, largest)]
@@ -47,7 +48,7 @@ def measure(toy: bool) -> Rows:
         x, matrices = random_case("int4", tokens, *shape, 128, "bfloat16")
         dense = jax.random.normal(jax.random.key(0), shape, "bfloat16")
         times = seconds_per_call(
-            {"kernel": repeated(kernel, x, matrices), "bf16": repeated(plain, x, dense)}
+            {"kernel": repeated(kernel, x, matrices), "bf16": repeated(dense_matmul, x, dense)}
         )
         num_bytes = sum(array.nbytes for array in jax.tree.leaves(matrices))
         yield {
@@ -62,11 +63,13 @@ def measure(toy: bool) -> Rows:
 def random_case(
     coding: Coding, tokens: int, inputs: int, outputs: int, group_size: int, dtype: str
 ) -> tuple[jax.Array, PackedMatrices]:
-    keys, bits = jax.random.split(jax.random.key(0), 4), BITS[coding]
-    by_group = 1, inputs // group_size, outputs
+    """Return random activations, and a stack of one quantized matrix with zero points."""
+    keys = jax.random.split(jax.random.key(0), 4)
+    bits = BITS[coding]
+    scales_shape = 1, inputs // group_size, outputs
     return jax.random.normal(keys[0], (tokens, inputs), dtype), PackedMatrices(
         jax.random.bits(keys[1], (1, inputs * bits // 16, outputs), "uint16"),
-        jax.random.uniform(keys[2], by_group, dtype, 0.001, 0.01),
-        jax.random.randint(keys[3], by_group, 0, 1 << bits).astype(dtype),
+        jax.random.uniform(keys[2], scales_shape, dtype, 0.001, 0.01),
+        jax.random.randint(keys[3], scales_shape, 0, 1 << bits).astype(dtype),
         coding,
     )

@@ -48,16 +48,20 @@ def measure(toy: bool) -> Rows:
 
 
 def whole_prompt(heads: Heads, length: int, segment: int, toy: bool) -> Callable[[], list]:
-    count = heads.group * heads.kv_heads
+    """Return a function that attends a prompt of `length` tokens, one segment at a time."""
+    num_heads = heads.group * heads.kv_heads
     rope = Rope(tuple(500_000 ** -np.linspace(0, 1, heads.size // 2, endpoint=False)))
 
     @jax.jit
-    def make() -> tuple[list[jax.Array], jax.Array]:
+    def make_inputs() -> tuple[list[jax.Array], jax.Array]:
         def normal(seed: int, *shape: int) -> jax.Array:
             return jax.random.normal(jax.random.key(seed), (*shape, heads.size))
 
-        rotation, shared = rotation_at(rope, jnp.arange(length)), normal(0, heads.kv_heads)
-        queries = rotate(shared.repeat(heads.group, axis=0) + normal(1, length, count), rotation)
+        rotation = rotation_at(rope, jnp.arange(length))
+        shared = normal(0, heads.kv_heads)
+        queries = rotate(
+            shared.repeat(heads.group, axis=0) + normal(1, length, num_heads), rotation
+        )
         keys = rotate(shared + normal(2, length, heads.kv_heads), rotation)
         pages = jnp.stack([keys, normal(3, length, heads.kv_heads)], axis=2).astype(heads.dtype)
         pages = pages.reshape(-1, heads.page_size, *pages.shape[1:]).transpose(0, 2, 3, 1, 4)
@@ -67,12 +71,14 @@ def whole_prompt(heads: Heads, length: int, segment: int, toy: bool) -> Callable
     def attend(
         queries: jax.Array, table: jax.Array, end: jax.Array, pages: jax.Array
     ) -> tuple[jax.Array, Measures]:
-        layer = LayerHeads(jnp.zeros(count, int), jnp.arange(count), jnp.array([BUDGET] * count))
-        where = pages, table, Span(end - segment, end)
+        layer = LayerHeads(
+            jnp.zeros(num_heads, int), jnp.arange(num_heads), jnp.array([BUDGET] * num_heads)
+        )
+        span = Span(end - segment, end)
         method = Sparse(ByBudget.for_any_of([BUDGET]))
-        return method(layer, queries, *where, heads.options, kernel_backend(toy))
+        return method(layer, queries, pages, table, span, heads.options, kernel_backend(toy))
 
-    segments, pages = make()
+    segments, pages = make_inputs()
     steps = []
     for queries, end in zip(segments, range(segment, length + 1, segment), strict=True):
         # As in the engine, a step gets the pages of its context bucket.

@@ -29,7 +29,8 @@ from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
 from scripts.gpu.check.products import random_case
 from scripts.gpu.check.timing import Repeated, repeated, seconds_per_call
 
-CLEAR_GAIN = 0.98  # of the time in use; a smaller gain may be noise
+# A variant must take less than this share of the current time, or its gain may be noise.
+CLEAR_GAIN = 0.98
 
 Changes = dict[str, Any]
 
@@ -40,6 +41,8 @@ class Workload(NamedTuple):
 
 
 class Search(NamedTuple):
+    """Variants of the tuning, and the workloads that they are timed on."""
+
     name: str
     workloads: list[Workload]
     variants: list[Changes]
@@ -63,12 +66,12 @@ def measure(toy: bool) -> Rows:
                 best = candidate
                 in_use = varied
         yield row
-        # After every search, so that a run that is cut short still has a row to show.
+        # The row is shown after every search, so that a run that is cut short still has one.
         yield {"name": f"best row after {name}", "paste": f"{current_gpu().generation}: {best},"}
 
 
 def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
-    """One at a time, since each holds gigabytes of input."""
+    """Yield the searches one at a time, since each holds gigabytes of input."""
     heads = Heads(2, 1, 64) if toy else Heads()
     kernels = kernel_backend(toy)
 

@@ -33,6 +33,8 @@ Kernel = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class MachineCode(NamedTuple):
+    """The resources that a compiled kernel uses, with the compiler's listing."""
+
     architecture: str
     threads: int
     registers: int
@@ -70,7 +72,7 @@ def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> 
 
 
 def _listing(build: Callable[[], Any]) -> str:
-    """Read from stdout. Mosaic can write to a folder, but then adds 50 MB or more of its passes."""
+    """Capture Mosaic's dumps from stdout. Dumping to a folder adds 50 MB or more of passes."""
     dumps = {f"MOSAIC_GPU_DUMP_{part}": "1" for part in ("RESOURCES", "PTX", "PTXAS", "SASS")}
     with tempfile.TemporaryFile("w+") as file, mock.patch.dict(os.environ, dumps):
         sys.stdout.flush()
@@ -91,23 +93,25 @@ def _listing(build: Callable[[], Any]) -> str:
 def _attention(
     head_size: int, page_size: int, group: int, dtype: str = "bfloat16", **changes: Any
 ) -> dict[str, Kernel]:
-    like, heads = jax.ShapeDtypeStruct, 8 * group
+    shaped = jax.ShapeDtypeStruct
+    heads = 8 * group
     settings = {"options": AttentionOptions(head_size**-0.5, **changes), "backend": "mosaic"}
-    pages, width = like(pages_shape(1024, 8, page_size, head_size), dtype), 8192 // page_size
-    queries = like((512, heads, head_size), dtype)
+    pages = shaped(pages_shape(1024, 8, page_size, head_size), dtype)
+    width = 8192 // page_size
+    queries = shaped((512, heads, head_size), dtype)
 
     def integers(*shape: int) -> Any:
-        return like(shape, jnp.int32)
+        return shaped(shape, jnp.int32)
 
     cache = pages, integers(4, width), integers(4)
     index = SparseIndex(
-        like((heads, 8, 128), bool), integers(heads, 64), like((heads, 8, 64), bool)
+        shaped((heads, 8, 128), bool), integers(heads, 64), shaped((heads, 8, 64), bool)
     )
     segment = queries, pages, integers(width), Span(integers(), integers()), index
     return {
         "decode": (
             partial(decode_attention, **settings),
-            (like((4, 1, heads, head_size), dtype), *cache),
+            (shaped((4, 1, heads, head_size), dtype), *cache),
         ),
         "prefill": (partial(prefill_attention, **settings), (queries, *cache, integers(5))),
         "sparse": (partial(sparse_prefill_attention, **settings), segment),
@@ -115,27 +119,27 @@ def _attention(
     }
 
 
-def _product(coding: Coding, tokens: int, group_size: int, zeros: bool, dtype: str) -> Kernel:
-    like: Any = jax.ShapeDtypeStruct
-    by_group = like((1, 4096 // group_size, 4096), dtype)
-    words = like((1, 4096 * BITS[coding] // 16, 4096), "uint16")
-    matrices = PackedMatrices(words, by_group, by_group if zeros else None, coding)
-    return partial(quantized_matmul, backend="mosaic"), (like((tokens, 4096), dtype), matrices)
+def _matmul(coding: Coding, tokens: int, group_size: int, zeros: bool, dtype: str) -> Kernel:
+    shaped: Any = jax.ShapeDtypeStruct
+    scales = shaped((1, 4096 // group_size, 4096), dtype)
+    words = shaped((1, 4096 * BITS[coding] // 16, 4096), "uint16")
+    matrices = PackedMatrices(words, scales, scales if zeros else None, coding)
+    return partial(quantized_matmul, backend="mosaic"), (shaped((tokens, 4096), dtype), matrices)
 
 
 def _named(suffix: str, kernels: dict[str, Kernel]) -> dict[str, Kernel]:
     return {f"{name}, {suffix}": kernel for name, kernel in kernels.items()}
 
 
-LLAMA = _attention(128, 64, 4) | {"W4A16": _product("int4", 16, 128, False, "bfloat16")}
+LLAMA = _attention(128, 64, 4) | {"W4A16": _matmul("int4", 16, 128, False, "bfloat16")}
 KERNELS = (
     LLAMA
     | _named("head 64, pages of 16, fp16", _attention(64, 16, 3, "float16"))
     | _named("head 96, pages of 8, window", _attention(96, 8, 1, window=700))
     | _named("head 256, soft cap", _attention(256, 64, 2, window=4096, soft_cap=50.0))
     | {
-        "W4A16, 256 rows, zeros, fp16": _product("int4", 256, 32, True, "float16"),
-        "W4A16, 32 rows, groups of 16": _product("int4", 32, 16, True, "bfloat16"),
-        "W8A16, 32 rows, groups of 16": _product("int8", 32, 16, True, "bfloat16"),
+        "W4A16, 256 rows, zeros, fp16": _matmul("int4", 256, 32, True, "float16"),
+        "W4A16, 32 rows, groups of 16": _matmul("int4", 32, 16, True, "bfloat16"),
+        "W8A16, 32 rows, groups of 16": _matmul("int8", 32, 16, True, "bfloat16"),
     }
 )

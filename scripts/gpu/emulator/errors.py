@@ -2,7 +2,7 @@
 
 
 class EmulationError(Exception):
-    pass
+    """The base of both."""
 
 
 class KernelFault(EmulationError):

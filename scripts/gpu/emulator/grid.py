@@ -20,7 +20,7 @@ from scripts.gpu.emulator.threads import (
     Wait,
     Warpgroup,
     Yield,
-    canonical,
+    canonical_mask,
 )
 
 # A warpgroup that branches or waits this often is taken to be in an endless loop.
@@ -47,8 +47,8 @@ class Program:
                     raise type(error)(f"{error}, in block {index}") from None
 
     def _run_block(self, block: Block) -> None:
-        groups = [Warpgroup(block, index) for index in range(self.config.threads // LANES)]
-        schedulers = [_Scheduler(self, group) for group in groups]
+        warpgroups = [Warpgroup(block, index) for index in range(self.config.threads // LANES)]
+        schedulers = [_Scheduler(self, warpgroup) for warpgroup in warpgroups]
         while running := [scheduler for scheduler in schedulers if scheduler.paused]:
             progress = [scheduler.take_turn() for scheduler in running]
             if not any(progress):
@@ -56,9 +56,9 @@ class Program:
                 raise KernelFault(f"deadlock: every thread waits, at {' and '.join(sorted(waits))}")
         in_flight = {
             "a copy that signals an mbarrier": any(b.copies for b in block.mbarriers.values()),
-            "a cp.async": any(group.copies for group in groups),
-            "a bulk store": any(group.bulk_stores for group in groups),
-            "a wgmma": any(group.matmuls for group in groups),
+            "a cp.async": any(warpgroup.copies for warpgroup in warpgroups),
+            "a bulk store": any(warpgroup.bulk_stores for warpgroup in warpgroups),
+            "a wgmma": any(warpgroup.matmuls for warpgroup in warpgroups),
         }
         for operation, found in in_flight.items():
             if found:
@@ -71,9 +71,9 @@ class _Scheduler:
     The lanes that are furthest behind run first, and merge with any that they catch up with.
     """
 
-    def __init__(self, program: Program, group: Warpgroup) -> None:
+    def __init__(self, program: Program, warpgroup: Warpgroup) -> None:
         self.program = program
-        self.group = group
+        self.group = warpgroup
         self.ready: dict[int, Array] = {}
         self.paused: dict[int, Array] = {0: ALL}
         self.jumps = 0
@@ -97,13 +97,13 @@ class _Scheduler:
     def _run_straight(self, start: int, lanes: Array) -> tuple[int, Outcome]:
         """Stops after an instruction with an outcome, or before one where other lanes are."""
         operations = self.program.operations
-        group = self.group
+        warpgroup = self.group
         others = [pc for pc in (*self.ready, *self.paused) if pc > start]
         if start == len(operations):
             raise KernelFault("threads ran past the last instruction")
         try:
             for pc in range(start, min(others, default=len(operations))):
-                if (outcome := operations[pc](group, lanes)) is not None:
+                if (outcome := operations[pc](warpgroup, lanes)) is not None:
                     break
             self.jumps += 1
             if self.jumps > MAX_JUMPS:
@@ -126,6 +126,6 @@ class _Scheduler:
 
 
 def _add(paths: dict[int, Array], pc: int, lanes: Array) -> None:
-    merged = canonical(paths[pc] | lanes if pc in paths else lanes)
+    merged = canonical_mask(paths[pc] | lanes if pc in paths else lanes)
     if merged is not None:
         paths[pc] = merged

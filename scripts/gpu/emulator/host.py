@@ -34,6 +34,8 @@ _ALLOCATION_SPACING = 1 << 20
 
 
 class LaunchConfig(NamedTuple):
+    """What the host code passes to a kernel launch."""
+
     grid: tuple[int, ...]
     threads: int
     shared_bytes: int
@@ -42,7 +44,7 @@ class LaunchConfig(NamedTuple):
 
 
 def read_launch(listing: str, num_buffers: int, parameter_bytes: list[int]) -> LaunchConfig:
-    """The buffers are the custom call's operands and then its results."""
+    """Run a listing's host function. The buffers are the call's operands, then its results."""
     function = re.search(r"^define \w+ @\w*mosaic_gpu\((.*?)\) \{\n(.*?)^\}", listing, re.M | re.S)
     if not function:
         raise Unsupported("a listing without Mosaic's host function")
@@ -55,6 +57,8 @@ def read_launch(listing: str, num_buffers: int, parameter_bytes: list[int]) -> L
 
 
 class _Host:
+    """An interpreter for the few LLVM instructions in Mosaic's host function."""
+
     def __init__(self, arguments: list[str], num_buffers: int, parameter_bytes: list[int]) -> None:
         *handles, table = (argument.split()[-1] for argument in arguments)
         self.values: dict[str, Any] = dict.fromkeys(handles, 0) | {table: _BUFFER_TABLE}

@@ -49,6 +49,8 @@ def emulating(card: str = "h100") -> Iterator[Counter[str]]:
 
 
 class _Launcher:
+    """Replaces `pallas_kernels.gpu.launch.launch` with a callback into the emulator."""
+
     def __init__(self, card: str) -> None:
         self.card = card
         self.launches: Counter[str] = Counter()

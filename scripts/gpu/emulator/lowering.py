@@ -22,7 +22,7 @@ _listings: dict[tuple[str, str], str] = {}  # by card and Mosaic's hash of the k
 
 
 class CustomCall(NamedTuple):
-    """The program's buffers are the call's operands and then its results."""
+    """A compiled launch. The program's buffers are the call's operands and then its results."""
 
     program: Program
     operands: list[int]  # for each operand, which of the function's arguments it is
@@ -33,7 +33,7 @@ class CustomCall(NamedTuple):
 def compile_launch(
     card: str, function: Callable[..., Any], shapes: Sequence[jax.ShapeDtypeStruct]
 ) -> CustomCall:
-    """The function must do nothing but pass its arguments to one kernel and return its results."""
+    """Compile a function that only passes its arguments to one kernel and returns its results."""
     # A new thread is outside the caller's trace, mesh and default device. It still needs the
     # caller's context variables, which the kernel's body may read.
     context = contextvars.copy_context()

@@ -85,19 +85,19 @@ class Memory:
 
     def read(self, addresses: Array, size: int) -> Array:
         values = np.empty((len(addresses), size), np.uint8)
-        for region, chosen, offsets in self._by_region(addresses):
-            values[chosen] = region.read(offsets, size)
+        for region, selected, offsets in self._by_region(addresses):
+            values[selected] = region.read(offsets, size)
         return values
 
     def write(self, addresses: Array, values: Array) -> None:
-        for region, chosen, offsets in self._by_region(addresses):
-            region.write(offsets, values[chosen])
+        for region, selected, offsets in self._by_region(addresses):
+            region.write(offsets, values[selected])
 
     def _by_region(self, addresses: Array) -> Iterator[tuple[Region, Array, Array]]:
         bases = _nearest_base(addresses)
         for base in set(bases.tolist()):
-            chosen = bases == base
-            yield self.locate(base)[0], chosen, addresses[chosen] - base
+            selected = bases == base
+            yield self.locate(base)[0], selected, addresses[selected] - base
 
 
 def _nearest_base(addresses: Any) -> Any:

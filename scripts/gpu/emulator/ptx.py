@@ -58,7 +58,7 @@ class Kernel(NamedTuple):
 
 
 class _Scope:
-    """Inline assembly declares its own registers and labels, whose names repeat."""
+    """The registers and labels inside a pair of braces. Inline assembly reuses their names."""
 
     def __init__(self, parent: "_Scope | None", number: int) -> None:
         self.parent = parent
@@ -88,7 +88,7 @@ class _Scope:
 
 
 def parse_kernel(listing: str) -> Kernel:
-    """Takes any text that holds one PTX module with one entry."""
+    """Parse any text that holds one PTX module with one entry."""
     listing = re.sub(r"//.*", "", listing)
     entry = listing.index(".entry ")
     opening = listing.index("{", entry)

@@ -57,6 +57,7 @@ class MBarrier:
         self._end_phase_if_complete()
 
     def has_completed(self, parity: int) -> bool:
+        """Whether the phase of this parity has ended, after landing any copies that it awaits."""
         while self.phase % 2 == parity and self.copies:
             self.copies.pop(0)()
         return self.phase % 2 != parity
@@ -68,8 +69,11 @@ class MBarrier:
 
 
 class AsyncGroups:
-    """The operations behind one kind of `commit_group` and `wait_group`. Each thread counts its
-    own groups, so an operation is completed with the mask of the lanes that have waited for it."""
+    """The operations in flight behind one kind of `commit_group` and `wait_group`.
+
+    Each thread counts its own groups, so an operation is completed with the mask of the lanes that
+    have waited for it.
+    """
 
     def __init__(self, lanes: int) -> None:
         self._committed = np.zeros(lanes, np.int64)

@@ -14,7 +14,10 @@ CHUNK = 16  # bytes, the unit of bulk copies and of swizzles
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Axes are in NumPy's order, the reverse of an instruction's. Strides count elements."""
+    """A TMA descriptor.
+
+    Axes are in NumPy's order, which is the reverse of an instruction's. Strides count elements.
+    """
 
     address: int
     dtype: np.dtype

@@ -23,7 +23,7 @@ LANE = np.arange(LANES)
 ALL = np.ones(LANES, bool)
 
 
-def canonical(lanes: Array) -> Array | None:
+def canonical_mask(lanes: Array) -> Array | None:
     """Returns None for an empty mask, and ALL for a full one."""
     count = np.count_nonzero(lanes)
     if count == LANES:
@@ -32,6 +32,8 @@ def canonical(lanes: Array) -> Array | None:
 
 
 class Branch(NamedTuple):
+    """These lanes jump to the instruction at `target`."""
+
     lanes: Array
     target: int
 
@@ -49,6 +51,8 @@ class Yield(NamedTuple):
 
 
 class Exit(NamedTuple):
+    """These lanes have finished the kernel."""
+
     lanes: Array
 
 
@@ -58,6 +62,8 @@ Operation = Callable[["Warpgroup", Array], Outcome]
 
 
 class Block:
+    """A thread block: its shared memory and its barriers."""
+
     def __init__(self, config: LaunchConfig, buffers: list[Region], index: tuple[int, ...]) -> None:
         self.config = config
         self.index = index
@@ -74,6 +80,8 @@ class Block:
 
 
 class Warpgroup:
+    """The registers and the asynchronous operations of 128 threads."""
+
     def __init__(self, block: Block, index: int) -> None:
         self.block = block
         self.memory = block.memory
@@ -89,10 +97,10 @@ class Warpgroup:
 def _special_registers() -> dict[str, Callable[[Warpgroup], Array | int]]:
     def along(axis: int, name: str) -> dict[str, Callable[[Warpgroup], Array | int]]:
         return {
-            f"%tid.{name}": lambda group: 0 if axis else group.thread_ids,
-            f"%ntid.{name}": lambda group: 1 if axis else group.block.config.threads,
-            f"%ctaid.{name}": lambda group: group.block.index[axis],
-            f"%nctaid.{name}": lambda group: group.block.config.grid[axis],
+            f"%tid.{name}": lambda warpgroup: 0 if axis else warpgroup.thread_ids,
+            f"%ntid.{name}": lambda warpgroup: 1 if axis else warpgroup.block.config.threads,
+            f"%ctaid.{name}": lambda warpgroup: warpgroup.block.index[axis],
+            f"%nctaid.{name}": lambda warpgroup: warpgroup.block.config.grid[axis],
         }
 
     return {
@@ -100,7 +108,7 @@ def _special_registers() -> dict[str, Callable[[Warpgroup], Array | int]]:
         **along(1, "y"),
         **along(2, "z"),
         "%laneid": lambda _: LANE % WARP_SIZE,
-        "%warpid": lambda group: group.thread_ids // WARP_SIZE,
+        "%warpid": lambda warpgroup: warpgroup.thread_ids // WARP_SIZE,
     }
 
 

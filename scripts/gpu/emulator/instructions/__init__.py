@@ -28,6 +28,7 @@ _DECODERS = {
 
 
 def decode(instruction: Instruction, kernel: Kernel) -> Operation:
+    """Turn an instruction into a closure that runs it on the active lanes of a warpgroup."""
     try:
         if instruction.opcode not in _DECODERS:
             raise Unsupported(f"the instruction {instruction.opcode}")

@@ -101,21 +101,23 @@ LOGIC: dict[str, Function] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor":
 
 
 def _arithmetic(decoder: Decoder) -> Operation:
-    kind = decoder.type()
-    if not kind.is_float and decoder.opcode in ("mul", "mad"):
-        return _integer_multiply(decoder, kind)
-    functions = _FLOAT_FUNCTIONS if kind.is_float else _INTEGER_FUNCTIONS
+    ptx_type = decoder.type()
+    if not ptx_type.is_float and decoder.opcode in ("mul", "mad"):
+        return _integer_multiply(decoder, ptx_type)
+    functions = _FLOAT_FUNCTIONS if ptx_type.is_float else _INTEGER_FUNCTIONS
     if decoder.opcode not in functions:
-        raise Unsupported(f"{decoder.opcode} of {kind.name}")
+        raise Unsupported(f"{decoder.opcode} of {ptx_type.name}")
     function, count = functions[decoder.opcode]
-    if kind.is_float:
-        function = _with_float_modifiers(decoder, _with_rounding(decoder, function, kind), kind)
-    return decoder.elementwise(function, kind, *[kind] * count)
+    if ptx_type.is_float:
+        function = _with_float_modifiers(
+            decoder, _with_rounding(decoder, function, ptx_type), ptx_type
+        )
+    return decoder.elementwise(function, ptx_type, *[ptx_type] * count)
 
 
-def _with_rounding(decoder: Decoder, function: Function, kind: Type) -> Function:
+def _with_rounding(decoder: Decoder, function: Function, ptx_type: Type) -> Function:
     """A directed rounding starts from the result in float64, so float64 itself has none."""
-    if decoder.option("rn", "approx", "full") or kind.name == "f64":
+    if decoder.option("rn", "approx", "full") or ptx_type.name == "f64":
         return function
     rounding = decoder.option("rz", "rm", "rp")
     if not rounding:
@@ -123,12 +125,12 @@ def _with_rounding(decoder: Decoder, function: Function, kind: Type) -> Function
 
     def rounded(*sources: Array) -> Array:
         precise = function(*(source.astype(np.float64) for source in sources))
-        return round_toward(precise, kind.dtype, rounding)
+        return round_toward(precise, ptx_type.dtype, rounding)
 
     return rounded
 
 
-def _with_float_modifiers(decoder: Decoder, function: Function, kind: Type) -> Function:
+def _with_float_modifiers(decoder: Decoder, function: Function, ptx_type: Type) -> Function:
     flushes = decoder.option("ftz")
     clamp = decoder.option("sat", "relu")
     if not flushes and not clamp:
@@ -136,7 +138,9 @@ def _with_float_modifiers(decoder: Decoder, function: Function, kind: Type) -> F
 
     def modified(*sources: Array) -> Array:
         if flushes:
-            result = flush_subnormals(function(*map(flush_subnormals, sources)).astype(kind.dtype))
+            result = flush_subnormals(
+                function(*map(flush_subnormals, sources)).astype(ptx_type.dtype)
+            )
         else:
             result = function(*sources)
         if clamp:
@@ -146,56 +150,58 @@ def _with_float_modifiers(decoder: Decoder, function: Function, kind: Type) -> F
     return modified
 
 
-def _integer_multiply(decoder: Decoder, kind: Type) -> Operation:
+def _integer_multiply(decoder: Decoder, ptx_type: Type) -> Operation:
     part = decoder.require("lo", "hi", "wide")
-    result = TYPES[f"{kind.name[0]}{2 * kind.bits}"] if part == "wide" else kind
+    result = TYPES[f"{ptx_type.name[0]}{2 * ptx_type.bits}"] if part == "wide" else ptx_type
     # Python's integers hold the products that NumPy's cannot.
-    exact = object if kind.bits == 64 else np.int64 if kind.is_signed else np.uint64
+    exact = object if ptx_type.bits == 64 else np.int64 if ptx_type.is_signed else np.uint64
 
     def multiply(a: Array, b: Array) -> Array:
         if part == "lo":
             return a * b
         product = a.astype(exact) * b.astype(exact)
-        return (product >> kind.bits if part == "hi" else product).astype(result.dtype)
+        return (product >> ptx_type.bits if part == "hi" else product).astype(result.dtype)
 
     if decoder.opcode == "mul":
-        return decoder.elementwise(multiply, result, kind, kind)
-    return decoder.elementwise(lambda a, b, c: multiply(a, b) + c, result, kind, kind, result)
+        return decoder.elementwise(multiply, result, ptx_type, ptx_type)
+    return decoder.elementwise(
+        lambda a, b, c: multiply(a, b) + c, result, ptx_type, ptx_type, result
+    )
 
 
 def _extremum(decoder: Decoder) -> Operation:
-    kind = decoder.type()
+    ptx_type = decoder.type()
     is_max = decoder.opcode == "max"
     pick: Function = np.fmax if is_max else np.fmin
     if decoder.option("NaN"):
         pick = np.maximum if is_max else np.minimum
     count = len(decoder.operands) - 1  # Blackwell takes three.
     function = pick if count == 2 else lambda *sources: functools.reduce(pick, sources)
-    if kind.is_float:
-        function = _with_float_modifiers(decoder, function, kind)
-    return decoder.elementwise(function, kind, *[kind] * count)
+    if ptx_type.is_float:
+        function = _with_float_modifiers(decoder, function, ptx_type)
+    return decoder.elementwise(function, ptx_type, *[ptx_type] * count)
 
 
 def _set_predicate(decoder: Decoder) -> Operation:
     compare = _COMPARISONS[decoder.require(*_COMPARISONS)]
     logic = decoder.option(*LOGIC)
     flushes = decoder.option("ftz")
-    kind = decoder.type()
+    ptx_type = decoder.type()
     writers = decoder.destinations(PRED)
-    read_a = decoder.source(kind)
-    read_b = decoder.source(kind)
+    read_a = decoder.source(ptx_type)
+    read_b = decoder.source(ptx_type)
     read_other = decoder.source(PRED) if logic else None
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        a = read_a(group)
-        b = read_b(group)
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        a = read_a(warpgroup)
+        b = read_b(warpgroup)
         holds = compare(flush_subnormals(a), flush_subnormals(b)) if flushes else compare(a, b)
         # A second destination gets the upper halves' result, or else the negation.
-        results = [holds[0::2], holds[1::2]] if kind.is_packed else [holds, ~holds]
+        results = [holds[0::2], holds[1::2]] if ptx_type.is_packed else [holds, ~holds]
         if logic and read_other:
-            results = [LOGIC[logic](result, read_other(group)) for result in results]
+            results = [LOGIC[logic](result, read_other(warpgroup)) for result in results]
         for write, result in zip(writers, results, strict=False):
-            write(group, lanes, result)
+            write(warpgroup, lanes, result)
 
     return run
 

@@ -10,24 +10,24 @@ from scripts.gpu.emulator.threads import LANES, Operation, Warpgroup
 
 
 def _move(decoder: Decoder) -> Operation:
-    kind = decoder.type()
+    ptx_type = decoder.type()
     target, source = decoder.operands
     if isinstance(target, list):
-        return _unpack(decoder, kind, TYPES[f"b{kind.bits // len(target)}"])
+        return _unpack(decoder, ptx_type, TYPES[f"b{ptx_type.bits // len(target)}"])
     if isinstance(source, list):
-        return _pack(decoder, kind, TYPES[f"b{kind.bits // len(source)}"])
+        return _pack(decoder, ptx_type, TYPES[f"b{ptx_type.bits // len(source)}"])
     # The copy shares the array, so a moved accumulator still gets its running wgmma's result.
-    return decoder.elementwise(lambda value: value, kind, kind)
+    return decoder.elementwise(lambda value: value, ptx_type, ptx_type)
 
 
 def _unpack(decoder: Decoder, whole: Type, part: Type) -> Operation:
     writers = decoder.destinations(part)
     read = decoder.source(whole)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        parts = read(group).view(part.dtype)
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        parts = read(warpgroup).view(part.dtype)
         for index, write in enumerate(writers):
-            write(group, lanes, parts[index :: len(writers)])
+            write(warpgroup, lanes, parts[index :: len(writers)])
 
     return run
 
@@ -36,29 +36,29 @@ def _pack(decoder: Decoder, whole: Type, part: Type) -> Operation:
     write = decoder.destination(whole)
     readers = decoder.sources(part)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         parts = np.empty(LANES * len(readers), part.dtype)
         for index, read in enumerate(readers):
-            parts[index :: len(readers)] = read(group)
-        write(group, lanes, parts.view(whole.dtype))
+            parts[index :: len(readers)] = read(warpgroup)
+        write(warpgroup, lanes, parts.view(whole.dtype))
 
     return run
 
 
 def _select(decoder: Decoder) -> Operation:
-    kind = decoder.type()
+    ptx_type = decoder.type()
 
     def select(first: Array, second: Array, takes_first: Array) -> Array:
         return np.where(takes_first, first, second)
 
-    return decoder.elementwise(select, kind, kind, kind, PRED)
+    return decoder.elementwise(select, ptx_type, ptx_type, ptx_type, PRED)
 
 
 def _logic(decoder: Decoder) -> Operation:
-    kind = decoder.type()
+    ptx_type = decoder.type()
     if decoder.opcode == "not":
-        return decoder.elementwise(np.invert, kind, kind)
-    return decoder.elementwise(LOGIC[decoder.opcode], kind, kind, kind)
+        return decoder.elementwise(np.invert, ptx_type, ptx_type)
+    return decoder.elementwise(LOGIC[decoder.opcode], ptx_type, ptx_type, ptx_type)
 
 
 def _truth_table(decoder: Decoder) -> Operation:
@@ -74,13 +74,13 @@ def _truth_table(decoder: Decoder) -> Operation:
 
 def _shift(decoder: Decoder) -> Operation:
     """NumPy, like PTX, shifts every bit out when the count is the width or more."""
-    kind = decoder.type()
+    ptx_type = decoder.type()
     shift = np.left_shift if decoder.opcode == "shl" else np.right_shift
-    width = np.full(LANES, kind.bits, np.uint32)
+    width = np.full(LANES, ptx_type.bits, np.uint32)
     return decoder.elementwise(
-        lambda value, count: shift(value, np.minimum(count, width).astype(kind.dtype)),
-        kind,
-        kind,
+        lambda value, count: shift(value, np.minimum(count, width).astype(ptx_type.dtype)),
+        ptx_type,
+        ptx_type,
         B32,
     )
 
@@ -111,53 +111,53 @@ def _permute_bytes(decoder: Decoder) -> Operation:
 
 
 def _extract_field(decoder: Decoder) -> Operation:
-    kind = decoder.type("u32", "s32", "u64", "s64")
+    ptx_type = decoder.type("u32", "s32", "u64", "s64")
 
     def extract(value: Array, start: Array, length: Array) -> Array:
-        start = np.minimum(start & 0xFF, kind.bits).astype(kind.dtype)
-        length = np.minimum(length & 0xFF, kind.bits).astype(kind.dtype)
-        spare = kind.bits - length
+        start = np.minimum(start & 0xFF, ptx_type.bits).astype(ptx_type.dtype)
+        length = np.minimum(length & 0xFF, ptx_type.bits).astype(ptx_type.dtype)
+        spare = ptx_type.bits - length
         return np.where(length == 0, 0, value >> start << spare >> spare)
 
-    return decoder.elementwise(extract, kind, kind, B32, B32)
+    return decoder.elementwise(extract, ptx_type, ptx_type, B32, B32)
 
 
 def _insert_field(decoder: Decoder) -> Operation:
-    kind = decoder.type("b32", "b64")
+    ptx_type = decoder.type("b32", "b64")
 
     def insert(field: Array, base: Array, start: Array, length: Array) -> Array:
         mask = ~(~np.zeros_like(base) << (length & 0xFF)) << (start & 0xFF)
         return base & ~mask | field << (start & 0xFF) & mask
 
-    return decoder.elementwise(insert, kind, kind, kind, B32, B32)
+    return decoder.elementwise(insert, ptx_type, ptx_type, ptx_type, B32, B32)
 
 
 def _count_bits(decoder: Decoder) -> Operation:
-    kind = decoder.type("b32", "b64")
+    ptx_type = decoder.type("b32", "b64")
     if decoder.opcode == "popc":
-        return decoder.elementwise(np.bitwise_count, B32, kind)
-    return decoder.elementwise(lambda value: kind.bits - _bit_length(value), B32, kind)
+        return decoder.elementwise(np.bitwise_count, B32, ptx_type)
+    return decoder.elementwise(lambda value: ptx_type.bits - _bit_length(value), B32, ptx_type)
 
 
 def _find_top_bit(decoder: Decoder) -> Operation:
-    kind = decoder.type("u32", "u64")
+    ptx_type = decoder.type("u32", "u64")
     gives_shift = decoder.option("shiftamt")
 
     def find(value: Array) -> Array:
         length = _bit_length(value)
-        return np.where(value == 0, -1, kind.bits - length if gives_shift else length - 1)
+        return np.where(value == 0, -1, ptx_type.bits - length if gives_shift else length - 1)
 
-    return decoder.elementwise(find, B32, kind)
+    return decoder.elementwise(find, B32, ptx_type)
 
 
 def _reverse_bits(decoder: Decoder) -> Operation:
-    kind = decoder.type("b32", "b64")
+    ptx_type = decoder.type("b32", "b64")
 
     def reverse(value: Array) -> Array:
         bits = np.unpackbits(value.byteswap().view(np.uint8))
-        return np.packbits(bits, bitorder="little").view(kind.dtype)
+        return np.packbits(bits, bitorder="little").view(ptx_type.dtype)
 
-    return decoder.elementwise(reverse, kind, kind)
+    return decoder.elementwise(reverse, ptx_type, ptx_type)
 
 
 def _join(low: Array, high: Array) -> Array:

@@ -19,7 +19,7 @@ from scripts.gpu.emulator.threads import (
     Wait,
     Warpgroup,
     Yield,
-    canonical,
+    canonical_mask,
 )
 
 _ONES = np.ones(LANES, np.uint32)
@@ -36,7 +36,7 @@ def _exit(decoder: Decoder) -> Operation:
 
 
 def _trap(decoder: Decoder) -> Operation:
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         raise KernelFault("the kernel trapped")
 
     return run
@@ -53,19 +53,19 @@ def _named_barrier(decoder: Decoder) -> Operation:
     read_count = decoder.source(B32) if decoder.operands else None
     decoder.converge_warps()
 
-    def run(group: Warpgroup, lanes: Array) -> Outcome:
-        block_size = group.block.config.threads
-        expected = uniform(read_count(group), lanes) if read_count else block_size
+    def run(warpgroup: Warpgroup, lanes: Array) -> Outcome:
+        block_size = warpgroup.block.config.threads
+        expected = uniform(read_count(warpgroup), lanes) if read_count else block_size
         waiting = np.zeros(block_size, bool)
-        for number, arriving in _by_value(read_id(group), lanes):
-            barrier = group.block.named_barriers[number]
+        for number, arriving in _by_value(read_id(warpgroup), lanes):
+            barrier = warpgroup.block.named_barriers[number]
             threads = np.zeros(block_size, bool)
-            threads[group.thread_ids] = arriving
+            threads[warpgroup.thread_ids] = arriving
             if waits:
                 waiting |= barrier.sync(threads, expected)
             else:
                 barrier.arrive(int(np.count_nonzero(threads)), expected)
-        return Wait(waiting[group.thread_ids]) if waiting.any() else None
+        return Wait(waiting[warpgroup.thread_ids]) if waiting.any() else None
 
     return run
 
@@ -83,18 +83,18 @@ def _mbarrier(decoder: Decoder) -> Operation:
     read_address = decoder.address(decoder.space())
     read_count = _ones if action == "inval" else decoder.source(B32)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        for address, chosen in _by_value(read_address(group), lanes):
-            counts = read_count(group)
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        for address, selected in _by_value(read_address(warpgroup), lanes):
+            counts = read_count(warpgroup)
             if action == "init":
-                group.memory.read(np.array([address]), 8)  # for its check of the address
-                group.block.mbarriers[address] = MBarrier(uniform(counts, chosen))
+                warpgroup.memory.read(np.array([address]), 8)  # for its check of the address
+                warpgroup.block.mbarriers[address] = MBarrier(uniform(counts, selected))
                 continue
-            barrier = group.block.mbarrier_at(address)
+            barrier = warpgroup.block.mbarrier_at(address)
             if action == "inval":
-                del group.block.mbarriers[address]
+                del warpgroup.block.mbarriers[address]
             else:
-                total = int(counts[chosen].sum())
+                total = int(counts[selected].sum())
                 barrier.expect_bytes(total if action == "expect_tx" else -total)
 
     return run
@@ -107,16 +107,16 @@ def _arrive(decoder: Decoder) -> Operation:
     read_address = decoder.address(decoder.space())
     read_count = decoder.source(B32) if decoder.operands else _ones
 
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         phases = np.zeros(LANES, np.uint64)
-        for address, chosen in _by_value(read_address(group), lanes):
-            barrier = group.block.mbarrier_at(address)
-            phases[chosen] = barrier.phase
-            count = int(read_count(group)[chosen].sum())
+        for address, selected in _by_value(read_address(warpgroup), lanes):
+            barrier = warpgroup.block.mbarrier_at(address)
+            phases[selected] = barrier.phase
+            count = int(read_count(warpgroup)[selected].sum())
             if expects_bytes:
                 barrier.expect_bytes(count)
-            barrier.arrive(int(np.count_nonzero(chosen)) if expects_bytes else count)
-        write_state(group, lanes, phases)
+            barrier.arrive(int(np.count_nonzero(selected)) if expects_bytes else count)
+        write_state(warpgroup, lanes, phases)
 
     return run
 
@@ -129,13 +129,13 @@ def _wait(decoder: Decoder, suspends: bool) -> Operation:
     if suspends and decoder.operands:
         decoder.source(B32)  # the time limit
 
-    def run(group: Warpgroup, lanes: Array) -> Outcome:
+    def run(warpgroup: Warpgroup, lanes: Array) -> Outcome:
         done = np.zeros(LANES, bool)
-        for address, chosen in _by_value(read_address(group), lanes):
-            for parity, asking in _by_value(read_phase(group) & 1, chosen):
-                done[asking] = group.block.mbarrier_at(address).has_completed(parity)
-        write(group, lanes, done)
-        waiting = canonical(lanes & ~done)
+        for address, selected in _by_value(read_address(warpgroup), lanes):
+            for parity, asking in _by_value(read_phase(warpgroup) & 1, selected):
+                done[asking] = warpgroup.block.mbarrier_at(address).has_completed(parity)
+        write(warpgroup, lanes, done)
+        waiting = canonical_mask(lanes & ~done)
         if waiting is None:
             return None
         return Wait(waiting) if suspends else Yield(waiting)
@@ -167,7 +167,7 @@ def _sleep(decoder: Decoder) -> Operation:
     return lambda _, lanes: Yield(lanes)
 
 
-def _ones(group: Warpgroup) -> Array:
+def _ones(warpgroup: Warpgroup) -> Array:
     return _ONES
 
 

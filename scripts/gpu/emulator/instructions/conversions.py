@@ -89,8 +89,8 @@ def _to_float(decoder: Decoder, target: Type, source: Type) -> Function:
 def _convert_address(decoder: Decoder) -> Operation:
     from_generic = decoder.option("to")
     base = decoder.space()
-    kind = decoder.type("u64")
-    return decoder.elementwise(lambda a: a - base if from_generic else a + base, kind, kind)
+    ptx_type = decoder.type("u64")
+    return decoder.elementwise(lambda a: a - base if from_generic else a + base, ptx_type, ptx_type)
 
 
 DECODERS: Decoders = {"cvt": _convert, "cvta": _convert_address}

@@ -25,24 +25,24 @@ def group_operation(
 ) -> Operation | None:
     """Decodes the instruction if it commits or waits for a group."""
     if decoder.option("commit_group"):
-        return lambda group, lanes: select(group).commit(lanes)
+        return lambda warpgroup, lanes: select(warpgroup).commit(lanes)
     if wait := decoder.option("wait_group", "wait_all"):
         groups_left = decoder.literal() if wait == "wait_group" else -1
-        return lambda group, lanes: select(group).wait(lanes, groups_left)
+        return lambda warpgroup, lanes: select(warpgroup).wait(lanes, groups_left)
     return None
 
 
 def poison_changes(before: Array, after: Array) -> Array:
-    """An asynchronous reader may see shared memory at any time between its start and its end."""
+    """Poison what changed, since an asynchronous reader may read at any time in between."""
     return np.where(before == after, after, np.iinfo(after.dtype).max)
 
 
 def _copy(decoder: Decoder) -> Operation:
     decoder.require("async")
     if not decoder.option("bulk"):
-        return group_operation(decoder, lambda group: group.copies) or _thread_copy(decoder)
+        return group_operation(decoder, lambda warpgroup: warpgroup.copies) or _thread_copy(decoder)
     decoder.option("read")
-    if operation := group_operation(decoder, lambda group: group.bulk_stores):
+    if operation := group_operation(decoder, lambda warpgroup: warpgroup.bulk_stores):
         return operation
     rank = None
     if decoder.option("tensor"):
@@ -64,17 +64,17 @@ def _thread_copy(decoder: Decoder) -> Operation:
     size = decoder.literal()
     read_valid_bytes = decoder.source(B32) if decoder.operands else None
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        targets = read_target(group)
-        valid_bytes = read_valid_bytes(group) if read_valid_bytes else np.full(LANES, size)
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        targets = read_target(warpgroup)
+        valid_bytes = read_valid_bytes(warpgroup) if read_valid_bytes else np.full(LANES, size)
         reading = lanes & (valid_bytes > 0)
         data = np.zeros((LANES, size), np.uint8)
-        data[reading] = group.memory.read(read_source(group)[reading], size)
+        data[reading] = warpgroup.memory.read(read_source(warpgroup)[reading], size)
         if read_valid_bytes:
             data[np.arange(size) >= valid_bytes[:, None]] = 0
-        shared = group.memory.shared
+        shared = warpgroup.memory.shared
         shared.write(targets[lanes], np.full_like(data[lanes], POISON))
-        group.copies.start(lanes, lambda due: shared.write(targets[due], data[due]))
+        warpgroup.copies.start(lanes, lambda due: shared.write(targets[due], data[due]))
 
     return run
 
@@ -85,11 +85,11 @@ def _bulk_load(decoder: Decoder) -> Operation:
     read_size = decoder.source(B32)
     read_barrier = decoder.address(SHARED_WINDOW)
 
-    def start(group: Warpgroup, lane: int) -> None:
-        offsets = _chunk_offsets(int(read_size(group)[lane]))
-        data = group.memory.read(read_source(group)[lane] + offsets, CHUNK)
-        barrier = group.block.mbarrier_at(int(read_barrier(group)[lane]))
-        _start_load(group.memory.shared, read_target(group)[lane] + offsets, data, barrier)
+    def start(warpgroup: Warpgroup, lane: int) -> None:
+        offsets = _chunk_offsets(int(read_size(warpgroup)[lane]))
+        data = warpgroup.memory.read(read_source(warpgroup)[lane] + offsets, CHUNK)
+        barrier = warpgroup.block.mbarrier_at(int(read_barrier(warpgroup)[lane]))
+        _start_load(warpgroup.memory.shared, read_target(warpgroup)[lane] + offsets, data, barrier)
 
     return _for_each_lane(start)
 
@@ -99,11 +99,13 @@ def _tensor_load(decoder: Decoder, rank: int) -> Operation:
     read_box = _take_box(decoder, rank)
     read_barrier = decoder.address(SHARED_WINDOW)
 
-    def start(group: Warpgroup, lane: int) -> None:
-        tensor, corner = read_box(group, lane)
-        targets = tensor.shared_chunks(int(read_target(group)[lane]))
-        barrier = group.block.mbarrier_at(int(read_barrier(group)[lane]))
-        _start_load(group.memory.shared, targets, tensor.load(group.memory, corner), barrier)
+    def start(warpgroup: Warpgroup, lane: int) -> None:
+        tensor, corner = read_box(warpgroup, lane)
+        targets = tensor.shared_chunks(int(read_target(warpgroup)[lane]))
+        barrier = warpgroup.block.mbarrier_at(int(read_barrier(warpgroup)[lane]))
+        _start_load(
+            warpgroup.memory.shared, targets, tensor.load(warpgroup.memory, corner), barrier
+        )
 
     return _for_each_lane(start)
 
@@ -113,11 +115,11 @@ def _bulk_store(decoder: Decoder) -> Operation:
     read_source = decoder.address(0)
     read_size = decoder.source(B32)
 
-    def start(group: Warpgroup, lane: int) -> None:
-        offsets = _chunk_offsets(int(read_size(group)[lane]))
-        targets = read_target(group)[lane] + offsets
-        sources = read_source(group)[lane] + offsets
-        _start_store(group, lane, sources, lambda data: group.memory.write(targets, data))
+    def start(warpgroup: Warpgroup, lane: int) -> None:
+        offsets = _chunk_offsets(int(read_size(warpgroup)[lane]))
+        targets = read_target(warpgroup)[lane] + offsets
+        sources = read_source(warpgroup)[lane] + offsets
+        _start_store(warpgroup, lane, sources, lambda data: warpgroup.memory.write(targets, data))
 
     return _for_each_lane(start)
 
@@ -127,24 +129,26 @@ def _tensor_store(decoder: Decoder, rank: int) -> Operation:
     read_box = _take_box(decoder, rank)
     read_source = decoder.address(0)
 
-    def start(group: Warpgroup, lane: int) -> None:
-        tensor, corner = read_box(group, lane)
-        group.memory.locate(tensor.address)[0].require_writable()
-        target, in_box = tensor.overlap(group.memory, corner)
+    def start(warpgroup: Warpgroup, lane: int) -> None:
+        tensor, corner = read_box(warpgroup, lane)
+        warpgroup.memory.locate(tensor.address)[0].require_writable()
+        target, in_box = tensor.overlap(warpgroup.memory, corner)
 
         def store(data: Array) -> None:
             values = data.view(tensor.dtype).reshape(tensor.box)[in_box]
             target[...] = reduction(target, values) if reduction else values
 
-        _start_store(group, lane, tensor.shared_chunks(int(read_source(group)[lane])), store)
+        _start_store(
+            warpgroup, lane, tensor.shared_chunks(int(read_source(warpgroup)[lane])), store
+        )
 
     return _for_each_lane(start)
 
 
 def _for_each_lane(start: Callable[[Warpgroup, int], None]) -> Operation:
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         for lane in np.flatnonzero(lanes).tolist():
-            start(group, lane)
+            start(warpgroup, lane)
 
     return run
 
@@ -157,12 +161,14 @@ def _take_box(
     if len(coordinates) != rank:
         raise Unsupported(f"a box of rank {rank} with {len(coordinates)} coordinates")
 
-    def read_box(group: Warpgroup, lane: int) -> tuple[TensorMap, list[int]]:
-        first_word = group.memory.read(read_descriptor(group)[[lane]], 8).view(np.uint64).item()
-        tensor = group.block.config.tensor_maps.get(first_word)
+    def read_box(warpgroup: Warpgroup, lane: int) -> tuple[TensorMap, list[int]]:
+        first_word = (
+            warpgroup.memory.read(read_descriptor(warpgroup)[[lane]], 8).view(np.uint64).item()
+        )
+        tensor = warpgroup.block.config.tensor_maps.get(first_word)
         if tensor is None or len(tensor.box) != rank:
             raise KernelFault(f"a tensor copy's address holds no descriptor of rank {rank}")
-        return tensor, [int(read(group)[lane]) for read in coordinates]
+        return tensor, [int(read(warpgroup)[lane]) for read in coordinates]
 
     return read_box
 
@@ -183,13 +189,15 @@ def _start_load(shared: Region, targets: Array, data: Array, barrier: MBarrier) 
 
 
 def _start_store(
-    group: Warpgroup, lane: int, sources: Array, store: Callable[[Array], None]
+    warpgroup: Warpgroup, lane: int, sources: Array, store: Callable[[Array], None]
 ) -> None:
     def read() -> Array:
-        return group.memory.shared.read(sources, CHUNK).view(np.uint64)
+        return warpgroup.memory.shared.read(sources, CHUNK).view(np.uint64)
 
     before = read()
-    group.bulk_stores.start(np.equal(LANE, lane), lambda _: store(poison_changes(before, read())))
+    warpgroup.bulk_stores.start(
+        np.equal(LANE, lane), lambda _: store(poison_changes(before, read()))
+    )
 
 
 DECODERS: Decoders = {"cp": _copy}

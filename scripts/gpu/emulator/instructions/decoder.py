@@ -1,4 +1,4 @@
-"""Takes one instruction apart. A modifier or an operand that nothing takes is an error."""
+"""Decoding one instruction. A modifier or an operand that no decoder consumes is an error."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ from scripts.gpu.emulator.threads import (
     Outcome,
     Wait,
     Warpgroup,
-    canonical,
+    canonical_mask,
 )
 
 # What turns an address in each state space into a generic one.
@@ -47,7 +47,7 @@ Decoders = dict[str, Callable[["Decoder"], Operation]]
 
 
 class Decoder:
-    """Operands are taken from left to right."""
+    """Consumes an instruction's modifiers by name, and its operands from left to right."""
 
     def __init__(self, instruction: Instruction, kernel: Kernel) -> None:
         self.opcode = instruction.opcode
@@ -58,7 +58,7 @@ class Decoder:
         self._has_converged: Callable[[Warpgroup, Array], bool] | None = None
 
     def option(self, *choices: str) -> str | None:
-        """Takes the first modifier that is one of the choices, if there is one."""
+        """Consume the first modifier that is one of the choices, if there is one."""
         for modifier in self.modifiers:
             if modifier in choices:
                 self.modifiers.remove(modifier)
@@ -74,7 +74,7 @@ class Decoder:
         return TYPES[self.require(*choices or TYPES)]
 
     def space(self) -> int:
-        """Takes the state space, and returns its base. Without one, addresses are generic."""
+        """Consume the state space, and return its base. Without one, addresses are generic."""
         return SPACE_BASES[self.option(*SPACE_BASES) or "global"]
 
     def skip_ordering(self) -> None:
@@ -96,20 +96,20 @@ class Decoder:
             raise Unsupported("a register in the place of a constant")
         return int(str(operand), 0)
 
-    def source(self, kind: Type) -> Reader:
-        return reader(self.operand(), kind, self.kernel)
+    def source(self, ptx_type: Type) -> Reader:
+        return reader(self.operand(), ptx_type, self.kernel)
 
-    def sources(self, kind: Type) -> list[Reader]:
-        return [reader(operand, kind, self.kernel) for operand in self.vector()]
+    def sources(self, ptx_type: Type) -> list[Reader]:
+        return [reader(operand, ptx_type, self.kernel) for operand in self.vector()]
 
-    def destination(self, kind: Type) -> Writer:
-        return writer(self.operand(), kind)
+    def destination(self, ptx_type: Type) -> Writer:
+        return writer(self.operand(), ptx_type)
 
-    def destinations(self, kind: Type) -> list[Writer]:
-        return [writer(operand, kind) for operand in self.vector()]
+    def destinations(self, ptx_type: Type) -> list[Writer]:
+        return [writer(operand, ptx_type) for operand in self.vector()]
 
     def address(self, space: int) -> Reader:
-        """The closure returns int64 addresses, to which `space` has been added."""
+        """Consume an address. The returned closure gives int64 addresses, with `space` added."""
         address = self.operand()
         if not isinstance(address, Address):
             raise Unsupported("an address without brackets")
@@ -119,27 +119,35 @@ class Decoder:
         read_base = reader(address.base, B32 if is_short else B64, self.kernel)
         offset = address.offset
         if is_short:
-            return lambda group: ((read_base(group).astype(np.int64) + offset) % 2**32) + space
-        return lambda group: read_base(group).view(np.int64) + (offset + space)
+            return lambda warpgroup: (
+                ((read_base(warpgroup).astype(np.int64) + offset) % 2**32) + space
+            )
+        return lambda warpgroup: read_base(warpgroup).view(np.int64) + (offset + space)
 
-    def elementwise(self, function: Callable[..., Array], result: Type, *kinds: Type) -> Operation:
-        """For an instruction of the form `destination, sources...`."""
+    def elementwise(
+        self, function: Callable[..., Array], result: Type, *source_types: Type
+    ) -> Operation:
+        """Decode an instruction of the form `destination, sources...` that applies `function`."""
         write = self.destination(result)
-        readers = [self.source(kind) for kind in kinds]
+        readers = [self.source(ptx_type) for ptx_type in source_types]
         # Most instructions that run are these, so the usual counts avoid building a list.
         match readers:
             case [a]:
-                return lambda group, lanes: write(group, lanes, function(a(group)))
+                return lambda warpgroup, lanes: write(warpgroup, lanes, function(a(warpgroup)))
             case [a, b]:
-                return lambda group, lanes: write(group, lanes, function(a(group), b(group)))
-        return lambda group, lanes: write(group, lanes, function(*[r(group) for r in readers]))
+                return lambda warpgroup, lanes: write(
+                    warpgroup, lanes, function(a(warpgroup), b(warpgroup))
+                )
+        return lambda warpgroup, lanes: write(
+            warpgroup, lanes, function(*[r(warpgroup) for r in readers])
+        )
 
     def converge_warps(self, members: Reader | None = None) -> None:
-        """Makes the instruction wait for the rest of each warp, or for the members of a mask."""
+        """Make the instruction wait for the rest of each warp, or for the members of a mask."""
 
-        def has_converged(group: Warpgroup, lanes: Array) -> bool:
-            absent = warp_bits(group.alive & ~lanes)
-            return not (absent & members(group) if members else absent)[lanes].any()
+        def has_converged(warpgroup: Warpgroup, lanes: Array) -> bool:
+            absent = warp_bits(warpgroup.alive & ~lanes)
+            return not (absent & members(warpgroup) if members else absent)[lanes].any()
 
         self._has_converged = has_converged
 
@@ -147,6 +155,7 @@ class Decoder:
         self._has_converged = lambda _, lanes: lanes is ALL
 
     def finish(self, operation: Operation) -> Operation:
+        """Check that nothing is left over, and add the instruction's guard and convergence."""
         if self.modifiers:
             raise Unsupported(f"the modifier .{self.modifiers[0]}")
         if self.operands:
@@ -164,14 +173,14 @@ def warp_bits(lanes: Array) -> Array:
     return words[LANE // WARP_SIZE, 0]
 
 
-def do_nothing(group: Warpgroup, lanes: Array) -> None:
+def do_nothing(warpgroup: Warpgroup, lanes: Array) -> None:
     pass
 
 
 def _guarded(operation: Operation, read_guard: Reader) -> Operation:
-    def run(group: Warpgroup, lanes: Array) -> Outcome:
-        active = canonical(lanes & read_guard(group))
-        return None if active is None else operation(group, active)
+    def run(warpgroup: Warpgroup, lanes: Array) -> Outcome:
+        active = canonical_mask(lanes & read_guard(warpgroup))
+        return None if active is None else operation(warpgroup, active)
 
     return run
 
@@ -179,9 +188,9 @@ def _guarded(operation: Operation, read_guard: Reader) -> Operation:
 def _converging(
     operation: Operation, has_converged: Callable[[Warpgroup, Array], bool]
 ) -> Operation:
-    def run(group: Warpgroup, lanes: Array) -> Outcome:
-        if lanes is ALL or has_converged(group, lanes):
-            return operation(group, lanes)
+    def run(warpgroup: Warpgroup, lanes: Array) -> Outcome:
+        if lanes is ALL or has_converged(warpgroup, lanes):
+            return operation(warpgroup, lanes)
         return Wait(lanes)
 
     return run

@@ -43,30 +43,30 @@ def _access(decoder: Decoder) -> tuple[int, Type, int]:
 
 
 def _load(decoder: Decoder) -> Operation:
-    space, kind, length = _access(decoder)
-    writers = decoder.destinations(kind)
+    space, ptx_type, length = _access(decoder)
+    writers = decoder.destinations(ptx_type)
     read_address = decoder.address(space)
-    size = length * kind.bits // 8
+    size = length * ptx_type.bits // 8
 
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         loaded = np.zeros((LANES, size), np.uint8)
-        loaded[lanes] = group.memory.read(read_address(group)[lanes], size)
-        for write, values in zip(writers, loaded.view(kind.dtype).T, strict=True):
-            write(group, lanes, values)
+        loaded[lanes] = warpgroup.memory.read(read_address(warpgroup)[lanes], size)
+        for write, values in zip(writers, loaded.view(ptx_type.dtype).T, strict=True):
+            write(warpgroup, lanes, values)
 
     return run
 
 
 def _store(decoder: Decoder) -> Operation:
-    space, kind, length = _access(decoder)
+    space, ptx_type, length = _access(decoder)
     read_address = decoder.address(space)
-    readers = decoder.sources(kind)
+    readers = decoder.sources(ptx_type)
     if len(readers) != length:
         raise Unsupported("a store of a vector in one register")
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        values = np.array([read(group) for read in readers]).T
-        group.memory.write(read_address(group)[lanes], values[lanes])
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        values = np.array([read(warpgroup) for read in readers]).T
+        warpgroup.memory.write(read_address(warpgroup)[lanes], values[lanes])
 
     return run
 
@@ -74,25 +74,26 @@ def _store(decoder: Decoder) -> Operation:
 def _atomic(decoder: Decoder) -> Operation:
     name = decoder.require(*_ATOMICS)
     decoder.option("noftz")
-    space, kind, length = _access(decoder)
-    writers = decoder.destinations(kind) if decoder.opcode == "atom" else []
+    space, ptx_type, length = _access(decoder)
+    writers = decoder.destinations(ptx_type) if decoder.opcode == "atom" else []
     read_address = decoder.address(space)
-    operands = [decoder.sources(kind) for _ in range(2 if name == "cas" else 1)]
-    size = length * kind.bits // 8
+    operands = [decoder.sources(ptx_type) for _ in range(2 if name == "cas" else 1)]
+    size = length * ptx_type.bits // 8
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        addresses = read_address(group)[:, None]
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        addresses = read_address(warpgroup)[:, None]
         sources = [
-            np.hstack([read(group).reshape(LANES, -1) for read in vector]) for vector in operands
+            np.hstack([read(warpgroup).reshape(LANES, -1) for read in vector])
+            for vector in operands
         ]
         old = np.zeros_like(sources[0])
         # Lanes may share an address. They go last to first, as a GPU promises no order.
         for lane in np.flatnonzero(lanes)[::-1]:
-            old[lane] = group.memory.read(addresses[lane], size).view(kind.dtype)[0]
+            old[lane] = warpgroup.memory.read(addresses[lane], size).view(ptx_type.dtype)[0]
             new = _ATOMICS[name](old[lane], *[source[lane] for source in sources])
-            group.memory.write(addresses[lane], new.astype(kind.dtype)[None])
+            warpgroup.memory.write(addresses[lane], new.astype(ptx_type.dtype)[None])
         for write, values in zip(writers, np.hsplit(old, length), strict=False):
-            write(group, lanes, values.ravel())
+            write(warpgroup, lanes, values.ravel())
 
     return run
 

@@ -18,7 +18,7 @@ Writer = Callable[[Warpgroup, Array, Array], None]
 
 
 class Type(NamedTuple):
-    """A packed type such as f16x2 is read as 256 elements, with each lane's two side by side."""
+    """A PTX type. A packed one such as f16x2 is read as 256 elements, two for each lane."""
 
     name: str
     dtype: np.dtype
@@ -60,7 +60,7 @@ def _types() -> dict[str, Type]:
         types.append(Type(name, dtype, 8 * dtype.itemsize))
         if name in ("f16", "bf16", "f32", "e4m3", "e5m2", "s16", "u16"):
             types.append(Type(f"{name}x2", dtype, 16 * dtype.itemsize))
-    return {kind.name: kind for kind in types}
+    return {ptx_type.name: ptx_type for ptx_type in types}
 
 
 TYPES = _types()
@@ -71,39 +71,42 @@ B64 = TYPES["b64"]
 F32 = TYPES["f32"]
 
 
-def reader(operand: Operand, kind: Type, kernel: Kernel) -> Reader:
+def reader(operand: Operand, ptx_type: Type, kernel: Kernel) -> Reader:
+    """Return a closure that gives the operand's value in each lane of a warpgroup."""
     if isinstance(operand, Register):
-        return _register_reader(operand, kind)
+        return _register_reader(operand, ptx_type)
     if not isinstance(operand, str):
         raise Unsupported("a vector or an address in the place of a scalar")
     if special := SPECIAL_REGISTERS.get(operand):
-        return lambda group: np.full(LANES, special(group)).astype(kind.dtype)
-    bits = _constant_bits(operand, kind, kernel)
-    bits = bits != 0 if kind is PRED else bits % (1 << kind.bits)
-    constant = np.full(LANES, bits, kind.as_bits.dtype).view(kind.dtype)
+        return lambda warpgroup: np.full(LANES, special(warpgroup)).astype(ptx_type.dtype)
+    bits = _constant_bits(operand, ptx_type, kernel)
+    bits = bits != 0 if ptx_type is PRED else bits % (1 << ptx_type.bits)
+    constant = np.full(LANES, bits, ptx_type.as_bits.dtype).view(ptx_type.dtype)
     return lambda _: constant
 
 
-def writer(operand: Operand, kind: Type) -> Writer:
-    """The closure takes the warpgroup, the active lanes and a value for every lane."""
+def writer(operand: Operand, ptx_type: Type) -> Writer:
+    """Return a closure that takes a warpgroup, its active lanes and a value for every lane."""
     if operand == SINK:
         return lambda *_: None
-    if not isinstance(operand, Register) or operand.bits < kind.bits:
-        raise Unsupported(f"a destination that is no register for {kind.name}")
+    if not isinstance(operand, Register) or operand.bits < ptx_type.bits:
+        raise Unsupported(f"a destination that is no register for {ptx_type.name}")
     name = operand.name
-    dtype = kind.dtype
+    dtype = ptx_type.dtype
     unset = _unset(operand)
     stored = unset.dtype
-    is_wider = operand.bits > kind.bits
+    is_wider = operand.bits > ptx_type.bits
 
-    def write(group: Warpgroup, lanes: Array, values: Array) -> None:
+    def write(warpgroup: Warpgroup, lanes: Array, values: Array) -> None:
         values = np.ascontiguousarray(values, dtype)
         if is_wider:
-            values = (values if kind.is_signed else values.view(kind.as_bits.dtype)).astype(stored)
+            values = (values if ptx_type.is_signed else values.view(ptx_type.as_bits.dtype)).astype(
+                stored
+            )
         values = values.view(stored)
         if lanes is not ALL:
-            values = np.where(lanes, values, group.registers.get(name, unset))
-        group.registers[name] = values
+            values = np.where(lanes, values, warpgroup.registers.get(name, unset))
+        warpgroup.registers[name] = values
 
     return write
 
@@ -124,31 +127,35 @@ def _unset(register: Register) -> Array:
     return np.full(LANES, (1 << register.bits) - 1, dtype)
 
 
-def _register_reader(register: Register, kind: Type) -> Reader:
+def _register_reader(register: Register, ptx_type: Type) -> Reader:
     name = register.name
-    dtype = kind.dtype
+    dtype = ptx_type.dtype
     unset = _unset(register)
-    if register.bits < kind.bits or (register.bits == 1) != (kind is PRED):
-        raise Unsupported(f"reading {name} as {kind.name}")
+    if register.bits < ptx_type.bits or (register.bits == 1) != (ptx_type is PRED):
+        raise Unsupported(f"reading {name} as {ptx_type.name}")
     if register.negated:
-        return lambda group: ~group.registers.get(name, unset)
-    if register.bits > kind.bits:
-        low_bits = kind.as_bits.dtype
-        return lambda group: group.registers.get(name, unset).astype(low_bits).view(dtype)
+        return lambda warpgroup: ~warpgroup.registers.get(name, unset)
+    if register.bits > ptx_type.bits:
+        low_bits = ptx_type.as_bits.dtype
+        return lambda warpgroup: warpgroup.registers.get(name, unset).astype(low_bits).view(dtype)
     if dtype == unset.dtype:
-        return lambda group: group.registers.get(name, unset)
-    return lambda group: group.registers.get(name, unset).view(dtype)
+        return lambda warpgroup: warpgroup.registers.get(name, unset)
+    return lambda warpgroup: warpgroup.registers.get(name, unset).view(dtype)
 
 
-def _constant_bits(text: str, kind: Type, kernel: Kernel) -> int:
+def _constant_bits(text: str, ptx_type: Type, kernel: Kernel) -> int:
     if "dynamic_shmem" in text:
         return SHARED_START
     if text in kernel.parameter_bytes:
         return list(kernel.parameter_bytes).index(text) * PARAMETER_SPACING
     if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text):
         return int(text[2:], 16)
-    if re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", text) and kind.is_float and not kind.is_packed:
-        return int(np.array(float(text), kind.dtype).view(kind.as_bits.dtype))
+    if (
+        re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", text)
+        and ptx_type.is_float
+        and not ptx_type.is_packed
+    ):
+        return int(np.array(float(text), ptx_type.dtype).view(ptx_type.as_bits.dtype))
     if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|0b[01]+|[1-9]\d*|0)U?", text):
         return int(text.removesuffix("U"), 0)
     raise Unsupported(f"the operand {text}")

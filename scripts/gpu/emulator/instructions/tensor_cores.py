@@ -23,25 +23,25 @@ _SWIZZLE_BYTES = (16, 128, 64, 32)  # by the top two bits of a matrix descriptor
 
 
 def _to_matrices(registers: list[Array], dtype: np.dtype) -> Array:
-    """From 32-bit registers of two 16-bit values to [register, warp, 8, 8]."""
+    """Rearrange 32-bit registers of two 16-bit values as [register, warp, 8, 8]."""
     return np.array(registers).view(dtype).reshape(-1, WARPS, 8, 8)
 
 
-def _left_operand(registers: list[Array], kind: Type) -> Array:
-    """[warp, 16, depth], whose 8 x 8 matrices are in the registers by columns."""
-    matrices = _to_matrices(registers, kind.dtype).reshape(-1, 2, WARPS, 8, 8)
+def _left_operand(registers: list[Array], ptx_type: Type) -> Array:
+    """Return the [warp, 16, depth] operand, whose 8 x 8 matrices the registers hold by columns."""
+    matrices = _to_matrices(registers, ptx_type.dtype).reshape(-1, 2, WARPS, 8, 8)
     return matrices.transpose(2, 1, 3, 0, 4).reshape(WARPS, 16, -1).astype(np.float32)
 
 
-def _to_accumulators(product: Array) -> Array:
-    """From [warp, 16, columns] to [register, lane]."""
+def _to_accumulators(result: Array) -> Array:
+    """Rearrange [warp, 16, columns] values as [register, lane]."""
     # The axes are: warp, upper or lower matrix, row, matrix column, pair, place in the pair.
-    split = product.reshape(WARPS, 2, 8, -1, 4, 2)
+    split = result.reshape(WARPS, 2, 8, -1, 4, 2)
     return split.transpose(3, 1, 5, 0, 2, 4).reshape(-1, LANES)
 
 
-def _read_all(readers: list[Reader], group: Warpgroup) -> list[Array]:
-    return [read(group) for read in readers]
+def _read_all(readers: list[Reader], warpgroup: Warpgroup) -> list[Array]:
+    return [read(warpgroup) for read in readers]
 
 
 def _take_aligned(decoder: Decoder) -> None:
@@ -52,9 +52,9 @@ def _take_aligned(decoder: Decoder) -> None:
 
 def _take_input_type(decoder: Decoder) -> Type:
     decoder.type("f32")
-    kind = decoder.type("bf16", "f16")
-    decoder.type(kind.name)
-    return kind
+    ptx_type = decoder.type("bf16", "f16")
+    decoder.type(ptx_type.name)
+    return ptx_type
 
 
 def _mma(decoder: Decoder) -> Operation:
@@ -62,21 +62,21 @@ def _mma(decoder: Decoder) -> Operation:
     decoder.require("m16n8k16", "m16n8k8")
     if [decoder.require("row", "col") for _ in range(2)] != ["row", "col"]:
         raise Unsupported("a layout other than .row.col")
-    kind = _take_input_type(decoder)
+    ptx_type = _take_input_type(decoder)
     decoder.type("f32")
     writers = decoder.destinations(F32)
     left = decoder.sources(B32)
     right = decoder.sources(B32)
     addends = decoder.sources(F32)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        a = _left_operand(_read_all(left, group), kind)
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        a = _left_operand(_read_all(left, warpgroup), ptx_type)
         # A row of these matrices is a column of the right operand.
-        columns = _to_matrices(_read_all(right, group), kind.dtype)
+        columns = _to_matrices(_read_all(right, warpgroup), ptx_type.dtype)
         b = columns.transpose(1, 0, 3, 2).reshape(WARPS, -1, 8).astype(np.float32)
-        totals = _to_accumulators(a @ b) + np.array(_read_all(addends, group))
-        for write, total in zip(writers, totals, strict=True):
-            write(group, lanes, total)
+        accs = _to_accumulators(a @ b) + np.array(_read_all(addends, warpgroup))
+        for write, acc in zip(writers, accs, strict=True):
+            write(warpgroup, lanes, acc)
 
     return run
 
@@ -86,13 +86,13 @@ def _wgmma(decoder: Decoder) -> Operation:
     decoder.converge_warpgroup()
     if decoder.option("fence"):
         return do_nothing
-    return group_operation(decoder, lambda group: group.matmuls) or _start_wgmma(decoder)
+    return group_operation(decoder, lambda warpgroup: warpgroup.matmuls) or _start_wgmma(decoder)
 
 
 def _start_wgmma(decoder: Decoder) -> Operation:
-    """The accumulators hold NaN until the wait, which fills their arrays in place."""
+    """Decode `wgmma.mma_async`. Its accumulators hold NaN until the wait fills them in place."""
     decoder.require("mma_async")
-    kind = _take_input_type(decoder)
+    ptx_type = _take_input_type(decoder)
     decoder.operands.insert(0, decoder.operands[0])  # The accumulators are read and written.
     writers = decoder.destinations(F32)
     addends = decoder.sources(F32)
@@ -106,42 +106,44 @@ def _start_wgmma(decoder: Decoder) -> Operation:
     left_is_transposed = not left_in_registers and bool(decoder.literal())
     right_is_transposed = bool(decoder.literal())
 
-    def start_left(group: Warpgroup) -> Callable[[], Array]:
+    def start_left(warpgroup: Warpgroup) -> Callable[[], Array]:
         if left_in_registers:
-            operand = _left_operand(_read_all(left, group), kind).reshape(_WGMMA_ROWS, -1)
+            operand = _left_operand(_read_all(left, warpgroup), ptx_type).reshape(_WGMMA_ROWS, -1)
             return lambda: operand
-        return _start_reading(group, left[0], _WGMMA_ROWS, left_is_transposed, kind)
+        return _start_reading(warpgroup, left[0], _WGMMA_ROWS, left_is_transposed, ptx_type)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         if lanes is not ALL:
             raise KernelFault("only part of a warpgroup starts a wgmma")
-        finish_left = start_left(group)
-        finish_right = _start_reading(group, right, columns, right_is_transposed, kind)
-        earlier = _read_all(addends, group) if uniform(accumulates(group), lanes) else [0]
-        totals = np.full((len(writers), LANES), np.nan, np.float32)
+        finish_left = start_left(warpgroup)
+        finish_right = _start_reading(warpgroup, right, columns, right_is_transposed, ptx_type)
+        initial_accs = (
+            _read_all(addends, warpgroup) if uniform(accumulates(warpgroup), lanes) else [0]
+        )
+        accs = np.full((len(writers), LANES), np.nan, np.float32)
 
         def complete(_: Array) -> None:
-            product = sign * (finish_left() @ finish_right().T)
-            totals[...] = _to_accumulators(product) + np.array(earlier, np.float32)
+            result = sign * (finish_left() @ finish_right().T)
+            accs[...] = _to_accumulators(result) + np.array(initial_accs, np.float32)
 
-        for write, total in zip(writers, totals, strict=True):
-            write(group, lanes, total)
-        group.matmuls.start(lanes, complete)
+        for write, acc in zip(writers, accs, strict=True):
+            write(warpgroup, lanes, acc)
+        warpgroup.matmuls.start(lanes, complete)
 
     return run
 
 
 def _start_reading(
-    group: Warpgroup, read_descriptor: Reader, rows: int, is_transposed: bool, kind: Type
+    warpgroup: Warpgroup, read_descriptor: Reader, rows: int, is_transposed: bool, ptx_type: Type
 ) -> Callable[[], Array]:
-    """The closure returns the [rows, depth] operand, with NaN wherever it has changed since."""
-    addresses = _operand_addresses(uniform(read_descriptor(group), ALL), rows, is_transposed)
+    """Return a closure that reads the [rows, depth] operand, with NaN wherever it has changed."""
+    addresses = _operand_addresses(uniform(read_descriptor(warpgroup), ALL), rows, is_transposed)
 
     def read() -> Array:
-        return group.memory.shared.read(addresses, _ROW_BYTES).view(np.uint16)
+        return warpgroup.memory.shared.read(addresses, _ROW_BYTES).view(np.uint16)
 
     def finish() -> Array:
-        values = poison_changes(before, read()).view(kind.dtype).astype(np.float32)
+        values = poison_changes(before, read()).view(ptx_type.dtype).astype(np.float32)
         return values.reshape(-1, rows).T if is_transposed else values.reshape(rows, -1)
 
     before = read()
@@ -150,7 +152,10 @@ def _start_reading(
 
 @functools.lru_cache(maxsize=4096)
 def _operand_addresses(descriptor: int, rows: int, is_transposed: bool) -> Array:
-    """Of its 16-byte runs: [rows, depth / 8], or if it is transposed, [depth, rows / 8]."""
+    """Return the addresses of an operand's 16-byte runs.
+
+    They are [rows, depth / 8], or for a transposed operand, [depth, rows / 8].
+    """
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     width = _SWIZZLE_BYTES[descriptor >> 62]
     if width == _ROW_BYTES or descriptor >> 49 & 7:
@@ -178,15 +183,17 @@ def _load_matrices(decoder: Decoder) -> Operation:
     writers = decoder.destinations(B32)
     read_address = decoder.address(space)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         warps = lanes[::WARP_SIZE]
-        rows = group.memory.read(_row_addresses(read_address(group), warps, count), _ROW_BYTES)
+        rows = warpgroup.memory.read(
+            _row_addresses(read_address(warpgroup), warps, count), _ROW_BYTES
+        )
         matrices = np.zeros((WARPS, count, 8, 8), np.uint16)
         matrices[warps] = rows.view(np.uint16).reshape(-1, count, 8, 8)
         ordered = matrices.transpose((1, 0, 3, 2) if transposes else (1, 0, 2, 3))
         registers = np.ascontiguousarray(ordered).view(np.uint32).reshape(count, LANES)
         for write, values in zip(writers, registers, strict=True):
-            write(group, lanes, values)
+            write(warpgroup, lanes, values)
 
     return run
 
@@ -196,11 +203,13 @@ def _store_matrices(decoder: Decoder) -> Operation:
     read_address = decoder.address(space)
     readers = decoder.sources(B32)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
         warps = lanes[::WARP_SIZE]
-        matrices = _to_matrices(_read_all(readers, group), np.dtype(np.uint16))
+        matrices = _to_matrices(_read_all(readers, warpgroup), np.dtype(np.uint16))
         rows = matrices.transpose((1, 0, 3, 2) if transposes else (1, 0, 2, 3))[warps]
-        group.memory.write(_row_addresses(read_address(group), warps, count), rows.reshape(-1, 8))
+        warpgroup.memory.write(
+            _row_addresses(read_address(warpgroup), warps, count), rows.reshape(-1, 8)
+        )
 
     return run
 

@@ -31,9 +31,9 @@ def _shuffle(decoder: Decoder) -> Operation:
     read_limits = decoder.source(S32)
     take_members(decoder)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        offset = read_offset(group) & 31
-        limits = read_limits(group)
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        offset = read_offset(warpgroup) & 31
+        limits = read_limits(warpgroup)
         segment = limits >> 8 & 31
         first = _IN_WARP & segment
         bound = first | (limits & 31 & ~segment)
@@ -46,11 +46,11 @@ def _shuffle(decoder: Decoder) -> Operation:
         else:
             source = first | (offset & ~segment)
         is_valid = source >= bound if mode == "up" else source <= bound
-        values = read_value(group)
+        values = read_value(warpgroup)
         if lanes is not ALL:  # What an inactive lane supplies is undefined.
             values = np.where(lanes, values, 0xFFFFFFFF)
-        write_value(group, lanes, values[_WARP_START + np.where(is_valid, source, _IN_WARP)])
-        write_in_range(group, lanes, is_valid)
+        write_value(warpgroup, lanes, values[_WARP_START + np.where(is_valid, source, _IN_WARP)])
+        write_in_range(warpgroup, lanes, is_valid)
 
     return run
 
@@ -61,36 +61,38 @@ def _vote(decoder: Decoder) -> Operation:
     read = decoder.source(PRED)
     members = take_members(decoder)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        voters = warp_bits(lanes) & members(group)
-        ballot = warp_bits(read(group)) & voters
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        voters = warp_bits(lanes) & members(warpgroup)
+        ballot = warp_bits(read(warpgroup)) & voters
         results = {
             "ballot": ballot,
             "all": ballot == voters,
             "any": ballot != 0,
             "uni": (ballot == voters) | (ballot == 0),
         }
-        write(group, lanes, results[mode])
+        write(warpgroup, lanes, results[mode])
 
     return run
 
 
 def _reduce(decoder: Decoder) -> Operation:
     reduction = REDUCTIONS[decoder.require("add", "min", "max", "and", "or", "xor")]
-    kind = decoder.type("u32", "s32", "b32", "f32")
+    ptx_type = decoder.type("u32", "s32", "b32", "f32")
     if decoder.option("NaN"):
         reduction = np.maximum if reduction is np.fmax else np.minimum
-    write = decoder.destination(kind)
-    read = decoder.source(kind)
+    write = decoder.destination(ptx_type)
+    read = decoder.source(ptx_type)
     members = take_members(decoder)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        others = warp_bits(lanes) & members(group) & ~(1 << _IN_WARP)
-        values = read(group)
-        total = values
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        others = warp_bits(lanes) & members(warpgroup) & ~(1 << _IN_WARP)
+        values = read(warpgroup)
+        reduced = values
         for lane, column in enumerate(values.reshape(WARPS, WARP_SIZE).T):
-            total = np.where(others >> lane & 1, reduction(total, column.repeat(WARP_SIZE)), total)
-        write(group, lanes, total)
+            reduced = np.where(
+                others >> lane & 1, reduction(reduced, column.repeat(WARP_SIZE)), reduced
+            )
+        write(warpgroup, lanes, reduced)
 
     return run
 
@@ -101,18 +103,18 @@ def _elect(decoder: Decoder) -> Operation:
     write_is_leader = writer(is_leader, PRED)
     members = take_members(decoder)
 
-    def run(group: Warpgroup, lanes: Array) -> None:
-        candidates = warp_bits(lanes) & members(group)
+    def run(warpgroup: Warpgroup, lanes: Array) -> None:
+        candidates = warp_bits(lanes) & members(warpgroup)
         lowest = np.bitwise_count(~candidates & (candidates - 1))
-        write_leader(group, lanes, lowest)
-        write_is_leader(group, lanes, lowest == _IN_WARP)
+        write_leader(warpgroup, lanes, lowest)
+        write_is_leader(warpgroup, lanes, lowest == _IN_WARP)
 
     return run
 
 
 def _active_mask(decoder: Decoder) -> Operation:
     write = decoder.destination(decoder.type("b32"))
-    return lambda group, lanes: write(group, lanes, warp_bits(lanes))
+    return lambda warpgroup, lanes: write(warpgroup, lanes, warp_bits(lanes))
 
 
 DECODERS: Decoders = {
