@@ -2,11 +2,13 @@
 
 import json
 import math
+import shutil
 from functools import partial
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and float8)
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -17,65 +19,68 @@ _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn", "I64": "int64", "I32": "int32", "U32": "uint32", "I8": "int8",
 }  # fmt: skip
-MOST_HEADER_BYTES = 100_000_000  # the format's own limit
-FILE_BYTES = 2 << 30  # a file is held in memory while it is written
+MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
+FILE_BYTES = 2 << 30  # A shard is held in memory while it is written.
 
 
 def list_tensors(paths: list[Path]) -> list[Stored]:
+    """Lists the tensors of these files without reading their data."""
     tensors = []
     for path in paths:
         try:
-            with safe_open(path, "np"):  # checks the header against the file
+            with safe_open(path, "np"):  # Opening checks the header against the file.
                 start, entries = _header(path)
         except (SafetensorError, OSError) as error:
             cause = _where_it_ends(path) or error
             raise ValueError(f"{path} is damaged or incomplete ({cause}); fetch it again") from None
         for name, entry in sorted(entries.items()):
-            dtype, shape = _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
+            dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+            shape = tuple(entry["shape"])
             read = partial(_read, path, start + entry["data_offsets"][0], shape, dtype)
             tensors.append(Stored(name, shape, dtype, read))
     return tensors
 
 
 def write_tensors(tensors: list[Stored], float_type: str, folder: Path) -> None:
-    files: list[list[Stored]] = []
-    room = 0
-    for tensor in tensors:
-        if room <= 0:
-            files.append([])
-            room = FILE_BYTES
-        files[-1].append(tensor)
-        room -= math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
-    index: dict[str, str] = {}
-    for number, own in enumerate(files, 1):
-        name = f"model-{number:05}-of-{len(files):05}" if len(files) > 1 else "model"
-        arrays = {
-            t.name: np.ascontiguousarray(t.read(), float_type if t.dtype in FLOATS else None)
-            for t in own
-        }
-        path = folder / f"{name}.safetensors"
-        save_file(arrays, path, metadata={"format": "pt"})
-        path.chmod((folder / "config.json").stat().st_mode)  # safetensors lets only its owner read
-        index |= dict.fromkeys(arrays, path.name)
-    if len(files) > 1:
-        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
+    """Writes shards and their index as transformers does, with floats cast to `float_type`."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+    dtypes = {t.name: np.dtype(float_type if t.dtype in FLOATS else t.dtype) for t in tensors}
+    shards = split_state_dict_into_shards_factory(
+        by_name,
+        get_storage_size=lambda tensor: math.prod(tensor.shape) * dtypes[tensor.name].itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=FILE_BYTES,
+    )
+    for filename, names in shards.filename_to_tensors.items():
+        arrays = {name: np.ascontiguousarray(by_name[name].read(), dtypes[name]) for name in names}
+        save_file(arrays, folder / filename, metadata={"format": "pt"})
+        # safetensors creates files that only their owner can read.
+        shutil.copymode(folder / "config.json", folder / filename)
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        write_json(folder / "model.safetensors.index.json", index)
 
 
 def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """safetensors would keep pages mapped, or parse the header again: hours, for 128 experts."""
+    """Reads one tensor straight from its offset.
+
+    The safetensors library would either keep the file's pages mapped, or parse the header again
+    for every tensor, which takes hours for a model with 128 experts.
+    """
     return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
 
 def _header(path: Path) -> tuple[int, dict[str, dict]]:
-    """Where the data starts, and each tensor's entry."""
+    """Returns the offset at which the data starts, and each tensor's entry."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(min(size, MOST_HEADER_BYTES)))
+        entries = json.loads(file.read(min(size, MAX_HEADER_BYTES)))
     entries.pop("__metadata__", None)
     return 8 + size, entries
 
 
 def _where_it_ends(path: Path) -> str | None:
+    """Names the tensor at which a truncated file breaks off, if the header can still be read."""
     try:
         start, entries = _header(path)
         size = path.stat().st_size - start
