@@ -1,6 +1,5 @@
 """Reading text as people save it: UTF-8, with or without a byte-order mark, or UTF-16 with one."""
 
-import codecs
 import io
 import json
 import os
@@ -12,57 +11,32 @@ from typing import Any
 from jaxinfer.utils.errors import similar_path
 
 PIECE_CHARACTERS = 1 << 20
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_NOT_TEXT = re.compile("[\ud800-\udfff]")
+# Bytes that do not decode become surrogates, so that the error can name their line.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def _open_text(path: Path) -> io.TextIOWrapper:
+    """Opens a file in the encoding that its byte-order mark names, or else as UTF-8."""
+    file = path.open("rb")
+    # Three bytes hold the mark. Given four, the standard library would also guess from the text.
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(3)[:3]), "surrogateescape")
 
 
 def has_byte_order_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(3).startswith((codecs.BOM_UTF8, *_UTF16_MARKS))
+    with _open_text(path) as file:
+        return file.encoding != "utf-8"
 
 
-def read_text(path: Path, max_bytes: int = 64 << 20) -> str:
-    pieces, size = [], path.stat().st_size if path.is_file() else 0
-    characters = 0  # a pipe reports no size
-    for piece in read_pieces(path):
-        pieces.append(piece)
-        characters += len(piece)
-        if max(size, characters) > max_bytes:
-            raise ValueError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
-    return "".join(pieces)
-
-
-def read_lines(path: Path, max_characters: int) -> Iterator[str]:
-    """Each with its newline."""
-    pieces: list[str] = []
-    number = 1
-    for piece in read_pieces(path):
-        pieces.append(piece)
-        if piece.endswith("\n"):
-            yield "".join(pieces)
-            pieces, number = [], number + 1
-        elif len(pieces) * PIECE_CHARACTERS > max_characters:
-            raise ValueError(f"{path}, line {number}: longer than {max_characters:,} characters")
-    if pieces:
-        yield "".join(pieces)
-
-
-def read_pieces(path: Path) -> Iterator[str]:
-    """Lines, with long ones cut up. Every kind of line end becomes a newline."""
+def read_pieces(path: Path, max_characters: int) -> Iterator[str]:
+    """Yields a file's lines, with longer ones cut up. Every kind of line end becomes a newline."""
     line = 1
     try:
-        with path.open("rb") as file:
-            is_utf16 = file.peek(2)[:2] in _UTF16_MARKS
-            # Bad bytes become surrogates, so that they are found on their own line.
-            form = ("utf-16", "surrogatepass") if is_utf16 else ("utf-8-sig", "surrogateescape")
-            with io.TextIOWrapper(file, *form) as text:
-                while piece := text.readline(PIECE_CHARACTERS):
-                    if "\0" in piece:
-                        raise ValueError(f"{path}, line {line}: not UTF-8 text; it has NUL bytes")
-                    if _NOT_TEXT.search(piece):
-                        raise UnicodeError
-                    line += piece.endswith("\n")
-                    yield piece
+        with _open_text(path) as file:
+            while piece := file.readline(max_characters):
+                if _NOT_TEXT.search(piece):
+                    raise UnicodeError
+                yield piece
+                line += piece.endswith("\n")
     except UnicodeError:
         raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     except FileNotFoundError:
@@ -73,8 +47,27 @@ def read_pieces(path: Path) -> Iterator[str]:
         raise ValueError(f"cannot read '{path}': {error.strerror}") from None
 
 
+def read_lines(path: Path, max_characters: int) -> Iterator[str]:
+    """Yields each line with its newline, and refuses one that is longer than the limit."""
+    for number, line in enumerate(read_pieces(path, max_characters + 1), start=1):
+        if len(line) > max_characters:
+            raise ValueError(f"{path}, line {number}: longer than {max_characters:,} characters")
+        yield line
+
+
+def read_text(path: Path, max_bytes: int = 64 << 20) -> str:
+    size = path.stat().st_size if path.is_file() else 0
+    text = io.StringIO()
+    for piece in read_pieces(path, PIECE_CHARACTERS):
+        text.write(piece)
+        # A pipe reports no size, so the characters that it has given count too.
+        if max(size, text.tell()) > max_bytes:
+            raise ValueError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
+    return text.getvalue()
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's files."""
+    """Reads one of a model's JSON files, such as config.json."""
     text = read_text(path)
     try:
         content = json.loads(text)
@@ -86,5 +79,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_template_text(value: str) -> bool:
-    """Rather than the path of a file that holds one."""
+    """Whether a `chat_template` setting is the template itself, and not the path of a file."""
     return "{" in value and not os.path.isfile(value)

@@ -124,8 +124,7 @@ def test_prompt_files(tmp_path, name, encoding, newline):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_records_are_what_json_and_csv_wrote_wherever_reading_pauses(tmp_path, monkeypatch, seed):
-    for module in ("jaxinfer.utils.text_files", "jaxinfer.experiments.records.json_values"):
-        monkeypatch.setattr(f"{module}.PIECE_CHARACTERS", seed + 1)
+    monkeypatch.setattr(records.json_values, "PIECE_CHARACTERS", seed + 1)
     rng = random.Random(seed)
 
     def text():

@@ -1,4 +1,8 @@
-"""JSON and JSON Lines, a value at a time. People save lists as .jsonl and lines as .json."""
+"""Streams JSON and JSON Lines a value at a time, with the line on which each value starts.
+
+One reader serves both, because people save arrays as .jsonl and lines as .json. The standard
+library parses every value, and this module only walks from one value to the next.
+"""
 
 import json
 import re
@@ -11,11 +15,12 @@ from jaxinfer.utils.text_files import PIECE_CHARACTERS, read_pieces
 
 MAX_DEPTH = 32
 
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joined files have byte-order marks inside
+# Files that were joined with `cat` have byte-order marks between their values.
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 class _AsWritten(float):
-    """So that the reference 2.50 does not become 2.5."""
+    """A number that prints as it was written, so that the reference 2.50 does not become 2.5."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -25,11 +30,14 @@ class _AsWritten(float):
 
 
 class JsonRecords:
-    """Values one after another. The items of a list count as values, unless they are messages."""
+    """Each top-level value is a record. So is each item of an array, unless the array is a chat."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._pieces = path, read_pieces(path)
-        self._text, self._at, self._line = "", 0, 1
+        self._path = path
+        self._pieces = read_pieces(path, PIECE_CHARACTERS)
+        self._buffer = ""
+        self._position = 0  # in the buffer
+        self._line = 1
         self._decoder = json.JSONDecoder(parse_float=_AsWritten, parse_constant=lambda _: None)
 
     def records(self) -> Records:
@@ -44,24 +52,24 @@ class JsonRecords:
                 yield where, item
 
     def _items(self) -> Records:
-        self._advance(self._at + 1)
+        self._advance(self._position + 1)
         while self._peek() != "]":
             yield self._value()
             if self._peek() == ",":
-                self._advance(self._at + 1)
+                self._advance(self._position + 1)
             elif self._peek() != "]":
                 raise ValueError(f"{self._where()}: not valid JSON (expecting ',' or ']')")
-        self._advance(self._at + 1)
+        self._advance(self._position + 1)
 
     def _value(self) -> tuple[str, Any]:
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
+                value, end = self._decoder.raw_decode(self._buffer, self._position)
                 break
             except json.JSONDecodeError as error:
-                # A fault on the last line read may only be where the reading stopped.
-                if "\n" in self._text[error.pos :] or not self._read_more():
-                    self._line += self._text[self._at : error.pos].rstrip().count("\n")
+                # An error on the buffer's last line may only mean that the value is cut off there.
+                if "\n" in self._buffer[error.pos :] or not self._read_more():
+                    self._line += self._buffer[self._position : error.pos].rstrip().count("\n")
                     raise ValueError(f"{self._where()}: not valid JSON ({error.msg})") from None
             except (RecursionError, ValueError):
                 raise ValueError(
@@ -74,9 +82,9 @@ class JsonRecords:
         return where, value
 
     def _peek(self) -> str:
-        """Skips white space, and returns the next character; none at the end."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._advance(len(self._text))
+        """Skips white space, and returns the next character, or "" at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._buffer, self._position)):
+            self._advance(len(self._buffer))
             if not self._read_more():
                 return ""
         self._advance(found.start())
@@ -84,22 +92,24 @@ class JsonRecords:
 
     def _read_more(self) -> bool:
         """Doubles what is unread, so that a long value is parsed only a few times."""
-        unread = len(self._text) - self._at
+        unread = len(self._buffer) - self._position
         if unread > MAX_RECORD_CHARACTERS:
             raise ValueError(f"{self._where()}: longer than {MAX_RECORD_CHARACTERS:,} characters")
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         for piece in self._pieces:
             pieces.append(piece)
             size += len(piece)
             if size >= max(unread, PIECE_CHARACTERS):
                 break
         if pieces:
-            self._text, self._at = self._text[self._at :] + "".join(pieces), 0
+            self._buffer = self._buffer[self._position :] + "".join(pieces)
+            self._position = 0
         return bool(pieces)
 
     def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
+        self._line += self._buffer.count("\n", self._position, to)
+        self._position = to
 
     def _where(self) -> str:
         return f"{self._path}, line {self._line}"
