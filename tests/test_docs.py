@@ -2,16 +2,21 @@
 
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-import typer
 
 import jaxinfer
-from jaxinfer.cli import app
 from jaxinfer.cli.bench import FLAGS as BENCH_FLAGS
+from jaxinfer.cli.calibrate import CalibrateArguments
+from jaxinfer.cli.chat import ChatArguments
+from jaxinfer.cli.compare import CompareArguments
+from jaxinfer.cli.convert import ConvertArguments
+from jaxinfer.cli.parser import parse
+from jaxinfer.cli.run import RunArguments
 from jaxinfer.cli.serve import read_flags
 from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
@@ -44,7 +49,7 @@ def test_python_examples(text, tiny_llm, tiny_folder, make_llm, monkeypatch):
             pass
 
     is_run = not any(word in text for word in NOT_RUN)
-    monkeypatch.setattr(jaxinfer, "LLM", (lambda _, **own: make_llm(**own)) if is_run else Checked)
+    monkeypatch.setattr(jaxinfer, "LLM", (lambda _, **kw: make_llm(**kw)) if is_run else Checked)
     given = {name: getattr(jaxinfer, name) for name in jaxinfer.__all__}
     given |= {"llm": tiny_llm, "model": tiny_folder, "host": 0, "tokens": np.arange(4)}
     exec(text, given | {"messages": [{"role": "user", "content": "Hi"}]})
@@ -64,13 +69,27 @@ def parse_for_lm_eval(arguments):
         HarnessCLI().parse_args()
 
 
+def parse_for_run(arguments):
+    args = parse("run", RunArguments, arguments)
+    load_plan(args.config, args.overrides)
+
+
+PARSERS = {
+    "run": parse_for_run,
+    "chat": partial(parse, "chat", ChatArguments),
+    "serve": read_flags,
+    "bench": BENCH_FLAGS.read,
+    "verify": read_arguments,
+    "compare": partial(parse, "compare", CompareArguments),
+    "calibrate": partial(parse, "calibrate", CalibrateArguments),
+    "convert": partial(parse, "convert", ConvertArguments),
+    "lm-eval": parse_for_lm_eval,
+}
+
+
 def is_understood(name, arguments):
-    # These commands read their own arguments.
-    readers = {"serve": read_flags, "bench": BENCH_FLAGS.read, "verify": read_arguments}
-    readers |= {"run": lambda words: load_plan(words[0], words[1:]), "lm-eval": parse_for_lm_eval}
     try:
-        typer.main.get_command(app).commands[name].make_context(name, list(arguments))
-        readers.get(name, list)(arguments)
+        PARSERS[name](arguments)
     except (Exception, SystemExit) as error:
         print(name, arguments, repr(error))
         return False

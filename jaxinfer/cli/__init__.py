@@ -1,76 +1,65 @@
-"""The `jaxinfer` command. Nothing that it imports at the start imports JAX."""
+"""The `jaxinfer` command. Each subcommand is a module whose `main` takes its arguments.
 
+A subcommand imports JAX only once its arguments are checked, so help and errors come at once.
+"""
+
+import importlib
 import logging
 import os
 import sys
 from importlib import metadata
-from typing import Annotated, NoReturn
 
-import typer
-
-from jaxinfer.cli.bench import bench
-from jaxinfer.cli.calibrate import calibrate
-from jaxinfer.cli.chat import chat
-from jaxinfer.cli.compare import compare
-from jaxinfer.cli.convert import convert
-from jaxinfer.cli.lm_eval import lm_eval
-from jaxinfer.cli.run import run
-from jaxinfer.cli.serve import serve
 from jaxinfer.cli.terminal import printable
-from jaxinfer.cli.verify import verify
-from jaxinfer.utils.errors import first_line
+from jaxinfer.utils.errors import brief, first_line, suggest
 
 __all__ = ["main"]
 
-app = typer.Typer(
-    help="An LLM inference engine in JAX whose output can be trusted and repeated.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(run)
-app.command()(chat)
-app.command()(compare)
-app.command()(calibrate)
-app.command()(convert)
-# These read their own arguments, --help included.
-_UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-app.command(context_settings=_UNPARSED)(serve)
-app.command(context_settings=_UNPARSED)(bench)
-app.command(context_settings=_UNPARSED)(verify)
-app.command(context_settings=_UNPARSED)(lm_eval)
+COMMANDS = {
+    "run": "Run or resume an experiment from a config.",
+    "chat": "Talk to a model in the terminal.",
+    "serve": "Serve a model with OpenAI's API.",
+    "bench": "Measure throughput and latency, beside the machine's limits.",
+    "verify": "Check a model or a run's config against a reference.",
+    "compare": "Show how two runs differ.",
+    "calibrate": "Search each head's sparse pattern and budget.",
+    "convert": "Write a model as an Orbax checkpoint, or as a quantized one.",
+    "lm-eval": "Run lm-evaluation-harness on this engine.",
+}
+_HELP = """\
+Usage: jaxinfer [--version] COMMAND [--help] ...
 
+An LLM inference engine in JAX whose output can be trusted and repeated.
 
-@app.callback(invoke_without_command=True)
-def _options(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
-) -> None:
-    if version or not context.invoked_subcommand:
-        print(metadata.version("jaxinfer") if version else context.get_help())
-        raise typer.Exit
+Commands:"""
 
 
 def main() -> None:
     _set_up_logging()
     try:
-        sys.exit(app(prog_name="jaxinfer", standalone_mode=False) or 0)
-    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(_dispatch(*sys.argv[1:]) or 0)
+    except KeyboardInterrupt:
         sys.exit(130)
     except (ValueError, OSError) as error:
         if os.environ.get("JAXINFER_TRACEBACK"):
             raise
-        _fail(first_line(error), status=1)
-    except Exception as error:
-        if not hasattr(error, "format_message"):  # typer exports no class for its usage errors
-            raise
-        _fail(f"{error.format_message()} See jaxinfer --help.", status=2)
+        print(f"error: {printable(first_line(error))}", file=sys.stderr)
+        sys.exit(1)
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
-    sys.exit(status)
+def _dispatch(command: str = "--help", *arguments: str) -> int | None:
+    """Imports only the command that runs, so that `serve`, say, loads nothing of experiments."""
+    if command in COMMANDS:
+        module = importlib.import_module(f"jaxinfer.cli.{command.replace('-', '_')}")
+        return module.main(list(arguments))
+    if command == "--version":
+        print(metadata.version("jaxinfer"))
+    elif command in ("-h", "--help"):
+        print(_HELP)
+        for name, summary in COMMANDS.items():
+            print(f"  {name:11}{summary}")
+    else:
+        raise ValueError(f"unknown command {brief(command)}; {suggest(command, COMMANDS)}")
+    return None
 
 
 def _set_up_logging() -> None:

@@ -3,28 +3,23 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import typer
-
 from jaxinfer.bench.workloads import BenchSettings
-from jaxinfer.cli.flags import Flags
+from jaxinfer.cli.engine_flags import EngineFlags
 from jaxinfer.cli.terminal import printable, require_room_for_report, write_report
 
 if TYPE_CHECKING:
     from jaxinfer.bench.measure import Result
 
 FORMAT_VERSION = 1
-FLAGS = Flags("bench", "Measure throughput and latency.", BenchSettings)
+FLAGS = EngineFlags("bench", "Measure throughput and latency.", BenchSettings)
 _HEADINGS = ("output tokens/s", "first token, ms", "each later token, ms")
 
 
-def bench(context: typer.Context) -> None:
-    """Measure throughput and latency, beside the machine's limits."""
-    config, own = FLAGS.read(context.args)
-    settings = BenchSettings(**own)
-    output, profile = (
-        Path(name).expanduser() if name else None
-        for name in (settings.output_json, settings.profile)
-    )
+def main(arguments: list[str]) -> None:
+    config, values = FLAGS.read(arguments)
+    settings = BenchSettings(**values)
+    output = Path(settings.output_json).expanduser() if settings.output_json else None
+    profile = Path(settings.profile).expanduser() if settings.profile else None
     if output:
         require_room_for_report(output, "bench")
     if profile:
@@ -33,10 +28,11 @@ def bench(context: typer.Context) -> None:
     from jaxinfer.bench.measure import Bench
 
     run = Bench(config, settings)
-    stats, (bandwidth, rate) = run.llm.stats(), run.ceilings
+    stats = run.llm.stats()
+    bandwidth, flops = run.ceilings
     print(
         f"{len(stats.devices)} x {stats.devices[0]}: {bandwidth / 1e9:,.1f} GB/s and "
-        f"{rate / 1e9:,.0f} GFLOP/s each, as measured; {run.llm.config.dtype}, attention on "
+        f"{flops / 1e9:,.0f} GFLOP/s each, as measured; {run.llm.config.dtype}, attention on "
         f"{stats.attention_backend}\n"
     )
     print(f"{'work':14}" + "".join(f"{heading:>22}{'limit':>12}" for heading in _HEADINGS))

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from pydantic import Field
 
+from jaxinfer.cli.parser import POSITIONAL, parse
 from jaxinfer.cli.terminal import printable
 from jaxinfer.config import EngineConfig, SamplingParams
-from jaxinfer.config.base import Settings
-from jaxinfer.experiments.config_keys import parse_override, set_key
+from jaxinfer.config.base import Positive, Settings
+from jaxinfer.experiments.config_keys import set_key
+from jaxinfer.experiments.overrides import parse_override
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -20,28 +22,51 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELP = "/clear forgets the conversation, Ctrl-C ends an answer, and /exit or Ctrl-D leaves."
 
 
+class ChatArguments(Settings):
+    """Talk to a model. /clear forgets the conversation; /exit or Ctrl-D leaves."""
+
+    model: Annotated[str, POSITIONAL] = Field(DEFAULT_MODEL, description="a hub name or a folder")
+    overrides: Annotated[list[str], POSITIONAL] = Field(
+        [], description="like engine.dtype=float32 or sampling.top_p=0.9"
+    )
+    system: str | None = Field(None, description="the system prompt")
+    temperature: float | None = Field(None, description="0 is greedy")
+    max_tokens: Positive | None = Field(None, description="the limit for each answer")
+
+
 class ChatConfig(Settings):
     engine: EngineConfig
     sampling: SamplingParams
 
 
-def chat(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")] = DEFAULT_MODEL,
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Like engine.dtype=float32 or sampling.top_p=0.9.")
-    ] = None,
-    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The limit for each answer.")] = None,
-) -> None:
-    """Talk to a model. /clear forgets the conversation; /exit or Ctrl-D leaves."""
-    overrides = list(overrides or ())
+def main(arguments: list[str]) -> None:
+    args = parse("chat", ChatArguments, arguments)
+    config = _chat_config(args)
+    model = config.engine.model
+    if sys.stdin.isatty():
+        print(printable(f"Loading {model}. The first answers wait for compilation.\n{HELP}"))
+    from jaxinfer.llm import LLM
+
+    llm = LLM(**config.engine.model_dump())
+    if not llm.get_tokenizer().chat_template:
+        raise ValueError(f"{model} has no chat template; give one with engine.chat_template=FILE")
+    sampling = llm.get_default_sampling_params().model_dump()
+    sampling["stop_on_repetition"] = True
+    sampling |= config.sampling.model_dump(exclude_unset=True)
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    _converse(llm, SamplingParams(**sampling), opening)
+
+
+def _chat_config(args: ChatArguments) -> ChatConfig:
+    model = args.model
+    overrides = args.overrides
+    # MODEL is optional, so the first word may already be an override.
     if "=" in model and not os.path.exists(model):
-        model, overrides = DEFAULT_MODEL, [model, *overrides]
-    flags = {"temperature": temperature, "max_tokens": max_tokens}
+        overrides = [model, *overrides]
+        model = DEFAULT_MODEL
     values: dict[str, Any] = {
         "engine": {"model": model},
-        "sampling": {name: value for name, value in flags.items() if value is not None},
+        "sampling": args.model_dump(include={"temperature", "max_tokens"}, exclude_none=True),
     }
     for override in overrides:
         set_key(values, *parse_override(override))
@@ -50,19 +75,7 @@ def chat(
         raise ValueError(f"sampling.n is {config.sampling.n}, but a chat shows one answer")
     if config.engine.distributed:
         raise ValueError("a chat reads one terminal, so it cannot be distributed")
-
-    if sys.stdin.isatty():
-        print(printable(f"Loading {model}. The first answers wait for compilation.\n{HELP}"))
-    from jaxinfer.llm import LLM
-
-    llm = LLM(**config.engine.model_dump())
-    if not llm.get_tokenizer().chat_template:
-        raise ValueError(f"{model} has no chat template; give one with engine.chat_template=FILE")
-    chosen: dict[str, Any] = {"stop_on_repetition": True} | config.sampling.model_dump(
-        exclude_unset=True
-    )
-    params = SamplingParams(**llm.get_default_sampling_params().model_dump() | chosen)
-    _converse(llm, params, [{"role": "system", "content": system}] if system else [])
+    return config
 
 
 def _converse(llm: "LLM", params: SamplingParams, opening: list[dict[str, str]]) -> None:
@@ -93,7 +106,8 @@ def _lines() -> Iterator[str]:
 
 def _answer(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) -> str:
     """Prints the answer as it comes. Ctrl-C ends the answer, not the chat."""
-    text, ending = "", "interrupted"
+    text = ""
+    ending = "interrupted"
     with (
         contextlib.suppress(KeyboardInterrupt),
         contextlib.closing(llm.stream(messages, params)) as deltas,

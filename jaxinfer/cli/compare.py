@@ -5,19 +5,25 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from pydantic import Field
 
+from jaxinfer.cli.parser import POSITIONAL, parse
 from jaxinfer.cli.terminal import print_table, printable
+from jaxinfer.config.base import Settings
 from jaxinfer.experiments.compare import Comparison, compare_runs
 from jaxinfer.experiments.formatting import number
 
 
-def compare(
-    a: Annotated[Path, typer.Argument(help="A run's folder.")],
-    b: Annotated[Path, typer.Argument(help="Another.")],
-) -> None:
+class CompareArguments(Settings):
     """Show how two runs differ: in their outputs, their settings and their scores."""
-    comparison = compare_runs(a, b)
+
+    a: Annotated[Path, POSITIONAL] = Field(description="a run's folder")
+    b: Annotated[Path, POSITIONAL] = Field(description="another run's folder")
+
+
+def main(arguments: list[str]) -> None:
+    args = parse("compare", CompareArguments, arguments)
+    comparison = compare_runs(args.a, args.b)
     if comparison.divergences:
         print_table(
             [["id", "sample", "first differs at token", "after", "A", "B"]]
@@ -48,11 +54,10 @@ def _print_figures(comparison: Comparison) -> None:
     if comparison.differences:
         print_table(table)
     same = comparison.paired - len(comparison.divergences)
-    other_logprobs = comparison.same_but_for_logprobs
-    print(
-        f"{same} of {comparison.paired} paired outputs have the same tokens"
-        + f", {other_logprobs} of them with other logprobs" * bool(other_logprobs)
-    )
+    summary = f"{same} of {comparison.paired} paired outputs have the same tokens"
+    if comparison.same_but_for_logprobs:
+        summary += f", {comparison.same_but_for_logprobs} of them with other logprobs"
+    print(summary)
 
 
 def _quoted(value: Any) -> str:

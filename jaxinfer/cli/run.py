@@ -5,9 +5,11 @@ import textwrap
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from pydantic import Field
 
+from jaxinfer.cli.parser import POSITIONAL, parse
 from jaxinfer.cli.terminal import print_table, printable
+from jaxinfer.config.base import Settings
 from jaxinfer.experiments import formatting
 from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.experiments.input_hash import INPUT, describe_rows
@@ -23,17 +25,20 @@ if TYPE_CHECKING:
 SHOWN_SAMPLES = 8
 
 
-def run(
-    config: Annotated[
-        str,
-        typer.Argument(help="A YAML file, a run's manifest.json, or a shipped config: passkey."),
-    ],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Changes to it, like sampling.temperature=0.7.")
-    ] = None,
-) -> None:
+class RunArguments(Settings):
     """Run an experiment from a config. The same command resumes it."""
-    plan = load_plan(config, overrides or ())
+
+    config: Annotated[str, POSITIONAL] = Field(
+        description="a YAML file, a run's manifest.json, or a shipped config such as passkey"
+    )
+    overrides: Annotated[list[str], POSITIONAL] = Field(
+        [], description="changes to it, like sampling.temperature=0.7"
+    )
+
+
+def main(arguments: list[str]) -> None:
+    args = parse("run", RunArguments, arguments)
+    plan = load_plan(args.config, args.overrides)
     finished = []
     try:
         for point, result in execute(plan):
@@ -46,7 +51,8 @@ def run(
         raise
     if plan.sweep_folder and finished:
         print()
-        print_table(formatting.score_table("run", [(name, own.metrics) for name, own in finished]))
+        rows = [(label, result.metrics) for label, result in finished]
+        print_table(formatting.score_table("run", rows))
     for _, result in finished:
         if result.metrics["failed"]:
             failed = (x for x in result.folder.predictions() if x["finish_reason"] in FAILURES)

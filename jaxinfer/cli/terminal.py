@@ -26,7 +26,7 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 def require_writable(path: Path) -> None:
-    """For a result's file, before the work that it would cost."""
+    """Checks a result's path before the work starts, so that a bad path does not waste the work."""
     if path.is_dir():
         raise ValueError(f"cannot write '{path}': it is a folder")
     if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):

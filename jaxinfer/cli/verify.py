@@ -6,26 +6,28 @@ import math
 from pathlib import Path
 from typing import Any
 
-import typer
-
-from jaxinfer.cli.flags import Flags
+from jaxinfer.cli.engine_flags import EngineFlags
 from jaxinfer.cli.terminal import printable, require_room_for_report, write_report
 from jaxinfer.config import EngineConfig
-from jaxinfer.experiments.config_file import is_config, load_plan
+from jaxinfer.experiments.config_file import load_plan
+from jaxinfer.experiments.config_search import is_config
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.verify.settings import NEEDS_TORCH, VerifySettings
 
 FORMAT_VERSION = 1
-MISMATCH = 3  # the exit status; 1 and 2 are for mistakes
+MISMATCH = 3  # This exit status tells a failed check from a mistake in the command.
+_DESCRIPTION = (
+    "Check a model or a run's config against a reference, and find the cause of a mismatch."
+)
+_MODEL_HELP = "a hub name, a folder, or a run's config: quickstart, mine.yaml, manifest.json"
 
 
-def verify(context: typer.Context) -> None:
-    """Check a model or a run's config against a reference, and find the cause of a mismatch."""
-    config, settings, run = read_arguments(context.args)
+def main(arguments: list[str]) -> int:
+    config, settings, run = read_arguments(arguments)
     if settings.reference == "transformers" and not importlib.util.find_spec("torch"):
         raise ValueError(f"transformers cannot be the reference: {NEEDS_TORCH}")
     if run:
-        run.task.require_rows()  # also finds a missing file before the model loads
+        run.task.require_rows()  # This also finds a missing file before the model loads.
     if output := settings.output_json and Path(settings.output_json).expanduser():
         require_room_for_report(output, "verify")
 
@@ -45,10 +47,10 @@ def verify(context: typer.Context) -> None:
         report = {
             "ok": ok,
             "engine": verification.settings_in_effect.model_dump(mode="json"),
-            "findings": [own | {"values": _finite(own["values"])} for own in findings],
+            "findings": [entry | {"values": _finite(entry["values"])} for entry in findings],
         }
         write_report(output, "verify", FORMAT_VERSION, report)
-    raise typer.Exit(0 if ok else MISMATCH)
+    return 0 if ok else MISMATCH
 
 
 def read_arguments(arguments: list[str]) -> tuple[EngineConfig, VerifySettings, RunConfig | None]:
@@ -63,10 +65,9 @@ def read_arguments(arguments: list[str]) -> tuple[EngineConfig, VerifySettings, 
         runs.append(first.config)
         return first.config.engine.model_dump(exclude_unset=True)
 
-    about_model = "a hub name, a folder, or a run's config: quickstart, mine.yaml, manifest.json"
-    flags = Flags("verify", verify.__doc__ or "", VerifySettings, from_run_config, about_model)
-    config, own = flags.read(arguments)
-    settings = VerifySettings(**own)
+    flags = EngineFlags("verify", _DESCRIPTION, VerifySettings, _MODEL_HELP, from_run_config)
+    config, values = flags.read(arguments)
+    settings = VerifySettings(**values)
     run = runs[0] if runs else None
     if run or settings.prompt or settings.input:
         run = settings.run_of(config, run)
@@ -74,7 +75,7 @@ def read_arguments(arguments: list[str]) -> tuple[EngineConfig, VerifySettings, 
 
 
 def _finite(values: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity, which JSON lacks, by null."""
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in values.items()

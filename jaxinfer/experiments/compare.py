@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from jaxinfer.experiments.config_keys import flattened
 from jaxinfer.experiments.intervals import Interval, difference_interval, weighted_interval
 from jaxinfer.experiments.manifest import SCORING_VERSION, Manifest
 from jaxinfer.experiments.metrics import Outcome, bounded_exp, row_means
@@ -15,6 +14,7 @@ from jaxinfer.experiments.parts import PARTS
 from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, key_of, read_manifest
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import Prediction, shared_length
+from jaxinfer.utils.dotted_keys import flattened
 
 CONTEXT_CHARACTERS, SHOWN_CHARACTERS = 20, 30
 _LOGPROBS = ("logprobs", "prompt_logprobs", "token_logprobs")

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from jaxinfer.experiments.config_keys import value_at
 from jaxinfer.experiments.input_hash import INPUT, HashedInput
 from jaxinfer.experiments.model_hashes import (
     MODEL_CONTENT,
@@ -16,6 +15,7 @@ from jaxinfer.experiments.model_hashes import (
     model_hashes,
 )
 from jaxinfer.experiments.run_config import RunConfig
+from jaxinfer.utils.dotted_keys import MISSING, value_at
 
 FORMAT_VERSION = 1
 # Raise this when the same predictions get other scores or metrics.
@@ -57,7 +57,7 @@ class Manifest(BaseModel, extra="allow"):
     def setting(self, dotted: str) -> Any:
         value = value_at(self.config, dotted)
         # Before that setting existed, special tokens were parsed everywhere.
-        return True if dotted == SPECIAL_TOKENS and value is ... else value
+        return True if dotted == SPECIAL_TOKENS and value is MISSING else value
 
     def difference_in_model(self, other: "Manifest") -> str | None:
         """What keeps the rows of two parts of one experiment from being counted together."""
@@ -73,7 +73,7 @@ class Manifest(BaseModel, extra="allow"):
             if key == MODEL_CONTENT and key not in self.experiment:
                 continue  # An older folder knows its model by MODEL_SAMPLE alone.
             if experiment.get(key, "default") not in (
-                self.experiment.get(key, ...),
+                self.experiment.get(key, MISSING),
                 self.setting(key),
             ):
                 return key

@@ -9,12 +9,12 @@ from urllib.parse import quote
 import jinja2
 
 from jaxinfer.experiments import formatting
-from jaxinfer.experiments.config_keys import flattened
 from jaxinfer.experiments.input_hash import INPUT, describe_rows
 from jaxinfer.experiments.manifest import Manifest
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.run_folder import REPORT, RunFolder
 from jaxinfer.experiments.tasks.base import Prediction, Task
+from jaxinfer.utils.dotted_keys import flattened
 
 WORST_SAMPLES = 12
 SHOWN_CHARACTERS = 1200

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxinfer.config import EngineConfig
-from jaxinfer.experiments.config_file import Plan, Point
+from jaxinfer.experiments.config_file import Plan, PlannedRun
 from jaxinfer.experiments.folder_lock import FolderError, locked
 from jaxinfer.experiments.manifest import FORMAT_VERSION, Manifest
 from jaxinfer.experiments.metrics import Metrics
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 SUMMARY_WAIT_SECONDS = 60
 
 
-def execute(plan: Plan) -> Iterator[tuple[Point, Result]]:
+def execute(plan: Plan) -> Iterator[tuple[PlannedRun, Result]]:
     """Checks every run's input and folder before it starts the first."""
     if top := plan.sweep_folder:
         _require_same_sweep(top, plan.points)
@@ -50,7 +50,7 @@ def execute(plan: Plan) -> Iterator[tuple[Point, Result]]:
         yield point, result
 
 
-def _as_begun(points: list[Point]) -> list[Point]:
+def _as_begun(points: list[PlannedRun]) -> list[PlannedRun]:
     """What began before runs were deterministic by default goes on as it began.
 
     So do its parts and swept runs that have not started, or their rows would not be comparable.
@@ -71,7 +71,7 @@ def _predates_deterministic_default(folder: Path) -> bool:
     return False
 
 
-def _not_deterministic(point: Point) -> Point:
+def _not_deterministic(point: PlannedRun) -> PlannedRun:
     """The key is unset and not false, so that new manifests mark the run as the old ones did."""
     engine = EngineConfig(
         **point.config.engine.model_dump(exclude_unset=True, exclude={"deterministic"})
@@ -79,7 +79,7 @@ def _not_deterministic(point: Point) -> Point:
     return dataclasses.replace(point, config=point.config.model_copy(update={"engine": engine}))
 
 
-def _require_same_sweep(top: Path, points: list[Point]) -> None:
+def _require_same_sweep(top: Path, points: list[PlannedRun]) -> None:
     """A grid may grow. Each run's own folder knows whether its settings are the same."""
     if any((top / name).exists() for name in (MANIFEST, PREDICTIONS, METRICS, PARTS)) or (
         (top / REPORT).exists() and not (top / SWEEP).exists()
@@ -90,7 +90,7 @@ def _require_same_sweep(top: Path, points: list[Point]) -> None:
         raise FolderError(top, f"holds a different sweep, with the run {others[0].name}")
 
 
-def _write_summary(top: Path, points: list[Point], reported: dict[Path, Metrics]) -> None:
+def _write_summary(top: Path, points: list[PlannedRun], reported: dict[Path, Metrics]) -> None:
     """Also from what is on disk, since the parts of a split sweep finish its runs in any order."""
     folders = [RunFolder(point.config.folder) for point in points]
     with locked(top, wait_seconds=SUMMARY_WAIT_SECONDS):

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from jaxinfer import SamplingParams
+from jaxinfer.cli import COMMANDS
 from tests.support import models
 from tests.support.models import edit_json
 from tests.support.runs import predictions
@@ -76,7 +77,7 @@ def test_run_without_a_sampling_section_uses_the_models(jaxinfer, config, copied
         (["quickstart", "temperature=1"], "did you mean 'sampling.temperature'?"),
         (["quickstart", "sampling.dtype=half"], "did you mean 'engine.dtype'?"),
         (["quickstart", "sampling.max_tokens="], "write null to unset it"),
-        (["quickstart", "--output_dir", "out"], "No such option"),
+        (["quickstart", "--output_dir", "out"], "unknown argument '--output-dir'"),
         (
             ["c.yaml", "task.prompts=[a, {id: doc-7, prompt: bb}]", "engine.max_model_len=7"],
             "task.prompts.1: the prompt has 7",
@@ -132,11 +133,37 @@ def test_a_models_escape_codes_stay_text():
     assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
 
 
-@pytest.mark.parametrize("arguments", [[], ["run"], ["compare"]])
-def test_help_does_not_import_jax(arguments):
+@pytest.mark.parametrize(
+    ("arguments", "uses_experiments"),
+    [([], False), (["serve"], False), (["run"], True), (["compare"], True)],
+)
+def test_help_imports_only_what_its_command_needs(arguments, uses_experiments):
     command = [sys.executable, "-X", "importtime", "-m", "jaxinfer", *arguments, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "Usage: jaxinfer" in done.stdout
-    assert "jaxinfer.cli.run" in imported
+    assert "jaxinfer.cli.terminal" in imported
+    assert ("jaxinfer.experiments" in imported) == uses_experiments
     assert not imported & {"jax", "transformers"}
+
+
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "lm-eval"])
+def test_every_command_has_help_and_refuses_an_unknown_flag(jaxinfer, command):
+    status, printed, _ = jaxinfer(command, "-h")
+    assert (status, printed.startswith(f"Usage: jaxinfer {command}")) == (0, True)
+    status, _, error = jaxinfer(command, "--no-such-flag")
+    assert (status, error.count("\n")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["serv"], "did you mean 'serve'?"),
+        (["compare", "a"], "required: B"),
+        (["compare", "a", "b", "c"], "unknown argument 'c'"),
+        (["convert", "m", "out", "--quantise=int4"], "did you mean --quantize?"),
+        (["chat", "--temperature", "hot"], "temperature: should be a valid number"),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_named(jaxinfer, arguments, message):
+    assert message in jaxinfer(*arguments)[2]

@@ -73,11 +73,40 @@ def test_paths_in_a_file_are_relative_to_it_and_overrides_are_not(tmp_path):
         ('[a, "#"]', ["a", "#"]),
         ("\\n\\n", ["\n\n"]),
         ("'\\n'", ["\\n"]),
+        ("[\\n\\n, a\\nb, '\\n', \"\\n\"]", ["\n\n", "a\nb", "\\n", "\n"]),
         ("null", []),
     ],
 )
 def test_stop_strings_on_the_command_line_stay_as_typed(typed, stop):
     assert load_run_config("quickstart", [f"sampling.stop={typed}"]).sampling.stop == stop
+
+
+def test_backslash_n_is_a_newline_in_any_override_but_files_are_plain_yaml(tmp_path):
+    overrides = [r"task.prompts=[a\nb, 'a \neq b']", r"sweep.sampling.stop=[\n]"]
+    config = load_run_config("quickstart", overrides)
+    assert (config.task.prompts, config.sampling.stop) == (["a\nb", r"a \neq b"], ["\n"])
+    path = write(tmp_path / "c.yaml", CONFIG.replace("Größe", r'a \neq b, "a\nb"'))
+    assert load_run_config(path).task.prompts[1:] == [r"a \neq b", "a\nb"]
+
+
+def test_text_in_a_config_stays_text(tmp_path):
+    texts = ["${HOME}", r"${\frac{1}{2}}$", "???", "007", "2024-01-02", "="]
+    listed = "".join(f"\n  - {text}" for text in texts)
+    path = write(tmp_path / "c.yaml", f"extends: quickstart\ntask:\n  prompts:{listed}")
+    assert load_run_config(path).task.prompts == texts
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_override_outranks_a_swept_mapping_wherever_it_stands(order):
+    overrides = [
+        "sweep.engine.sparse_attention=[null, {slash: 1, vertical: 2}]",
+        "engine.sparse_attention.slash=3",
+    ]
+    dense, sparse = (
+        point.config.engine.sparse_attention
+        for point in load_plan("passkey", overrides[::order]).points
+    )
+    assert (dense, sparse.slash, sparse.vertical) == (None, 3, 2)
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))

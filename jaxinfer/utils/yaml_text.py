@@ -1,18 +1,22 @@
 """YAML as people write it, with limits, and with errors that name the line."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
+
+from jaxinfer.utils.text_files import read_text
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # with aliases expanded
 
-# libyaml's parser accepts a question mark inside [...], and PyYAML's own does not.
+# libyaml's parser accepts a question mark inside [...], and the pure Python one does not.
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
-# YAML 1.2's plain values: 1e-3 is a number, while `no`, 12:30 and dates stay text.
+# These decide the type of an unquoted value. 1e-3 is a number, as in YAML 1.2, while `no`, 007,
+# 12:30 and dates stay text, since they may be a stop string or a reference.
 _PLAIN_VALUES = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -28,6 +32,7 @@ class _Loader(_Base):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """Refuses a key that appears twice, where PyYAML would silently keep the last."""
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
@@ -36,10 +41,26 @@ class _Loader(_Base):
         return super().construct_mapping(node, deep)
 
 
-def parse_yaml(text: str, source: str) -> Any:
+class _NewlineLoader(_Loader):
+    def construct_scalar(self, node: yaml.ScalarNode) -> Any:
+        text = super().construct_scalar(node)
+        is_quoted = bool(node.style)
+        return text if is_quoted else with_newlines(text)
+
+
+def with_newlines(text: str) -> str:
+    return text.replace("\\n", "\n")
+
+
+def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path, MAX_BYTES), str(path))
+
+
+def parse_yaml(text: str, source: str, unquoted_newlines: bool = False) -> Any:
+    r"""Errors name `source`. With `unquoted_newlines`, `\n` needs no double quotes."""
     try:
         _check_limits(text)
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _NewlineLoader if unquoted_newlines else _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         hint = ""
@@ -54,14 +75,15 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def _check_limits(text: str) -> None:
-    """Runs on the flat stream of events, before anything recurses or expands."""
+    """Counts depth and values in the parser's events, before anything recurses or expands."""
     open_collections: list[tuple[str | None, int]] = []
     anchor_sizes: dict[str | None, int] = {}
     values = 0
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, values))
-            anchor_sizes[event.anchor] = MAX_VALUES  # until it closes: it must not hold itself
+            # An alias to a collection that is still open would expand without end.
+            anchor_sizes[event.anchor] = MAX_VALUES
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_collections.pop()
             anchor_sizes[anchor] = values - before

@@ -1,0 +1,50 @@
+"""Finding the file that a config's name stands for."""
+
+from pathlib import Path
+
+from jaxinfer.experiments.run_folder import MANIFEST
+from jaxinfer.utils.errors import closest, similar_path
+from jaxinfer.utils.text_files import read_text
+
+SHIPPED = Path(__file__).parent.parent / "configs"
+
+
+def find_config(name: str, folder: Path, extended_by: Path | None = None) -> Path:
+    """Looks in `folder` first, and then among the shipped configs."""
+    given = Path(name).expanduser()
+    for path in (folder / given, folder / f"{given}.yaml"):
+        # A file may extend the shipped config whose name it has taken.
+        is_itself = extended_by and path.resolve() == extended_by.resolve() and not given.suffix
+        if path.exists() and not path.is_dir() and not is_itself:
+            return path
+    shipped = _shipped_configs()
+    stem = given.name.removesuffix(".yaml")
+    if given.parent in (Path(), Path("configs")) and stem in shipped:
+        return shipped[stem]
+    match = similar_path(folder / given) or closest(given.stem, shipped)
+    if (folder / given / MANIFEST).exists():
+        match = folder / given / MANIFEST
+    hint = (
+        f"did you mean '{match}'?" if match else f"give a YAML file or one of: {', '.join(shipped)}"
+    )
+    raise ValueError(f"there is no config '{name}'; {hint}")
+
+
+def is_config(name: str) -> bool:
+    """Whether a name stands for a config, and not for a model's folder or a model on the hub."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return False
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    return is_yaml or path.name == MANIFEST or name in _shipped_configs()
+
+
+def is_manifest(path: Path) -> bool:
+    """A manifest that was renamed is known by its first key."""
+    if path.suffix.lower() != ".json":
+        return False
+    return path.name == MANIFEST or '"format_version"' in read_text(path)[:200]
+
+
+def _shipped_configs() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}

@@ -1,0 +1,61 @@
+"""Using a run's manifest as a config, to repeat the run or to vary it."""
+
+import copy
+
+from jaxinfer.experiments.config_keys import set_key
+from jaxinfer.experiments.manifest import DETERMINISTIC, Manifest
+from jaxinfer.experiments.run_config import RunConfig
+from jaxinfer.experiments.tasks import make_task
+from jaxinfer.utils.dotted_keys import MISSING, Values, value_at
+from jaxinfer.utils.errors import brief
+
+# Each setting on the left decides the defaults of those on the right.
+_DERIVED_FROM = {
+    "engine.model": {"engine.revision", "engine.dtype", "engine.max_model_len"},
+    DETERMINISTIC: {"engine.max_num_batched_tokens", "engine.max_num_seqs"},
+    "engine.seed": {"sampling.seed"},
+    "engine.sparse_attention": {
+        "engine.max_num_batched_tokens",
+        "engine.sparse_attention.min_tokens",
+    },
+    "task.name": {"sampling.max_tokens"},
+    "task.subset": {"sampling.max_tokens"},
+}
+
+
+def config_values(manifest: Manifest) -> Values:
+    values = copy.deepcopy(manifest.config)
+    values["engine"].pop("distributed", None)  # It describes the launch, not the experiment.
+    values.pop("output_dir", None)
+    values.pop("trust_code", None)  # A manifest cannot vouch for itself.
+    return values
+
+
+def unset_stale_defaults(values: Values, manifest: Manifest) -> None:
+    """Unsets the defaults that the manifest's run derived from a setting that has since changed.
+
+    A manifest holds resolved settings. Without this, `engine.model=other` would run the other
+    model with the first one's revision and dtype.
+    """
+    requested = copy.deepcopy(values)
+    user_keys = set(manifest.experiment)
+    if manifest.setting("sampling.max_tokens") == make_task(manifest.config["task"]).token_cap():
+        user_keys.discard("sampling.max_tokens")
+    for source, derived_keys in _DERIVED_FROM.items():
+        if value_at(requested, source) == manifest.setting(source):
+            continue
+        for key in derived_keys - user_keys:
+            value = value_at(requested, key)
+            if value is not MISSING and value == manifest.setting(key):
+                set_key(values, key, None)
+
+
+def refuse_imports(config: RunConfig, manifest: Manifest) -> None:
+    """People pass run folders round as results, and do not read a manifest as they would code."""
+    for key, name in config.imports.items():
+        if name == manifest.setting(key):
+            raise ValueError(
+                f"the manifest's {key} would import and run {brief(name)}; if you trust that "
+                "code, add trust_code=true to `jaxinfer run`, or `trust_code: true` to a config "
+                "that extends the manifest"
+            )
