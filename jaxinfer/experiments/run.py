@@ -1,4 +1,4 @@
-"""Takes one run from wherever it stands to its end."""
+"""Executes one run: starts it, resumes it, merges its parts, or reports it if it is finished."""
 
 import errno
 import gc
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# A part that ends has the whole folder to itself for a moment.
+# A part that ends locks the whole folder for a moment, so a part that starts waits this long.
 TIDY_UP_SECONDS = 2
 
 
@@ -48,10 +48,10 @@ class Models:
             # A run's bits and speed must not depend on the runs before it.
             self._loaded[1].reset_prefix_cache()
             return self._loaded[1]
-        from jaxinfer.llm import LLM  # only now: bad input should not wait for JAX
+        from jaxinfer.llm import LLM  # Imported late, so that bad input does not wait for JAX.
 
         self._loaded = None
-        gc.collect()  # two models may not fit
+        gc.collect()  # Two models may not fit in memory.
         logger.info("loading %s", config.model)
         self._loaded = config, LLM(**config.model_dump())
         return self._loaded[1]
@@ -60,17 +60,20 @@ class Models:
 class Run:
     def __init__(self, config: RunConfig) -> None:
         """Refuses bad input, and a folder that holds something else, without loading the model."""
-        self._config, self._experiment = config, identify(config)
+        self._config = config
+        self._experiment = identify(config)
         self._whole = RunFolder(config.folder)
-        self._own = part_folder(config.folder, config.part) if config.shard else self._whole
+        # This process writes its rows here: in its part's folder, if the run is split.
+        self._folder = part_folder(config.folder, config.part) if config.shard else self._whole
         if not self._whole.manifest_of(self._experiment):
-            self._parts()
+            self._parts()  # Reading the parts refuses those of another experiment.
 
     def execute(self, models: Models) -> Result | None:
-        """Of a model that spans hosts, only the first host writes, and has a result."""
+        """If the model spans hosts, only the first host writes. The others return None."""
         # Only once it has joined the others does a host know whether it is the first.
         if self._config.engine.distributed:
-            cluster = (llm := self._load(models)).config.distributed
+            llm = self._load(models)
+            cluster = llm.config.distributed
             if cluster and cluster.process_id:
                 self._follow(llm)
                 return None
@@ -83,7 +86,7 @@ class Run:
         with locked(self._whole.path):
             parts = self._parts()
             if not parts.manifests:
-                return self._compute(models)
+                return self._complete(models)
             if unfinished := parts.unfinished():
                 raise ValueError(
                     f"'{self._whole.path}' holds a split run, and {len(unfinished)} of its "
@@ -95,11 +98,15 @@ class Run:
     def _execute_part(self, models: Models) -> Result:
         if finished := self._finished(self._whole):
             return finished
-        with locked(self._whole.path, True, TIDY_UP_SECONDS), locked(self._own.path):
+        with (
+            locked(self._whole.path, shared=True, wait_seconds=TIDY_UP_SECONDS),
+            locked(self._folder.path),
+        ):
             if self._whole.manifest_of(self._experiment) and not self._parts().manifests:
                 raise FolderError(self._whole.path, "holds this run unsplit and unfinished")
-            result = self._finished(self._own) or self._compute(models)
-        if unfinished := (parts := self._parts()).unfinished():
+            result = self._finished(self._folder) or self._complete(models)
+        parts = self._parts()
+        if unfinished := parts.unfinished():
             logger.info("%d of %d parts are still to finish", len(unfinished), len(parts.shards))
         else:
             # While other parts hold the folder, the last of them will merge.
@@ -109,10 +116,10 @@ class Run:
 
     def _follow(self, llm: "LLM") -> None:
         """Makes the calls that the first host makes, which it knows from the same folder."""
-        if self._finished(self._whole) or (self._own is self._whole and self._parts().manifests):
+        if self._finished(self._whole) or (self._folder is self._whole and self._parts().manifests):
             return
         with tempfile.TemporaryFile() as spool:
-            workload = self._tokenize(llm, self._own.offsets(), spool)
+            workload = self._tokenize(llm, self._folder.offsets(), spool)
             for _ in workload.run(Progress(0, 0, 0)):
                 pass
 
@@ -140,6 +147,7 @@ class Run:
         return Parts(self._whole.path, self._experiment, count)
 
     def _finished(self, folder: RunFolder) -> Result | None:
+        """Returns the result of a folder that is already finished, without changing its files."""
         manifest = folder.manifest_of(self._experiment)
         if manifest and (metrics := folder.final_metrics(manifest)):
             logger.info("%s is already finished", folder.path)
@@ -154,15 +162,21 @@ class Run:
             return Result(folder, manifest, metrics)
         return None
 
-    def _compute(self, models: Models) -> Result:
-        folder = self._own
+    def _complete(self, models: Models) -> Result:
+        """Loads the model only if predictions are missing. Deleting metrics.json thus rescores."""
+        folder = self._folder
+        manifest = folder.manifest_of(self._experiment)
+        speed = None
+        if manifest and folder.has_all_predictions(manifest):
+            folder.tidy()
+        else:
+            manifest, speed = self._generate(models)
+        return self._conclude(folder, manifest, speed)
+
+    def _generate(self, models: Models) -> tuple[Manifest, Metrics | None]:
+        """Writes the missing predictions, and returns the manifest and the speed."""
+        folder = self._folder
         done = folder.offsets()
-        earlier = folder.manifest_of(self._experiment)
-        # The report is written after the rows are in order, so only their metrics are missing.
-        if earlier and len(done) == earlier.samples and (folder.path / REPORT).exists():
-            folder.begin(earlier)
-            folder.put_in_order(done)
-            return self._conclude(folder, earlier, speed=None)
         with tempfile.TemporaryFile() as spool:
             workload = self._tokenize(self._load(models), done, spool)
             # Where there are no locks, another run may have taken the folder in the meantime.
@@ -178,18 +192,20 @@ class Run:
                     folder.append(prediction)
                 speed = progress.speed(workload.engine_counts) if workload.pending_rows else None
         folder.put_in_order(workload.keys())
-        return self._conclude(folder, manifest, speed)
+        return manifest, speed
 
     def _resumed(self, earlier: Manifest, now: Manifest) -> Manifest:
+        """Checks that new rows may join the stored ones, and returns the manifest for both."""
         if earlier.prompts_hash != now.prompts_hash:
             if earlier.setting(SPECIAL_TOKENS) and not now.setting(SPECIAL_TOKENS):
                 raise ValueError(
-                    f"the run in '{self._own.path}' began with other tokens; if its messages hold "
-                    f"special tokens, add {SPECIAL_TOKENS}=true, or else choose another output_dir"
+                    f"the run in '{self._folder.path}' began with other tokens; if its messages "
+                    f"hold special tokens, add {SPECIAL_TOKENS}=true, or else choose another "
+                    "output_dir"
                 )
-            raise self._own.different("the tokenized input")
+            raise self._folder.different("the tokenized input")
         if difference := earlier.difference_in_model(now):
-            raise self._own.different(difference)
+            raise self._folder.different(difference)
         if changed := earlier.changes_in(now):
             logger.warning("warning: not as when this run began: %s", ", ".join(changed))
         earlier.note_environment(now)
@@ -201,6 +217,7 @@ class Run:
         return self._conclude(self._whole, *parts.merge(self._whole, self._config.output_dir))
 
     def _conclude(self, folder: RunFolder, manifest: Manifest, speed: Metrics | None) -> Result:
+        """Writes the report, and then the metrics, which mark the run as finished."""
         if manifest.scoring_version < SCORING_VERSION:
             # One run's rows must not be scored in two ways.
             folder.write_predictions(map(self._config.task.rescored, folder.predictions()))

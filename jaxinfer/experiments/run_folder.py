@@ -12,11 +12,14 @@ from jaxinfer.experiments.manifest import FORMAT_VERSION, Experiment, Manifest
 from jaxinfer.experiments.tasks.base import Prediction
 from jaxinfer.utils.text_files import read_text
 
-MANIFEST, PREDICTIONS = "manifest.json", "predictions.jsonl"
-METRICS, REPORT, SWEEP = "metrics.json", "report.html", "sweep.json"
+MANIFEST = "manifest.json"
+PREDICTIONS = "predictions.jsonl"
+METRICS = "metrics.json"
+REPORT = "report.html"
+SWEEP = "sweep.json"
 _REQUIRED = {"id", "index", "prediction", "token_ids", "finish_reason", "looping", "prompt_tokens"}
 
-SampleKey = tuple[str, int]
+SampleKey = tuple[str, int]  # a row's id and a sample's index
 
 
 def key_of(prediction: Prediction) -> SampleKey:
@@ -24,13 +27,13 @@ def key_of(prediction: Prediction) -> SampleKey:
 
 
 class RunFolder:
-    """Writing needs the folder's lock."""
+    """Reads and writes one run's files. A caller that writes must hold the folder's lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def manifest_of(self, experiment: Experiment) -> Manifest | None:
-        """None if there is no run here. Refuses a folder that holds anything else."""
+        """Returns None if there is no run here. Refuses a folder that holds anything else."""
         if (self.path / SWEEP).exists() or self.swept_folders():
             raise FolderError(self.path, "holds a sweep")
         if not any(
@@ -52,10 +55,14 @@ class RunFolder:
     def different(self, what: str) -> FolderError:
         return FolderError(self.path, f"holds a different experiment ({what} differs)")
 
+    def has_all_predictions(self, manifest: Manifest) -> bool:
+        """The report is written once the predictions are in input order, so it vouches for that."""
+        return (self.path / REPORT).exists() and len(self.offsets()) == manifest.samples
+
     def final_metrics(self, manifest: Manifest | None) -> dict[str, Any] | None:
-        """None unless the run is finished. The metrics are written last."""
-        metrics = self.metrics() if (self.path / REPORT).exists() else None
-        return metrics if metrics and manifest and len(self.offsets()) == manifest.samples else None
+        """Returns None unless the run is finished."""
+        metrics = self.metrics()
+        return metrics if metrics and manifest and self.has_all_predictions(manifest) else None
 
     def metrics(self) -> dict[str, Any] | None:
         try:
@@ -64,7 +71,7 @@ class RunFolder:
             return None
 
     def offsets(self) -> dict[SampleKey, int]:
-        """Where each finished sample's line starts."""
+        """Returns the byte at which each finished sample's line starts."""
         return {key_of(prediction): offset for offset, prediction in self._scan()}
 
     def predictions(self) -> Iterator[Prediction]:
@@ -76,14 +83,19 @@ class RunFolder:
             return json.loads(file.readline())
 
     def begin(self, manifest: Manifest) -> None:
-        """Cuts off a line that a crash left half written."""
-        for draft in self.path.glob(".*.draft"):
-            draft.unlink()
+        """Marks the run as unfinished, and cuts off a line that a crash left half written."""
+        self._remove_drafts()
         self.write_json(MANIFEST, manifest.model_dump())
-        (self.path / METRICS).unlink(missing_ok=True)
+        for name in (METRICS, REPORT):
+            (self.path / name).unlink(missing_ok=True)
         with (self.path / PREDICTIONS).open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+    def tidy(self) -> None:
+        """Removes what a crash can leave beside complete predictions: drafts and damaged lines."""
+        self._remove_drafts()
+        self.put_in_order(self.offsets())
 
     def append(self, prediction: Prediction) -> None:
         with (self.path / PREDICTIONS).open("ab") as file:
@@ -102,6 +114,10 @@ class RunFolder:
     def write_text(self, name: str, text: str) -> None:
         self._replace(name, [_encoded(text)])
 
+    def _remove_drafts(self) -> None:
+        for draft in self.path.glob(".*.draft"):
+            draft.unlink()
+
     def _scan(self) -> Iterator[tuple[int, Prediction]]:
         """Passes over damaged lines, so that their samples count as still to do."""
         if not (self.path / PREDICTIONS).exists():
@@ -114,7 +130,7 @@ class RunFolder:
                 offset += len(line)
 
     def _replace(self, name: str, content: Iterable[bytes]) -> None:
-        """The old file stays whole until the new one is."""
+        """Writes a draft and renames it, so that a crash leaves the old file or the new one."""
         draft = self.path / f".{name}.{uuid.uuid4().hex[:8]}.draft"
         try:
             with draft.open("wb") as file:
@@ -149,11 +165,11 @@ def _parse(line: bytes) -> Prediction | None:
 
 
 def _encoded(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")  # a lone surrogate becomes a JSON escape
+    return text.encode(errors="backslashreplace")  # A lone surrogate becomes a JSON escape.
 
 
 def _line(prediction: Prediction) -> bytes:
     line = json.dumps(prediction, ensure_ascii=False)
-    for separator in "\x85\u2028\u2029":  # `str.splitlines` would break a row at these
+    for separator in "\x85\u2028\u2029":  # `str.splitlines` would break a row at these.
         line = line.replace(separator, f"\\u{ord(separator):04x}")
     return _encoded(line + "\n")

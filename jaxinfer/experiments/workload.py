@@ -1,4 +1,4 @@
-"""A run's prompts: tokenized and checked before any is run, and kept on disk until their turn."""
+"""Turns a run's rows into requests for the engine, and the engine's outputs into predictions."""
 
 import dataclasses
 import hashlib
@@ -24,22 +24,27 @@ if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
 # The engine is given this much at a time, which bounds the memory whatever the input's size.
-BATCH_SAMPLES, BATCH_TOKENS = 4096, 4 << 20
+BATCH_SAMPLES = 4096
+BATCH_TOKENS = 4 << 20
 # A token with logprobs takes about this many times the memory of one without.
 LOGPROB_WEIGHT = 16
 
 
-class Job(NamedTuple):
+class RowRequest(NamedTuple):
+    """A row, with the prompt and the sampling parameters that the engine gets for it."""
+
     row: Row
     prompt: Prompt
     params: SamplingParams
 
 
-class Jobs:
-    """From a run's rows to what the engine is asked."""
+class RequestBuilder:
+    """Builds the request for each row. `verify` uses it too, to ask exactly what a run would."""
 
     def __init__(self, config: RunConfig, llm: "LLM") -> None:
-        self._task, self._seed, sampling = config.task, config.seed, config.sampling
+        self._task = config.task
+        self._seed = config.seed
+        sampling = config.sampling
         if sampling is None or config.samples_as_the_model_recommends:
             sampling = llm.get_default_sampling_params()
         self.sampling = sampling.model_copy(update={"seed": self._seed})
@@ -48,51 +53,62 @@ class Jobs:
     def rows(self, source: HashedInput | None = None) -> Iterator[Row]:
         return self._task.rows(self._encoder, source)
 
-    def make(self, row: Row) -> Job:
+    def build(self, row: Row) -> RowRequest:
         row = dataclasses.replace(row, max_tokens=self.sampling.max_tokens or row.max_tokens)
         row, prompt = self._task.encode(row, self._encoder, self._seed)
-        return Job(row, prompt, self.params(row))
+        return RowRequest(row, prompt, self.params(row))
 
     def params(self, row: Row) -> SamplingParams:
-        # From the row's id and not its position, so that a part of a run agrees with the whole.
+        # The seed comes from the row's id and not its position, so a shard agrees with the whole.
         seed = int(hash_of([self._seed, str(row.id)])[:16], 16)
         return self.sampling.model_copy(update={"seed": seed, "max_tokens": row.max_tokens})
 
 
 class Workload:
+    """Tokenizes and checks every prompt before any runs, so that a bad row costs no generation.
+
+    The tokens wait in `spool`, a temporary file, until their batch is due.
+    """
+
     def __init__(
         self, config: RunConfig, llm: "LLM", done: Container[SampleKey], spool: IO[bytes]
     ) -> None:
-        self._config, self._llm, self._done, self._spool = config, llm, done, spool
-        self._jobs = Jobs(config, llm)
-        self.sampling = self._jobs.sampling
+        self._config = config
+        self._llm = llm
+        self._done = done
+        self._spool = spool
+        self._builder = RequestBuilder(config, llm)
+        self.sampling = self._builder.sampling
         self._ids: list[str] = []
-        self._caps: dict[int | None, None] = {}
+        self._caps: dict[int | None, None] = {}  # an ordered set
         self._hash = "0" * 64
         self._stats_before = llm.stats()
-        self.pending_rows = self.pending_tokens = 0
+        self.pending_rows = 0
+        self.pending_tokens = 0
 
         source = HashedInput(config.task)
-        rows = tqdm(self._jobs.rows(source), "tokenizing", unit="row", disable=None, leave=False)
+        rows = tqdm(self._builder.rows(source), "tokenizing", unit="row", disable=None, leave=False)
         for position, row in enumerate(rows):
             if config.part.holds(position):
                 try:
-                    self._add(position, *self._jobs.make(row))
+                    self._add(position, *self._builder.build(row))
                 except ValueError as error:
                     raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
         self.input_hash = source.hash
 
     @property
     def engine_counts(self) -> list[float]:
+        """Says how much each of ENGINE_COUNTS has grown during this workload."""
         now = self._llm.stats()
         return [getattr(now, name) - getattr(self._stats_before, name) for name in ENGINE_COUNTS]
 
     def keys(self) -> Iterator[SampleKey]:
-        """In input order."""
+        """Yields the key of every sample, in input order."""
         return ((row_id, index) for row_id in self._ids for index in range(self.sampling.n))
 
     def manifest(self, experiment: Experiment) -> Manifest:
-        engine, stats = self._llm.config, self._llm.stats()
+        engine = self._llm.config
+        stats = self._llm.stats()
         resolved = self._config.model_copy(update={"engine": engine, "sampling": self.sampling})
         return Manifest(
             scoring_version=SCORING_VERSION,
@@ -110,13 +126,14 @@ class Workload:
 
     def run(self, progress: Progress) -> Generator[Prediction, None, None]:
         """Yields the samples that are not done yet, as they finish."""
-        for jobs in self._batches():
-            deltas = self._llm.stream([job.prompt for job in jobs], [job.params for job in jobs])
-            with closing(deltas):
-                for request, sample in finished_samples(progress.watch(deltas)):
-                    row = jobs[int(request.request_id)].row
+        for batch in self._batches():
+            prompts = [request.prompt for request in batch]
+            params = [request.params for request in batch]
+            with closing(self._llm.stream(prompts, params)) as deltas:
+                for output, sample in finished_samples(progress.watch(deltas)):
+                    row = batch[int(output.request_id)].row
                     if (str(row.id), sample.index) not in self._done:
-                        yield self._prediction(row, request, sample)
+                        yield self._prediction(row, output, sample)
 
     def _add(self, position: int, row: Row, prompt: Prompt, params: SamplingParams) -> None:
         tokens = np.array(prompt.token_ids, "<i4")
@@ -133,19 +150,25 @@ class Workload:
         self.pending_rows += 1
         self.pending_tokens += len(tokens)
 
-    def _batches(self) -> Iterator[list[Job]]:
+    def _batches(self) -> Iterator[list[RowRequest]]:
         self._spool.seek(0)
-        drawn = self.sampling.best_of or self.sampling.n
-        weight = drawn + LOGPROB_WEIGHT * (self.sampling.prompt_logprobs is not None)
-        jobs, size = [], 0
-        for left in reversed(range(self.pending_rows)):
+        samples_per_row = self.sampling.best_of or self.sampling.n
+        token_weight = samples_per_row
+        if self.sampling.prompt_logprobs is not None:
+            token_weight += LOGPROB_WEIGHT
+        batch = []
+        num_tokens = 0
+        for _ in range(self.pending_rows):
             row, bare, tokens = pickle.load(self._spool)
             prompt = dataclasses.replace(bare, token_ids=tokens.tolist())
-            jobs.append(Job(row, prompt, self._jobs.params(row)))
-            size += weight * len(tokens)
-            if not left or size >= BATCH_TOKENS or len(jobs) * drawn >= BATCH_SAMPLES:
-                yield jobs
-                jobs, size = [], 0
+            batch.append(RowRequest(row, prompt, self._builder.params(row)))
+            num_tokens += token_weight * len(tokens)
+            if num_tokens >= BATCH_TOKENS or len(batch) * samples_per_row >= BATCH_SAMPLES:
+                yield batch
+                batch = []
+                num_tokens = 0
+        if batch:
+            yield batch
 
     def _prediction(self, row: Row, request: RequestOutput, sample: CompletionOutput) -> Prediction:
         prediction: Prediction = {
@@ -168,7 +191,7 @@ class Workload:
             prediction["error"] = sample.error
         logprobs = {"logprobs": sample.logprobs, "prompt_logprobs": request.prompt_logprobs}
         if "token_logprobs" in prediction and not self.sampling.prompt_logprobs:
-            del logprobs["prompt_logprobs"]  # it would say the same again
+            del logprobs["prompt_logprobs"]  # They would repeat `token_logprobs`.
         for name, positions in logprobs.items():
             if positions is not None:
                 prediction[name] = [

@@ -1,4 +1,4 @@
-"""One verification: the set-up, the numbers, the answers, and after a mismatch its cause."""
+"""Runs `verify`'s checks in order: set-up, numbers, answers, and the cause of any mismatch."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jaxinfer.checkpoint.converted import format_version
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.experiments.workload import Job
+from jaxinfer.experiments.workload import RowRequest
 from jaxinfer.outputs import Prompt
 from jaxinfer.utils.errors import first_line
 from jaxinfer.verify import cause, features, findings, set_up
@@ -32,7 +32,9 @@ class Verification:
     ) -> None:
         if config.distributed:
             raise ValueError("verify runs on one host; leave out distributed")
-        self._config, self._settings, self._run = config, settings, run
+        self._config = config
+        self._settings = settings
+        self._run = run
         self.settings_in_effect = config
 
     def findings(self) -> Iterator[Finding]:
@@ -65,20 +67,22 @@ class Verification:
         if not failed:
             return
 
-        first = min(failed, key=lambda own: max(own.errors or [len(own.prompt.token_ids)]))
+        first = min(failed, key=lambda each: max(each.errors or [len(each.prompt.token_ids)]))
         suspect = yield from cause.locate(Prober(subject, self._reference), first, self._edges)
-        in_use = features.in_use(subject, max(len(own.prompt.token_ids) for own in outcomes))
-        del subject  # the next engine needs its memory
+        longest_prompt = max(len(outcome.prompt.token_ids) for outcome in outcomes)
+        in_use = features.in_use(subject, longest_prompt)
+        del subject  # The next engine needs its memory.
         is_explained = yield from features.turn_off(self._config, in_use, self._agrees)
         if suspect and not is_explained:
             yield suspect
 
-    def _choose_probes(self, subject: Subject, questions: list[Job]) -> Iterator[Finding]:
-        """Yields what it has to leave out."""
-        asked, affordable = self._settings.max_length, longest_affordable(subject)
+    def _choose_probes(self, subject: Subject, questions: list[RowRequest]) -> Iterator[Finding]:
+        """Chooses the lengths and prompts to check, and yields a finding for each one left out."""
+        asked = self._settings.max_length
+        affordable = longest_affordable(subject)
         self._edges, too_far = find_edges(subject, asked, affordable)
         self._text = sample_tokens(subject, max(self._edges) + AFTER)
-        self._questions: dict[str, Job] = {}
+        self._questions: dict[str, RowRequest] = {}
 
         def left_out(check: str, length: int, status: Status = "note") -> Finding:
             why = f"it needs --max-length {length}"
@@ -103,26 +107,27 @@ class Verification:
                 else "there is no tokenizer"
             )
             yield Finding("numbers", "prompts", "note", f"not checked; {why}")
-        for number, job in enumerate(questions, start=1):
-            length = len(job.prompt.token_ids)
-            whole = min(length + (job.params.max_tokens or 0), subject.longest)
+        for number, request in enumerate(questions, start=1):
+            length = len(request.prompt.token_ids)
+            whole = min(length + (request.params.max_tokens or 0), subject.longest)
             if whole > affordable or length > (asked or length):
                 yield left_out(f"prompt {number}", whole, "warning")
             else:
-                self._questions[f"prompt {number}"] = job
+                self._questions[f"prompt {number}"] = request
 
     def _probe(self, subject: Subject) -> Iterator[Outcome]:
         prober = Prober(subject, self._reference)
         yield from prober.across(self._edges, self._text)
-        for name, job in self._questions.items():
-            yield from prober.alone(name, job.prompt, job.params)
+        for name, request in self._questions.items():
+            yield from prober.alone(name, request.prompt, request.params)
 
     def _agrees(self, subject: Subject) -> bool:
         return not any(outcome.failed for outcome in self._probe(subject))
 
 
 def _load_reference(subject: Subject, asked: str) -> tuple[Reference, str]:
-    checkpoint, obstacle = subject.checkpoint, None
+    """Returns the reference and its description. `auto` prefers transformers, where it can load."""
+    checkpoint = subject.checkpoint
     if asked == "plain":
         return PlainReference(checkpoint), "plain (our own uncached forward pass) in float32"
     if (
@@ -140,7 +145,7 @@ def _load_reference(subject: Subject, asked: str) -> tuple[Reference, str]:
             reference = TransformersReference(checkpoint)
             reference([0], None)
             return reference, "transformers in float32"
-        except Exception as error:  # quantized formats need libraries, which raise what they like
+        except Exception as error:  # Quantized formats need libraries that raise any class.
             obstacle = first_line(error)
     if asked == "transformers":
         raise ValueError(f"transformers cannot be the reference: {obstacle}")

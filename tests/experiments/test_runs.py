@@ -120,6 +120,29 @@ def test_a_run_resumes_after_a_fault_at_any_write(
     }
 
 
+def test_deleting_the_metrics_scores_again_without_the_model(run, whole, tmp_path, forbid_loading):
+    out = tmp_path / "whole"
+    before = read_json(out, "metrics")
+    (out / "metrics.json").unlink()
+    (out / "predictions.jsonl").write_bytes(whole + whole[:40])
+    forbid_loading()
+    assert run("whole")[0] == 0
+    assert (out / "predictions.jsonl").read_bytes() == whole
+    assert read_json(out, "metrics") == before | {"speed": None}
+
+
+def test_a_row_that_is_made_again_goes_to_its_place_despite_a_crash(
+    run, whole, tmp_path, monkeypatch
+):
+    path = tmp_path / "whole/predictions.jsonl"
+    path.write_bytes(whole.partition(b"\n")[2])
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, RunFolder, "put_in_order", 1, KeyboardInterrupt())
+        assert run("whole")[0] == 130
+    assert run("whole")[0] == 0
+    assert path.read_bytes() == whole
+
+
 def test_input_goes_to_the_engine_a_little_at_a_time(run, whole, tmp_path, monkeypatch):
     monkeypatch.setattr(workload, "BATCH_SAMPLES", 4)
     run("out")
