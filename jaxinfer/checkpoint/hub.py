@@ -16,12 +16,12 @@ from jaxinfer.utils.text_files import read_json
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-# Suggested for a mistyped name, along with whatever is already downloaded.
+# These are suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 SHIPPED_SHAPES = Path(__file__).parent.parent / "configs" / "shapes"
 RETRY_SECONDS = (1, 2, 4)  # the wait before each further attempt
-# By name, since the hub's HTTP library differs between its versions. A hub that cannot be reached
-# at all is not tried again, so that a machine without a network gets its answer at once.
+# These errors are matched by name, since the hub's HTTP library differs between its versions. A hub
+# that cannot be reached at all is not tried again, so that an offline machine fails at once.
 _BROKEN_CONNECTION = ("ReadError", "ReadTimeout", "RemoteProtocolError")
 _CHECK_ACCESS = "check the spelling, the network and, for a private model, `hf auth login`"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -127,7 +127,7 @@ class ModelFiles:
                     **options,
                 )
             )
-        except Exception as error:  # the hub's HTTP client has classes of its own
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
             # Offline, what transformers downloaded is enough, though it left some small files out.
             cached = getattr(error, "snapshot_path", None)
             if patterns is SMALL_FILES and cached and Path(cached, "config.json").exists():
@@ -157,6 +157,7 @@ class ModelFiles:
         )
 
     def _advice(self, if_well_spelt: str = _CHECK_ACCESS) -> str:
+        """Suggests a model or a folder with a similar name, if there is one."""
         downloaded = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
         names = [
             path.parent.name.removeprefix("models--").replace("--", "/") for path in downloaded

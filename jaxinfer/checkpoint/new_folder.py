@@ -18,7 +18,10 @@ def require_free(folder: Path) -> None:
 
 @contextmanager
 def drafting(folder: Path, files: ModelFiles, config: dict[str, Any], dtype: str) -> Iterator[Path]:
-    """Yields a draft that has the config and the model's other small files, for its weights."""
+    """Yields a temporary folder for the weights, which becomes `folder` if the block succeeds.
+
+    It already holds the config and the model's other small files.
+    """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:

@@ -41,11 +41,11 @@ def main(arguments: list[str]) -> None:
     plan = load_plan(args.config, args.overrides)
     finished = []
     try:
-        for point, result in execute(plan):
+        for planned, result in execute(plan):
             if not plan.sweep_folder and result.metrics["score"] is None:
-                _print_samples(point.config.task, result)
+                _print_samples(planned.config.task, result)
             _print_summary(result)
-            finished.append((label_of(point.choices), result))
+            finished.append((label_of(planned.choices), result))
     except KeyboardInterrupt:
         print("interrupted: finished rows are kept, and the same command resumes", file=sys.stderr)
         raise

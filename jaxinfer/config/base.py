@@ -34,7 +34,7 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 
 class Settings(BaseModel):
-    """Keyword arguments or a section of a file, checked when made and when assigned to."""
+    """Validates keyword arguments or a section of a file, on creation and on assignment."""
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False)
 
@@ -43,7 +43,8 @@ class Settings(BaseModel):
             super().__init__(**values)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        type(self)(**self.__dict__ | {name: value})  # so that a refused value does not stick
+        # A copy is validated first, since pydantic keeps a value that a model validator refuses.
+        type(self)(**self.__dict__ | {name: value})
         super().__setattr__(name, value)
 
     @model_validator(mode="before")
@@ -58,6 +59,7 @@ class Settings(BaseModel):
 
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
+    """Rewords pydantic's report as one line, with the key, the value and what is wrong."""
     try:
         yield
     except ValidationError as failure:

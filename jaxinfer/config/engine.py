@@ -86,7 +86,7 @@ class EngineConfig(Settings):
     deterministic: bool = Field(default=False, description="the same bits in any batch")
     enforce_eager: bool = Field(default=False, description="no CUDA graphs")
     seed: Seed | None = Field(default=0, description="for requests that have none")
-    # Accepted so that vLLM scripts run.
+    # These two are accepted so that scripts written for vLLM run.
     trust_remote_code: bool = Field(
         default=False, description="no effect: a model's own code never runs"
     )
@@ -95,9 +95,9 @@ class EngineConfig(Settings):
     @field_validator("distributed", mode="wrap")
     @classmethod
     def _true_detects_the_cluster(cls, value: Any, validate: Any) -> Any:
-        return validate(
-            Cluster(**value) if isinstance(value, dict) else Cluster() if value is True else value
-        )
+        if value is True:
+            value = {}
+        return validate(Cluster(**value) if isinstance(value, dict) else value)
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -109,7 +109,8 @@ class EngineConfig(Settings):
     def _check_room_for_a_segment(self) -> Self:
         if not self.sparse_attention:
             return self
-        segment, budget = self.sparse_attention.segment, self.max_num_batched_tokens
+        segment = self.sparse_attention.segment
+        budget = self.max_num_batched_tokens
         if budget and budget < segment:
             raise ValueError(
                 f"max_num_batched_tokens {budget} cannot hold sparse_attention's segment of "

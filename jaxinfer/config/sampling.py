@@ -69,13 +69,13 @@ class BeamSearchParams(Settings):
     beam_width: Positive
     max_tokens: Positive
     ignore_eos: bool = False
-    temperature: float = Field(default=0.0, ge=0, le=0)  # a search does not sample
+    temperature: float = Field(default=0.0, ge=0, le=0)  # A search does not sample.
     length_penalty: float = Field(default=1.0, ge=-10, le=10)
     early_stopping: bool | Literal["never"] = False
     include_stop_str_in_output: bool = False
 
     def __init__(self, *in_order: Any, **values: Any) -> None:
-        """As vLLM's, it takes the width and the length without their names."""
+        """As in vLLM, `beam_width` and `max_tokens` may be given by position."""
         if len(in_order) > 2:
             raise ValueError("name the arguments after beam_width and max_tokens")
         super().__init__(

@@ -15,7 +15,7 @@ from jaxinfer.utils.errors import brief, first_line, suggest
 
 SEGMENT_MULTIPLE = 128
 DEFAULT_SEGMENT = 8192
-# The published defaults.
+# Each pattern has these budgets, with the defaults that its authors published.
 PATTERNS: dict[str, dict[str, Any]] = {
     "vertical_slash": {"vertical": 1000, "slash": 6096},
     "a_shape": {"sinks": 128, "local": 3968},
@@ -27,7 +27,7 @@ Count = Annotated[Size, Field(ge=0, lt=2**30)]
 
 
 class SparseAttention(Settings):
-    """One pattern for every head, or `config`: a file of MInference's with one for each."""
+    """`pattern` applies to every head. `config` names a MInference file with one for each head."""
 
     pattern: Any = None  # a name, a function, or a function's "module:name"
     config: Name | None = None
@@ -59,10 +59,10 @@ class SparseAttention(Settings):
         return value if isinstance(value, str) else f"{named.__module__}:{named.__qualname__}"
 
     @model_validator(mode="after")
-    def _fill_in_the_patterns_own_keys(self) -> Self:
+    def _fill_in_default_budgets(self) -> Self:
         if self.pattern is not None and self.config:
             raise ValueError("give `pattern` or `config`, not both")
-        values = self.__dict__  # assigning would validate again, for ever
+        values = self.__dict__  # Assigning to a field would run this validator again.
         if self.pattern is None and not self.config:
             values["pattern"] = "vertical_slash"
         for name, defaults in PATTERNS.items():
@@ -77,24 +77,26 @@ class SparseAttention(Settings):
         return prompt_length >= (self.min_tokens or 0)
 
     def own_pattern(self) -> Callable[..., Any] | None:
+        """Returns the user's pattern function, imported if need be, or None for a built-in one."""
         if not isinstance(self.pattern, str):
             return self.pattern
         if self.pattern in PATTERNS:
             return None
         try:
             return pkgutil.resolve_name(self.pattern)
-        except Exception as error:  # importing runs the user's module
+        except Exception as error:  # Importing runs the user's module, which may raise anything.
             raise ValueError(
                 f"sparse_attention: cannot import {brief(self.pattern)} ({first_line(error)}); "
                 "write it as module:function, with the module installed or on PYTHONPATH"
             ) from error
 
     def own_pattern_hash(self) -> str | None:
-        """Of the file that names it. A `partial`'s own module would be the standard library's."""
+        """Hashes the source file of the user's pattern."""
         if not (pattern := self.own_pattern()):
             return None
         module = inspect.getmodule(pattern)
         if isinstance(self.pattern, str):
+            # The named module is preferred, since that of a `partial` is the standard library's.
             module = sys.modules[self.pattern.partition(":")[0]]
         path = Path(getattr(module, "__file__", None) or "")
         return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None

@@ -1,4 +1,4 @@
-"""`speculative_config`."""
+"""The settings of speculative decoding, which `LLM` takes as `speculative_config`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -50,6 +50,7 @@ class Speculation(Settings):
 
     @property
     def lookup_sizes(self) -> range:
-        """Longest first."""
-        most = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
-        return range(most, (self.prompt_lookup_min or min(2, most)) - 1, -1)
+        """Returns the n-gram sizes to look up, longest first."""
+        longest = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
+        shortest = self.prompt_lookup_min or min(2, longest)
+        return range(longest, shortest - 1, -1)

@@ -1,4 +1,4 @@
-"""`structured_outputs`."""
+"""The settings of constrained decoding, which `SamplingParams` takes as `structured_outputs`."""
 
 import json
 import warnings
@@ -11,7 +11,7 @@ from jaxinfer.config.base import Settings
 _KINDS = ("json", "json_object", "regex", "choice")
 
 with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", 'Field name "json"')  # it hides a deprecated method
+    warnings.filterwarnings("ignore", 'Field name "json"')  # It hides only a deprecated method.
 
     class StructuredOutputsParams(Settings):
         """The form that an output must have. The names are vLLM's; give one of the first four."""
@@ -21,7 +21,7 @@ with warnings.catch_warnings():
         regex: str | None = None
         choice: Annotated[list[str], Field(min_length=1)] | None = None
         whitespace_pattern: str | None = None
-        disable_any_whitespace: bool = True  # accepted for vLLM's sake; spacing is never free
+        disable_any_whitespace: bool = True  # This has no effect, since spacing is never free.
 
         @field_validator("json", mode="before")
         @classmethod

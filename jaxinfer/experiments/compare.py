@@ -1,4 +1,4 @@
-"""Two runs side by side, sample by sample."""
+"""Compares two runs sample by sample."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,8 @@ from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import Prediction, shared_length
 from jaxinfer.utils.dotted_keys import flattened
 
-CONTEXT_CHARACTERS, SHOWN_CHARACTERS = 20, 30
+CONTEXT_CHARACTERS = 20
+SHOWN_CHARACTERS = 30
 _LOGPROBS = ("logprobs", "prompt_logprobs", "token_logprobs")
 
 
@@ -48,24 +49,28 @@ class Comparison:
 
 
 def compare_runs(first: Path, second: Path) -> Comparison:
-    (a, a_manifest), (b, b_manifest) = _open(first), _open(second)
+    a_folder, a_manifest = _open(first)
+    b_folder, b_manifest = _open(second)
     comparison = Comparison(_different_settings(a_manifest, b_manifest))
-    b_offsets, a_count, other_questions = b.offsets(), 0, 0
+    b_offsets = b_folder.offsets()
+    a_count = 0
+    other_questions = 0
     pairs: list[tuple[Outcome, Outcome]] = []
     score_a = _scorer(a_manifest)
     score_b = _scorer(b_manifest)
-    for own in map(score_a, a.predictions()):
+    for a in map(score_a, a_folder.predictions()):
         a_count += 1
-        if key_of(own) not in b_offsets:
+        if key_of(a) not in b_offsets:
             continue
-        other = score_b(b.prediction_at(b_offsets[key_of(own)]))
-        pairs.append((Outcome.of(own), Outcome.of(other)))
-        other_questions += own.get("ground_truth") != other.get("ground_truth")
-        if own["token_ids"] != other["token_ids"]:
-            comparison.divergences.append(_divergence(own, other))
-        elif any(own[name] != other[name] for name in _LOGPROBS if name in own and name in other):
+        b = score_b(b_folder.prediction_at(b_offsets[key_of(a)]))
+        pairs.append((Outcome.of(a), Outcome.of(b)))
+        other_questions += a.get("ground_truth") != b.get("ground_truth")
+        if a["token_ids"] != b["token_ids"]:
+            comparison.divergences.append(_divergence(a, b))
+        elif any(a[name] != b[name] for name in _LOGPROBS if name in a and name in b):
             comparison.same_but_for_logprobs += 1
-    comparison.paired, comparison.differences = len(pairs), _differences(pairs)
+    comparison.paired = len(pairs)
+    comparison.differences = _differences(pairs)
 
     for name, count, manifest in (("A", a_count, a_manifest), ("B", len(b_offsets), b_manifest)):
         if count < manifest.samples:
@@ -103,12 +108,16 @@ def _scorer(run: Manifest) -> Callable[[Prediction], Prediction]:
 
 
 def _different_settings(a: Manifest, b: Manifest) -> dict[str, tuple[Any, Any]]:
-    own, other = (flattened(run.config | run.environment) for run in (a, b))
-    for name, (first, second) in a.different_files(b).items():
-        own[name] = first[:12]
-        other[name] = second[:12]
-    keys = [key for key in own | other if key != "output_dir"]
-    return {key: (own.get(key), other.get(key)) for key in keys if own.get(key) != other.get(key)}
+    a_settings = flattened(a.config | a.environment)
+    b_settings = flattened(b.config | b.environment)
+    for name, (a_hash, b_hash) in a.different_files(b).items():
+        a_settings[name] = a_hash[:12]
+        b_settings[name] = b_hash[:12]
+    return {
+        key: (a_settings.get(key), b_settings.get(key))
+        for key in a_settings | b_settings
+        if key != "output_dir" and a_settings.get(key) != b_settings.get(key)
+    }
 
 
 def _divergence(a: Prediction, b: Prediction) -> Divergence:
@@ -125,20 +134,23 @@ def _differences(pairs: list[tuple[Outcome, Outcome]]) -> dict[str, Difference]:
     scored = [(a, b) for a, b in answers if None not in (a.score, b.score)]
     for name, usable in (("score", scored), ("stopped", answers)):
         if usable:
-            own, other = (
-                list(row_means(side, attrgetter(name)).values())
-                for side in zip(*usable, strict=True)
-            )
-            changes = [after - before for before, after in zip(own, other, strict=True)]
+            a_means = row_means((a for a, _ in usable), attrgetter(name)).values()
+            b_means = row_means((b for _, b in usable), attrgetter(name)).values()
+            changes = [b - a for a, b in zip(a_means, b_means, strict=True)]
             differences[name] = Difference(
-                fmean(own), fmean(other), fmean(changes), difference_interval(changes), len(own)
+                fmean(a_means),
+                fmean(b_means),
+                fmean(changes),
+                difference_interval(changes),
+                len(changes),
             )
     # Windows pair up only if they hold the same number of tokens.
     if losses := [(a.loss, b.loss) for a, b in pairs if a.loss.tokens == b.loss.tokens > 0]:
         sizes = [a.tokens for a, _ in losses]
         changes = [(b.total - a.total) / a.tokens for a, b in losses]
         before = sum(a.total for a, _ in losses) / sum(sizes)
-        change, ends = fmean(changes, sizes), weighted_interval(changes, sizes)
+        change = fmean(changes, sizes)
+        ends = weighted_interval(changes, sizes)
         differences["perplexity"] = Difference(
             bounded_exp(before),
             bounded_exp(before + change),

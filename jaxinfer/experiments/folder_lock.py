@@ -21,7 +21,11 @@ class FolderBusy(FolderError):
 
 @contextmanager
 def locked(folder: Path, shared: bool = False, wait_seconds: float = 0) -> Iterator[None]:
-    """Creates the folder, and removes it again if it stays empty."""
+    """Locks a folder, which it creates, and removes again if it stays empty.
+
+    The parts of a split run share the lock of their parent folder, which keeps out a whole run and
+    the merge. filelock has no shared `flock`, so this uses `fcntl` itself.
+    """
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         descriptor = _acquire(folder, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, wait_seconds)
@@ -33,7 +37,8 @@ def locked(folder: Path, shared: bool = False, wait_seconds: float = 0) -> Itera
         yield
     finally:
         with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # only the last holder tidies up
+            # Only the last holder gets an exclusive lock here, and so removes the file.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             (folder / LOCK).unlink()
         os.close(descriptor)
         with suppress(OSError):
@@ -56,8 +61,8 @@ def _acquire(folder: Path, mode: int, wait_seconds: float) -> int:
             time.sleep(0.05)
             continue
         except OSError:
-            return descriptor  # some network file systems have no locks
+            return descriptor  # Some network file systems have no locks.
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), (folder / LOCK).stat()):
                 return descriptor
-        os.close(descriptor)  # its last holder removed it meanwhile
+        os.close(descriptor)  # Its last holder removed the file meanwhile, so try a new one.

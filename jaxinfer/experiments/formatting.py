@@ -1,4 +1,4 @@
-"""Figures as text, for the report and the terminal alike."""
+"""Formats metrics as text, for both the report and the terminal."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ ENDINGS = ("stopped", "capped", "looped", "empty", "failed")
 
 
 def estimate(metrics: Metrics, name: str = "score") -> str:
-    """A value and its interval."""
+    """Formats a metric with its interval."""
     if metrics.get(name) is None:
         return "-"
     interval = metrics.get(f"{name}_interval")
@@ -22,7 +22,7 @@ def number(value: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never 0% or 100% for a share that is only near them."""
+    """A share near 0 or 1 is not rounded to 0% or 100%, which would hide a few failures."""
     if share is None:
         return "-"
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"

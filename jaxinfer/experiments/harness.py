@@ -1,4 +1,4 @@
-"""This engine as a model for lm-evaluation-harness, under the name `jaxinfer`."""
+"""Registers this engine as a model for lm-evaluation-harness, under the name `jaxinfer`."""
 
 import logging
 import math
@@ -51,7 +51,7 @@ class HarnessModel(TemplateLM):
             raise ValueError("name the model: --model_args pretrained=NAME")
         # Otherwise a run that resumes from `--use_cache` would round in other batches.
         self.llm = LLM(str(model), **{"deterministic": True} | engine)
-        self._has_own_seed = "seed" in engine
+        self._has_engine_seed = "seed" in engine
         self.tokenizer = self.llm.get_tokenizer()
         longest = self.llm.config.max_model_len or 0
         if (max_length or 0) > longest:
@@ -59,7 +59,8 @@ class HarnessModel(TemplateLM):
         self.max_length = max_length or longest
         # The engine also holds the last scored token.
         self._scoring_length = min(self.max_length, longest - 1)
-        self._max_gen_toks, self._add_bos = max_gen_toks, add_bos_token
+        self._max_gen_toks = max_gen_toks
+        self._add_bos = add_bos_token
         candidates = prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._prefix = next((token for token in candidates if token is not None), 0)
 
@@ -86,7 +87,7 @@ class HarnessModel(TemplateLM):
         )
         try:
             return render(chat_history)
-        except TemplateError:  # as the `hf` back end does, so that scores agree
+        except TemplateError:  # The `hf` back end does the same, and the scores should agree.
             logger.warning("the chat template failed; trying it without the system message")
             return render([message for message in chat_history if message["role"] != "system"])
 
@@ -99,7 +100,8 @@ class HarnessModel(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        owners, windows = [], []
+        owners = []  # the number of each window's request
+        windows = []
         for number, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(tokens, self._prefix, self._scoring_length, 1):
@@ -119,10 +121,11 @@ class HarnessModel(TemplateLM):
         options = [
             normalize_gen_kwargs(request.args[1], self._max_gen_toks) for request in requests
         ]
-        params = [self._sampling(dict(own)) for own in options]
+        params = [self._sampling(dict(kwargs)) for kwargs in options]
         prompts = [self.tok_encode(request.args[0]) or [self._prefix] for request in requests]
-        rooms = [self.max_length - (own.max_tokens or 0) for own in params]
-        texts, capped = [""] * len(requests), 0
+        rooms = [self.max_length - (sampling.max_tokens or 0) for sampling in params]
+        texts = [""] * len(requests)
+        capped = 0
         for number, _, sample in self._run(_last_tokens(prompts, rooms), params, disable_tqdm):
             if sample.index == 0:
                 whole = self._decode(sample)
@@ -145,11 +148,14 @@ class HarnessModel(TemplateLM):
     def _score(
         self, pairs: Sequence[tuple[list[int], list[int]]], disable_tqdm: bool
     ) -> Iterator[tuple[int, Score]]:
-        """Of each continuation after its context."""
+        """Yields each pair's index, and the score of its continuation after its context."""
         sizes = [len(continuation) for _, continuation in pairs]
         if max(sizes, default=0) > self._scoring_length:
             raise ValueError(f"a continuation has {max(sizes)} tokens; {self._scoring_length} fit")
-        texts = [(context or [self._prefix]) + (own or [self._prefix]) for context, own in pairs]
+        texts = [
+            (context or [self._prefix]) + (continuation or [self._prefix])
+            for context, continuation in pairs
+        ]
         texts = _last_tokens(texts, [self._scoring_length + 1] * len(texts))
         # The last token is forced as the output, so that the model reads what it does in the `hf`
         # back end. One more token would take a full window past LongRoPE's original length.
@@ -159,15 +165,16 @@ class HarnessModel(TemplateLM):
             tokens = texts[number]
             logprobs = [*(result.prompt_logprobs or ()), *(sample.logprobs or ())]
             positions = range(len(tokens) - sizes[number], len(tokens))
-            own = [(logprobs[at] or {})[tokens[at]] for at in positions]
-            yield number, (sum(x.logprob for x in own), all(x.rank == 1 for x in own))
+            entries = [(logprobs[position] or {})[tokens[position]] for position in positions]
+            is_greedy = all(entry.rank == 1 for entry in entries)
+            yield number, (sum(entry.logprob for entry in entries), is_greedy)
 
     def _run(
         self, prompts: list[list[int]], params: list[SamplingParams], disable_tqdm: bool
     ) -> Iterator[tuple[int, RequestOutput, CompletionOutput]]:
-        """Each sample as it ends, so that the harness's cache keeps it if the run is stopped."""
+        """Yields each sample as it ends, so that the harness's cache keeps it if the run stops."""
         batch = len(prompts) or 1
-        if any(own.prompt_logprobs is not None for own in params):
+        if any(sampling.prompt_logprobs is not None for sampling in params):
             batch = max(1, BATCH_TOKENS // max(map(len, prompts)))
         with tqdm(total=len(prompts), unit="request", disable=disable_tqdm) as progress:
             for start in range(0, len(prompts), batch):
@@ -194,7 +201,7 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"max_gen_toks is {max_tokens}, but the model holds {self.max_length}")
         options.setdefault("temperature", float(options["do_sample"]))
         del options["do_sample"]
-        if options["temperature"] and not self._has_own_seed:
+        if options["temperature"] and not self._has_engine_seed:
             options.setdefault("seed", random.getrandbits(63))  # The harness's `--seed` sets this.
         if options.get("num_beams") == 1:
             del options["num_beams"]

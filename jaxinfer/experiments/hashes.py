@@ -14,13 +14,13 @@ logger = logging.getLogger(__name__)
 MIN_CACHED_BYTES = 16 << 20
 # A file system's clock can tick this slowly, and a second write in one tick changes no time.
 CLOCK_TICK_SECONDS = 2
-# Of a larger file, `sampled_hash` reads this many bytes, evenly spread.
+# `sampled_hash` reads about this many bytes of a larger file, evenly spread.
 SAMPLED_BYTES = 4 << 20
 SAMPLED_BLOCK_BYTES = 4 << 10
 
 
 class FileStamp(NamedTuple):
-    """Changes whenever the file does. `cp -p` can put back an mtime, but not a ctime."""
+    """A stamp changes whenever its file does. `cp -p` can put back an mtime, but not a ctime."""
 
     size: int
     mtime_ns: int
@@ -38,12 +38,12 @@ def hash_of(value: Any) -> str:
 
 
 def add_hashes(first: str, second: str) -> str:
-    """A sum, so that the hashes of a run's parts add up to that of the whole."""
+    """Combines hashes by adding them, so that a run's parts add up to the hash of the whole."""
     return f"{(int(first, 16) + int(second, 16)) % 2**256:064x}"
 
 
 def content_hash(path: Path) -> str:
-    """The SHA-256 of every byte. A cache that cannot be read or written only costs time."""
+    """Returns the file's SHA-256. A cache that cannot be read or written only costs time."""
     stamp = FileStamp.of(path)
     if stamp.size < MIN_CACHED_BYTES:
         return _sha256(path)
@@ -63,7 +63,7 @@ def content_hash(path: Path) -> str:
 
 
 def sampled_hash(path: Path) -> str | None:
-    """Of the size and a sample of the bytes. Older run folders know a file by this alone."""
+    """Hashes the size and a sample of the bytes. Older run folders know a file by this alone."""
     if not path.is_file():
         return None
     size = path.stat().st_size

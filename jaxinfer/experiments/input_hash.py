@@ -1,4 +1,4 @@
-"""The hash of a task's rows, taken as they are read, so that it is of the rows that were used."""
+"""Hashes a task's rows while they are read, so that the hash covers the rows that were used."""
 
 import hashlib
 from collections.abc import Collection, Iterator
@@ -11,7 +11,7 @@ INPUT = "the input"  # a key of a manifest's `experiment`
 
 
 class HashedInput:
-    """One reading of a task's input."""
+    """Yields a task's rows once, and hashes them on the way."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -25,12 +25,12 @@ class HashedInput:
 
     @property
     def hash(self) -> str:
-        """Of the rows read so far."""
+        """The hash covers the rows that have been read so far."""
         return self._digest.hexdigest()
 
 
 def describe_rows(task: Task, ids: Collection[str], input_hash: str) -> dict[str, str]:
-    """The prompts of these rows, or none if the input is no longer what was run."""
+    """Returns the prompts of these rows, or none if the input is no longer what was run."""
     rows = HashedInput(task)
     with suppress(ValueError):
         found = {str(row.id): task.describe(row) for row in rows if str(row.id) in ids}

@@ -11,29 +11,31 @@ MIN_EFFECTIVE_COUNT = 1.8
 
 
 def share_interval(values: Sequence[float]) -> Interval:
-    """For values from 0 to 1. Where all are 0 or 1, this is Clopper and Pearson's interval."""
+    """Takes values from 0 to 1. Where all are 0 or 1, this is Clopper and Pearson's interval."""
     return _bounded_interval(values, 0, 1)
 
 
 def difference_interval(differences: Sequence[float]) -> Interval:
-    """For paired differences of such values."""
+    """Takes paired differences of values from 0 to 1."""
     return _bounded_interval(differences, -1, 1)
 
 
 def mean_interval(values: Sequence[float], weights: Sequence[float] | None = None) -> Interval:
-    """Student's, for two values or more. Unequal weights make them count as fewer."""
+    """Returns Student's interval for two values or more. Unequal weights count as fewer values."""
     from scipy.special import stdtrit  # slow to import
 
     weights = weights or [1] * len(values)
-    count, centre, total = effective_count(weights), fmean(values, weights), sum(weights)
+    count = effective_count(weights)
+    mean = fmean(values, weights)
+    total = sum(weights)
     pairs = zip(values, weights, strict=True)
-    squares = math.fsum((weight / total * (value - centre)) ** 2 for value, weight in pairs)
+    squares = math.fsum((weight / total * (value - mean)) ** 2 for value, weight in pairs)
     margin = float(stdtrit(count - 1, ONE_SIDED_LEVEL)) * math.sqrt(squares * count / (count - 1))
-    return centre - margin, centre + margin
+    return mean - margin, mean + margin
 
 
 def weighted_interval(values: Sequence[float], weights: Sequence[float]) -> Interval | None:
-    """None where the spread is unknown: all are alike, or one has nearly all the weight."""
+    """Returns None if the spread is unknown: all values are equal, or one outweighs the rest."""
     enough = len(set(values)) > 1 and effective_count(weights) >= MIN_EFFECTIVE_COUNT
     return mean_interval(values, weights) if enough else None
 

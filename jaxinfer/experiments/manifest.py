@@ -25,7 +25,8 @@ MAX_ROWS = 5_000_000
 DETERMINISTIC = "engine.deterministic"
 SPECIAL_TOKENS = "engine.special_tokens_in_messages"
 
-# The settings that differ from their defaults, by dotted key, and hashes of the files they name.
+# An experiment is identified by the settings that differ from their defaults, by dotted key, and
+# by hashes of the files that they name.
 Experiment = dict[str, Any]
 
 
@@ -42,7 +43,7 @@ class Manifest(BaseModel, extra="allow"):
     devices: list[str]
     attention_backend: str
     original_rope_length: int | None = None
-    # The versions, devices and back ends that made some of the rows, where they were others.
+    # A resumed or split run lists here any other versions, devices or back ends that made rows.
     other_environments: list[dict[str, Any]] = []
 
     @property
@@ -60,7 +61,7 @@ class Manifest(BaseModel, extra="allow"):
         return True if dotted == SPECIAL_TOKENS and value is MISSING else value
 
     def difference_in_model(self, other: "Manifest") -> str | None:
-        """What keeps the rows of two parts of one experiment from being counted together."""
+        """Names a resolved setting that keeps two sets of one experiment's rows from mixing."""
         if self.setting("engine.dtype") != other.setting("engine.dtype"):
             return "engine.dtype"
         if self.original_rope_length != other.original_rope_length:
@@ -68,7 +69,7 @@ class Manifest(BaseModel, extra="allow"):
         return None
 
     def first_difference(self, experiment: Experiment) -> str | None:
-        """Spelling out a value that was in effect anyway makes no difference."""
+        """Names a key that differs. Spelling out a value that was in effect anyway is no change."""
         for key in experiment | self.experiment:
             if key == MODEL_CONTENT and key not in self.experiment:
                 continue  # An older folder knows its model by MODEL_SAMPLE alone.
@@ -80,7 +81,7 @@ class Manifest(BaseModel, extra="allow"):
         return None
 
     def different_files(self, other: "Manifest") -> dict[str, tuple[str, str]]:
-        """The two runs' hashes of each kind of file in which they differ."""
+        """Returns the two runs' hashes of each kind of file in which they differ."""
         both = self.experiment.keys() & other.experiment.keys()
         keys = {
             "model_files": MODEL_CONTENT if MODEL_CONTENT in both else MODEL_SAMPLE,
@@ -103,7 +104,10 @@ class Manifest(BaseModel, extra="allow"):
 
 
 def identify(config: RunConfig) -> Experiment:
-    """Reads the whole input, and so finds whatever is wrong with it before a model loads."""
+    """Returns what identifies the experiment.
+
+    This reads the whole input, and so finds whatever is wrong with it before a model loads.
+    """
     input_hash = _check_and_hash_input(config)
     # Files count by their content, wherever they are.
     left_out = {

@@ -1,4 +1,4 @@
-"""From predictions to scores, each beside how the samples ended."""
+"""Computes metrics.json from a run's predictions: the scores, and how the samples ended."""
 
 import math
 import unicodedata
@@ -16,8 +16,10 @@ from jaxinfer.experiments.tasks.base import Prediction
 Metrics = dict[str, Any]
 
 FAILURES = ("error", "abort")
-MIN_STOPPED, MAX_LOOPED = 0.9, 0.05
-FIRST_POSITIONS = 32  # from there on, each range of positions is twice as long as the last
+# A run warns when fewer of its samples stopped, or more of them looped.
+MIN_STOPPED = 0.9
+MAX_LOOPED = 0.05
+FIRST_POSITIONS = 32  # After these, each range of positions is twice as long as the last.
 BREAKDOWNS = {
     "by_subset": ("subset",),
     "by_length": ("length",),
@@ -32,7 +34,7 @@ class Loss(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What the metrics need of a sample."""
+    """The part of a prediction that the metrics need. It is small enough to keep for every row."""
 
     row: str
     score: float | None
@@ -72,7 +74,7 @@ class Outcome(NamedTuple):
 
     @property
     def ran_on(self) -> bool:
-        """It earned something, and then did not stop."""
+        """Whether the sample scored above 0 and then did not stop."""
         return bool(self.score) and not self.stopped and self.losses is None
 
     @property
@@ -108,9 +110,9 @@ def row_means(
     """The samples of one prompt are not independent, so each row counts once."""
     values = defaultdict(list)
     for outcome in outcomes:
-        if (own := value(outcome)) is not None:
-            values[outcome.row].append(own)
-    return {row: fmean(own) for row, own in values.items()}
+        if (sample_value := value(outcome)) is not None:
+            values[outcome.row].append(sample_value)
+    return {row: fmean(sample_values) for row, sample_values in values.items()}
 
 
 def _summary(outcomes: Sequence[Outcome]) -> Metrics:
@@ -181,7 +183,8 @@ def _grouped(outcomes: Iterable[Outcome], labels: Sequence[str]) -> dict[Any, li
 def _perplexity(windows: Iterable[Loss]) -> Metrics:
     """The interval takes windows as independent, so it needs two."""
     windows = [window for window in windows if window.tokens]
-    means, sizes = [w.total / w.tokens for w in windows], [w.tokens for w in windows]
+    means = [window.total / window.tokens for window in windows]
+    sizes = [window.tokens for window in windows]
     interval = weighted_interval(means, sizes)
     return {
         "tokens": sum(sizes),
@@ -193,7 +196,8 @@ def _perplexity(windows: Iterable[Loss]) -> Metrics:
 def _token_accuracy(windows: Sequence[Outcome]) -> Metrics:
     """Each token counts once, so that a short last window does not count as a whole one."""
     windows = [window for window in windows if window.loss.tokens]
-    scores, sizes = [w.score or 0 for w in windows], [w.loss.tokens for w in windows]
+    scores = [window.score or 0 for window in windows]
+    sizes = [window.loss.tokens for window in windows]
     interval = weighted_interval(scores, sizes)
     return {
         "score": fmean(scores, sizes) if scores else None,
@@ -202,7 +206,7 @@ def _token_accuracy(windows: Sequence[Outcome]) -> Metrics:
 
 
 def bounded_exp(value: float) -> float:
-    """JSON has no infinity."""
+    """The result stays finite, since JSON has no infinity."""
     return math.exp(min(value, 700))
 
 
@@ -219,10 +223,13 @@ def _by_position(outcomes: Iterable[Outcome]) -> list[Metrics]:
 
 def _losses_by_position(logprobs: Sequence[float]) -> dict[int, Loss]:
     """The first logprob is that of position 1."""
-    losses, start, end = {}, 1, FIRST_POSITIONS
+    losses = {}
+    start = 1
+    end = FIRST_POSITIONS
     while part := logprobs[start - 1 : end - 1]:
         losses[end] = Loss(-math.fsum(part), len(part))
-        start, end = end, 2 * end
+        start = end
+        end *= 2
     return losses
 
 

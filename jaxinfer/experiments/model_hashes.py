@@ -33,7 +33,7 @@ def model_hashes(engine: EngineConfig) -> dict[str, str]:
 
 
 def file_stamps(engine: EngineConfig) -> dict[Path, FileStamp]:
-    """Of the local files that loading the model reads."""
+    """Returns a stamp for each local file that loading the model reads."""
     paths = [path for model in _models(engine) for path in _local_files(model)]
     named = (engine.chat_template, engine.sparse_attention and engine.sparse_attention.config)
     paths += [Path(name).expanduser() for name in named if name and not is_template_text(name)]

@@ -20,7 +20,7 @@ def part_folder(whole: Path, shard: Shard) -> RunFolder:
 
 
 class Parts:
-    """Those that a folder has so far. They must all be of this experiment, and of one split."""
+    """The parts that a folder has so far. All must belong to this experiment and to one split."""
 
     def __init__(self, whole: Path, experiment: Experiment, count: int | None = None) -> None:
         self._whole = whole
@@ -62,13 +62,14 @@ class Parts:
 
         folders = [part_folder(self._whole, shard) for shard in self.shards]
         offsets = [list(folder.offsets().values()) for folder in folders]
-        each = whole.config["sampling"]["n"]
+        samples_per_row = whole.config["sampling"]["n"]
         into.begin(whole)
+        # Rows were dealt to the parts in turn, so taking one from each restores the input's order.
         into.write_predictions(
             folder.prediction_at(offset)
-            for start in range(0, len(offsets[0]), each)
-            for folder, own in zip(folders, offsets, strict=True)
-            for offset in own[start : start + each]
+            for start in range(0, len(offsets[0]), samples_per_row)
+            for folder, part_offsets in zip(folders, offsets, strict=True)
+            for offset in part_offsets[start : start + samples_per_row]
         )
         speeds = [
             speed for metrics in self._metrics.values() if (speed := (metrics or {})["speed"])

@@ -1,4 +1,4 @@
-"""How fast a run goes and how long it has left: a bar in a terminal, and lines in a log."""
+"""Shows a run's speed and the time left, as a bar in a terminal or as lines in a log."""
 
 import logging
 import time
@@ -11,9 +11,9 @@ from jaxinfer.outputs import RequestOutput
 
 logger = logging.getLogger(__name__)
 
-ENGINE_COUNTS = ("prefill_seconds", "drafted_tokens", "accepted_tokens")  # of `Stats`
+ENGINE_COUNTS = ("prefill_seconds", "drafted_tokens", "accepted_tokens")  # fields of `Stats`
 LOG_SECONDS = 30
-# Roughly how many prompt tokens take the time of one answer. It only shapes the estimate.
+# One answer takes roughly as long as this many prompt tokens. Only the time left depends on it.
 ANSWER_WEIGHT = 256
 
 
@@ -21,8 +21,11 @@ class Progress:
     def __init__(self, rows: int, samples_each: int, prompt_tokens: int) -> None:
         self._samples = rows * samples_each
         self._work = prompt_tokens + ANSWER_WEIGHT * self._samples
-        self._finished = self._prompt_tokens = self._output_tokens = 0
-        self._start = self._logged = time.monotonic()
+        self._finished = 0
+        self._prompt_tokens = 0
+        self._output_tokens = 0
+        self._start = time.monotonic()
+        self._logged = self._start
         self._bar = tqdm(
             total=self._work,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
@@ -48,12 +51,13 @@ class Progress:
             yield delta
 
     def speed(self, counts: Iterable[Any]) -> dict[str, Any]:
-        """Takes how much each of ENGINE_COUNTS has grown."""
+        """`counts` says how much each of ENGINE_COUNTS has grown."""
         seconds = time.monotonic() - self._start
         return speed_of(seconds, self._finished, self._prompt_tokens, self._output_tokens, *counts)
 
     def _show(self) -> None:
-        now, done = time.monotonic(), self._prompt_tokens + ANSWER_WEIGHT * self._finished
+        now = time.monotonic()
+        done = self._prompt_tokens + ANSWER_WEIGHT * self._finished
         if not self._samples or (self._bar.disable and now - self._logged < LOG_SECONDS):
             return
         seconds = max(now - self._start, 1e-9)

@@ -23,7 +23,7 @@ PREFILL_TIME = "prefill seconds per 1,000 tokens"
 
 def run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics: Metrics) -> str:
     figure = "perplexity" if "perplexity" in metrics else "score"
-    worst = heapq.nsmallest(WORST_SAMPLES, folder.predictions(), key=_merit)
+    worst = heapq.nsmallest(WORST_SAMPLES, folder.predictions(), key=_worst_first)
     ids = {str(prediction["id"]) for prediction in worst}
     prompts = describe_rows(task, ids, manifest.experiment[INPUT])
     settings = flattened({"config": manifest.config, "versions": manifest.versions})
@@ -70,7 +70,7 @@ def label_of(choices: dict[str, Any]) -> str:
     )
 
 
-def _merit(prediction: Prediction) -> tuple[bool, float, bool, bool, bool]:
+def _worst_first(prediction: Prediction) -> tuple[bool, float, bool, bool, bool]:
     return (
         "error" not in prediction,
         prediction.get("score", 1),
@@ -104,7 +104,7 @@ def _density_charts(rows: list[tuple[str, Metrics]]) -> list[dict[str, Any]]:
     if not any(formatting.is_sparse(metrics) for _, metrics in rows):
         return []
     figure = "perplexity" if any("perplexity" in metrics for _, metrics in rows) else "score"
-    # For each token, since a resumed run has timed only some of its rows.
+    # The time is divided by the tokens, since a resumed run has timed only some of its rows.
     timed = [
         (label, metrics | {PREFILL_TIME: 1000 * speed["prefill_seconds"] / speed["prompt_tokens"]})
         for label, metrics in rows

@@ -1,4 +1,4 @@
-"""What one run is."""
+"""The validated config of one run."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ MAX_SHARDS = 10_000
 
 
 class Shard(NamedTuple):
-    """Has every `of`-th row, starting with row `number`, counted from 1."""
+    """A part of a split run. It has every `of`-th row from row `number` on, counted from 1."""
 
     number: int
     of: int
@@ -37,7 +37,7 @@ class Shard(NamedTuple):
 class RunConfig(Settings):
     engine: EngineConfig
     task: Annotated[SerializeAsAny[Task], BeforeValidator(make_task)]
-    sampling: SamplingParams | None = None  # without it, what the task or the model recommends
+    sampling: SamplingParams | None = None  # None leaves it to the task or the model.
     output_dir: Name
     shard: str | None = None
 
@@ -67,7 +67,7 @@ class RunConfig(Settings):
             given["max_tokens"] = given.get("max_tokens") or self.task.token_cap()
             sampling = SamplingParams(**defaults | given)
             self.task.check_sampling(sampling)
-            self.__dict__["sampling"] = sampling  # assigning would validate again, for ever
+            self.__dict__["sampling"] = sampling  # Assigning would run this validator again.
         return self
 
     @property
@@ -77,15 +77,16 @@ class RunConfig(Settings):
 
     @property
     def imports(self) -> dict[str, str]:
-        """Each `module:name` that running this config would import, by its key."""
+        """Returns each `module:name` that running this config would import, by its key."""
         pattern = self.engine.sparse_attention and self.engine.sparse_attention.pattern
         is_import = isinstance(pattern, str) and pattern not in PATTERNS
         return {"engine.sparse_attention.pattern": str(pattern)} if is_import else {}
 
     @property
     def seed(self) -> int:
-        own = self.sampling.seed if self.sampling else None
-        return (self.engine.seed or 0) if own is None else own
+        if self.sampling and self.sampling.seed is not None:
+            return self.sampling.seed
+        return self.engine.seed or 0
 
     @property
     def folder(self) -> Path:

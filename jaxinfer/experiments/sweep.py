@@ -1,4 +1,4 @@
-"""Makes every run of a plan, and sums a sweep up beside its runs."""
+"""Executes every run of a plan, and writes a sweep's summary beside its runs."""
 
 import dataclasses
 import logging
@@ -33,33 +33,36 @@ def execute(plan: Plan) -> Iterator[tuple[PlannedRun, Result]]:
     """Checks every run's input and folder before it starts the first."""
     if top := plan.sweep_folder:
         _require_same_sweep(top, plan.points)
-    points = _as_begun(plan.points)
-    runs = [Run(point.config) for point in points]
+    planned_runs = _as_begun(plan.points)
+    runs = [Run(planned.config) for planned in planned_runs]
     models = Models()
     reported: dict[Path, Metrics] = {}
-    for number, (point, run) in enumerate(zip(points, runs, strict=True), start=1):
+    for number, (planned, run) in enumerate(zip(planned_runs, runs, strict=True), start=1):
         if top:
-            logger.info("run %d of %d: %s", number, len(runs), point.config.folder.name)
+            logger.info("run %d of %d: %s", number, len(runs), planned.config.folder.name)
         if not (result := run.execute(models)):
             continue
         if plan.repeats:
             _warn_of_changes(plan.repeats, result.manifest)
         if top:
             reported[result.folder.path] = result.metrics
-            _write_summary(top, points, reported)
-        yield point, result
+            _write_summary(top, planned_runs, reported)
+        yield planned, result
 
 
-def _as_begun(points: list[PlannedRun]) -> list[PlannedRun]:
-    """What began before runs were deterministic by default goes on as it began.
+def _as_begun(planned_runs: list[PlannedRun]) -> list[PlannedRun]:
+    """Keeps `deterministic` off for a stored run from a release in which that was the default.
 
-    So do its parts and swept runs that have not started, or their rows would not be comparable.
+    Its parts and swept runs that have not started keep it off too, so that their rows compare.
     """
-    defaulted = [point for point in points if not point.sets_deterministic]
-    if not any(_predates_deterministic_default(point.config.folder) for point in defaulted):
-        return points
+    defaulted = [planned for planned in planned_runs if not planned.sets_deterministic]
+    if not any(_predates_deterministic_default(planned.config.folder) for planned in defaulted):
+        return planned_runs
     logger.info("this run began with engine.deterministic=false, and keeps that")
-    return [point if point.sets_deterministic else _not_deterministic(point) for point in points]
+    return [
+        planned if planned.sets_deterministic else _not_deterministic(planned)
+        for planned in planned_runs
+    ]
 
 
 def _predates_deterministic_default(folder: Path) -> bool:
@@ -71,44 +74,46 @@ def _predates_deterministic_default(folder: Path) -> bool:
     return False
 
 
-def _not_deterministic(point: PlannedRun) -> PlannedRun:
+def _not_deterministic(planned: PlannedRun) -> PlannedRun:
     """The key is unset and not false, so that new manifests mark the run as the old ones did."""
     engine = EngineConfig(
-        **point.config.engine.model_dump(exclude_unset=True, exclude={"deterministic"})
+        **planned.config.engine.model_dump(exclude_unset=True, exclude={"deterministic"})
     )
-    return dataclasses.replace(point, config=point.config.model_copy(update={"engine": engine}))
+    return dataclasses.replace(planned, config=planned.config.model_copy(update={"engine": engine}))
 
 
-def _require_same_sweep(top: Path, points: list[PlannedRun]) -> None:
+def _require_same_sweep(top: Path, planned_runs: list[PlannedRun]) -> None:
     """A grid may grow. Each run's own folder knows whether its settings are the same."""
     if any((top / name).exists() for name in (MANIFEST, PREDICTIONS, METRICS, PARTS)) or (
         (top / REPORT).exists() and not (top / SWEEP).exists()
     ):
         raise FolderError(top, "holds a single run or other results, not a sweep")
-    planned = {point.config.folder for point in points}
+    planned = {planned.config.folder for planned in planned_runs}
     if others := [path for path in RunFolder(top).swept_folders() if path not in planned]:
         raise FolderError(top, f"holds a different sweep, with the run {others[0].name}")
 
 
-def _write_summary(top: Path, points: list[PlannedRun], reported: dict[Path, Metrics]) -> None:
-    """Also from what is on disk, since the parts of a split sweep finish its runs in any order."""
-    folders = [RunFolder(point.config.folder) for point in points]
+def _write_summary(
+    top: Path, planned_runs: list[PlannedRun], reported: dict[Path, Metrics]
+) -> None:
+    """Reads metrics from disk too, since other parts of a split sweep may have finished a run."""
+    folders = [RunFolder(planned.config.folder) for planned in planned_runs]
     with locked(top, wait_seconds=SUMMARY_WAIT_SECONDS):
         entries = [
             {
-                "folder": point.config.folder.name,
-                "choices": point.choices,
+                "folder": planned.config.folder.name,
+                "choices": planned.choices,
                 "metrics": {
                     key: value
                     for key, value in metrics.items()
                     if not key.startswith(("by_", "attention_mass"))
                 },
             }
-            for point, folder in zip(points, folders, strict=True)
+            for planned, folder in zip(planned_runs, folders, strict=True)
             if (metrics := reported.get(folder.path) or folder.metrics())
         ]
         RunFolder(top).write_json(SWEEP, {"format_version": FORMAT_VERSION, "runs": entries})
-        RunFolder(top).write_text(REPORT, sweep_report(top.name, entries, len(points)))
+        RunFolder(top).write_text(REPORT, sweep_report(top.name, entries, len(planned_runs)))
 
 
 def _warn_of_changes(original: Manifest, repeat: Manifest) -> None:

@@ -1,1 +1,1 @@
-"""Reading files and wording errors. Nothing here knows about models."""
+"""Helpers for files, YAML, nested mappings and error messages. None of them knows about models."""

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 _brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 60
-brief = _brief.repr
+_brief.maxstring = 60
+_brief.maxother = 60
+brief = _brief.repr  # This `repr` shortens long values, so that a message stays one line.
 Checked = TypeVar("Checked")
 
 
@@ -17,7 +18,8 @@ class InputError(ValueError):
 
     def __init__(self, position: int, count: int, problem: str) -> None:
         super().__init__(f"input {position}: {problem}" if count > 1 else problem)
-        self.position, self.problem = position, problem
+        self.position = position
+        self.problem = problem
         self._count = count
 
     def __reduce__(self) -> tuple[type, tuple[int, int, str]]:
@@ -25,7 +27,7 @@ class InputError(ValueError):
 
 
 def check_each(check: Callable[..., Checked], *columns: Sequence[Any]) -> list[Checked]:
-    """As `map`, and a refusal says which input it is about."""
+    """Works like `map`, but turns a ValueError into an InputError that says which input failed."""
     checked = []
     for position, row in enumerate(zip(*columns, strict=True)):
         try:
@@ -48,7 +50,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def similar_path(path: Path) -> Path | None:
-    """An existing neighbour with nearly the same name."""
+    """Returns an existing path in the same folder with nearly the same name."""
     try:
         match = closest(path.name, (entry.name for entry in path.parent.iterdir()), cutoff=0.75)
     except OSError:
@@ -57,13 +59,14 @@ def similar_path(path: Path) -> Path | None:
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first paragraph of an error's message, on one line."""
     return " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
 
 
 def is_deeper(value: Any, levels: int) -> bool:
-    """Whether parsed JSON has more levels of arrays and objects."""
+    """Whether parsed JSON nests arrays and objects more than `levels` deep. It never recurses."""
     level = [value] if type(value) in (dict, list) else []
     for _ in range(levels):
-        groups = (own.values() if type(own) is dict else own for own in level)
+        groups = (parent.values() if type(parent) is dict else parent for parent in level)
         level = [item for group in groups for item in group if type(item) in (dict, list)]
     return bool(level)

@@ -12,7 +12,7 @@ from jaxinfer.utils.errors import similar_path
 
 PIECE_CHARACTERS = 1 << 20
 # Bytes that do not decode become surrogates, so that the error can name their line.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 def _open_text(path: Path) -> io.TextIOWrapper:
@@ -33,7 +33,9 @@ def read_pieces(path: Path, max_characters: int) -> Iterator[str]:
     try:
         with _open_text(path) as file:
             while piece := file.readline(max_characters):
-                if _NOT_TEXT.search(piece):
+                if "\0" in piece:
+                    raise ValueError(f"{path}, line {line}: not UTF-8 text; it has NUL bytes")
+                if _UNDECODED.search(piece):
                     raise UnicodeError
                 yield piece
                 line += piece.endswith("\n")

@@ -265,8 +265,8 @@ def test_extends_merges_and_keeps_each_files_paths(tmp_path):
     base += "output_dir: taken\n"
     write(tmp_path / "base/b.yaml", base + "sweep: {engine.dtype: [half, float]}")
     assert load_plan(str(tmp_path / "base/b.yaml")).points[0].config.task.lengths == [1024, 4096]
-    own = "extends: base/b.yaml\nengine: {dtype: bf16}\ntask: {name: perplexity, input: t.txt}"
-    config = load_run_config(write(tmp_path / "c.yaml", own))
+    text = "extends: base/b.yaml\nengine: {dtype: bf16}\ntask: {name: perplexity, input: t.txt}"
+    config = load_run_config(write(tmp_path / "c.yaml", text))
     assert (config.engine.model, config.engine.dtype) == (str(tmp_path / "base/m"), "bfloat16")
     assert (config.task.input, config.task.samples) == (str(tmp_path / "t.txt"), 5)
     assert config.output_dir == "runs/c"

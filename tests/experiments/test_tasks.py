@@ -202,9 +202,11 @@ def test_perplexity_is_transformers(jaxinfer, tiny_folder, tiny_model, tiny_llm,
         (64, 128),
     ]
     for found in [metrics | {"start": 0, "end": 100}, *metrics["by_position"]]:
-        own = [loss for at, loss in losses if found["start"] <= at < found["end"]]
-        assert found["tokens"] == len(own)
-        assert found["perplexity"] == pytest.approx(math.exp(sum(own) / len(own)), rel=1e-4)
+        in_range = [loss for at, loss in losses if found["start"] <= at < found["end"]]
+        assert found["tokens"] == len(in_range)
+        assert found["perplexity"] == pytest.approx(
+            math.exp(sum(in_range) / len(in_range)), rel=1e-4
+        )
         assert found["perplexity_interval"][0] < found["perplexity"]
     assert (metrics["stopped"], metrics["warnings"]) == (None, [])
     assert "x1.0000" in jaxinfer("compare", "runs/c", "runs/c")[1]

@@ -10,7 +10,7 @@ from jaxinfer.utils.text_files import read_lines
 
 
 def read_records(path: Path, needed: Collection[str], optional: Collection[str] = ()) -> Records:
-    """A table's header has one of the `needed` columns."""
+    """`needed` and `optional` are column names, by which a table's header is recognized."""
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
         return JsonRecords(path).records()

@@ -1,4 +1,4 @@
-"""What the readers have in common."""
+"""Field names, types and limits that the readers of all formats share."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ Records = Iterator[tuple[str, Any]]  # each with its file and line
 
 
 def field_name(key: object) -> str:
+    """Normalizes a key or a heading, so that "Ground Truth" is ground_truth."""
     return re.sub(r"[\s_-]+", "_", str(key).strip().lower())
 
 

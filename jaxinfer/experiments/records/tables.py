@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""Reads CSV and TSV as spreadsheets save them."""
 
 import csv
 import re
@@ -43,7 +43,7 @@ def table_records(path: Path, needed: Collection[str], optional: Collection[str]
 def _find_header(
     path: Path, lines: list[str], needed: Collection[str], optional: Collection[str]
 ) -> _Header:
-    """The first of the lines that name the most columns, since a title may name one too."""
+    """The header is the first line that names the most columns, since a title may name one too."""
     candidates = [
         _Header(number, delimiter, names)
         for number, line in enumerate(lines, start=1)
@@ -88,9 +88,8 @@ def _rows(path: Path, header: _Header, lines: Iterator[str]) -> Iterator[tuple[s
         except csv.Error as error:
             if header.delimiter != "\t" or reader.line_num > start + 1:
                 raise ValueError(f"{where}: not valid CSV ({error}); check its quotes") from None
-            cells = last_line.split(
-                "\t"
-            )  # most TSV has no quoting, so a cell may open with a quote
+            # Most TSV has no quoting, so a cell may open with a quote.
+            cells = last_line.split("\t")
         if reader.line_num > start + 1 and header.delimiter == "\t" and "\t" in "".join(cells):
             raise ValueError(f"{where}: a quote that opens a cell runs on into the next rows")
         yield where, cells

@@ -1,4 +1,4 @@
-"""What a run asks of the model, and how the answers are scored."""
+"""The tasks, by their name in a config. A task decides what a run asks, and how it is scored."""
 
 from typing import Any
 

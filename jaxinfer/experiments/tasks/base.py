@@ -1,4 +1,4 @@
-"""What every task provides: rows, their tokens, and scores for what comes back."""
+"""The base class of tasks. A task reads rows, turns each into a prompt, and scores the outputs."""
 
 import abc
 import dataclasses
@@ -48,10 +48,11 @@ class Row:
 
 
 class Encoder:
-    """The model's tokenizer and limits, as tasks need them."""
+    """Gives a task the model's tokenizer and context length."""
 
     def __init__(self, llm: "LLM", chat: bool) -> None:
-        self.tokenizer, self._tokenize = llm.get_tokenizer(), llm.tokenize
+        self.tokenizer = llm.get_tokenizer()
+        self._tokenize = llm.tokenize
         self.is_chat = chat and bool(self.tokenizer.chat_template)
         self.max_length: int = llm.config.max_model_len or 0
 
@@ -61,11 +62,16 @@ class Encoder:
         return self._tokenize(content, answer_prefix=answer_prefix)
 
     def text(self, text: str) -> list[int]:
-        """Without special tokens."""
+        """Tokenizes text without adding special tokens."""
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 class Task(Settings, abc.ABC):
+    """A subclass's fields are the keys of a config's `task` section.
+
+    It must define `read` and `encode`, and defines `score` if its rows have a ground truth.
+    """
+
     name: str
 
     # Benchmarks are greedy, unless the config says otherwise.
@@ -77,40 +83,44 @@ class Task(Settings, abc.ABC):
 
     @abc.abstractmethod
     def read(self) -> Iterator[Row]:
-        """Everything that can be known, or can be wrong, without the model."""
+        """Yields the rows without the model, so that bad input is found before the model loads.
+
+        It is called several times, and must yield the same rows each time.
+        """
 
     def require_rows(self) -> None:
         if next(self.read(), None) is None:
             raise ValueError(f"{getattr(self, 'input', None) or 'task.prompts'} has no prompts")
 
     def rows(self, encoder: Encoder, source: Iterable[Row] | None = None) -> Iterator[Row]:
-        """The rows to run. `source` takes the place of a fresh `read`."""
+        """Yields the rows to run, from `source` if given. A task may recut them by their tokens."""
         return iter(source or self.read())
 
     @abc.abstractmethod
     def encode(self, row: Row, encoder: Encoder, seed: int) -> tuple[Row, Prompt]:
-        """Also returns the row with whatever was found out on the way."""
+        """Returns the row's prompt, and the row with any labels or ground truth found meanwhile."""
 
     def token_cap(self) -> int | None:
-        """The task's own limit on an answer, if all of its rows share one."""
+        """Returns the default `max_tokens` of an answer, if all rows share one."""
         return None
 
     def check_sampling(self, sampling: SamplingParams) -> None:
         """Raises for settings that make no sense for the task."""
 
     def score(self, row: Row, text: str) -> float | None:
+        """Scores an output against the row's ground truth, from 0 to 1."""
         return None
 
     def describe(self, row: Row) -> str:
-        """The prompt, or its gist, for people to read."""
+        """Returns the prompt, or its gist, for the report."""
         return ""
 
     def rescored(self, prediction: Prediction) -> Prediction:
-        """A line that an older jaxinfer wrote, with the score that it gets today."""
+        """Returns a prediction that an older release stored, with the score that it gets now."""
         return prediction
 
     def prediction(self, row: Row, request: RequestOutput, sample: CompletionOutput) -> Prediction:
-        """The fields that the task adds to a sample's line, or replaces there."""
+        """Returns the fields that the task adds to a sample's line, or replaces there."""
         if row.ground_truth is None:
             return {}
         score = 0.0 if sample.error else self.score(row, sample.text)
@@ -130,7 +140,7 @@ def truncate_middle(row: Row, prompt: Prompt, limit: int | None) -> tuple[Row, P
 def row_id(where: str, given: Any, default: int) -> int | str:
     if given is None or given == "":
         return default
-    if isinstance(given, float) and given.is_integer():  # as pandas writes a column with gaps
+    if isinstance(given, float) and given.is_integer():  # pandas writes 1.0 in a column with gaps.
         return int(given)
     if not isinstance(given, int | str) or isinstance(given, bool):
         raise ValueError(f"{where}: an id is text or a whole number, not {brief(given)}")
@@ -138,6 +148,6 @@ def row_id(where: str, given: Any, default: int) -> int | str:
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the start that they have in common."""
+    """Returns the length of the common prefix."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

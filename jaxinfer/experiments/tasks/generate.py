@@ -108,7 +108,7 @@ class Generate(Task):
     def _refuse_leak(
         self, where: str, fields: dict[str, Any], names: Sequence[str], references: list[str]
     ) -> None:
-        """Of `answer` and `reference` in one row, the template may show the one that is unused."""
+        """Refuses a template that shows the reference. It may show an `answer` that differs."""
         for name in template_fields(self.prompt_template or ""):
             if name in names and set(references) & set(_references(where, fields.get(name)) or ()):
                 raise ValueError(

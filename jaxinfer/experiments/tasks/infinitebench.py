@@ -143,7 +143,7 @@ class InfiniteBench(Task):
 
         try:
             return Path(huggingface_hub.hf_hub_download(DATASET, name, repo_type="dataset"))
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
             raise ValueError(
                 f"the hub did not supply {name} from {DATASET} ({first_line(error)[:200]}); "
                 "name a copy with task.input=FILE"
@@ -179,7 +179,7 @@ def _answers(where: str, value: Any, numeric: bool) -> list[str]:
         raise ValueError(f"{where}: expected an 'answer' of text or numbers, not {brief(value)}")
     answers = list(map(str, items))
     if numeric:
-        answers = re.findall(r"[^\s,\[\]]+", " ".join(answers))  # a list may be saved as text
+        answers = re.findall(r"[^\s,\[\]]+", " ".join(answers))  # A list may be saved as text.
         if not answers or not all(re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", x) for x in answers):
             raise ValueError(f"{where}: the answer should be a number, not {brief(value)}")
     return answers
@@ -196,7 +196,7 @@ def _options(where: str, value: Any, answer: str) -> list[str]:
 
 
 def _question_fields(question: Any) -> dict[str, str]:
-    """With the parts of it that the benchmark's own templates name."""
+    """Returns the question, and the parts of it that the benchmark's official templates name."""
     if not isinstance(question, str):
         return {}
     fields = {"input": question, "question": question}

@@ -30,7 +30,7 @@ def substring(text: str, references: References) -> float:
 
 
 def f1(text: str, references: References) -> float:
-    """SQuAD's word overlap. As in DROP, an answer with the wrong number scores 0."""
+    """Computes SQuAD's word overlap. As in DROP, an answer with the wrong number scores 0."""
     return max(_f1(*_terms_of(reference, text)) for reference in references)
 
 

@@ -25,7 +25,7 @@ class Perplexity(Task):
     sampling_defaults: ClassVar[dict[str, Any]] = {"temperature": 0, "prompt_logprobs": 0}
 
     def token_cap(self) -> int:
-        return 1  # the engine draws at least one
+        return 1  # The engine samples at least one token.
 
     def check_sampling(self, sampling: SamplingParams) -> None:
         if (sampling.n, sampling.max_tokens) != (1, 1) or sampling.prompt_logprobs is None:

@@ -1,4 +1,4 @@
-"""Finding one thing in a long prompt, after InfiniteBench's three retrieval tasks."""
+"""Needle-in-a-haystack tasks, modelled on InfiniteBench's three retrieval tasks."""
 
 import json
 import random
@@ -22,7 +22,7 @@ class Passkey(Synthetic):
 
 
 class NumberString(Passkey):
-    """Ten digits with runs of equal ones, which are harder to copy."""
+    """The needle has ten digits with runs of equal ones, which are harder to copy."""
 
     def token_cap(self) -> int:
         return 32
@@ -37,10 +37,12 @@ class NumberString(Passkey):
 
 class KeyValueRetrieval(Synthetic):
     def token_cap(self) -> int:
-        return 112  # an answer often repeats the key, and a UUID can take a token a character
+        return 112  # An answer often repeats the key, and a UUID can take a token a character.
 
     def puzzle(self, row: Row, rng: random.Random) -> Puzzle:
-        key, value, others_seed = random_uuid(rng), random_uuid(rng), rng.random()
+        key = random_uuid(rng)
+        value = random_uuid(rng)
+        others_seed = rng.random()
 
         def context(count: int) -> str:
             others = random.Random(others_seed)

@@ -47,9 +47,10 @@ NEEDLES = {
     "niah_multivalue": Needles("essays", values=4),
     "niah_multiquery": Needles("essays", keys=4, queries=4),
 }
-# The caps on answers.
+# Each subset has this cap on the tokens of an answer.
 SUBSETS = dict.fromkeys(NEEDLES, 128) | {"vt": 64, "cwe": 160, "fwe": 64}
-HOPS, COMMON_WORDS = 4, 10
+HOPS = 4
+COMMON_WORDS = 10
 
 
 class Ruler(Synthetic):
@@ -149,8 +150,9 @@ def _variable_tracking(rng: random.Random) -> Puzzle:
     def chain(names: list[str], value: int) -> list[str]:
         return [f"LET {new} = {old}" for old, new in pairwise([value, *names])]
 
-    names = _distinct(name, rng, 2 * (HOPS + 1))
-    names, shown_names = names[: HOPS + 1], names[HOPS + 1 :]
+    all_names = _distinct(name, rng, 2 * (HOPS + 1))
+    names = all_names[: HOPS + 1]
+    shown_names = all_names[HOPS + 1 :]  # These are for the worked example.
     value, shown_value = rng.sample(range(10**4, 10**5), 2)
     places = sorted(rng.random() for _ in names)
     needles = list(zip(places, chain(names, value), strict=True))
@@ -168,17 +170,19 @@ def _variable_tracking(rng: random.Random) -> Puzzle:
 
 
 def _common_words(rng: random.Random, length: int) -> Puzzle:
-    often, seldom = (30, 3) if length >= 4096 else (6, 1)
+    common_repeats = 30 if length >= 4096 else 6
+    rare_repeats = 3 if length >= 4096 else 1
     seed = rng.random()
     words = list(islice(made_up_words(random.Random(seed)), COMMON_WORDS + 4))
-    common, shown = words[:COMMON_WORDS], words[COMMON_WORDS:]
+    common = words[:COMMON_WORDS]
+    shown = words[COMMON_WORDS:]
 
     def numbered(items: list[str]) -> str:
         return " ".join(f"{number}. {word}" for number, word in enumerate(items, start=1))
 
     def context(count: int) -> str:
         others = islice(made_up_words(random.Random(seed)), len(words), len(words) + count)
-        items = common * often + list(others) * seldom
+        items = common * common_repeats + list(others) * rare_repeats
         random.Random(seed).shuffle(items)
         return numbered(items)
 
@@ -200,7 +204,7 @@ def _frequent_words(rng: random.Random, length: int) -> Puzzle:
     seed = rng.random()
 
     def context(count: int) -> str:
-        total = (count + 128) * 6 / math.pi**2  # with fewer, the fourth and fifth would tie
+        total = (count + 128) * 6 / math.pi**2  # With fewer, ranks 4 and 5 would tie.
         items = [word for k, word in enumerate(words, start=1) for _ in range(int(total / k**2))]
         random.Random(seed).shuffle(items)
         return " ".join(items)

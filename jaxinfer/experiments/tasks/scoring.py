@@ -20,7 +20,7 @@ def share_found(text: str, references: References) -> float:
 
 
 def word_f1(text: str, references: References) -> float:
-    """SQuAD's, which leaves out punctuation and articles."""
+    """Computes SQuAD's F1, which leaves out punctuation and articles."""
 
     def words(value: str) -> list[str]:
         bare = value.lower().translate(str.maketrans("", "", string.punctuation))
@@ -59,7 +59,7 @@ def last_integer(text: str, references: References) -> float:
 
 
 def integer_prefix(text: str, references: References) -> float:
-    """The share of the references that the text's integers match before the first mistake."""
+    """Returns the share of the references that the text matches before its first wrong integer."""
     matched = 0
     for found, wanted in zip(re.finditer("(?<![0-9])-?[0-9]+", text), references, strict=False):
         if Decimal(found[0]) != Decimal(wanted):
@@ -94,7 +94,7 @@ def chosen_option(text: str, references: References) -> float:
 
 
 def chosen_function(text: str, references: References) -> float:
-    """Stricter than `chosen_option`, since these answers often discuss every option first."""
+    """This is stricter than `chosen_option`, since these answers often discuss every option."""
     function, letter = references
     if re.match(rf"{letter}([.:]|$)", text.strip()):
         return 1.0

@@ -22,8 +22,10 @@ Depth = Annotated[float, Field(ge=0, le=1)]
 
 @dataclass(frozen=True)
 class Puzzle:
+    """One sample of a synthetic task, before its haystack is sized to the prompt's length."""
+
     instruction: str
-    context: Callable[[int], str]  # from a number of units of haystack, the same every time
+    context: Callable[[int], str]  # It takes the haystack's size in units, and must be pure.
     question: str
     lead_in: str  # the opening words of the answer
     query: str  # what the question asks about
@@ -31,6 +33,8 @@ class Puzzle:
 
 
 class Synthetic(Task):
+    """A subclass defines `puzzle`, `token_cap` and `score`. This class sizes the haystack."""
+
     lengths: OneOrMore[Positive] = Field(default=[1024, 4096])
     samples: Positive = 10  # for each length
     depths: OneOrMore[Depth] = Field(default=[0.1, 0.3, 0.5, 0.7, 0.9])
@@ -39,6 +43,7 @@ class Synthetic(Task):
     prompt_template: Name | None = None
     answer_prefix: str | None = None
 
+    # Whether an answer opens with the puzzle's `lead_in` under a chat template too.
     leads_in_a_chat: ClassVar[bool] = False
 
     @model_validator(mode="after")
@@ -65,11 +70,12 @@ class Synthetic(Task):
         for length in self.lengths:
             for number in range(self.samples):
                 depth = {"depth": self.depths[number % len(self.depths)]} if has_depth else {}
-                own = labels | {"length": length} | depth
-                yield Row(f"{prefix}{length}-{number}", labels=own, max_tokens=max_tokens)
+                row_labels = labels | {"length": length} | depth
+                yield Row(f"{prefix}{length}-{number}", labels=row_labels, max_tokens=max_tokens)
 
     def encode(self, row: Row, encoder: Encoder, seed: int) -> tuple[Row, Prompt]:
-        length, room = row.labels["length"], row.max_tokens or 1
+        length = row.labels["length"]
+        room = row.max_tokens or 1
         if length + room > encoder.max_length:
             raise ValueError(
                 f"{length} tokens and {room} for the answer exceed max_model_len "
@@ -106,18 +112,26 @@ def bury(units: list[str], needles: list[tuple[float, str]]) -> list[str]:
 
 
 def _largest_within(build: Callable[[int], tuple[str, Prompt]], length: int) -> tuple[str, Prompt]:
-    """Tokens grow almost in step with units, so interpolating takes only a few tries."""
-    low, best = 0, build(0)
-    least = low_size = len(best[1].token_ids)
+    """Searches for the most units of haystack whose prompt has at most `length` tokens.
+
+    Tokens grow almost in step with units, so interpolating takes only a few tries.
+    """
+    best = build(0)
+    least = len(best[1].token_ids)
     if least > length:
         raise ValueError(f"the task needs task.lengths of at least {least} with this tokenizer")
-    high, units = length + 1, 8
+    low = 0  # This many units fit, in `low_size` tokens.
+    low_size = least
+    high = length + 1  # This many do not fit.
+    units = 8
     while length - low_size > MAX_PADDING and high - low > 1:
         units = min(max(units, low + 1), high - 1)
         built = build(units)
         size = len(built[1].token_ids)
         if size <= length:
-            low, low_size, best = units, size, built
+            low = units
+            low_size = size
+            best = built
         else:
             high = units
         units += int((length - size) * units // max(size - least, units))
@@ -125,8 +139,9 @@ def _largest_within(build: Callable[[int], tuple[str, Prompt]], length: int) -> 
 
 
 def _pad(context: str, prompt: Prompt, length: int, encoder: Encoder) -> Prompt:
-    """Fills up with the end of some filler, just before the context."""
-    tokens, text = prompt.token_ids, prompt.text or ""
+    """Makes the length exact by inserting tokens of filler just before the context."""
+    tokens = prompt.token_ids
+    text = prompt.text or ""
     if not (missing := length - len(tokens)):
         return prompt
     before = encoder.text(text[: max(text.find(context), 0)])

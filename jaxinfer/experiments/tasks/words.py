@@ -32,7 +32,7 @@ def word_pair(rng: random.Random) -> str:
 
 
 def made_up_words(rng: random.Random) -> Iterator[str]:
-    """Distinct, and of six letters, so that none is found inside another."""
+    """Yields distinct words of six letters each, so that none is found inside another."""
     seen: set[str] = set()
     while len(seen) < len(_SYLLABLES) ** 3 // 2:
         if (word := "".join(rng.choices(_SYLLABLES, k=3))) not in seen:
