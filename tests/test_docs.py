@@ -113,3 +113,17 @@ def test_links_lead_to_a_file_and_a_heading(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert anchor in ["", *anchors], f"{path}#{anchor}"
+
+
+def test_the_example_sweep_makes_the_runs_that_its_table_lists(tmp_path):
+    section = (ROOT / "docs/experiments.md").read_text().partition("### Sweeps")[2]
+    (tmp_path / "grid.yaml").write_text(re.findall(r"```yaml\n(.*?)```", section, re.DOTALL)[0])
+    configs = [run.config for run in load_plan(str(tmp_path / "grid.yaml")).points]
+    listed = re.findall(r"^\| `(engine\.\S+,\S+)` \|", section, re.M)
+    assert [config.folder.name for config in configs] == listed
+    sparse = configs[-1].engine.sparse_attention
+    assert (configs[0].engine.sparse_attention, sparse.min_tokens, sparse.slash) == (
+        None,
+        1024,
+        160,
+    )
