@@ -38,9 +38,11 @@ Arguments = TypeVar("Arguments", bound=Settings)
 def parse(command: str, model: type[Arguments], arguments: list[str]) -> Arguments:
     """Parses the arguments of a command that one model describes. Its docstring is the help."""
     parser = Parser(command, model.__doc__ or "")
-    for name, field in model.model_fields.items():
+    fields = model.model_fields
+    for name, field in fields.items():
         add_field(parser, name, field)
-    return model(**parser.read(arguments, model.model_fields))
+    flag_names = [name for name, field in fields.items() if POSITIONAL not in field.metadata]
+    return model(**parser.read(arguments, flag_names))
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,6 +56,7 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
+        self._command = command
 
     def format_help(self) -> str:
         return super().format_help().replace("usage:", "Usage:", 1)
@@ -68,9 +71,8 @@ class Parser(argparse.ArgumentParser):
             return vars(known)
         word = unknown[0].partition("=")[0]
         match = closest(field_name(word), names, cutoff=0.85)
-        if match and flag(match) in self._option_string_actions:
-            raise ValueError(f"unknown argument {brief(word)}; did you mean {flag(match)}?")
-        self.error(f"unknown argument {brief(word)}")
+        hint = f"did you mean {flag(match)}?" if match else f"see {self._command} --help"
+        raise ValueError(f"unknown argument {brief(word)}; {hint}")
 
 
 def add_field(
