@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from tqdm.auto import tqdm
 
@@ -13,7 +13,7 @@ from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.engine.beam_search import Search, advance_all, in_batches, next_requests
 from jaxinfer.engine.input_processor import is_token_list
 from jaxinfer.engine.request import Request
-from jaxinfer.engine.startup import start
+from jaxinfer.engine.startup import Started, start
 from jaxinfer.outputs import (
     BeamSearchOutput,
     CompletionOutput,
@@ -36,9 +36,20 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         settings["model"] = model
-        started = start(EngineConfig(**settings))
-        self._config, self._checkpoint = started.config, started.checkpoint
-        self._input_processor, self._engine = started.input_processor, started.engine
+        self._adopt(start(EngineConfig(**settings)))
+
+    @classmethod
+    def from_started(cls, started: Started) -> Self:
+        """For `verify` and `bench`, which start an engine themselves to see its parts."""
+        llm = cls.__new__(cls)
+        llm._adopt(started)
+        return llm
+
+    def _adopt(self, started: Started) -> None:
+        self._config = started.config
+        self._checkpoint = started.checkpoint
+        self._input_processor = started.input_processor
+        self._engine = started.engine
 
     @property
     def config(self) -> EngineConfig:
@@ -154,7 +165,7 @@ class LLM:
         with self._engine.checking_input(), plain_jax():
             if self._checkpoint.quantization:
                 raise ValueError("update_weights needs a model that is not quantized")
-            sources = read_pytree(params, layout.spec, layout.meshes)
+            sources = read_pytree(params, layout.spec, self._checkpoint.tensor_names, layout.meshes)
         self._engine.update_weights(sources)
 
     def stats(self) -> Stats:

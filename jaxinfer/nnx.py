@@ -12,6 +12,7 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 from jaxinfer.model import decoder
 from jaxinfer.model.dense import DenseContext
+from jaxinfer.model.spec import TokenInputs
 from jaxinfer.runner.devices import configure_jax, make_meshes, plain_jax
 
 __all__ = ["Decoder"]
@@ -55,17 +56,10 @@ class Decoder(nnx.Module):
             lambda param: param[...], self.weights, is_leaf=lambda x: isinstance(x, nnx.Variable)
         )
         contexts = dict.fromkeys(spec.windows, DenseContext(length))
-        positions, caches = jnp.arange(tokens.size) % length, (None,) * len(spec.layers)
-        hidden, _ = decoder.forward(
-            spec,
-            self._mesh,
-            weights,
-            tokens.ravel(),
-            positions,
-            contexts,
-            caches,
-            extended_rope=spec.extends_rope(length),
-        )
+        positions = jnp.arange(tokens.size) % length
+        inputs = TokenInputs(tokens.ravel(), positions, spec.extends_rope(length))
+        no_caches = [None] * len(spec.layers)
+        hidden = decoder.forward(spec, self._mesh, weights, inputs, contexts, no_caches).hidden
         logits = decoder.logits(spec, decoder.head_of(weights), hidden).reshape(*tokens.shape, -1)
         # JAX would quietly clamp an id outside the vocabulary, and cannot raise under `jit`.
         known = (tokens >= 0) & (tokens < spec.vocab_size)

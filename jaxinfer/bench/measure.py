@@ -12,6 +12,7 @@ from jaxinfer.bench.machine import measure_ceilings
 from jaxinfer.bench.workloads import DEFAULT_WORK, BenchSettings, Workload, workload
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.engine.startup import start
 from jaxinfer.llm import LLM
 from jaxinfer.outputs import Prompt
 from jaxinfer.runner.devices import configure_jax, has_bfloat16
@@ -36,13 +37,14 @@ class Bench:
             work, self._spec.max_length, "max_model_len is {}; choose other --work"
         )
         self.ceilings = measure_ceilings(self._spec.dtype)  # before the pool takes the memory
-        self.llm = LLM(**config.model_dump(exclude_unset=True))
-        room = self.llm._input_processor.longest_output(Prompt([]))
+        started = start(config)
+        self.llm = LLM.from_started(started)
+        room = started.input_processor.longest_output(Prompt([]))
         self._work = self._fitting(
             work, room, "the KV pool ends a sequence at {}; raise kv_cache_memory_bytes"
         )
         held = self.llm.stats().weight_bytes_per_device
-        self._limits = Limits(self.llm._engine.layout.spec, self.llm.config, held, self.ceilings)
+        self._limits = Limits(started.engine.layout.spec, started.config, held, self.ceilings)
 
     def results(self) -> Iterator[Result]:
         for work in self._work:
@@ -69,13 +71,14 @@ class Bench:
         self.llm.reset_prefix_cache()
         first: dict[int, float] = {}
         last: dict[int, float] = {}
-        start, tokens = time.perf_counter(), 0
+        began = time.perf_counter()
+        tokens = 0
         for delta in self.llm.stream(prompts, params):
             (output,), number = delta.outputs, int(delta.request_id)
             if output.error:
                 raise ValueError(f"work {work.name}: {output.error}")
             tokens += len(output.token_ids)
-            last[number] = time.perf_counter() - start
+            last[number] = time.perf_counter() - began
             first.setdefault(number, last[number])
         gaps = [
             (last[number] - first[number]) / (count - 1)

@@ -16,6 +16,7 @@ from jaxinfer.checkpoint.converted import (
     read_own_layout,
 )
 from jaxinfer.checkpoint.dummy import dummy_maker, dummy_sources, dummy_weights
+from jaxinfer.checkpoint.hf_config import family_of
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.model_config import make_spec, read_config
 from jaxinfer.checkpoint.quantized.plain import dequantized
@@ -41,6 +42,7 @@ class Checkpoint:
     ) -> None:
         self.files = ModelFiles(config.model, config.revision)
         self.settings = read_config(self.files, config.hf_overrides)
+        self.tensor_names = family_of(self.settings).tensor_names
         self.spec = make_spec(self.settings, config.dtype, config.max_model_len)
         if config.dtype == "auto" and self.spec.dtype == "bfloat16" and not has_bfloat16:
             logger.warning("this GPU has no bfloat16, so the model runs in float16")
@@ -72,25 +74,27 @@ class Checkpoint:
             raise ValueError(f"generation_config.json: {error}; pass SamplingParams") from None
 
     def load(
-        self, mesh: Mesh, products: Backend = "xla", outputs_first: bool = False
+        self, mesh: Mesh, matmul_backend: Backend = "xla", outputs_first: bool = False
     ) -> tuple[ModelSpec, Weights]:
         """The weights can show that the head is not tied after all, so the spec comes with them."""
         if self._dummy:
             return self.spec, dummy_weights(
-                self.spec, self.quantization, mesh, products, outputs_first
+                self.spec, self.tensor_names, self.quantization, mesh, matmul_backend, outputs_first
             )
         sources = self.sources()
-        return sources.spec, sources.load(mesh, products, outputs_first)
+        return sources.spec, sources.load(mesh, matmul_backend, outputs_first)
 
     def load_in_float32(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
         """On a mesh of one device, with nothing left quantized."""
         quantized: Any
         if self._dummy:
-            spec, quantized = self.spec, dummy_sources(self.spec, self.quantization)
+            spec = self.spec
+            quantized = dummy_sources(spec, self.tensor_names, self.quantization)
             dense = dummy_maker(spec, mesh)
         else:
             sources = self.sources()
-            spec, quantized = sources.spec, sources.quantized
+            spec = sources.spec
+            quantized = sources.quantized
             exact = dataclasses.replace(sources, spec=dataclasses.replace(spec, dtype="float32"))
             dense = partial(exact.place, mesh=mesh)
 
@@ -104,7 +108,9 @@ class Checkpoint:
     def sources(self) -> WeightSources:
         if format_version(self.files) == OWN_LAYOUT:
             return read_own_layout(self.tensors(), self.spec)
-        return in_transformers_layout(self.tensors(), self.spec, self.quantization)
+        return in_transformers_layout(
+            self.tensors(), self.spec, self.tensor_names, self.quantization
+        )
 
     def tensors(self) -> list[Stored]:
         if format_version(self.files):
@@ -112,7 +118,8 @@ class Checkpoint:
         tensors = list_tensors(self.files.weight_files())
         if not self.rounding:
             return tensors
-        in_transformers_layout(tensors, self.spec)  # so that errors name what is in the files
+        # The originals are checked first, so that errors name what is in the files.
+        in_transformers_layout(tensors, self.spec, self.tensor_names)
         return list(rounded(tensors, self.rounding, self.spec.dtype))
 
     def _quantization(self, asked: str | None) -> Quantization | None:

@@ -16,6 +16,7 @@ from jaxinfer.checkpoint.quantized.packing import QuantizedSource
 from jaxinfer.checkpoint.quantized.settings import Quantization, Scheme
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.checkpoint.transformers_layout import quantized_sources
+from jaxinfer.model.family import TensorNames
 from jaxinfer.model.sharding import sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
@@ -24,12 +25,14 @@ from pallas_kernels import Backend, middle_code
 
 def dummy_weights(
     spec: ModelSpec,
+    tensor_names: TensorNames,
     quantization: Quantization | None,
     mesh: Mesh,
     backend: Backend,
     outputs_first: bool,
 ) -> Weights:
-    quantized, dense = dummy_sources(spec, quantization), dummy_maker(spec, mesh)
+    quantized = dummy_sources(spec, tensor_names, quantization)
+    dense = dummy_maker(spec, mesh)
 
     def make(name: str, tensor: Tensor) -> Any:
         return quantized[name].place(mesh, backend) if name in quantized else dense(name, tensor)
@@ -43,19 +46,23 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
         def make(seed: jax.Array) -> jax.Array:
             if is_norm:
                 return jnp.full(tensor.shape, 1 - spec.norm_offset, spec.dtype)
-            bound = spec.width**-0.5  # keeps activations in range at any depth
-            order = np.argsort(tensor.axes)  # so that the values do not depend on the layout
+            bound = spec.hidden_size**-0.5  # keeps activations in range at any depth
+            # The values are drawn in one order of axes, so that they do not depend on the layout.
+            axes = sorted(tensor.axes, key=lambda axis: (axis == "hidden", axis))
+            order = [tensor.axes.index(axis) for axis in axes]
             shape = [tensor.shape[axis] for axis in order]
             values = jax.random.uniform(jax.random.key(seed), shape, "float32", -bound, bound)
             values = values.transpose(np.argsort(order))
-            return spread(values.astype(spec.dtype), tensor.axes, spec, mesh.size)
+            return spread(values.astype(spec.dtype), tensor.axes, tensor.heads, mesh.shape)
 
         return jax.jit(make, out_shardings=sharding(mesh, *tensor.axes))
 
     return lambda name, tensor: maker(tensor, name.endswith("norm"))(_seed(name))
 
 
-def dummy_sources(spec: ModelSpec, quantization: Quantization | None) -> dict[str, QuantizedSource]:
+def dummy_sources(
+    spec: ModelSpec, tensor_names: TensorNames, quantization: Quantization | None
+) -> dict[str, QuantizedSource]:
     """For the linear weights that the settings quantize."""
     if not quantization:
         return {}
@@ -70,10 +77,11 @@ def dummy_sources(spec: ModelSpec, quantization: Quantization | None) -> dict[st
             # One seed, since modules that share their input are ordered alike.
             return np.random.default_rng(0).permutation(in_order) if indexed else in_order
 
-        read = functools.partial(_codes, _seed(module), scheme, inputs, outputs, spec.width**-0.5)
+        bound = spec.hidden_size**-0.5
+        read = functools.partial(_codes, _seed(module), scheme, inputs, outputs, bound)
         return Matrix(module, scheme, outputs, groups, read, indexed)
 
-    return quantized_sources(spec, matrix)
+    return quantized_sources(spec, tensor_names, matrix)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

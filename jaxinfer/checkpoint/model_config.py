@@ -4,13 +4,17 @@ import copy
 import json
 from typing import Any
 
-from jaxinfer.checkpoint.families import Family, HFConfig, family_of, parse_config
+from jaxinfer.checkpoint.hf_config import family_of, parse_config
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.overrides import apply_overrides
 from jaxinfer.checkpoint.rope import RopeSettings, require_positive
-from jaxinfer.model.spec import LayerSpec, ModelSpec
+from jaxinfer.model.family import Family, HFConfig
+from jaxinfer.model.mixers.attention import Attention
+from jaxinfer.model.mlps.gated import Activation, GatedMLP
+from jaxinfer.model.rope import Rope
+from jaxinfer.model.spec import ModelSpec
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -55,33 +59,22 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
     for key in _POSITIVE_KEYS:
         require_positive(key, values.get(key))
     config = parse_config(values)
-    heads = config.num_attention_heads
-    kv_heads = config.num_key_value_heads or heads
-    if heads % kv_heads:
-        raise ValueError(f"config.json: {kv_heads} KV heads do not divide {heads} attention heads")
-    head_size = _head_size(config)
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    if activation not in _ACTIVATIONS:
-        known = ", ".join(_ACTIVATIONS)
-        raise ValueError(f"activation {activation!r} is not supported; these are: {known}")
-
-    layers, max_length = _layers(config, family, max_model_len)
-    fields = {
-        "vocab_size": config.vocab_size,
-        "width": config.hidden_size,
-        "hidden": config.intermediate_size,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "head_size": head_size,
-        "layers": layers,
-        "max_length": max_length,
-        "dtype": _stored_dtype(values) if dtype == "auto" else dtype,
-        "norm_epsilon": config.rms_norm_eps,
-        "score_scale": head_size**-0.5,
-        "activation": _ACTIVATIONS[activation],
-        "tied_head": config.tie_word_embeddings,
-    }
-    return ModelSpec(**fields | family.traits(config))
+    kinds = _layer_kinds(config, family)
+    mlp = _plain_mlp(config)
+    attention_by_kind, max_length = _plain_attention(config, family, kinds, max_model_len)
+    spec = ModelSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=tuple(
+            family.make_layer(config, index, attention_by_kind[kind], mlp)
+            for index, kind in enumerate(kinds)
+        ),
+        max_length=max_length,
+        dtype=_stored_dtype(values) if dtype == "auto" else dtype,
+        norm_epsilon=config.rms_norm_eps,
+        tied_head=config.tie_word_embeddings,
+    )
+    return family.adjust_model(config, spec)
 
 
 def rope_settings(values: dict[str, Any]) -> list[RopeSettings]:
@@ -113,16 +106,50 @@ def _rope_by_kind(config: HFConfig, kinds: list[str]) -> dict[str, RopeSettings]
     }
 
 
-def _layers(
-    config: HFConfig, family: Family, max_model_len: int | None
-) -> tuple[tuple[LayerSpec, ...], int]:
+def _plain_mlp(config: HFConfig) -> GatedMLP:
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in _ACTIVATIONS:
+        known = ", ".join(_ACTIVATIONS)
+        raise ValueError(f"activation {activation!r} is not supported; these are: {known}")
+    return GatedMLP(config.intermediate_size, _ACTIVATIONS[activation])
+
+
+def _plain_attention(
+    config: HFConfig, family: Family, kinds: list[str], max_model_len: int | None
+) -> tuple[dict[str, Attention], int]:
+    """Returns the attention of each kind of layer, and the longest sequence that RoPE allows."""
+    num_heads = config.num_attention_heads
+    num_kv_heads = config.num_key_value_heads or num_heads
+    if num_heads % num_kv_heads:
+        raise ValueError(
+            f"config.json: {num_kv_heads} KV heads do not divide {num_heads} attention heads"
+        )
     window = config.sliding_window if family.has_window else None
     require_positive("sliding_window", window)
-    kinds = _layer_kinds(config, family)
+    ropes, max_length = _resolve_ropes(config, family, kinds, max_model_len)
+    if window is not None and window >= max_length:
+        window = None
+    head_size = _head_size(config)
+    attention_by_kind = {
+        kind: Attention(
+            num_heads,
+            num_kv_heads,
+            head_size,
+            rope,
+            score_scale=head_size**-0.5,
+            window=window if kind == "sliding_attention" else None,
+        )
+        for kind, rope in ropes.items()
+    }
+    return attention_by_kind, max_length
+
+
+def _resolve_ropes(
+    config: HFConfig, family: Family, kinds: list[str], max_model_len: int | None
+) -> tuple[dict[str, Rope], int]:
     settings = _rope_by_kind(config, kinds)
-    if not family.has_partial_rope and any(
-        own.rotated != own.head_size for own in settings.values()
-    ):
+    is_partial = any(rope.rotated != rope.head_size for rope in settings.values())
+    if is_partial and not family.has_partial_rope:
         raise ValueError(
             f"config.json: partial_rotary_factor is not supported for {family.architecture}, nor "
             "by transformers; if the model was trained without it, remove it from that file"
@@ -133,19 +160,7 @@ def _layers(
         raise ValueError(
             "config.json: layers that extend RoPE at different lengths are not supported"
         )
-    if window is not None and window >= max_length:
-        window = None
-    layers = tuple(
-        LayerSpec(
-            ropes[kind],
-            window if kind == "sliding_attention" else None,
-            family.routing(config, index),
-        )
-        for index, kind in enumerate(kinds)
-    )
-    if any(layer.routing and layer.routing.chosen > layer.routing.experts for layer in layers):
-        raise ValueError("config.json: num_experts_per_tok exceeds the number of experts")
-    return layers, max_length
+    return ropes, max_length
 
 
 def _max_length(config: HFConfig, ropes: list[RopeSettings], wanted: int | None) -> int:

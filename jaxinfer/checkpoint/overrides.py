@@ -4,7 +4,7 @@ import logging
 from functools import reduce
 from typing import Any
 
-from jaxinfer.checkpoint.families import parse_config
+from jaxinfer.checkpoint.hf_config import parse_config
 from jaxinfer.utils.errors import brief, closest
 
 logger = logging.getLogger(__name__)

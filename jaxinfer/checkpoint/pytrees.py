@@ -9,10 +9,13 @@ from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.sources import Stored, WeightSources, dotted, in_own_layout
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
+from jaxinfer.model.family import TensorNames
 from jaxinfer.model.spec import ModelSpec
 
 
-def read_pytree(tree: Any, spec: ModelSpec, meshes: list[Mesh]) -> WeightSources:
+def read_pytree(
+    tree: Any, spec: ModelSpec, tensor_names: TensorNames, meshes: list[Mesh]
+) -> WeightSources:
     """Takes our names and shapes, or those of a transformers checkpoint."""
     stored = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -26,7 +29,7 @@ def read_pytree(tree: Any, spec: ModelSpec, meshes: list[Mesh]) -> WeightSources
         stored[name] = Stored(name, leaf.shape, leaf.dtype.name, _reader(name, leaf, meshes))
     if not any(".self_attn." in name for name in stored):
         return in_own_layout(stored, spec)
-    sources = in_transformers_layout(stored.values(), spec)
+    sources = in_transformers_layout(stored.values(), spec, tensor_names)
     if sources.spec != spec:
         raise ValueError("lm_head.weight differs from the embedding, but this model ties them")
     return sources

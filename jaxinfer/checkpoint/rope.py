@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.model.spec import Rope
+from jaxinfer.model.rope import Rope
 
 
 def require_positive(key: str, value: Any) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.model.sharding import SHARDED_AXES, sharding, spread
+from jaxinfer.model.sharding import num_shards, sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights, describe_weights
 from pallas_kernels import Backend
@@ -67,13 +67,13 @@ class WeightSources:
         )
         if on_devices:
             sizes = zip(source.axes, array.shape, strict=True)
-            even = all(size % mesh.size == 0 for axis, size in sizes if axis in SHARDED_AXES)
+            even = all(size % num_shards(axis, mesh.shape) == 0 for axis, size in sizes)
             placed = jax.device_put(array, sharding(mesh, *(source.axes if even else ())))
         else:
-            array = spread(np.asarray(array), source.axes, self.spec, mesh.size)
+            array = spread(np.asarray(array), source.axes, tensor.heads, mesh.shape)
             where = sharding(mesh, *source.axes)
             placed = jax.make_array_from_callback(array.shape, where, lambda index: array[index])
-        convert = _converter(source.axes, tensor.axes, self.spec, mesh, spreads=on_devices)
+        convert = _converter(source.axes, tensor, self.spec.dtype, mesh, spreads=on_devices)
         # Waiting bounds how many unconverted arrays are alive at once.
         return jax.block_until_ready(convert(placed))
 
@@ -121,13 +121,13 @@ def require_floats(array: Stored) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _converter(
-    stored_axes: tuple[str, ...], axes: tuple[str, ...], spec: ModelSpec, mesh: Mesh, spreads: bool
+    stored_axes: tuple[str, ...], tensor: Tensor, dtype: str, mesh: Mesh, spreads: bool
 ) -> Any:
     def convert(array: jax.Array) -> jax.Array:
         if spreads:
-            array = spread(array, stored_axes, spec, mesh.size)
-        order = [stored_axes.index(axis) for axis in axes]
+            array = spread(array, stored_axes, tensor.heads, mesh.shape)
+        order = [stored_axes.index(axis) for axis in tensor.axes]
         # Always a copy: the caller may change or donate the original.
-        return jnp.copy(jnp.transpose(array, order).astype(spec.dtype))
+        return jnp.copy(jnp.transpose(array, order).astype(dtype))
 
-    return jax.jit(convert, out_shardings=sharding(mesh, *axes))
+    return jax.jit(convert, out_shardings=sharding(mesh, *tensor.axes))

@@ -23,7 +23,7 @@ from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.batch import Batch, Chunk, NewPages, NewSequence
 from jaxinfer.sparse import search
 from jaxinfer.sparse.head_file import format_budgets
-from jaxinfer.sparse.plan import NOTHING, SparsePlan
+from jaxinfer.sparse.plan import NOTHING, SparsePlan, head_counts
 from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,8 @@ def _measure(
     shapes = dataclasses.replace(shapes, max_sequences=1)
     spec, weights = checkpoint.load(mesh)
     backend = choose_backend(config.attention_backend, spec, mesh.devices[0], shapes.page_size)
-    plan = SparsePlan(trials, [[NOTHING] * spec.heads] * len(spec.layers))
+    num_heads = head_counts(spec).num_heads
+    plan = SparsePlan(trials, [[NOTHING] * num_heads] * len(spec.layers))
     runner = Runner(config, spec, weights, mesh, shapes, backend, (), plan)
     runner.allocate(dict.fromkeys(spec.windows, shapes.max_pages))
 
@@ -98,13 +99,13 @@ def _measure(
     tables = [NewPages(0, pool, 0, pages) for pool in range(len(spec.windows))]
     sequence = NewSequence(0, SamplingParams(), extended_rope=spec.extends_rope(len(sample)))
     runner.update_slots(Batch(new_sequences=[sequence], new_pages=tables))
-    pairs, mass = np.zeros((2, len(spec.layers), spec.heads, len(trials.budgets)))
+    pairs, mass = np.zeros((2, len(spec.layers), num_heads, len(trials.budgets)))
     for start in tqdm(range(0, len(sample), shapes.segment), unit="segment", disable=None):
-        own = sample[start : start + shapes.segment]
-        batch = Batch(chunks=[Chunk(0, start, own, sparse=True)])
+        segment = sample[start : start + shapes.segment]
+        batch = Batch(chunks=[Chunk(0, start, segment, sparse=True)])
         finite, measures, _ = jax.device_get(runner.launch_with(batch).outputs)
         if not finite.all():
             raise ValueError(f"the model gave NaN or inf in {spec.dtype}; try another dtype")
         pairs += measures.pairs
-        mass += measures.mass * len(own) / len(sample)
+        mass += measures.mass * len(segment) / len(sample)
     return pairs, mass

@@ -15,7 +15,7 @@ from jaxinfer.engine.replica import Inbox, Launched, Layout, Replica
 from jaxinfer.engine.request import Request
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.runner.devices import plain_jax
-from jaxinfer.runner.runner import Runner
+from jaxinfer.runner.runner import Runner, StepObserver
 from jaxinfer.runner.warm_up import compile_all
 from jaxinfer.scheduler.batch import Batch
 from jaxinfer.scheduler.sequence import Caller
@@ -95,6 +95,17 @@ class Engine:
     def forget_prefixes(self) -> None:
         with self._exclusive():
             self._forget_prefixes()
+
+    @contextmanager
+    def observed_by(self, observer: StepObserver) -> Iterator[None]:
+        """Meanwhile, the observer gets the arrays of each step on this host."""
+        for runner in self.runners.values():
+            runner.observer = observer
+        try:
+            yield
+        finally:
+            for runner in self.runners.values():
+                runner.observer = None
 
     def checking_input(self) -> AbstractContextManager[None]:
         """Surrounds the checks that come before a call."""

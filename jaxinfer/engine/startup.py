@@ -139,7 +139,7 @@ def _make_engine(
         for_draft = _backends(asked, drafter.checkpoint, shapes.page_size, False, hosts)
 
     if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
-        PoolSizer(spec, shapes, config.tensor_parallel_size).pages(config.kv_cache_memory_bytes)
+        PoolSizer(spec, shapes, meshes[0].shape).pages(config.kv_cache_memory_bytes)
 
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     loaded = {
@@ -160,7 +160,7 @@ def _make_engine(
         if budget is None:
             budgets = from_every_host([runner.pool_budget() for runner in runners.values()])
             budget = min(chain.from_iterable(budgets))
-        pages = PoolSizer(spec, shapes, config.tensor_parallel_size).pages(budget)
+        pages = PoolSizer(spec, shapes, meshes[0].shape).pages(budget)
         for runner in runners.values():
             runner.allocate(pages)
         return runners, pages
@@ -255,7 +255,7 @@ def _fingerprint(
 def _pool_capacity(engine: Engine) -> int | None:
     layout, capacity = engine.layout, engine.replicas[0].scheduler.cache.longest_sequence
     if capacity is not None and capacity + 1 < layout.spec.max_length:
-        needed = PoolSizer(layout.spec, layout.shapes, layout.meshes[0].size).bytes_for(1)
+        needed = PoolSizer(layout.spec, layout.shapes, layout.meshes[0].shape).bytes_for(1)
         logger.warning(
             "the KV pool holds %d tokens, fewer than max_model_len (%d): longer prompts are "
             "refused and outputs end there. The full length needs kv_cache_memory_bytes=%d; on "

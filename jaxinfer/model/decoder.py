@@ -1,119 +1,106 @@
-"""Tokens to hidden states, and hidden states to logits."""
+"""The one decoder that runs every family: tokens to hidden states, and those to logits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from jaxinfer.model.feed_forward import Tokens, feed_forward, mixture_of_experts
-from jaxinfer.model.linear import PackedWeight, project
-from jaxinfer.model.primitives import (
-    Rotation,
-    all_reduce_dtype,
-    contract,
-    rms_norm,
-    rotate,
-    rotation_at,
-)
-from jaxinfer.model.sharding import MODEL_AXIS, head_layout
-from jaxinfer.model.spec import LayerSpec, ModelSpec
-from jaxinfer.model.weights import Attention, Layer, Weights
-from pallas_kernels import AttentionOptions
-
-Heads = Float[Array, "tokens heads size"]
-Cache = Any
+from jaxinfer.model.linear import PackedWeight
+from jaxinfer.model.matmul import matmul
+from jaxinfer.model.norms import rms_norm
+from jaxinfer.model.spec import HiddenStates, LayerSpec, ModelSpec, TokenInputs
+from jaxinfer.model.weights import LayerWeights, Weights
 
 
-class Context(Protocol):
-    """A pytree that knows which tokens see which, and how a layer's cache is kept."""
+class LayerOutput(NamedTuple):
+    """Asks the decoder for a function of every layer's output, and names the result."""
 
-    def attend(
-        self, cache: Cache, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
-    ) -> tuple[Heads, Cache]: ...
+    name: str
+    function: Callable[[HiddenStates], Any]
+
+
+class DecoderOutputs(NamedTuple):
+    hidden: HiddenStates  # After the final norm.
+    caches: tuple[Any, ...]
+    layer_outputs: dict[str, list[Any]]  # Each name has a value for each layer.
 
 
 def forward(
     spec: ModelSpec,
     mesh: Mesh,
     weights: Weights,
-    tokens: Int[Array, " tokens"],
-    positions: Int[Array, " tokens"],
-    contexts: Mapping[int | None, Context],
-    caches: tuple[Cache, ...],
-    watch: Callable[[Tokens], object] = lambda _: None,
-    *,
-    extended_rope: Bool[Array, " tokens"] | bool,
-) -> tuple[Tokens, tuple[Cache, ...]]:
-    """Takes a context for each window and a cache for each layer, whose output `watch` gets."""
-    scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # rounded, as it was in training
+    inputs: TokenInputs,
+    contexts: Mapping[int | None, Any],
+    caches: Sequence[Any],
+    layer_outputs: Sequence[LayerOutput] = (),
+) -> DecoderOutputs:
+    """Runs a flat list of tokens, which may belong to several sequences.
+
+    `contexts` says, for each window, which tokens see which and where their keys go. `caches` has
+    an entry for each layer. The decoder only hands both to the mixers.
+    """
+    scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # It is rounded, as it was in training.
     with jax.named_scope("embedding"):
-        x = weights.embedding[tokens].astype(jnp.float32) * scale
-    ropes = dict.fromkeys(layer.rope for layer in spec.layers)
-    rotations = {rope: rotation_at(rope, positions, extended_rope) for rope in ropes}
-    updated = []
-    for layer, layer_weights, cache in zip(spec.layers, weights.layers, caches, strict=True):
-        rotation, context = rotations[layer.rope], contexts[layer.window]
-        x, cache = _layer(spec, layer, mesh, layer_weights, x, rotation, context, cache)
-        updated.append(cache)
-        watch(x)
-    return rms_norm(spec, weights.final_norm, x), tuple(updated)
+        x = weights.embedding[inputs.token_ids].astype(jnp.float32) * scale
+    mixers = dict.fromkeys(layer.mixer for layer in spec.layers)
+    prepared = {mixer: mixer.prepare(inputs) for mixer in mixers}
+
+    new_caches = []
+    found: dict[str, list[Any]] = {name: [] for name, _ in layer_outputs}
+    for index, layer in enumerate(spec.layers):
+        context = contexts[spec.caches[index].window]
+        x, cache = _layer(
+            spec,
+            layer,
+            mesh,
+            weights.layers[index],
+            x,
+            prepared[layer.mixer],
+            context,
+            caches[index],
+        )
+        new_caches.append(cache)
+        for name, function in layer_outputs:
+            found[name].append(function(x))
+    return DecoderOutputs(rms_norm(spec, weights.final_norm, x), tuple(new_caches), found)
 
 
-def head_of(weights: Weights) -> Float[Array, "vocab width"]:
+def head_of(weights: Weights) -> Float[Array, "vocab hidden"]:
     return weights.embedding if weights.head is None else weights.head
 
 
 @jax.named_scope("lm_head")
-def logits(spec: ModelSpec, head: Array, hidden: Tokens) -> Float[Array, "tokens vocab"]:
-    packed = isinstance(head, PackedWeight)
-    scores = head.multiply(hidden) if packed else contract(hidden, head, (1,), (1,))  # type: ignore[attr-defined]
+def logits(
+    spec: ModelSpec, head: Array | PackedWeight, hidden: HiddenStates
+) -> Float[Array, "tokens vocab"]:
+    is_packed = isinstance(head, PackedWeight)
+    scores = head.multiply(hidden) if is_packed else matmul(hidden, head, (1,), (1,))  # type: ignore[union-attr, arg-type]
     scores = scores[:, : spec.vocab_size]
     return scores if spec.logit_cap is None else spec.logit_cap * jnp.tanh(scores / spec.logit_cap)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))  # so that equal layers are traced once
+@partial(jax.jit, static_argnums=(0, 1, 2))  # Equal layers are then traced once.
 def _layer(
     spec: ModelSpec,
     layer: LayerSpec,
     mesh: Mesh,
-    weights: Layer,
-    x: Tokens,
-    rotation: Rotation,
-    context: Context,
-    cache: Cache,
-) -> tuple[Tokens, Cache]:
+    weights: LayerWeights,
+    x: HiddenStates,
+    prepared: Any,
+    context: Any,
+    cache: Any,
+) -> tuple[HiddenStates, Any]:
     normed = rms_norm(spec, weights.attention_norm, x)
-    heads = _queries_keys_values(spec, mesh, weights.attention, normed, rotation)
-    options = AttentionOptions(spec.score_scale, layer.window, spec.score_cap)
-    with jax.named_scope("attention"):
-        attended, cache = context.attend(cache, *heads, options)
-    with jax.named_scope("output_projection"):
-        projected = project(weights.attention.output, attended, all_reduce_dtype(spec, mesh))
-    x += rms_norm(spec, weights.attention_output_norm, projected)
+    mixed, cache = layer.mixer.forward(
+        spec, mesh, weights.attention, normed, prepared, context, cache
+    )
+    x += rms_norm(spec, weights.attention_output_norm, mixed)
 
     normed = rms_norm(spec, weights.feed_forward_norm, x)
     with jax.named_scope("mlp"):
-        if layer.routing is None:
-            fed = feed_forward(spec, weights.feed_forward, normed, all_reduce_dtype(spec, mesh))
-        else:
-            fed = mixture_of_experts(spec, layer.routing, mesh, weights.feed_forward, normed)
-    return x + rms_norm(spec, weights.feed_forward_output_norm, fed), cache
-
-
-def _queries_keys_values(
-    spec: ModelSpec, mesh: Mesh, weights: Attention, x: Tokens, rotation: Rotation
-) -> tuple[Heads, Heads, Heads]:
-    layout = head_layout(spec, mesh.shape[MODEL_AXIS])
-    devices, query_heads = layout.queries.shape
-    # Each device's queries, keys and values lie together, so that none of this communicates.
-    with jax.named_scope("qkv"):
-        fused = project(weights.qkv, x).reshape(len(x), devices, -1, spec.head_size)
-    parts = jnp.split(fused, [query_heads, query_heads + layout.kv.shape[1]], axis=2)
-    queries, keys, values = (part.reshape(len(x), -1, spec.head_size) for part in parts)
-    queries = rotate(rms_norm(spec, weights.query_norm, queries), rotation)
-    keys = rotate(rms_norm(spec, weights.key_norm, keys), rotation)
-    return queries.astype(spec.dtype), keys.astype(spec.dtype), values.astype(spec.dtype)
+        output = layer.mlp.forward(spec, mesh, weights.feed_forward, normed)
+    return x + rms_norm(spec, weights.feed_forward_output_norm, output), cache

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxinfer.model.decoder import Heads
+from jaxinfer.model.mixers.attention import Heads
 from pallas_kernels import AttentionOptions
 
 
@@ -29,12 +29,12 @@ class DenseContext:
         keys, values = (x.reshape(-1, self.length, kv_heads, size) for x in (keys, values))
         grouped = queries.reshape(len(keys), self.length, kv_heads, -1, size)
 
-        def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        def matmul(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
             return jnp.einsum(
                 subscripts, left, right, precision="highest", preferred_element_type="float32"
             )
 
-        scores = product("bqhgd,bkhd->bhgqk", grouped, keys) * options.scale
+        scores = matmul("bqhgd,bkhd->bhgqk", grouped, keys) * options.scale
         if options.soft_cap is not None:
             scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
         distance = jnp.arange(self.length)[:, None] - jnp.arange(self.length)
@@ -42,4 +42,4 @@ class DenseContext:
         if cache is not None:
             visible &= cache
         weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
-        return product("bhgqk,bkhd->bqhgd", weights, values).reshape(queries.shape), cache
+        return matmul("bhgqk,bkhd->bqhgd", weights, values).reshape(queries.shape), cache

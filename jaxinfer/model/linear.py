@@ -1,4 +1,4 @@
-"""A linear layer's product, whether its weight is an array or is quantized and packed."""
+"""A linear layer's matmul, whether its weight is an array or is quantized and packed."""
 
 import dataclasses
 import math
@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.model.primitives import contract
-from jaxinfer.model.sharding import MODEL_AXIS, SHARDED_AXES, partition
+from jaxinfer.model.matmul import matmul
+from jaxinfer.model.sharding import MODEL_AXIS, is_sharded, partition
 from jaxinfer.model.weights import Linear
 from pallas_kernels import Backend, PackedMatrices, quantized_matmul
 
@@ -33,7 +33,7 @@ class Part:
         if self.order is not None:
             x = x[:, self.order[index]]
         if not isinstance(self.matrices, PackedMatrices):
-            return contract(x, self.matrices[index], (1,), (0,))
+            return matmul(x, self.matrices[index], (1,), (0,))
         x = jnp.pad(x, ((0, 0), (0, self.matrices.inputs - x.shape[1])))
         return quantized_matmul(x, self.matrices, index, backend)[:, : self.outputs]
 
@@ -48,11 +48,11 @@ class PackedWeight:
     output_shape: tuple[int, ...] = _static()  # on one device
     dtype: str = _static()  # of the activations
     backend: Backend = _static()
-    mesh: Mesh | None = _static(default=None)  # None for one device's share
+    mesh: Mesh | None = _static(default=None)  # None for one device's shard
     expert: Array | None = None
 
     def __getitem__(self, expert: Array) -> "PackedWeight":
-        """One expert of a device's share. The product reads it where it lies."""
+        """One expert of a device's shard. The matmul reads it where it lies."""
         return dataclasses.replace(self, mesh=None, expert=expert)
 
     def multiply(
@@ -60,11 +60,11 @@ class PackedWeight:
     ) -> Float[Array, "tokens *outputs"]:
         x = x.astype(self.dtype)
         if self.mesh is None:
-            return self._multiply_share(x)
+            return self._multiply_shard(x)
 
-        def on_device(share: PackedWeight, x: Array) -> Array:
-            y = share._multiply_share(x)
-            is_partial = SHARDED_AXES.intersection(self.input_axes)
+        def on_device(shard: PackedWeight, x: Array) -> Array:
+            y = shard._multiply_shard(x)
+            is_partial = is_sharded(*self.input_axes)
             return all_reduce(y, all_reduce_dtype) if is_partial else y
 
         # Reordered inputs may come from any device.
@@ -73,12 +73,12 @@ class PackedWeight:
         return jax.shard_map(
             on_device,
             mesh=self.mesh,
-            in_specs=(partition("shares"), inputs),
+            in_specs=(partition("shards"), inputs),
             out_specs=partition("tokens", *self.output_axes),
             check_vma=False,
         )(self, x)
 
-    def _multiply_share(self, x: Array) -> Array:
+    def _multiply_shard(self, x: Array) -> Array:
         index = jnp.int32(0) if self.expert is None else self.expert
         outputs = [part.multiply(x.reshape(len(x), -1), index, self.backend) for part in self.parts]
         return jnp.concatenate(outputs, axis=1).reshape(len(x), *self.output_shape)
@@ -99,9 +99,9 @@ def project(
         # Given more than two axes, XLA would copy the weight.
         outputs = linear.weight.shape[: 1 - x.ndim]
         matrix = linear.weight.reshape(math.prod(outputs), -1)
-        y = contract(x.reshape(len(x), -1), matrix, (1,), (1,), result_dtype)
+        y = matmul(x.reshape(len(x), -1), matrix, (1,), (1,), result_dtype)
         y = y.reshape(len(x), *outputs)
     else:
         input_axes = tuple(range(1, x.ndim))
-        y = contract(x, linear.weight, input_axes, tuple(range(x.ndim - 1)), result_dtype)
+        y = matmul(x, linear.weight, input_axes, tuple(range(x.ndim - 1)), result_dtype)
     return y if linear.bias is None else y + linear.bias

@@ -1,4 +1,4 @@
-"""The decoder's attention over a paged cache."""
+"""Attention over the paged KV cache. This is where a step writes its keys and values."""
 
 import dataclasses
 
@@ -7,7 +7,8 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
-from jaxinfer.model.decoder import Heads
+from jaxinfer.model.cache import PAGE_AXES
+from jaxinfer.model.mixers.attention import Heads
 from jaxinfer.model.sharding import partition
 from pallas_kernels import (
     AttentionOptions,
@@ -17,19 +18,19 @@ from pallas_kernels import (
     write_pages,
 )
 
-PAGE_AXES = ("pages", "kv_heads")
-
 
 @struct.dataclass
 class PagedContext:
-    """Without `query_starts`, every sequence has the same few tokens: a decode step."""
+    """A step's sequences and their pages, for the layers that share one window."""
 
     page_table: Int[Array, "sequences max_pages"]
-    lengths: Int[Array, " sequences"]
+    lengths: Int[Array, " sequences"]  # Of cached tokens, this step's included.
+    # It is None in a decode step, where every sequence has the same few tokens.
     query_starts: Int[Array, " sequences+1"] | None
     decoding: Bool[Array, " sequences"]
-    write_to: Int[Array, " tokens"]  # a page; past the last for padding
-    offsets: Int[Array, " tokens"]
+    # Where each token's key and value go. Padding has a page past the last.
+    write_page_ids: Int[Array, " tokens"]
+    write_offsets: Int[Array, " tokens"]
     mesh: Mesh = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
     invariant: bool = struct.field(pytree_node=False)
@@ -38,7 +39,8 @@ class PagedContext:
         self, cache: Array, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
     ) -> tuple[Heads, Array]:
         options = dataclasses.replace(options, invariant=self.invariant)
-        heads, pages = partition("tokens", "heads"), partition(*PAGE_AXES)
+        heads = partition("tokens", "heads")
+        pages = partition(*PAGE_AXES)
         return jax.shard_map(
             lambda context, *arrays: context._attend_on_device(*arrays, options),
             mesh=self.mesh,
@@ -47,10 +49,14 @@ class PagedContext:
             check_vma=False,
         )(self, cache, queries, keys, values)
 
+    def write(self, pages: Array, keys: Heads, values: Heads) -> Array:
+        """Stores the step's keys and values in one device's pages."""
+        return write_pages(pages, keys, values, self.write_page_ids, self.write_offsets)
+
     def _attend_on_device(
         self, pages: Array, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
     ) -> tuple[Heads, Array]:
-        pages = write_pages(pages, keys, values, self.write_to, self.offsets)
+        pages = self.write(pages, keys, values)
         cached = (pages, self.page_table, self.lengths)
         if self.query_starts is None:
             by_sequence = queries.reshape(len(self.lengths), -1, *queries.shape[1:])

@@ -1,79 +1,115 @@
-"""How logical axes spread over the devices of a mesh.
+"""How the logical axes of arrays spread over the axes of a mesh.
 
-Axes that the devices do not divide are padded with zeros, and KV heads are repeated when there are
-fewer than devices. On one device nothing changes.
+An axis that the devices do not divide is padded with zeros, and KV heads are repeated when there
+are fewer than devices. On one device nothing changes.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxinfer.model.spec import ModelSpec
+from jaxinfer.utils.rounding import cdiv, round_up
 
-MODEL_AXIS = "model"
-SHARDED_AXES = frozenset({"vocab", "qkv_heads", "heads", "kv_heads", "hidden", "shares"})
+MODEL_AXIS = "model"  # Tensor parallelism splits each layer along this axis of the mesh.
+# From logical axes to mesh axes. Every device holds the whole of any other axis.
+SHARDING_RULES = {
+    "vocab": MODEL_AXIS,
+    "heads": MODEL_AXIS,
+    "kv_heads": MODEL_AXIS,
+    "qkv_heads": MODEL_AXIS,  # All query heads, then the keys' and then the values'.
+    "intermediate": MODEL_AXIS,
+    "shards": MODEL_AXIS,  # A quantized weight is a stack of whole matrices, one for each device.
+}
 PADDING = -1
 
-
-def partition(*axes: str) -> PartitionSpec:
-    return PartitionSpec(*(MODEL_AXIS if axis in SHARDED_AXES else None for axis in axes))
-
-
-def sharding(mesh: Mesh, *axes: str) -> NamedSharding:
-    """With no axes: a copy on every device."""
-    return NamedSharding(mesh, partition(*axes))
+# The size of each mesh axis, as `Mesh.shape` gives it.
+MeshShape = Mapping[str, int]
 
 
-@dataclass(frozen=True)
-class HeadLayout:
+class HeadCounts(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+
+
+class HeadLayout(NamedTuple):
     """For each device, the model's heads that it holds, or PADDING."""
 
     queries: np.ndarray  # [devices, heads each]
     kv: np.ndarray  # [devices, KV heads each]
 
 
-def head_layout(spec: ModelSpec, devices: int) -> HeadLayout:
-    group = spec.heads // spec.kv_heads
-    copies = max(1, devices // spec.kv_heads)
-    share = -(-group // copies)  # of a KV head's queries, for each of its copies
-    source, copy = np.divmod(np.arange(_round_up(spec.kv_heads * copies, devices)), copies)
-    member = copy[:, None] * share + np.arange(share)
-    real = source < spec.kv_heads
-    queries = np.where(real[:, None] & (member < group), source[:, None] * group + member, PADDING)
-    kv = np.where(real, source, PADDING)
+def tensor_parallel(size: int) -> MeshShape:
+    """The shape of a replica's mesh, for sizing arrays before there is one."""
+    return {MODEL_AXIS: size}
+
+
+def tensor_parallel_size(mesh_shape: MeshShape) -> int:
+    return mesh_shape[MODEL_AXIS]
+
+
+def is_sharded(*axes: str) -> bool:
+    """Whether any of the logical axes is split among devices."""
+    return any(axis in SHARDING_RULES for axis in axes)
+
+
+def num_shards(axis: str, mesh_shape: MeshShape) -> int:
+    return mesh_shape[SHARDING_RULES[axis]] if is_sharded(axis) else 1
+
+
+def partition(*axes: str) -> PartitionSpec:
+    return PartitionSpec(*map(SHARDING_RULES.get, axes))
+
+
+def sharding(mesh: Mesh, *axes: str) -> NamedSharding:
+    """With no axes, every device has a copy."""
+    return NamedSharding(mesh, partition(*axes))
+
+
+def head_layout(heads: HeadCounts, mesh_shape: MeshShape) -> HeadLayout:
+    """Gives each device whole KV heads with their queries, so attention never communicates."""
+    devices = num_shards("kv_heads", mesh_shape)
+    group_size = heads.num_heads // heads.num_kv_heads
+    copies = max(1, devices // heads.num_kv_heads)
+    queries_per_copy = cdiv(group_size, copies)
+    source, copy = np.divmod(np.arange(round_up(heads.num_kv_heads * copies, devices)), copies)
+    member = copy[:, None] * queries_per_copy + np.arange(queries_per_copy)
+    is_real = source < heads.num_kv_heads
+    has_query = is_real[:, None] & (member < group_size)
+    queries = np.where(has_query, source[:, None] * group_size + member, PADDING)
+    kv = np.where(is_real, source, PADDING)
     return HeadLayout(queries.reshape(devices, -1), kv.reshape(devices, -1))
 
 
-def source_indices(axis: str, size: int, spec: ModelSpec, devices: int) -> np.ndarray:
+def source_indices(
+    axis: str, size: int, heads: HeadCounts | None, mesh_shape: MeshShape
+) -> np.ndarray:
     """Where each entry of a spread axis comes from in the plain one."""
-    if axis not in SHARDED_AXES:
-        return np.arange(size)
-    if axis in ("vocab", "hidden"):
-        padding = _round_up(size, devices) - size
+    if axis not in ("heads", "qkv_heads"):
+        padding = round_up(size, num_shards(axis, mesh_shape)) - size
         return np.pad(np.arange(size), (0, padding), constant_values=PADDING)
-    heads = head_layout(spec, devices)
+    if heads is None:
+        raise ValueError(f"a tensor with the axis {axis!r} needs its `heads`")
+    layout = head_layout(heads, mesh_shape)
     if axis == "heads":
-        return heads.queries.ravel()
-    keys, values = (
-        np.where(heads.kv == PADDING, PADDING, heads.kv + first)
-        for first in (spec.heads, spec.heads + spec.kv_heads)
-    )
-    return np.concatenate([heads.queries, keys, values], axis=1).ravel()
+        return layout.queries.ravel()
+    first_key = heads.num_heads
+    first_value = first_key + heads.num_kv_heads
+    keys = np.where(layout.kv == PADDING, PADDING, layout.kv + first_key)
+    values = np.where(layout.kv == PADDING, PADDING, layout.kv + first_value)
+    return np.concatenate([layout.queries, keys, values], axis=1).ravel()
 
 
-def spread(array: Any, axes: tuple[str, ...], spec: ModelSpec, devices: int) -> Any:
+def spread(
+    array: Any, axes: tuple[str, ...], heads: HeadCounts | None, mesh_shape: MeshShape
+) -> Any:
     """Pads and reorders a NumPy or JAX array so that an even split gives each device its part."""
     numpy = array.__array_namespace__()
     for position, axis in enumerate(axes):
-        sources = source_indices(axis, array.shape[position], spec, devices)
+        sources = source_indices(axis, array.shape[position], heads, mesh_shape)
         if not np.array_equal(sources, np.arange(array.shape[position])):
             padding = (sources == PADDING).reshape(-1, *[1] * (array.ndim - position - 1))
             taken = numpy.take(array, np.maximum(sources, 0), axis=position)
             array = numpy.where(padding, numpy.zeros((), array.dtype), taken)
     return array
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -1,74 +1,111 @@
-"""Everything about a model except its weights. Hashable, so that it can be a static argument."""
+"""Everything about a model except its weights. A spec is hashable, so it can be a static argument.
+
+Each layer names a mixer, which moves information between tokens, and an MLP, which treats each
+token alone. The two protocols here are all that the decoder knows of them.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxinfer.model.cache import PagedCacheSpec
+from jaxinfer.model.rope import Rope
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]  # radians per position, one for each rotated pair
-    scale: float = 1.0  # of cosine and sine
-    # LongRoPE and dynamic NTK turn every token of a sequence that is longer than the original
-    # length by other frequencies.
-    original_length: int | None = None
-    extended_frequencies: tuple[float, ...] | None = None
+HiddenStates = Float[Array, "tokens hidden"]
 
 
-@dataclass(frozen=True)
-class Routing:
-    experts: int
-    chosen: int
-    hidden: int
-    renormalize: bool
+class TokenInputs(NamedTuple):
+    """What the decoder is told about each token of a step."""
+
+    token_ids: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]  # In the sequence. They say nothing of where keys are kept.
+    extended_rope: Bool[Array, " tokens"] | bool = False
+
+
+class Mixer(Protocol):
+    """A frozen dataclass of settings. `mixers/attention.py` is an example."""
+
+    @property
+    def rope(self) -> Rope | None: ...
+
+    def cache_spec(self, dtype: str) -> PagedCacheSpec:
+        """What the layer keeps of earlier tokens."""
+
+    def describe_weights(self, spec: "ModelSpec", outputs_first: bool) -> Any:
+        """A pytree with a `Tensor` for each array that `forward` takes."""
+
+    def prepare(self, inputs: TokenInputs) -> Any:
+        """Arrays that follow from the inputs alone. Layers with equal mixers share them."""
+
+    def forward(
+        self,
+        spec: "ModelSpec",
+        mesh: Mesh,
+        weights: Any,
+        x: HiddenStates,
+        prepared: Any,
+        context: Any,
+        cache: Any,
+    ) -> tuple[HiddenStates, Any]:
+        """Returns what to add to the residual stream, and the updated cache."""
+
+
+class MLP(Protocol):
+    """A frozen dataclass of settings. `mlps/gated.py` is an example."""
+
+    def describe_weights(self, spec: "ModelSpec", outputs_first: bool) -> Any:
+        """A pytree with a `Tensor` for each array that `forward` takes."""
+
+    def forward(self, spec: "ModelSpec", mesh: Mesh, weights: Any, x: HiddenStates) -> HiddenStates:
+        """Returns what to add to the residual stream."""
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    rope: Rope
-    window: int | None = None
-    routing: Routing | None = None
+    mixer: Mixer
+    mlp: MLP
+    output_norms: bool = False  # Whether both outputs are normalized too, as in Gemma.
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
-    width: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
+    hidden_size: int
     layers: tuple[LayerSpec, ...]
     max_length: int
     dtype: str
     norm_epsilon: float
-    score_scale: float
-    activation: Activation = "silu"
     tied_head: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    feed_forward_bias: bool = False
-    qk_norms: bool = False
-    output_norms: bool = False  # after attention and after the feed-forward block
-    norm_offset: float = 0.0  # added to every norm's weight
+    norm_offset: float = 0.0  # It is added to every norm's weight.
     embedding_scale: float = 1.0
-    score_cap: float | None = None
     logit_cap: float | None = None
 
-    @property
+    @cached_property
+    def caches(self) -> list[PagedCacheSpec]:
+        """One for each layer."""
+        return [layer.mixer.cache_spec(self.dtype) for layer in self.layers]
+
+    @cached_property
     def windows(self) -> list[int | None]:
-        """The distinct windows, in order of appearance. Each has its own pool of pages."""
-        return list(dict.fromkeys(layer.window for layer in self.layers))
-
-    @property
-    def original_rope_length(self) -> int | None:
-        """A longer sequence has the extended frequencies. None if there are none."""
-        return next(filter(None, (layer.rope.original_length for layer in self.layers)), None)
-
-    def extends_rope(self, num_tokens: int) -> bool:
-        return num_tokens > (self.original_rope_length or num_tokens)
+        """The distinct windows, in order of appearance. Layers with one window drop the same
+        tokens, so they share a page table and a pool of page numbers."""
+        return list(dict.fromkeys(cache.window for cache in self.caches))
 
     @property
     def widest_window(self) -> int | None:
         return max(self.windows, key=lambda window: window or self.max_length)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return [layer.mixer.rope for layer in self.layers if layer.mixer.rope]
+
+    @property
+    def original_rope_length(self) -> int | None:
+        """A longer sequence has the extended frequencies. It is None if there are none."""
+        return next((rope.original_length for rope in self.ropes if rope.original_length), None)
+
+    def extends_rope(self, num_tokens: int) -> bool:
+        return num_tokens > (self.original_rope_length or num_tokens)

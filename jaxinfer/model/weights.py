@@ -1,47 +1,56 @@
-"""The parameter tree, and the logical axes of each of its arrays."""
+"""The tree of weights, and a tree of the same form that describes each array.
 
+The fields' names are stored in converted checkpoints, such as `layers.0.attention.qkv.weight`.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from flax import struct
 
+from jaxinfer.model.sharding import HeadCounts
 from jaxinfer.model.spec import LayerSpec, ModelSpec
 
-# An array in a model's weights; a `Tensor` in the tree that describes them.
+# An array in a model's weights, or a `Tensor` in the tree that describes them.
 Leaf = Any
+# Logical axes in order, with their sizes.
+Axes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An array as a single device would hold it. Its axes' names decide how it is sharded."""
+
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    input_axes: tuple[str, ...] = ()  # A matmul sums over these. Torch stores them last.
+    heads: HeadCounts | None = None  # An axis of heads cannot be sharded without them.
+
+    @classmethod
+    def of(cls, **axes: int) -> "Tensor":
+        return cls(tuple(axes), tuple(axes.values()))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.axes, self.shape, strict=True))
 
 
 @struct.dataclass
 class Linear:
-    weight: Leaf  # input axes, then output axes; or a `PackedWeight` that stands for them
+    weight: Leaf  # It has the input axes and then the output axes, or is a `PackedWeight`.
     bias: Leaf | None = None
     # An array with the output axes first, which XLA on a CPU multiplies by a few rows faster.
     outputs_first: bool = struct.field(pytree_node=False, default=False)
 
 
 @struct.dataclass
-class Attention:
-    qkv: Linear
-    output: Linear
-    query_norm: Leaf | None = None
-    key_norm: Leaf | None = None
-
-
-@struct.dataclass
-class FeedForward:
-    """With a router, `gate_up` and `down` have a leading axis of experts."""
-
-    gate_up: Linear
-    down: Linear
-    router: Linear | None = None
-
-
-@struct.dataclass
-class Layer:
+class LayerWeights:
     attention_norm: Leaf
-    attention: Attention
+    attention: Any  # The mixer's weights.
     feed_forward_norm: Leaf
-    feed_forward: FeedForward
+    feed_forward: Any  # The MLP's weights.
     attention_output_norm: Leaf | None = None
     feed_forward_output_norm: Leaf | None = None
 
@@ -49,64 +58,50 @@ class Layer:
 @struct.dataclass
 class Weights:
     embedding: Leaf
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerWeights, ...]
     final_norm: Leaf
-    head: Leaf | None = None  # None when tied to the embedding
-
-
-@dataclass(frozen=True)
-class Tensor:
-    axes: tuple[str, ...]
-    shape: tuple[int, ...]
+    head: Leaf | None = None  # It is None when the head is tied to the embedding.
 
 
 def describe_weights(spec: ModelSpec, outputs_first: bool = False) -> Weights:
-    """The weights as one device holds them: a tree of `Tensor`."""
-    table = Tensor(("vocab", "width"), (spec.vocab_size, spec.width))
+    """A tree with a `Tensor` in place of each array."""
+    table = Tensor(("vocab", "hidden"), (spec.vocab_size, spec.hidden_size), ("hidden",))
     return Weights(
         embedding=table,
         layers=tuple(_describe_layer(spec, layer, outputs_first) for layer in spec.layers),
-        final_norm=Tensor(("width",), (spec.width,)),
+        final_norm=Tensor.of(hidden=spec.hidden_size),
         head=None if spec.tied_head else table,
     )
 
 
-def _describe_layer(spec: ModelSpec, layer: LayerSpec, outputs_first: bool) -> Layer:
-    routing = layer.routing
-    sizes = {
-        "width": spec.width,
-        "heads": spec.heads,
-        "qkv_heads": spec.heads + 2 * spec.kv_heads,  # all query heads, then keys, then values
-        "head_size": spec.head_size,
-        "gate_up": 2,
-        "hidden": routing.hidden if routing else spec.hidden,
-        "experts": routing.experts if routing else 0,
-    }
+def describe_linear(
+    inputs: Axes,
+    outputs: Axes,
+    outputs_first: bool,
+    *,
+    bias: bool = False,
+    heads: HeadCounts | None = None,
+) -> Linear:
+    axes = {**outputs, **inputs} if outputs_first else {**inputs, **outputs}
+    return Linear(
+        weight=Tensor(tuple(axes), tuple(axes.values()), tuple(inputs), heads),
+        bias=Tensor(tuple(outputs), tuple(outputs.values()), (), heads) if bias else None,
+        outputs_first=outputs_first,
+    )
 
-    def tensor(axes: str, present: bool = True) -> Tensor | None:
-        names = tuple(axes.split())
-        return Tensor(names, tuple(sizes[name] for name in names)) if present else None
 
-    def linear(inputs: str, outputs: str, bias: bool = False) -> Linear:
-        flipped = outputs_first and "experts" not in inputs
-        axes = f"{outputs} {inputs}" if flipped else f"{inputs} {outputs}"
-        return Linear(tensor(axes), tensor(outputs, bias), flipped)
+def has_outputs_first(weights: Weights) -> bool:
+    nodes = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Linear))
+    return any(isinstance(node, Linear) and node.outputs_first for node in nodes)
 
-    each = "experts" if routing else ""
-    return Layer(
-        attention_norm=tensor("width"),
-        attention=Attention(
-            qkv=linear("width", "qkv_heads head_size", spec.qkv_bias),
-            output=linear("heads head_size", "width", spec.output_bias),
-            query_norm=tensor("head_size", spec.qk_norms),
-            key_norm=tensor("head_size", spec.qk_norms),
-        ),
-        feed_forward_norm=tensor("width"),
-        feed_forward=FeedForward(
-            gate_up=linear(f"{each} width", "gate_up hidden", spec.feed_forward_bias),
-            down=linear(f"{each} hidden", "width", spec.feed_forward_bias),
-            router=linear("width", "experts") if routing else None,
-        ),
-        attention_output_norm=tensor("width", spec.output_norms),
-        feed_forward_output_norm=tensor("width", spec.output_norms),
+
+def _describe_layer(spec: ModelSpec, layer: LayerSpec, outputs_first: bool) -> LayerWeights:
+    norm = Tensor.of(hidden=spec.hidden_size)
+    return LayerWeights(
+        attention_norm=norm,
+        attention=layer.mixer.describe_weights(spec, outputs_first),
+        feed_forward_norm=norm,
+        feed_forward=layer.mlp.describe_weights(spec, outputs_first),
+        attention_output_norm=norm if layer.output_norms else None,
+        feed_forward_output_norm=norm if layer.output_norms else None,
     )

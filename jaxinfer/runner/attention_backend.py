@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.model.mixers.attention import Attention, attention_layers
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.utils.errors import first_line
 from pallas_kernels import (
@@ -40,7 +41,10 @@ def choose_backend(
     if requested == "xla":
         return "xla"
     on_cpu = device.platform == "cpu"
-    obstacle = why_no_kernel(spec.dtype, spec.head_size, page_size)
+    obstacles = (
+        why_no_kernel(spec.dtype, layer.head_size, page_size) for layer in attention_layers(spec)
+    )
+    obstacle = next(filter(None, obstacles), None)
     if not obstacle and not on_cpu:
         obstacle = why_not_on(device)
     if requested == "pallas":
@@ -66,6 +70,16 @@ def kernel_fault(
     spec: ModelSpec, page_size: int, backend: Backend, device: object, sparse: bool = False
 ) -> str | None:
     """Runs each kernel on random input, and says how it differs from XLA, if it does."""
+    faults = (
+        _layer_fault(layer, spec.dtype, page_size, backend, device, sparse)
+        for layer in dict.fromkeys(attention_layers(spec))
+    )
+    return next(filter(None, faults), None)
+
+
+def _layer_fault(
+    layer: Attention, dtype: str, page_size: int, backend: Backend, device: object, sparse: bool
+) -> str | None:
     rng = np.random.default_rng(0)
     # A decode row that is long enough to be split, a prompt's later chunk, and a whole prompt.
     lengths = np.array([LONGEST, 700, 70], np.int32)
@@ -73,13 +87,13 @@ def kernel_fault(
     table = rng.permutation(3 * -(-LONGEST // page_size)).reshape(3, -1).astype(np.int32)
 
     def normal(*shape: int) -> np.ndarray:
-        return rng.standard_normal(shape).astype(jax.numpy.dtype(spec.dtype))
+        return rng.standard_normal(shape).astype(jax.numpy.dtype(dtype))
 
-    pages = normal(*pages_shape(table.size, 2, page_size, spec.head_size))
+    pages = normal(*pages_shape(table.size, 2, page_size, layer.head_size))
     for row, length in enumerate(lengths):  # as stale pages may be
         unused = np.arange(length, table.shape[1] * page_size)
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
-    queries = 3 * normal(100, 2 * spec.heads // spec.kv_heads, spec.head_size)
+    queries = 3 * normal(100, 2 * layer.num_heads // layer.num_kv_heads, layer.head_size)
     queries = queries.astype(pages.dtype)
     with_drafts = queries[:15].reshape(3, 5, *queries.shape[1:])
     cases: list[tuple[Callable[..., jax.Array], tuple[Any, ...]]] = [
@@ -94,16 +108,13 @@ def kernel_fault(
             rng.integers(700, size=(queries.shape[1], 90)),
         )
         cases.append((sparse_prefill, (queries[:64], pages, table[1], *choice)))
-    for window in spec.windows:
-        options = AttentionOptions(
-            spec.head_size**-0.5, window and min(window, 600), spec.score_cap
-        )
-        for operation, arguments in cases:
-            run = functools.partial(
-                jax.jit(operation, static_argnames=("options", "backend")), options=options
-            )
-            if fault := fault_against_xla(run, jax.device_put(arguments, device), backend):
-                return f"the {operation.__name__} kernel {fault}"
+    window = layer.window and min(layer.window, 600)
+    options = AttentionOptions(layer.head_size**-0.5, window, layer.score_cap)
+    for operation, arguments in cases:
+        jitted = jax.jit(operation, static_argnames=("options", "backend"))
+        run = functools.partial(jitted, options=options)
+        if fault := fault_against_xla(run, jax.device_put(arguments, device), backend):
+            return f"the {operation.__name__} kernel {fault}"
     return None
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from jaxinfer.checkpoint.sources import WeightSources
 from jaxinfer.model.decoder import head_of
 from jaxinfer.runner import step_inputs
-from jaxinfer.runner.backbone import StepState
+from jaxinfer.runner.model_step import StepState
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.probe import DISTINCT_TOKENS, Probe, ProbeStep
 from jaxinfer.runner.programs import Call
@@ -51,7 +51,9 @@ class InvariantRunner(Runner):
     @property
     def own_bytes(self) -> int:
         pages = dict.fromkeys(self.spec.windows, self._num_probe_pages)
-        return super().own_bytes + PoolSizer(self.spec, self.shapes, self.mesh.size).bytes_of(pages)
+        return super().own_bytes + PoolSizer(self.spec, self.shapes, self.mesh.shape).bytes_of(
+            pages
+        )
 
     def reference_holds(self) -> bool:
         """Whether a token gets the same bits in every row of the reference. Nothing else can."""
@@ -180,7 +182,7 @@ class InvariantRunner(Runner):
         )
         slot_table = self.state.slot_table
         self.state = self.state._replace(slot_table=table_with_pages(shapes, self._probe_pages))
-        self._run_step(shape.bucket, inputs, traced=False)
+        self._run_step(shape.bucket, inputs)
         self.state = self.state._replace(slot_table=slot_table)
         hidden = np.array(self.state.hidden)[: len(step.positions)]
         if not np.isfinite(hidden).all():
@@ -199,7 +201,7 @@ class InvariantRunner(Runner):
 
     def _one_row(self) -> StepState:
         """The state with one random hidden state in every row."""
-        row = np.random.default_rng(0).standard_normal(self.spec.width, np.float32)
+        row = np.random.default_rng(0).standard_normal(self.spec.hidden_size, np.float32)
         hidden: Any = np.tile(row, (self.shapes.largest_step, 1))
         return self.state._replace(hidden=hidden)
 

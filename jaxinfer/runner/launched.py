@@ -6,8 +6,9 @@ from itertools import count, islice
 import jax
 import numpy as np
 
+from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.runner.backbone import StepOutputs
+from jaxinfer.runner.model_step import StepOutputs
 from jaxinfer.runner.sampler import PendingScores
 from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.scheduler.batch import (
@@ -66,10 +67,13 @@ class LaunchedStep:
         if not (measures := self.outputs.measures):
             return None
         seen = np.arange(chunk.start, chunk.end) + 1
-        dense = sum(np.minimum(seen, layer.window or chunk.end).sum() for layer in self.spec.layers)
+        dense = sum(
+            layer.num_heads * np.minimum(seen, layer.window or chunk.end).sum()
+            for layer in attention_layers(self.spec)
+        )
         mass = None if measures.mass is None else (np.asarray(measures.mass) * len(seen)).tolist()
         pairs = np.asarray(measures.pairs).sum(dtype=float)
-        return Tally(float(pairs), float(dense) * self.spec.heads, mass)
+        return Tally(float(pairs), float(dense), mass)
 
 
 def _verify_drafts(drafts: Drafts, sampled: ScoredTokens, finite_rows: list[bool]) -> BatchResult:

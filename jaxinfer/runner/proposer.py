@@ -21,17 +21,17 @@ class Proposer:
         """
         raise NotImplementedError
 
-    def observe(self, batch: Batch, hidden: Float[Array, "rows width"], num_drafts: int) -> None:
+    def observe(self, batch: Batch, hidden: Float[Array, "rows hidden"], num_drafts: int) -> None:
         """Follows each step. In `hidden`, a decode's row is followed by those of its drafts."""
 
     def allocate(self, pages: int) -> None:
         """Takes the size of the target's widest pool, and starts afresh."""
 
-    def calls(self, hidden: Float[Array, "rows width"]) -> Iterator[Any]:
+    def calls(self, hidden: Float[Array, "rows hidden"]) -> Iterator[Any]:
         """Its programs and their arguments, for compiling ahead of time."""
         return iter(())
 
-    def warm_up(self, hidden: Float[Array, "rows width"]) -> None:
+    def warm_up(self, hidden: Float[Array, "rows hidden"]) -> None:
         """Runs those programs on padding."""
 
     @property

@@ -3,9 +3,9 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from jax.sharding import Mesh
@@ -14,10 +14,11 @@ from jaxinfer.checkpoint.sources import WeightSources, tensors_by_name
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.decoder import head_of
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model.weights import Weights
-from jaxinfer.runner import backbone, step_inputs
+from jaxinfer.model.weights import Weights, has_outputs_first
+from jaxinfer.runner import model_step, step_inputs
 from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.launched import LaunchedStep
+from jaxinfer.runner.model_step import NO_EXTRA_OUTPUTS, ExtraOutputs, StepOutputs, StepState
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
 from jaxinfer.runner.proposer import Proposer
@@ -38,6 +39,14 @@ GPU_HEADROOM = 512 << 20
 EXTRA_UPDATES = 8192
 # The kernel interpreter has one state for the whole process, so its steps take turns.
 _INTERPRETER_LOCK = threading.Lock()
+
+
+class StepObserver(Protocol):
+    """Sees inside a runner's steps, as `jaxinfer verify` does."""
+
+    extra_outputs: ExtraOutputs
+
+    def on_step(self, inputs: StepInputs, outputs: StepOutputs) -> None: ...
 
 
 class Runner:
@@ -62,10 +71,11 @@ class Runner:
         self._updates = PendingUpdates(shapes, len(spec.windows))
         self._apply_updates = self.compiler.program(apply_updates, donate=(0,))
         self._step = functools.cache(
-            functools.partial(backbone.step_program, self.compiler, spec, backend, sparse=sparse)
+            functools.partial(
+                model_step.step_program, self.compiler, spec, shapes, backend, sparse=sparse
+            )
         )
-        # If set, steps are traced, and it gets each one's arrays.
-        self.watcher: Callable[[StepInputs, backbone.StepOutputs], None] | None = None
+        self.observer: StepObserver | None = None
         self.weights_are_whole = True
         self.weight_bytes = bytes_per_device(weights)
 
@@ -81,17 +91,17 @@ class Runner:
         """The bytes that each device can spare for the KV pool."""
         memory = gpu_memory(self.mesh)
         if memory is None:
-            return PoolSizer(self.spec, self.shapes, self.mesh.size).cpu_budget()
+            return PoolSizer(self.spec, self.shapes, self.mesh.shape).cpu_budget()
         row_bytes = 4 * self.spec.vocab_size
         logit_rows = max(self.shapes.sampling_buckets[-1], self.shapes.scored_rows)
         working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
         return gpu_budget(memory, self.config.gpu_memory_utilization, self.own_bytes, working)
 
     def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
-        self._empty_state = backbone.describe_state(
+        self._empty_state = model_step.describe_state(
             self.spec, self.mesh, self.shapes, pages_by_window
         )
-        self.state: backbone.StepState = zeros(self._empty_state)
+        self.state: StepState = zeros(self._empty_state)
         self._widest_pool = pages_by_window[self.spec.widest_window]
         if self.proposer:
             self.proposer.allocate(self._widest_pool)
@@ -99,7 +109,7 @@ class Runner:
     def replace_weights(self, sources: WeightSources) -> None:
         """One array at a time, since the pool leaves no room for a second copy of the model."""
         arrays, structure = jax.tree.flatten(self.weights)
-        tensors = tensors_by_name(self.spec, self.weights.layers[0].attention.qkv.outputs_first)
+        tensors = tensors_by_name(self.spec, has_outputs_first(self.weights))
         for index, (name, tensor) in enumerate(tensors.items()):
             old, arrays[index] = arrays[index], sources.place(name, tensor, self.mesh)
             old.delete()
@@ -117,9 +127,7 @@ class Runner:
     def launch_with(self, batch: Batch, drafts: Drafts | None = None) -> LaunchedStep:
         """With drafts, every row is a decode and has room for a full set."""
         self.update_slots(batch)
-        outputs = self._run_backbone(
-            step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts
-        )
+        outputs = self._run_model(step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts)
         head = head_of(self.weights)
         sampled = self.sampler.sample(head, self.state, batch, drafts, self._sampled_rows_for)
         targets = self.sampler.score(head, self.state.hidden, batch)
@@ -144,7 +152,7 @@ class Runner:
     def warm_up(self) -> None:
         """Runs the programs on padding, as a GPU loads each and builds its graph on first use."""
         for bucket in step_inputs.every_bucket(self.shapes):
-            self._run_backbone(bucket, Batch())
+            self._run_model(bucket, Batch())
         self.sampler.warm_up(head_of(self.weights), self.state)
         if self.proposer:
             self.proposer.warm_up(self.state.hidden)
@@ -174,9 +182,7 @@ class Runner:
     def _sampled_rows_for(self, count: int) -> int:
         return self.shapes.sampled_rows_for(count)
 
-    def _run_backbone(
-        self, bucket: Bucket, batch: Batch, drafts: Drafts | None = None
-    ) -> backbone.StepOutputs:
+    def _run_model(self, bucket: Bucket, batch: Batch, drafts: Drafts | None = None) -> StepOutputs:
         if not self.weights_are_whole:
             raise RuntimeError("update_weights was interrupted; call it again")
         shape = self._shape_for(bucket)
@@ -186,13 +192,16 @@ class Runner:
             self.state = self.state._replace(slot_table=table)
         updates = self._updates.take(capacity)
         inputs = step_inputs.make_inputs(batch, drafts, self.shapes.draft_tokens, shape, updates)
-        outputs = self._run_step(shape.bucket, inputs, traced=bool(self.watcher))
-        if self.watcher:
-            self.watcher(inputs, outputs)
+        if not self.observer:
+            return self._run_step(shape.bucket, inputs)
+        outputs = self._run_step(shape.bucket, inputs, self.observer.extra_outputs)
+        self.observer.on_step(inputs, outputs)
         return outputs
 
-    def _run_step(self, bucket: Bucket, inputs: StepInputs, traced: bool) -> backbone.StepOutputs:
-        step = self._step(bucket, traced=traced)
+    def _run_step(
+        self, bucket: Bucket, inputs: StepInputs, extra: ExtraOutputs = NO_EXTRA_OUTPUTS
+    ) -> StepOutputs:
+        step = self._step(bucket, extra=extra)
         interpreted = self.backend == "interpret"
         with _INTERPRETER_LOCK if interpreted else nullcontext():
             self.state, outputs = step(
@@ -202,16 +211,16 @@ class Runner:
                 jax.block_until_ready(self.state)
         return outputs
 
-    def _padding_call(self, bucket: Bucket, state: backbone.StepState) -> Call:
+    def _padding_call(self, bucket: Bucket, state: StepState) -> Call:
         packed = step_inputs.packed_padding(self.shapes, bucket, len(self.spec.windows))
         arguments = self.weights, state, self.sampler.last_tokens, packed
-        return self._step(bucket, traced=False), arguments
+        return self._step(bucket, extra=NO_EXTRA_OUTPUTS), arguments
 
     def _largest_step_bytes(self) -> int:
         """Compiles the largest steps over a token pool, to read off their temporaries."""
         shapes = self.shapes
         pages = dict.fromkeys(self.spec.windows, 2)
-        state = backbone.describe_state(self.spec, self.mesh, shapes, pages)
+        state = model_step.describe_state(self.spec, self.mesh, shapes, pages)
         buckets = [step_inputs.prefill_bucket(shapes, shapes.max_tokens)]
         if shapes.segment:
             buckets.append(step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length))

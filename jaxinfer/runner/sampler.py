@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner import sampling_step
-from jaxinfer.runner.backbone import StepState
+from jaxinfer.runner.model_step import StepState
 from jaxinfer.runner.programs import Call, Compiler, named, zeros
 from jaxinfer.runner.sampling_rows import list_rows, pad_rows, unpack_rows
 from jaxinfer.runner.sampling_step import SamplerState

@@ -15,7 +15,7 @@ from jaxinfer.sampling.chain import Stages, choose_token
 from jaxinfer.sampling.rows import by_row, select
 from jaxinfer.sampling.settings import SamplingSettings
 
-Hidden = Float[Array, "tokens width"]
+Hidden = Float[Array, "tokens hidden"]
 
 
 class SamplerState(NamedTuple):

@@ -34,7 +34,7 @@ class StepShape(NamedTuple):
 
 
 class StepInputs(NamedTuple):
-    tokens: HostOrDevice  # [tokens]
+    token_ids: HostOrDevice  # [tokens]
     slots: HostOrDevice  # [rows]
     lengths: HostOrDevice  # [rows] with this step's tokens; 0 for padding
     query_starts: HostOrDevice  # [rows + 1]

@@ -8,8 +8,9 @@ import jax
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.model.decoder import Heads
-from jaxinfer.model.paged import PAGE_AXES, PagedContext
+from jaxinfer.model.cache import PAGE_AXES
+from jaxinfer.model.mixers.attention import Heads
+from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import partition
 from jaxinfer.sparse.mass import mass_kept
 from jaxinfer.sparse.selector import LayerHeads, Selector, read_segment, select
@@ -21,7 +22,6 @@ from pallas_kernels import (
     attended_pairs,
     compute_line_masses,
     sparse_prefill_attention,
-    write_pages,
 )
 
 
@@ -98,7 +98,7 @@ class SparseContext:
     ) -> tuple[Heads, tuple[Array, Measures]]:
         paged = self.paged
         assert paged.query_starts is not None
-        pages = write_pages(pages, keys, values, paged.write_to, paged.offsets)
+        pages = paged.write(pages, keys, values)
         span = Span(paged.lengths[0] - paged.query_starts[1], paged.lengths[0])
         output, measures = self.method(
             heads, queries, pages, paged.page_table[0], span, options, paged.backend

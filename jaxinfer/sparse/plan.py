@@ -16,8 +16,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxinfer.config.sparse import SparseAttention
+from jaxinfer.model.decoder import DecoderOutputs
+from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.model.paged import PagedContext
-from jaxinfer.model.sharding import PADDING, head_layout
+from jaxinfer.model.sharding import PADDING, HeadCounts, head_layout
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.sparse import patterns
 from jaxinfer.sparse.attention import Measures, Method, Sparse, SparseContext
@@ -63,14 +65,17 @@ class SparsePlan:
 
     def forward(
         self,
-        decoder: Callable[..., tuple[Array, tuple[Any, ...]]],
+        run_decoder: Callable[..., DecoderOutputs],
         spec: ModelSpec,
         mesh: Mesh,
         contexts: Mapping[int | None, PagedContext],
-        pages: tuple[Array, ...],
-    ) -> tuple[Array, tuple[Array, ...], Measures]:
-        """Calls `decoder(contexts, caches)` with sparse attention. Measures are [layers, heads]."""
-        numbers = head_layout(spec, mesh.size).queries.ravel()
+        caches: tuple[Array, ...],
+    ) -> tuple[DecoderOutputs, Measures]:
+        """Calls `run_decoder(contexts, caches)` with sparse attention in every layer.
+
+        The measures are [layers, heads].
+        """
+        numbers = head_layout(head_counts(spec), mesh.shape).queries.ravel()
         heads = [
             LayerHeads(
                 jnp.full(len(numbers), layer, jnp.int32),
@@ -80,29 +85,40 @@ class SparsePlan:
             for layer, budgets in enumerate(self.budgets)
         ]
         sparse = {window: SparseContext(paged, self.method) for window, paged in contexts.items()}
-        hidden, caches = decoder(sparse, tuple(zip(pages, heads, strict=True)))
-        pages, by_layer = zip(*caches, strict=True)
+        result = run_decoder(sparse, tuple(zip(caches, heads, strict=True)))
+        caches, by_layer = zip(*result.caches, strict=True)
         real = np.flatnonzero(numbers != PADDING)
-        return hidden, pages, jax.tree.map(lambda *layers: jnp.stack(layers)[:, real], *by_layer)
+        measures = jax.tree.map(lambda *layers: jnp.stack(layers)[:, real], *by_layer)
+        return result._replace(caches=caches), measures
+
+
+def head_counts(spec: ModelSpec) -> HeadCounts:
+    """Budgets and measures are tables by layer and head, so all layers must have the same."""
+    layers = attention_layers(spec)
+    if len(layers) < len(spec.layers) or len({layer.heads for layer in layers}) > 1:
+        raise ValueError("sparse_attention needs a model with the same heads in every layer")
+    return layers[0].heads
 
 
 def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
-    layers, given = len(spec.layers), settings.model_dump()
+    num_layers = len(spec.layers)
+    num_heads = head_counts(spec).num_heads
+    given = settings.model_dump()
     everywhere = {
         "vertical_slash": Budget(Kind.VERTICAL_SLASH, given["vertical"], given["slash"]),
         "a_shape": Budget(Kind.A_SHAPE, given["sinks"], given["local"]),
         "block_sparse": Budget(Kind.BLOCK_SPARSE, given["blocks"]),
     }.get(str(settings.pattern), NOTHING)
-    budgets = [[everywhere] * spec.heads] * layers
+    budgets = [[everywhere] * num_heads] * num_layers
     if settings.config:
-        budgets = read_budgets(Path(settings.config).expanduser(), layers, spec.heads)
+        budgets = read_budgets(Path(settings.config).expanduser(), num_layers, num_heads)
 
     selector: Selector = ByBudget.for_any_of(list(chain.from_iterable(budgets)))
     if settings.pattern == "xattention":
         options = {name: given[name] for name in ("threshold", "stride")}
         selector = ForEveryHead(partial(patterns.xattention, **options))
-    elif own := settings.own_pattern():
-        selector = ForEveryHead(own)
+    elif pattern := settings.own_pattern():
+        selector = ForEveryHead(pattern)
     return SparsePlan(Sparse(selector, settings.measure_mass), budgets)
 
 
@@ -111,13 +127,15 @@ def try_out(
 ) -> None:
     """Traces a user's pattern at each size, so that its mistakes show before the weights load."""
 
+    layer = attention_layers(spec)[0]
+
     def run(size: int, context: int) -> Any:
-        queries = jnp.zeros((size, 1, spec.head_size), spec.dtype)
-        pages = jnp.zeros(pages_shape(1, 1, page_size, spec.head_size), spec.dtype)
+        queries = jnp.zeros((size, 1, layer.head_size), spec.dtype)
+        pages = jnp.zeros(pages_shape(1, 1, page_size, layer.head_size), spec.dtype)
         zeros = jnp.zeros(math.ceil(context / page_size), jnp.int32)
         segment = read_segment(queries, pages, zeros, Span(zeros[0], zeros[0]), None)
         heads = LayerHeads(zeros[:1], zeros[:1], jnp.array([NOTHING]))
-        return select(ForEveryHead(pattern), segment, heads, AttentionOptions(spec.score_scale))
+        return select(ForEveryHead(pattern), segment, heads, AttentionOptions(layer.score_scale))
 
     for size, context in product(sizes, context_buckets(max_pages * page_size, for_cpu())):
         try:

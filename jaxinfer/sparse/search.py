@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.model.decoder import Heads
+from jaxinfer.model.mixers.attention import Heads
 from jaxinfer.sparse.attention import Measures
 from jaxinfer.sparse.head_file import BLOCK_SPARSE_HEAD
 from jaxinfer.sparse.mass import mass_kept

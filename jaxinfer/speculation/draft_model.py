@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from jaxtyping import Array
 
+from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.programs import Call
@@ -43,7 +44,10 @@ def within_sight(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
     """The draft cannot look further back than the target keeps pages."""
     if (limit := target.widest_window) is None:
         return draft
-    layers = [dataclasses.replace(x, window=min(x.window or limit, limit)) for x in draft.layers]
+    layers = []
+    for layer, attention in zip(draft.layers, attention_layers(draft), strict=True):
+        narrowed = dataclasses.replace(attention, window=min(attention.window or limit, limit))
+        layers.append(dataclasses.replace(layer, mixer=narrowed))
     return dataclasses.replace(draft, layers=tuple(layers))
 
 

@@ -9,6 +9,7 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
 from jaxinfer.config.speculation import DEFAULT_DRAFT_TOKENS, Speculation
+from jaxinfer.model.sharding import tensor_parallel, tensor_parallel_size
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.devices import hosts_of, on_cpu
 from jaxinfer.runner.pool_size import PoolSizer
@@ -52,16 +53,19 @@ class Drafter:
     def extend(self, shapes: StepShapes, meshes: list[Mesh]) -> StepShapes:
         tokens, large = self.settings.num_speculative_tokens, self.settings.disable_by_batch_size
         assert tokens and large
-        devices, page_bytes = self.settings.draft_tensor_parallel_size or meshes[0].size, 0
-        if devices < meshes[0].size and any(len(hosts_of(mesh)) > 1 for mesh in meshes):
+        target_devices = tensor_parallel_size(meshes[0].shape)
+        devices = self.settings.draft_tensor_parallel_size or target_devices
+        if devices < target_devices and any(len(hosts_of(mesh)) > 1 for mesh in meshes):
             # Each host would draft for itself, and they might disagree.
             raise ValueError(
                 "speculative_config: a model that spans hosts needs "
-                f"draft_tensor_parallel_size={meshes[0].size}"
+                f"draft_tensor_parallel_size={target_devices}"
             )
+        page_bytes = 0
         if self.checkpoint:
             spec = self.checkpoint.spec
-            page_bytes = PoolSizer(spec, shapes, devices).bytes_of(dict.fromkeys(spec.windows, 1))
+            sizer = PoolSizer(spec, shapes, tensor_parallel(devices))
+            page_bytes = sizer.bytes_of(dict.fromkeys(spec.windows, 1))
         return shapes.with_drafts(tokens, large - 1, page_bytes)
 
     def make(
@@ -70,7 +74,7 @@ class Drafter:
         settings, config, mesh = self.settings, self._config, target.mesh
         if settings.method == "ngram":
             return NgramProposer(settings.lookup_sizes)
-        if settings.draft_tensor_parallel_size != mesh.size:
+        if settings.draft_tensor_parallel_size != tensor_parallel_size(mesh.shape):
             mesh = Mesh(mesh.devices[:1], mesh.axis_names)
         compiler = target.compiler.for_helper(mesh)
         if not self.checkpoint:
@@ -111,9 +115,10 @@ class Drafter:
 
         self._speculator = spec = speculator_spec(config)
         _require_same_vocabulary(files, spec.vocab_size, target, None)
-        if spec.width != target.width:
+        if spec.hidden_size != target.hidden_size:
             raise ValueError(
-                f"{model} was trained for a model of width {spec.width}, not {target.width}"
+                f"{model} was trained for a model of width {spec.hidden_size}, not "
+                f"{target.hidden_size}"
             )
         if (given.num_speculative_tokens or 0) > spec.stages:
             raise ValueError(

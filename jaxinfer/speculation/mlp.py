@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.model.primitives import contract
+from jaxinfer.model.matmul import matmul
 
 EPSILON = 1e-6
 
@@ -17,7 +17,7 @@ EPSILON = 1e-6
 @dataclass(frozen=True)
 class SpeculatorSpec:
     vocab_size: int
-    width: int  # the target's
+    hidden_size: int  # The target's.
     inner: int
     stages: int
     tied: bool
@@ -41,7 +41,7 @@ def speculate(
     spec: SpeculatorSpec,
     count: int,
     weights: Speculator,
-    state: Float[Array, "rows width"],
+    state: Float[Array, "rows hidden"],
     tokens: Int[Array, " rows"],
 ) -> tuple[Int[Array, "rows count"], Float[Array, "rows count vocab"]]:
     """`tokens` were chosen from `state`. Returns the likeliest drafts, and their logits."""
@@ -57,9 +57,9 @@ def speculate(
             return getattr(weights, field)[spec.place_of(field, stage)]
 
         embedded = own("embeddings")[tokens].astype(jnp.float32)
-        mixed = contract(state, own("projections"), (1,), (1,)) + token_share * embedded
+        mixed = matmul(state, own("projections"), (1,), (1,)) + token_share * embedded
         state = jax.nn.gelu(_normalized(mixed) * own("gains") + own("biases"), approximate=False)
-        logits = contract(state, own("heads"), (1,), (1,))[:, : spec.vocab_size]
+        logits = matmul(state, own("heads"), (1,), (1,))[:, : spec.vocab_size]
         tokens = jnp.argmax(logits, axis=1)
         drafts.append(tokens)
         all_logits.append(logits)

@@ -44,7 +44,7 @@ def build_speculator(spec: SpeculatorSpec, make: Callable[[str, Tensor], Any]) -
             tensor = Tensor(("inner",), (spec.inner,))
             if field == "projections":
                 tensor = Tensor(
-                    ("inner", "inputs"), (spec.inner, spec.inner if place else spec.width)
+                    ("inner", "inputs"), (spec.inner, spec.inner if place else spec.hidden_size)
                 )
             elif field in ("embeddings", "heads"):
                 tensor = Tensor(("vocab", "inner"), (spec.vocab_size, spec.inner))

@@ -25,7 +25,7 @@ class MlpProposer(Proposer):
     ) -> None:
         self._weights, self._shapes, self._own_devices = weights, shapes, sharding(own.mesh)
         # For each slot, the state at its last token and at each draft: any may turn out the last.
-        shape = (shapes.max_sequences, 1 + shapes.draft_tokens, spec.width)
+        shape = (shapes.max_sequences, 1 + shapes.draft_tokens, spec.hidden_size)
         self._empty = jax.ShapeDtypeStruct(shape, "float32", sharding=sharding(target.mesh))
         self._first_positions: dict[int, int] = {}
         self._last_tokens: dict[int, int] = {}

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import numpy as np
 
 from jaxinfer.config import SamplingParams
-from jaxinfer.model.spec import Rope
+from jaxinfer.model.rope import Rope
 from jaxinfer.outputs import Prompt
 from jaxinfer.verify.edges import Edges
 from jaxinfer.verify.findings import Finding
@@ -59,7 +59,7 @@ def locate(
         advice = "; float16 overflows easily, so try bfloat16" if spec.dtype == "float16" else ""
         suspect = f"NaN or inf in the engine alone{advice}"
     elif expected.frequencies and not all(
-        any(_same(own.rope, theirs) for theirs in expected.frequencies) for own in spec.layers
+        any(_same(rope, theirs) for theirs in expected.frequencies) for rope in spec.ropes
     ):
         suspect = (
             "RoPE: the frequencies differ from transformers', so its base or scaling is misread"

@@ -2,6 +2,10 @@
 
 import bisect
 
+from jaxinfer.model.mixers.attention import attention_layers
+from jaxinfer.model.mlps.experts import MixtureOfExperts
+from jaxinfer.model.mlps.gated import GatedMLP
+from jaxinfer.model.spec import MLP
 from jaxinfer.model.weights import describe_weights
 from jaxinfer.runner.devices import on_cpu
 from jaxinfer.runner.host_memory import GIB, count_weights, host_memory
@@ -33,8 +37,18 @@ def longest_affordable(subject: Subject) -> int:
 def _working_bytes(subject: Subject, length: int) -> float:
     """An estimate: two passes' logits, one layer's activations, and attention's scores."""
     spec = subject.layout.spec
-    a_token = 4 * (2 * spec.vocab_size + 4 * spec.hidden)
-    a_pair = 12.0 * (spec.heads if spec.score_cap else 1)
+    mlps = (layer.mlp for layer in spec.layers)
+    intermediate_size = max(map(_activations_per_token, mlps))
+    num_heads = max(layer.num_heads for layer in attention_layers(spec))
+    has_cap = any(layer.score_cap for layer in attention_layers(spec))
+    token_bytes = 4 * (2 * spec.vocab_size + 4 * intermediate_size)
+    pair_bytes = 12.0 * (num_heads if has_cap else 1)
     if subject.is_sparse(length):
-        a_pair += spec.heads * (6 + len(spec.layers) / BLOCK)
-    return length * a_token + length**2 * a_pair
+        pair_bytes += num_heads * (6 + len(spec.layers) / BLOCK)
+    return length * token_bytes + length**2 * pair_bytes
+
+
+def _activations_per_token(mlp: MLP) -> int:
+    if isinstance(mlp, MixtureOfExperts):
+        return mlp.top_k * mlp.expert.intermediate_size
+    return mlp.intermediate_size if isinstance(mlp, GatedMLP) else 0

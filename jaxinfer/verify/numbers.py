@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.config.sampling import adjusts_logits
+from jaxinfer.model.mlps.experts import has_experts
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.outputs import Prompt, RequestOutput
 from jaxinfer.verify.edges import AFTER, BEFORE, CROWD_CUTS, RUN, Edges, largest_crowd
@@ -198,8 +199,7 @@ def first_excess(errors: list[float], tolerance: float, spec: ModelSpec) -> int 
     if spec.dtype == "float32":
         return int(is_large.argmax()) if is_large.any() else None
     # A router's near-tie sends a token to another expert, which can change it at will.
-    has_experts = any(layer.routing for layer in spec.layers)
-    is_bad = np.isinf(sizes) if has_experts else sizes > SINGLE_FACTOR * tolerance
+    is_bad = np.isinf(sizes) if has_experts(spec) else sizes > SINGLE_FACTOR * tolerance
     if len(sizes) >= SHORTEST_RUN:
         run = min(RUN, len(sizes))
         starts = np.convolve(is_large, np.ones(run), "valid") > run / 2

@@ -10,10 +10,12 @@ from flax import struct
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.model import decoder
+from jaxinfer.model.decoder import LayerOutput
 from jaxinfer.model.dense import DenseContext
-from jaxinfer.model.primitives import sketch
+from jaxinfer.model.spec import TokenInputs
 from jaxinfer.runner.devices import make_meshes, plain_jax
 from jaxinfer.verify.reference import Expected
+from jaxinfer.verify.sketch import sketch
 from jaxinfer.verify.subject import SparseMasks
 from pallas_kernels import BLOCK, AttentionOptions
 
@@ -62,18 +64,19 @@ class PlainReference:
                 np.pad(mask, ((0, 0), (0, length // BLOCK - blocks), (0, length - keys))),
                 keys,
             )
-        sketches, residuals = [], []
-
-        def watch(output: jax.Array) -> None:
-            sketches.append(sketch(np.asarray(output)[:count]))
-            residuals.append(np.abs(np.asarray(output)[:count]).max())
-
+        layer_outputs = [
+            LayerOutput("sketch", lambda output: sketch(np.asarray(output)[:count])),
+            LayerOutput("largest", lambda output: np.abs(np.asarray(output)[:count]).max()),
+        ]
         with plain_jax(), jax.default_device(self._device):
             padded = jnp.array(tokens + tokens[-1:] * (length - count))
+            inputs = TokenInputs(padded, jnp.arange(length), spec.extends_rope(count))
             contexts = dict.fromkeys(spec.windows, _HeadByHead())
-            hidden, largest = decoder.forward(
-                spec, self._mesh, self._weights, padded, jnp.arange(length), contexts,
-                tuple(caches), watch, extended_rope=spec.extends_rope(count),
-            )  # fmt: skip
+            hidden, largest_in_heads, found = decoder.forward(
+                spec, self._mesh, self._weights, inputs, contexts, caches, layer_outputs
+            )
             logits = np.asarray(decoder.logits(spec, decoder.head_of(self._weights), hidden))
-        return Expected(logits[:count], np.stack(sketches), np.max(largest), np.max(residuals))
+        sketches = np.stack(found["sketch"])
+        return Expected(
+            logits[:count], sketches, np.max(largest_in_heads), np.max(found["largest"])
+        )

@@ -73,9 +73,10 @@ def check_model(subject: Subject) -> Iterator[Finding]:
         values = {"logits": spec.vocab_size, "padding": padding}
         yield _finding("vocabulary", "warning" if beyond else "ok", detail, values)
 
-    layers = Counter(layer.window for layer in spec.layers)
+    windows = [cache.window for cache in spec.caches]
+    layers = Counter(windows)
     detail = "; ".join(f"{size or 'none'} in {count} layers" for size, count in layers.items())
-    yield _finding("window", "note", detail, {"windows": [layer.window for layer in spec.layers]})
+    yield _finding("window", "note", detail, {"windows": windows})
     ropes = rope_settings(subject.checkpoint.settings)
     for rope in ropes:
         detail = ", ".join(f"{k} {v}" for k, v in rope.values.items() if not isinstance(v, list))

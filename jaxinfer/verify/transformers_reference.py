@@ -9,9 +9,10 @@ import torch
 import transformers
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.checkpoint.families import parse_config
-from jaxinfer.model.primitives import sketch
+from jaxinfer.checkpoint.hf_config import parse_config
+from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.verify.reference import Expected
+from jaxinfer.verify.sketch import sketch
 from jaxinfer.verify.subject import SparseMasks
 from pallas_kernels import BLOCK
 
@@ -21,12 +22,13 @@ _HEAD_PROJECTIONS = ("q_proj", "k_proj", "v_proj")  # the last is also the end o
 class TransformersReference:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._spec = checkpoint.spec
+        has_cap = any(layer.score_cap for layer in attention_layers(self._spec))
         transformers.utils.logging.disable_progress_bar()
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.files.folder,
             config=_config(checkpoint.settings),
             dtype=torch.float32,
-            attn_implementation="eager" if self._spec.score_cap else "sdpa",  # sdpa has no cap
+            attn_implementation="eager" if has_cap else "sdpa",  # sdpa has no cap
             use_safetensors=True,
             output_loading_info=True,
         )

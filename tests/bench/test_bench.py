@@ -54,7 +54,7 @@ def test_bench_prints_saves_and_traces_each_workload(jaxinfer, tiny_folder, tmp_
 def test_mistakes_are_named_before_the_model_loads(
     jaxinfer, tiny_folder, monkeypatch, flags, cause
 ):
-    monkeypatch.setattr("jaxinfer.bench.measure.LLM", None)
+    monkeypatch.setattr("jaxinfer.bench.measure.start", None)
     status, _, error = jaxinfer("bench", tiny_folder, *SMALL, *flags.split())
     assert (status, error.count("\n")) == (1, 1)
     assert cause in error

@@ -15,7 +15,7 @@ import torch
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine.engine import MAX_UNREAD_STEPS
 from jaxinfer.outputs import finished_samples
-from jaxinfer.runner.backbone import StepState
+from jaxinfer.runner.model_step import StepState
 from jaxinfer.runner.sampler import Sampler
 from tests.support import models
 from tests.support.models import assert_matches, greedy, random_prompt, samples

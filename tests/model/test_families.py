@@ -73,7 +73,7 @@ def test_qwen_slides_only_when_told_to(make_llm, tmp_path, flag, windows):
     model = models.random_model("qwen2", **settings)
     edit_json(models.save(model, tmp_path) / "config.json", layer_types=..., **settings)
     llm = make_llm(tmp_path, max_num_seqs=2)
-    assert [layer.window for layer in llm._engine.layout.spec.layers] == windows
+    assert [cache.window for cache in llm._engine.layout.spec.caches] == windows
     check(llm, model)
 
 

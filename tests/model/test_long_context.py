@@ -147,7 +147,7 @@ def test_the_suggested_override_slows_the_rotation_or_admits_that_it_does_not(co
         spec_with(config, {}, 1001)
     overrides = ast.literal_eval(re.search(r"hf_overrides=(.*)", str(refusal.value))[1])
     before, after = spec_with(config, {}), spec_with(config, overrides, 1001)
-    ropes = [spec.layers[-1].rope for spec in (before, after)]
+    ropes = [spec.ropes[-1] for spec in (before, after)]
     slowest = [(own.extended_frequencies or own.frequencies)[-1] for own in ropes]
     assert after.max_length == 1001
     assert (slowest[1] < slowest[0]) == scales == ("poor output" not in str(refusal.value))
@@ -157,7 +157,7 @@ def test_a_partial_rope_override_keeps_the_rest():
     stretched = spec_with({"rope_parameters": YARN}, {"rope_scaling": {"factor": 8.0}})
     assert stretched == spec_with({"rope_parameters": YARN | {"factor": 8.0}}, {})
     gemma = spec_with(FAMILIES["gemma 3"], {"rope_theta": 16.0**8, "rope_local_base_freq": 4.0**8})
-    assert [layer.rope.frequencies[1] for layer in gemma.layers] == [1 / 4, 1 / 16 / 8]
+    assert [rope.frequencies[1] for rope in gemma.ropes] == [1 / 4, 1 / 16 / 8]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.checkpoint.rope import RopeSettings
-from jaxinfer.model.primitives import rotate, rotation_at
+from jaxinfer.model.rope import rotate, rotation_at
 
 pytestmark = pytest.mark.quick
 

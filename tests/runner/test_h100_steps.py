@@ -179,10 +179,13 @@ def test_4_bit_models_fit_and_stay_packed(model, gpus, quantization, pool_gib, c
     if decode:
         # Beside the pool and the embedding, no 16-bit array is as large as a weight.
         shapes = set(re.findall(r"bf16\[([\d,]+)\]", code))
-        shapes -= {",".join(map(str, step.pool[0])), f"{spec.vocab_size // gpus},{spec.width}"}
-        smallest_weight = spec.width**2 // gpus
+        shapes -= {
+            ",".join(map(str, step.pool[0])),
+            f"{spec.vocab_size // gpus},{spec.hidden_size}",
+        }
+        smallest_weight = spec.hidden_size**2 // gpus
         assert max(math.prod(map(int, s.split(","))) for s in shapes) < smallest_weight
-        assert memory.temp_size_in_bytes < 2 * spec.width**2
+        assert memory.temp_size_in_bytes < 2 * spec.hidden_size**2
     else:
         assert memory.temp_size_in_bytes < 4 * GIB // gpus + GIB
     if gpus > 1:  # only the attention's output is gathered, for act-order

@@ -5,6 +5,7 @@ import pytest
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
+from jaxinfer.model.sharding import tensor_parallel
 from jaxinfer.runner.host_memory import GIB
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.shapes import StepShapes
@@ -20,13 +21,13 @@ def spec():
 
 
 def test_budget_becomes_whole_pages_on_each_device(spec):
-    assert PoolSizer(spec, SHAPES, 1).pages(16 * GIB + 5) == {None: 2048}
-    assert PoolSizer(spec, SHAPES, 4).pages(16 * GIB) == {None: 8192}
-    assert PoolSizer(spec, SHAPES, 1).bytes_for(1) == 16 * GIB
+    assert PoolSizer(spec, SHAPES, tensor_parallel(1)).pages(16 * GIB + 5) == {None: 2048}
+    assert PoolSizer(spec, SHAPES, tensor_parallel(4)).pages(16 * GIB) == {None: 8192}
+    assert PoolSizer(spec, SHAPES, tensor_parallel(1)).bytes_for(1) == 16 * GIB
 
 
 def test_no_layers_pool_reaches_the_size_at_which_offsets_wrap(spec, caplog):
-    (pages,) = PoolSizer(spec, SHAPES, 1).pages(200 * GIB).values()
+    (pages,) = PoolSizer(spec, SHAPES, tensor_parallel(1)).pages(200 * GIB).values()
     assert 0.999 * 2**31 < math.prod(pages_shape(pages, 8, 64, 128)) < 2**31
     assert "2**31" in caplog.text
 
@@ -34,7 +35,7 @@ def test_no_layers_pool_reaches_the_size_at_which_offsets_wrap(spec, caplog):
 def test_windowed_layers_leave_room_for_the_full_length(spec):
     windowed = dataclasses.replace(spec.layers[0], window=1024)
     spec = dataclasses.replace(spec, layers=(windowed,) * 28 + spec.layers[:4])
-    pages = PoolSizer(spec, SHAPES, 1).pages(5 * GIB)
+    pages = PoolSizer(spec, SHAPES, tensor_parallel(1)).pages(5 * GIB)
     assert pages[None] * 64 >= 131072
     assert pages[1024] * 64 >= 1024 + 2 * 8192
     assert 4.99 * GIB < (28 * pages[1024] + 4 * pages[None]) * PAGE_BYTES <= 5 * GIB

@@ -1,6 +1,7 @@
 """Speculation gives the plain engine's tokens, with drafts that really are accepted."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jaxinfer import SamplingParams
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
+from jaxinfer.runner.model_step import ExtraOutputs
 from jaxinfer.speculation.mlp import speculate
 from jaxinfer.speculation.mlp_checkpoint import load_speculator, speculator_spec
 from jaxinfer.speculation.mlp_proposer import MlpProposer
@@ -96,7 +98,10 @@ def test_a_draft_model_computes_the_cached_pages_that_it_never_wrote(make_llm, t
     draft = fast._engine.runners[0].proposer._runner
     for draft_prefills in (True, False):
         before, chunks = fast.stats(), []
-        draft.watcher = lambda inputs, _, seen=chunks: seen.append(inputs.query_starts[-1])
+        draft.observer = SimpleNamespace(
+            extra_outputs=ExtraOutputs(),
+            on_step=lambda inputs, _, seen=chunks: seen.append(inputs.query_starts[-1]),
+        )
         (result,) = fast.generate(second_turn, greedy(30))
         stats = fast.stats()
         assert result.num_cached_tokens >= 52

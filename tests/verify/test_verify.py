@@ -15,7 +15,7 @@ from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import load_plan
-from jaxinfer.runner import backbone, step_inputs
+from jaxinfer.runner import model_step, step_inputs
 from jaxinfer.sampling import draw
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.verify import memory
@@ -178,24 +178,24 @@ def plant_in_inputs(monkeypatch, change):
 
 def plant_in_page_tables(monkeypatch, change):
     """`change(table, lengths, is_decode)` gives the page table that attention reads."""
-    context = backbone.PagedContext
+    context = model_step.PagedContext
 
     def changed(page_table, **fields):
         table = change(page_table, fields["lengths"], fields["query_starts"] is None)
         return context(page_table=table, **fields)
 
-    monkeypatch.setattr(backbone, "PagedContext", changed)
+    monkeypatch.setattr(model_step, "PagedContext", changed)
 
 
 @pytest.mark.slow
 def test_a_page_table_cut_short(verify, tiny_folder, monkeypatch):
-    read = backbone.read_page_tables
+    read = model_step.read_page_tables
 
     def cut_short(*arguments):
         tables = read(*arguments)
         return tables.at[..., 7:].set(tables[..., 6:7])
 
-    monkeypatch.setattr(backbone, "read_page_tables", cut_short)
+    monkeypatch.setattr(model_step, "read_page_tables", cut_short)
     found = verify(tiny_folder, status=3)
     assert found["where"]["values"]["layer"] == 0
     assert 24 <= found["where"]["values"]["position"] <= 28

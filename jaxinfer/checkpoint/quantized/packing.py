@@ -1,4 +1,4 @@
-"""From a checkpoint's codes to each device's share of a packed weight."""
+"""From a checkpoint's codes to each device's shard of a packed weight."""
 
 import dataclasses
 import functools
@@ -15,8 +15,14 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.quantized.matrices import Codes, Matrix
 from jaxinfer.checkpoint.sources import Source
 from jaxinfer.model.linear import PackedWeight, Part
-from jaxinfer.model.sharding import PADDING, SHARDED_AXES, sharding, spread
-from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.sharding import (
+    PADDING,
+    is_sharded,
+    sharding,
+    spread,
+    tensor_parallel,
+    tensor_parallel_size,
+)
 from jaxinfer.model.weights import Tensor
 from pallas_kernels import (
     BITS,
@@ -41,11 +47,11 @@ class _Inputs(NamedTuple):
 class QuantizedSource:
     """A linear weight of which at least one module is quantized."""
 
-    spec: ModelSpec
+    dtype: str  # Of the activations.
     inputs: Tensor
     outputs: Tensor
     experts: Sequence[Sequence[Matrix]]  # for each, the modules whose outputs are joined
-    hidden_order: Callable[[], np.ndarray] | None = None  # [experts, hidden]
+    unit_order: Callable[[], np.ndarray] | None = None  # [experts, intermediate]
 
     def __post_init__(self) -> None:
         for first, *others in zip(*self.experts, strict=True):
@@ -55,21 +61,22 @@ class QuantizedSource:
                 )
 
     def place(self, mesh: Mesh, backend: Backend) -> PackedWeight:
+        num_shards = tensor_parallel_size(mesh.shape)
         devices = mesh.local_devices
         numbers = [list(mesh.devices.flat).index(device) for device in devices]
         with jax.default_device(devices[0]):
-            shares = self.shares(mesh.size, numbers, backend)
+            shards = self.shards(num_shards, numbers, backend)
 
         def join(*arrays: jax.Array) -> jax.Array:
-            shape = (mesh.size * len(arrays[0]), *arrays[0].shape[1:])
+            shape = (num_shards * len(arrays[0]), *arrays[0].shape[1:])
             placed = list(map(jax.device_put, arrays, devices))
-            return jax.make_array_from_single_device_arrays(shape, sharding(mesh, "shares"), placed)
+            return jax.make_array_from_single_device_arrays(shape, sharding(mesh, "shards"), placed)
 
         # Waiting bounds how many unpacked matrices are alive at once.
-        weight = jax.block_until_ready(jax.tree.map(join, *shares))
-        return dataclasses.replace(weight, mesh=mesh if mesh.size > 1 else None)
+        weight = jax.block_until_ready(jax.tree.map(join, *shards))
+        return dataclasses.replace(weight, mesh=mesh if num_shards > 1 else None)
 
-    def shares(self, devices: int, numbers: list[int], backend: Backend) -> list[PackedWeight]:
+    def shards(self, devices: int, numbers: list[int], backend: Backend) -> list[PackedWeight]:
         """What the devices with these numbers hold."""
         groups = [
             np.stack([matrix.groups() for matrix in module])
@@ -88,23 +95,22 @@ class QuantizedSource:
             parts.append(self._part(modules, groups[modules.start], rows, own, numbers))
         axes = self.inputs.axes, self.outputs.axes
         return [
-            PackedWeight(own, *axes, shape, self.spec.dtype, backend)
-            for own in zip(*parts, strict=True)
+            PackedWeight(own, *axes, shape, self.dtype, backend) for own in zip(*parts, strict=True)
         ]
 
     def _spread(self, tensor: Tensor, devices: int) -> np.ndarray:
         """[experts, devices, ...]: the flat index of each entry that a device holds, or PADDING."""
         index = np.arange(1, math.prod(tensor.shape) + 1).reshape(tensor.shape)
         index = np.broadcast_to(index, (len(self.experts), *index.shape))
-        if self.hidden_order and tensor.axes[-1] == "hidden":
-            index = np.stack([index[0][..., order] for order in self.hidden_order()])
+        if self.unit_order and tensor.axes[-1] == "intermediate":
+            index = np.stack([index[0][..., order] for order in self.unit_order()])
         axes = ("experts", *tensor.axes)
-        index = spread(index, axes, self.spec, devices) - 1
-        split = [position for position, axis in enumerate(axes) if axis in SHARDED_AXES]
+        index = spread(index, axes, tensor.heads, tensor_parallel(devices)) - 1
+        split = [position for position, axis in enumerate(axes) if is_sharded(axis)]
         return np.stack(np.split(index, devices, split[0]) if split else [index] * devices, axis=1)
 
     def _alike(self, groups: list[np.ndarray]) -> list[slice]:
-        """Runs of modules that can be one matrix, and so one product."""
+        """Runs of modules that can be one matrix, and so one matmul."""
         schemes = [matrix.scheme for matrix in self.experts[0]]
         starts = [0] + [
             number
@@ -125,7 +131,7 @@ class QuantizedSource:
         scheme, order = self.experts[0][modules.start].scheme, None
         outputs, blocks = columns.shape[2], np.zeros_like(rows)
         if scheme:
-            rows, order = _sorted_by_group(rows, groups, bool(SHARDED_AXES & set(self.inputs.axes)))
+            rows, order = _sorted_by_group(rows, groups, is_sharded(*self.inputs.axes))
             rows, columns = _padded(rows, INPUT_MULTIPLE), _padded(columns, OUTPUT_MULTIPLE)
             blocks = _group_of_blocks(_look_up(groups, rows))
         stacks: list[list[Part]] = [[] for _ in numbers]
@@ -134,13 +140,13 @@ class QuantizedSource:
             for stack, device in zip(stacks, numbers, strict=True):
                 at = expert, device
                 coding = scheme and scheme.coding
-                packed = _pack(codes, rows[at], columns[at], blocks[at], coding, self.spec.dtype)
+                packed = _pack(codes, rows[at], columns[at], blocks[at], coding, self.dtype)
                 own_order = None if order is None else order[at][None].astype(np.int32)
                 stack.append(Part(packed, own_order, outputs))
         return [jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stack) for stack in stacks]
 
 
-def sort_hidden_units(
+def sort_mlp_units(
     dense: dict[str, Source], quantized: dict[str, QuantizedSource]
 ) -> tuple[dict[str, Source], dict[str, QuantizedSource]]:
     """Renumbers a feed-forward block's units by their group in `down`, which changes no result.
@@ -154,7 +160,7 @@ def sort_hidden_units(
             gate_up = name.replace(".down.weight", ".gate_up")
             for other in (name, f"{gate_up}.weight", f"{gate_up}.bias"):
                 if other in quantized:
-                    quantized[other] = dataclasses.replace(quantized[other], hidden_order=order)
+                    quantized[other] = dataclasses.replace(quantized[other], unit_order=order)
                 elif source := dense.get(other):
                     dense[other] = Source(source.axes, functools.partial(_reorder, source, order))
     return dense, quantized
@@ -165,9 +171,9 @@ def _order_of_inputs(down: QuantizedSource) -> np.ndarray:
 
 
 def _reorder(source: Source, order: Callable[[], np.ndarray]) -> np.ndarray:
-    others = [n for n, axis in enumerate(source.axes) if axis not in ("experts", "hidden")]
+    others = [n for n, axis in enumerate(source.axes) if axis not in ("experts", "intermediate")]
     index = order() if "experts" in source.axes else order()[0]
-    position = source.axes.index("hidden")
+    position = source.axes.index("intermediate")
     return np.take_along_axis(source.read(), np.expand_dims(index, tuple(others)), position)
 
 

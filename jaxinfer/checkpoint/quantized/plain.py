@@ -14,9 +14,9 @@ def dequantized(source: QuantizedSource, tensor: Tensor) -> np.ndarray:
     axes = source.inputs.axes + source.outputs.axes
     shape = source.inputs.shape + source.outputs.shape
     experts = [np.hstack(list(map(_weights, own))).reshape(shape) for own in source.experts]
-    if source.hidden_order:  # the block's other arrays are in that order too
-        pairs = zip(experts, source.hidden_order(), strict=True)
-        experts = [own.take(order, axis=axes.index("hidden")) for own, order in pairs]
+    if source.unit_order:  # the block's other arrays are in that order too
+        pairs = zip(experts, source.unit_order(), strict=True)
+        experts = [own.take(order, axis=axes.index("intermediate")) for own, order in pairs]
     order = [axes.index(axis) for axis in tensor.axes if axis in axes]
     return np.stack([own.transpose(order) for own in experts]).reshape(tensor.shape)
 

@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.checkpoint.quantized.settings import HEAD
 from jaxinfer.checkpoint.sources import Stored, require_floats
+from jaxinfer.model.mlps.experts import has_experts
 from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.weights import describe_weights
 
 ROUNDINGS = {"int4": 4, "int8": 8}
 USUAL_GROUP_SIZE = 128
@@ -22,8 +25,12 @@ _LINEAR = re.compile(r".*layers\.\d+\..*(_proj|\.w[123])\.weight")
 
 def rounding_settings(name: str, spec: ModelSpec, group_size: int | None = None) -> dict[str, Any]:
     """The `quantization_config`. Its groups must divide every module's inputs."""
-    hidden = {layer.routing.hidden if layer.routing else spec.hidden for layer in spec.layers}
-    inputs = {spec.width, spec.heads * spec.head_size, *hidden}
+    tensors = jax.tree.leaves(describe_weights(spec).layers)
+    inputs = {
+        math.prod(tensor.sizes[axis] for axis in tensor.input_axes)
+        for tensor in tensors
+        if tensor.input_axes
+    }
     if group_size and (uneven := [size for size in inputs if size % group_size]):
         raise ValueError(
             f"the group size {group_size} does not divide a layer's {min(uneven)} inputs; choose "
@@ -33,7 +40,7 @@ def rounding_settings(name: str, spec: ModelSpec, group_size: int | None = None)
         "num_bits": ROUNDINGS[name],
         "type": "int",
         # A zero point matters only with few levels, and transformers reads none for experts.
-        "symmetric": name == "int8" or any(layer.routing for layer in spec.layers),
+        "symmetric": name == "int8" or has_experts(spec),
         "strategy": "group",
         "group_size": group_size or math.gcd(USUAL_GROUP_SIZE, *inputs),
     }

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.sharding import MODEL_AXIS, sharding
-from jaxinfer.runner import backbone, sampling_step
+from jaxinfer.runner import model_step, sampling_step
 from jaxinfer.runner.programs import Compiler, named
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sampling.chain import Stages, chains_for, cheapest_chain, stages_for
@@ -41,13 +41,13 @@ def compile_sampler(params: SamplingParams, deterministic: bool = False) -> tupl
         if Stages.ADJUST in stages:
             history = TokenHistory(*(like(kind, rows, vocab_size) for kind in ("int32", "float32")))
             banned = like("uint8", rows, vocab_size // 8)
-        step = backbone.describe_state(spec, mesh, shapes, {None: 1})
+        step = model_step.describe_state(spec, mesh, shapes, {None: 1})
         program = Compiler(mesh, deterministic=deterministic).program(
             named("sample", sampling_step.sample, spec, stages), donate=(0,)
         )
         lowered = program.lower(
             sampling_step.SamplerState(like("int32", rows), history),
-            like(spec.dtype, vocab_size, spec.width),
+            like(spec.dtype, vocab_size, spec.hidden_size),
             step.hidden,
             step.slot_table,
             like("bool", vocab_size),

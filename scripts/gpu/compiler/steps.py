@@ -15,8 +15,8 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.dummy import dummy_sources
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.config import EngineConfig
-from jaxinfer.model.sharding import MODEL_AXIS, sharding, source_indices
-from jaxinfer.runner import backbone, step_inputs
+from jaxinfer.model.sharding import MODEL_AXIS, sharding, source_indices, tensor_parallel
+from jaxinfer.runner import model_step, step_inputs
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.runner.shapes import StepShapes
@@ -87,9 +87,10 @@ def compile_step(
 ) -> Step:
     """By default, the largest step of its kind."""
     checkpoint, gpus = Checkpoint(config), config.tensor_parallel_size
-    spec, quantized = checkpoint.spec, dummy_sources(checkpoint.spec, checkpoint.quantization)
+    spec = checkpoint.spec
+    quantized = dummy_sources(spec, checkpoint.tensor_names, checkpoint.quantization)
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
-    pages = PoolSizer(spec, shapes, gpus).pages(pool_bytes)
+    pages = PoolSizer(spec, shapes, tensor_parallel(gpus)).pages(pool_bytes)
     assert min(pages.values()) >= shapes.max_pages
     bucket = step_inputs.prefill_bucket(shapes, rows or shapes.max_tokens)
     if decode:
@@ -102,25 +103,27 @@ def compile_step(
 
         def stacked(share: Any) -> Any:
             shape = (gpus * share.shape[0], *share.shape[1:])
-            return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding(mesh, "shares"))
+            return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding(mesh, "shards"))
 
         @functools.cache
         def packed(name: str) -> Any:
-            (share,) = jax.eval_shape(lambda: quantized[name].shares(gpus, [0], backend))
+            (share,) = jax.eval_shape(lambda: quantized[name].shards(gpus, [0], backend))
             return jax.tree.map(stacked, share).replace(mesh=mesh if gpus > 1 else None)
 
         def describe(name: str, tensor: Any) -> Any:
             if name in quantized:
                 return packed(re.sub(r"\d+", "0", name))
             axes = zip(tensor.axes, tensor.shape, strict=True)
-            shape = [len(source_indices(axis, size, spec, gpus)) for axis, size in axes]
+            shape = [
+                len(source_indices(axis, size, tensor.heads, mesh.shape)) for axis, size in axes
+            ]
             return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding(mesh, *tensor.axes))
 
         weights = build_weights(spec, describe)
-        state = backbone.describe_state(spec, mesh, shapes, pages)
+        state = model_step.describe_state(spec, mesh, shapes, pages)
         compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
         compiler.options["xla_dump_to"] = folder
-        lowered = backbone.step_program(compiler, spec, backend, bucket, sparse).lower(
+        lowered = model_step.step_program(compiler, spec, shapes, backend, bucket, sparse).lower(
             weights,
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
@@ -129,7 +132,7 @@ def compile_step(
         compiled = lowered.compile()
         # The sequence "after_thunk_passes" sorts last, and is written only if they changed it.
         thunks = max(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
-    return Step(compiled, _shards(state.pages), set(_shards(jax.tree.leaves(weights))), thunks)
+    return Step(compiled, _shards(state.caches), set(_shards(jax.tree.leaves(weights))), thunks)
 
 
 def _shards(arrays: Sequence[Any]) -> list[Shape]:

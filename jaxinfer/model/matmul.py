@@ -1,0 +1,46 @@
+"""Matmuls and their dtypes. Activations between them are float32, whatever the weights are."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxinfer.model.sharding import tensor_parallel_size
+from jaxinfer.model.spec import ModelSpec
+from pallas_kernels import for_cpu
+
+
+def transfer_dtype(spec: ModelSpec) -> str:
+    """The dtype in which a large matmul result goes to memory, or to other devices.
+
+    On a GPU, bfloat16 halves that traffic. Float16 stays in float32, because no norm bounds these
+    results and they can overflow it. A CPU gains nothing, since it computes in float32.
+    """
+    return "bfloat16" if spec.dtype == "bfloat16" and not for_cpu() else "float32"
+
+
+def all_reduce_dtype(spec: ModelSpec, mesh: Mesh) -> str:
+    """The dtype of the devices' partial sums. A lone device sends nothing, and so never rounds."""
+    return transfer_dtype(spec) if tensor_parallel_size(mesh.shape) > 1 else "float32"
+
+
+def matmul(
+    x: Array,
+    weight: Array,
+    x_axes: tuple[int, ...],
+    weight_axes: tuple[int, ...],
+    result_dtype: str = "float32",
+) -> Array:
+    """A matmul that is written, and summed over devices, in `result_dtype`. It returns float32."""
+    rows = len(x)
+    if rows == 1:
+        # For a lone row, XLA on a CPU converts the whole weight to float32: five times slower.
+        x = jnp.concatenate([x, x])
+    return lax.dot_general(
+        x.astype(weight.dtype),
+        weight,
+        ((x_axes, weight_axes), ((), ())),
+        # A GPU would otherwise round float32 operands to 10 bits.
+        precision="highest" if weight.dtype == jnp.float32 else None,
+        preferred_element_type=result_dtype,
+    )[:rows].astype(jnp.float32)

@@ -1,0 +1,1 @@
+"""Mixers move information between tokens. Each follows the `Mixer` protocol of `model/spec.py`."""

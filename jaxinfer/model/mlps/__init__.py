@@ -1,0 +1,1 @@
+"""MLPs treat each token alone. Each follows the `MLP` protocol of `model/spec.py`."""

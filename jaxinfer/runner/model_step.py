@@ -1,0 +1,215 @@
+"""The compiled prefill, decode and sparse steps: a batch's tokens through the decoder.
+
+A step reads one packed array from the host and the slot table. It writes keys and values into the
+KV cache, and leaves the hidden states for the sampler.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxinfer.model import decoder
+from jaxinfer.model.decoder import LayerOutput
+from jaxinfer.model.paged import PagedContext
+from jaxinfer.model.sharding import sharding
+from jaxinfer.model.spec import ModelSpec, TokenInputs
+from jaxinfer.model.weights import Weights
+from jaxinfer.runner.programs import Compiler, Program, named
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.runner.slot_table import (
+    SlotTable,
+    apply_updates,
+    read_extended_rope,
+    read_page_tables,
+    table_shape,
+)
+from jaxinfer.runner.step_inputs import Bucket, StepInputs, unpack
+from jaxinfer.scheduler.batch import ON_DEVICE
+from jaxinfer.sparse.attention import Measures
+from jaxinfer.sparse.plan import SparsePlan
+from pallas_kernels import Backend
+
+
+class StepState(NamedTuple):
+    """It is donated to every step, and so is updated in place."""
+
+    caches: tuple[Array, ...]  # One for each layer.
+    # It has one shape for every bucket, so that the sampler compiles apart from the step.
+    hidden: Float[Array, "largest_step hidden"]
+    slot_table: SlotTable
+
+
+class ExtraOutputs(NamedTuple):
+    """What a step is to return beyond the usual. Each choice compiles a program of its own, so an
+    engine that asks for nothing pays nothing."""
+
+    of_layers: tuple[LayerOutput, ...] = ()
+    sparse_index: bool = False  # The keys that sparse attention selected, in its `Measures`.
+
+
+NO_EXTRA_OUTPUTS = ExtraOutputs()
+
+
+class StepOutputs(NamedTuple):
+    finite: Bool[Array, " rows"]
+    measures: Measures | None  # A sparse step has these, by layer and head.
+    of_layers: dict[str, Array]  # Each `LayerOutput` by its name, stacked by layer.
+
+
+class _StepSettings(NamedTuple):
+    spec: ModelSpec
+    mesh: Mesh
+    backend: Backend
+    bucket: Bucket
+    page_size: int
+    sparse: SparsePlan | None
+    invariant: bool
+    layer_outputs: tuple[LayerOutput, ...]
+
+
+class _Tokens(NamedTuple):
+    """Where each of a step's tokens belongs."""
+
+    is_real: Bool[Array, " tokens"]  # The rest is padding.
+    row: Int[Array, " tokens"]
+    cache_index: Int[Array, " tokens"]  # How many tokens its sequence has cached before it.
+
+
+def describe_state(
+    spec: ModelSpec, mesh: Mesh, shapes: StepShapes, pages_by_window: Mapping[int | None, int]
+) -> StepState:
+    """A state with `ShapeDtypeStruct`s in place of its arrays."""
+    replicated = partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
+    caches = tuple(
+        cache.describe(pages_by_window[cache.window], shapes.page_size, mesh)
+        for cache in spec.caches
+    )
+    hidden = replicated((shapes.largest_step, spec.hidden_size), "float32")
+    slot_table = replicated(table_shape(shapes, len(spec.windows)), "int32")
+    return StepState(caches, hidden, slot_table)  # type: ignore[arg-type]
+
+
+def state_shardings(spec: ModelSpec, mesh: Mesh, shapes: StepShapes) -> StepState:
+    state = describe_state(spec, mesh, shapes, dict.fromkeys(spec.windows, 1))
+    return jax.tree.map(lambda array: array.sharding, state)
+
+
+def step_program(
+    compiler: Compiler,
+    spec: ModelSpec,
+    shapes: StepShapes,
+    backend: Backend,
+    bucket: Bucket,
+    sparse: SparsePlan | None = None,
+    extra: ExtraOutputs = NO_EXTRA_OUTPUTS,
+) -> Program:
+    """(weights, state, last_tokens, packed inputs) -> (state, StepOutputs)"""
+    mesh = compiler.mesh
+    plan = sparse if bucket.kind == "sparse" else None
+    if plan and extra.sparse_index:
+        plan = plan.keeping_index()
+    settings = _StepSettings(
+        spec, mesh, backend, bucket, shapes.page_size, plan, compiler.deterministic, extra.of_layers
+    )
+    return compiler.program(
+        named(f"{bucket.kind}_step", _step, settings),
+        donate=(1,),
+        outputs=(state_shardings(spec, mesh, shapes), sharding(mesh)),
+        has_loops=backend == "xla",
+    )
+
+
+def _step(
+    settings: _StepSettings, weights: Weights, state: StepState, last_tokens: Array, packed: Array
+) -> tuple[StepState, StepOutputs]:
+    spec = settings.spec
+    with jax.named_scope("inputs"):
+        inputs = unpack(packed, settings.bucket)
+        slot_table = apply_updates(state.slot_table, inputs.updates)
+        tokens = _locate_tokens(inputs)
+        token_inputs = _token_inputs(inputs, tokens, slot_table, last_tokens)
+        contexts = _paged_contexts(settings, inputs, tokens, slot_table, state.caches)
+
+    run_decoder = partial(
+        decoder.forward,
+        spec,
+        settings.mesh,
+        weights,
+        token_inputs,
+        layer_outputs=settings.layer_outputs,
+    )
+    measures = None
+    if settings.sparse:
+        result, measures = settings.sparse.forward(
+            run_decoder, spec, settings.mesh, contexts, state.caches
+        )
+    else:
+        result = run_decoder(contexts, state.caches)
+
+    with jax.named_scope("outputs"):
+        is_broken = tokens.is_real & ~jnp.isfinite(result.hidden).all(axis=1)
+        # This compares and does not scatter, since XLA sorts to make a scatter deterministic.
+        is_in_row = tokens.row == jnp.arange(settings.bucket.rows)[:, None]
+        finite = ~(is_broken & is_in_row).any(axis=1)
+        # This scatters, because XLA runs the copy into a large slice outside the CUDA graph.
+        index = jnp.arange(settings.bucket.tokens)
+        hidden = state.hidden.at[index].set(result.hidden, unique_indices=True)
+    of_layers = {name: jnp.stack(values) for name, values in result.layer_outputs.items()}
+    return StepState(result.caches, hidden, slot_table), StepOutputs(finite, measures, of_layers)
+
+
+def _locate_tokens(inputs: StepInputs) -> _Tokens:
+    query_starts = jnp.asarray(inputs.query_starts)
+    index = jnp.arange(len(inputs.token_ids))
+    is_real = index < query_starts[-1]
+    row = (index[:, None] >= query_starts[1:-1]).sum(axis=1)
+    cache_index = inputs.lengths[row] - (query_starts[row + 1] - index)
+    return _Tokens(is_real, row, jnp.where(is_real, cache_index, 0))
+
+
+def _token_inputs(
+    inputs: StepInputs, tokens: _Tokens, slot_table: SlotTable, last_tokens: Array
+) -> TokenInputs:
+    slots = jnp.asarray(inputs.slots)[tokens.row]
+    return TokenInputs(
+        token_ids=jnp.where(inputs.token_ids == ON_DEVICE, last_tokens[slots], inputs.token_ids),
+        # Every token has a place in its page table, even behind a window, so the two agree.
+        positions=tokens.cache_index,
+        extended_rope=read_extended_rope(slot_table, slots),
+    )
+
+
+def _paged_contexts(
+    settings: _StepSettings,
+    inputs: StepInputs,
+    tokens: _Tokens,
+    slot_table: SlotTable,
+    caches: tuple[Array, ...],
+) -> dict[int | None, PagedContext]:
+    """One for each window, with the rows' page tables and the place of each token's key."""
+    bucket = settings.bucket
+    windows = settings.spec.windows
+    query_starts = jnp.asarray(inputs.query_starts)
+    page_tables = read_page_tables(slot_table, jnp.asarray(inputs.slots), len(windows))
+    column, offsets = jnp.divmod(tokens.cache_index, settings.page_size)
+    no_page = max(map(len, caches))
+    decoding = (jnp.arange(bucket.rows) < inputs.num_decodes) & (jnp.diff(query_starts) == 1)
+    return {
+        window: PagedContext(
+            page_table=table,
+            lengths=jnp.asarray(inputs.lengths),
+            query_starts=None if bucket.kind == "decode" else query_starts,
+            decoding=decoding,
+            write_page_ids=jnp.where(tokens.is_real, table[tokens.row, column], no_page),
+            write_offsets=offsets,
+            mesh=settings.mesh,
+            backend=settings.backend,
+            invariant=settings.invariant,
+        )
+        for window, table in zip(windows, page_tables[:, :, : bucket.pages], strict=True)
+    }
