@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.engine.background_loop import BackgroundLoop, EngineEnded, OnFinish
-from jaxinfer.engine.beam_search import Search, advance_all, in_batches, next_requests
+from jaxinfer.engine.beam_search import BeamSearchRequest
 from jaxinfer.engine.cluster.engines import Follower
 from jaxinfer.engine.startup import start
-from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, merge
+from jaxinfer.outputs import Prompt, RequestOutput, merge
 from jaxinfer.scheduler.sequence import ANYONE, Caller
 from jaxinfer.text.tokenizer import Conversation
 from jaxinfer.utils.errors import check_each
@@ -27,11 +27,9 @@ class AsyncLLM:
 
     def __init__(self, config: EngineConfig) -> None:
         started = start(config)
-        self.config, self._input_processor, self._engine = (
-            started.config,
-            started.input_processor,
-            started.engine,
-        )
+        self.config = started.config
+        self._input_processor = started.input_processor
+        self._engine = started.engine
         self.default_sampling = started.checkpoint.default_sampling()
         self.vocabulary = self._input_processor.vocabulary
         one_token = SamplingParams(temperature=0, seed=0, max_tokens=1)
@@ -98,43 +96,29 @@ class AsyncLLM:
         on_finish: OnFinish | None = None,
     ) -> Deltas:
         """Each prompt's `n` best beams come as finished samples."""
-        searches = check_each(
-            lambda prompt: Search(self._input_processor, prompt, params, caller), prompts
-        )
-        return self._search(prompts, searches, n, on_finish)
+
+        def make_search(prompt: Prompt) -> BeamSearchRequest:
+            return self._input_processor.make_beam_search("", prompt, params, caller)
+
+        return self._search(check_each(make_search, prompts), n, on_finish)
 
     async def _search(
-        self, prompts: list[Prompt], searches: list[Search], n: int, on_finish: OnFinish | None
+        self, searches: list[BeamSearchRequest], n: int, on_finish: OnFinish | None
     ) -> Deltas:
-        for batch in in_batches(searches, self._engine.layout):
-            while requests := next_requests(batch):
-                advance_all(batch, await whole_outputs(self.loop.stream(requests)))
-            if on_finish:
-                for _ in batch:
-                    on_finish()
-        yield list(map(partial(_as_samples, n), range(len(prompts)), prompts, searches))
+        results = []
+        for wave in self._engine.in_waves(searches):
+            results += await whole_outputs(self.loop.stream(wave, on_finish))
+        for position, result in enumerate(results):
+            result.request_id = str(position)
+            result.outputs = result.outputs[:n]
+        yield results
 
 
 async def whole_outputs(deltas: Deltas) -> list[RequestOutput]:
-    """In input order."""
+    """Joins a stream's deltas, and returns the outputs in input order."""
     results: dict[str, RequestOutput] = {}
     async with aclosing(deltas):
-        async for news in deltas:
-            results |= {own.request_id: merge(results.get(own.request_id), own) for own in news}
+        async for batch in deltas:
+            for delta in batch:
+                results[delta.request_id] = merge(results.get(delta.request_id), delta)
     return [results[str(position)] for position in range(len(results))]
-
-
-def _as_samples(n: int, position: int, prompt: Prompt, search: Search) -> RequestOutput:
-    samples = [
-        CompletionOutput(
-            index,
-            beam.output_text,
-            beam.tokens[len(prompt.token_ids) :],
-            beam.logprobs,
-            beam.cum_logprob,
-            beam.finish_reason,
-            error=beam.error,
-        )
-        for index, beam in enumerate(search.output().sequences[:n])
-    ]
-    return RequestOutput(str(position), prompt.text, prompt.token_ids, None, samples, True, 0)

@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from jaxinfer.checkpoint.pytrees import read_pytree
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
-from jaxinfer.engine.beam_search import Search, advance_all, in_batches, next_requests
+from jaxinfer.engine.beam_search import BeamSearchRequest, as_beam_search_output
 from jaxinfer.engine.input_processor import is_token_list
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.samples import SamplingRequest
 from jaxinfer.engine.startup import Started, start
 from jaxinfer.outputs import (
     BeamSearchOutput,
@@ -124,18 +124,27 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[BeamSearchOutput]:
         """The likeliest continuations of one prompt or several, in input order."""
-        items, input_processor = _as_list(prompts, is_one=_is_prompt), self._input_processor
+        items = _as_list(prompts, is_one=_is_prompt)
+        caller = Caller()
+
+        def make_search(item: PromptInput) -> BeamSearchRequest:
+            prompt = self._input_processor.read_prompt(item)
+            return self._input_processor.make_beam_search("", prompt, params, caller)
+
         with self._engine.checking_input():
             if not isinstance(params, BeamSearchParams):
                 raise ValueError(f"expected BeamSearchParams, not {brief(params)}")
-            search = partial(Search, input_processor, params=params, caller=Caller())
-            searches = check_each(lambda item: search(input_processor.read_prompt(item)), items)
+            searches = check_each(make_search, items)
+        outputs = []
         with tqdm(total=len(items), unit="prompt", disable=not use_tqdm, smoothing=0) as progress:
-            for batch in in_batches(searches, self._engine.layout):
-                while requests := next_requests(batch):
-                    advance_all(batch, self._run(requests, use_tqdm=False))
-                progress.update(len(batch))
-        return [own.output() for own in searches]
+            for wave in self._engine.in_waves(searches):
+                for position, search in enumerate(wave):
+                    search.id = str(position)
+                with closing(self._engine.run(wave)) as deltas:
+                    results = {delta.request_id: delta for delta in deltas}
+                outputs += [as_beam_search_output(results[search.id], params) for search in wave]
+                progress.update(len(wave))
+        return outputs
 
     def tokenize(self, prompt: str | Conversation, *, answer_prefix: str = "") -> Prompt:
         """The tokens that text or a conversation would be run as, even if they are too many.
@@ -181,7 +190,7 @@ class LLM:
 
     def _requests(
         self, items: list[Any], read: Callable[[Any], Prompt], given: Params
-    ) -> list[Request]:
+    ) -> list[SamplingRequest]:
         with self._engine.checking_input():
             checked = self._checked(items, read, given)
         make_request = partial(self._input_processor.make_request, caller=Caller())
@@ -194,13 +203,14 @@ class LLM:
         params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(items)
         if len(params) != len(items):
             raise ValueError(f"there are {len(params)} SamplingParams for {len(items)} prompts")
-        return check_each(
-            lambda item, own: (prompt := read(item), self._input_processor.check(prompt, own)),
-            items,
-            params,
-        )
 
-    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        def check(item: Any, item_params: SamplingParams) -> tuple[Prompt, SamplingParams]:
+            prompt = read(item)
+            return prompt, self._input_processor.check(prompt, item_params)
+
+        return check_each(check, items, params)
+
+    def _run(self, requests: list[SamplingRequest], use_tqdm: bool) -> list[RequestOutput]:
         for request in requests:
             request.reports_each_token = False
         total = sum(request.params.n for request in requests)
@@ -209,7 +219,8 @@ class LLM:
         samples: dict[tuple[str, int], CompletionOutput] = {}
         with progress, closing(self._engine.run(requests)) as deltas:
             for delta, sample in finished_samples(deltas):
-                results[delta.request_id], samples[delta.request_id, sample.index] = delta, sample
+                results[delta.request_id] = delta
+                samples[delta.request_id, sample.index] = sample
                 progress.update()
         for request in requests:
             results[request.id].outputs = [samples[request.id, n] for n in range(request.params.n)]

@@ -4,13 +4,12 @@ import asyncio
 import itertools
 import logging
 import queue
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.replica import Inbox
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.request import Inbox, Request
 from jaxinfer.outputs import RequestOutput, merge
 from jaxinfer.utils.errors import first_line
 
@@ -31,8 +30,8 @@ class _Call:
 
     def __init__(self, on_finish: OnFinish | None) -> None:
         self.on_finish = on_finish
-        self.news: dict[int, RequestOutput] = {}
-        self.has_news = asyncio.Event()
+        self.unread: dict[int, RequestOutput] = {}
+        self.has_unread = asyncio.Event()
 
 
 class BackgroundLoop:
@@ -41,7 +40,8 @@ class BackgroundLoop:
     def __init__(self, engine: Engine, make_probe: Callable[[], Request]) -> None:
         self.stats = engine.stats()  # as of the last step, so that reading never waits for one
         self.ended: str | None = None  # why
-        self._engine, self._make_probe = engine, make_probe
+        self._engine = engine
+        self._make_probe = make_probe
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._inbox: Inbox = {}
         self._events: asyncio.AbstractEventLoop | None = None
@@ -49,7 +49,7 @@ class BackgroundLoop:
         self._ids = itertools.count()
 
     async def stream(
-        self, requests: list[Request], on_finish: OnFinish | None = None
+        self, requests: Sequence[Request], on_finish: OnFinish | None = None
     ) -> AsyncGenerator[list[RequestOutput], None]:
         """Yields what is new, with positions as ids. Closing it aborts what is unfinished."""
         self._events = asyncio.get_running_loop()
@@ -61,14 +61,15 @@ class BackgroundLoop:
         self._orders.put(partial(self._engine.add, requests, self._inbox))
         try:
             while unfinished:
-                if self.ended and not call.news:
+                if self.ended and not call.unread:
                     raise EngineEnded(self.ended)
-                await call.has_news.wait()
-                call.has_news.clear()
-                news, call.news = list(call.news.values()), {}
-                unfinished -= sum(delta.finished for delta in news)
-                if news:
-                    yield news
+                await call.has_unread.wait()
+                call.has_unread.clear()
+                deltas = list(call.unread.values())
+                call.unread = {}
+                unfinished -= sum(delta.finished for delta in deltas)
+                if deltas:
+                    yield deltas
         finally:
             for request in requests:
                 del self._callers[request.id]
@@ -111,7 +112,7 @@ class BackgroundLoop:
         return True
 
     def _has_work(self) -> bool:
-        return bool(self._inbox) or any(replica.samples for replica in self._engine.replicas)
+        return bool(self._inbox) or any(replica.completions for replica in self._engine.replicas)
 
     def _step(self) -> None:
         deltas = self._engine.step(self._inbox)
@@ -120,7 +121,7 @@ class BackgroundLoop:
             self._on_event_loop(partial(self._deliver, deltas))
 
     def _probe(self) -> None:
-        """Raises unless the engine can still draw a token."""
+        """Raises unless the engine can still sample a token."""
         self._engine.require_hosts()
         inbox: Inbox = {}
         self._engine.add([self._make_probe()], inbox)
@@ -137,11 +138,11 @@ class BackgroundLoop:
             if caller := self._callers.get(delta.request_id):
                 call, position = caller
                 delta.request_id = str(position)
-                call.news[position] = merge(call.news.get(position), delta)
-                call.has_news.set()
+                call.unread[position] = merge(call.unread.get(position), delta)
+                call.has_unread.set()
                 if delta.finished and call.on_finish:
                     call.on_finish()
 
     def _wake_all(self) -> None:
         for call, _ in self._callers.values():
-            call.has_news.set()
+            call.has_unread.set()

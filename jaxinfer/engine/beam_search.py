@@ -1,168 +1,233 @@
-"""Beam search, as transformers does it, over requests for one token each.
+"""Beam search, with the results of transformers.
 
-Beams share their full pages through the prefix cache, as the samples of one prompt do.
+Each beam is a sequence that computes one token and reports the likeliest next ones. When all have
+reported, the best continuations fork from them, and so share their pages.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
-from jaxinfer.config.sampling import MAX_LOGPROBS
-from jaxinfer.engine.input_processor import InputProcessor
-from jaxinfer.engine.replica import Layout
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.replica import Replica
+from jaxinfer.engine.request import Inbox, Request
 from jaxinfer.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
+    FinishReason,
     Logprob,
     Prompt,
     RequestOutput,
 )
-from jaxinfer.scheduler.sequence import Caller
+from jaxinfer.scheduler.batch import ScoredTokens
+from jaxinfer.scheduler.sequence import Sequence
 from jaxinfer.text.output_text import OutputText
+from jaxinfer.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class _Beam:
-    tokens: list[int] = field(default_factory=list)
+class _Hypothesis:
+    """A continuation of the prompt."""
+
+    token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
-    total: float = 0.0
+    cumulative_logprob: float = 0.0
 
 
-class Search:
-    """One prompt's beams. The constructor refuses what cannot be searched."""
+@dataclass(eq=False)
+class Beam:
+    request: "BeamSearchRequest"
+    sequence: Sequence
+    hypothesis: _Hypothesis
+    next_logprobs: dict[int, Logprob] | None = None  # Once its step is back.
+
+    def add(self, sampled: ScoredTokens, row: int) -> bool:
+        self.next_logprobs = self.request.describe(sampled.at(row), self.sequence.params.logprobs)
+        self.request.on_report(self)
+        return False  # The request retires it, after its successors have forked.
+
+    def finish(self, reason: FinishReason, *, error: str | None = None) -> None:
+        self.request.fail(self, reason, error)
+
+
+class _Candidate(NamedTuple):
+    cumulative_logprob: float
+    parent: Beam
+    token: int
+
+    def hypothesis(self) -> _Hypothesis:
+        before = self.parent.hypothesis
+        logprobs = [*before.logprobs, self.parent.next_logprobs or {}]
+        return _Hypothesis([*before.token_ids, self.token], logprobs, self.cumulative_logprob)
+
+
+class BeamSearchRequest(Request):
+    """Its only output comes at the end, with the best beams as samples."""
+
+    params: BeamSearchParams
+    completions: list[Beam]
 
     def __init__(
         self,
-        input_processor: InputProcessor,
+        request_id: str,
         prompt: Prompt,
         params: BeamSearchParams,
-        caller: Caller,
+        first: Sequence,
+        vocabulary: Vocabulary | None,
+        stop_ids: frozenset[int],
+        max_tokens: int,
     ) -> None:
-        self._input_processor, self._prompt, self._params = input_processor, prompt, params
-        self._caller = caller
-        self.width = params.beam_width
-        self._stop_ids = frozenset() if params.ignore_eos else input_processor.eos_ids(prompt)
+        """`first` asks for one token, with as many top logprobs as a beam may need."""
+        super().__init__(request_id, prompt, first, vocabulary)
+        self.params = params
+        self.completions = [Beam(self, first, _Hypothesis())]
+        self.reports_each_token = False
+        self._stop_ids = stop_ids
         self._stop_words = [] if params.ignore_eos else list(prompt.stop_words)
-        # So many of a beam's tokens may be needed, if its likeliest ones all end it.
-        wanted = params.beam_width + len(self._stop_ids)
-        if wanted > MAX_LOGPROBS:
-            raise ValueError(
-                f"beam_width is {params.beam_width}, and can be at most "
-                f"{MAX_LOGPROBS - len(self._stop_ids)} with {len(self._stop_ids)} stop tokens"
-            )
-        if self._stop_words:  # Any number of tokens might complete one.
-            wanted = MAX_LOGPROBS
-        step = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=wanted, ignore_eos=True)
-        self._step = input_processor.check(prompt, step)
-        self._most_tokens = min(params.max_tokens, input_processor.longest_output(prompt))
-        self._salt = input_processor.cache_salt(prompt, caller.client)
-        self._running: list[_Beam] = [_Beam()]
-        self._finished: list[_Beam] = []
-        self._error: str | None = None
+        self._max_tokens = max_tokens
+        self._ended: list[_Hypothesis] = []  # The best first.
+        self._outputs: list[CompletionOutput] | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self._outputs is not None
 
     def most_pages(self, page_size: int) -> int:
-        shared = len(self._prompt.token_ids) // page_size
-        return shared + self.width * (self._most_tokens // page_size + 2)
+        shared = len(self.prompt.token_ids) // page_size
+        return shared + self.params.beam_width * (self._max_tokens // page_size + 2)
 
-    def requests(self, first_id: int) -> list[Request]:
-        return [
-            self._input_processor.make_request(
-                str(number), self._prompt, self._step, beam.tokens, self._salt, self._caller
-            )
-            for number, beam in enumerate(self._running, first_id)
+    def start(self, replica: Replica, inbox: Inbox) -> None:
+        self._replica = replica
+        super().start(replica, inbox)
+
+    def take_delta(self) -> RequestOutput | None:
+        return None if self._outputs is None else self._output(self._outputs)
+
+    def on_report(self, beam: Beam) -> None:
+        # It gives up its slot, so that a search can be wider than the batch.
+        self._replica.scheduler.admission.suspend(beam.sequence)
+        parents = self.completions
+        if any(parent.next_logprobs is None for parent in parents):
+            return
+        survivors = self._select(parents)
+        self.completions = [self._fork(*survivor) for survivor in reversed(survivors)][::-1]
+        if not survivors:
+            self._outputs = [self._describe(*ranked) for ranked in enumerate(self._ended)]
+        for parent in parents:
+            self._replica.retire(parent.sequence)
+
+    def fail(self, beam: Beam, reason: FinishReason, error: str | None) -> None:
+        """One beam that fails ends the search, since the result would not be the true one."""
+        if self._outputs is None:
+            output = self._describe(0, beam.hypothesis)
+            output.finish_reason = reason
+            output.error = error
+            self._outputs = [output]
+
+    def _select(self, parents: list[Beam]) -> list[tuple[Beam, _Hypothesis]]:
+        """Returns the continuations that go on, the best first, and keeps those that end."""
+        width = self.params.beam_width
+        candidates = [
+            _Candidate(parent.hypothesis.cumulative_logprob + entry.logprob, parent, token)
+            for parent in parents
+            for token, entry in (parent.next_logprobs or {}).items()
         ]
-
-    def advance(self, outputs: Iterator[CompletionOutput]) -> None:
-        """Takes one output for each of its requests."""
-        width, candidates = self.width, []
-        for beam, output in [(beam, next(outputs)) for beam in self._running]:
-            if not output.logprobs:
-                self._error, self._running, self._finished = output.error, [], [beam]
-                return
-            for token, entry in output.logprobs[0].items():
-                candidates.append((beam.total + entry.logprob, beam, token, output.logprobs[0]))
-        candidates.sort(key=lambda candidate: -candidate[0])
-        self._running = []
-        for rank, (total, beam, token, entries) in enumerate(candidates):
-            if len(self._running) == width:
+        candidates.sort(key=lambda candidate: -candidate.cumulative_logprob)
+        survivors: list[tuple[Beam, _Hypothesis]] = []
+        for rank, candidate in enumerate(candidates):
+            if len(survivors) == width:
                 break
-            longer = _Beam([*beam.tokens, token], [*beam.logprobs, entries], total)
-            if not self._has_stopped(longer) and len(longer.tokens) < self._most_tokens:
-                self._running.append(longer)
+            longer = candidate.hypothesis()
+            if not self._has_stopped(longer) and len(longer.token_ids) < self._max_tokens:
+                survivors.append((candidate.parent, longer))
             elif rank < width:
-                self._finished.append(longer)
-        self._finished = sorted(self._finished, key=lambda beam: -self._score(beam))[:width]
-        if self._running and len(self._finished) == width and not self._may_improve():
-            self._running = []
+                self._ended.append(longer)
+        self._ended = sorted(self._ended, key=lambda ended: -self._score(ended))[:width]
+        if survivors and len(self._ended) == width and not self._may_improve(survivors[0][1]):
+            return []
+        return survivors
 
-    def output(self) -> BeamSearchOutput:
-        return BeamSearchOutput([self._describe(beam) for beam in self._finished])
+    def _fork(self, parent: Beam, hypothesis: _Hypothesis) -> Beam:
+        max_length = len(self.prompt.token_ids) + len(hypothesis.token_ids) + 1
+        beam = Beam(self, parent.sequence.make_sibling(0, max_length), hypothesis)
+        self._replica.fork(parent.sequence, beam, hypothesis.token_ids[-1])
+        return beam
 
-    def _score(self, beam: _Beam, length: int | None = None) -> float:
-        return beam.total / (length or len(beam.tokens) or 1) ** self._params.length_penalty
+    def _score(self, hypothesis: _Hypothesis, length: int | None = None) -> float:
+        length = length or len(hypothesis.token_ids)
+        return _score(hypothesis.cumulative_logprob, length, self.params)
 
-    def _may_improve(self) -> bool:
-        early_stopping = self._params.early_stopping
+    def _may_improve(self, best_running: _Hypothesis) -> bool:
+        early_stopping = self.params.early_stopping
         if early_stopping is True:
             return False
-        may_grow = early_stopping == "never" and self._params.length_penalty > 0
-        best = self._score(self._running[0], self._most_tokens if may_grow else None)
-        return best > self._score(self._finished[-1])
+        may_grow = early_stopping == "never" and self.params.length_penalty > 0
+        best = self._score(best_running, self._max_tokens if may_grow else None)
+        return best > self._score(self._ended[-1])
 
-    def _has_stopped(self, beam: _Beam) -> bool:
-        return beam.tokens[-1] in self._stop_ids or bool(self._stop_words and self._decode(beam)[1])
+    def _has_stopped(self, hypothesis: _Hypothesis) -> bool:
+        if not self._stop_ids.isdisjoint(hypothesis.token_ids[-1:]):
+            return True
+        return bool(self._stop_words) and self._decode(hypothesis)[1]
 
-    def _decode(self, beam: _Beam) -> tuple[str, bool]:
-        """Its text, and whether that reaches one of the chat template's stop words."""
-        shows_stop = self._params.include_stop_str_in_output
+    def _decode(self, hypothesis: _Hypothesis) -> tuple[str, bool]:
+        """Returns the text, and whether it reaches one of the chat template's stop words."""
+        shows_stop = self.params.include_stop_str_in_output
         params = SamplingParams(stop=self._stop_words, include_stop_str_in_output=shows_stop)
-        text = OutputText(self._input_processor.vocabulary, params)
-        shown = [token for token in beam.tokens if shows_stop or token not in self._stop_ids]
+        text = OutputText(self.vocabulary, params)
+        shown = [id_ for id_ in hypothesis.token_ids if shows_stop or id_ not in self._stop_ids]
         has_stop_word = any(text.add(token) for token in shown)
         text.finish()
         return text.take_settled(), has_stop_word
 
-    def _describe(self, beam: _Beam) -> BeamSearchSequence:
-        stopped = not self._error and self._has_stopped(beam)
-        output_text, _ = self._decode(beam)
-        return BeamSearchSequence(
-            tokens=self._prompt.token_ids + beam.tokens,
-            text=(self._prompt.text or "") + output_text,
-            output_text=output_text,
-            logprobs=beam.logprobs,
-            cum_logprob=beam.total,
-            score=self._score(beam),
-            finish_reason="error" if self._error else "stop" if stopped else "length",
-            error=self._error,
+    def _describe(self, index: int, hypothesis: _Hypothesis) -> CompletionOutput:
+        return CompletionOutput(
+            index,
+            text=self._decode(hypothesis)[0],
+            token_ids=hypothesis.token_ids,
+            logprobs=hypothesis.logprobs,
+            cumulative_logprob=hypothesis.cumulative_logprob,
+            finish_reason="stop" if self._has_stopped(hypothesis) else "length",
         )
 
 
-def in_batches(searches: list[Search], layout: Layout) -> list[list[Search]]:
-    """Between steps only the prefix cache keeps a beam's pages, so a batch has to fit the pool."""
-    pages, shapes = min(layout.pages_by_window.values()), layout.shapes
-    batches: list[list[Search]] = []
-    room = 0
+def in_waves(
+    searches: list[BeamSearchRequest], num_pages: int, page_size: int, max_sequences: int
+) -> Iterator[list[BeamSearchRequest]]:
+    """Groups that fit the pool and the batch. A beam that waits for a slot keeps its pages only
+    until another needs them, so searches that do not fit together would evict each other."""
+    wave: list[BeamSearchRequest] = []
+    room = num_pages
     for search in searches:
-        needed, most = search.most_pages(shapes.page_size), shapes.max_sequences // search.width
-        if (room := room - needed) < 0 or len(batches[-1]) >= most:
-            batches.append([])
-            room = pages - needed
-        batches[-1].append(search)
-    return batches
+        needed = search.most_pages(page_size)
+        if wave and (needed > room or len(wave) >= max_sequences // search.params.beam_width):
+            yield wave
+            wave = []
+            room = num_pages
+        wave.append(search)
+        room -= needed
+    if wave:
+        yield wave
 
 
-def next_requests(searches: Iterable[Search]) -> list[Request]:
-    """One for each beam that is still running."""
-    requests: list[Request] = []
-    for search in searches:
-        requests += search.requests(len(requests))
-    return requests
+def as_beam_search_output(result: RequestOutput, params: BeamSearchParams) -> BeamSearchOutput:
+    """A search's result in vLLM's form."""
+    sequences = [
+        BeamSearchSequence(
+            tokens=result.prompt_token_ids + beam.token_ids,
+            text=(result.prompt or "") + beam.text,
+            output_text=beam.text,
+            logprobs=beam.logprobs or [],
+            cum_logprob=beam.cumulative_logprob,
+            score=_score(beam.cumulative_logprob, len(beam.token_ids), params),
+            finish_reason=beam.finish_reason or "error",
+            error=beam.error,
+        )
+        for beam in result.outputs
+    ]
+    return BeamSearchOutput(sequences)
 
 
-def advance_all(searches: Iterable[Search], results: list[RequestOutput]) -> None:
-    """Takes the results of `next_requests`."""
-    outputs = (result.outputs[0] for result in results)
-    for search in searches:
-        search.advance(outputs)
+def _score(cumulative_logprob: float, length: int, params: BeamSearchParams) -> float:
+    return cumulative_logprob / max(length, 1) ** params.length_penalty

@@ -1,23 +1,26 @@
-"""The loop: schedule a step, launch it, then commit the step before it."""
+"""The engine's loop: schedule a step, launch it, and then commit the step before it."""
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
 
 from jaxinfer.checkpoint.sources import WeightSources
-from jaxinfer.engine.replica import Inbox, Launched, Layout, Replica
-from jaxinfer.engine.request import Request
+from jaxinfer.engine import beam_search
+from jaxinfer.engine.beam_search import BeamSearchRequest
+from jaxinfer.engine.layout import Layout
+from jaxinfer.engine.replica import Launched, Replica
+from jaxinfer.engine.request import Inbox, Request
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner, StepObserver
 from jaxinfer.runner.warm_up import compile_all
 from jaxinfer.scheduler.batch import Batch
+from jaxinfer.scheduler.counts import Counts
 from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.utils.errors import first_line
 from jaxinfer.utils.interrupts import deferred_interrupt
@@ -43,23 +46,24 @@ class Engine:
 
     def __init__(self, layout: Layout, runners: Mapping[int, Runner]) -> None:
         """`runners` has those replicas that use this host's devices, by number."""
-        self.layout, self.runners = layout, runners
+        self.layout = layout
+        self.runners = runners
         self._clock = partial(_seconds_without_compiling, runners)
-        self.replicas = [Replica(layout, self._clock) for _ in layout.meshes]
+        self.replicas = [self._make_replica() for _ in layout.meshes]
         self._lock = threading.Lock()
         self._aborted: deque[Request] = deque()
         self._calls: set[_Call] = set()
-        self._paused: set[_Call] = set()
         self._needs_reset = False
 
-    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+    def run(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
         """Yields deltas until every request has finished. Closing it aborts the rest."""
         return self._run(requests, self.step)
 
     def add(self, requests: Iterable[Request], inbox: Inbox) -> None:
         with self._exclusive(inbox):
             for request in requests:
-                min(self.replicas, key=lambda replica: len(replica.samples)).add(request, inbox)
+                least_busy = min(self.replicas, key=lambda replica: len(replica.completions))
+                request.start(least_busy, inbox)
 
     def step(self, inbox: Inbox) -> list[RequestOutput]:
         """Returns what is new for the requests of `inbox`, after a step unless there is already."""
@@ -76,12 +80,18 @@ class Engine:
 
     def abort(self, requests: Iterable[Request]) -> None:
         # The garbage collector can close a stream in the middle of a step, so this never blocks.
-        self._aborted.extend(request for request in requests if request.unfinished)
+        self._aborted.extend(request for request in requests if not request.is_finished)
         if self._lock.acquire(blocking=False):
             try:
                 self._drop_aborted()
             finally:
                 self._lock.release()
+
+    def in_waves(self, searches: list[BeamSearchRequest]) -> Iterator[list[BeamSearchRequest]]:
+        """Groups of searches, each of which is to run when the last has ended."""
+        shapes = self.layout.shapes
+        num_pages = min(self.layout.pages_by_window.values())
+        return beam_search.in_waves(searches, num_pages, shapes.page_size, shapes.max_sequences)
 
     def warm_up(self, use_tqdm: bool) -> None:
         # Compiling changes no state, so Ctrl-C can end it at once without harm to other calls.
@@ -128,8 +138,9 @@ class Engine:
     def stats(self) -> Stats:
         with self._lock:
             self._drop_aborted()
-            layout, schedulers = self.layout, [replica.scheduler for replica in self.replicas]
-            running = sum(len(own.running) + len(own.admission.paused) for own in schedulers)
+            layout = self.layout
+            schedulers = [replica.scheduler for replica in self.replicas]
+            running = sum(len(each.running) + len(each.admission.paused) for each in schedulers)
             counts = [vars(scheduler.counts) for scheduler in schedulers]
             return Stats(
                 attention_backend="xla" if layout.backend == "xla" else "pallas",
@@ -141,12 +152,13 @@ class Engine:
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),
                 original_rope_length=layout.spec.original_rope_length,
                 running_sequences=running,
-                waiting_sequences=sum(len(replica.samples) for replica in self.replicas) - running,
-                **{name: sum(own[name] for own in counts) for name in counts[0]},
+                waiting_sequences=sum(len(replica.completions) for replica in self.replicas)
+                - running,
+                **{name: sum(each[name] for each in counts) for name in counts[0]},
             )
 
     def _run(
-        self, requests: list[Request], step: Callable[[Inbox], list[RequestOutput]]
+        self, requests: Sequence[Request], step: Callable[[Inbox], list[RequestOutput]]
     ) -> Generator[RequestOutput, None, None]:
         call = _Call({request.caller for request in requests})
         unfinished = len(requests)
@@ -169,18 +181,18 @@ class Engine:
 
     def _pause_unread_streams(self) -> None:
         """Computing for a stream that its reader has left would only hold up the other calls."""
-        unread = set()
+        unread: set[Caller] = set()
         for call in list(self._calls):
             call.unread_steps += 1
             if call.is_suspended and call.unread_steps > MAX_UNREAD_STEPS:
-                unread.add(call)
-        for call in unread ^ self._paused:
-            for replica, caller in product(self.replicas, call.callers):
-                if call in unread:
-                    replica.scheduler.admission.pause(caller)
-                else:
-                    replica.scheduler.admission.resume(caller)
-        self._paused = unread
+                unread |= call.callers
+        for replica in self.replicas:
+            replica.scheduler.admission.set_paused(unread)
+
+    def _make_replica(self, counts: Counts | None = None) -> Replica:
+        layout = self.layout
+        has_peers = len(layout.meshes) > 1
+        return Replica(layout.make_scheduler(counts), layout.spec.dtype, self._clock, has_peers)
 
     def _launch(self, replica: int, batch: Batch) -> Launched:
         return self.runners[replica].launch(batch).wait
@@ -205,7 +217,7 @@ class Engine:
             replica.scheduler.cache.forget_prefixes()
 
     def _is_busy(self) -> bool:
-        return any(replica.samples for replica in self.replicas)
+        return any(replica.completions for replica in self.replicas)
 
     @contextmanager
     def _exclusive(self, inbox: Inbox | None = None) -> Iterator[None]:
@@ -230,21 +242,19 @@ class Engine:
 
     def _drop_aborted(self) -> None:
         while self._aborted:
-            for sample in self._aborted.popleft().samples:
+            for completion in self._aborted.popleft().completions:
                 for replica in self.replicas:
-                    replica.end(sample.sequence, "abort")
+                    replica.end(completion.sequence, "abort")
 
     def _start_afresh(self, message: str) -> None:
         """Trusts nothing that a half-done step may have touched."""
         self._needs_reset = True
-        self._paused.clear()
         for index, old in enumerate(self.replicas):
-            self.replicas[index] = new = Replica(self.layout, self._clock, old.scheduler.counts)
-            new.prefill_seconds = old.prefill_seconds
-            for sample, inbox in old.samples.values():
-                if not sample.output.finished():
-                    sample.finish("error", error=message)
-                inbox[sample.request] = None
+            self.replicas[index] = self._make_replica(old.scheduler.counts)
+            self.replicas[index].prefill_seconds = old.prefill_seconds
+            for completion in old.completions.values():
+                completion.finish("error", error=message)
+                completion.request.inbox[completion.request] = None
 
 
 def _seconds_without_compiling(runners: Mapping[int, Runner]) -> float:

@@ -5,17 +5,19 @@ import hashlib
 import json
 import operator
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import count
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.config import SamplingParams
+from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.config.sampling import MAX_LOGPROBS
 from jaxinfer.config.sparse import SparseAttention
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.beam_search import BeamSearchRequest
+from jaxinfer.engine.samples import SamplingRequest
 from jaxinfer.outputs import Prompt
-from jaxinfer.scheduler.sequence import ANYONE, Caller
+from jaxinfer.scheduler.sequence import ANYONE, Caller, Sequence
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 from jaxinfer.utils.errors import brief
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class InputProcessor:
+    """Whatever it refuses has cost the engine nothing, and harms no other request."""
+
     def __init__(
         self,
         tokenizer: Tokenizer | None,
@@ -130,43 +134,63 @@ class InputProcessor:
         # The last token is never computed, so it needs no room in the pool.
         return min(self._max_length, self._pool_capacity + 1) - len(prompt.token_ids)
 
-    def cache_salt(self, prompt: Prompt, client: str) -> bytes:
-        """Even without prefix caching, the samples or beams of one prompt share its pages."""
-        request_number = None if self._prefix_caching else next(self._salts)
-        return hashlib.sha256(
-            json.dumps([client, prompt.cache_salt, request_number]).encode()
-        ).digest()
-
     def make_request(
-        self,
-        request_id: str,
-        prompt: Prompt,
-        params: SamplingParams,
-        output_so_far: Sequence[int] = (),
-        cache_salt: bytes | None = None,
-        caller: Caller = ANYONE,
-    ) -> Request:
-        """Takes the parameters that `check` returned."""
+        self, request_id: str, prompt: Prompt, params: SamplingParams, caller: Caller = ANYONE
+    ) -> SamplingRequest:
+        """It takes the parameters that `check` returned."""
         if prompt.stop_words and not params.ignore_eos:
             params = params.model_copy(update={"stop": [*params.stop, *prompt.stop_words]})
-        longest = self.longest_output(prompt)
-        longest = min(longest, len(output_so_far) + (params.max_tokens or longest))
-        sparse = self._sparse
-        is_long = sparse and sparse.applies_to(len(prompt.token_ids))
-        return Request(
-            request_id,
-            prompt,
-            params,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            max_length=len(prompt.token_ids) + longest,
-            eos_ids=self.eos_ids(prompt),
-            vocabulary=self.vocabulary,
-            cache_salt=cache_salt or self.cache_salt(prompt, caller.client),
-            caller=caller,
-            output_so_far=output_so_far,
-            segment=sparse.segment if sparse and is_long else None,
-            grammar=self._grammar(prompt, params, caller),
+        first = self._make_sequence(prompt, params, caller)
+        grammar = self._grammar(prompt, params, caller)
+        eos_ids = self.eos_ids(prompt)
+        return SamplingRequest(request_id, prompt, params, first, self.vocabulary, eos_ids, grammar)
+
+    def make_beam_search(
+        self, request_id: str, prompt: Prompt, params: BeamSearchParams, caller: Caller
+    ) -> BeamSearchRequest:
+        """It also refuses what cannot be searched."""
+        stop_ids = frozenset() if params.ignore_eos else self.eos_ids(prompt)
+        # So many of a beam's tokens may be needed, if its likeliest ones all end it.
+        num_top = params.beam_width + len(stop_ids)
+        if num_top > MAX_LOGPROBS:
+            raise ValueError(
+                f"beam_width is {params.beam_width}, and can be at most "
+                f"{MAX_LOGPROBS - len(stop_ids)} with {len(stop_ids)} stop tokens"
+            )
+        if prompt.stop_words and not params.ignore_eos:  # Any number of tokens might complete one.
+            num_top = MAX_LOGPROBS
+        self.check_prompt(prompt)
+        one_token = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=num_top)
+        first = self._make_sequence(prompt, one_token, caller)
+        max_tokens = min(params.max_tokens, self.longest_output(prompt))
+        return BeamSearchRequest(
+            request_id, prompt, params.model_copy(), first, self.vocabulary, stop_ids, max_tokens
         )
+
+    def _make_sequence(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> Sequence:
+        prompt_length = len(prompt.token_ids)
+        longest = self.longest_output(prompt)
+        sparse = self._sparse
+        if params.structured_outputs:  # A batch carries the parameters to the other hosts.
+            params = params.model_copy(update={"structured_outputs": None})
+        return Sequence(
+            token_ids=list(prompt.token_ids),
+            prompt_length=prompt_length,
+            max_length=prompt_length + min(longest, params.max_tokens or longest),
+            params=params,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            stop_ids=self.eos_ids(prompt).union(params.stop_token_ids),
+            cache_salt=self._cache_salt(prompt, caller),
+            caller=caller,
+            segment_size=sparse.segment if sparse and sparse.applies_to(prompt_length) else None,
+        )
+
+    def _cache_salt(self, prompt: Prompt, caller: Caller) -> bytes:
+        """Without prefix caching, each request has a salt of its own. Its sequences then still
+        find their pages again after a preemption."""
+        request_number = None if self._prefix_caching else next(self._salts)
+        parts = [caller.client, prompt.cache_salt, request_number]
+        return hashlib.sha256(json.dumps(parts).encode()).digest()
 
     def _grammar(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> "Grammar | None":
         if not params.structured_outputs:

@@ -17,7 +17,7 @@ from jaxinfer.engine.cluster.engines import Follower, Leader
 from jaxinfer.engine.cluster.hosts import LEADER, Hosts, join
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.input_processor import InputProcessor
-from jaxinfer.engine.replica import Layout
+from jaxinfer.engine.layout import Layout
 from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.compilation_cache import use_compilation_cache
 from jaxinfer.runner.devices import (

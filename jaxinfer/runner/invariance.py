@@ -49,11 +49,11 @@ class InvariantRunner(Runner):
         self._expected_hidden: np.ndarray | None = None  # while the probe's pages hold its keys
 
     @property
-    def own_bytes(self) -> int:
+    def bytes_without_pool(self) -> int:
         pages = dict.fromkeys(self.spec.windows, self._num_probe_pages)
-        return super().own_bytes + PoolSizer(self.spec, self.shapes, self.mesh.shape).bytes_of(
-            pages
-        )
+        return super().bytes_without_pool + PoolSizer(
+            self.spec, self.shapes, self.mesh.shape
+        ).bytes_of(pages)
 
     def reference_holds(self) -> bool:
         """Whether a token gets the same bits in every row of the reference. Nothing else can."""

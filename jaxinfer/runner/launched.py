@@ -9,17 +9,18 @@ import numpy as np
 from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.model_step import StepOutputs
-from jaxinfer.runner.sampler import PendingScores
+from jaxinfer.runner.sampler import PendingScores, wait_for_all
 from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.scheduler.batch import (
     NOT_FINITE,
+    REJECTED,
     Batch,
     BatchResult,
     Chunk,
     ChunkResult,
     DraftResult,
     ScoredTokens,
-    Tally,
+    SparseStats,
 )
 
 
@@ -29,7 +30,7 @@ class LaunchedStep:
     batch: Batch
     drafts: Drafts | None
     outputs: StepOutputs
-    sampled: PendingScores | None
+    sampled: list[PendingScores]
     targets: list[PendingScores]
 
     def __post_init__(self) -> None:
@@ -37,54 +38,61 @@ class LaunchedStep:
             jax.copy_to_host_async(self.outputs)
 
     def wait(self) -> BatchResult:
-        sampled = self.sampled.wait() if self.sampled else ScoredTokens()
+        sampled = wait_for_all(self.sampled)
         if not self._has_unsampled_tokens:
             return BatchResult(sampled, [])
         finite = np.asarray(self.outputs.finite).tolist()
         if self.drafts:
-            return _verify_drafts(self.drafts, sampled, finite)
-        return BatchResult(sampled, self._chunks(sampled, finite[len(self.batch.decodes) :]))
+            return BatchResult(sampled, [], _draft_results(self.drafts, sampled, finite))
+        return BatchResult(sampled, self._chunk_results(sampled, finite[len(self.batch.decodes) :]))
 
     @property
     def _has_unsampled_tokens(self) -> bool:
         """If not, the sampler's result alone says whether each row was finite."""
         return bool(self.batch.chunks or self.drafts)
 
-    def _chunks(self, sampled: ScoredTokens, finite_rows: list[bool]) -> list[ChunkResult]:
-        parts = [part.wait() for part in self.targets]
-        targets = (part.at(row) for part in parts for row in range(len(part.token_ids)))
-        sampled_rows = count(len(self.batch.decodes))
+    def _chunk_results(self, sampled: ScoredTokens, finite_rows: list[bool]) -> list[ChunkResult]:
+        """The rows come in the order of `SamplingRows`."""
+        chunks = self.batch.chunks
+        scored = wait_for_all(self.targets)
+        targets = map(scored.at, range(len(scored.token_ids)))
+        chunk_rows = count(len(self.batch.decodes))
+        fork_rows = count(len(self.batch.decodes) + sum(chunk.samples for chunk in chunks))
         results = []
-        for chunk, finite in zip(self.batch.chunks, finite_rows, strict=False):
-            row = next(sampled_rows) if chunk.samples else None
-            scored = list(islice(targets, len(chunk.targets)))
-            finite &= row is None or sampled.token_ids[row] != NOT_FINITE
-            finite &= all(target.token != NOT_FINITE for target in scored)
-            results.append(ChunkResult(finite, row, scored, self._tally(chunk) if finite else None))
+        for chunk, finite in zip(chunks, finite_rows, strict=False):
+            rows = [next(chunk_rows), *islice(fork_rows, chunk.num_forks)] if chunk.samples else []
+            chunk_targets = list(islice(targets, len(chunk.targets)))
+            finite &= all(sampled.token_ids[row] != NOT_FINITE for row in rows)
+            finite &= all(target.token != NOT_FINITE for target in chunk_targets)
+            stats = self._sparse_stats(chunk) if finite else None
+            results.append(ChunkResult(finite, rows, chunk_targets, stats))
         return results
 
-    def _tally(self, chunk: Chunk) -> Tally | None:
+    def _sparse_stats(self, chunk: Chunk) -> SparseStats | None:
         if not (measures := self.outputs.measures):
             return None
-        seen = np.arange(chunk.start, chunk.end) + 1
-        dense = sum(
-            layer.num_heads * np.minimum(seen, layer.window or chunk.end).sum()
+        num_keys = np.arange(chunk.start, chunk.end) + 1  # For each query, without a window.
+        dense_pairs = sum(
+            layer.num_heads * np.minimum(num_keys, layer.window or chunk.end).sum()
             for layer in attention_layers(self.spec)
         )
-        mass = None if measures.mass is None else (np.asarray(measures.mass) * len(seen)).tolist()
+        mass = None
+        if measures.mass is not None:
+            mass = (np.asarray(measures.mass) * len(num_keys)).tolist()
         pairs = np.asarray(measures.pairs).sum(dtype=float)
-        return Tally(float(pairs), float(dense), mass)
+        return SparseStats(float(pairs), float(dense_pairs), mass)
 
 
-def _verify_drafts(drafts: Drafts, sampled: ScoredTokens, finite_rows: list[bool]) -> BatchResult:
-    """A draft is accepted if it is the very token that was sampled in its place."""
+def _draft_results(
+    drafts: Drafts, sampled: ScoredTokens, finite_rows: list[bool]
+) -> list[DraftResult]:
+    """Reads off what the sampler accepted. A decode fails if any of its rows was not finite."""
     draft_rows = count(len(drafts))
+    token_ids = sampled.token_ids
     results = []
     for decode, (proposed, finite) in enumerate(zip(drafts, finite_rows, strict=False)):
-        rows = [decode, *islice(draft_rows, len(proposed))]
-        tokens = [sampled.token_ids[row] for row in rows]
-        if not finite or NOT_FINITE in tokens:
-            sampled.token_ids[decode] = NOT_FINITE
-        wrong = (number for number, draft in enumerate(proposed) if tokens[number] != draft)
-        results.append(DraftResult(len(proposed), rows[1 : 1 + next(wrong, len(proposed))]))
-    return BatchResult(sampled, [], results)
+        accepted = [row for row in islice(draft_rows, len(proposed)) if token_ids[row] != REJECTED]
+        if not finite or any(token_ids[row] == NOT_FINITE for row in accepted):
+            token_ids[decode] = NOT_FINITE
+        results.append(DraftResult(len(proposed), accepted))
+    return results

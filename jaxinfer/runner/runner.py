@@ -15,7 +15,7 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.model.decoder import head_of
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights, has_outputs_first
-from jaxinfer.runner import model_step, step_inputs
+from jaxinfer.runner import model_step, page_copies, step_inputs
 from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.model_step import NO_EXTRA_OUTPUTS, ExtraOutputs, StepOutputs, StepState
@@ -50,6 +50,8 @@ class StepObserver(Protocol):
 
 
 class Runner:
+    """Owns the weights, the KV cache and the compiled programs of one replica."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -63,13 +65,17 @@ class Runner:
         compiler: Compiler | None = None,
     ) -> None:
         self.config = config
-        self.spec, self.weights, self.mesh = spec, weights, mesh
-        self.shapes, self.backend = shapes, backend
+        self.spec = spec
+        self.weights = weights
+        self.mesh = mesh
+        self.shapes = shapes
+        self.backend = backend
         self.proposer: Proposer | None = None
         self.compiler = compiler or Compiler(mesh, not config.enforce_eager, config.deterministic)
         self.sampler = Sampler(self.compiler, spec, shapes, real_ids)
         self._updates = PendingUpdates(shapes, len(spec.windows))
         self._apply_updates = self.compiler.program(apply_updates, donate=(0,))
+        self._copy_pages = page_copies.copy_program(self.compiler, spec, shapes)
         self._step = functools.cache(
             functools.partial(
                 model_step.step_program, self.compiler, spec, shapes, backend, sparse=sparse
@@ -80,7 +86,7 @@ class Runner:
         self.weight_bytes = bytes_per_device(weights)
 
     @property
-    def own_bytes(self) -> int:
+    def bytes_without_pool(self) -> int:
         """On each device, without the pool."""
         counts_and_biases = 2 * self.shapes.max_sequences * 4 * self.spec.vocab_size
         slot_table = 4 * math.prod(table_shape(self.shapes, len(self.spec.windows)))
@@ -95,7 +101,9 @@ class Runner:
         row_bytes = 4 * self.spec.vocab_size
         logit_rows = max(self.shapes.sampling_buckets[-1], self.shapes.scored_rows)
         working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
-        return gpu_budget(memory, self.config.gpu_memory_utilization, self.own_bytes, working)
+        return gpu_budget(
+            memory, self.config.gpu_memory_utilization, self.bytes_without_pool, working
+        )
 
     def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
         self._empty_state = model_step.describe_state(
@@ -111,11 +119,14 @@ class Runner:
         arrays, structure = jax.tree.flatten(self.weights)
         tensors = tensors_by_name(self.spec, has_outputs_first(self.weights))
         for index, (name, tensor) in enumerate(tensors.items()):
-            old, arrays[index] = arrays[index], sources.place(name, tensor, self.mesh)
+            old = arrays[index]
+            arrays[index] = sources.place(name, tensor, self.mesh)
             old.delete()
-        self.weights, self.weights_are_whole = jax.tree.unflatten(structure, arrays), True
+        self.weights = jax.tree.unflatten(structure, arrays)
+        self.weights_are_whole = True
 
     def launch(self, batch: Batch) -> LaunchedStep:
+        """Runs the model and the sampler on a batch, with the proposer's drafts if it has any."""
         if not self.proposer:
             return self.launch_with(batch)
         self.proposer.on_batch(batch)
@@ -127,6 +138,9 @@ class Runner:
     def launch_with(self, batch: Batch, drafts: Drafts | None = None) -> LaunchedStep:
         """With drafts, every row is a decode and has room for a full set."""
         self.update_slots(batch)
+        if batch.page_copies:
+            for packed in page_copies.pack_copies(batch.page_copies, len(self.spec.windows)):
+                self._run_page_copies(packed)
         outputs = self._run_model(step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts)
         head = head_of(self.weights)
         sampled = self.sampler.sample(head, self.state, batch, drafts, self._sampled_rows_for)
@@ -145,6 +159,7 @@ class Runner:
         for bucket in step_inputs.every_bucket(self.shapes):
             yield self._padding_call(bucket, self.state)
         yield self._apply_updates, (self.state.slot_table, nothing.take(EXTRA_UPDATES))
+        yield self._copy_pages, (self.state.caches, page_copies.no_copies(len(self.spec.windows)))
         yield from self.sampler.calls(head_of(self.weights), self.state)
         if self.proposer:
             yield from self.proposer.calls(self.state.hidden)
@@ -153,6 +168,7 @@ class Runner:
         """Runs the programs on padding, as a GPU loads each and builds its graph on first use."""
         for bucket in step_inputs.every_bucket(self.shapes):
             self._run_model(bucket, Batch())
+        self._run_page_copies(page_copies.no_copies(len(self.spec.windows)))
         self.sampler.warm_up(head_of(self.weights), self.state)
         if self.proposer:
             self.proposer.warm_up(self.state.hidden)
@@ -175,6 +191,9 @@ class Runner:
         proposed = proposer.propose(slots, positions, self.shapes.draft_tokens)
         by_slot = dict(zip(slots, proposed, strict=True))
         return [by_slot.get(slot, []) for slot in batch.decodes.slots] if any(proposed) else None
+
+    def _run_page_copies(self, packed: page_copies.PackedCopies) -> None:
+        self.state = self.state._replace(caches=self._copy_pages(self.state.caches, packed))
 
     def _shape_for(self, bucket: Bucket) -> StepShape:
         return StepShape(bucket)

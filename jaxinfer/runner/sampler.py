@@ -38,7 +38,23 @@ class PendingScores(NamedTuple):
         return scored
 
 
+def wait_for_all(parts: list[PendingScores]) -> ScoredTokens:
+    """Joins the rows of consecutive parts. All have top logprobs, or none has."""
+    if not parts:
+        return ScoredTokens()
+    joined, *rest = (part.wait() for part in parts)
+    for scored in rest:
+        joined.token_ids += scored.token_ids
+        joined.logprobs += scored.logprobs
+        joined.ranks += scored.ranks
+        if joined.top and scored.top:
+            joined.top += scored.top
+    return joined
+
+
 class Sampler:
+    """Keeps each slot's last token and penalty counts on the device."""
+
     def __init__(
         self, compiler: Compiler, spec: ModelSpec, shapes: StepShapes, real_ids: Iterable[int]
     ) -> None:
@@ -95,21 +111,18 @@ class Sampler:
         batch: Batch,
         drafts: Drafts | None,
         size_for: Callable[[int], int],
-    ) -> PendingScores | None:
+    ) -> list[PendingScores]:
+        """Launches one program, or more if forks bring more rows than the largest has."""
         rows = list_rows(batch, drafts, self._shapes.draft_tokens)
-        if not (num_rows := rows.shape[1]):
-            return None
-        slots, positions = map(np.asarray, unpack_rows(rows)[1:3])
-        cannot_stop = positions < self._first_stop_position[slots]
-        needed = Stages(int(np.bitwise_or.reduce(self._stages[slots])))
-        size = size_for(num_rows)
-        banned = None
-        if batch.masks or cannot_stop.any():
-            needed |= Stages.ADJUST
-            banned = self._banned_tokens(size, slots, cannot_stop, batch.masks)
-        stages = cheapest_chain(self._chains, needed)
-        logits, scores = self._run(self._sample_call(head, step, rows, size, stages, banned))
-        return self._pending(num_rows, logits, scores, bool(self._wants_top[slots].any()))
+        with_top = bool(self._wants_top[unpack_rows(rows).slots].any())
+        most = self._shapes.sampling_buckets[-1]
+        # The forks' rows come last and go first, before their parents' tokens count in penalties.
+        parts = [rows[:, start : start + most] for start in range(0, rows.shape[1], most)]
+        pending = [
+            self._sample_rows(head, step, part, size_for(part.shape[1]), batch.masks, with_top)
+            for part in reversed(parts)
+        ]
+        return pending[::-1]
 
     def score(self, head: Array, hidden: Array, batch: Batch) -> list[PendingScores]:
         """Scores the chunks' targets, a few rows of logits at a time."""
@@ -121,7 +134,7 @@ class Sampler:
             indices += range(first, first + len(chunk.targets))
             tokens += chunk.targets
             with_top |= bool(chunk.targets and self._wants_prompt_top[chunk.slot])
-            first += len(chunk.tokens)
+            first += len(chunk.token_ids)
         return self._score_tokens(head, hidden, indices, tokens, with_top)
 
     def calls(self, head: Array, step: StepState) -> Iterator[Call]:
@@ -157,6 +170,26 @@ class Sampler:
 
     def probe_call(self, head: Array, step: StepState, size: int) -> Call:
         return self._padding_call(head, step, size, Stages.ALL)
+
+    def _sample_rows(
+        self,
+        head: Array,
+        step: StepState,
+        rows: np.ndarray,
+        size: int,
+        masks: Mapping[int, bytes],
+        with_top: bool,
+    ) -> PendingScores:
+        slots, positions = map(np.asarray, unpack_rows(rows)[1:3])
+        cannot_stop = positions < self._first_stop_position[slots]
+        needed = Stages(int(np.bitwise_or.reduce(self._stages[slots])))
+        banned = None
+        if masks or cannot_stop.any():
+            needed |= Stages.ADJUST
+            banned = self._banned_tokens(size, slots, cannot_stop, masks)
+        stages = cheapest_chain(self._chains, needed)
+        logits, scores = self._run(self._sample_call(head, step, rows, size, stages, banned))
+        return self._pending(len(slots), logits, scores, with_top)
 
     def _score_tokens(
         self, head: Array, hidden: Array, indices: list[int], tokens: list[int], with_top: bool
@@ -248,4 +281,4 @@ class Sampler:
 
 def _bytes_by_row(logits: logprobs.Logits, scores: logprobs.Scores) -> list[bytes]:
     rows = zip(np.asarray(logits), np.asarray(scores).T, strict=True)
-    return [own_logits.tobytes() + own_scores.tobytes() for own_logits, own_scores in rows]
+    return [row_logits.tobytes() + row_scores.tobytes() for row_logits, row_scores in rows]

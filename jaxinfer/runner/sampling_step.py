@@ -14,6 +14,7 @@ from jaxinfer.sampling import logprobs, penalties
 from jaxinfer.sampling.chain import Stages, choose_token
 from jaxinfer.sampling.rows import by_row, select
 from jaxinfer.sampling.settings import SamplingSettings
+from jaxinfer.scheduler.batch import REJECTED
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -36,7 +37,10 @@ def sample(
     packed_rows: Int[Array, "_ rows"],
     banned: UInt8[Array, "rows vocab/8"] | None,
 ) -> tuple[SamplerState, logprobs.Logits, logprobs.Scores]:
-    hidden_indices, slots, positions, drafts = map(jnp.asarray, unpack_rows(packed_rows))
+    """Samples a token for each row, records it in its slot, and scores it."""
+    hidden_indices, slots, positions, fork_offsets, drafts = map(
+        jnp.asarray, unpack_rows(packed_rows)
+    )
     logits, finite = _logits(spec, head, hidden, hidden_indices)
 
     def sample_row(
@@ -59,10 +63,18 @@ def sample(
 
     with jax.named_scope("sample"):
         settings = read_settings(slot_table, slots)
+        settings = settings._replace(sample_index=settings.sample_index + fork_offsets)
         token_ids = by_row(sample_row, logits, slots, positions, drafts.T, settings, banned)
-        state = _record(state, slots, drafts, token_ids)
+        is_accepted, is_last = _accept_drafts(slots, drafts, token_ids)
+        # A fork's token must not change the slot that it borrowed.
+        is_recorded = is_accepted & (fork_offsets == 0)
+        state = _record(state, slots, token_ids, is_recorded, is_last, len(drafts) > 0)
     with jax.named_scope("logprobs"):
-        return state, logits, logprobs.score(logits, token_ids, finite)
+        scores = logprobs.score(logits, token_ids, finite)
+        if len(drafts):
+            holds_token_ids = jnp.arange(len(scores))[:, None] == 0
+            scores = jnp.where(holds_token_ids & ~is_accepted, REJECTED, scores)
+        return state, logits, scores
 
 
 def score(
@@ -81,22 +93,40 @@ def _logits(spec: ModelSpec, head: Array, hidden: Hidden, indices: Array) -> tup
         return decoder.logits(spec, head, rows), jnp.isfinite(rows).all(axis=1)
 
 
-def _record(state: SamplerState, slots: Array, drafts: Array, token_ids: Array) -> SamplerState:
-    """A row counts only if the rows before it sampled its drafts."""
-    row = jnp.arange(len(slots))
-    counts, is_followed = jnp.ones(len(slots), bool), jnp.zeros(len(slots), bool)
-    if len(drafts):
-        depth = (drafts != NO_DRAFT).sum(axis=0)
-        comes_before = (slots == slots[:, None]) & (depth < depth[:, None])  # [row, earlier row]
-        draft_there = drafts[jnp.minimum(depth, len(drafts) - 1)].T
-        counts = ~(comes_before & (draft_there != token_ids)).any(axis=1)
-        is_followed = (comes_before & counts[:, None]).any(axis=0)
-    # Each dropped row has a place of its own, so that XLA need not sort to be deterministic.
+def _accept_drafts(
+    slots: Array, drafts: Int[Array, "drafts rows"], token_ids: Array
+) -> tuple[Bool[Array, " rows"], Bool[Array, " rows"]]:
+    """The one place that judges drafts. A draft is right if it is the very token that was sampled
+    in its place, so speculation never changes an output.
+
+    Returns whether all drafts before each row were right, and whether no such row follows it.
+    """
+    if not len(drafts):
+        return jnp.ones(len(slots), bool), jnp.ones(len(slots), bool)
+    depth = (drafts != NO_DRAFT).sum(axis=0)
+    comes_before = (slots == slots[:, None]) & (depth < depth[:, None])  # [row, earlier row]
+    draft_there = drafts[jnp.minimum(depth, len(drafts) - 1)].T
+    is_accepted = ~(comes_before & (draft_there != token_ids)).any(axis=1)
+    is_followed = (comes_before & is_accepted[:, None]).any(axis=0)
+    return is_accepted, ~is_followed
+
+
+def _record(
+    state: SamplerState,
+    slots: Array,
+    token_ids: Array,
+    is_recorded: Array,
+    is_last: Array,
+    may_repeat_slots: bool,
+) -> SamplerState:
+    """Keeps each slot's last token for the next step, and counts all tokens for the penalties."""
     num_slots = len(state.last_tokens)
-    counted = jnp.where(counts & (slots < num_slots), slots, num_slots + row)
-    last = jnp.where(is_followed, num_slots + row, counted)
+    # Each dropped row has a place of its own, so that XLA need not sort to be deterministic.
+    nowhere = num_slots + jnp.arange(len(slots))
+    counted = jnp.where(is_recorded & (slots < num_slots), slots, nowhere)
+    last = jnp.where(is_last, counted, nowhere)
     last_tokens = state.last_tokens.at[last].set(token_ids, mode="drop", unique_indices=True)
     if state.history is None:
         return SamplerState(last_tokens, None)
-    history = penalties.count_tokens(state.history, counted, token_ids, len(drafts) == 0)
+    history = penalties.count_tokens(state.history, counted, token_ids, not may_repeat_slots)
     return SamplerState(last_tokens, history)

@@ -105,7 +105,7 @@ def make_inputs(
             for first, proposed in zip(token_ids, drafts, strict=True)
             for token in (first, *proposed, *[ON_DEVICE] * (num_drafts - len(proposed)))
         ]
-    token_ids = [*token_ids, *chain.from_iterable(chunk.tokens for chunk in chunks)]
+    token_ids = [*token_ids, *chain.from_iterable(chunk.token_ids for chunk in chunks)]
 
     tokens = np.zeros(bucket.tokens, np.int32)
     tokens[: len(token_ids)] = token_ids
@@ -113,7 +113,7 @@ def make_inputs(
     slots[:num_rows] = decodes.slots + [chunk.slot for chunk in chunks]
     starts[:num_rows] = decodes.positions + [chunk.start for chunk in chunks]
     sizes[:num_decodes] = decode_size
-    sizes[num_decodes:num_rows] = [len(chunk.tokens) for chunk in chunks]
+    sizes[num_decodes:num_rows] = [len(chunk.token_ids) for chunk in chunks]
     query_starts = np.zeros(bucket.rows + 1, np.int32)
     sizes.cumsum(out=query_starts[1:])
     num_apart = np.array([num_decodes if shape.decodes_apart else 0], np.int32)

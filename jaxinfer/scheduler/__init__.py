@@ -1,1 +1,4 @@
-"""Sequences, pages and the prefix cache: what each step computes. Never imports JAX."""
+"""Continuous batching on the host: which tokens each step computes, and in which pages.
+
+Start with `scheduler.py`. Nothing here imports JAX.
+"""

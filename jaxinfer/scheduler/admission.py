@@ -1,45 +1,57 @@
 """Gives waiting sequences a slot and their cached pages, and takes both back when it must."""
 
+import sys
+
 from jaxinfer.scheduler.counts import Counts
 from jaxinfer.scheduler.fair_share import FairShare
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.sequence import Caller, Sequence
+from jaxinfer.scheduler.policies.policy import Policy
+from jaxinfer.scheduler.sequence import NO_SLOT, Caller, Sequence, Status
 
 # So many sequences may go past one that waits for pages. Then all wait, so that it runs at last.
 MAX_OVERTAKES = 64
 
 
 class Admission:
-    """Pages and slots are freed at once, even with a step in flight: the device runs steps in
-    order, so that step's writes land before those of the next owner."""
+    """Pages are taken back first from parked sequences, then from paused ones, and then from the
+    last that runs. Whoever loses them computes its tokens again, but for what is still cached.
+
+    Pages and slots are freed at once, even with a step in flight. The device runs steps in order,
+    so that step's writes land before those of the next owner.
+    """
 
     def __init__(
-        self, cache: KVCache, max_sequences: int, counts: Counts, original_rope_length: int | None
+        self,
+        cache: KVCache,
+        max_sequences: int,
+        policies: list[Policy],
+        counts: Counts,
+        original_rope_length: int | None,
     ) -> None:
         self.fair_share = FairShare()
-        self.running: list[Sequence] = []  # the last is the first to give way
-        self.paused: list[Sequence] = []  # they keep their slots and pages until those are needed
-        self._counts = counts
+        self.running: list[Sequence] = []
+        self.paused: list[Sequence] = []  # They have slots and pages, and nobody reads them.
+        # They have pages and no slot: waiting forks and suspended sequences, the oldest first.
+        self.parked: dict[Sequence, None] = {}
         self._cache = cache
+        self._policies = policies
+        self._counts = counts
         self._original_rope_length = original_rope_length
         self._free_slots = list(range(max_sequences))
-        self._lacked_pages: Sequence | None = None  # the first candidate, while it does not fit
+        self._lacked_pages: Sequence | None = None  # The first candidate, while it does not fit.
         self._overtakes = 0
 
-    def pause(self, caller: Caller) -> None:
-        """Nothing more is computed for the call until it is resumed."""
-        self.fair_share.pause(caller)
-        for sequence in [own for own in self.running if own.caller is caller]:
-            self.running.remove(sequence)
-            self.paused.append(sequence)
-            self.fair_share.count_running(caller, -1)
-
-    def resume(self, caller: Caller) -> None:
-        self.fair_share.resume(caller)
-        for sequence in [own for own in self.paused if own.caller is caller]:
+    def set_paused(self, callers: set[Caller]) -> None:
+        """Nothing more is computed for these calls, and any other that was paused goes on."""
+        if callers == self.fair_share.paused:
+            return
+        self.fair_share.set_paused(callers)
+        for sequence in [seq for seq in self.paused if seq.caller not in callers]:
             self.paused.remove(sequence)
-            self.running.append(sequence)
-            self.fair_share.count_running(caller, 1)
+            self._start_running(sequence)
+        for sequence in [seq for seq in self.running if seq.caller in callers]:
+            self._stop_running(sequence)
+            self.paused.append(sequence)
 
     def begin_step(self) -> None:
         """Ranks the running sequences, and evicts those that must leave."""
@@ -53,9 +65,6 @@ class Admission:
         candidates = self.fair_share.candidates()
         if not candidates:
             return False
-        # Those behind a sparse prompt wait for it, and may then hit its pages.
-        if any(own.committed < own.prompt_length for own in self.running if own.segment):
-            return False
         first = candidates[0]
         if self._admit(first):
             return True
@@ -66,7 +75,7 @@ class Admission:
             self._overtakes = 0
         # A large prompt that does not fit must not shut out every small one.
         small = self.fair_share.smallest_idle() if self._overtakes < MAX_OVERTAKES else None
-        if small and 2 * len(small.tokens) <= len(first.tokens) and self._admit(small):
+        if small and 2 * len(small.token_ids) <= len(first.token_ids) and self._admit(small):
             self._overtakes += 1
             return True
         return False
@@ -78,9 +87,27 @@ class Admission:
                 self._admit(candidate)
                 return
 
+    def add_fork(self, parent: Sequence, child: Sequence) -> None:
+        """A parent that has lost its pages has none to share, and the child just waits."""
+        child.num_cached_tokens = parent.num_committed_tokens
+        if parent.page_tables:
+            child.extended_rope = parent.extended_rope
+            self._cache.fork(parent, child)
+            self.parked[child] = None
+        self.fair_share.add_first(child)
+
+    def suspend(self, sequence: Sequence) -> None:
+        """Frees the sequence's slot. It keeps its pages for its forks, and never runs again."""
+        self._free_slot(sequence)
+        sequence.status = Status.SUSPENDED
+        self.parked[sequence] = None
+
     def make_room(self, sequence: Sequence, wanted: int) -> int:
         """Takes pages only from those ranked after the sequence, so the first always advances."""
         while not (count := self._cache.reserve(sequence, wanted)):
+            if self.parked:
+                self.evict(next(iter(self.parked)))
+                continue
             victim = (self.paused or self.running)[-1]
             if victim is sequence:
                 break
@@ -93,47 +120,83 @@ class Admission:
         self._counts.preemptions += 1
 
     def evict(self, sequence: Sequence) -> None:
-        if sequence in self.paused:
-            self.paused.remove(sequence)
-        else:
-            self.running.remove(sequence)
-            self.fair_share.count_running(sequence.caller, -1)
+        """Takes whatever the sequence has of a slot and of pages."""
+        if sequence.slot != NO_SLOT:
+            self._free_slot(sequence)
+            sequence.status = Status.WAITING
+        self.parked.pop(sequence, None)
         self._cache.release(sequence)
-        self._free_slots.append(sequence.slot)
-        sequence.leave_device()
 
     def _admit(self, sequence: Sequence) -> bool:
         if self._original_rope_length:
-            sequence.choose_rope(self._original_rope_length)
+            self._choose_rope(sequence, self._original_rope_length)
         while not (self._free_slots and self._cache.admit(sequence)):
-            if not self.paused:
+            if self._free_slots and (victim := self._parked_in_the_way_of(sequence)):
+                self.evict(victim)
+            elif self.paused:
+                self.preempt(self.paused[-1])
+            else:
                 return False
-            self.preempt(self.paused[-1])
         if sequence is self._lacked_pages:
             self._lacked_pages = None
-        self.fair_share.start(sequence)
+        self.parked.pop(sequence, None)
+        self.fair_share.take(sequence)
         sequence.slot = self._free_slots.pop()
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-            # The samples of a prompt share one list for as long as they wait.
-            sequence.tokens = list(sequence.tokens)
-        self.running.append(sequence)
+        sequence.status = Status.ADMITTED
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+            sequence.token_ids = list(sequence.token_ids)  # Its siblings had the same list.
+        self._start_running(sequence)
+        for policy in self._policies:
+            policy.on_admit(sequence)
         return True
+
+    def _parked_in_the_way_of(self, candidate: Sequence) -> Sequence | None:
+        """A call keeps its own parked sequences as long as running ones may yet free pages."""
+        if not self.running and not self.paused:
+            return next(iter(self.parked), None)
+        return next((seq for seq in self.parked if seq.caller is not candidate.caller), None)
+
+    def _start_running(self, sequence: Sequence) -> None:
+        self.running.append(sequence)
+        self.fair_share.count_running(sequence.caller, 1)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.fair_share.count_running(sequence.caller, -1)
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        if sequence in self.paused:
+            self.paused.remove(sequence)
+        else:
+            self._stop_running(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = NO_SLOT
+        sequence.epoch += 1
 
     def _may_start_beside(
         self, candidate: Sequence, prefilling: list[Sequence], token_budget: int
     ) -> bool:
-        uncomputed = [own.num_uncomputed_tokens for own in (candidate, *prefilling)]
+        uncomputed = [sequence.num_uncomputed_tokens for sequence in (candidate, *prefilling)]
         if not self._cache.has_room_for(uncomputed):
             return False
-        if len(candidate.tokens) <= token_budget:
-            return all(own.caller is not candidate.caller for own in prefilling)
+        if candidate.num_uncomputed_tokens <= token_budget:
+            return all(sequence.caller is not candidate.caller for sequence in prefilling)
         # A client's long prompts go one by one, so that each can hit the pages of the last.
-        return all(own.caller.client != candidate.caller.client for own in prefilling)
+        return all(sequence.caller.client != candidate.caller.client for sequence in prefilling)
+
+    def _choose_rope(self, sequence: Sequence, original_length: int) -> None:
+        extended = len(sequence.token_ids) > original_length
+        if extended != sequence.extended_rope:
+            # Keys of the two kinds must never mix, so a fork that crosses the limit starts afresh.
+            self.evict(sequence)
+            sequence.page_hashes.clear()
+        sequence.extended_rope = extended
+        sequence.rope_limit = sys.maxsize if extended else original_length
 
     def _restart_past_rope_limit(self) -> None:
         """Such a sequence is computed again from its start, with the extended frequencies."""
-        for sequence in [own for own in self.running if len(own.tokens) > own.rope_limit]:
+        for sequence in [seq for seq in self.running if len(seq.token_ids) > seq.rope_limit]:
             self.evict(sequence)
             self.fair_share.add_first(sequence)
 
@@ -147,10 +210,10 @@ class Admission:
                 return
             rivals = self.fair_share.rivals(candidate, self.running)
             # One long prompt must not clear the pool of shorter sequences.
-            if rivals and (not lacks_pages or _num_tokens(rivals) > len(candidate.tokens)):
+            if rivals and (not lacks_pages or _num_tokens(rivals) > len(candidate.token_ids)):
                 self.preempt(rivals[-1])
                 return
 
 
 def _num_tokens(sequences: list[Sequence]) -> int:
-    return sum(len(sequence.tokens) for sequence in sequences)
+    return sum(len(sequence.token_ids) for sequence in sequences)

@@ -16,6 +16,8 @@ from jaxinfer.config import SamplingParams
 ON_DEVICE = -1
 # Stands for the token of a row that held NaN or an infinity.
 NOT_FINITE = -2
+# Stands for the token of a row that follows a wrong draft.
+REJECTED = -3
 
 
 class History(NamedTuple):
@@ -32,7 +34,7 @@ class NewSequence:
     slot: int
     params: SamplingParams
     prompt_length: int = 0
-    num_computed_tokens: int = 0  # found in the prefix cache
+    num_computed_tokens: int = 0  # They are cached, or shared with its parent.
     seed: int = 0
     sample_index: int = 0
     stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
@@ -49,6 +51,14 @@ class NewPages(NamedTuple):
     pages: list[int]
 
 
+class PageCopy(NamedTuple):
+    """Gives a fork the keys and values in its parent's last page. It goes before the step."""
+
+    pool: int
+    source: int
+    destination: int
+
+
 @dataclass(slots=True)
 class Decodes:
     """Rows that each compute one token of output, and sample the next."""
@@ -63,7 +73,8 @@ class Decodes:
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of a prompt, or of a sequence that is computed again.
+    """Consecutive tokens that the host knows: of a prompt, of a sequence that is computed again
+    after a preemption, or a fork's first.
 
     A prompt's last token is always in a chunk, so that a prefix hit, which may leave only that
     token, does not change how it is rounded.
@@ -71,14 +82,15 @@ class Chunk:
 
     slot: int
     start: int
-    tokens: list[int]
-    samples: bool = False  # the token that follows it
-    sparse: bool = False  # a whole segment of a prompt, which has its step to itself
-    targets: list[int] = field(default_factory=list)  # tokens to score, from position start + 1
+    token_ids: list[int]
+    samples: bool = False  # Whether the token that follows it is sampled.
+    sparse: bool = False  # Whether it is a whole segment of a prompt, with the step to itself.
+    targets: list[int] = field(default_factory=list)  # Tokens to score, from position start + 1.
+    num_forks: int = 0  # The next token is also sampled for so many following sample indices.
 
     @property
     def end(self) -> int:
-        return self.start + len(self.tokens)
+        return self.start + len(self.token_ids)
 
 
 @dataclass(slots=True)
@@ -89,6 +101,7 @@ class Batch:
     chunks: list[Chunk] = field(default_factory=list)
     new_sequences: list[NewSequence] = field(default_factory=list)
     new_pages: list[NewPages] = field(default_factory=list)
+    page_copies: list[PageCopy] = field(default_factory=list)
     # By slot, what a grammar bans: a bit for each token, as `numpy.packbits` lays them out.
     masks: dict[int, bytes] = field(default_factory=dict)
     # By slot, the tokens that the proposer has not had. It is empty without a proposer.
@@ -98,7 +111,7 @@ class Batch:
 
     @property
     def num_tokens(self) -> int:
-        return len(self.decodes) + sum(len(chunk.tokens) for chunk in self.chunks)
+        return len(self.decodes) + sum(len(chunk.token_ids) for chunk in self.chunks)
 
 
 class ScoredToken(NamedTuple):
@@ -110,7 +123,7 @@ class ScoredToken(NamedTuple):
 
 @dataclass(slots=True)
 class ScoredTokens:
-    """In columns, since most requests never need an object for each token."""
+    """Scored tokens in columns, since most requests never need an object for each token."""
 
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -122,32 +135,32 @@ class ScoredTokens:
         return ScoredToken(self.token_ids[row], self.logprobs[row], self.ranks[row], top)
 
 
-class Tally(NamedTuple):
+class SparseStats(NamedTuple):
     """What sparse attention did, summed over segments."""
 
     pairs: float = 0  # of a query and a key, in all layers and heads
     dense_pairs: float = 0
     mass: list[list[float]] | None = None  # by layer and head, summed over queries
 
-    def plus(self, other: "Tally") -> "Tally":
+    def plus(self, other: "SparseStats") -> "SparseStats":
         mass = np.add(self.mass or 0, other.mass).tolist() if other.mass else None
-        return Tally(self.pairs + other.pairs, self.dense_pairs + other.dense_pairs, mass)
+        return SparseStats(self.pairs + other.pairs, self.dense_pairs + other.dense_pairs, mass)
 
 
 @dataclass(slots=True)
 class ChunkResult:
     finite: bool
-    sampled_row: int | None = None
+    sampled_rows: list[int] = field(default_factory=list)  # Its own, and then its forks'.
     targets: list[ScoredToken] = field(default_factory=list)
-    tally: Tally | None = None
+    sparse_stats: SparseStats | None = None
 
 
 class DraftResult(NamedTuple):
     num_drafts: int
-    accepted_rows: list[int]  # of the token that follows each accepted draft
+    accepted_rows: list[int]  # Each has the token that follows an accepted draft.
 
 
 class BatchResult(NamedTuple):
-    sampled: ScoredTokens  # a row for each decode, and then those that the fields below name
+    sampled: ScoredTokens  # A row for each decode, and then those that the fields below name.
     chunks: list[ChunkResult]
-    drafts: list[DraftResult] | None = None  # for each decode, if the step checked any
+    drafts: list[DraftResult] | None = None  # One for each decode, if the step checked any.

@@ -17,7 +17,7 @@ class FairShare:
 
     def __init__(self) -> None:
         self._queues: dict[Caller, deque[Sequence]] = {}
-        self._paused: set[Caller] = set()
+        self.paused: set[Caller] = set()
         self._running_by_client: Counter[str] = Counter()
         self._running_by_caller: Counter[Caller] = Counter()
         self._clock = count(1)
@@ -41,24 +41,24 @@ class FairShare:
 
     def candidates(self) -> list[Sequence]:
         """Each client's next sequence. The first has the best claim to a slot."""
-        if self._candidates is None or any(own.finished for own in self._candidates):
+        if self._candidates is None or any(seq.is_finished for seq in self._candidates):
             self._drop_finished()
             self._smallest_idle = None
             by_client: dict[str, list[Caller]] = defaultdict(list)
-            for caller in self._queues.keys() - self._paused:
+            for caller in self._queues.keys() - self.paused:
                 by_client[caller.client].append(caller)
-            callers = [min(own, key=self._claim_within_client) for own in by_client.values()]
+            callers = [min(calls, key=self._claim_within_client) for calls in by_client.values()]
             callers.sort(key=self._claim_among_clients)
             self._candidates = [self._queues[caller][0] for caller in callers]
         return self._candidates
 
-    def start(self, candidate: Sequence) -> None:
-        """Takes a candidate out of its queue, and counts it as running."""
+    def take(self, candidate: Sequence) -> None:
+        """Takes a candidate out of its queue, as its call's and its client's turn."""
         self._queues[candidate.caller].popleft()
         candidate.admitted_at = next(self._clock)
         self._waiting_since[candidate.caller] = candidate.admitted_at
         self._last_turn_by_client[candidate.caller.client] = candidate.admitted_at
-        self.count_running(candidate.caller, 1)
+        self._candidates = None
 
     def count_running(self, caller: Caller, change: int) -> None:
         self._running_by_client[caller.client] += change
@@ -69,29 +69,25 @@ class FairShare:
         self._is_ranked = False
 
     def smallest_idle(self) -> Sequence | None:
-        """The shortest next sequence of a call that has none running, and that no call of its own
+        """The shortest next sequence of a call that has none running, and that no call of the same
         client outranks."""
-        if self._smallest_idle and self._smallest_idle.finished:
+        if self._smallest_idle and self._smallest_idle.is_finished:
             self._candidates = None
         candidates = self.candidates()
         if self._smallest_idle is None:
-            priorities = {own.caller.client: own.caller.priority for own in candidates}
+            priorities = {seq.caller.client: seq.caller.priority for seq in candidates}
             idle = [
                 self._queues[caller][0]
                 for caller in self._queues
                 if caller not in self._running_by_caller
-                and caller not in self._paused
+                and caller not in self.paused
                 and caller.priority == priorities[caller.client]
             ]
-            self._smallest_idle = min(idle, key=lambda own: len(own.tokens), default=None)
+            self._smallest_idle = min(idle, key=lambda seq: len(seq.token_ids), default=None)
         return self._smallest_idle
 
-    def pause(self, caller: Caller) -> None:
-        self._paused.add(caller)
-        self._candidates = None
-
-    def resume(self, caller: Caller) -> None:
-        self._paused.discard(caller)
+    def set_paused(self, callers: set[Caller]) -> None:
+        self.paused = callers
         self._candidates = None
 
     def rank(self, running: list[Sequence]) -> None:
@@ -102,7 +98,7 @@ class FairShare:
         running.sort(key=lambda sequence: sequence.admitted_at)
         if len(self._running_by_caller) > 1:
             in_call = _places(running, [sequence.caller for sequence in running])
-            by_claim = sorted(running, key=lambda own: (own.caller.priority, in_call[own]))
+            by_claim = sorted(running, key=lambda seq: (seq.caller.priority, in_call[seq]))
             in_client = _places(by_claim, [sequence.caller.client for sequence in by_claim])
             running.sort(key=in_client.__getitem__)
 
@@ -114,14 +110,14 @@ class FairShare:
         caller = candidate.caller
         largest = ranked[-1].caller.client
         if self._running_by_client[largest] > self._running_by_client[caller.client] + 1:
-            return [own for own in ranked if own.caller.client == largest]
-        siblings = (own.caller for own in reversed(ranked) if own.caller.client == caller.client)
+            return [seq for seq in ranked if seq.caller.client == largest]
+        siblings = (seq.caller for seq in reversed(ranked) if seq.caller.client == caller.client)
         last = next(siblings, None)
         if last is None or last.priority < caller.priority:
             return []
         has_more = self._running_by_caller[last] > self._running_by_caller[caller] + 1
         if has_more or last.priority > caller.priority:
-            return [own for own in ranked if own.caller is last]
+            return [seq for seq in ranked if seq.caller is last]
         return []
 
     def _claim_within_client(self, caller: Caller) -> tuple[int, int, int]:
@@ -133,7 +129,7 @@ class FairShare:
 
     def _drop_finished(self) -> None:
         for caller, queue in list(self._queues.items()):
-            while queue and queue[0].finished:
+            while queue and queue[0].is_finished:
                 queue.popleft()
             if not queue:
                 del self._queues[caller]
@@ -150,7 +146,7 @@ def split_evenly(room: int, wanted: dict[Sequence, int]) -> dict[Sequence, int]:
 
 
 def _places(sequences: list[Sequence], groups: Iterable[object]) -> dict[Sequence, int]:
-    """How many of its own group come before each sequence."""
+    """How many of the same group come before each sequence."""
     seen: Counter[object] = Counter()
     places = {}
     for sequence, group in zip(sequences, groups, strict=True):

@@ -1,4 +1,4 @@
-"""Who holds each page of one pool, and which pages can be found again by their content."""
+"""The page allocator: reference counts for one pool, and its pages by the hash of their content."""
 
 from collections import OrderedDict
 
@@ -9,14 +9,14 @@ class PagePool:
     def __init__(self, size: int, window: int | None) -> None:
         self.size = size
         self.window = window
-        self.holders = [0] * size
-        self.num_claimed = 0  # times that a page was published, or taken back from the free ones
-        self._free = OrderedDict.fromkeys(range(size))  # first to be reused first
+        self.ref_counts = [0] * size
+        self.num_claimed = 0  # How often a page was published, or taken back from the free ones.
+        self._free = OrderedDict.fromkeys(range(size))  # The first is the next to be reused.
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
 
     @property
-    def free_count(self) -> int:
+    def num_free(self) -> int:
         return len(self._free)
 
     @property
@@ -25,21 +25,29 @@ class PagePool:
         free one, or one with known content that another sequence holds and it might share."""
         return len(self._free) + self.num_claimed
 
+    def first_visible(self, position: int, page_size: int) -> int:
+        """The first page of a sequence that the query at this position can see."""
+        return 0 if self.window is None else max(0, position - self.window + 1) // page_size
+
+    def is_exclusive(self, page: int) -> bool:
+        """Whether the page has one holder, and the prefix cache cannot give it to another."""
+        return self.ref_counts[page] == 1 and page not in self._hash_by_page
+
     def allocate(self) -> int:
         page, _ = self._free.popitem(last=False)
         self._forget(page)
-        self.holders[page] = 1
+        self.ref_counts[page] = 1
         return page
 
     def share(self, page: int) -> None:
-        if not self.holders[page]:
+        if not self.ref_counts[page]:
             del self._free[page]
             self.num_claimed += 1
-        self.holders[page] += 1
+        self.ref_counts[page] += 1
 
     def release(self, page: int) -> None:
-        self.holders[page] -= 1
-        if not self.holders[page]:
+        self.ref_counts[page] -= 1
+        if not self.ref_counts[page]:
             self._free[page] = None
             self._free.move_to_end(page, last=page in self._hash_by_page)
 

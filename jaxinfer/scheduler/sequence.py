@@ -1,11 +1,11 @@
-"""One sample's tokens and its place on the device."""
+"""One sample's tokens, its status and its pages."""
 
 import sys
+from collections import deque
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from jaxinfer.config import SamplingParams
-from jaxinfer.scheduler.back_off import BackOff
-from jaxinfer.scheduler.batch import Tally
 
 NO_SLOT = -1
 
@@ -14,20 +14,33 @@ NO_SLOT = -1
 class Caller:
     """One call of the API, such as a request to the server, with all of its prompts and samples."""
 
-    client: str = ""  # each client has a prefix cache of its own
-    priority: int = 0  # among the client's calls; the lowest goes first
+    client: str = ""  # Each client has a prefix cache of its own.
+    priority: int = 0  # Among a client's calls, the lowest value goes first.
 
 
 ANYONE = Caller()
 
 
-@dataclass
+class Status(Enum):
+    """A sequence goes down this list, and a preemption sends it back to the top."""
+
+    WAITING = auto()  # It has no slot. A fork holds its parent's pages already.
+    ADMITTED = auto()  # It has a slot, of which the device has not heard yet.
+    PREFILLING = auto()  # Steps compute its known tokens, in chunks.
+    DECODING = auto()  # Each step computes the token that its slot sampled last.
+    SUSPENDED = auto()  # It has given up its slot, and keeps its pages only to be forked.
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
 class PageTable:
-    """A sequence's pages in one pool. Those before `first_held` are behind the window."""
+    """A sequence's pages in one pool."""
 
     pages: list[int] = field(default_factory=list)
-    first_held: int = 0
-    num_sent: int = 0  # entries that the device has
+    first_held: int = 0  # The pages before it are behind the window, and have been released.
+    num_sent: int = 0  # The device has so many entries.
+    # A fork also holds its parent's last page, until a batch has copied it into the last one here.
+    copy_source: int | None = None
 
     def held(self) -> list[int]:
         return self.pages[self.first_held :]
@@ -35,72 +48,68 @@ class PageTable:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """Always: committed <= computed. Steps in flight can take `computed` past `tokens`."""
+    """Only the scheduler changes the fields from `status` on."""
 
-    tokens: list[int]  # the prompt, then the output that has reached the host
+    token_ids: list[int]  # The prompt, and then the output that has reached the host.
     prompt_length: int
     max_length: int
     params: SamplingParams
     seed: int = 0
-    index: int = 0
-    stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
-    cache_salt: bytes = b""  # only sequences with equal salts share pages
+    index: int = 0  # Among the samples of its prompt.
+    stop_ids: frozenset[int] = frozenset()  # These are not sampled before `min_tokens`.
+    cache_salt: bytes = b""  # Only sequences with equal salts find each other's cached pages.
     caller: Caller = ANYONE
-    segment: int | None = None  # if set, the prompt is sparse, and is cut every so many tokens
-    scores_prompt: bool = False  # prompt logprobs are still to come
-    mask: bytes | None = None  # what a grammar bans next, which follows from the last token
-    # Other samples of the prompt, which start once its pages can be shared.
-    followers: list["Sequence"] = field(default_factory=list)
+    segment_size: int | None = None  # If it is set, the prompt is sparse, and is cut so often.
+    needs_prompt_logprobs: bool = False
+    grammar_mask: bytes | None = None  # The tokens that a grammar bans next.
+    # The samples with the next indices. They fork from this one when its prompt has been computed.
+    pending_forks: deque["Sequence"] | None = None
 
-    computed: int = 0  # tokens whose keys and values a launched step writes
-    committed: int = 0  # those whose step has come back finite
-    cached_tokens: int | None = None  # the prefix hit when it first ran
-    tally: Tally = field(default_factory=Tally)  # of the committed segments, cached ones included
-    slot: int = NO_SLOT  # its row of the per-sequence state on the device, while it runs
-    extended_rope: bool = False  # all of its keys have the frequencies for long sequences
-    rope_limit: int = sys.maxsize  # the tokens that it can compute before it needs those
-    admitted_at: int = 0  # orders the running sequences by age
-    is_on_device: bool = False  # its slot has its sampling settings
-    is_decoding: bool = False  # its slot has sampled a token, which is the next to compute
-    num_tokens_sent: int = 0  # to the proposer
-    may_speculate: bool = True
-    back_off: BackOff = field(default_factory=BackOff)
-    drafts_in_flight: bool = False
-    tables: list[PageTable] = field(default_factory=list)
+    status: Status = Status.WAITING
+    # A launched step writes the keys of these tokens. With steps in flight, they can outnumber
+    # `token_ids`.
+    num_computed_tokens: int = 0
+    num_committed_tokens: int = 0  # Their steps have come back finite.
+    num_cached_tokens: int | None = None  # The prefix hit when it first ran.
+    slot: int = NO_SLOT  # Its row of the per-sequence state on the device.
+    page_tables: list[PageTable] = field(default_factory=list)  # One for each pool.
     page_hashes: list[bytes] = field(default_factory=list)
-    epoch: int = 0  # rises when it leaves the device, which makes its rows in flight stale
-    finished: bool = False
+    extended_rope: bool = False  # All of its keys have the frequencies for long sequences.
+    rope_limit: int = sys.maxsize  # It can compute so many tokens before it needs those.
+    admitted_at: int = 0  # This orders the running sequences by age.
+    epoch: int = 0  # It rises with each slot that is given up, which makes rows in flight stale.
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status is Status.FINISHED
 
     @property
     def num_uncomputed_tokens(self) -> int:
         """Of those that the host knows."""
-        return len(self.tokens) - self.computed
+        return len(self.token_ids) - self.num_computed_tokens
 
     @property
     def has_token_in_flight(self) -> bool:
         """Whether a launched step samples a token that has not reached the host."""
-        return self.computed >= len(self.tokens)
+        return self.num_computed_tokens >= len(self.token_ids)
 
     @property
-    def next_segment(self) -> int:
-        """Its length, or 0 if the next token is dense."""
-        return max(0, min(self.segment or 0, self.prompt_length - self.computed))
+    def next_segment_length(self) -> int:
+        """It is 0 if the next token is dense."""
+        return max(0, min(self.segment_size or 0, self.prompt_length - self.num_computed_tokens))
 
-    def choose_rope(self, original_length: int) -> None:
-        """Only while it has no pages, since the keys of the two kinds must never mix."""
-        extended = len(self.tokens) > original_length
-        if extended != self.extended_rope:
-            self.page_hashes.clear()
-        self.extended_rope = extended
-        self.rope_limit = sys.maxsize if extended else original_length
-
-    def leave_device(self) -> None:
-        """Forgets all that went with its slot."""
-        self.slot = NO_SLOT
-        self.computed = 0
-        self.committed = 0
-        self.num_tokens_sent = 0
-        self.is_on_device = False
-        self.is_decoding = False
-        self.drafts_in_flight = False
-        self.epoch += 1
+    def make_sibling(self, index: int, max_length: int) -> "Sequence":
+        """Another sequence for the same prompt. The two share one list of tokens for as long as
+        they wait, since a long prompt takes megabytes."""
+        return Sequence(
+            self.token_ids,
+            self.prompt_length,
+            max_length,
+            self.params,
+            self.seed,
+            index,
+            self.stop_ids,
+            self.cache_salt,
+            self.caller,
+            self.segment_size,
+        )

@@ -115,7 +115,7 @@ class ModelProposer(Proposer):
 
     @property
     def device_bytes(self) -> int:
-        return self._runner.own_bytes
+        return self._runner.bytes_without_pool
 
     def _extends_rope(self, new: NewSequence) -> bool:
         """The choice must be the same for all who share a page, so it is the target's or fixed."""
@@ -128,9 +128,9 @@ class ModelProposer(Proposer):
         followed, page_size = self._slots[new.slot], self._runner.shapes.page_size
         for column, page in enumerate(new.pages, new.first_column):
             followed.pages[column] = page
-            if column * page_size >= followed.sequence.num_computed_tokens:
-                self._written_pages.discard(page)  # It has a new owner.
-            elif page not in self._written_pages:
+            if (column + 1) * page_size > followed.sequence.num_computed_tokens:
+                self._written_pages.discard(page)  # It has a new owner, or is a fork's copy.
+            if page not in self._written_pages:
                 followed.computed = min(followed.computed, column * page_size)
 
     def _restore_histories(self, slots: list[int]) -> None:
@@ -168,12 +168,12 @@ class ModelProposer(Proposer):
         room = 0
         for whole in chunks:
             done = 0
-            while done < len(whole.tokens):
+            while done < len(whole.token_ids):
                 if not room:
                     batches.append(Batch())
                     room = self._runner.shapes.max_tokens
-                tokens = whole.tokens[done : done + room]
-                samples = whole.samples and done + len(tokens) == len(whole.tokens)
+                tokens = whole.token_ids[done : done + room]
+                samples = whole.samples and done + len(tokens) == len(whole.token_ids)
                 _add_row(batches[-1], Chunk(whole.slot, whole.start + done, tokens, samples))
                 done += len(tokens)
                 room -= len(tokens)
@@ -182,12 +182,12 @@ class ModelProposer(Proposer):
 
 def _add_row(batch: Batch, chunk: Chunk) -> None:
     """One token that is sampled from is a decode, since a step of those alone is cheaper."""
-    if len(chunk.tokens) > 1 or not chunk.samples:
+    if len(chunk.token_ids) > 1 or not chunk.samples:
         batch.chunks.append(chunk)
         return
     batch.decodes.slots.append(chunk.slot)
     batch.decodes.positions.append(chunk.start)
-    batch.decodes.token_ids.append(chunk.tokens[0])
+    batch.decodes.token_ids.append(chunk.token_ids[0])
 
 
 def _sampled_tokens(step: LaunchedStep) -> Iterator[tuple[int, int]]:

@@ -46,7 +46,7 @@ class MlpProposer(Proposer):
     def observe(self, batch: Batch, hidden: Array, num_drafts: int) -> None:
         decodes, chunks, size = batch.decodes, batch.chunks, self._shapes.max_sequences
         slots = decodes.slots + [chunk.slot for chunk in chunks]
-        sizes = [1 + num_drafts] * len(decodes) + [len(chunk.tokens) for chunk in chunks]
+        sizes = [1 + num_drafts] * len(decodes) + [len(chunk.token_ids) for chunk in chunks]
         last_rows = padded(np.cumsum(sizes) - num_drafts - 1, size)
         self._states = self._keep(self._states, hidden, padded(slots, size, size), last_rows)
         positions = decodes.positions + [chunk.end - 1 for chunk in chunks]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer import SamplingParams
-from jaxinfer.engine.replica import Inbox
+from jaxinfer.engine.request import Inbox
 from scripts.benchmarks.instant_device import SAMPLED_IDS, instant_device, instant_llm
 
 SEQUENCES, PAGE, STEPS = 256, 64, 64

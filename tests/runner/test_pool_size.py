@@ -33,7 +33,8 @@ def test_no_layers_pool_reaches_the_size_at_which_offsets_wrap(spec, caplog):
 
 
 def test_windowed_layers_leave_room_for_the_full_length(spec):
-    windowed = dataclasses.replace(spec.layers[0], window=1024)
+    mixer = dataclasses.replace(spec.layers[0].mixer, window=1024)
+    windowed = dataclasses.replace(spec.layers[0], mixer=mixer)
     spec = dataclasses.replace(spec, layers=(windowed,) * 28 + spec.layers[:4])
     pages = PoolSizer(spec, SHAPES, tensor_parallel(1)).pages(5 * GIB)
     assert pages[None] * 64 >= 131072

@@ -42,7 +42,7 @@ def test_a_short_call_does_not_wait_for_one_that_fills_the_engine(client, pages)
     run(scheduler, 20)
     (short,) = call(scheduler, Caller(client), length=12, new=8)
     run(scheduler, 11)
-    assert short.finished
+    assert short.is_finished
 
 
 def test_clients_get_equal_shares_and_then_their_calls_do():
@@ -80,7 +80,7 @@ def test_equal_calls_go_in_order_and_preempt_nothing():
     scheduler = make_scheduler()
     sequences = [call(scheduler, Caller("a"), new=5 + n % 7)[0] for n in range(60)]
     run(scheduler, 60)
-    assert all(sequence.finished for sequence in sequences)
+    assert all(sequence.is_finished for sequence in sequences)
     assert sorted(sequences, key=lambda sequence: sequence.admitted_at) == sequences
     assert scheduler.counts.preemptions == 0
 
@@ -89,19 +89,19 @@ def test_equal_calls_go_in_order_and_preempt_nothing():
 @pytest.mark.parametrize(("client", "length"), [("a", 20), ("b", 20), ("b", 200)])
 def test_a_long_prompt_lets_another_call_past(client, length, segment):
     scheduler = make_scheduler(segment=segment)
-    (long,) = call(scheduler, Caller("a"), length=6400, new=1, segment=segment)
+    (long,) = call(scheduler, Caller("a"), length=6400, new=1, segment_size=segment)
     run(scheduler, 2)
     (short,) = call(scheduler, Caller(client), length=length, new=2)
     run(scheduler, 10)
-    assert short.finished
-    assert long.computed >= 6 * 64
+    assert short.is_finished
+    assert long.num_computed_tokens >= 6 * 64
 
 
 def test_a_clients_long_prompts_go_in_turn_and_share_their_prefix():
     scheduler = make_scheduler()
     _, second = (add(scheduler, [*range(640), n], caller=Caller("a")) for n in range(2))
     run(scheduler, 15)
-    assert second.cached_tokens == 640
+    assert second.num_cached_tokens == 640
 
 
 def test_a_long_prompt_does_not_clear_the_pool_of_other_clients():
@@ -120,7 +120,7 @@ def test_calls_take_turns_where_only_one_sequence_fits(client, slots, pages):
     run(scheduler, 3)
     (short,) = call(scheduler, Caller(client), length=14, new=8)
     run(scheduler, 2 * 10 + 8)
-    assert short.finished
+    assert short.is_finished
 
 
 @pytest.mark.parametrize("clients", ["abc", "aaa"])
@@ -133,19 +133,19 @@ def test_a_prompt_that_waits_for_pages_lets_a_limited_number_past(clients):
     for _ in range(MAX_OVERTAKES + 5):
         (short,) = call(scheduler, Caller(clients[2]), new=2)
         run(scheduler, 3)
-        served += short.finished
+        served += short.is_finished
     assert served == MAX_OVERTAKES
     run(scheduler, 1000)
-    assert large.finished and short.finished
+    assert large.is_finished and short.is_finished
 
 
 def test_the_sparse_prompts_of_two_clients_take_turns():
     scheduler = make_scheduler(segment=64)
-    call(scheduler, Caller("a"), length=6400, new=1, segment=64)
+    call(scheduler, Caller("a"), length=6400, new=1, segment_size=64)
     run(scheduler, 2)
-    (short,) = call(scheduler, Caller("b"), length=128, new=1, segment=64)
+    (short,) = call(scheduler, Caller("b"), length=128, new=1, segment_size=64)
     run(scheduler, 6)
-    assert short.finished
+    assert short.is_finished
 
 
 def test_a_prompt_does_not_lose_its_turn_by_starting_beside_one_that_needs_its_pages():
@@ -154,4 +154,4 @@ def test_a_prompt_does_not_lose_its_turn_by_starting_beside_one_that_needs_its_p
     run(scheduler, 10)
     (other,) = call(scheduler, Caller("b"), length=300, new=8)
     run(scheduler, 70)
-    assert other.finished
+    assert other.is_finished

@@ -6,6 +6,7 @@ from jaxinfer.scheduler.batch import NewPages
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.pages import PagePool
 from jaxinfer.scheduler.scheduler import Scheduler
+from jaxinfer.scheduler.sequence import Status
 from jaxinfer.scheduler.step_size import StepSize
 from tests.support.scheduling import add, step
 
@@ -29,12 +30,12 @@ def test_a_step_is_cut_back_to_a_bucket_where_that_pays(num_decodes, prompt_leng
     for number in range(num_decodes):
         add(scheduler, [number])
     while len(scheduler.running) < num_decodes or not all(
-        own.is_decoding for own in scheduler.running
+        seq.status is Status.DECODING for seq in scheduler.running
     ):
         step(scheduler)
     add(scheduler, range(prompt_length))
     batches = [step(scheduler) for _ in range(3)]
-    assert [len(chunk.tokens) for batch in batches for chunk in batch.chunks] == chunk_sizes
+    assert [len(chunk.token_ids) for batch in batches for chunk in batch.chunks] == chunk_sizes
     assert len(batches[0].decodes) == num_decodes
 
 
@@ -72,4 +73,4 @@ def test_a_waiting_prompt_starts_once_another_has_computed_enough_of_its_prefix(
     add(scheduler, range(40))
     add(scheduler, range(42))
     assert [len(step(scheduler).chunks) for _ in range(2)] == [1, 1]
-    assert [sequence.cached_tokens for sequence in scheduler.running] == [0, 40]
+    assert [sequence.num_cached_tokens for sequence in scheduler.running] == [0, 40]

@@ -1,6 +1,6 @@
 """The scheduler against a pretend device whose KV slots record the text that was written there."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 import pytest
 from hypothesis import seed, settings
@@ -8,10 +8,19 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jaxinfer import SamplingParams
-from jaxinfer.scheduler.batch import ON_DEVICE, Chunk, Tally
+from jaxinfer.scheduler.batch import (
+    ON_DEVICE,
+    BatchResult,
+    Chunk,
+    DraftResult,
+    ScoredTokens,
+    SparseStats,
+)
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.scheduler import Drafting, ScheduledBatch, Scheduler
-from jaxinfer.scheduler.sequence import Caller, Sequence
+from jaxinfer.scheduler.policies.speculation import DraftLimits
+from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
+from jaxinfer.scheduler.scheduler import Scheduler
+from jaxinfer.scheduler.sequence import Caller, Sequence, Status
 from jaxinfer.scheduler.step_size import StepSize
 
 pytestmark = pytest.mark.quick
@@ -23,7 +32,7 @@ CALLERS = [Caller("a"), Caller("a"), Caller("a", priority=-1), Caller("b")]
 
 def origin(sequence, text, position):
     """All that a position's keys depend on: in a sparse prompt, the whole of its segment."""
-    if not (size := sequence.segment):
+    if not (size := sequence.segment_size):
         return text[: position + 1], None, sequence.extended_rope
     sparse_end = min(position // size * size + size, sequence.prompt_length)
     return text[: position + 1], text[:sparse_end], sequence.extended_rope
@@ -49,11 +58,14 @@ class Scheduling(RuleBasedStateMachine):
         self.cache = KVCache(dict.fromkeys(windows, pages), page_size, segment)
         self.segment, budget = segment, max(budget, segment or 0)
         step_size = StepSize([size for size in (2, 6) if size < budget] + [budget], step_cost=1)
-        drafting = Drafting(DRAFTS, most_sequences=2, max_length=1000) if drafts else None
+        drafting = DraftLimits(DRAFTS, max_sequences=2, max_length=1000) if drafts else None
         self.scheduler = Scheduler(self.cache, slots, step_size, drafting, rope_length)
         self.rope_length = rope_length or 1000
         self.slots, self.budget = slots, budget
         self.sequences, self.in_flight = [], (ScheduledBatch(), [])
+        self.outputs = {}  # Each sequence's tokens when it finished.
+        self.beams = {}  # For each, how many more generations fork from it.
+        self.forced = defaultdict(set)  # The positions of a beam's tokens, which were not sampled.
         # The device knows only what batches have told it.
         self.memory, self.last_tokens, self.owners, self.heard = {}, {}, {}, {}
         self.page_tables = defaultdict(dict)
@@ -62,29 +74,52 @@ class Scheduling(RuleBasedStateMachine):
         stem=st.sampled_from([[], [0] * 9, [0, 1] * 4]),
         tail=st.lists(st.integers(0, 1), min_size=1, max_size=6),
         new=st.integers(1, 10),
-        n=st.integers(1, 3),
+        n=st.sampled_from([1, 2, 3, 6]),
         scores_prompt=st.booleans(),
         on_host=st.booleans(),
         caller=st.sampled_from(CALLERS),
     )
     def add(self, stem, tail, new, n, scores_prompt, on_host, caller):
+        self.queue(stem, tail, new, n, scores_prompt, on_host, caller)
+
+    def queue(self, stem, tail, new, n, scores_prompt, on_host, caller):
         capacity = self.cache.longest_sequence or 100
         prompt = (stem + tail)[:capacity]
         limit = min(len(prompt) + new, capacity + 1)
         segment = self.segment if len(prompt) >= SPARSE_FROM else None
-        leader, *followers = group = [
-            Sequence(
-                list(prompt), len(prompt), limit, SamplingParams(), index=index, segment=segment
-            )
-            for index in range(n)
-        ]
-        for sequence in group:
-            sequence.caller = caller
-        leader.followers, leader.scores_prompt = followers, scores_prompt
+        leader = Sequence(prompt, len(prompt), limit, SamplingParams(), caller=caller)
+        leader.segment_size = segment
+        siblings = [leader.make_sibling(index, limit) for index in range(1, n)]
+        leader.pending_forks = deque(siblings)
+        leader.needs_prompt_logprobs = scores_prompt
         if on_host:
-            leader.mask, leader.may_speculate = b"mask", False
-        self.sequences += group
+            leader.grammar_mask = b"mask"
+        self.sequences += [leader, *siblings]
         self.scheduler.add(leader)
+        return leader
+
+    @rule(
+        tail=st.lists(st.integers(0, 1), min_size=1, max_size=9),
+        generations=st.integers(1, 3),
+        caller=st.sampled_from(CALLERS),
+    )
+    def add_search(self, tail, generations, caller):
+        self.beams[self.queue([], tail, 1, 1, False, False, caller)] = generations
+
+    @precondition(lambda self: self.suspended())
+    @rule(data=st.data(), tokens=st.sampled_from([[], [0], [1], [1, 0]]))
+    def branch(self, data, tokens):
+        self.fork_beam(data.draw(st.sampled_from(self.suspended())), tokens)
+
+    def fork_beam(self, parent, tokens):
+        fits = len(parent.token_ids) <= (self.cache.longest_sequence or 100)
+        for token in tokens if fits and self.beams[parent] else ():
+            child = parent.make_sibling(0, len(parent.token_ids) + 1)
+            self.scheduler.fork(parent, child, token)
+            self.beams[child] = self.beams[parent] - 1
+            self.forced[child] = self.forced[parent] | {len(child.token_ids) - 1}
+            self.sequences.append(child)
+        self.finish(parent)
 
     @rule(count=st.integers(1, 4), accepted=st.integers(0, DRAFTS))
     def step(self, count, accepted=1):
@@ -97,32 +132,50 @@ class Scheduling(RuleBasedStateMachine):
 
     def commit(self, scheduled, sampled):
         scheduler, count = self.scheduler, len(scheduled.decoding)
-        scheduler.commit_decodes(scheduled, [tokens[0] for tokens in sampled[:count]])
-        decodes = zip(scheduled.decoding, scheduled.decoding_epochs, strict=True)
-        live = [sequence for sequence, epoch in decodes if epoch == sequence.epoch]
-        for sequence, tokens in zip(scheduled.decoding, sampled, strict=False):
-            if sequence in live and scheduler.drafting:
-                for token in tokens[1 : 1 + sequence.max_length - len(sequence.tokens)]:
-                    scheduler.accept(sequence, token)
-                drafted = DRAFTS if scheduled.batch.draft_rows else 0
-                scheduler.record_drafts(sequence, drafted, len(tokens) - 1)
-        rows = scheduled.prefilling, scheduled.prefilling_epochs, scheduled.batch.chunks
-        for sequence, epoch, chunk, tokens in zip(*rows, sampled[count:], strict=True):
-            if epoch == sequence.epoch:
-                tally = Tally(len(chunk.tokens)) if chunk.sparse else None
-                scheduler.commit_chunk(sequence, chunk, tokens[0] if tokens else None, tally)
-                if tally and all(pool.window != 1 for pool in self.cache.pools):
-                    assert sequence.tally.pairs == chunk.end
-                live.append(sequence)
-        for sequence in live:
-            assert len(sequence.tokens) <= sequence.max_length
-            if len(sequence.tokens) == sequence.max_length:
-                scheduler.finish(sequence)
+        token_ids = [tokens[0] for tokens in sampled[:count]]
+        scheduler.commit_decodes(scheduled, token_ids)
+        drafts = []
+        for row, (sequence, tokens) in enumerate(zip(scheduled.decoding, sampled, strict=False)):
+            if not scheduled.is_stale_decode(row):
+                self.finish_if_full(sequence)
+            accepted_rows = list(range(len(token_ids), len(token_ids) + len(tokens) - 1))
+            drafts.append(DraftResult(DRAFTS if scheduled.batch.draft_rows else 0, accepted_rows))
+            token_ids += tokens[1:]
+        if scheduler.speculation:
+            result = BatchResult(ScoredTokens(token_ids), [], drafts)
+            for sequence, _ in scheduler.speculation.commit_drafts(scheduled, result):
+                self.finish_if_full(sequence)
+        for number, chunk in enumerate(scheduled.batch.chunks):
+            if not scheduled.is_stale_chunk(number):
+                self.commit_chunk(scheduled.prefilling[number], chunk, sampled[count + number])
+
+    def commit_chunk(self, sequence, chunk, tokens):
+        extended = self.scheduler.commit_chunk(sequence, chunk, tokens)
+        if chunk.sparse:
+            stats = SparseStats(len(chunk.token_ids))
+            total = self.scheduler.sparse.commit_segment(sequence, chunk, stats)
+            assert bool(total) == (chunk.end == sequence.prompt_length)
+            if total and all(pool.window != 1 for pool in self.cache.pools):
+                assert total.pairs == chunk.end
+        for receiver in extended:
+            if receiver in self.beams:
+                self.scheduler.admission.suspend(receiver)
+            else:
+                self.finish_if_full(receiver)
+
+    def finish_if_full(self, sequence):
+        assert len(sequence.token_ids) <= sequence.max_length
+        if len(sequence.token_ids) == sequence.max_length:
+            self.finish(sequence)
+
+    def finish(self, sequence):
+        self.outputs[sequence] = sequence.token_ids
+        self.scheduler.finish(sequence)
 
     @precondition(lambda self: self.live())
     @rule(data=st.data())
     def abort(self, data):
-        self.scheduler.finish(self.live()[data.draw(st.integers(0, len(self.live()) - 1))])
+        self.finish(self.live()[data.draw(st.integers(0, len(self.live()) - 1))])
 
     @precondition(lambda self: self.scheduler.running)
     @rule(data=st.data())
@@ -130,38 +183,45 @@ class Scheduling(RuleBasedStateMachine):
         running = self.scheduler.running
         self.scheduler.admission.preempt(running[data.draw(st.integers(0, len(running) - 1))])
 
-    @rule(caller=st.sampled_from(CALLERS), pauses=st.booleans())
-    def pause_or_resume(self, caller, pauses):
-        (self.scheduler.admission.pause if pauses else self.scheduler.admission.resume)(caller)
+    @rule(callers=st.sets(st.sampled_from(CALLERS), max_size=2))
+    def pause(self, callers):
+        self.scheduler.admission.set_paused(callers)
 
     @invariant()
-    def every_page_is_free_or_held_by_a_sequence_with_a_slot(self):
-        holders = self.scheduler.running + self.scheduler.admission.paused
+    def every_page_is_free_or_held_by_a_sequence_that_can_be_evicted(self):
+        admission = self.scheduler.admission
+        holders = [*admission.running, *admission.paused, *admission.parked]
         for number, pool in enumerate(self.cache.pools):
-            held = Counter(p for s in holders for p in s.tables[number].held())
-            assert pool.holders == [held[page] for page in range(pool.size)]
-            assert pool.free_count == pool.size - len(held)
-            for sequence in holders if pool.window else ():
-                behind = max(0, sequence.committed - pool.window + 1) // self.cache.page_size
-                assert sequence.tables[number].first_held == behind
+            tables = [sequence.page_tables[number] for sequence in holders]
+            held = Counter(page for table in tables for page in table.held())
+            held.update(table.copy_source for table in tables if table.copy_source is not None)
+            assert pool.ref_counts == [held[page] for page in range(pool.size)]
+            assert pool.num_free == pool.size - len(held)
+            for sequence, table in zip(holders, tables, strict=True) if pool.window else ():
+                behind = max(0, sequence.num_committed_tokens - pool.window + 1)
+                assert table.first_held == behind // self.cache.page_size
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
             return
-        for caller in CALLERS:
-            self.scheduler.admission.resume(caller)
+        self.scheduler.admission.set_paused(set())
         for _ in range(100 * len(self.sequences)):
-            if self.live():
-                self.step(1)
+            if not self.live():
+                break
+            self.step(1)
+            for beam in self.suspended():
+                self.fork_beam(beam, [0, 1])
         assert not self.live(), "the scheduler is stuck"
         assert self.cache.pages_in_use == 0
-        for sequence in self.sequences:
-            tokens = sequence.tokens
-            for end in range(sequence.prompt_length, len(tokens)):
+        for sequence, tokens in self.outputs.items():
+            for end in set(range(sequence.prompt_length, len(tokens))) - self.forced[sequence]:
                 assert tokens[end] == next_token(tokens[:end], sequence.index)
 
+    def suspended(self):
+        return [beam for beam in self.beams if beam.status is Status.SUSPENDED]
+
     def live(self):
-        return [sequence for sequence in self.sequences if not sequence.finished]
+        return [sequence for sequence in self.sequences if not sequence.is_finished]
 
     def run_on_device(self, scheduled, accepted):
         """Returns each row's sampled tokens. With drafts, the first `accepted` are right."""
@@ -172,6 +232,8 @@ class Scheduling(RuleBasedStateMachine):
             self.page_tables[slot, pool].update(enumerate(pages, first_column))
         for slot, tokens in batch.new_token_ids.items():
             self.heard[slot] += tokens
+
+        self.copy_pages(batch.page_copies)
 
         decodes = batch.decodes
         assert set(decodes.token_ids) <= {ON_DEVICE}
@@ -184,20 +246,22 @@ class Scheduling(RuleBasedStateMachine):
 
         rows, writers = [], {}
         for sequence, chunk in zip(scheduled.decoding + scheduled.prefilling, chunks, strict=True):
-            text = (*sequence.tokens[: chunk.start], *chunk.tokens)
+            text = (*sequence.token_ids[: chunk.start], *chunk.token_ids)
             assert len(text) == chunk.end
-            assert batch.masks.get(chunk.slot) == sequence.mask
-            assert sequence.mask is None or chunk.end <= len(sequence.tokens)
-            assert chunk.sparse == bool(sequence.segment and chunk.start < sequence.prompt_length)
+            assert batch.masks.get(chunk.slot) == sequence.grammar_mask
+            assert sequence.grammar_mask is None or chunk.end <= len(sequence.token_ids)
+            assert chunk.sparse == bool(
+                sequence.segment_size and chunk.start < sequence.prompt_length
+            )
             if chunk.sparse:
-                assert (len(chunks), chunk.start % sequence.segment) == (1, 0)
-                assert chunk.end == min(chunk.start + sequence.segment, sequence.prompt_length)
+                assert (len(chunks), chunk.start % sequence.segment_size) == (1, 0)
+                assert chunk.end == min(chunk.start + sequence.segment_size, sequence.prompt_length)
             if batch.draft_rows:
                 assert tuple(self.heard[chunk.slot]) == text
                 for ahead in range(DRAFTS):
                     text += (next_token(text, sequence.index) ^ (ahead >= accepted),)
             for number, position, page in self.places(chunk.slot, chunk.start, len(text), False):
-                assert self.cache.pools[number].holders[page] == 1, "a shared page is written"
+                assert self.is_writable(number, page, position, sequence), "a shared key is written"
                 assert writers.setdefault((number, page), sequence) is sequence
                 place = number, page, position % self.cache.page_size
                 self.memory[place] = origin(sequence, text, position)
@@ -209,14 +273,37 @@ class Scheduling(RuleBasedStateMachine):
                 found = self.memory[number, page, position % self.cache.page_size]
                 assert found == origin(sequence, text, position), "attention reads another's keys"
             owner = self.owners[chunk.slot]
-            assert owner.extended_rope == (max(len(text), len(sequence.tokens)) > self.rope_length)
+            assert owner.extended_rope == (
+                max(len(text), len(sequence.token_ids)) > self.rope_length
+            )
             assert owner.prompt_length == sequence.prompt_length
             count = 1 + accepted if batch.draft_rows else int(chunk.samples)
             tokens = [next_token(text[: chunk.end + n], owner.sample_index) for n in range(count)]
             if tokens:
                 self.last_tokens[chunk.slot] = tokens[-1]
+            for offset in range(1, chunk.num_forks + 1):
+                tokens.append(next_token(text, owner.sample_index + offset))
             sampled.append(tokens)
         return sampled
+
+    def copy_pages(self, copies):
+        sources = {(pool, source) for pool, source, _ in copies}
+        destinations = {(pool, destination) for pool, _, destination in copies}
+        assert len(destinations - sources) == len(copies), "the order of the copies would matter"
+        for pool, source, destination in copies:
+            for offset in range(self.cache.page_size):
+                self.memory[pool, destination, offset] = self.memory.get((pool, source, offset))
+
+    def is_writable(self, pool, page, position, writer):
+        """Others may hold the page only as forks that need no more than its earlier tokens."""
+        if self.cache.pools[pool].ref_counts[page] == 1:
+            return True
+        return all(
+            other.status in (Status.WAITING, Status.ADMITTED)
+            and other.num_computed_tokens <= position
+            for other in self.live()
+            if other is not writer and other.page_tables and page in other.page_tables[pool].held()
+        )
 
     def places(self, slot, start, end, reading):
         """The pool, position and page of each token that a row writes, or that it reads."""
@@ -235,11 +322,11 @@ TestScheduling.settings = settings(
 
 def test_a_segment_that_was_finished_by_generated_tokens_is_not_served_to_a_prompt():
     cache = KVCache({None: 10}, page_size=4, segment=8)
-    first = Sequence([0] * 9, 6, 20, SamplingParams(), segment=8)
+    first = Sequence([0] * 9, 6, 20, SamplingParams(), segment_size=8)
     assert cache.admit(first)
     cache.reserve(first, 8)
     cache.commit(first, 8)
     for prompt_length, hit in [(9, 0), (7, 0), (6, 8)]:  # the last is `first`, after preemption
-        later = Sequence([0] * 9, prompt_length, 20, SamplingParams(), segment=8)
+        later = Sequence([0] * 9, prompt_length, 20, SamplingParams(), segment_size=8)
         assert cache.admit(later)
-        assert later.computed == hit
+        assert later.num_computed_tokens == hit

@@ -7,7 +7,7 @@ import itertools
 import json
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -21,8 +21,9 @@ from jaxinfer.engine.cluster.broadcast import Broadcast
 from jaxinfer.engine.cluster.hosts import LEADER, Hosts
 from jaxinfer.engine.cluster.messages import ORDER_JSON, RESULTS_JSON, results_topic
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.replica import Inbox, Launched, Layout
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.layout import Layout
+from jaxinfer.engine.replica import Launched
+from jaxinfer.engine.request import Inbox, Request
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.runner.devices import hosts_of, plain_jax
 from jaxinfer.runner.runner import Runner
@@ -40,7 +41,7 @@ class _ClusterEngine(Engine, abc.ABC):
 
     @contextmanager
     def checking_input(self) -> Iterator[None]:
-        """The other hosts hear of a refusal, so that they do not wait for this call."""
+        """The other hosts are sent a refusal, so that they do not wait for this call."""
         try:
             yield
         except ValueError:
@@ -66,7 +67,7 @@ class _ClusterEngine(Engine, abc.ABC):
         with self._hosts.together():
             super()._replace_weights(sources)
 
-    def _begin_call(self, requests: list[Request]) -> int:
+    def _begin_call(self, requests: Sequence[Request]) -> int:
         digest = hashlib.sha256()
         for request in requests:
             content = [request.prompt.token_ids, request.params.model_dump()]
@@ -87,9 +88,9 @@ class _ClusterEngine(Engine, abc.ABC):
 class Leader(_ClusterEngine):
     """Schedules every replica, and sends each batch to the hosts that have its devices."""
 
-    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+    def run(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
         call = self._begin_call(requests)
-        yield from self._run(requests, lambda inbox: self._step_and_tell(call, inbox))
+        yield from self._run(requests, lambda inbox: self._step_and_broadcast(call, inbox))
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -107,12 +108,12 @@ class Leader(_ClusterEngine):
     def _catch_up(self) -> None:
         self._order(self._hosts.others, messages.NextCall())
 
-    def _step_and_tell(self, call: int, inbox: Inbox) -> list[RequestOutput]:
+    def _step_and_broadcast(self, call: int, inbox: Inbox) -> list[RequestOutput]:
         with self._hosts.together():
             if deltas := self.step(inbox):
                 bare = [dataclasses.replace(d, prompt=None, prompt_token_ids=[]) for d in deltas]
                 stats = self.stats() if any(delta.finished for delta in deltas) else None
-                self._order(self._hosts.others, messages.News(call, bare, stats))
+                self._order(self._hosts.others, messages.Deltas(call, bare, stats))
             return deltas
 
     def _launch(self, replica: int, batch: Batch) -> Launched:
@@ -124,7 +125,9 @@ class Leader(_ClusterEngine):
         return lambda: RESULTS_JSON.validate_json(hosts.receive(results_topic(replica), owners[0]))
 
     def _order(self, receivers: list[int], order: messages.Order) -> None:
-        if broadcasts := [line for line in self._broadcasts if line.receivers[0] in receivers]:
+        if broadcasts := [
+            broadcast for broadcast in self._broadcasts if broadcast.receivers[0] in receivers
+        ]:
             message = ORDER_JSON.dump_json(order, exclude_unset=True)
             for broadcast in broadcasts:
                 broadcast.send(message)
@@ -135,34 +138,38 @@ class Follower(_ClusterEngine):
 
     def __init__(self, layout: Layout, runners: Mapping[int, Runner], hosts: Hosts) -> None:
         super().__init__(layout, runners, hosts)
-        (self._orders,) = (line for line in self._broadcasts if hosts.index in line.receivers)
+        (self._orders,) = (
+            broadcast for broadcast in self._broadcasts if hosts.index in broadcast.receivers
+        )
         # A thread for each replica, so that waiting for one's step holds up no other's orders.
         self._reporters = {
             replica: ThreadPoolExecutor(1, thread_name_prefix="report")
             for replica in runners
             if hosts_of(layout.meshes[replica])[0] == hosts.index
         }
-        self._news: dict[int, deque[RequestOutput]] = {}  # for each open call
+        self._deltas: dict[int, deque[RequestOutput]] = {}  # for each open call
         self._leader_stats: Stats | None = None
 
-    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
-        call, unfinished = self._begin_call(requests), len(requests)
-        news = self._news[call] = deque()
+    def run(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
+        call = self._begin_call(requests)
+        unfinished = len(requests)
+        unread = self._deltas[call] = deque()
         try:
             while unfinished:
                 with self._hosts.together():
-                    while not news:
+                    while not unread:
                         if isinstance(self._follow(), messages.NextCall):
                             raise RuntimeError(
                                 "host 0 has moved on from a stream that is read here"
                             )
-                delta = news.popleft()
+                delta = unread.popleft()
                 prompt = requests[int(delta.request_id)].prompt
-                delta.prompt, delta.prompt_token_ids = prompt.text, prompt.token_ids
+                delta.prompt = prompt.text
+                delta.prompt_token_ids = prompt.token_ids
                 unfinished -= delta.finished
                 yield delta
         finally:
-            del self._news[call]
+            del self._deltas[call]
 
     def follow(self) -> None:
         """For as long as host 0 is `leading`."""
@@ -180,17 +187,17 @@ class Follower(_ClusterEngine):
     def _follow(self) -> messages.Order:
         order = ORDER_JSON.validate_json(self._orders.receive())
         with plain_jax():
-            self._obey(order)
+            self._carry_out(order)
         return order
 
-    def _obey(self, order: messages.Order) -> None:
+    def _carry_out(self, order: messages.Order) -> None:
         match order:
             case messages.Launch(replica, batch):
                 launched = self._launch(replica, batch)
                 if reporter := self._reporters.get(replica):
                     reporter.submit(_report, self._hosts, replica, launched)
-            case messages.News(call, deltas, stats):
-                self._news.get(call, deque()).extend(deltas)
+            case messages.Deltas(call, deltas, stats):
+                self._deltas.get(call, deque()).extend(deltas)
                 self._leader_stats = stats or self._leader_stats
 
 

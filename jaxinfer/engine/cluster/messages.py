@@ -19,13 +19,13 @@ class Launch:
 
 
 @dataclass
-class News:
+class Deltas:
     """Deltas without their prompts, which every host has."""
 
     call: int
     deltas: list[RequestOutput]
     stats: Stats | None  # when a request has finished
-    kind: Literal["news"] = "news"
+    kind: Literal["deltas"] = "deltas"
 
 
 @dataclass
@@ -35,7 +35,7 @@ class NextCall:
     kind: Literal["next call"] = "next call"
 
 
-Order = Launch | News | NextCall
+Order = Launch | Deltas | NextCall
 ORDER_JSON: TypeAdapter[Order] = TypeAdapter(
     Annotated[Order, Field(discriminator="kind")],
     config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"),

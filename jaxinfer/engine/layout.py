@@ -1,0 +1,40 @@
+"""What every replica and every host of an engine has in common."""
+
+from dataclasses import dataclass
+
+from jax.sharding import Mesh
+
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.counts import Counts
+from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.policies.speculation import DraftLimits
+from jaxinfer.scheduler.scheduler import Scheduler
+from pallas_kernels import Backend
+
+
+@dataclass(frozen=True)
+class Layout:
+    spec: ModelSpec
+    shapes: StepShapes
+    backend: Backend
+    meshes: list[Mesh]  # One for each replica.
+    pages_by_window: dict[int | None, int]
+    weight_bytes: int  # On each device.
+
+    def make_scheduler(self, counts: Counts | None = None) -> Scheduler:
+        """For one replica, with all of its pages free."""
+        shapes = self.shapes
+        draft_limits = None
+        if shapes.draft_tokens:
+            draft_limits = DraftLimits(
+                shapes.draft_tokens, shapes.drafting_sequences, shapes.max_length
+            )
+        return Scheduler(
+            KVCache(self.pages_by_window, shapes.page_size, shapes.segment),
+            shapes.max_sequences,
+            shapes.step_size,
+            draft_limits,
+            self.spec.original_rope_length,
+            counts,
+        )

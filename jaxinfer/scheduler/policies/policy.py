@@ -1,0 +1,24 @@
+"""The hooks through which a feature takes part in scheduling."""
+
+from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
+from jaxinfer.scheduler.sequence import Sequence
+
+
+class Policy:
+    """By default a hook does nothing."""
+
+    def on_admit(self, sequence: Sequence) -> None:
+        """The sequence has a slot and its cached prefix, at first or after a preemption."""
+
+    def on_finish(self, sequence: Sequence) -> None:
+        """The sequence has ended, whether or not it ever ran."""
+
+    def must_wait_for_previous_step(self, running: list[Sequence]) -> bool:
+        """Whether the next batch depends on tokens that have not reached the host.
+
+        All sequences then wait, or the batch would split in two that take turns.
+        """
+        return False
+
+    def extend_batch(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
+        """Adds what the feature needs to a batch whose rows are settled."""

@@ -1,0 +1,67 @@
+"""Finds the pages of a sequence's longest cached prefix.
+
+A full page is known by a SHA-256 chain over all that its keys depend on: the salt, the kind of
+RoPE, and every token up to the page's end.
+"""
+
+import hashlib
+from array import array
+
+from jaxinfer.scheduler.pages import PagePool
+from jaxinfer.scheduler.sequence import Sequence
+
+
+def hash_pages(sequence: Sequence, count: int, page_size: int) -> None:
+    """Extends the sequence's `page_hashes` to its first `count` pages."""
+    hashes = sequence.page_hashes
+    token_ids = sequence.token_ids
+    segment_size = sequence.segment_size
+    for start in range(len(hashes) * page_size, count * page_size, page_size):
+        before = hashes[-1] if hashes else sequence.cache_salt + bytes([sequence.extended_rope])
+        if segment_size and start < sequence.prompt_length and not start % segment_size:
+            # Selection sees the whole segment, so each of its pages depends on all of it.
+            end = min(start + segment_size, sequence.prompt_length)
+            segment = array("i", token_ids[start:end]).tobytes()
+            before = hashlib.sha256(b"sparse" + before + segment).digest()
+        page = array("i", token_ids[start : start + page_size]).tobytes()
+        hashes.append(hashlib.sha256(before + page).digest())
+
+
+def num_cached_pages(sequence: Sequence, pools: list[PagePool], page_size: int) -> int:
+    """The longest run of pages that every pool can resume from.
+
+    A pool with a window needs only the pages that are still in sight at the run's end.
+    """
+    if sequence.needs_prompt_logprobs:  # Cached tokens have no logits.
+        return 0
+    # At least the last token is computed, and into a page of the sequence's own.
+    most = (len(sequence.token_ids) - 1) // page_size
+    for pool in pools:
+        if pool.window is None:
+            most = _pages_before_a_miss(sequence, pool, most, page_size)
+    hash_pages(sequence, most, page_size)
+    usable = [_can_resume_at(sequence, count * page_size) for count in range(most + 1)]
+    for pool in pools:
+        last_miss = -1
+        for count in range(1, most + 1):
+            if pool.find(sequence.page_hashes[count - 1]) is None:
+                last_miss = count - 1
+            usable[count] &= last_miss < pool.first_visible(count * page_size, page_size)
+    return max(count for count in range(most + 1) if usable[count])
+
+
+def _can_resume_at(sequence: Sequence, position: int) -> bool:
+    """A sparse segment is never split."""
+    size = sequence.segment_size
+    return not size or position % size == 0 or position >= sequence.prompt_length
+
+
+def _pages_before_a_miss(sequence: Sequence, pool: PagePool, most: int, page_size: int) -> int:
+    """It hashes no further than that, so that a new prompt costs little however long it is."""
+    hashes = sequence.page_hashes
+    for count in range(most):
+        if count == len(hashes):
+            hash_pages(sequence, count + 1, page_size)
+        if pool.find(hashes[count]) is None:
+            return count
+    return most
