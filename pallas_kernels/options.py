@@ -27,7 +27,7 @@ class AttentionOptions:
     window: int | None = None
     soft_cap: float | None = None
     # Batch invariance: a query's sums run in one order in prefill and decode, in any batch.
-    invariant: bool = False
+    batch_invariant: bool = False
 
 
 def is_visible(distance: Array, window: int | None) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxinfer.bench.timing import time_in_turns
 
-# The side of a product, and the bytes that are moved: far more than the caches hold.
+# The side of a matmul, and the bytes that are moved: far more than the caches hold.
 CPU_SIZES, GPU_SIZES = (1024, 512 << 20), (8192, 2 << 30)
 
 
@@ -18,7 +18,7 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(dtype: str = "bfloat16") -> Ceilings:
-    """The best seen on the default device: of reading and of updating an array, and of products
+    """The best seen on the default device: of reading and of updating an array, and of matmuls
     in `dtype` and, on a CPU, in float32."""
     on_cpu = jax.default_backend() == "cpu"
     side, size = CPU_SIZES if on_cpu else GPU_SIZES
@@ -39,8 +39,6 @@ def measure_ceilings(dtype: str = "bfloat16") -> Ceilings:
         )
     )
     kinds = [dtype, "float32"] if on_cpu else [dtype]
-    products = time_in_turns(
-        {kind: partial(dot, *[matrix.astype(kind)] * 2) for kind in kinds}, min
-    )
+    matmuls = time_in_turns({kind: partial(dot, *[matrix.astype(kind)] * 2) for kind in kinds}, min)
     bandwidth = max(2 * size / moves["update"], size / moves["read"])
-    return Ceilings(bandwidth, 2 * side**3 / min(products.values()))
+    return Ceilings(bandwidth, 2 * side**3 / min(matmuls.values()))

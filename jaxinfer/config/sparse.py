@@ -76,7 +76,7 @@ class SparseAttention(Settings):
     def applies_to(self, prompt_length: int) -> bool:
         return prompt_length >= (self.min_tokens or 0)
 
-    def own_pattern(self) -> Callable[..., Any] | None:
+    def custom_pattern(self) -> Callable[..., Any] | None:
         """Returns the user's pattern function, imported if need be, or None for a built-in one."""
         if not isinstance(self.pattern, str):
             return self.pattern
@@ -90,9 +90,9 @@ class SparseAttention(Settings):
                 "write it as module:function, with the module installed or on PYTHONPATH"
             ) from error
 
-    def own_pattern_hash(self) -> str | None:
+    def custom_pattern_hash(self) -> str | None:
         """Hashes the source file of the user's pattern."""
-        if not (pattern := self.own_pattern()):
+        if not (pattern := self.custom_pattern()):
             return None
         module = inspect.getmodule(pattern)
         if isinstance(self.pattern, str):

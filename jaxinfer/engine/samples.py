@@ -140,7 +140,7 @@ class Sample:
         token_ids = output.token_ids[start:]
         if self._has_sent_finish or not (token_ids or output.finish_reason):
             return None
-        text = self._text.take_with(output.token_ids[self._num_decoded :])
+        text = self._text.extend_and_take(output.token_ids[self._num_decoded :])
         self._num_sent = self._num_decoded = len(output.token_ids)
         logprobs = None if output.logprobs is None else output.logprobs[start:]
         if not output.finish_reason:

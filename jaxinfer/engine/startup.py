@@ -130,12 +130,12 @@ def _make_engine(
         require_host_memory(spec, bool(checkpoint.quantization), pools, copies)
     if drafter:
         shapes = drafter.extend(shapes, meshes)
-    if own := config.sparse_attention and config.sparse_attention.own_pattern():
+    if own := config.sparse_attention and config.sparse_attention.custom_pattern():
         try_out(own, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages)
     asked = config.attention_backend
-    backend, products = _backends(asked, checkpoint, shapes.page_size, bool(sparse), hosts)
+    backend, matmul_backend = _backends(asked, checkpoint, shapes.page_size, bool(sparse), hosts)
     for_draft: tuple[Backend, Backend] = ("xla", "xla")
-    if drafter and drafter.checkpoint and (backend, products) != for_draft:
+    if drafter and drafter.checkpoint and (backend, matmul_backend) != for_draft:
         for_draft = _backends(asked, drafter.checkpoint, shapes.page_size, False, hosts)
 
     if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
@@ -143,7 +143,7 @@ def _make_engine(
 
     real_ids = tokenizer.vocabulary.ids if tokenizer else range(spec.vocab_size)
     loaded = {
-        number: checkpoint.load(mesh, products, on_cpu(mesh))
+        number: checkpoint.load(mesh, matmul_backend, on_cpu(mesh))
         for number, mesh in enumerate(meshes)
         if jax.process_index() in hosts_of(mesh)
     }
@@ -193,7 +193,7 @@ def _references_hold(runners: dict[int, Runner]) -> bool:
 def _backends(
     asked: str, checkpoint: Checkpoint, page_size: int, sparse: bool, hosts: Hosts | None
 ) -> tuple[Backend, Backend]:
-    """For attention and for quantized products. A kernel runs on every host or on none."""
+    """For attention and for quantized matmuls. A kernel runs on every host or on none."""
 
     def agreed(own: Backend) -> Backend:
         return "xla" if hosts and "xla" in hosts.gather(own) else own
@@ -247,7 +247,7 @@ def _fingerprint(
         "the tokenizer's size": tokenizer and len(tokenizer.vocabulary.ids),
         "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),
         "the pattern's source": config.sparse_attention
-        and config.sparse_attention.own_pattern_hash(),
+        and config.sparse_attention.custom_pattern_hash(),
         "the version of JAX": jax.__version__,
     }
 

@@ -27,7 +27,7 @@ def model_hashes(engine: EngineConfig) -> dict[str, str]:
     if sparse := engine.sparse_attention:
         if sparse.config:
             hashes[PER_HEAD_FILE] = hash_of(read_text(Path(sparse.config).expanduser()))
-        if source := sparse.own_pattern_hash():
+        if source := sparse.custom_pattern_hash():
             hashes[PATTERN_SOURCE] = source
     return hashes
 

@@ -33,12 +33,12 @@ class PagedContext:
     write_offsets: Int[Array, " tokens"]
     mesh: Mesh = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
-    invariant: bool = struct.field(pytree_node=False)
+    batch_invariant: bool = struct.field(pytree_node=False)
 
     def attend(
         self, cache: Array, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
     ) -> tuple[Heads, Array]:
-        options = dataclasses.replace(options, invariant=self.invariant)
+        options = dataclasses.replace(options, batch_invariant=self.batch_invariant)
         heads = partition("tokens", "heads")
         pages = partition(*PAGE_AXES)
         return jax.shard_map(

@@ -1,4 +1,4 @@
-"""Choosing between the Pallas kernel and the XLA version of the quantized product."""
+"""Choosing between the Pallas kernel and the XLA version of the quantized matmul."""
 
 import logging
 from typing import Any
@@ -28,7 +28,7 @@ def choose_matmul_backend(requested: str, dtype: str, device: Any) -> Backend:
         return "xla"
     obstacle = why_no_kernels_for(dtype) or why_not_on(device)
     if obstacle := obstacle or matmul_fault(dtype, "mosaic", device):
-        logger.warning("quantized products run on XLA, not on the Pallas kernel: %s", obstacle)
+        logger.warning("quantized matmuls run on XLA, not on the Pallas kernel: %s", obstacle)
         return "xla"
     return "mosaic"
 

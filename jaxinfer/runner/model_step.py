@@ -68,7 +68,7 @@ class _StepSettings(NamedTuple):
     bucket: Bucket
     page_size: int
     sparse: SparsePlan | None
-    invariant: bool
+    batch_invariant: bool
     layer_outputs: tuple[LayerOutput, ...]
 
 
@@ -209,7 +209,7 @@ def _paged_contexts(
             write_offsets=offsets,
             mesh=settings.mesh,
             backend=settings.backend,
-            invariant=settings.invariant,
+            batch_invariant=settings.batch_invariant,
         )
         for window, table in zip(windows, page_tables[:, :, : bucket.pages], strict=True)
     }

@@ -16,9 +16,9 @@ from jaxinfer.runner.devices import hosts_of, on_cpu
 from pallas_kernels import GRAPHS_WITH_LOOPS
 
 INVARIANT_ON_CPU = {
-    # YNNPACK sums a reduction in an order that depends on the shape, so it gets only the products,
+    # YNNPACK sums a reduction in an order that depends on the shape, so it gets only the matmuls,
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # and it must choose only among product kernels that round alike.
+    # and it must choose only among matmul kernels that round alike.
     "xla_cpu_enable_platform_dependent_math": False,
 }
 # Autotuning keeps whichever algorithm was fastest just then, and they round differently.
@@ -78,7 +78,7 @@ class Compiler:
         if on_cpu(mesh):
             self.options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
             return
-        # Once the pool passes 80% of a card, XLA would repeat whole products to save megabytes.
+        # Once the pool passes 80% of a card, XLA would repeat whole matmuls to save megabytes.
         self.options["xla_disable_hlo_passes"] = "rematerialization"
         if not cuda_graphs:
             self.options[_GRAPHS] = ""

@@ -25,7 +25,7 @@ CPU_STEP_COST, GPU_STEP_COST = 64, 256
 GPU_SAMPLING_ROWS, GPU_SAMPLING_STRIDE = (8, 32), 64
 # Prompt logprobs hold this many rows of logits at once.
 SCORED_ROWS = 128
-# A GPU's products round by their shape, so there a deterministic engine has only this one. By an
+# A GPU's matmuls round by their shape, so there a deterministic engine has only this one. By an
 # H100's data sheet, reading the weights takes longer than this many rows. Not measured.
 INVARIANT_GPU_ROWS = 256
 # On a CPU, every shape of a deterministic engine must agree with a step of this size.

@@ -5,7 +5,7 @@ A row of logits passes through these, in order:
 1. Biases, penalties and banned tokens (`penalties.py`, applied by the runner before this module).
 2. Temperature, which turns logits into gaps (`filters.py`).
 3. Min-p and top-k, which each give a cutoff on the gaps (`_cutoff_before_top_p`).
-4. Top-p, and the random choice itself (`draw.py`).
+4. Top-p, and the random choice itself (`choice.py`).
 
 A chain is the set of stages that one compiled program holds, and each step runs the cheapest chain
 that serves all of its requests. A stage must leave a row that does not ask for it unchanged, so
@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.config.sampling import adjusts_logits
-from jaxinfer.sampling import draw, filters
+from jaxinfer.sampling import choice, filters
 from jaxinfer.sampling.rows import select
 from jaxinfer.sampling.settings import SamplingSettings, is_random
 
@@ -84,11 +84,11 @@ def choose_token(
     """
     logits = jnp.where(is_real, logits, -jnp.inf)
     if Stages.RANDOM not in stages:
-        return draw.greedy(logits)
+        return choice.greedy(logits)
     return select(
         settings.temperature > 0,
         lambda: _sample_randomly(stages, logits, settings, position),
-        lambda: draw.greedy(logits),
+        lambda: choice.greedy(logits),
     )
 
 
@@ -96,14 +96,14 @@ def _sample_randomly(
     stages: Stages, logits: Array, settings: SamplingSettings, position: Array
 ) -> Array:
     output_position = position - settings.prompt_length
-    key = draw.noise_key(
+    key = choice.noise_key(
         settings.seed_high, settings.seed_low, settings.sample_index, output_position
     )
     gaps = filters.apply_temperature(logits, settings.temperature)
     gaps = filters.drop_beyond(gaps, _cutoff_before_top_p(stages, gaps, settings))
     if Stages.FILTER not in stages:
-        return draw.sample(gaps, key)
-    return draw.sample_top_p(gaps, key, settings.top_p)
+        return choice.sample(gaps, key)
+    return choice.sample_top_p(gaps, key, settings.top_p)
 
 
 def _cutoff_before_top_p(stages: Stages, gaps: filters.Gaps, settings: SamplingSettings) -> Array:

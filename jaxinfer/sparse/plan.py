@@ -117,7 +117,7 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
     if settings.pattern == "xattention":
         options = {name: given[name] for name in ("threshold", "stride")}
         selector = ForEveryHead(partial(patterns.xattention, **options))
-    elif pattern := settings.own_pattern():
+    elif pattern := settings.custom_pattern():
         selector = ForEveryHead(pattern)
     return SparsePlan(Sparse(selector, settings.measure_mass), budgets)
 

@@ -139,7 +139,7 @@ def select(
         selection = selector(head, own.budgets, own_masses)
         return _spelled_out(selection, len(queries) // BLOCK, len(keys) // BLOCK)
 
-    # A group's heads share their keys, and so make one product of each of the pattern's.
+    # A group's heads share their keys, and so make one matmul of each of the pattern's.
     grouped = jax.tree.map(
         lambda array: array.reshape(len(segment.keys), -1, *array.shape[1:]),
         (segment.queries, heads, masses),

@@ -69,7 +69,7 @@ class Drafter:
         return shapes.with_drafts(tokens, large - 1, page_bytes)
 
     def make(
-        self, target: Runner, real_ids: Iterable[int], backend: Backend, products: Backend
+        self, target: Runner, real_ids: Iterable[int], backend: Backend, matmul_backend: Backend
     ) -> Proposer:
         settings, config, mesh = self.settings, self._config, target.mesh
         if settings.method == "ngram":
@@ -82,7 +82,7 @@ class Drafter:
             weights = load_speculator(self._files, self._speculator, self._target, mesh, dummy)
             return MlpProposer(self._speculator, weights, target.shapes, target.compiler, compiler)
 
-        spec, draft_weights = self.checkpoint.load(mesh, products, on_cpu(mesh))
+        spec, draft_weights = self.checkpoint.load(mesh, matmul_backend, on_cpu(mesh))
         shapes = target.shapes.plain()
         spec = within_sight(spec, self._target)
         runner = Runner(

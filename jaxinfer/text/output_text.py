@@ -62,7 +62,7 @@ class OutputText:
             else:
                 self._pieces.append(piece)
 
-    def take_with(self, tokens: list[int]) -> str:
+    def extend_and_take(self, tokens: list[int]) -> str:
         """Do `extend` and then `take_settled`, with a fast path for one token of plain text."""
         if len(tokens) == 1 and not (
             self._pieces or self._pending_bytes or self._after_added_token

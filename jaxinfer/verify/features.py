@@ -20,7 +20,7 @@ def in_use(subject: Subject, longest: int) -> dict[str, Changes]:
     """Each with the settings that turn it off."""
     config = subject.config
     budget = config.max_num_batched_tokens or 0
-    # The quantized product's kernel is chosen apart from attention's.
+    # The quantized matmul's kernel is chosen apart from attention's.
     may_multiply = subject.checkpoint.quantization and not on_cpu(subject.layout.meshes[0])
     has_kernels = subject.layout.backend != "xla" or (
         may_multiply and config.attention_backend != "xla"

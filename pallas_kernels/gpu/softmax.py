@@ -44,7 +44,7 @@ def apply_soft_cap(qk: Array, options: AttentionOptions) -> tuple[Array, float]:
     return 1 - 2 / (exp_2x + 1), options.soft_cap * LOG2_E
 
 
-def hide_unseen(
+def apply_causal_mask(
     scores: Array,
     row_offset: Array,
     group_size: int,

@@ -15,7 +15,7 @@ from pallas_kernels.gpu.attention import attend
 from pallas_kernels.gpu.attention_job import AttentionJob, load_pages, stage_output
 from pallas_kernels.gpu.copies import fence
 from pallas_kernels.gpu.layouts import ROWS, Ref
-from pallas_kernels.gpu.softmax import hide_unseen
+from pallas_kernels.gpu.softmax import apply_causal_mask
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.paged_attention.merge import merge_splits
@@ -106,7 +106,7 @@ def configure(
         num_tiles = max_tiles(num_tokens * group_size, min(num_sequences, num_tokens), tile_rows)
     else:
         schedule = fit_to_shapes(tuning.decode)
-        if options.invariant:
+        if options.batch_invariant:
             schedule = schedule._replace(block_keys=fit_to_shapes(tuning.prefill).block_keys)
         blocks_per_multiprocessor = tuning.decode_blocks
         tile_rows = min(ROWS, num_tokens * group_size)
@@ -127,7 +127,7 @@ def configure(
         # The loop over jobs takes registers, which a wider head would have to spill.
         is_persistent=head_size <= 128,
         # Where a tile is split depends on the rest of the batch, and changes the order of sums.
-        max_splits=1 if options.invariant else max_splits,
+        max_splits=1 if options.batch_invariant else max_splits,
         tuning=tuning,
     )
 
@@ -227,7 +227,9 @@ class _PagedAttentionJob:
     def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
         shape = self._shape
         row_offset = self._position_row + first_row - self._first_key(step) * shape.group_size
-        return hide_unseen(scores, row_offset, shape.group_size, shape.window, indexed.indices)
+        return apply_causal_mask(
+            scores, row_offset, shape.group_size, shape.window, indexed.indices
+        )
 
     def store(self, first_row: Array | int, pieces: list[Array], lse: Array, staging: Ref) -> None:
         rows = self._rows()

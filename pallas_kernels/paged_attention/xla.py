@@ -55,8 +55,8 @@ def for_platform(
 ) -> Array:
     """Call `prefill` or `decode` with the tiling that suits the default device."""
     if for_cpu():
-        tiling = INVARIANT_CPU_TILING if options.invariant else CPU_TILING
-    elif options.invariant:
+        tiling = INVARIANT_CPU_TILING if options.batch_invariant else CPU_TILING
+    elif options.batch_invariant:
         tiling = gpu_tiling()._replace(decodes_apart=False, balances_decode=False)
     else:
         tiling = gpu_tiling()
@@ -190,7 +190,7 @@ def _attend(
     row_tokens = jnp.arange(folded.shape[2]) // (num_heads // num_kv_heads)
     positions = (first_positions[:, None] + row_tokens)[:, None, :, None]
     num_rows = folded.shape[2]
-    if options.invariant and num_rows == 1:
+    if options.batch_invariant and num_rows == 1:
         # XLA sums the matmul of a lone row in another order.
         folded = jnp.concatenate([folded, folded], axis=2)
     begins = jnp.zeros_like(ends)

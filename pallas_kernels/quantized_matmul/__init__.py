@@ -32,7 +32,7 @@ def quantized_matmul(
         or x.dtype == jnp.float32
         or len(x) > current_tuning().matmul_max_tokens
     ):
-        return xla.product(x, matrices, index)
+        return xla.matmul(x, matrices, index)
     from pallas_kernels.quantized_matmul import mosaic
 
     return mosaic.matmul(x, matrices, index, backend, splits)

@@ -17,7 +17,7 @@ CPU_PANEL = 1 << 20
 GPU_PANEL = 1 << 26
 
 
-def product(x: Array, matrices: PackedMatrices, index: Array) -> Array:
+def matmul(x: Array, matrices: PackedMatrices, index: Array) -> Array:
     # Dequantizing depends on no activation, so XLA could otherwise do it for every layer up front.
     x, matrices = lax.optimization_barrier((x, matrices))
     if not for_cpu():

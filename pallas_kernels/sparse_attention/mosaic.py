@@ -12,7 +12,7 @@ from pallas_kernels.gpu.attention import attend
 from pallas_kernels.gpu.attention_job import AttentionJob, ContiguousTileIO, load_pages
 from pallas_kernels.gpu.copies import start_copy
 from pallas_kernels.gpu.layouts import Ref, iota
-from pallas_kernels.gpu.softmax import MASKED_SCORE, hide_unseen
+from pallas_kernels.gpu.softmax import MASKED_SCORE, apply_causal_mask
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.sparse_attention.index import (
@@ -149,7 +149,9 @@ class _SparseAttentionJob(ContiguousTileIO):
             return jnp.where((words >> (slot & (WORD - 1))) & 1 == 1, scores, MASKED_SCORE)
 
         def block() -> Array:
-            return hide_unseen(scores, self._first_query - self._first_key(step), 1, self._window)
+            return apply_causal_mask(
+                scores, self._first_query - self._first_key(step), 1, self._window
+            )
 
         if self._window is not None:
             return lax.cond(step < self._block_count, block, columns)

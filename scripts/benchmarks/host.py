@@ -59,7 +59,7 @@ def decoding(model: str, case: Case) -> Callable[[], None]:
         request.reports_each_token = case.streamed
     inbox: Inbox = {}
     llm._engine.add(requests, inbox)
-    while len(requests[count - 1].samples[0].output.token_ids) < STEPS:
+    while len(requests[count - 1].completions[0].output.token_ids) < STEPS:
         llm._engine.step(inbox)
 
     def steps() -> None:

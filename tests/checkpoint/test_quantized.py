@@ -108,7 +108,7 @@ def test_act_order_gives_equal_logits_on_one_device_and_two(check):
 def test_engine_on_the_kernel(check, name, devices, monkeypatch):
     from pallas_kernels.quantized_matmul import xla
 
-    monkeypatch.delattr(xla, "product")
+    monkeypatch.delattr(xla, "matmul")
     # The attention kernels do not take these models' small heads.
     monkeypatch.setattr("jaxinfer.engine.startup.choose_backend", lambda *_: "xla")
     settings = {"attention_backend": "pallas", "tensor_parallel_size": devices}

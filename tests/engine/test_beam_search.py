@@ -63,11 +63,14 @@ def test_real_models_beams_are_transformers():
     assert results[1].sequences[0].text == "Once upon" + results[1].sequences[0].output_text
 
 
-def test_beams_share_their_pages_even_without_prefix_caching(make_llm):
+@pytest.mark.parametrize("width", [4, 6], ids=["within the batch", "wider than the batch"])
+def test_a_beam_computes_one_token_in_each_step(make_llm, tiny_model, width):
     llm = make_llm(enable_prefix_caching=False)
-    (result,) = llm.beam_search(random_prompt(100), BeamSearchParams(4, 6, ignore_eos=True))
-    assert [len(beam.tokens) for beam in result.sequences] == [106] * 4
-    assert llm.stats().computed_tokens <= 100 + 4 * 5 * models.ENGINE["block_size"]
+    prompt = random_prompt(101)["prompt_token_ids"]
+    params = BeamSearchParams(width, 6, ignore_eos=True)
+    (result,) = llm.beam_search(prompt, params)
+    assert_same_beams(tiny_model, prompt, result, params, [models.VOCAB])
+    assert llm.stats().computed_tokens == 101 + width * 5
     assert llm.stats().pages_in_use == 0
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from jaxinfer import Prompt, SamplingParams, StructuredOutputsParams
+from jaxinfer import BeamSearchParams, Prompt, SamplingParams, StructuredOutputsParams
 from jaxinfer.config import EngineConfig
 from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.engine.engine import Engine
@@ -50,6 +50,7 @@ REQUEST_FEATURES = {
     "prompt logprobs",
     "cache salt",
 }
+BEAMS = BeamSearchParams(3, 6, ignore_eos=True)
 LETTERS = StructuredOutputsParams(regex="[xyz]{100}")
 PATTERNS = [
     {"pattern": "a_shape", "sinks": 1, "local": 1},
@@ -207,13 +208,15 @@ def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_pa
 
 
 def check_requests(rng, subject, reference):
-    """Returns the features that it saw at work. One stream is paused and then aborted."""
+    """Returns the features that it saw at work. One stream is paused and then aborted, and a
+    beam search runs beside both."""
     llm = subject.llm
     prompts, params = zip(*draw_requests(rng, subject, 7), strict=True)
 
     doomed, kept = llm.stream(prompts[4:], params[4:]), llm.stream(prompts[:6], params[:6])
     next(doomed)
     deltas = list(islice(kept, rng.randrange(12)))
+    searched = llm.beam_search(prompts[6], BEAMS, use_tqdm=False)
     doomed.close()
     finished = list(finished_samples([*deltas, *kept]))
     stats = llm.stats()
@@ -221,6 +224,7 @@ def check_requests(rng, subject, reference):
     assert len(finished) == sum(own.n for own in params[:6])
 
     seen = {"preemption": stats.preemptions, "proposer": stats.drafted_tokens}
+    check_beam(subject, reference, prompts[6], searched[0].sequences[-1])
     extends_rope = subject.layout.spec.extends_rope
     for request, sample in finished:
         prompt, own = prompts[int(request.request_id)], params[int(request.request_id)]
@@ -265,6 +269,16 @@ def check_sample(subject, reference, request, params, sample):
         real = logits[len(prompt) - 1 :, : tokenizers.SIZE]
         chosen = real[np.arange(len(real)), sample.token_ids]
         np.testing.assert_allclose(chosen, real.max(axis=1), atol=TOLERANCE)
+
+
+def check_beam(subject, reference, prompt, beam):
+    prompt = prompt.token_ids
+    output = beam.tokens[len(prompt) :]
+    assert len(output) == min(BEAMS.max_tokens, subject.longest - len(prompt))
+    logits = reference_logits(subject, reference, prompt, beam.tokens[:-1])[len(prompt) - 1 :]
+    expected = log_softmax(logits, 1)[np.arange(len(output)), output]
+    found = [entries[token].logprob for entries, token in zip(beam.logprobs, output, strict=True)]
+    np.testing.assert_allclose(found, expected, atol=TOLERANCE)
 
 
 def reference_logits(subject, reference, prompt, tokens):

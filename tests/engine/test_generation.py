@@ -190,11 +190,13 @@ def test_pallas_kernels_give_the_answers_of_the_xla_version(make_llm, tmp_path):
         models.assert_same_but_for_ties(kernel.outputs[0], plain.outputs[0], tolerance=0.05)
 
 
-def test_only_running_samples_hold_a_copy_of_their_prompt(tiny_llm):
+def test_only_samples_that_have_started_hold_a_copy_of_their_prompt(tiny_llm):
     params = greedy(2, n=40)
     (request,) = tiny_llm._requests(
         [random_prompt(30)], tiny_llm._input_processor.read_prompt, params
     )
     for _ in tiny_llm._engine.run([request]):
-        lists = {id(own.sequence.tokens) for own in request.samples if own.sequence.tokens}
-        assert len(lists) <= 1 + models.ENGINE["max_num_seqs"]
+        sequences = [sample.sequence for sample in request.completions]
+        lists = {id(sequence.token_ids) for sequence in sequences if sequence.token_ids}
+        # One list for the rest, and one each for a batch of samples and a batch of waiting forks.
+        assert len(lists) <= 1 + 2 * models.ENGINE["max_num_seqs"]

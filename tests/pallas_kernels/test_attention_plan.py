@@ -140,6 +140,6 @@ def test_random_decode_batches_are_balanced():
 
 
 def test_an_invariant_plan_splits_nothing():
-    shape, make_plan = planner((256, 32), 8, 256, 131072, invariant=True)
+    shape, make_plan = planner((256, 32), 8, 256, 131072, batch_invariant=True)
     assert shape.max_partials == 0
     assert make_plan([65536], [1]).num_items == 1

@@ -130,7 +130,7 @@ def test_invariant_kernels_give_a_query_the_same_bits_in_prefill_and_decode(form
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: dtype.type(np.float64(a) @ np.float64(b)))
     case = Case(group=3, window=400)
     queries, pages, table, _ = make_batch(case, [600], [30])
-    options = dataclasses.replace(case.options, invariant=True)
+    options = dataclasses.replace(case.options, batch_invariant=True)
     lengths = np.int32([600])
     prefilled = run(
         form,

@@ -68,13 +68,13 @@ def test_xla_with_panels_that_do_not_divide_the_outputs(
     ],
 )
 def test_kernel(coding, tokens, inputs, outputs, group, zeros, dtype, splits, form, monkeypatch):
-    monkeypatch.delattr(xla, "product")
+    monkeypatch.delattr(xla, "matmul")
     with gpus.checked_as(form) as backend:
         check(coding, tokens, inputs, outputs, group, zeros, dtype, backend=backend, splits=splits)
 
 
 @pytest.mark.parametrize("form", gpus.OTHER_FORMS)
 def test_other_forms_of_the_kernel_in_fp16(form, monkeypatch):
-    monkeypatch.delattr(xla, "product")
+    monkeypatch.delattr(xla, "matmul")
     with gpus.checked_as(form) as backend:
         check("int4", 3, 640, 64, 64, True, "float16", backend=backend, splits=1)

@@ -32,7 +32,7 @@ def test_check_passes_sound_kernels(spec):
 @pytest.mark.parametrize(
     ("part", "page_size"),
     [
-        ("paged_attention.mosaic.hide_unseen", 32),
+        ("paged_attention.mosaic.apply_causal_mask", 32),
         pytest.param("paged_attention.merge._merge_chunk", 192, marks=pytest.mark.exhaustive),
         pytest.param(
             "gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128, marks=pytest.mark.exhaustive

@@ -109,7 +109,7 @@ def test_mixtral_steps_hold_one_expert_at_a_time(decode):
 
 @pytest.mark.slow
 def test_a_deterministic_decode_step_has_the_prefill_steps_products():
-    def products(decode):
+    def matmuls(decode):
         overrides = {"num_hidden_layers": 1}
         step = compile_step(
             "llama-3.1-8b", 1, decode, 2 * GIB, hf_overrides=overrides, deterministic=True
@@ -120,7 +120,7 @@ def test_a_deterministic_decode_step_has_the_prefill_steps_products():
             )
         )
 
-    assert products(decode=True) == products(decode=False) == {"256"}
+    assert matmuls(decode=True) == matmuls(decode=False) == {"256"}
 
 
 @pytest.mark.slow

@@ -321,7 +321,7 @@ TestScheduling.settings = settings(
 
 
 def test_a_segment_that_was_finished_by_generated_tokens_is_not_served_to_a_prompt():
-    cache = KVCache({None: 10}, page_size=4, segment=8)
+    cache = KVCache({None: 10}, page_size=4, segment_size=8)
     first = Sequence([0] * 9, 6, 20, SamplingParams(), segment_size=8)
     assert cache.admit(first)
     cache.reserve(first, 8)

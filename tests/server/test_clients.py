@@ -67,10 +67,10 @@ def finishing_order(server, monkeypatch, *requests):
             wait_until(lambda: len(added) == len(sockets))
             steps.release(4)
             wait_until(lambda: not steps._value)
-        while added[-1].unfinished:
+        while added[-1].num_unfinished:
             steps.release()
             wait_until(lambda: not steps._value)
-        finished = [len(request.samples) - request.unfinished for request in added]
+        finished = [len(request.completions) - request.num_unfinished for request in added]
         for client in sockets:
             client.close()
         wait_until(lambda: not server.live_samples)

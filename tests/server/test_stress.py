@@ -28,7 +28,7 @@ def test_a_disconnect_aborts_every_sample_and_frees_its_pages(server, phase, str
     engine, before = server.llm._engine, server.stats.generated_tokens
     with server.stepping() as steps:
         with server.send_only(body | {"use_beam_search": phase == "searching"}):
-            wait_until(lambda: engine.replicas[0].samples)
+            wait_until(lambda: engine.replicas[0].completions)
             for _ in range({"queued": 0, "prefilling": 2}.get(phase, 10)):
                 steps.release()
             wait_until(lambda: not steps._value and server.live_samples)

@@ -187,7 +187,7 @@ def test_a_run_knows_the_file_that_names_its_pattern(tmp_path, monkeypatch):
     hashes = set()
     for size in (4, 40):
         (tmp_path / "partly.py").write_text(source.format(size))
-        hashes.add(SparseAttention(pattern="partly:pattern").own_pattern_hash())
+        hashes.add(SparseAttention(pattern="partly:pattern").custom_pattern_hash())
     assert len(hashes) == 2
 
 

@@ -16,7 +16,7 @@ from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.runner import model_step, step_inputs
-from jaxinfer.sampling import draw
+from jaxinfer.sampling import choice
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.verify import memory
 from jaxinfer.verify.plain_reference import PlainReference
@@ -275,7 +275,7 @@ def test_a_prefix_cache_that_serves_the_wrong_page(verify, tiny_folder, monkeypa
 
 
 def test_a_sampler_that_takes_the_wrong_token(verify, tiny_folder, monkeypatch):
-    monkeypatch.setattr(draw, "greedy", lambda logits: jnp.int32(50))
+    monkeypatch.setattr(choice, "greedy", lambda logits: jnp.int32(50))
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
     found = verify(tiny_folder, "--max-tokens=60", status=3)
     assert found["suspect"]["detail"].startswith("the sampler")
@@ -345,8 +345,8 @@ def test_a_runs_own_samples_are_checked(verify, jaxinfer, tiny_folder, tmp_path,
     last_rows_last_sample = predictions(tmp_path / "out")[-1]["token_ids"]
     assert verify(*flags)["prompt 2"]["values"]["token_ids"] == last_rows_last_sample
 
-    noise_key = draw.noise_key
-    monkeypatch.setattr(draw, "noise_key", lambda high, low, _, at: noise_key(high, low, 0, at))
+    noise_key = choice.noise_key
+    monkeypatch.setattr(choice, "noise_key", lambda high, low, _, at: noise_key(high, low, 0, at))
     assert "all 3 samples are the same" in verify(*flags, status=3)["prompt 2"]["detail"]
 
 

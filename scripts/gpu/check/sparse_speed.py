@@ -10,10 +10,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxinfer.model.primitives import rotate, rotation_at
 
 from jaxinfer.bench.timing import time_in_turns
-from jaxinfer.model.spec import Rope
+from jaxinfer.model.rope import Rope, rotate, rotation_at
 from jaxinfer.sparse.attention import Measures, Sparse
 from jaxinfer.sparse.contexts import context_buckets
 from jaxinfer.sparse.selector import Budget, ByBudget, Kind, LayerHeads

@@ -34,7 +34,7 @@ LINES = [
     ),
     Line(
         "W4A16, 1 / 16 rows",
-        "2.5 times the bf16 product",
+        "2.5 times the bf16 matmul",
         "product-speed",
         "w4a16",
         "{times_bf16:.2f}",

@@ -26,7 +26,7 @@ from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.tuning import Tuning, current_tuning, tuned
 from scripts.gpu.check import Rows
 from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
-from scripts.gpu.check.products import random_case
+from scripts.gpu.check.matmuls import random_case
 from scripts.gpu.check.timing import Repeated, repeated, seconds_per_call
 
 # A variant must take less than this share of the current time, or its gain may be noise.

@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
+from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.runner.step_inputs import decode_bucket, prefill_bucket
-from pallas_kernels import AttentionOptions, decode_attention, pages_shape, prefill_attention
+from pallas_kernels import decode_attention, pages_shape, prefill_attention
 from pallas_kernels.gpu.architecture import Gpu, interpreting
 from pallas_kernels.paged_attention.mosaic import configure
 from pallas_kernels.paged_attention.plan import Plan, PlanShape, job_for_turn, make_plan
@@ -36,7 +37,8 @@ def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
     config = EngineConfig(model="llama-3.1-8b")
     spec = Checkpoint(config).spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
-    options = AttentionOptions(spec.score_scale)
+    layer = attention_layers(spec)[0]
+    options = layer.options
     is_decode = max(new_tokens) == 1
     if is_decode:
         bucket = decode_bucket(shapes, len(lengths))
@@ -46,8 +48,8 @@ def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
     token_axes = (rows, 1) if is_decode else (bucket.tokens,)
 
     like = jax.ShapeDtypeStruct
-    queries = like((*token_axes, spec.heads, spec.head_size), spec.dtype)
-    pool = pages_shape(shapes.max_pages, spec.kv_heads, shapes.page_size, spec.head_size)
+    queries = like((*token_axes, layer.num_heads, layer.head_size), spec.dtype)
+    pool = pages_shape(shapes.max_pages, layer.num_kv_heads, shapes.page_size, layer.head_size)
     table = like((rows, shapes.max_pages), "int32")
     row_lengths = padded(lengths, rows)
     query_starts = np.cumsum([0, *padded(new_tokens, rows)], dtype=np.int32)
