@@ -41,7 +41,7 @@ class AsyncLLM:
         return isinstance(self._engine, Follower)
 
     def warm_up(self) -> None:
-        self._engine.warm_up(use_tqdm=sys.stderr.isatty())  # a bar would litter a log file
+        self._engine.warm_up(use_tqdm=sys.stderr.isatty())  # A bar would litter a log file.
         self.loop.stats = self._engine.stats()
 
     def run(self) -> None:

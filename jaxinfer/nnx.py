@@ -48,7 +48,8 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "*batch length"]) -> Float[Array, "*batch length vocab"]:
         """Logits for the token after each position. Pad shorter sequences on the right."""
-        spec, tokens = self._spec, jnp.asarray(tokens)
+        spec = self._spec
+        tokens = jnp.asarray(tokens)
         length = tokens.shape[-1]
         if not 0 < length <= spec.max_length:
             raise ValueError(f"there are {length} tokens, but max_model_len is {spec.max_length}")

@@ -16,7 +16,7 @@ class Prompt:
     # What ends the assistant's turn, for a conversation.
     stop_ids: frozenset[int] = frozenset()
     stop_words: tuple[str, ...] = ()
-    cache_salt: str | None = None  # only prompts with equal salts share the prefix cache
+    cache_salt: str | None = None  # Only prompts with equal salts share the prefix cache.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class RequestOutput:
     num_cached_tokens: int
     # The share of dense attention's (query, key) pairs in the prompt; None if it failed midway.
     attention_density: float | None = 1.0
-    attention_mass: list[list[float]] | None = None  # by layer and head, with `measure_mass`
+    attention_mass: list[list[float]] | None = None  # By layer and head, with `measure_mass`.
 
 
 @dataclass
@@ -71,14 +71,14 @@ class BeamSearchSequence:
     output_text: str
     logprobs: list[dict[int, Logprob]]
     cum_logprob: float
-    score: float  # that, over the output's length to the power of `length_penalty`
+    score: float  # `cum_logprob` over the output's length to the power of `length_penalty`.
     finish_reason: FinishReason
     error: str | None = None
 
 
 @dataclass
 class BeamSearchOutput:
-    sequences: list[BeamSearchSequence]  # the best first
+    sequences: list[BeamSearchSequence]  # The best is first.
 
 
 @dataclass(frozen=True)
@@ -86,21 +86,21 @@ class Stats:
     """The engine's state, and its counts since it started."""
 
     attention_backend: Literal["pallas", "xla"]
-    devices: tuple[str, ...]  # the kind of each
+    devices: tuple[str, ...]  # The kind of each device.
     weight_bytes_per_device: int
     pages_total: int
     pages_in_use: int
     computed_tokens: int
-    prefill_seconds: float  # in steps that held prompt tokens, without compilation
+    prefill_seconds: float  # The time in steps that held prompt tokens, without compilation.
     preemptions: int
     compilations: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    prefilled_tokens: int = 0  # of prompts, without those found in the prefix cache
+    prefilled_tokens: int = 0  # Prompt tokens, without those found in the prefix cache.
     generated_tokens: int = 0
     running_sequences: int = 0
     waiting_sequences: int = 0
-    original_rope_length: int | None = None  # past which a sequence gets the extended frequencies
+    original_rope_length: int | None = None  # A longer sequence gets the extended frequencies.
 
 
 def finished_samples(
@@ -125,7 +125,8 @@ def join(earlier: CompletionOutput | None, later: CompletionOutput) -> Completio
         if earlier.logprobs is not None:
             earlier.logprobs += later.logprobs or ()
         later.text = earlier.text + later.text
-        later.token_ids, later.logprobs = earlier.token_ids, earlier.logprobs
+        later.token_ids = earlier.token_ids
+        later.logprobs = earlier.logprobs
     return later
 
 
@@ -133,6 +134,6 @@ def merge(earlier: RequestOutput | None, later: RequestOutput) -> RequestOutput:
     """Two deltas of a request as one. It uses up both."""
     if earlier:
         samples = {sample.index: sample for sample in earlier.outputs}
-        samples |= {own.index: join(samples.get(own.index), own) for own in later.outputs}
+        samples |= {piece.index: join(samples.get(piece.index), piece) for piece in later.outputs}
         later.outputs = [samples[index] for index in sorted(samples)]
     return later

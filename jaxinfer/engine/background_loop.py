@@ -15,7 +15,7 @@ from jaxinfer.utils.errors import first_line
 
 logger = logging.getLogger(__name__)
 
-IDLE_SECONDS = 1.0  # between looks at the other hosts
+IDLE_SECONDS = 1.0  # An idle engine looks at the other hosts so often.
 
 # It is called on the event loop as each prompt finishes, even while nobody reads the output.
 OnFinish = Callable[[], None]
@@ -38,14 +38,14 @@ class BackgroundLoop:
     """The two threads talk through queues, and the event loop also reads `stats` and `ended`."""
 
     def __init__(self, engine: Engine, make_probe: Callable[[], Request]) -> None:
-        self.stats = engine.stats()  # as of the last step, so that reading never waits for one
-        self.ended: str | None = None  # why
+        self.stats = engine.stats()  # They are the last step's, so reading never waits.
+        self.ended: str | None = None  # Why the loop has ended, if it has.
         self._engine = engine
         self._make_probe = make_probe
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._inbox: Inbox = {}
         self._events: asyncio.AbstractEventLoop | None = None
-        self._callers: dict[str, tuple[_Call, int]] = {}  # by request, with its position
+        self._callers: dict[str, tuple[_Call, int]] = {}  # Each request's call and position.
         self._ids = itertools.count()
 
     async def stream(
@@ -130,7 +130,7 @@ class BackgroundLoop:
 
     def _on_event_loop(self, action: Callable[[], None]) -> None:
         if self._events:
-            with suppress(RuntimeError):  # it has closed, and nobody is left to tell
+            with suppress(RuntimeError):  # The event loop has closed.
                 self._events.call_soon_threadsafe(action)
 
     def _deliver(self, deltas: list[RequestOutput]) -> None:

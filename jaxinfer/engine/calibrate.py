@@ -28,7 +28,8 @@ from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-MIN_TOKENS, DEFAULT_TOKENS = 512, 32768
+MIN_TOKENS = 512
+DEFAULT_TOKENS = 32768
 # More than any tokenizer takes on real text, so that a long file is not tokenized whole.
 CHARACTERS_PER_TOKEN = 32
 

@@ -14,7 +14,9 @@ def convert(config: EngineConfig, folder: Path, group_size: int | None = None) -
     require_free(folder)
     configure_jax(config.gpu_memory_utilization)
     checkpoint = Checkpoint(config, group_size=group_size)
-    files, settings, sources = checkpoint.files, checkpoint.settings, checkpoint.sources()
+    files = checkpoint.files
+    settings = checkpoint.settings
+    sources = checkpoint.sources()
     if checkpoint.rounding:  # transformers needs the whole config, with any vision tower's
         stored = files.read_json("config.json") or {}
         settings = stored | {"quantization_config": checkpoint.rounding}

@@ -37,7 +37,7 @@ class _Call:
 
     callers: set[Caller]
     inbox: Inbox = field(default_factory=dict)
-    is_suspended: bool = False  # at a `yield`; only its reader sets this
+    is_suspended: bool = False  # Whether it waits at a `yield`. Only its reader sets this.
     unread_steps: int = 0
 
 

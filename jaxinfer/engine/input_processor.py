@@ -61,7 +61,7 @@ class InputProcessor:
 
     @cached_property
     def grammars(self) -> "Grammars":
-        from jaxinfer.text.grammar import Grammars  # most programs never need llguidance
+        from jaxinfer.text.grammar import Grammars  # Most programs never need llguidance.
 
         return Grammars(self.tokenizer.hf, self._vocab_size)
 
@@ -109,7 +109,7 @@ class InputProcessor:
         """Returns a copy of the parameters, since the caller may change theirs meanwhile."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, not {brief(params)}")
-        params = params.clone()  # also checks lists that were changed in place
+        params = params.clone()  # This also checks lists that were changed in place.
         self.check_prompt(prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias or ())

@@ -77,8 +77,10 @@ def head_of(weights: Weights) -> Float[Array, "vocab hidden"]:
 def logits(
     spec: ModelSpec, head: Array | PackedWeight, hidden: HiddenStates
 ) -> Float[Array, "tokens vocab"]:
-    is_packed = isinstance(head, PackedWeight)
-    scores = head.multiply(hidden) if is_packed else matmul(hidden, head, (1,), (1,))  # type: ignore[union-attr, arg-type]
+    if isinstance(head, PackedWeight):
+        scores = head.multiply(hidden)
+    else:
+        scores = matmul(hidden, head, (1,), (1,))
     scores = scores[:, : spec.vocab_size]
     return scores if spec.logit_cap is None else spec.logit_cap * jnp.tanh(scores / spec.logit_cap)
 

@@ -26,8 +26,8 @@ class Part:
     """Consecutive outputs that were quantized alike. Queries, keys and values need not be."""
 
     matrices: PackedMatrices | Float[Array, "stack inputs outputs"]
-    order: Int[Array, "stack inputs"] | None  # of the inputs, where groups were not consecutive
-    outputs: int = _static()  # without padding
+    order: Int[Array, "stack inputs"] | None  # It sorts inputs whose groups were scattered.
+    outputs: int = _static()  # The matrices may be padded beyond these.
 
     def multiply(self, x: Float[Array, "tokens inputs"], index: Array, backend: Backend) -> Array:
         if self.order is not None:
@@ -45,8 +45,8 @@ class PackedWeight:
     parts: tuple[Part, ...]
     input_axes: tuple[str, ...] = _static()
     output_axes: tuple[str, ...] = _static()
-    output_shape: tuple[int, ...] = _static()  # on one device
-    dtype: str = _static()  # of the activations
+    output_shape: tuple[int, ...] = _static()  # The shape of one device's outputs.
+    dtype: str = _static()  # The dtype of the activations.
     backend: Backend = _static()
     mesh: Mesh | None = _static(default=None)  # None for one device's shard
     expert: Array | None = None

@@ -11,6 +11,7 @@ import numpy as np
 from jaxinfer.model.mixers.attention import Attention, attention_layers
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.utils.errors import first_line
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import (
     AttentionOptions,
     Backend,
@@ -27,7 +28,7 @@ from pallas_kernels import (
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE = 0.05  # well above 16-bit rounding, and well below a wrong key or mask
+TOLERANCE = 0.05  # This is well above 16-bit rounding, and well below a wrong key or mask.
 LONGEST = 1500
 CHECK_NOTICE = (
     'checking the attention kernels; if the process dies here, attention_backend="xla" skips '
@@ -84,13 +85,13 @@ def _layer_fault(
     # A decode row that is long enough to be split, a prompt's later chunk, and a whole prompt.
     lengths = np.array([LONGEST, 700, 70], np.int32)
     starts = np.array([0, 1, 30, 100], np.int32)
-    table = rng.permutation(3 * -(-LONGEST // page_size)).reshape(3, -1).astype(np.int32)
+    table = rng.permutation(3 * cdiv(LONGEST, page_size)).reshape(3, -1).astype(np.int32)
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape).astype(jax.numpy.dtype(dtype))
 
     pages = normal(*pages_shape(table.size, 2, page_size, layer.head_size))
-    for row, length in enumerate(lengths):  # as stale pages may be
+    for row, length in enumerate(lengths):  # Stale pages may hold NaN.
         unused = np.arange(length, table.shape[1] * page_size)
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
     queries = 3 * normal(100, 2 * layer.num_heads // layer.num_kv_heads, layer.head_size)
@@ -123,7 +124,7 @@ def fault_against_xla(run: Callable[..., Any], arguments: Any, backend: Backend)
         found, expected = (
             np.asarray(run(*arguments, backend=version), np.float32) for version in (backend, "xla")
         )
-    except Exception as error:  # whatever the compiler or the driver raises
+    except Exception as error:  # The compiler and the driver raise many kinds.
         return f"failed: {first_line(error)}"
     if not (error_size := np.abs(found - expected).max()) <= TOLERANCE:
         return f"differs from XLA by {error_size:.3g}"

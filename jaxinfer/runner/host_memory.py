@@ -33,8 +33,10 @@ def count_weights(tensors: Any) -> int:
 def require_host_memory(
     spec: ModelSpec, is_quantized: bool, pool_bytes: int, copies: float
 ) -> None:
-    weights, itemsize = describe_weights(spec), jnp.dtype(spec.dtype).itemsize
-    in_layers, in_all = count_weights(weights.layers), count_weights(weights)
+    weights = describe_weights(spec)
+    itemsize = jnp.dtype(spec.dtype).itemsize
+    in_layers = count_weights(weights.layers)
+    in_all = count_weights(weights)
     held = in_layers * (0.5 if is_quantized else itemsize) + (in_all - in_layers) * itemsize
     if (needed := copies * (held + pool_bytes)) > host_memory():
         raise ValueError(

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from jaxinfer.model.decoder import head_of
 from jaxinfer.runner import step_inputs
 from jaxinfer.runner.model_step import StepState
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.probe import DISTINCT_TOKENS, Probe, ProbeStep
+from jaxinfer.runner.probe import DISTINCT_TOKENS, Probe, ProbeStep, probe_length
 from jaxinfer.runner.programs import Call
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.slot_table import PendingUpdates, table_with_pages
@@ -39,6 +39,7 @@ class InvariantRunner(Runner):
     """The probe has pages of its own after the scheduler's, so it can run between any two steps."""
 
     def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
+        self._probe = Probe(self.spec, self.shapes.max_length)
         count = self._num_probe_pages
         super().allocate({window: size + count for window, size in pages_by_window.items()})
         sizes = [pages_by_window[window] for window in self.spec.windows]
@@ -46,7 +47,7 @@ class InvariantRunner(Runner):
         self._verdicts = Verdicts(self.compiler, f"{self.config.model} {self.config.load_format}")
         self._agrees: dict[StepShape | int, bool] = {}
         self._step_shapes: dict[Bucket, StepShape] = {}
-        self._expected_hidden: np.ndarray | None = None  # while the probe's pages hold its keys
+        self._expected_hidden: np.ndarray | None = None  # Set while the probe's pages are valid.
 
     @property
     def bytes_without_pool(self) -> int:
@@ -83,13 +84,9 @@ class InvariantRunner(Runner):
         self._expected_hidden = None
         super().replace_weights(sources)
 
-    @cached_property
-    def _probe(self) -> Probe:
-        return Probe(self.spec, self.shapes.max_length)
-
     @property
     def _num_probe_pages(self) -> int:
-        return math.ceil(self._probe.length / self.shapes.page_size)
+        return math.ceil(probe_length(self.shapes.max_length) / self.shapes.page_size)
 
     @property
     def _reference(self) -> StepShape:
@@ -113,17 +110,19 @@ class InvariantRunner(Runner):
 
     def _shapes_that_hold(self, bucket: Bucket) -> Iterator[StepShape]:
         """Those that have room for the bucket's batches, the cheapest first."""
-        buckets = sorted(step_inputs.every_bucket(self.shapes), key=lambda own: own.tokens)
-        larger = [own for own in buckets if own.tokens >= bucket.tokens]
+        buckets = [
+            big for big in step_inputs.every_bucket(self.shapes) if big.tokens >= bucket.tokens
+        ]
+        buckets.sort(key=lambda larger: larger.tokens)
         row_size = bucket.tokens // bucket.rows
         if bucket.kind == "decode" and row_size <= self._probe.length:
-            for own in larger:
-                if own.kind == "decode" and own.tokens == own.rows * row_size:
-                    yield StepShape(own)
-        for own in larger:
-            if own.kind == "prefill":
-                yield StepShape(own)
-                yield StepShape(own, decodes_apart=False)
+            for larger in buckets:
+                if larger.kind == "decode" and larger.tokens == larger.rows * row_size:
+                    yield StepShape(larger)
+        for larger in buckets:
+            if larger.kind == "prefill":
+                yield StepShape(larger)
+                yield StepShape(larger, decodes_apart=False)
 
     def _step_agrees(self, shape: StepShape) -> bool:
         if shape not in self._agrees:
@@ -134,13 +133,13 @@ class InvariantRunner(Runner):
 
     def _sampler_agrees(self, size: int) -> bool:
         if size not in self._agrees:
-            calls = [self._sampler_call(own) for own in (size, self.shapes.reference_rows)]
+            calls = [self._sampler_call(rows) for rows in (size, self.shapes.reference_rows)]
             name = f"the sampler's {size} rows"
             self._agrees[size] = self._verdict(name, calls, partial(self._try_sampler, size))
         return self._agrees[size]
 
     def _verdict(self, name: str, calls: list[Call], run_probe: Callable[[], bool]) -> bool:
-        jax.block_until_ready(self.state)  # so that no step's time counts as the probe's
+        jax.block_until_ready(self.state)  # Then no step's time counts as the probe's
         started = time.monotonic() - self.compiler.seconds
         key = self._verdicts.key(calls, name)
         if (agrees := self._verdicts.get(key)) is None:
@@ -158,7 +157,8 @@ class InvariantRunner(Runner):
         if self._expected_hidden is None:
             self._expected_hidden = self._compute_finite_probe()
         # A shape that disagrees leaves other keys in the probe's pages.
-        expected, self._expected_hidden = self._expected_hidden, None
+        expected = self._expected_hidden
+        self._expected_hidden = None
         for step in self._probe.at_random(shape.bucket):
             if self._hidden_states(shape, step).tobytes() != expected[step.positions].tobytes():
                 return False
@@ -170,11 +170,14 @@ class InvariantRunner(Runner):
             self._probe = Probe(self.spec, self.shapes.max_length, attempt)
             steps = self._probe.from_the_start(self._reference.bucket)
             with suppress(_NotFinite):
-                return np.concatenate([self._hidden_states(self._reference, own) for own in steps])
+                return np.concatenate(
+                    [self._hidden_states(self._reference, step) for step in steps]
+                )
         raise _NotFinite
 
     def _hidden_states(self, shape: StepShape, step: ProbeStep) -> np.ndarray:
-        shapes, num_pools = self.shapes, len(self.spec.windows)
+        shapes = self.shapes
+        num_pools = len(self.spec.windows)
         capacity = step_inputs.update_capacity(shapes, shape.bucket, num_pools)
         no_updates = PendingUpdates(shapes, num_pools).take(capacity)
         inputs = step_inputs.make_inputs(
@@ -191,8 +194,11 @@ class InvariantRunner(Runner):
 
     def _try_sampler(self, size: int) -> bool:
         state = self._one_row()
-        head, reference = head_of(self.weights), self.shapes.reference_rows
-        results = {row for own in {size, reference} for row in self.sampler.probe(head, state, own)}
+        head = head_of(self.weights)
+        reference = self.shapes.reference_rows
+        results = {
+            row for rows in {size, reference} for row in self.sampler.probe(head, state, rows)
+        }
         return len(results) == 1
 
     def _try_scoring(self) -> bool:

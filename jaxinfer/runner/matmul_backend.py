@@ -35,7 +35,9 @@ def choose_matmul_backend(requested: str, dtype: str, device: Any) -> Backend:
 
 def matmul_fault(dtype: str, backend: Backend, device: Any) -> str | None:
     """Runs the kernel on random input, and says how it differs from XLA, if it does."""
-    rng, inputs, kind = np.random.default_rng(0), 1024, jax.numpy.dtype(dtype)
+    rng = np.random.default_rng(0)
+    inputs = 1024
+    kind = jax.numpy.dtype(dtype)
     run = jax.jit(quantized_matmul, static_argnames="backend")
     cases: list[Any] = [
         ("int4", 3, 128, 128, False),
@@ -43,7 +45,8 @@ def matmul_fault(dtype: str, backend: Backend, device: Any) -> str | None:
         ("int8", 40, 64, 16, True),
     ]
     for coding, tokens, outputs, group_size, has_zeros in cases:
-        bits, by_group = BITS[coding], (2, inputs // group_size, outputs)
+        bits = BITS[coding]
+        by_group = (2, inputs // group_size, outputs)
         matrices = PackedMatrices(
             rng.integers(1 << 16, size=(2, inputs * bits // 16, outputs), dtype=np.uint16),
             (rng.uniform(0.1, 0.3, by_group) / (1 << bits)).astype(kind),  # type: ignore[arg-type]

@@ -24,14 +24,18 @@ DISTINCT_TOKENS = (PROBE_TOKENS, 32, 8, 4, 2, 2)
 class ProbeStep(NamedTuple):
     batch: Batch
     drafts: Drafts | None
-    positions: list[int]  # of the step's tokens in the sequence
+    positions: list[int]  # Where the step's tokens are in the sequence.
+
+
+def probe_length(max_length: int) -> int:
+    return min(PROBE_TOKENS, max_length)
 
 
 class Probe:
     """Every row has slot 0. Rows may write to the same places, since their values should agree."""
 
     def __init__(self, spec: ModelSpec, max_length: int, attempt: int = 0) -> None:
-        self.length = min(PROBE_TOKENS, max_length)
+        self.length = probe_length(max_length)
         rng = np.random.default_rng(attempt)
         kinds = rng.integers(spec.vocab_size, size=DISTINCT_TOKENS[attempt])
         self._tokens = rng.choice(kinds, self.length).tolist()
@@ -78,4 +82,6 @@ class Probe:
             Decodes([0] * len(decodes), decodes, [tokens[position] for position in decodes]),
             [Chunk(0, chunk.start, tokens[chunk.start : chunk.stop]) for chunk in chunks],
         )
-        return ProbeStep(batch, None, decodes + [position for own in chunks for position in own])
+        return ProbeStep(
+            batch, None, decodes + [position for chunk in chunks for position in chunk]
+        )

@@ -32,19 +32,19 @@ _GRAPHS = "xla_gpu_enable_command_buffer"
 
 
 class Program:
-    """It takes the shapes of its first arguments. Any others are an error."""
+    """A function compiled for the shapes of its first arguments. Any others are an error."""
 
     def __init__(self, jitted: Any, mesh: Mesh) -> None:
         self.name: str = jitted.__name__
         self.executable: jax.stages.Compiled | None = None
-        self.compile_seconds = 0.0  # that a call has waited
+        self.compile_seconds = 0.0  # How long its first call waited.
         self._jitted = jitted
         self._replicated = sharding(mesh)
 
     def __call__(self, *arguments: Any) -> Any:
         """NumPy arguments must not be changed afterwards."""
         if self.executable is None:
-            jax.block_until_ready(arguments)  # so that no step's time counts as compilation
+            jax.block_until_ready(arguments)  # Then no step's time counts as compilation
             started = time.monotonic()
             self.executable = self.lower(*arguments).compile()
             self.compile_seconds += time.monotonic() - started
@@ -66,15 +66,20 @@ Call = tuple[Program, tuple[Any, ...]]
 
 
 class Compiler:
+    """Makes the programs of one mesh, with the XLA options that suit its devices."""
+
     def __init__(self, mesh: Mesh, cuda_graphs: bool = True, deterministic: bool = False) -> None:
-        self.mesh, self.deterministic = mesh, deterministic
+        self.mesh = mesh
+        self.deterministic = deterministic
         self._cuda_graphs = cuda_graphs
         self._programs: list[Program] = []
-        self.probe_seconds = 0.0  # spent on checking new programs
+        self.probe_seconds = 0.0  # The time spent on checking new programs.
         self.options: dict[str, Any] = {}
         if deterministic:
             wanted = INVARIANT_ON_CPU if on_cpu(mesh) else INVARIANT_ON_GPU
-            self.options |= {name: own for name, own in wanted.items() if _is_known(name, own)}
+            self.options |= {
+                name: value for name, value in wanted.items() if _is_known(name, value)
+            }
         if on_cpu(mesh):
             self.options["xla_cpu_prefer_vector_width"] = 512  # 10% faster where there is AVX-512
             return

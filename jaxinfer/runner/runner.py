@@ -176,7 +176,7 @@ class Runner:
     def reset(self) -> None:
         """Replaces every donated array, since an interrupted step may have taken them along."""
         for array in jax.tree.leaves(self.state):
-            array.delete()  # a traceback may still refer to the old pool
+            array.delete()  # A traceback may still refer to the old pool.
         self.state = zeros(self._empty_state)
         self._updates.clear()
         self.sampler.reset()

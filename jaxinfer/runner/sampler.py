@@ -194,7 +194,8 @@ class Sampler:
     def _score_tokens(
         self, head: Array, hidden: Array, indices: list[int], tokens: list[int], with_top: bool
     ) -> list[PendingScores]:
-        size, pending = self._shapes.scored_rows, []
+        size = self._shapes.scored_rows
+        pending = []
         for start in range(0, len(indices), size):
             part = slice(start, start + size)
             targets = np.stack([padded(indices[part], size), padded(tokens[part], size)])

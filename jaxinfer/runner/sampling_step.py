@@ -23,7 +23,7 @@ class SamplerState(NamedTuple):
     """Donated, and so updated in place."""
 
     last_tokens: Int[Array, " slots"]
-    history: penalties.TokenHistory | None  # only a chain that adjusts logits takes it
+    history: penalties.TokenHistory | None  # Only a chain that adjusts logits takes it.
 
 
 def sample(

@@ -14,15 +14,18 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.config.sparse import SEGMENT_MULTIPLE
 from jaxinfer.scheduler.step_size import StepSize
 from jaxinfer.sparse.contexts import context_buckets
+from jaxinfer.utils.rounding import cdiv, round_up
 
 SMALLEST_PREFILL = 16
 # Above this size there is also a prefill bucket halfway between the powers of two.
 FINER_PREFILL_FROM = 256
 # Prompt tokens that take as long as one more step, which reads every weight again. The GPU's
 # figure follows from an H100's data sheet. The CPU's is high, since a cut compiles a second bucket.
-CPU_STEP_COST, GPU_STEP_COST = 64, 256
+CPU_STEP_COST = 64
+GPU_STEP_COST = 256
 # A GPU's head reads its weights for longer than it multiplies these, so a few sizes do.
-GPU_SAMPLING_ROWS, GPU_SAMPLING_STRIDE = (8, 32), 64
+GPU_SAMPLING_ROWS = (8, 32)
+GPU_SAMPLING_STRIDE = 64
 # Prompt logprobs hold this many rows of logits at once.
 SCORED_ROWS = 128
 # A GPU's matmuls round by their shape, so there a deterministic engine has only this one. By an
@@ -35,16 +38,18 @@ INVARIANT_CPU_ROWS = 64
 
 @dataclass(frozen=True)
 class StepShapes:
+    """An engine's limits, and the buckets that its batches are padded to."""
+
     max_sequences: int
     max_tokens: int
     page_size: int
     max_length: int
     on_cpu: bool = True
-    only_size: int | None = None  # if set, every step is a prefill step, padded to this
-    segment: int | None = None  # the most tokens in a sparse step
-    draft_tokens: int = 0  # that a step checks for each sequence
-    drafting_sequences: int = 0  # the most in such a step
-    draft_page_bytes: int = 0  # that a draft model adds to each page of the widest pool
+    only_size: int | None = None  # If it is set, every step is a prefill step of this size.
+    segment: int | None = None  # The most tokens in a sparse step.
+    draft_tokens: int = 0  # A step checks so many for each sequence.
+    drafting_sequences: int = 0  # The most sequences in such a step.
+    draft_page_bytes: int = 0  # A draft model adds these to each page of the widest pool.
     # A deterministic engine's reference step and sampler, which have room for any dense batch.
     reference_tokens: int = 0
     reference_rows: int = 0
@@ -55,7 +60,7 @@ class StepShapes:
         sequences = config.max_num_seqs or sequences
         segment = config.sparse_attention.segment if config.sparse_attention else 0
         tokens = config.max_num_batched_tokens or max(tokens, sequences, segment)
-        segment = min(segment, max_length + -max_length % SEGMENT_MULTIPLE)
+        segment = min(segment, round_up(max_length, SEGMENT_MULTIPLE))
         # A step takes at least one token from each of its sequences.
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
@@ -89,13 +94,13 @@ class StepShapes:
         )
 
     def plain(self) -> "StepShapes":
-        """For a draft model."""
+        """The shapes of a draft model, which has neither segments nor drafts."""
         return dataclasses.replace(self, segment=None, draft_tokens=0, drafting_sequences=0)
 
     @property
     def max_pages(self) -> int:
         """The width of every page table: it is never cut to fit a shape."""
-        return -(-self.max_length // self.page_size)
+        return cdiv(self.max_length, self.page_size)
 
     @property
     def scored_rows(self) -> int:
@@ -103,7 +108,7 @@ class StepShapes:
 
     @cached_property
     def row_buckets(self) -> list[int]:
-        """For decode steps. Large ones are closer, as padding them costs more."""
+        """The rows of decode steps. Large ones are closer, as padding them costs more."""
         if self.only_size:
             return [self.only_size]
         # On a GPU a second row costs nothing, and XLA's norm of a lone row takes two launches.
@@ -111,7 +116,7 @@ class StepShapes:
 
     @cached_property
     def drafting_buckets(self) -> list[int]:
-        """Sequences in a step that checks drafts."""
+        """The rows of decode steps that check drafts."""
         most = self.rows_for(self.drafting_sequences) if self.drafting_sequences else 0
         return [size for size in self.row_buckets if size <= most]
 
@@ -148,7 +153,7 @@ class StepShapes:
 
     @cached_property
     def context_buckets(self) -> list[int]:
-        """For sparse steps: the tokens up to a segment's end."""
+        """The lengths of context that sparse steps are compiled for."""
         return context_buckets(self.max_length, self.on_cpu)
 
     @property

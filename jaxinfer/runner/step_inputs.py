@@ -23,14 +23,14 @@ class Bucket(NamedTuple):
     kind: StepKind
     tokens: int
     rows: int
-    pages: int  # of a row's page table that the step can see
+    pages: int  # The step sees so many entries of a row's page table.
 
 
 class StepShape(NamedTuple):
     """How a batch is run."""
 
     bucket: Bucket
-    decodes_apart: bool = True  # or else attention takes them as chunks of one token
+    decodes_apart: bool = True  # If not, attention takes decodes as chunks of one token.
 
 
 class StepInputs(NamedTuple):
@@ -39,7 +39,7 @@ class StepInputs(NamedTuple):
     lengths: HostOrDevice  # [rows] with this step's tokens; 0 for padding
     query_starts: HostOrDevice  # [rows + 1]
     num_decodes: HostOrDevice  # [1] they are the first rows
-    updates: Updates  # to the slot table
+    updates: Updates  # The changes to the slot table.
 
 
 def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
@@ -94,8 +94,10 @@ def make_inputs(
 ) -> StepInputs:
     """With drafts, every decode has `num_drafts` more tokens. Padding rows have slot 0."""
     bucket = shape.bucket
-    decodes, chunks = batch.decodes, batch.chunks
-    num_decodes, num_rows = len(decodes), len(decodes) + len(chunks)
+    decodes = batch.decodes
+    chunks = batch.chunks
+    num_decodes = len(decodes)
+    num_rows = len(decodes) + len(chunks)
     decode_size = 1 + num_drafts if drafts else 1
     token_ids = decodes.token_ids
     if drafts:

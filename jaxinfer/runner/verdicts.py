@@ -39,8 +39,10 @@ class Verdicts:
     def get(self, key: str) -> bool | None:
         if not self._folder:
             return None
-        found = (own for own in (False, True) if os.path.exists(self._folder / f"{key}-{own}"))
-        return next(found, None)
+        for agrees in (False, True):
+            if os.path.exists(self._folder / f"{key}-{agrees}"):
+                return agrees
+        return None
 
     def put(self, key: str, agrees: bool) -> None:
         if self._folder:

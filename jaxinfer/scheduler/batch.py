@@ -37,8 +37,8 @@ class NewSequence:
     num_computed_tokens: int = 0  # They are cached, or shared with its parent.
     seed: int = 0
     sample_index: int = 0
-    stop_ids: frozenset[int] = frozenset()  # not sampled before `min_tokens`
-    history: History | None = None  # if it has penalties or biases
+    stop_ids: frozenset[int] = frozenset()  # These are not sampled before `min_tokens`.
+    history: History | None = None  # It is sent if there are penalties or biases.
     extended_rope: bool = False
 
 
@@ -118,7 +118,7 @@ class ScoredToken(NamedTuple):
     token: int
     logprob: float
     rank: int
-    top: list[tuple[int, float]]  # the likeliest tokens, where a request asked for them
+    top: list[tuple[int, float]]  # The likeliest tokens, where a request asked for them.
 
 
 @dataclass(slots=True)
@@ -138,9 +138,9 @@ class ScoredTokens:
 class SparseStats(NamedTuple):
     """What sparse attention did, summed over segments."""
 
-    pairs: float = 0  # of a query and a key, in all layers and heads
+    pairs: float = 0  # The attended pairs of a query and a key, in all layers and heads.
     dense_pairs: float = 0
-    mass: list[list[float]] | None = None  # by layer and head, summed over queries
+    mass: list[list[float]] | None = None  # The kept attention mass by layer and head.
 
     def plus(self, other: "SparseStats") -> "SparseStats":
         mass = np.add(self.mass or 0, other.mass).tolist() if other.mass else None

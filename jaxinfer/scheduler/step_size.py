@@ -10,8 +10,8 @@ _DISCOUNT_BESIDE_DECODES = 8
 
 @dataclass(frozen=True)
 class StepSize:
-    buckets: Sequence[int]  # ascending; the last is the token budget
-    step_cost: int = 0  # of one more step, however small, in tokens
+    buckets: Sequence[int]  # They ascend, and the last is the token budget.
+    step_cost: int = 0  # One more step, however small, takes as long as so many tokens.
 
     @property
     def budget(self) -> int:

@@ -110,7 +110,7 @@ def test_engine_on_the_kernel(check, name, devices, monkeypatch):
 
     monkeypatch.delattr(xla, "matmul")
     # The attention kernels do not take these models' small heads.
-    monkeypatch.setattr("jaxinfer.engine.startup.choose_backend", lambda *_: "xla")
+    monkeypatch.setattr("jaxinfer.engine.builder.choose_backend", lambda *_: "xla")
     settings = {"attention_backend": "pallas", "tensor_parallel_size": devices}
     check(name, tolerance=0.05, dtype="float16", **settings)
 

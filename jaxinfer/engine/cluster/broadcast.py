@@ -12,7 +12,7 @@ class Broadcast:
     def __init__(self, hosts: Hosts, receivers: list[int]) -> None:
         self.receivers = receivers
         self._hosts = hosts
-        self._line = f"broadcast/{receivers[0]}"
+        self._channel = f"broadcast/{receivers[0]}"
         self._num_messages = 0
         self._num_deleted_blocks = 0
 
@@ -25,17 +25,17 @@ class Broadcast:
         message = self._hosts.get(self._next_key(), LEADER)
         num_blocks, rest = divmod(self._num_messages, BLOCK)
         if rest == 0:
-            self._hosts.put(f"{self._line}/read/{self._hosts.index}", str(num_blocks).encode())
+            self._hosts.put(f"{self._channel}/read/{self._hosts.index}", str(num_blocks).encode())
         return message
 
     def _next_key(self) -> str:
         block, place = divmod(self._num_messages, BLOCK)
         self._num_messages += 1
-        return f"{self._line}/{block}/{place}"
+        return f"{self._channel}/{block}/{place}"
 
     def _delete_read_blocks(self) -> None:
-        progress = self._hosts.get_folder(f"{self._line}/read")
+        progress = self._hosts.get_folder(f"{self._channel}/read")
         num_read = min(map(int, progress)) if len(progress) == len(self.receivers) else 0
         for block in range(self._num_deleted_blocks, num_read):
-            self._hosts.delete(f"{self._line}/{block}")
+            self._hosts.delete(f"{self._channel}/{block}")
         self._num_deleted_blocks = num_read

@@ -147,7 +147,7 @@ class Follower(_ClusterEngine):
             for replica in runners
             if hosts_of(layout.meshes[replica])[0] == hosts.index
         }
-        self._deltas: dict[int, deque[RequestOutput]] = {}  # for each open call
+        self._deltas: dict[int, deque[RequestOutput]] = {}  # What each open call has not read.
         self._leader_stats: Stats | None = None
 
     def run(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:

@@ -30,10 +30,11 @@ _failed_mid_step = False
 
 
 class Hosts:
-    """One engine's line to the other hosts. Messages on a topic arrive in order."""
+    """One engine's connection to the other hosts. Messages on a topic arrive in order."""
 
     def __init__(self) -> None:
-        self.index, self.count = jax.process_index(), jax.process_count()
+        self.index = jax.process_index()
+        self.count = jax.process_count()
         self.others = [host for host in range(self.count) if host != self.index]
         self._client: Any = distributed.global_state.client
         self._name = f"engine{next(_engine_numbers)}"
@@ -71,7 +72,7 @@ class Hosts:
             except jax.errors.JaxRuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise ConnectionError(f"lost the other hosts: {first_line(error)}") from None
-                if gone:  # and its last message was not merely on its way
+                if gone:  # Its last message was not merely on its way.
                     raise ConnectionError(gone) from None
                 gone = self._why_gone(sender)
 
@@ -85,10 +86,12 @@ class Hosts:
 
     def gather(self, value: Any) -> list[Any]:
         """Every host's value, through JSON."""
-        own = json.dumps(value).encode()
+        message = json.dumps(value).encode()
         with self.together(mid_step=False):
-            self.send("gather", self.others, own)
-            found = {host: self.receive("gather", host) for host in self.others} | {self.index: own}
+            self.send("gather", self.others, message)
+            found = {host: self.receive("gather", host) for host in self.others} | {
+                self.index: message
+            }
         return [json.loads(found[host]) for host in range(self.count)]
 
     def agree(self, values: Mapping[str, Any]) -> None:
@@ -132,9 +135,9 @@ class Hosts:
         return None
 
     def _next_key(self, topic: str, sender: int, receiver: int) -> str:
-        line = f"{topic}/{sender}/{receiver}"
-        self._counts[line] += 1
-        return f"{line}/{self._counts[line]}"
+        channel = f"{topic}/{sender}/{receiver}"
+        self._counts[channel] += 1
+        return f"{channel}/{self._counts[channel]}"
 
 
 def join(setting: Cluster | Literal[False] | None) -> Hosts | None:
@@ -172,14 +175,14 @@ def _publish(key: str, reason: str) -> None:
 
 @functools.cache
 def _announce_exit() -> None:
-    """Runs before JAX's own exit handler, which waits minutes for every host to exit too."""
+    """Runs before JAX's message exit handler, which waits minutes for every host to exit too."""
     host = jax.process_index()
 
     @atexit.register
     def leave() -> None:
         _publish(f"process/{host}", f"host {host} has exited; its own log says why")
-        if _failed_mid_step:  # others may be stuck in a collective until this process is gone
+        if _failed_mid_step:  # Others may be stuck in a collective until this process is gone.
             sys.stdout.flush()
             sys.stderr.flush()
-            time.sleep(3 * POLL_MS / 1000)  # lets them read why, while the coordinator is up
+            time.sleep(3 * POLL_MS / 1000)  # They can read why while the coordinator is up.
             os._exit(1)

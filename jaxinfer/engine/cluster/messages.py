@@ -24,7 +24,7 @@ class Deltas:
 
     call: int
     deltas: list[RequestOutput]
-    stats: Stats | None  # when a request has finished
+    stats: Stats | None  # They are sent when a request has finished.
     kind: Literal["deltas"] = "deltas"
 
 

@@ -1,0 +1,171 @@
+"""Puts a checkpoint on the devices: meshes, kernels, weights, runners and the KV pool."""
+
+import logging
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.config import EngineConfig
+from jaxinfer.engine.cluster.engines import Follower, Leader
+from jaxinfer.engine.cluster.hosts import LEADER, Hosts
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.layout import Layout
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.weights import Weights
+from jaxinfer.runner.attention_backend import choose_backend
+from jaxinfer.runner.devices import (
+    hosts_of,
+    make_meshes,
+    on_cpu,
+)
+from jaxinfer.runner.host_memory import require_host_memory
+from jaxinfer.runner.invariance import InvariantRunner
+from jaxinfer.runner.matmul_backend import choose_matmul_backend
+from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.runner.runner import Runner
+from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.sparse.plan import SparsePlan, try_out
+from jaxinfer.speculation.from_config import Drafter
+from jaxinfer.text.tokenizer import Tokenizer
+from pallas_kernels import Backend
+
+logger = logging.getLogger(__name__)
+
+
+Runners = dict[int, Runner]  # Those on this host's devices, by the number of their replica.
+PagesByWindow = dict[int | None, int]
+
+
+class _Backends(NamedTuple):
+    attention: Backend = "xla"
+    matmul: Backend = "xla"  # It is used only for quantized weights.
+
+
+@dataclass
+class EngineBuilder:
+    """On several hosts, each runs one of these, and they agree on every decision."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
+    sparse: SparsePlan | None
+    drafter: Drafter | None
+    hosts: Hosts | None
+
+    def build(self) -> Engine:
+        config = self.config
+        devices = jax.devices() if self.hosts else jax.local_devices()
+        self._meshes = make_meshes(devices, config.tensor_parallel_size, config.data_parallel_size)
+        shapes = self._checked_shapes()
+        self._backends = self._choose_backends(self.checkpoint, shapes, bool(self.sparse))
+        self._draft_backends = _Backends()
+        if self.drafter and self.drafter.checkpoint and self._backends != _Backends():
+            self._draft_backends = self._choose_backends(self.drafter.checkpoint, shapes, False)
+        if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
+            self._pages_within(config.kv_cache_memory_bytes, shapes)
+
+        models = {
+            number: self.checkpoint.load(mesh, self._backends.matmul, on_cpu(mesh))
+            for number, mesh in enumerate(self._meshes)
+            if jax.process_index() in hosts_of(mesh)
+        }
+        runners, pages = self._make_runners(models, shapes)
+        if config.deterministic and not all(self._from_every_host(_references_hold(runners))):
+            logger.warning(
+                "a token's result depends on its row in a step, or the model gives NaN on every "
+                "probe, so to stay deterministic each step takes one token, which is slow; another "
+                "dtype, fewer devices or a newer JAX may avoid that, and deterministic=False does"
+            )
+            shapes = shapes.with_only_size(1)
+            runners.clear()  # Their pools must be freed first.
+            runners, pages = self._make_runners(models, shapes)
+        return self._make_engine(runners, shapes, pages)
+
+    def _checked_shapes(self) -> StepShapes:
+        """It also refuses a model that is too large for the host, and a faulty sparse pattern."""
+        config = self.config
+        spec = self.checkpoint.spec
+        meshes = self._meshes
+        shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
+        if on_cpu(meshes[0]):
+            pool_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
+            copies = len(meshes) / jax.process_count() if self.hosts else len(meshes)
+            require_host_memory(spec, bool(self.checkpoint.quantization), pool_bytes, copies)
+        if self.drafter:
+            shapes = self.drafter.extend(shapes, meshes)
+        if pattern := config.sparse_attention and config.sparse_attention.custom_pattern():
+            try_out(pattern, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages)
+        return shapes
+
+    def _choose_backends(
+        self, checkpoint: Checkpoint, shapes: StepShapes, is_sparse: bool
+    ) -> _Backends:
+        requested = self.config.attention_backend
+        spec = checkpoint.spec
+        device = jax.local_devices()[0]
+        attention = choose_backend(requested, spec, device, shapes.page_size, is_sparse)
+        if self.hosts and attention == "interpret":
+            raise ValueError(
+                "attention_backend='pallas' cannot run: the interpreter needs a single host"
+            )
+        attention = self._on_all_hosts(attention)
+        if not checkpoint.quantization:
+            return _Backends(attention)
+        matmul = choose_matmul_backend(requested, spec.dtype, device)
+        return _Backends(attention, self._on_all_hosts(matmul))
+
+    def _make_runners(
+        self, models: dict[int, tuple[ModelSpec, Weights]], shapes: StepShapes
+    ) -> tuple[Runners, PagesByWindow]:
+        """The pool's size is known only once the weights and the proposers have their memory."""
+        config = self.config
+        vocab_size = self.checkpoint.spec.vocab_size
+        real_ids = self.tokenizer.vocabulary.ids if self.tokenizer else range(vocab_size)
+        runner_class = InvariantRunner if config.deterministic else Runner
+        backend = self._backends.attention
+        runners = {}
+        for number, (spec, weights) in models.items():
+            mesh = self._meshes[number]
+            runner = runner_class(
+                config, spec, weights, mesh, shapes, backend, real_ids, self.sparse
+            )
+            if self.drafter:
+                runner.proposer = self.drafter.make(runner, real_ids, *self._draft_backends)
+            runners[number] = runner
+        budget = config.kv_cache_memory_bytes
+        if budget is None:
+            budgets = self._from_every_host([runner.pool_budget() for runner in runners.values()])
+            budget = min(chain.from_iterable(budgets))
+        pages = self._pages_within(budget, shapes)
+        for runner in runners.values():
+            runner.allocate(pages)
+        return runners, pages
+
+    def _make_engine(self, runners: Runners, shapes: StepShapes, pages: PagesByWindow) -> Engine:
+        most_here = max((runner.weight_bytes for runner in runners.values()), default=0)
+        weight_bytes = max(self._from_every_host(most_here))
+        # A runner's spec knows whether the weights turned out to have a head of their own.
+        spec = runners[min(runners)].spec if runners else self.checkpoint.spec
+        layout = Layout(spec, shapes, self._backends.attention, self._meshes, pages, weight_bytes)
+        if not self.hosts:
+            return Engine(layout, runners)
+        engine_class = Leader if self.hosts.index == LEADER else Follower
+        return engine_class(layout, runners, self.hosts)
+
+    def _pages_within(self, budget: int, shapes: StepShapes) -> PagesByWindow:
+        return PoolSizer(self.checkpoint.spec, shapes, self._meshes[0].shape).pages(budget)
+
+    def _on_all_hosts(self, backend: Backend) -> Backend:
+        """A kernel runs on every host or on none."""
+        return "xla" if "xla" in self._from_every_host(backend) else backend
+
+    def _from_every_host(self, value: Any) -> list[Any]:
+        return self.hosts.gather(value) if self.hosts else [value]
+
+
+def _references_hold(runners: Runners) -> bool:
+    invariant = (runner for runner in runners.values() if isinstance(runner, InvariantRunner))
+    return all(runner.reference_holds() for runner in invariant)
