@@ -24,7 +24,12 @@ from jaxinfer.experiments.config_file import load_plan
 from tests.support import models
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted((ROOT / "docs").rglob("*.md")),
+]
 # These need a server, hosts or a large model, so their settings are checked and no more.
 NOT_RUN = ("distributed=", "llama-3.1-8b", "sparse_attention=", "speculative_config=")
 
