@@ -1,4 +1,4 @@
-"""A model as the engine opens it: first its settings, and only then its weights."""
+"""The entry point for opening a model."""
 
 import dataclasses
 import logging
@@ -10,20 +10,25 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.converted import (
-    OWN_LAYOUT,
+    NATIVE_LAYOUT,
     format_version,
     list_converted,
-    read_own_layout,
+    read_native_layout,
 )
 from jaxinfer.checkpoint.dummy import dummy_maker, dummy_sources, dummy_weights
 from jaxinfer.checkpoint.hf_config import family_of
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.model_config import make_spec, read_config
-from jaxinfer.checkpoint.quantized.plain import dequantized
-from jaxinfer.checkpoint.quantized.rounding import ROUNDINGS, rounded, rounding_settings
-from jaxinfer.checkpoint.quantized.settings import Quantization, find_settings, parse_settings
+from jaxinfer.checkpoint.quantized.dequantize import dequantize
+from jaxinfer.checkpoint.quantized.methods import Quantization
+from jaxinfer.checkpoint.quantized.round_to_nearest import (
+    ROUNDING_BITS,
+    quantize_tensors,
+    rounding_settings,
+)
+from jaxinfer.checkpoint.quantized.settings import find_settings, parse_settings
 from jaxinfer.checkpoint.safetensors_files import list_tensors
-from jaxinfer.checkpoint.sources import Stored, WeightSources, build_weights
+from jaxinfer.checkpoint.sources import StoredTensor, WeightSources, build_weights
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.sharding import sharding
@@ -37,22 +42,28 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 class Checkpoint:
+    """A model's files and spec. No weight is downloaded or read until it is asked for.
+
+    Bad settings are therefore refused before the slow part of loading.
+    """
+
     def __init__(
         self, config: EngineConfig, has_bfloat16: bool = True, group_size: int | None = None
     ) -> None:
         self.files = ModelFiles(config.model, config.revision)
-        self.settings = read_config(self.files, config.hf_overrides)
+        self.settings = read_config(self.files, config.hf_overrides)  # The content of config.json.
         self.tensor_names = family_of(self.settings).tensor_names
         self.spec = make_spec(self.settings, config.dtype, config.max_model_len)
         if config.dtype == "auto" and self.spec.dtype == "bfloat16" and not has_bfloat16:
             logger.warning("this GPU has no bfloat16, so the model runs in float16")
             self.spec = dataclasses.replace(self.spec, dtype="float16")
-        self._generation = self.files.read_json("generation_config.json") or {}
-        self._dummy = config.load_format == "dummy"
-        self.rounding: dict[str, Any] | None = None  # settings, if it is quantized as it is read
-        if config.quantization in ROUNDINGS:
+        self._generation_config = self.files.read_json("generation_config.json") or {}
+        self._is_dummy = config.load_format == "dummy"
+        # This is a `quantization_config` if dense weights are to be quantized as they load.
+        self.rounding: dict[str, Any] | None = None
+        if config.quantization in ROUNDING_BITS:
             self.rounding = rounding_settings(config.quantization, self.spec, group_size)
-        self.quantization = self._quantization(config.quantization)
+        self.quantization = self._resolve_quantization(config.quantization)
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -60,14 +71,19 @@ class Checkpoint:
 
     @property
     def stop_ids_by_file(self) -> dict[str, list[int]]:
-        files = {"config.json": self.settings, "generation_config.json": self._generation}
-        found = {name: values.get("eos_token_id") for name, values in files.items()}
-        return {k: v if isinstance(v, list) else [v] for k, v in found.items() if v is not None}
+        """The end-of-sequence token ids in each file that lists any."""
+        files = {"config.json": self.settings, "generation_config.json": self._generation_config}
+        by_file = {}
+        for filename, values in files.items():
+            token_ids = values.get("eos_token_id")
+            if token_ids is not None:
+                by_file[filename] = token_ids if isinstance(token_ids, list) else [token_ids]
+        return by_file
 
     def default_sampling(self) -> SamplingParams:
-        """What generation_config.json recommends."""
-        values: dict[str, Any] = {key: self._generation.get(key) for key in _SAMPLING_KEYS}
-        values["max_tokens"] = self._generation.get("max_new_tokens")
+        """Returns the sampling parameters that generation_config.json recommends."""
+        values: dict[str, Any] = {key: self._generation_config.get(key) for key in _SAMPLING_KEYS}
+        values["max_tokens"] = self._generation_config.get("max_new_tokens")
         try:
             return SamplingParams(**{key: v for key, v in values.items() if v is not None})
         except ValueError as error:
@@ -76,8 +92,11 @@ class Checkpoint:
     def load(
         self, mesh: Mesh, matmul_backend: Backend = "xla", outputs_first: bool = False
     ) -> tuple[ModelSpec, Weights]:
-        """The weights can show that the head is not tied after all, so the spec comes with them."""
-        if self._dummy:
+        """Reads the weights and shards them over the mesh.
+
+        The spec is returned too, since the weights can show that the LM head is not tied after all.
+        """
+        if self._is_dummy:
             return self.spec, dummy_weights(
                 self.spec, self.tensor_names, self.quantization, mesh, matmul_backend, outputs_first
             )
@@ -85,34 +104,36 @@ class Checkpoint:
         return sources.spec, sources.load(mesh, matmul_backend, outputs_first)
 
     def load_in_float32(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
-        """On a mesh of one device, with nothing left quantized."""
+        """Loads every weight as a plain float32 array, on a mesh of one device."""
         quantized: Any
-        if self._dummy:
+        if self._is_dummy:
             spec = self.spec
             quantized = dummy_sources(spec, self.tensor_names, self.quantization)
-            dense = dummy_maker(spec, mesh)
+            make_dense = dummy_maker(spec, mesh)
         else:
             sources = self.sources()
             spec = sources.spec
             quantized = sources.quantized
-            exact = dataclasses.replace(sources, spec=dataclasses.replace(spec, dtype="float32"))
-            dense = partial(exact.place, mesh=mesh)
+            float32_spec = dataclasses.replace(spec, dtype="float32")
+            make_dense = partial(dataclasses.replace(sources, spec=float32_spec).place, mesh=mesh)
 
         def make(name: str, tensor: Tensor) -> jax.Array:
             if name in quantized:
-                return jax.device_put(dequantized(quantized[name], tensor), sharding(mesh))
-            return dense(name, tensor).astype("float32")
+                return jax.device_put(dequantize(quantized[name], tensor), sharding(mesh))
+            return make_dense(name, tensor).astype("float32")
 
         return spec, build_weights(spec, make)
 
     def sources(self) -> WeightSources:
-        if format_version(self.files) == OWN_LAYOUT:
-            return read_own_layout(self.tensors(), self.spec)
+        """Matches the stored tensors to the model's weights, and checks their shapes."""
+        if format_version(self.files) == NATIVE_LAYOUT:
+            return read_native_layout(self.tensors(), self.spec)
         return in_transformers_layout(
             self.tensors(), self.spec, self.tensor_names, self.quantization
         )
 
-    def tensors(self) -> list[Stored]:
+    def tensors(self) -> list[StoredTensor]:
+        """Lists the stored tensors, or their quantized forms if they are quantized on loading."""
         if format_version(self.files):
             return list_converted(self.files)
         tensors = list_tensors(self.files.weight_files())
@@ -120,23 +141,26 @@ class Checkpoint:
             return tensors
         # The originals are checked first, so that errors name what is in the files.
         in_transformers_layout(tensors, self.spec, self.tensor_names)
-        return list(rounded(tensors, self.rounding, self.spec.dtype))
+        return list(quantize_tensors(tensors, self.rounding, self.spec.dtype))
 
-    def _quantization(self, asked: str | None) -> Quantization | None:
-        name, found = self.files.name, find_settings(self.files, self.settings)
+    def _resolve_quantization(self, requested: str | None) -> Quantization | None:
+        """Checks the `quantization` argument against the checkpoint's settings."""
+        name = self.files.name
+        found = find_settings(self.files, self.settings)
         stored = parse_settings(*found) if found else None
         if self.rounding:
             if stored or format_version(self.files):
                 already = f"quantized ({stored.quant_method})" if stored else "converted"
-                raise ValueError(f"{name} is already {already}; round the original to {asked}")
+                raise ValueError(f"{name} is already {already}; round the original to {requested}")
             return parse_settings("quantization", self.rounding)
-        if asked and not stored:
+        if requested and not stored:
             raise ValueError(
-                f"quantization is {asked!r}, but {name} is not quantized; 'int4' and 'int8' round "
-                "its weights as they load"
+                f"quantization is {requested!r}, but {name} is not quantized; 'int4' and 'int8' "
+                "round its weights as they load"
             )
-        if asked and stored and not stored.is_called(asked.removesuffix("_marlin")):
+        # vLLM's names, such as "awq_marlin", also choose a kernel, which changes no result.
+        if requested and stored and not stored.is_called(requested.removesuffix("_marlin")):
             raise ValueError(
-                f"quantization is {asked!r}, but {name} is {stored.quant_method}; leave it out"
+                f"quantization is {requested!r}, but {name} is {stored.quant_method}; leave it out"
             )
         return stored

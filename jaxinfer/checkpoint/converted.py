@@ -1,8 +1,12 @@
 """Converted checkpoints: Orbax arrays, which load on any mesh.
 
-Version 1 holds the layout of one device. Version 2 holds a quantized checkpoint's own tensors, so
-that no stored file depends on how a kernel wants its bits. Each layer is an Orbax item of its own,
-so that only one is ever in the host's memory.
+`jaxinfer convert` writes one of two formats:
+
+- Version 1 has jaxinfer's native names and shapes, as a single device would hold them.
+- Version 2 has a quantized checkpoint's tensors unchanged, so that no stored file depends on how
+  a kernel wants its bits.
+
+Each layer is a separate Orbax item, so that only one is ever in the host's memory.
 """
 
 import dataclasses
@@ -19,28 +23,38 @@ import numpy as np
 
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.new_folder import write_json
-from jaxinfer.checkpoint.sources import Stored, WeightSources, in_own_layout, tensors_by_name
+from jaxinfer.checkpoint.sources import (
+    StoredTensor,
+    WeightSources,
+    in_native_layout,
+    tensors_by_name,
+)
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.utils.errors import first_line
 
-OWN_LAYOUT, TRANSFORMERS_LAYOUT = 1, 2  # the format versions
-MARKER = "jaxinfer.json"
+# These are the format versions.
+NATIVE_LAYOUT = 1
+TRANSFORMERS_LAYOUT = 2
+METADATA_FILE = "jaxinfer.json"
 
 
 def format_version(files: ModelFiles) -> int | None:
-    """None for a checkpoint that has not been converted."""
-    if (marker := files.read_json(MARKER)) is None:
+    """Returns a converted checkpoint's format version, and None for any other checkpoint."""
+    metadata = files.read_json(METADATA_FILE)
+    if metadata is None:
         return None
-    if (version := marker.get("format_version")) not in (OWN_LAYOUT, TRANSFORMERS_LAYOUT):
+    version = metadata.get("format_version")
+    if version not in (NATIVE_LAYOUT, TRANSFORMERS_LAYOUT):
         raise ValueError(
-            f"{files.name} has format version {version}, and this jaxinfer reads {OWN_LAYOUT} and "
-            f"{TRANSFORMERS_LAYOUT}; upgrade jaxinfer"
+            f"{files.name} has format version {version}, and this jaxinfer reads {NATIVE_LAYOUT} "
+            f"and {TRANSFORMERS_LAYOUT}; upgrade jaxinfer"
         )
     return version
 
 
-def list_converted(files: ModelFiles) -> list[Stored]:
-    marker = files.read_json(MARKER) or {}
+def list_converted(files: ModelFiles) -> list[StoredTensor]:
+    """Lists a converted checkpoint's tensors without reading their data."""
+    metadata = files.read_json(METADATA_FILE) or {}
     files.fetch(["weights/*"])
 
     @functools.lru_cache(maxsize=1)
@@ -49,30 +63,34 @@ def list_converted(files: ModelFiles) -> list[Stored]:
         try:
             with _checkpointer() as checkpointer:
                 return checkpointer.restore(path)
-        except Exception as error:  # Orbax and TensorStore raise many kinds
+        except Exception as error:  # Orbax and TensorStore raise many kinds of error.
             raise ValueError(f"{path} is damaged or incomplete: {first_line(error)}") from None
 
     def read(name: str) -> np.ndarray:
-        return restore(_item(name))[name]
+        return restore(_item_of(name))[name]
 
     try:
-        dtypes = marker.get("dtypes") or dict.fromkeys(marker["shapes"], marker["dtype"])
+        dtypes = metadata.get("dtypes") or dict.fromkeys(metadata["shapes"], metadata["dtype"])
         return [
-            Stored(name, tuple(shape), dtypes[name], functools.partial(read, name))
-            for name, shape in marker["shapes"].items()
+            StoredTensor(name, tuple(shape), dtypes[name], functools.partial(read, name))
+            for name, shape in metadata["shapes"].items()
         ]
     except (KeyError, TypeError, AttributeError):
-        raise ValueError(f"{files.folder / MARKER} is damaged; convert the model again") from None
+        raise ValueError(
+            f"{files.folder / METADATA_FILE} is damaged; convert the model again"
+        ) from None
 
 
-def read_own_layout(tensors: list[Stored], spec: ModelSpec) -> WeightSources:
+def read_native_layout(tensors: list[StoredTensor], spec: ModelSpec) -> WeightSources:
     stored = {tensor.name: tensor for tensor in tensors}
     spec = dataclasses.replace(spec, tied_head=spec.tied_head and "head" not in stored)
-    return in_own_layout(stored, spec)
+    return in_native_layout(stored, spec)
 
 
 def write_own_layout(files: ModelFiles, sources: WeightSources, folder: Path) -> None:
-    tensors, dtype = tensors_by_name(sources.spec), sources.spec.dtype
+    """Writes a dense model in format version 1."""
+    tensors = tensors_by_name(sources.spec)
+    dtype = sources.spec.dtype
 
     def read(name: str) -> np.ndarray:
         source = sources.by_name[name]
@@ -80,45 +98,48 @@ def write_own_layout(files: ModelFiles, sources: WeightSources, folder: Path) ->
         return np.ascontiguousarray(source.read().transpose(order), jax.numpy.dtype(dtype))
 
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    _write(files, {"format_version": OWN_LAYOUT, "dtype": dtype}, shapes, read, folder)
+    _write(files, {"format_version": NATIVE_LAYOUT, "dtype": dtype}, shapes, read, folder)
 
 
-def write_transformers_layout(files: ModelFiles, tensors: list[Stored], folder: Path) -> None:
+def write_transformers_layout(files: ModelFiles, tensors: list[StoredTensor], folder: Path) -> None:
+    """Writes a quantized model in format version 2."""
     stored = {tensor.name: tensor for tensor in tensors}
-    marker = {"format_version": TRANSFORMERS_LAYOUT, "dtypes": {t.name: t.dtype for t in tensors}}
+    metadata = {"format_version": TRANSFORMERS_LAYOUT, "dtypes": {t.name: t.dtype for t in tensors}}
     shapes = {tensor.name: tensor.shape for tensor in tensors}
-    _write(files, marker, shapes, lambda name: stored[name].read(), folder)
+    _write(files, metadata, shapes, lambda name: stored[name].read(), folder)
 
 
 def _write(
     files: ModelFiles,
-    marker: dict[str, Any],
+    metadata: dict[str, Any],
     shapes: Mapping[str, tuple[int, ...]],
     read: Callable[[str], np.ndarray],
     folder: Path,
 ) -> None:
-    items = defaultdict(list)
+    names_by_item = defaultdict(list)
     for name in shapes:
-        items[_item(name)].append(name)
-    # In a thread, so that an interrupt lets Orbax finish its item before the draft is removed.
+        names_by_item[_item_of(name)].append(name)
+    # Orbax saves in a thread, so that after an interrupt it finishes its item before the temporary
+    # folder is removed.
     with _checkpointer() as checkpointer, ThreadPoolExecutor(1) as writer:
-        for item, names in items.items():
+        for item, names in names_by_item.items():
             arrays = {name: read(name) for name in names}
             writer.submit(checkpointer.save, folder / "weights" / item, arrays).result()
     source = {"model": files.name, "revision": files.revision}
-    write_json(folder / MARKER, marker | {"source": source, "shapes": shapes})
+    write_json(folder / METADATA_FILE, metadata | {"source": source, "shapes": shapes})
 
 
-def _item(name: str) -> str:
+def _item_of(name: str) -> str:
+    """Returns the name of the Orbax item that holds a tensor."""
     layer = re.search(r"\blayers\.(\d+)\.", name)
     return f"layer_{layer[1]}" if layer else re.sub(r"\W", "_", name)
 
 
 def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # slow, and most runs never need it
+    import orbax.checkpoint as ocp  # The import is slow, and most runs never need it.
 
     # Each host reads by itself, with no barrier.
     host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    this_host_only = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=this_host_only)
+    return ocp.Checkpointer(handler, multiprocessing_options=this_host_only)

@@ -1,4 +1,4 @@
-"""Random weights, made on the devices. They are the same on any mesh."""
+"""Random weights for `load_format="dummy"`, which are made on the devices, alike on any mesh."""
 
 import functools
 import re
@@ -12,14 +12,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.quantized.matrices import Codes, Matrix, consecutive_groups
+from jaxinfer.checkpoint.quantized.methods import Quantization, Scheme
 from jaxinfer.checkpoint.quantized.packing import QuantizedSource
-from jaxinfer.checkpoint.quantized.settings import Quantization, Scheme
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.checkpoint.transformers_layout import quantized_sources
 from jaxinfer.model.family import TensorNames
 from jaxinfer.model.sharding import sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import Backend, middle_code
 
 
@@ -32,21 +33,25 @@ def dummy_weights(
     outputs_first: bool,
 ) -> Weights:
     quantized = dummy_sources(spec, tensor_names, quantization)
-    dense = dummy_maker(spec, mesh)
+    make_dense = dummy_maker(spec, mesh)
 
     def make(name: str, tensor: Tensor) -> Any:
-        return quantized[name].place(mesh, backend) if name in quantized else dense(name, tensor)
+        if name in quantized:
+            return quantized[name].place(mesh, backend)
+        return make_dense(name, tensor)
 
     return build_weights(spec, make, outputs_first)
 
 
 def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Array]:
+    """Returns a function that makes a dense weight, with random values seeded by its name."""
+
     @functools.cache
-    def maker(tensor: Tensor, is_norm: bool) -> Any:
+    def program_for(tensor: Tensor, is_norm: bool) -> Any:
         def make(seed: jax.Array) -> jax.Array:
             if is_norm:
                 return jnp.full(tensor.shape, 1 - spec.norm_offset, spec.dtype)
-            bound = spec.hidden_size**-0.5  # keeps activations in range at any depth
+            bound = spec.hidden_size**-0.5  # This keeps activations in range at any depth.
             # The values are drawn in one order of axes, so that they do not depend on the layout.
             axes = sorted(tensor.axes, key=lambda axis: (axis == "hidden", axis))
             order = [tensor.axes.index(axis) for axis in axes]
@@ -57,47 +62,51 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
 
         return jax.jit(make, out_shardings=sharding(mesh, *tensor.axes))
 
-    return lambda name, tensor: maker(tensor, name.endswith("norm"))(_seed(name))
+    return lambda name, tensor: program_for(tensor, name.endswith("norm"))(_seed(name))
 
 
 def dummy_sources(
     spec: ModelSpec, tensor_names: TensorNames, quantization: Quantization | None
 ) -> dict[str, QuantizedSource]:
-    """For the linear weights that the settings quantize."""
+    """Returns random quantized weights for the linear layers that the settings quantize."""
     if not quantization:
         return {}
 
-    def matrix(module: str, inputs: int, outputs: int) -> Matrix:
+    def make_matrix(module: str, num_inputs: int, num_outputs: int) -> Matrix:
         # Mixtral's settings leave out its router as "gate", which its experts' real names lack.
         scheme = quantization.scheme(re.sub(r"(experts\.\d+)\.gate_", r"\1.up_", module))
-        indexed = bool(scheme and scheme.act_order)
+        has_group_index = bool(scheme and scheme.act_order)
 
-        def groups() -> np.ndarray:
-            in_order = consecutive_groups(inputs, scheme)
-            # One seed, since modules that share their input are ordered alike.
-            return np.random.default_rng(0).permutation(in_order) if indexed else in_order
+        def group_ids() -> np.ndarray:
+            in_order = consecutive_groups(num_inputs, scheme)
+            # The seed is fixed, since modules that share their input are ordered alike.
+            return np.random.default_rng(0).permutation(in_order) if has_group_index else in_order
 
         bound = spec.hidden_size**-0.5
-        read = functools.partial(_codes, _seed(module), scheme, inputs, outputs, bound)
-        return Matrix(module, scheme, outputs, groups, read, indexed)
+        read = functools.partial(
+            _random_codes, _seed(module), scheme, num_inputs, num_outputs, bound
+        )
+        return Matrix(module, scheme, num_outputs, group_ids, read, has_group_index)
 
-    return quantized_sources(spec, tensor_names, matrix)
+    return quantized_sources(spec, tensor_names, make_matrix)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _codes(
-    seed: jax.Array, scheme: Scheme | None, inputs: int, outputs: int, bound: float
+def _random_codes(
+    seed: jax.Array, scheme: Scheme | None, num_inputs: int, num_outputs: int, bound: float
 ) -> Codes:
-    values = jax.random.uniform(jax.random.key(seed), (inputs, outputs), "float32", -1, 1)
+    """Returns the codes of a matrix whose weights lie within `bound` of zero."""
+    values = jax.random.uniform(jax.random.key(seed), (num_inputs, num_outputs), "float32", -1, 1)
     if not scheme:
         return Codes(values * bound)
-    by_group = jnp.ones((-(-inputs // (scheme.group_size or inputs)), outputs))
+    num_groups = cdiv(num_inputs, scheme.group_size or num_inputs)
+    ones = jnp.ones((num_groups, num_outputs))
     if scheme.coding == "float8":
-        return Codes(values.astype(jnp.float8_e4m3fn).view(jnp.uint8), by_group * bound)
+        return Codes(values.astype(jnp.float8_e4m3fn).view(jnp.uint8), ones * bound)
     middle = middle_code(scheme.coding)
     codes = (jnp.rint(values * (middle - 1)) + middle).astype(jnp.uint8)
-    zeros = None if scheme.symmetric else (by_group * middle).astype(jnp.uint8)
-    return Codes(codes, by_group * bound / middle, zeros)
+    zero_points = None if scheme.symmetric else (ones * middle).astype(jnp.uint8)
+    return Codes(codes, ones * bound / middle, zero_points)
 
 
 def _seed(name: str) -> np.uint32:

@@ -9,6 +9,7 @@ from jaxinfer.utils.errors import first_line
 
 
 def family_of(values: dict[str, Any]) -> Family:
+    """Returns the family that a config.json describes, or raises if jaxinfer cannot run it."""
     families = all_families()
     family = families.get(str(values.get("model_type")))
     names = values.get("architectures") or []
@@ -24,12 +25,18 @@ def family_of(values: dict[str, Any]) -> Family:
 
 
 def parse_config(values: dict[str, Any]) -> HFConfig:
-    """transformers supplies each family's defaults, and joins the old and new spellings."""
+    """Returns transformers' config object, which has defaults and one spelling for each setting."""
     from transformers import CONFIG_MAPPING
 
     if values.get("model_type") not in all_families():
-        family_of(values)
+        family_of(values)  # This raises an error that lists the supported families.
     try:
         return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
-    except Exception as error:  # its validators raise classes of their own
+    except Exception as error:  # transformers' validators raise their own classes.
         raise ValueError(f"config.json: {first_line(error)}") from None
+
+
+def require_positive(key: str, value: Any) -> None:
+    """Raises unless a setting of config.json is a positive number or is left out."""
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"config.json: {key} should be a positive number, not {value!r}")

@@ -19,7 +19,7 @@ SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # These are suggested for a mistyped name, along with whatever is already downloaded.
 KNOWN_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 SHIPPED_SHAPES = Path(__file__).parent.parent / "configs" / "shapes"
-RETRY_SECONDS = (1, 2, 4)  # the wait before each further attempt
+RETRY_SECONDS = (1, 2, 4)  # The wait before each further attempt.
 # These errors are matched by name, since the hub's HTTP library differs between its versions. A hub
 # that cannot be reached at all is not tried again, so that an offline machine fails at once.
 _BROKEN_CONNECTION = ("ReadError", "ReadTimeout", "RemoteProtocolError")
@@ -34,11 +34,14 @@ class _NoProgressBar(tqdm):
 
 
 class ModelFiles:
-    """Settings and tokenizer are fetched at once; weights only after the model is accepted."""
+    """The local folder of a model, which may be the download cache's copy of a hub model.
+
+    The config and the tokenizer are downloaded at once, and the weights only when they are needed.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.revision: str | None = None  # the hub's commit
+        self.revision: str | None = None  # The hub's commit. A local folder has none.
         self.folder = Path(name).expanduser()
         if self.folder.is_dir():
             return
@@ -63,6 +66,7 @@ class ModelFiles:
             self._download(patterns, self.revision, **options)
 
     def weight_files(self) -> list[Path]:
+        """Returns the model's safetensors files, and downloads any that are missing."""
         index = self.read_json("model.safetensors.index.json")
         names = ["model.safetensors"]
         if index and not (self.folder / names[0]).exists():
@@ -89,8 +93,8 @@ class ModelFiles:
         raise ValueError(f"{self.name} has no weights; load_format='dummy' makes random ones")
 
     def refuse_model_in_subfolder(self) -> None:
-        """A training run leaves several checkpoints, so the user has to choose one."""
-        weights = (PurePosixPath(name) for name in self._weights_anywhere())
+        """Raises if subfolders hold weights, as after training. The user has to choose one."""
+        weights = (PurePosixPath(name) for name in self._list_safetensors())
         subfolders = sorted({str(path.parent) for path in weights} - {"."})
         if not subfolders:
             return
@@ -106,7 +110,7 @@ class ModelFiles:
             "folder also needs config.json and the tokenizer"
         )
 
-    def _weights_anywhere(self) -> list[str]:
+    def _list_safetensors(self) -> list[str]:
         if not self.revision:
             paths = [*self.folder.glob("*/*.safetensors"), *self.folder.glob("*/*/*.safetensors")]
             return [path.relative_to(self.folder).as_posix() for path in paths]
@@ -132,11 +136,14 @@ class ModelFiles:
             cached = getattr(error, "snapshot_path", None)
             if patterns is SMALL_FILES and cached and Path(cached, "config.json").exists():
                 return Path(cached)
-            raise ValueError(f"model '{self.name}' {self._problem(error, revision)}") from None
+            raise ValueError(
+                f"model '{self.name}' {self._describe_failure(error, revision)}"
+            ) from None
 
-    def _problem(self, error: Exception, revision: str | None) -> str:
+    def _describe_failure(self, error: Exception, revision: str | None) -> str:
+        """Explains a failed download, in words that follow the model's name."""
         cause = _cause(error)
-        status = _status(cause)
+        status = _http_status(cause)
         if isinstance(cause, errors.GatedRepoError):
             return "is gated; accept its licence on the hub, then run `hf auth login`"
         if isinstance(cause, errors.RevisionNotFoundError):
@@ -156,34 +163,34 @@ class ModelFiles:
             f"({first_line(cause)}); {self._advice()}"
         )
 
-    def _advice(self, if_well_spelt: str = _CHECK_ACCESS) -> str:
+    def _advice(self, fallback: str = _CHECK_ACCESS) -> str:
         """Suggests a model or a folder with a similar name, if there is one."""
         downloaded = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
         names = [
             path.parent.name.removeprefix("models--").replace("--", "/") for path in downloaded
         ]
         names += KNOWN_MODELS + _shipped_shapes()
-        by_ending = {name.rpartition("/")[2]: name for name in names}
+        by_short_name = {name.rpartition("/")[2]: name for name in names}
         match = (
             similar_path(self.folder)
             or closest(self.name, names, cutoff=0.8)
-            or by_ending.get(closest(self.name, by_ending, cutoff=0.8) or "")
+            or by_short_name.get(closest(self.name, by_short_name, cutoff=0.8) or "")
         )
         if match and match != self.name:
             return f"did you mean '{match}'?"
         if not _HUB_NAME.fullmatch(self.name):
             return "check the path"
-        return if_well_spelt
+        return fallback
 
 
 def _with_retries(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """huggingface_hub tries a file again, but not the listing that comes before it."""
+    """Retries a call to the hub, whose client retries downloads but not the listing of files."""
     for seconds in RETRY_SECONDS:
         try:
             return call(*arguments, **options)
         except Exception as error:
             cause = _cause(error)
-            if not (_is_busy(_status(cause)) or type(cause).__name__ in _BROKEN_CONNECTION):
+            if not (_is_busy(_http_status(cause)) or type(cause).__name__ in _BROKEN_CONNECTION):
                 raise
             logger.info("the hub failed (%s); trying again in %d s", first_line(cause), seconds)
             time.sleep(seconds)
@@ -197,7 +204,7 @@ def _cause(error: Exception) -> BaseException:
     return error
 
 
-def _status(error: BaseException) -> int:
+def _http_status(error: BaseException) -> int:
     return getattr(getattr(error, "response", None), "status_code", 0)
 
 
@@ -206,4 +213,5 @@ def _is_busy(status: int) -> bool:
 
 
 def _shipped_shapes() -> list[str]:
+    """Lists the models whose config.json ships with jaxinfer, for use with dummy weights."""
     return [path.parent.name for path in SHIPPED_SHAPES.glob("*/config.json")]

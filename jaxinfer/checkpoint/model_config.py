@@ -1,13 +1,13 @@
-"""config.json, in transformers 4 or 5 spelling, to a ModelSpec. What is unknown is refused."""
+"""Turns a config.json of transformers 4 or 5 into a `ModelSpec`, and refuses what is unknown."""
 
 import copy
-import json
 from typing import Any
 
-from jaxinfer.checkpoint.hf_config import family_of, parse_config
+from jaxinfer.checkpoint.hf_config import family_of, parse_config, require_positive
 from jaxinfer.checkpoint.hub import ModelFiles
+from jaxinfer.checkpoint.max_length import resolve_max_length
 from jaxinfer.checkpoint.overrides import apply_overrides
-from jaxinfer.checkpoint.rope import RopeSettings, require_positive
+from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.model.family import Family, HFConfig
 from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.gated import Activation, GatedMLP
@@ -25,10 +25,13 @@ _POSITIVE_KEYS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings", "num_experts_per_tok",
 )  # fmt: skip
+_KEYS_OUTSIDE_TEXT_CONFIG = (
+    "eos_token_id", "dtype", "torch_dtype", "quantization_config", "compression_config",
+)  # fmt: skip
 
 
 def read_config(files: ModelFiles, overrides: dict[str, Any] | None) -> dict[str, Any]:
-    """The text model's settings, with the overrides applied."""
+    """Returns the text model's settings from config.json, with the overrides applied."""
     values = files.read_json("config.json")
     if (files.folder / "adapter_config.json").exists():
         raise ValueError(
@@ -40,28 +43,22 @@ def read_config(files: ModelFiles, overrides: dict[str, Any] | None) -> dict[str
         files.refuse_model_in_subfolder()
         raise ValueError(f"{files.name} has no config.json; name a model in transformers' format")
     overrides = copy.deepcopy(overrides or {})
-    if values.get("model_type") == "gemma3":  # a text model beside a vision tower
-        shared = (
-            "eos_token_id",
-            "dtype",
-            "torch_dtype",
-            "quantization_config",
-            "compression_config",
-        )
-        outer = {key: values[key] for key in shared if key in values}
+    if values.get("model_type") == "gemma3":  # Its text model is nested beside a vision tower.
+        outer = {key: values[key] for key in _KEYS_OUTSIDE_TEXT_CONFIG if key in values}
         values = values.get("text_config", {}) | outer | {"model_type": "gemma3_text"}
         overrides |= overrides.pop("text_config", {})
     return apply_overrides(values, overrides)
 
 
 def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> ModelSpec:
+    """Builds Llama's attention and MLP from the config, and lets the family adjust them."""
     family = family_of(values)
     for key in _POSITIVE_KEYS:
         require_positive(key, values.get(key))
     config = parse_config(values)
     kinds = _layer_kinds(config, family)
-    mlp = _plain_mlp(config)
-    attention_by_kind, max_length = _plain_attention(config, family, kinds, max_model_len)
+    mlp = _default_mlp(config)
+    attention_by_kind, max_length = _default_attention(config, family, kinds, max_model_len)
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -78,7 +75,7 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
 
 
 def rope_settings(values: dict[str, Any]) -> list[RopeSettings]:
-    """For each kind of layer."""
+    """Returns the RoPE settings of each kind of layer that the model has."""
     config = parse_config(values)
     return list(_rope_by_kind(config, _layer_kinds(config, family_of(values))).values())
 
@@ -88,8 +85,10 @@ def _head_size(config: HFConfig) -> int:
 
 
 def _layer_kinds(config: HFConfig, family: Family) -> list[str]:
-    usual = "sliding_attention" if family.has_window and config.sliding_window else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+    """Returns "full_attention" or "sliding_attention" for each layer."""
+    has_window = family.has_window and config.sliding_window
+    default = "sliding_attention" if has_window else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [default] * config.num_hidden_layers
     if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
         raise ValueError(f"layer type {unknown.pop()!r} is not supported")
     return kinds
@@ -106,7 +105,7 @@ def _rope_by_kind(config: HFConfig, kinds: list[str]) -> dict[str, RopeSettings]
     }
 
 
-def _plain_mlp(config: HFConfig) -> GatedMLP:
+def _default_mlp(config: HFConfig) -> GatedMLP:
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
@@ -114,7 +113,7 @@ def _plain_mlp(config: HFConfig) -> GatedMLP:
     return GatedMLP(config.intermediate_size, _ACTIVATIONS[activation])
 
 
-def _plain_attention(
+def _default_attention(
     config: HFConfig, family: Family, kinds: list[str], max_model_len: int | None
 ) -> tuple[dict[str, Attention], int]:
     """Returns the attention of each kind of layer, and the longest sequence that RoPE allows."""
@@ -148,50 +147,19 @@ def _resolve_ropes(
     config: HFConfig, family: Family, kinds: list[str], max_model_len: int | None
 ) -> tuple[dict[str, Rope], int]:
     settings = _rope_by_kind(config, kinds)
-    is_partial = any(rope.rotated != rope.head_size for rope in settings.values())
+    is_partial = any(rope.rotary_dim != rope.head_size for rope in settings.values())
     if is_partial and not family.has_partial_rope:
         raise ValueError(
             f"config.json: partial_rotary_factor is not supported for {family.architecture}, nor "
             "by transformers; if the model was trained without it, remove it from that file"
         )
-    max_length = _max_length(config, list(settings.values()), max_model_len)
+    max_length = resolve_max_length(config, list(settings.values()), max_model_len)
     ropes = {kind: rope.resolve(max_length) for kind, rope in settings.items()}
     if len({rope.original_length for rope in ropes.values()} - {None}) > 1:
         raise ValueError(
             "config.json: layers that extend RoPE at different lengths are not supported"
         )
     return ropes, max_length
-
-
-def _max_length(config: HFConfig, ropes: list[RopeSettings], wanted: int | None) -> int:
-    declared = min(rope.declared_length() for rope in ropes)
-    dual_chunk = getattr(config, "dual_chunk_attention_config", None) or {}
-    if (plain := dual_chunk.get("original_max_position_embeddings", declared)) < declared:
-        if wanted is not None and wanted > plain:
-            raise ValueError(
-                f"max_model_len {wanted} exceeds {plain}, past which this model needs dual chunk "
-                "attention, which is not supported"
-            )
-        declared = plain
-    if wanted is None or wanted <= declared:
-        return wanted or declared
-
-    rope, factor = ropes[0], wanted / ropes[0].original
-    extension: dict[str, Any] = {"max_position_embeddings": wanted}
-    advice = "no scaling is known for it, so expect poor output, but to lift the limit"
-    # Phi-3 reads "yarn" as LongRoPE, whose factors must be trained.
-    if all(other == rope for other in ropes) and config.model_type != "phi3":
-        kind = "yarn" if rope.kind == "default" else rope.kind
-        if kind in ("yarn", "linear", "dynamic"):
-            scaling: dict[str, Any] = {"rope_type": kind, "factor": factor}
-            if kind == "yarn":
-                scaling["original_max_position_embeddings"] = rope.original
-            extension = (extension if kind == "yarn" else {}) | {"rope_scaling": scaling}
-            advice = "to extend it, at some cost in quality"
-    raise ValueError(
-        f"max_model_len {wanted} exceeds the {declared} tokens that the model declares; {advice}, "
-        f"pass hf_overrides={json.dumps(extension)}"
-    )
 
 
 def _stored_dtype(values: dict[str, Any]) -> str:

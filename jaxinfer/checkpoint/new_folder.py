@@ -12,6 +12,7 @@ from jaxinfer.checkpoint.hub import SMALL_FILES, ModelFiles
 
 
 def require_free(folder: Path) -> None:
+    """Raises unless the folder is missing or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"'{folder}' exists and is not an empty folder; choose another")
 
@@ -25,15 +26,16 @@ def drafting(folder: Path, files: ModelFiles, config: dict[str, Any], dtype: str
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        draft = Path(scratch, "draft")
-        draft.mkdir()
-        for path in (path for pattern in SMALL_FILES for path in files.folder.glob(pattern)):
-            if not path.name.endswith(".index.json"):
-                shutil.copyfile(path, draft / path.name)
+        staging = Path(scratch, "staging")
+        staging.mkdir()
+        for pattern in SMALL_FILES:
+            for path in files.folder.glob(pattern):
+                if not path.name.endswith(".index.json"):  # An index lists the old weight files.
+                    shutil.copyfile(path, staging / path.name)
         config = {key: value for key, value in config.items() if key != "torch_dtype"}
-        write_json(draft / "config.json", config | {"dtype": dtype})
-        yield draft
-        draft.replace(folder)
+        write_json(staging / "config.json", config | {"dtype": dtype})
+        yield staging
+        staging.replace(folder)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

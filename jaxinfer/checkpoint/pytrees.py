@@ -1,4 +1,4 @@
-"""Weights that a program hands over: a pytree, or a Flax NNX state or module."""
+"""Reads the weights that a program passes in, as a pytree or as a Flax NNX state or module."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.checkpoint.sources import Stored, WeightSources, dotted, in_own_layout
+from jaxinfer.checkpoint.sources import StoredTensor, WeightSources, dotted_path, in_native_layout
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.model.family import TensorNames
 from jaxinfer.model.spec import ModelSpec
@@ -16,19 +16,19 @@ from jaxinfer.model.spec import ModelSpec
 def read_pytree(
     tree: Any, spec: ModelSpec, tensor_names: TensorNames, meshes: list[Mesh]
 ) -> WeightSources:
-    """Takes our names and shapes, or those of a transformers checkpoint."""
+    """Matches the tree's arrays to the weights, by jaxinfer's native names or by transformers'."""
     stored = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         # NNX keeps each array in a variable's `value`, and `Decoder` keeps them all in `weights`.
-        name = dotted(path).removeprefix("weights.").removesuffix(".value")
+        name = dotted_path(path).removeprefix("weights.").removesuffix(".value")
         if not isinstance(leaf, jax.Array | np.ndarray):
             kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
             raise ValueError(f"{name or 'the weights'} should be JAX or NumPy arrays, not {kind}")
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError(f"{name} has been deleted or donated")
-        stored[name] = Stored(name, leaf.shape, leaf.dtype.name, _reader(name, leaf, meshes))
+        stored[name] = StoredTensor(name, leaf.shape, leaf.dtype.name, _reader(name, leaf, meshes))
     if not any(".self_attn." in name for name in stored):
-        return in_own_layout(stored, spec)
+        return in_native_layout(stored, spec)
     sources = in_transformers_layout(stored.values(), spec, tensor_names)
     if sources.spec != spec:
         raise ValueError("lm_head.weight differs from the embedding, but this model ties them")
@@ -36,6 +36,7 @@ def read_pytree(
 
 
 def _reader(name: str, array: Any, meshes: list[Mesh]) -> Callable[[], Any]:
+    """Returns a function that gives the array in a form that this host can place on the meshes."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return lambda: array
     if array.is_fully_replicated:

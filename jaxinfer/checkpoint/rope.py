@@ -1,4 +1,4 @@
-"""A config's RoPE settings as frequencies.
+"""Turns a config's RoPE settings into frequencies.
 
 The kinds that depend on length have two sets: the original one, and an extended one for the
 engine's `max_model_len`. With only two, cached keys stay valid while a sequence grows.
@@ -11,19 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxinfer.checkpoint.hf_config import require_positive
 from jaxinfer.model.rope import Rope
-
-
-def require_positive(key: str, value: Any) -> None:
-    if value is not None and not (isinstance(value, int | float) and value > 0):
-        raise ValueError(f"config.json: {key} should be a positive number, not {value!r}")
 
 
 @dataclass(frozen=True)
 class RopeSettings:
-    values: dict[str, Any]  # transformers' `rope_parameters`
+    """What config.json says about the RoPE of one kind of layer."""
+
+    values: dict[str, Any]  # transformers' `rope_parameters`.
     head_size: int
-    positions: int  # the config's `max_position_embeddings`
+    max_position_embeddings: int
 
     def __post_init__(self) -> None:
         for key in ("rope_theta", "factor", "original_max_position_embeddings"):
@@ -37,79 +35,96 @@ class RopeSettings:
         return kind
 
     @property
-    def rotated(self) -> int:
+    def rotary_dim(self) -> int:
         return int(self.head_size * self.values.get("partial_rotary_factor", 1.0))
 
     @property
     def original(self) -> int:
-        return self.values.get("original_max_position_embeddings") or self.positions
+        """The context length that the model had before any scaling."""
+        return self.values.get("original_max_position_embeddings") or self.max_position_embeddings
 
     @property
     def factor(self) -> float:
-        return self.values.get("factor") or self.positions / self.original
+        return self.values.get("factor") or self.max_position_embeddings / self.original
 
     def declared_length(self) -> int:
-        """Some configs count the scaling in their positions, and some do not."""
+        """Returns the context length with scaling, which some configs' positions leave out."""
         if self.kind in ("linear", "dynamic", "yarn"):
-            return max(self.positions, round(self.original * self.factor))
-        return self.positions
+            return max(self.max_position_embeddings, round(self.original * self.factor))
+        return self.max_position_embeddings
 
     def resolve(self, max_length: int) -> Rope:
-        # transformers scales dynamic NTK from the config's positions, whatever else it declares.
-        original = self.positions if self.kind == "dynamic" else self.original
-        short, scale = _KINDS[self.kind](self, original)
-        long, _ = _KINDS[self.kind](self, max(max_length, original))
-        explicit = (
-            self.values.get("attention_factor") if self.kind in ("yarn", "longrope") else None
-        )
-        scale = scale if explicit is None else explicit
+        """Computes the frequencies for an engine whose sequences reach `max_length`."""
+        # transformers scales dynamic NTK from `max_position_embeddings`, whatever else is declared.
+        length = self.max_position_embeddings if self.kind == "dynamic" else self.original
+        short, scale = _KINDS[self.kind](self, length)
+        long, _ = _KINDS[self.kind](self, max(max_length, length))
+        if self.kind in ("yarn", "longrope") and self.values.get("attention_factor") is not None:
+            scale = self.values["attention_factor"]
         if np.array_equal(short, long):
             return Rope(tuple(short.tolist()), scale)
-        return Rope(tuple(short.tolist()), scale, original, tuple(long.tolist()))
+        return Rope(tuple(short.tolist()), scale, length, tuple(long.tolist()))
 
-    def frequencies(self, base_growth: float = 1.0) -> np.ndarray:
-        # Rounded to float32 where transformers rounds: models were trained on those values.
-        exponents = np.arange(0, self.rotated, 2, dtype=np.float32) / np.float32(self.rotated)
-        base = float(np.float32(self.values["rope_theta"] * base_growth))
+    def frequencies(self, theta_factor: float = 1.0) -> np.ndarray:
+        """Returns the unscaled frequency of each rotated pair, in radians per position."""
+        # This rounds to float32 where transformers does, since models were trained on those values.
+        exponents = np.arange(0, self.rotary_dim, 2, dtype=np.float32) / np.float32(self.rotary_dim)
+        base = float(np.float32(self.values["rope_theta"] * theta_factor))
         return 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
 
 
+# Each kind of scaling returns the frequencies, and a factor for the cosines and sines.
 Scaled = tuple[np.ndarray, float]
 
 
 def _dynamic(rope: RopeSettings, max_length: int) -> Scaled:
-    stretch = rope.factor * (max(max_length, rope.positions) / rope.positions - 1) + 1
-    return rope.frequencies(stretch ** (rope.rotated / (rope.rotated - 2))), 1.0
+    """Dynamic NTK scaling raises the base as the length grows."""
+    trained_length = rope.max_position_embeddings
+    stretch = rope.factor * (max(max_length, trained_length) / trained_length - 1) + 1
+    return rope.frequencies(stretch ** (rope.rotary_dim / (rope.rotary_dim - 2))), 1.0
 
 
 def _llama3(rope: RopeSettings, _: int) -> Scaled:
-    low, high = rope.values["low_freq_factor"], rope.values["high_freq_factor"]
-    turns = rope.original * rope.frequencies() / (2 * math.pi)
-    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-    return rope.frequencies() * (kept + (1 - kept) / rope.factor), 1.0
+    """Llama 3 divides low frequencies by the factor, keeps high ones, and blends those between."""
+    low = rope.values["low_freq_factor"]
+    high = rope.values["high_freq_factor"]
+    num_rotations = rope.original * rope.frequencies() / (2 * math.pi)
+    unscaled_share = np.clip((num_rotations - low) / max(high - low, 1e-9), 0, 1)
+    return rope.frequencies() * (unscaled_share + (1 - unscaled_share) / rope.factor), 1.0
 
 
 def _yarn(rope: RopeSettings, _: int) -> Scaled:
-    def pair_that_turns(times: float) -> float:
-        periods = math.log(rope.original / (2 * math.pi * times))
-        return rope.rotated / 2 * periods / math.log(rope.values["rope_theta"])
+    """YaRN blends as Llama 3 does, but linearly in the pair's index, and scales attention too."""
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+    def pair_index(num_rotations: float) -> float:
+        """Returns the pair that rotates so many times within the original context."""
+        log_period = math.log(rope.original / (2 * math.pi * num_rotations))
+        return rope.rotary_dim / 2 * log_period / math.log(rope.values["rope_theta"])
 
-    first = pair_that_turns(rope.values.get("beta_fast") or 32)
-    last = pair_that_turns(rope.values.get("beta_slow") or 1)
+    def attention_scale(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(rope.factor, 1))
+
+    first = pair_index(rope.values.get("beta_fast") or 32)
+    last = pair_index(rope.values.get("beta_slow") or 1)
     if rope.values.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, rope.rotated - 1)
-    pairs = np.arange(rope.rotated // 2, dtype=np.float32)
-    slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
-    above, below = rope.values.get("mscale"), rope.values.get("mscale_all_dim")
-    scale = gain(above) / gain(below) if above and below else gain(1)
-    return rope.frequencies() * (1 - slowed + slowed / rope.factor), scale
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, rope.rotary_dim - 1)
+    pairs = np.arange(rope.rotary_dim // 2, dtype=np.float32)
+    scaled_share = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
+
+    mscale = rope.values.get("mscale")
+    mscale_all_dim = rope.values.get("mscale_all_dim")
+    if mscale and mscale_all_dim:
+        scale = attention_scale(mscale) / attention_scale(mscale_all_dim)
+    else:
+        scale = attention_scale(1)
+    return rope.frequencies() * (1 - scaled_share + scaled_share / rope.factor), scale
 
 
 def _longrope(rope: RopeSettings, max_length: int) -> Scaled:
+    """LongRoPE has a factor for each pair, in one list for short contexts and one for long."""
     factors = rope.values["long_factor" if max_length > rope.original else "short_factor"]
     scale = math.sqrt(1 + math.log(max(rope.factor, 1)) / math.log(rope.original))
     return rope.frequencies() / np.array(factors, np.float32), scale

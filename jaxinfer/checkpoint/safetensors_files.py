@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxinfer.checkpoint.new_folder import write_json
-from jaxinfer.checkpoint.sources import FLOATS, Stored
+from jaxinfer.checkpoint.sources import FLOAT_DTYPES, StoredTensor
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
@@ -23,7 +23,7 @@ MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
 FILE_BYTES = 2 << 30  # A shard is held in memory while it is written.
 
 
-def list_tensors(paths: list[Path]) -> list[Stored]:
+def list_tensors(paths: list[Path]) -> list[StoredTensor]:
     """Lists the tensors of these files without reading their data."""
     tensors = []
     for path in paths:
@@ -37,14 +37,14 @@ def list_tensors(paths: list[Path]) -> list[Stored]:
             dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
             shape = tuple(entry["shape"])
             read = partial(_read, path, start + entry["data_offsets"][0], shape, dtype)
-            tensors.append(Stored(name, shape, dtype, read))
+            tensors.append(StoredTensor(name, shape, dtype, read))
     return tensors
 
 
-def write_tensors(tensors: list[Stored], float_type: str, folder: Path) -> None:
+def write_tensors(tensors: list[StoredTensor], float_type: str, folder: Path) -> None:
     """Writes shards and their index as transformers does, with floats cast to `float_type`."""
     by_name = {tensor.name: tensor for tensor in tensors}
-    dtypes = {t.name: np.dtype(float_type if t.dtype in FLOATS else t.dtype) for t in tensors}
+    dtypes = {t.name: np.dtype(float_type if t.dtype in FLOAT_DTYPES else t.dtype) for t in tensors}
     shards = split_state_dict_into_shards_factory(
         by_name,
         get_storage_size=lambda tensor: math.prod(tensor.shape) * dtypes[tensor.name].itemsize,

@@ -1,4 +1,7 @@
-"""Weights wherever they are, read one array at a time so that the host never holds the model."""
+"""Places weights on the devices one at a time, so that the host never holds the whole model.
+
+A weight's source knows how to read it, whether from files or from a caller's arrays.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -15,12 +18,12 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights, describe_weights
 from pallas_kernels import Backend
 
-FLOATS = ("float64", "float32", "float16", "bfloat16")
+FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Stored:
-    """An array that has not been read yet."""
+class StoredTensor:
+    """A checkpoint's tensor, under its stored name. Its data is not read until `read` is called."""
 
     name: str
     shape: tuple[int, ...]
@@ -29,8 +32,8 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Source:
-    """One array of the model, with its axes in the order that they are stored in."""
+class DenseSource:
+    """One unquantized weight of the model, with its axes in the order that they are stored in."""
 
     axes: tuple[str, ...]
     read: Callable[[], Any]
@@ -44,10 +47,13 @@ class PackedSource(Protocol):
 
 @dataclass(frozen=True)
 class WeightSources:
-    """Checked against the spec, and named like layers.0.attention.qkv.weight."""
+    """The source of every weight of a model, already checked against the spec.
+
+    The keys are paths in the tree of weights, such as "layers.0.attention.qkv.weight".
+    """
 
     spec: ModelSpec
-    by_name: Mapping[str, Source]
+    by_name: Mapping[str, DenseSource]  # The weights that are not quantized.
     quantized: Mapping[str, PackedSource] = field(default_factory=dict)
 
     def load(self, mesh: Mesh, backend: Backend, outputs_first: bool = False) -> Weights:
@@ -59,21 +65,25 @@ class WeightSources:
         return build_weights(self.spec, make, outputs_first)
 
     def place(self, name: str, tensor: Tensor, mesh: Mesh) -> jax.Array:
-        """Sends each device its shard. The device transposes it, far faster than NumPy would."""
+        """Reads one dense weight and sends each device its shard.
+
+        The devices transpose and cast it, far faster than NumPy would.
+        """
         source = self.by_name[name]
         array = source.read()
-        on_devices = isinstance(array, jax.Array) and (
+        is_on_devices = isinstance(array, jax.Array) and (
             not array.is_fully_addressable or not mesh.is_multi_process
         )
-        if on_devices:
+        if is_on_devices:
             sizes = zip(source.axes, array.shape, strict=True)
-            even = all(size % num_shards(axis, mesh.shape) == 0 for axis, size in sizes)
-            placed = jax.device_put(array, sharding(mesh, *(source.axes if even else ())))
+            splits_evenly = all(size % num_shards(axis, mesh.shape) == 0 for axis, size in sizes)
+            placed = jax.device_put(array, sharding(mesh, *(source.axes if splits_evenly else ())))
         else:
             array = spread(np.asarray(array), source.axes, tensor.heads, mesh.shape)
-            where = sharding(mesh, *source.axes)
-            placed = jax.make_array_from_callback(array.shape, where, lambda index: array[index])
-        convert = _converter(source.axes, tensor, self.spec.dtype, mesh, spreads=on_devices)
+            placed = jax.make_array_from_callback(
+                array.shape, sharding(mesh, *source.axes), lambda index: array[index]
+            )
+        convert = _converter(source.axes, tensor, self.spec.dtype, mesh, needs_spread=is_on_devices)
         # Waiting bounds how many unconverted arrays are alive at once.
         return jax.block_until_ready(convert(placed))
 
@@ -81,39 +91,43 @@ class WeightSources:
 def build_weights(
     spec: ModelSpec, make: Callable[[str, Tensor], Any], outputs_first: bool = False
 ) -> Weights:
+    """Builds the tree of weights by calling `make(name, description)` for each."""
     return jax.tree.map_with_path(
-        lambda path, tensor: make(dotted(path), tensor), describe_weights(spec, outputs_first)
+        lambda path, tensor: make(dotted_path(path), tensor), describe_weights(spec, outputs_first)
     )
 
 
 def tensors_by_name(spec: ModelSpec, outputs_first: bool = False) -> dict[str, Tensor]:
+    """Returns the description of each weight, by its dotted path in the tree."""
     leaves = jax.tree.leaves_with_path(describe_weights(spec, outputs_first))
-    return {dotted(path): leaf for path, leaf in leaves}
+    return {dotted_path(path): leaf for path, leaf in leaves}
 
 
-def dotted(path: jax.tree_util.KeyPath) -> str:
+def dotted_path(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def in_own_layout(stored: Mapping[str, Stored], spec: ModelSpec) -> WeightSources:
-    """For arrays that are named and shaped as `describe_weights` says."""
+def in_native_layout(stored: Mapping[str, StoredTensor], spec: ModelSpec) -> WeightSources:
+    """Checks tensors that should already be named and shaped as `describe_weights` says."""
     tensors = tensors_by_name(spec)
+    unknown = stored.keys() - tensors.keys()
     if missing := [name for name in tensors if name not in stored]:
-        found = "".join(
-            f"; they have {name}" for name in sorted(stored.keys() - tensors.keys())[:1]
-        )
+        found = f"; they have {min(unknown)}" if unknown else ""
         raise ValueError(f"the weights lack {len(missing)} arrays, such as {missing[0]}{found}")
-    if unknown := stored.keys() - tensors.keys():
+    if unknown:
         raise ValueError(f"the model has no array called {min(unknown)}")
     for name, tensor in tensors.items():
         require_floats(stored[name])
         if stored[name].shape != tensor.shape:
             raise ValueError(f"{name} has the shape {stored[name].shape}, not {tensor.shape}")
-    return WeightSources(spec, {n: Source(t.axes, stored[n].read) for n, t in tensors.items()})
+    sources = {
+        name: DenseSource(tensor.axes, stored[name].read) for name, tensor in tensors.items()
+    }
+    return WeightSources(spec, sources)
 
 
-def require_floats(array: Stored) -> None:
-    if array.dtype not in FLOATS:
+def require_floats(array: StoredTensor) -> None:
+    if array.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"{array.name} is stored as {array.dtype}, which no quantization settings explain"
         )
@@ -121,13 +135,15 @@ def require_floats(array: Stored) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _converter(
-    stored_axes: tuple[str, ...], tensor: Tensor, dtype: str, mesh: Mesh, spreads: bool
+    stored_axes: tuple[str, ...], tensor: Tensor, dtype: str, mesh: Mesh, needs_spread: bool
 ) -> Any:
+    """Returns a program that gives an array the model's order of axes, dtype and sharding."""
+
     def convert(array: jax.Array) -> jax.Array:
-        if spreads:
+        if needs_spread:
             array = spread(array, stored_axes, tensor.heads, mesh.shape)
         order = [stored_axes.index(axis) for axis in tensor.axes]
-        # Always a copy: the caller may change or donate the original.
+        # The result is always a copy, since the caller may change or donate the original.
         return jnp.copy(jnp.transpose(array, order).astype(dtype))
 
     return jax.jit(convert, out_shardings=sharding(mesh, *tensor.axes))

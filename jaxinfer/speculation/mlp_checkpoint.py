@@ -7,10 +7,10 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.dummy import dummy_maker
+from jaxinfer.checkpoint.hf_config import require_positive
 from jaxinfer.checkpoint.hub import ModelFiles
-from jaxinfer.checkpoint.rope import require_positive
 from jaxinfer.checkpoint.safetensors_files import list_tensors
-from jaxinfer.checkpoint.sources import Source, WeightSources, require_floats
+from jaxinfer.checkpoint.sources import DenseSource, WeightSources, require_floats
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor
 from jaxinfer.speculation.mlp import Speculator, SpeculatorSpec
@@ -75,7 +75,7 @@ def load_speculator(
                 f"{files.name}: {found.name} has the shape {list(found.shape)}, but its "
                 f"config.json implies {list(tensor.shape)}"
             )
-        source = Source(tensor.axes, found.read)
+        source = DenseSource(tensor.axes, found.read)
         return WeightSources(target, {name: source}).place(name, tensor, mesh)
 
     return build_speculator(spec, load)

@@ -94,7 +94,7 @@ def test_devices_that_cut_groups_and_need_padding(check, name, devices):
 
 
 def test_act_order_gives_equal_logits_on_one_device_and_two(check):
-    groups = matrices(DATA / ACT_ORDER)["model.layers.0.self_attn.o_proj"].groups()
+    groups = matrices(DATA / ACT_ORDER)["model.layers.0.self_attn.o_proj"].group_ids()
     assert set(groups[:64]) == set(groups[64:]) == {0, 1, 2, 3}  # each device meets every group
     one, two = (check(ACT_ORDER, tensor_parallel_size=n) for n in (1, 2))
     results = [llm.generate([5, 6, 7], greedy())[0].outputs[0] for llm in (one, two)]
@@ -150,7 +150,8 @@ def test_a_zero_point_of_0_in_gptq_version_1(copy, meta, word):
     folder = copy(ACT_ORDER)
     edit_settings(folder, sym=False, meta=meta)
     edit_tensors(folder, {f"{Q_PROJ}.qzeros": lambda old: np.full_like(old, word)})
-    assert matrices(folder)[Q_PROJ].read().zeros[0, :8].tolist() == [1, 0, 3, 4, 5, 6, 7, 8]
+    zero_points = matrices(folder)[Q_PROJ].read().zero_points
+    assert zero_points[0, :8].tolist() == [1, 0, 3, 4, 5, 6, 7, 8]
 
 
 @pytest.mark.parametrize(

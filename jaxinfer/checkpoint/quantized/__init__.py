@@ -1,1 +1,9 @@
-"""Quantized checkpoints: their settings, their tensors, and the way to the packed form."""
+"""Reads GPTQ, AWQ, compressed-tensors and FP8 checkpoints.
+
+1. `settings.py` finds the quantization settings, and `methods.py` says from them how each linear
+   module is stored: its `Scheme`.
+2. `matrices.py` unpacks a module's tensors into `Codes`, which are the same for every format.
+3. `packing.py` fuses, shards and packs the codes for `quantized_matmul`.
+
+`round_to_nearest.py` quantizes a dense checkpoint, which then takes the same path.
+"""

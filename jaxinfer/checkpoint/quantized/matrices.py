@@ -1,4 +1,4 @@
-"""One linear module of a checkpoint, from each format's tensors to plain codes."""
+"""Reads one linear module of a quantized checkpoint, in any format, as unpacked codes."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,152 +9,202 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.checkpoint.quantized.settings import Quantization, Scheme
-from jaxinfer.checkpoint.sources import FLOATS, Stored
+from jaxinfer.checkpoint.quantized.methods import Quantization, Scheme
+from jaxinfer.checkpoint.sources import FLOAT_DTYPES, StoredTensor
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import BITS, middle_code
 
 FLOAT8 = "float8_e4m3fn"
-_WORDS, _INTEGERS = ("int32", "uint32"), ("int32", "int64")
-_AWQ_LANES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight consecutive outputs lies
+_WORD_DTYPES = ("int32", "uint32")
+_INDEX_DTYPES = ("int32", "int64")
+_AWQ_LANES = (0, 4, 1, 5, 2, 6, 3, 7)  # The place in a word of each of eight consecutive outputs.
 
 
 class Codes(NamedTuple):
-    """weight[k, n] = (values[k, n] - zeros[group of k, n]) * scales[group of k, n]"""
+    """An unpacked quantized matrix. For input k in group g, and output n:
 
-    values: Any  # unsigned, a float8's bits, or the weights of a module that is not quantized
+    weight[k, n] = (values[k, n] - zero_points[g, n]) * scales[g, n]
+    """
+
+    values: Any  # Unsigned integers, a float8's bits, or the weights of an unquantized module.
     scales: Any = None
-    zeros: Any = None  # None if symmetric
+    zero_points: Any = None  # Symmetric codes have none.
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A module that has not been read yet."""
+    """A linear module's weight, which is not read until `read` is called."""
 
     name: str
-    scheme: Scheme | None
-    outputs: int
-    groups: Callable[[], np.ndarray]  # of each input
+    scheme: Scheme | None  # An unquantized module has none.
+    num_outputs: int
+    group_ids: Callable[[], np.ndarray]  # This returns each input's group.
     read: Callable[[], Codes]
-    indexed: bool = False  # if not, its groups are consecutive
+    has_group_index: bool = False  # Without a stored index, each group's inputs are consecutive.
 
 
-def is_quantized(module: str, stored: Mapping[str, Stored]) -> bool:
+def is_quantized(module: str, stored: Mapping[str, StoredTensor]) -> bool:
     weight = stored.get(f"{module}.weight")
-    packed = f"{module}.qweight" in stored or f"{module}.weight_packed" in stored
-    return packed or (weight is not None and weight.dtype == FLOAT8)
+    is_packed = f"{module}.qweight" in stored or f"{module}.weight_packed" in stored
+    return is_packed or (weight is not None and weight.dtype == FLOAT8)
 
 
-def consecutive_groups(inputs: int, scheme: Scheme | None) -> np.ndarray:
-    return np.arange(inputs) // (scheme.group_size or inputs if scheme else inputs)
+def consecutive_groups(num_inputs: int, scheme: Scheme | None) -> np.ndarray:
+    """Returns each input's group in a module that has no group index."""
+    group_size = scheme.group_size if scheme else None
+    return np.arange(num_inputs) // (group_size or num_inputs)
 
 
-class Module:
-    """Checks a module's tensors against the settings, and notes which it has used."""
+def num_words(num_codes: int, bits: int) -> int:
+    """Returns how many 32-bit words hold so many codes."""
+    return cdiv(num_codes * bits, 32)
+
+
+class ModuleReader:
+    """Checks one module's tensors against the settings, and adds their names to `used`."""
 
     def __init__(
-        self, key: str, inputs: int, outputs: int, stored: Mapping[str, Stored], used: set[str]
+        self,
+        key: str,
+        num_inputs: int,
+        num_outputs: int,
+        stored: Mapping[str, StoredTensor],
+        used: set[str],
     ) -> None:
-        self._key, self._stored, self._used = key, stored, used
-        self._inputs, self._outputs = inputs, outputs
-        found = [self._find(suffix) for suffix in ("qweight", "weight_packed", "weight")]
-        self._main = next(filter(None, found), None)
-        self._name = self._main.name.rpartition(".")[0] if self._main else key
+        self._key = key
+        self._num_inputs = num_inputs
+        self._num_outputs = num_outputs
+        self._stored = stored
+        self._used = used
+        weight = self._find("qweight") or self._find("weight_packed") or self._find("weight")
+        # The settings name a module in full, with the prefix that `key` lacks.
+        self._name = weight.name.rpartition(".")[0] if weight else key
 
     def matrix(self, quantization: Quantization) -> Matrix:
         if not is_quantized(self._key, self._stored):
-            weight = self._take("weight", FLOATS, (self._outputs, self._inputs))
-            return self._matrix(None, None, lambda: Codes(weight.read().T))
-        if not (scheme := quantization.scheme(self._name)):
+            weight = self._take("weight", FLOAT_DTYPES, (self._num_outputs, self._num_inputs))
+            return self._make_matrix(None, lambda: Codes(weight.read().T))
+        scheme = quantization.scheme(self._name)
+        if not scheme:
             raise ValueError(
                 f"{self._name} is stored quantized, but the quantization settings leave it out"
             )
-        readers = {"float8": self._float8, "pack-quantized": self._pack_quantized}
-        return readers.get(scheme.layout, self._gptq_or_awq)(scheme)
+        if scheme.layout == "float8":
+            return self._float8(scheme)
+        if scheme.layout == "pack-quantized":
+            return self._pack_quantized(scheme)
+        return self._gptq_or_awq(scheme)
 
     def _gptq_or_awq(self, scheme: Scheme) -> Matrix:
-        bits, groups, awq = BITS[scheme.coding], self._groups(scheme), scheme.layout == "awq"
-        inputs, outputs = self._inputs, self._outputs
-        shape = (inputs, _words(outputs, bits)) if awq else (_words(inputs, bits), outputs)
-        weight = self._take("qweight", _WORDS, shape)
-        zeros = self._take("qzeros", _WORDS, (groups, _words(outputs, bits)))
-        scales = self._take("scales", FLOATS, (groups, outputs))
+        """Both store [inputs, outputs]. GPTQ packs along the inputs, and AWQ along the outputs."""
+        bits = BITS[scheme.coding]
+        num_inputs = self._num_inputs
+        num_outputs = self._num_outputs
+        num_groups = self._num_groups(scheme)
+        is_awq = scheme.layout == "awq"
+        if is_awq:
+            weight_shape = (num_inputs, num_words(num_outputs, bits))
+        else:
+            weight_shape = (num_words(num_inputs, bits), num_outputs)
+        weight = self._take("qweight", _WORD_DTYPES, weight_shape)
+        zeros = self._take("qzeros", _WORD_DTYPES, (num_groups, num_words(num_outputs, bits)))
+        scales = self._take("scales", FLOAT_DTYPES, (num_groups, num_outputs))
 
-        def read() -> Codes:
-            words = zeros.read().view(np.uint32)
-            if awq:
-                values, points = (
-                    _unpack(array, bits, 1, outputs, _AWQ_LANES) for array in (weight.read(), words)
-                )
-                return Codes(values, _finite(scales), points)
-            # Version 1 stores zero - 1. GPTQModel subtracts from whole words, which can borrow.
+        def read_awq() -> Codes:
+            zero_words = zeros.read().view(np.uint32)
+            values = _unpack(weight.read(), bits, 1, num_outputs, _AWQ_LANES)
+            zero_points = _unpack(zero_words, bits, 1, num_outputs, _AWQ_LANES)
+            return Codes(values, _read_scales(scales), zero_points)
+
+        def read_gptq() -> Codes:
+            zero_words = zeros.read().view(np.uint32)
+            max_code = (1 << bits) - 1
+            # Version 1 stores each zero point minus 1. GPTQModel subtracts from whole words, which
+            # can borrow from the next code, and AutoGPTQ subtracts from each code.
             if scheme.layout == "gptq":
-                words = words + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
-            points = np.asarray(_unpack(words, bits, 1, outputs))
+                one_in_each_code = np.uint32(0xFFFFFFFF // max_code)
+                zero_words = zero_words + one_in_each_code
+            zero_points = np.asarray(_unpack(zero_words, bits, 1, num_outputs))
             if scheme.layout == "autogptq":
-                points = (points + 1) & ((1 << bits) - 1)
-            _check_zero_points(zeros.name, points, scheme)
-            values = _unpack(weight.read(), bits, 0, inputs)
-            return Codes(values, _finite(scales), None if scheme.symmetric else points)
+                zero_points = (zero_points + 1) & max_code
+            _check_zero_points(zeros.name, zero_points, scheme)
+            values = _unpack(weight.read(), bits, 0, num_inputs)
+            return Codes(values, _read_scales(scales), None if scheme.symmetric else zero_points)
 
-        return self._matrix(scheme, "g_idx", read)
+        return self._make_matrix(scheme, read_awq if is_awq else read_gptq, "g_idx")
 
     def _pack_quantized(self, scheme: Scheme) -> Matrix:
-        bits, groups = BITS[scheme.coding], self._groups(scheme)
-        inputs, outputs = self._inputs, self._outputs
-        weight = self._take("weight_packed", _WORDS, (outputs, _words(inputs, bits)))
-        scales = self._take("weight_scale", FLOATS, (outputs, groups))
-        shape = self._find("weight_shape") and self._take("weight_shape", _INTEGERS, (2,))
+        """compressed-tensors stores integers as [outputs, inputs], packed along the inputs."""
+        bits = BITS[scheme.coding]
+        num_inputs = self._num_inputs
+        num_outputs = self._num_outputs
+        num_groups = self._num_groups(scheme)
+        weight_shape = (num_outputs, num_words(num_inputs, bits))
+        weight = self._take("weight_packed", _WORD_DTYPES, weight_shape)
+        scales = self._take("weight_scale", FLOAT_DTYPES, (num_outputs, num_groups))
+        shape = None
+        if self._find("weight_shape"):
+            shape = self._take("weight_shape", _INDEX_DTYPES, (2,))
         zeros = None
         if not scheme.symmetric:
-            zeros = self._take("weight_zero_point", _WORDS, (_words(outputs, bits), groups))
+            zeros_shape = (num_words(num_outputs, bits), num_groups)
+            zeros = self._take("weight_zero_point", _WORD_DTYPES, zeros_shape)
 
         def read() -> Codes:
-            if shape and (found := shape.read().tolist()) != [outputs, inputs]:
-                raise ValueError(
-                    f"{shape.name} holds {found}, but config.json implies {[outputs, inputs]}"
-                )
-            points = zeros and _unpack(zeros.read(), bits, 0, outputs).T
-            return Codes(_unpack(weight.read(), bits, 1, inputs).T, _finite(scales).T, points)
+            expected = [num_outputs, num_inputs]
+            if shape and (found := shape.read().tolist()) != expected:
+                raise ValueError(f"{shape.name} holds {found}, but config.json implies {expected}")
+            zero_points = _unpack(zeros.read(), bits, 0, num_outputs).T if zeros else None
+            values = _unpack(weight.read(), bits, 1, num_inputs).T
+            return Codes(values, _read_scales(scales).T, zero_points)
 
-        return self._matrix(scheme, "weight_g_idx", read)
+        return self._make_matrix(scheme, read, "weight_g_idx")
 
     def _float8(self, scheme: Scheme) -> Matrix:
-        outputs, groups = self._outputs, self._groups(scheme)
-        weight = self._take("weight", (FLOAT8,), (outputs, self._inputs))
-        shapes: list[tuple[int, ...]] = [(-(-outputs // scheme.block_outputs), groups)]
+        """FP8 has a scale for each block, for each output, or for the whole tensor."""
+        num_outputs = self._num_outputs
+        num_groups = self._num_groups(scheme)
+        weight = self._take("weight", (FLOAT8,), (num_outputs, self._num_inputs))
+        shapes: list[tuple[int, ...]] = [(cdiv(num_outputs, scheme.block_outputs), num_groups)]
         if scheme.group_size is None:
-            shapes += [(outputs,), (1, 1), (1,), ()]
-        # Despite its name, this one multiplies too.
+            shapes += [(num_outputs,), (1, 1), (1,), ()]
+        # Despite its name, `weight_scale_inv` multiplies the codes too.
         suffix = "weight_scale_inv" if self._find("weight_scale_inv") else "weight_scale"
-        scales = self._take(suffix, FLOATS, *shapes)
-        if activations := self._find("input_scale"):  # they are not quantized here
-            self._used.add(activations.name)
+        scales = self._take(suffix, FLOAT_DTYPES, *shapes)
+        if input_scale := self._find("input_scale"):  # jaxinfer does not quantize activations.
+            self._used.add(input_scale.name)
 
         def read() -> Codes:
-            tiles = np.repeat(_finite(scales).reshape(-1, groups), scheme.block_outputs, axis=0)
-            by_output = np.broadcast_to(tiles[:outputs], (outputs, groups))
+            by_block = _read_scales(scales).reshape(-1, num_groups)
+            repeated = np.repeat(by_block, scheme.block_outputs, axis=0)
+            by_output = np.broadcast_to(repeated[:num_outputs], (num_outputs, num_groups))
             return Codes(jnp.asarray(weight.read().view(np.uint8)).T, by_output.T)
 
-        return self._matrix(scheme, None, read)
+        return self._make_matrix(scheme, read)
 
-    def _matrix(
-        self, scheme: Scheme | None, suffix: str | None, read: Callable[[], Codes]
+    def _make_matrix(
+        self, scheme: Scheme | None, read: Callable[[], Codes], index_suffix: str | None = None
     ) -> Matrix:
-        groups = functools.partial(consecutive_groups, self._inputs, scheme)
-        if scheme and suffix and (scheme.act_order or self._find(suffix)):
-            index = self._take(suffix, _INTEGERS, (self._inputs,))
-            groups = functools.partial(_group_index, index, self._groups(scheme))
-            return Matrix(self._name, scheme, self._outputs, groups, read, indexed=True)
-        return Matrix(self._name, scheme, self._outputs, groups, read)
+        """`index_suffix` names the tensor in which the format may keep each input's group."""
+        if scheme and index_suffix and (scheme.act_order or self._find(index_suffix)):
+            index = self._take(index_suffix, _INDEX_DTYPES, (self._num_inputs,))
+            group_ids = functools.partial(_read_group_ids, index, self._num_groups(scheme))
+            return Matrix(
+                self._name, scheme, self._num_outputs, group_ids, read, has_group_index=True
+            )
+        group_ids = functools.partial(consecutive_groups, self._num_inputs, scheme)
+        return Matrix(self._name, scheme, self._num_outputs, group_ids, read)
 
-    def _groups(self, scheme: Scheme) -> int:
-        return -(-self._inputs // (scheme.group_size or self._inputs))
+    def _num_groups(self, scheme: Scheme) -> int:
+        return cdiv(self._num_inputs, scheme.group_size or self._num_inputs)
 
-    def _find(self, suffix: str) -> Stored | None:
+    def _find(self, suffix: str) -> StoredTensor | None:
         return self._stored.get(f"{self._key}.{suffix}")
 
-    def _take(self, suffix: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> Stored:
-        if not (tensor := self._find(suffix)):
+    def _take(self, suffix: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> StoredTensor:
+        """Returns a tensor that must have one of these dtypes and shapes, and marks it as used."""
+        tensor = self._find(suffix)
+        if not tensor:
             raise ValueError(f"the checkpoint lacks the tensor {self._name}.{suffix}")
         if tensor.dtype not in dtypes:
             raise ValueError(f"{tensor.name} is stored as {tensor.dtype}, not {'/'.join(dtypes)}")
@@ -167,30 +217,29 @@ class Module:
         return tensor
 
 
-def _words(codes: int, bits: int) -> int:
-    return -(-codes * bits // 32)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _unpack(
-    words: Any, bits: int, axis: int, count: int, lanes: tuple[int, ...] | None = None
+    words: Any, bits: int, axis: int, num_codes: int, lanes: tuple[int, ...] | None = None
 ) -> jax.Array:
-    """On a device, since NumPy would take minutes over a large model."""
+    """Unpacks a matrix of 32-bit words along one axis, into a uint8 for each code.
+
+    This runs on a device, since NumPy would take minutes over a large model.
+    """
     shifts = bits * jnp.array(lanes or range(32 // bits), jnp.uint32)
     words = jnp.expand_dims(jax.lax.bitcast_convert_type(words, jnp.uint32), axis + 1)
     codes = (words >> (shifts if axis else shifts[:, None])) & ((1 << bits) - 1)
     codes = jax.lax.collapse(codes.astype(jnp.uint8), axis, axis + 2)
-    return jax.lax.slice_in_dim(codes, 0, count, axis=axis)
+    return jax.lax.slice_in_dim(codes, 0, num_codes, axis=axis)
 
 
-def _check_zero_points(name: str, points: np.ndarray, scheme: Scheme) -> None:
-    """A file of one GPTQ version that is read as the other gives fluent nonsense."""
-    offsets = np.unique(points).astype(int) - middle_code(scheme.coding)
-    actual = "gptq" if scheme.layout == "gptq_v2" else "gptq_v2"
-    if offsets.tolist() == [-1 if actual == "gptq" else 1]:
+def _check_zero_points(name: str, zero_points: np.ndarray, scheme: Scheme) -> None:
+    """Catches a file of one GPTQ version that is read as the other, which gives fluent nonsense."""
+    offsets = np.unique(zero_points).astype(int) - middle_code(scheme.coding)
+    other_version = "gptq" if scheme.layout == "gptq_v2" else "gptq_v2"
+    if offsets.tolist() == [-1 if other_version == "gptq" else 1]:
         raise ValueError(
-            f"every zero point in {name} is off by one; set `checkpoint_format` to {actual!r} in "
-            "the quantization settings"
+            f"every zero point in {name} is off by one; set `checkpoint_format` to "
+            f"{other_version!r} in the quantization settings"
         )
     if scheme.symmetric and offsets.any():
         raise ValueError(
@@ -198,18 +247,18 @@ def _check_zero_points(name: str, points: np.ndarray, scheme: Scheme) -> None:
         )
 
 
-def _finite(scales: Stored) -> np.ndarray:
+def _read_scales(scales: StoredTensor) -> np.ndarray:
     values = np.asarray(scales.read(), np.float32)
     if not np.isfinite(values).all():
         raise ValueError(f"{scales.name} holds NaN or infinite values; quantize the model again")
     return values
 
 
-def _group_index(index: Stored, count: int) -> np.ndarray:
-    groups = index.read()
-    if groups.min() < 0 or groups.max() != count - 1:
+def _read_group_ids(index: StoredTensor, num_groups: int) -> np.ndarray:
+    group_ids = index.read()
+    if group_ids.min() < 0 or group_ids.max() != num_groups - 1:
         raise ValueError(
-            f"{index.name} names the groups {groups.min()} to {groups.max()}, but the scales are "
-            f"for 0 to {count - 1}"
+            f"{index.name} names the groups {group_ids.min()} to {group_ids.max()}, but the scales "
+            f"are for 0 to {num_groups - 1}"
         )
-    return groups
+    return group_ids

@@ -1,11 +1,15 @@
-"""From a checkpoint's codes to each device's shard of a packed weight."""
+"""Turns a checkpoint's codes into each device's shard of a packed weight.
+
+The layout is worked out on indices first. `rows` and `columns` are [experts, shards, size] arrays
+that hold the input or output of the stored matrix for each place of a shard, or PADDING. One
+compiled gather then packs each shard.
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +17,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.quantized.matrices import Codes, Matrix
-from jaxinfer.checkpoint.sources import Source
 from jaxinfer.model.linear import PackedWeight, Part
 from jaxinfer.model.sharding import (
     PADDING,
@@ -36,22 +39,16 @@ from pallas_kernels import (
 )
 
 
-class _Inputs(NamedTuple):
-    """For each expert and device, the matrix's input that each packed row holds, or PADDING."""
-
-    rows: np.ndarray
-    order: np.ndarray | None  # where that input is among the activations
-
-
 @dataclass(frozen=True)
 class QuantizedSource:
     """A linear weight of which at least one module is quantized."""
 
-    dtype: str  # Of the activations.
-    inputs: Tensor
-    outputs: Tensor
-    experts: Sequence[Sequence[Matrix]]  # for each, the modules whose outputs are joined
-    unit_order: Callable[[], np.ndarray] | None = None  # [experts, intermediate]
+    dtype: str  # The activations' dtype.
+    inputs: Tensor  # The weight's input axes.
+    outputs: Tensor  # Its output axes.
+    # Each expert has a list of modules whose outputs are fused. Other weights count as one expert.
+    experts: Sequence[Sequence[Matrix]]
+    unit_order: Callable[[], np.ndarray] | None = None  # See act_order.py.
 
     def __post_init__(self) -> None:
         for first, *others in zip(*self.experts, strict=True):
@@ -61,11 +58,12 @@ class QuantizedSource:
                 )
 
     def place(self, mesh: Mesh, backend: Backend) -> PackedWeight:
+        """Packs the shards of this host's devices, and joins them into arrays over the mesh."""
         num_shards = tensor_parallel_size(mesh.shape)
         devices = mesh.local_devices
-        numbers = [list(mesh.devices.flat).index(device) for device in devices]
+        ranks = [list(mesh.devices.flat).index(device) for device in devices]
         with jax.default_device(devices[0]):
-            shards = self.shards(num_shards, numbers, backend)
+            shards = self.shards(num_shards, ranks, backend)
 
         def join(*arrays: jax.Array) -> jax.Array:
             shape = (num_shards * len(arrays[0]), *arrays[0].shape[1:])
@@ -76,141 +74,140 @@ class QuantizedSource:
         weight = jax.block_until_ready(jax.tree.map(join, *shards))
         return dataclasses.replace(weight, mesh=mesh if num_shards > 1 else None)
 
-    def shards(self, devices: int, numbers: list[int], backend: Backend) -> list[PackedWeight]:
-        """What the devices with these numbers hold."""
-        groups = [
-            np.stack([matrix.groups() for matrix in module])
-            for module in zip(*self.experts, strict=True)
+    def shards(self, num_shards: int, ranks: list[int], backend: Backend) -> list[PackedWeight]:
+        """Returns the shard of each of these tensor-parallel ranks."""
+        # Each module has an array of [experts, inputs].
+        group_ids = [
+            np.stack([matrix.group_ids() for matrix in matrices])
+            for matrices in zip(*self.experts, strict=True)
         ]
-        rows, columns = (self._spread(axes, devices) for axes in (self.inputs, self.outputs))
-        shape = columns.shape[2:]
-        rows, columns = (index.reshape(*index.shape[:2], -1) for index in (rows, columns))
-        edges = np.cumsum([0] + [matrix.outputs for matrix in self.experts[0]])
+        rows = self._indices_by_shard(self.inputs, num_shards)
+        columns = self._indices_by_shard(self.outputs, num_shards)
+        output_shape = columns.shape[2:]
+        rows = rows.reshape(*rows.shape[:2], -1)
+        columns = columns.reshape(*columns.shape[:2], -1)
+
+        module_starts = np.cumsum([0] + [matrix.num_outputs for matrix in self.experts[0]])
         parts = []
-        for modules in self._alike(groups):
-            first, end = edges[modules.start], edges[modules.stop]
+        for modules in self._fusable_runs(group_ids):
+            start = module_starts[modules.start]
+            end = module_starts[modules.stop]
             # The first device has no padding, and the others have each module where it does.
-            own = columns[..., (first <= columns[0, 0]) & (columns[0, 0] < end)]
-            own = np.where(own == PADDING, PADDING, own - first)
-            parts.append(self._part(modules, groups[modules.start], rows, own, numbers))
-        axes = self.inputs.axes, self.outputs.axes
+            is_in_part = (start <= columns[0, 0]) & (columns[0, 0] < end)
+            part_columns = columns[..., is_in_part]
+            part_columns = np.where(part_columns == PADDING, PADDING, part_columns - start)
+            parts.append(
+                self._pack_part(modules, group_ids[modules.start], rows, part_columns, ranks)
+            )
         return [
-            PackedWeight(own, *axes, shape, self.dtype, backend) for own in zip(*parts, strict=True)
+            PackedWeight(
+                shard_parts, self.inputs.axes, self.outputs.axes, output_shape, self.dtype, backend
+            )
+            for shard_parts in zip(*parts, strict=True)
         ]
 
-    def _spread(self, tensor: Tensor, devices: int) -> np.ndarray:
-        """[experts, devices, ...]: the flat index of each entry that a device holds, or PADDING."""
+    def _indices_by_shard(self, tensor: Tensor, num_shards: int) -> np.ndarray:
+        """Returns the flat index of each entry that a shard holds, as [experts, shards, ...]."""
+        # `spread` pads with zeros, so counting from 1 and subtracting it leaves PADDING there.
         index = np.arange(1, math.prod(tensor.shape) + 1).reshape(tensor.shape)
         index = np.broadcast_to(index, (len(self.experts), *index.shape))
         if self.unit_order and tensor.axes[-1] == "intermediate":
             index = np.stack([index[0][..., order] for order in self.unit_order()])
         axes = ("experts", *tensor.axes)
-        index = spread(index, axes, tensor.heads, tensor_parallel(devices)) - 1
-        split = [position for position, axis in enumerate(axes) if is_sharded(axis)]
-        return np.stack(np.split(index, devices, split[0]) if split else [index] * devices, axis=1)
+        index = spread(index, axes, tensor.heads, tensor_parallel(num_shards)) - 1
+        sharded_axes = [position for position, axis in enumerate(axes) if is_sharded(axis)]
+        if not sharded_axes:
+            return np.stack([index] * num_shards, axis=1)
+        return np.stack(np.split(index, num_shards, sharded_axes[0]), axis=1)
 
-    def _alike(self, groups: list[np.ndarray]) -> list[slice]:
-        """Runs of modules that can be one matrix, and so one matmul."""
+    def _fusable_runs(self, group_ids: list[np.ndarray]) -> list[slice]:
+        """Splits the modules into runs that are quantized alike, and so can share one matmul."""
         schemes = [matrix.scheme for matrix in self.experts[0]]
         starts = [0] + [
-            number
-            for number in range(1, len(schemes))
-            if schemes[number] != schemes[number - 1]
-            or not np.array_equal(groups[number], groups[number - 1])
+            module
+            for module in range(1, len(schemes))
+            if schemes[module] != schemes[module - 1]
+            or not np.array_equal(group_ids[module], group_ids[module - 1])
         ]
-        return list(map(slice, starts, [*starts[1:], len(schemes)]))
+        ends = [*starts[1:], len(schemes)]
+        return [slice(start, end) for start, end in zip(starts, ends, strict=True)]
 
-    def _part(
+    def _pack_part(
         self,
         modules: slice,
-        groups: np.ndarray,
+        group_ids: np.ndarray,
         rows: np.ndarray,
         columns: np.ndarray,
-        numbers: list[int],
+        ranks: list[int],
     ) -> list[Part]:
-        scheme, order = self.experts[0][modules.start].scheme, None
-        outputs, blocks = columns.shape[2], np.zeros_like(rows)
+        """Reads a run of modules, and packs it for each rank with its experts stacked."""
+        scheme = self.experts[0][modules.start].scheme
+        coding = scheme.coding if scheme else None
+        num_outputs = columns.shape[2]
+        input_order = None
+        block_groups = np.zeros_like(rows)
         if scheme:
-            rows, order = _sorted_by_group(rows, groups, is_sharded(*self.inputs.axes))
-            rows, columns = _padded(rows, INPUT_MULTIPLE), _padded(columns, OUTPUT_MULTIPLE)
-            blocks = _group_of_blocks(_look_up(groups, rows))
-        stacks: list[list[Part]] = [[] for _ in numbers]
+            rows, input_order = _sort_by_group(rows, group_ids, is_sharded(*self.inputs.axes))
+            rows = _pad_to_multiple(rows, INPUT_MULTIPLE)
+            columns = _pad_to_multiple(columns, OUTPUT_MULTIPLE)
+            block_groups = _group_of_blocks(_look_up(group_ids, rows))
+        stacks: list[list[Part]] = [[] for _ in ranks]
         for expert, matrices in enumerate(self.experts):
             codes = [matrix.read() for matrix in matrices[modules]]
-            for stack, device in zip(stacks, numbers, strict=True):
-                at = expert, device
-                coding = scheme and scheme.coding
-                packed = _pack(codes, rows[at], columns[at], blocks[at], coding, self.dtype)
-                own_order = None if order is None else order[at][None].astype(np.int32)
-                stack.append(Part(packed, own_order, outputs))
+            for stack, rank in zip(stacks, ranks, strict=True):
+                at = (expert, rank)
+                packed = _pack(codes, rows[at], columns[at], block_groups[at], coding, self.dtype)
+                order = None if input_order is None else input_order[at][None].astype(np.int32)
+                stack.append(Part(packed, order, num_outputs))
         return [jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stack) for stack in stacks]
 
 
-def sort_mlp_units(
-    dense: dict[str, Source], quantized: dict[str, QuantizedSource]
-) -> tuple[dict[str, Source], dict[str, QuantizedSource]]:
-    """Renumbers a feed-forward block's units by their group in `down`, which changes no result.
+def _sort_by_group(
+    rows: np.ndarray, group_ids: np.ndarray, inputs_are_sharded: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Brings together each group's rows, which act-order scatters.
 
-    With act-order, activations would otherwise have to be exchanged between devices in each step.
+    Returns the new rows, and the place of each among the activations, which the matmul gathers by.
+    The latter is None if the rows were already in order.
     """
-    dense, quantized = dict(dense), dict(quantized)
-    for name, down in quantized.items():
-        if name.endswith(".down.weight") and any(matrix.indexed for (matrix,) in down.experts):
-            order = functools.partial(_order_of_inputs, down)
-            gate_up = name.replace(".down.weight", ".gate_up")
-            for other in (name, f"{gate_up}.weight", f"{gate_up}.bias"):
-                if other in quantized:
-                    quantized[other] = dataclasses.replace(quantized[other], unit_order=order)
-                elif source := dense.get(other):
-                    dense[other] = Source(source.axes, functools.partial(_reorder, source, order))
-    return dense, quantized
-
-
-def _order_of_inputs(down: QuantizedSource) -> np.ndarray:
-    return np.argsort([matrix.groups() for (matrix,) in down.experts], kind="stable")
-
-
-def _reorder(source: Source, order: Callable[[], np.ndarray]) -> np.ndarray:
-    others = [n for n, axis in enumerate(source.axes) if axis not in ("experts", "intermediate")]
-    index = order() if "experts" in source.axes else order()[0]
-    position = source.axes.index("intermediate")
-    return np.take_along_axis(source.read(), np.expand_dims(index, tuple(others)), position)
-
-
-def _sorted_by_group(rows: np.ndarray, groups: np.ndarray, split: bool) -> _Inputs:
-    """Act-order scatters a group's inputs. Sorted, they are dealt out in whole groups."""
-    experts, devices, _ = rows.shape
-    activations = rows.reshape(experts, -1) if split else rows[:, 0]
-    found = _look_up(groups, activations)
-    real = np.flatnonzero(activations[0] != PADDING)
-    if (np.diff(found[:, real]) >= 0).all():
-        return _Inputs(rows, None)
-    order = real[np.argsort(found[:, real], kind="stable")]
-    if split:
-        order = _padded(order, devices * INPUT_MULTIPLE).reshape(experts, devices, -1)
+    num_experts, num_shards, _ = rows.shape
+    # This holds the matrix's input at each place of the activations.
+    inputs = rows.reshape(num_experts, -1) if inputs_are_sharded else rows[:, 0]
+    real_places = np.flatnonzero(inputs[0] != PADDING)
+    groups = _look_up(group_ids, inputs)[:, real_places]
+    if (np.diff(groups) >= 0).all():
+        return rows, None
+    order = real_places[np.argsort(groups, kind="stable")]
+    if inputs_are_sharded:
+        order = _pad_to_multiple(order, num_shards * INPUT_MULTIPLE)
+        order = order.reshape(num_experts, num_shards, -1)
     else:
-        order = np.stack([order] * devices, axis=1)
-    return _Inputs(_look_up(activations, order), np.maximum(order, 0))
+        order = np.stack([order] * num_shards, axis=1)
+    return _look_up(inputs, order), np.maximum(order, 0)
 
 
-def _group_of_blocks(groups: np.ndarray) -> np.ndarray:
-    """Cuts rows into the longest blocks that each lie in one group, wherever a device's begin."""
-    size = INPUT_MULTIPLE
+def _group_of_blocks(row_groups: np.ndarray) -> np.ndarray:
+    """Cuts the rows into the longest equal blocks that each lie in one group, and returns those.
+
+    The kernel has one scale for each block of rows, and a shard may begin inside a group.
+    """
+    block_size = INPUT_MULTIPLE
     while True:
-        blocks = groups.reshape(*groups.shape[:2], -1, size)
+        blocks = row_groups.reshape(*row_groups.shape[:2], -1, block_size)
         group = blocks.max(axis=-1)
         if ((blocks == group[..., None]) | (blocks == PADDING)).all():
             return np.maximum(group, 0)
-        size //= 2
+        block_size //= 2
 
 
 def _look_up(tables: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """In each expert's own table."""
+    """Returns `tables[e][index[e]]` for each expert e. Padding stays padding."""
     found = np.take_along_axis(tables, index.reshape(len(index), -1), axis=1)
     return np.where(index == PADDING, PADDING, found.reshape(index.shape))
 
 
-def _padded(index: np.ndarray, multiple: int) -> np.ndarray:
+def _pad_to_multiple(index: np.ndarray, multiple: int) -> np.ndarray:
+    """Pads the last axis with PADDING."""
     widths = [(0, 0)] * (index.ndim - 1) + [(0, -index.shape[-1] % multiple)]
     return np.pad(index, widths, constant_values=PADDING)
 
@@ -220,21 +217,24 @@ def _pack(
     modules: list[Codes],
     rows: jax.Array,
     columns: jax.Array,
-    blocks: jax.Array,
+    block_groups: jax.Array,
     coding: Coding | None,
     dtype: str,
 ) -> PackedMatrices | jax.Array:
-    """A stack of one matrix, whose weights are 0 wherever a row or a column is padding."""
-    whole = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1)[:, columns], *modules)
-    real_rows, real_columns = (rows != PADDING)[:, None], columns != PADDING
+    """Packs one shard of one expert, as a stack of one. Padded rows and columns get weight 0."""
+    fused = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1)[:, columns], *modules)
+    is_real_row = (rows != PADDING)[:, None]
+    is_real_column = columns != PADDING
     if coding is None:
-        return jnp.where(real_rows & real_columns, whole.values[rows], 0).astype(dtype)[None]
-    zeros, filler = None, jnp.uint8(middle_code(coding))
-    if whole.zeros is not None:
-        zeros = whole.zeros[blocks].astype(dtype)[None]
-        filler = jnp.repeat(whole.zeros[blocks], len(rows) // len(blocks), axis=0)
-    words = pack_codes(jnp.where(real_rows, whole.values[rows], filler), BITS[coding])
+        return jnp.where(is_real_row & is_real_column, fused.values[rows], 0).astype(dtype)[None]
+    zero_points = None
+    zero_code = jnp.uint8(middle_code(coding))
+    if fused.zero_points is not None:
+        zero_points = fused.zero_points[block_groups].astype(dtype)[None]
+        block_size = len(rows) // len(block_groups)
+        zero_code = jnp.repeat(fused.zero_points[block_groups], block_size, axis=0)
+    words = pack_codes(jnp.where(is_real_row, fused.values[rows], zero_code), BITS[coding])
+    scales = jnp.where(is_real_column, fused.scales[block_groups], 0)
     # A float8's scale is so small that float16 would lose its digits.
-    scales = jnp.where(real_columns, whole.scales[blocks], 0)
     scales = scales.astype("float32" if coding == "float8" else dtype)
-    return PackedMatrices(words[None], scales[None], zeros, coding)
+    return PackedMatrices(words[None], scales[None], zero_points, coding)
