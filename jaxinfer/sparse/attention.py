@@ -1,4 +1,4 @@
-"""The decoder's attention in a step that holds one segment of a prompt."""
+"""Sparse attention for one layer, in a step that holds one segment of a prompt."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from jaxinfer.model.mixers.attention import Heads
 from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import partition
 from jaxinfer.sparse.mass import mass_kept
-from jaxinfer.sparse.selector import LayerHeads, Selector, read_segment, select
+from jaxinfer.sparse.segment import read_segment
+from jaxinfer.sparse.selector import LayerHeads, Selector, select
 from pallas_kernels import (
     AttentionOptions,
     Backend,
@@ -26,17 +27,21 @@ from pallas_kernels import (
 
 
 class Measures(NamedTuple):
-    pairs: Float[Array, " heads"]
-    mass: Float[Array, " heads"] | None
+    """What sparse attention reports about a segment, beside its output."""
+
+    pairs: Float[Array, " heads"]  # The number of (query, key) pairs that were attended.
+    mass: Float[Array, " heads"] | None  # The share of dense attention's probability on them.
     index: SparseIndex | None = None  # type: ignore[assignment]
 
 
-# Hashable, and called as `Sparse` is.
+# A method has the signature of `Sparse.__call__`. It is static under `jit`, so it must be hashable.
 Method = Callable[..., tuple[Heads, Measures]]
 
 
 @dataclass(frozen=True)
 class Sparse:
+    """Selects each head's blocks and columns for a segment, and attends only those."""
+
     selector: Selector
     measures_mass: bool = False
     keeps_index: bool = False
@@ -53,10 +58,12 @@ class Sparse:
     ) -> tuple[Heads, Measures]:
         with jax.named_scope("sparse_selection"):
             segment = read_segment(queries, pages, page_table, span, options.window)
-            masses = None
+            line_masses = None
             if self.selector.needs_line_masses:
-                masses = compute_line_masses(queries, pages, page_table, span, options, backend)
-            index = select(self.selector, segment, heads, options, masses)
+                line_masses = compute_line_masses(
+                    queries, pages, page_table, span, options, backend
+                )
+            index = select(self.selector, segment, heads, options, line_masses)
         output = sparse_prefill_attention(queries, pages, page_table, span, index, options, backend)
         mass = mass_kept(segment, index, options) if self.measures_mass else None
         pairs = attended_pairs(index, span, options.window)
@@ -65,9 +72,13 @@ class Sparse:
 
 @struct.dataclass
 class SparseContext:
-    """Takes a layer's pages with its `LayerHeads`, and gives them back with its `Measures`."""
+    """The `AttentionContext` of a sparse step.
 
-    paged: PagedContext  # of one sequence
+    It uses the layer's cache to carry more than pages: `(pages, LayerHeads)` goes in, and
+    `(pages, Measures)` comes out. The decoder therefore needs to know nothing of sparsity.
+    """
+
+    paged: PagedContext  # Its batch holds one sequence.
     method: Method = struct.field(pytree_node=False)
 
     def attend(
@@ -78,12 +89,14 @@ class SparseContext:
         values: Heads,
         options: AttentionOptions,
     ) -> tuple[Heads, tuple[Array, Measures]]:
-        heads, pages, each = partition("tokens", "heads"), partition(*PAGE_AXES), partition("heads")
+        heads_spec = partition("tokens", "heads")
+        pages_spec = partition(*PAGE_AXES)
+        per_head_spec = partition("heads")
         return jax.shard_map(
             lambda context, *arrays: context._attend_on_device(*arrays, options),
             mesh=self.paged.mesh,
-            in_specs=(partition(), pages, each, heads, heads, heads),
-            out_specs=(heads, (pages, each)),
+            in_specs=(partition(), pages_spec, per_head_spec, heads_spec, heads_spec, heads_spec),
+            out_specs=(heads_spec, (pages_spec, per_head_spec)),
             check_vma=False,
         )(self, *cache, queries, keys, values)
 

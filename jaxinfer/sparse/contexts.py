@@ -14,7 +14,7 @@ GROWTH_ON_CPU = 4
 
 
 def context_buckets(max_length: int, on_cpu: bool) -> list[int]:
-    """Ascending counts of tokens, of which the last is `max_length`."""
+    """Returns the buckets' lengths in ascending order. The last is `max_length`."""
     size = FIRST_BUCKET_ON_CPU if on_cpu else FIRST_BUCKET_ON_GPU
     buckets = []
     while size < max_length:

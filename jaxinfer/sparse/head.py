@@ -13,15 +13,16 @@ from pallas_kernels import BLOCK, AttentionOptions, attention_scores, is_visible
 class Head:
     """One query head of one layer, over one segment of a prompt.
 
-    The arrays come after RoPE, have fixed shapes, and are zero where there is no token in sight.
+    The arrays come after RoPE, and have fixed shapes. They are zero past the segment's end, and
+    keys are also zero where no query's window reaches them.
     """
 
-    queries: Float[Array, "segment size"]  # from position `start`
-    keys: Float[Array, "keys size"]  # from position 0
+    queries: Float[Array, "segment head_size"]  # Row 0 is at position `start`.
+    keys: Float[Array, "keys head_size"]  # Row 0 is at position 0.
     start: Int[Array, ""]
-    end: Int[Array, ""]  # one past the segment's last position
+    end: Int[Array, ""]  # One past the segment's last position.
     layer: Int[Array, ""]
-    index: Int[Array, ""]  # among all of the layer's query heads
+    index: Int[Array, ""]  # The head's number among all of the layer's query heads.
     _options: AttentionOptions
 
     @property
@@ -34,17 +35,22 @@ class Head:
         return jnp.arange(len(self.keys) // BLOCK)
 
     def scores(self, queries: Array, keys: Array) -> Float[Array, "queries keys"]:
-        """The model's own, scaled and capped, before any mask."""
+        """Returns the model's attention scores, scaled and soft-capped, before any mask."""
         return attention_scores(queries, keys, self._options)
 
     def sees(self, query_positions: Array, key_positions: Array) -> Bool[Array, "queries keys"]:
-        """Dense attention's mask: causal, and within the layer's window."""
+        """Returns dense attention's mask: causal, and within the layer's window."""
         return is_visible(query_positions[:, None] - key_positions, self._options.window)
 
 
 class Selection(NamedTuple):
-    """Each block of queries also attends its own keys, and never a key that it cannot see."""
+    """The key blocks, and the single keys (columns), that each block of queries attends.
 
-    blocks: Bool[Array, "query_blocks key_blocks"]  # or any shape that broadcasts to it
-    columns: Int[Array, " columns"] | None = None  # positions; negative ones are padding
-    column_mask: Bool[Array, "query_blocks columns"] | None = None  # by default, all see all
+    Whatever is selected, a block of queries also attends its own block of keys, and the causal
+    mask and the layer's window still apply.
+    """
+
+    blocks: Bool[Array, "query_blocks key_blocks"]  # Or any shape that broadcasts to this.
+    columns: Int[Array, " columns"] | None = None  # Keys' positions. Negative ones are padding.
+    # This says which query blocks attend each column. By default, all of them do.
+    column_mask: Bool[Array, "query_blocks columns"] | None = None

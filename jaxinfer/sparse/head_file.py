@@ -1,4 +1,8 @@
-"""MInference's per-head files: for each layer, a head's number maps to [type, a, b, score]."""
+"""Reads and writes MInference's per-head files.
+
+Such a file is a JSON list of layers. Each maps a head's number to [type, a, b, score], where a and
+b are the sizes of its `Budget`.
+"""
 
 import json
 import logging
@@ -23,9 +27,48 @@ UNLISTED_HEAD = Budget(Kind.VERTICAL_SLASH, *PATTERNS["vertical_slash"].values()
 BLOCK_SPARSE_HEAD = Budget(Kind.BLOCK_SPARSE, *PATTERNS["block_sparse"].values())
 
 
-def read_budgets(path: Path, layers: int, heads: int) -> list[list[Budget]]:
+def read_budgets(path: Path, num_layers: int, num_heads: int) -> list[list[Budget]]:
+    """Returns the budget of each layer and query head. Unlisted heads get MInference's default."""
+    layers = _read_layers(path)
+    if len(layers) != num_layers:
+        raise ValueError(f"{path} is for {len(layers)} layer(s), and this model has {num_layers}")
+
+    head_keys = [str(head) for head in range(num_heads)]
+    budgets = []
+    for layer, entries in enumerate(layers):
+        listed = {}
+        for key, entry in entries.items():
+            try:
+                if key not in head_keys:
+                    raise ValueError(f"this model's query heads are 0 to {num_heads - 1}")
+                listed[key] = _parse_budget(entry)
+            except ValueError as error:
+                raise ValueError(f"{path}, layer {layer}, head {brief(key)}: {error}") from None
+        budgets.append([listed.get(key, UNLISTED_HEAD) for key in head_keys])
+
+    total_heads = num_layers * num_heads
+    num_unlisted = total_heads - sum(map(len, layers))
+    if num_unlisted:
+        logger.warning("%s leaves %d of %d heads to the default", path, num_unlisted, total_heads)
+    return budgets
+
+
+def format_budgets(budgets: Sequence[Sequence[Budget]], scores: Sequence[Sequence[float]]) -> str:
+    """Returns the text of a per-head file, with a line for each layer."""
+    names = {kind: name for name, kind in KINDS.items()}
+    lines = []
+    for layer_budgets, layer_scores in zip(budgets, scores, strict=True):
+        entries = {
+            str(head): [names[budget.kind], budget.first, budget.second, round(score, 4)]
+            for head, (budget, score) in enumerate(zip(layer_budgets, layer_scores, strict=True))
+        }
+        lines.append(json.dumps(entries))
+    return "[\n" + ",\n".join(lines) + "\n]\n"
+
+
+def _read_layers(path: Path) -> list[dict[str, Any]]:
     try:
-        content = json.loads(read_text(path, MAX_BYTES), object_pairs_hook=_without_repeats)
+        content = json.loads(read_text(path, MAX_BYTES), object_pairs_hook=_refuse_repeated_keys)
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {error.lineno}: not JSON ({error.msg})") from None
     except RecursionError:
@@ -36,49 +79,25 @@ def read_budgets(path: Path, layers: int, heads: int) -> list[list[Budget]]:
         raise ValueError(
             f'{path} should list layers like [{{"0": ["vertical_and_slash", 500, 700, 1]}}]'
         )
-    if len(content) != layers:
-        raise ValueError(f"{path} is for {len(content)} layer(s), and this model has {layers}")
-
-    numbers = [str(number) for number in range(heads)]
-    for number, layer in enumerate(content):
-        for key, entry in layer.items():
-            try:
-                if key not in numbers:
-                    raise ValueError(f"this model's query heads are 0 to {heads - 1}")
-                layer[key] = _budget(entry)
-            except ValueError as error:
-                raise ValueError(f"{path}, layer {number}, head {brief(key)}: {error}") from None
-    if unlisted := layers * heads - sum(map(len, content)):
-        logger.warning("%s leaves %d of %d heads to the default", path, unlisted, layers * heads)
-    return [[layer.get(key, UNLISTED_HEAD) for key in numbers] for layer in content]
+    return content
 
 
-def format_budgets(budgets: Sequence[Sequence[Budget]], scores: Sequence[Sequence[float]]) -> str:
-    names = {kind: name for name, kind in KINDS.items()}
-    layers = (
-        {
-            str(head): [names[kind], first, second, round(score, 4)]
-            for head, ((kind, first, second), score) in enumerate(zip(*layer, strict=True))
-        }
-        for layer in zip(budgets, scores, strict=True)
-    )
-    return "[\n" + ",\n".join(map(json.dumps, layers)) + "\n]\n"
-
-
-def _budget(entry: Any) -> Budget:
+def _parse_budget(entry: Any) -> Budget:
     if not isinstance(entry, list) or len(entry) not in (3, 4) or not isinstance(entry[0], str):
         raise ValueError(f"should be [type, a, b, score], not {brief(entry)}")
-    if entry[0] not in KINDS:
-        raise ValueError(f"the type {brief(entry[0])} is not known; {suggest(entry[0], KINDS)}")
-    if KINDS[entry[0]] == Kind.BLOCK_SPARSE:
+    name, first, second = entry[:3]
+    if name not in KINDS:
+        raise ValueError(f"the type {brief(name)} is not known; {suggest(name, KINDS)}")
+    if KINDS[name] == Kind.BLOCK_SPARSE:
         return BLOCK_SPARSE_HEAD
-    for size in entry[1:3]:
+    for size in (first, second):
         if type(size) not in (int, float) or not 0 <= size < 2**30 or size % 1:
             raise ValueError(f"a budget is a whole number below 2**30, not {brief(size)}")
-    return Budget(KINDS[entry[0]], int(entry[1]), int(entry[2]))
+    return Budget(KINDS[name], int(first), int(second))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and raises KeyError for a repeated key, which `json` would accept."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:

@@ -1,4 +1,7 @@
-"""The published patterns. Budgets are data, so that every head and layer shares one program."""
+"""The published patterns: MInference's vertical-slash, A-shape and block-sparse, and XAttention.
+
+Budgets are arrays and not static arguments, so that every head and layer shares one program.
+"""
 
 import math
 
@@ -11,27 +14,38 @@ from jaxinfer.sampling.cutoff import cutoff, smallest
 from jaxinfer.sparse.head import Head, Selection
 from pallas_kernels import BLOCK, MASKED, LineMasses, for_cpu
 
-# MInference's constants.
-FORCED_COLUMNS, FORCED_OFFSETS = 30, 100
-MIN_VERTICAL, MIN_SLASH = 30, 50
-XATTENTION_BLOCK = 128
+# As in MInference, vertical-slash always selects the first columns and the nearest diagonals, and
+# raises a smaller budget to these minimums.
+FORCED_COLUMNS = 30
+FORCED_OFFSETS = 100
+MIN_VERTICAL = 30
+MIN_SLASH = 50
 
+XATTENTION_BLOCK = 128
 # XAttention's estimate takes the keys this many at a time, which bounds its scores' memory.
-CPU_CHUNK, GPU_CHUNK = 2048, 16384
+CPU_CHUNK = 2048
+GPU_CHUNK = 16384
 
 
 def vertical_slash(
     head: Head, masses: LineMasses, vertical: Array, slash: Array, max_vertical: int
 ) -> Selection:
-    """The columns and diagonals that the last queries attend most."""
+    """Selects the `vertical` columns and `slash` diagonals that the last queries attend most.
+
+    `max_vertical` is the largest budget of any head, and sets the static number of columns.
+    """
     is_column, is_offset = strongest_lines(masses, head.end, vertical, slash)
-    ranks = jnp.arange(1, min(max(max_vertical, MIN_VERTICAL), len(is_column)) + 1)
-    # Unrolled, the search is one launch on a GPU. If too few are marked, it ends past the last key.
+    max_columns = min(max(max_vertical, MIN_VERTICAL), len(is_column))
+    ranks = jnp.arange(1, max_columns + 1)
+    # This finds the position of each marked column, and ends past the last key if too few are
+    # marked. Unrolled, the search is one launch on a GPU.
     method = "scan" if for_cpu() else "scan_unrolled"
     columns = jnp.searchsorted(jnp.cumsum(is_column), ranks, method=method)
     # A diagonal crosses two key blocks for each query block, unless it lies along their edges.
     offsets = is_offset.reshape(-1, BLOCK)
-    by_distance = offsets.any(axis=1) | jnp.pad(offsets[:-1, 1:].any(axis=1), (1, 0))
+    in_nearer_block = offsets.any(axis=1)
+    in_farther_block = jnp.pad(offsets[:-1, 1:].any(axis=1), (1, 0))
+    by_distance = in_nearer_block | in_farther_block
     distances = jnp.clip(head.query_blocks - head.key_blocks, 0, len(offsets) - 1)
     return Selection(by_distance[distances], columns)
 
@@ -39,65 +53,77 @@ def vertical_slash(
 def strongest_lines(
     masses: LineMasses, end: Array, vertical: Array, slash: Array
 ) -> Bool[Array, "2 keys"]:
-    """Marks the columns, and the diagonals by their offset before the query."""
-    place = jnp.arange(len(masses.columns))
-    forced = jnp.array([[FORCED_COLUMNS], [FORCED_OFFSETS]])
-    gaps = jnp.where(place < forced, 0, 1 / jnp.stack(masses))
+    """Returns two masks: of columns by their position, and of diagonals by their offset."""
+    line = jnp.arange(len(masses.columns))
+    num_forced = jnp.array([[FORCED_COLUMNS], [FORCED_OFFSETS]])
+    # `smallest` ranks by gaps, so the largest mass must have the least, and a forced line none.
+    gaps = jnp.where(line < num_forced, 0, 1 / jnp.stack(masses))
     budgets = jnp.stack([jnp.maximum(vertical, MIN_VERTICAL), jnp.maximum(slash, MIN_SLASH)])
-    return smallest(jnp.where(place < end, gaps, jnp.inf), jnp.minimum(budgets, end))
+    return smallest(jnp.where(line < end, gaps, jnp.inf), jnp.minimum(budgets, end))
 
 
 def a_shape(head: Head, sinks: Array, local: Array) -> Selection:
-    """The blocks that hold the first keys, or any query's nearest ones."""
-    least_distance = (head.query_blocks - head.key_blocks - 1) * BLOCK + 1
-    return Selection((head.key_blocks * BLOCK < sinks) | (least_distance < local))
+    """Selects the blocks that hold the first `sinks` keys, or any query's `local` nearest ones."""
+    min_distance = (head.query_blocks - head.key_blocks - 1) * BLOCK + 1
+    return Selection((head.key_blocks * BLOCK < sinks) | (min_distance < local))
 
 
-def block_sparse(head: Head, blocks: Array) -> Selection:
-    """The key blocks whose mean scores highest against the query block's mean."""
+def block_sparse(head: Head, num_blocks: Array) -> Selection:
+    """Selects the key blocks whose mean scores highest against the query block's mean."""
 
-    def means(rows: Array) -> Array:
+    def block_means(rows: Array) -> Array:
         return rows.astype(jnp.float32).reshape(-1, BLOCK, rows.shape[1]).mean(axis=1)
 
-    scores = head.scores(means(head.queries), means(head.keys))
-    first_queries, first_keys = BLOCK * head.query_blocks[:, 0], BLOCK * head.key_blocks
-    seen = head.sees(first_queries, first_keys) | head.sees(first_queries, first_keys + BLOCK - 1)
-    scores = jnp.where(seen, scores, -jnp.inf)
-    return Selection(smallest(scores.max(axis=1, keepdims=True) - scores, blocks))
+    scores = head.scores(block_means(head.queries), block_means(head.keys))
+    query_starts = BLOCK * head.query_blocks[:, 0]
+    key_starts = BLOCK * head.key_blocks
+    sees_first_key = head.sees(query_starts, key_starts)
+    sees_last_key = head.sees(query_starts, key_starts + BLOCK - 1)
+    scores = jnp.where(sees_first_key | sees_last_key, scores, -jnp.inf)
+    return Selection(smallest(scores.max(axis=1, keepdims=True) - scores, num_blocks))
 
 
 def xattention(head: Head, threshold: float, stride: int) -> Selection:
-    """The fewest blocks of 128 that hold `threshold` of the mass, estimated along antidiagonals."""
+    """Selects the fewest blocks of 128 keys that hold `threshold` of the estimated mass."""
     mass = _antidiagonal_masses(head, stride)
-    block = jnp.arange(mass.shape[1])
-    own = head.start // XATTENTION_BLOCK + jnp.arange(len(mass))[:, None]
-    forced = (block == 0) | (block == own)
-    gaps = jnp.where(forced, 0, 1 / mass)
-    wanted = mass.sum(axis=1) * threshold if threshold < 1 else jnp.float32(jnp.inf)
-    chosen = gaps <= cutoff(gaps, mass, wanted)
-    split = XATTENTION_BLOCK // BLOCK
-    return Selection(chosen.repeat(split, axis=0).repeat(split, axis=1))
+    key_block = jnp.arange(mass.shape[1])
+    query_block = head.start // XATTENTION_BLOCK + jnp.arange(len(mass))[:, None]
+    is_forced = (key_block == 0) | (key_block == query_block)
+    gaps = jnp.where(is_forced, 0, 1 / mass)
+    target_mass = mass.sum(axis=1) * threshold if threshold < 1 else jnp.float32(jnp.inf)
+    selected = gaps <= cutoff(gaps, mass, target_mass)
+    repeats = XATTENTION_BLOCK // BLOCK
+    return Selection(selected.repeat(repeats, axis=0).repeat(repeats, axis=1))
 
 
 def _antidiagonal_masses(head: Head, stride: int) -> Float[Array, "query_blocks key_blocks"]:
-    size, cells = head.queries.shape[1], XATTENTION_BLOCK // stride
-    queries = (head.queries / stride).reshape(-1, stride, size)[:, ::-1].reshape(-1, stride * size)
+    """Estimates the attention mass of each pair of XAttention's blocks.
+
+    Each cell of `stride` queries by `stride` keys is scored by the mean along its antidiagonal.
+    That is one dot product of the cell's concatenated keys with its queries in reverse order.
+    """
+    head_size = head.queries.shape[1]
+    cells_per_block = XATTENTION_BLOCK // stride
+    queries = (head.queries / stride).reshape(-1, stride, head_size)
+    queries = queries[:, ::-1].reshape(-1, stride * head_size)
     positions = head.start + stride * jnp.arange(len(queries))
-    chunk_keys = math.gcd(CPU_CHUNK if for_cpu() else GPU_CHUNK, len(head.keys))
+    chunk_size = math.gcd(CPU_CHUNK if for_cpu() else GPU_CHUNK, len(head.keys))
     # A GPU would wait for the host at each turn of a loop whose length is data. There the loop
     # takes all of the step's context bucket.
     num_keys = head.end if for_cpu() else len(head.keys)
 
-    def add_blocks(chunk: Array, log_masses: Array) -> Array:
-        first = chunk * chunk_keys
-        strided = lax.dynamic_slice_in_dim(head.keys, first, chunk_keys).reshape(-1, stride * size)
-        seen = head.sees(positions, first + stride * jnp.arange(len(strided)))
-        scores = jnp.where(seen, head.scores(queries, strided), MASKED)
-        found = jax.nn.logsumexp(scores.reshape(len(queries), -1, cells), axis=2)
-        return lax.dynamic_update_slice_in_dim(log_masses, found, first // XATTENTION_BLOCK, 1)
+    def add_chunk(chunk: Array, log_masses: Array) -> Array:
+        start = chunk * chunk_size
+        keys = lax.dynamic_slice_in_dim(head.keys, start, chunk_size)
+        keys = keys.reshape(-1, stride * head_size)
+        visible = head.sees(positions, start + stride * jnp.arange(len(keys)))
+        scores = jnp.where(visible, head.scores(queries, keys), MASKED)
+        by_block = jax.nn.logsumexp(scores.reshape(len(queries), -1, cells_per_block), axis=2)
+        return lax.dynamic_update_slice_in_dim(log_masses, by_block, start // XATTENTION_BLOCK, 1)
 
     empty = jnp.full((len(queries), len(head.keys) // XATTENTION_BLOCK), MASKED)
-    log_masses = lax.fori_loop(0, (num_keys - 1) // chunk_keys + 1, add_blocks, empty)
+    num_chunks = (num_keys - 1) // chunk_size + 1
+    log_masses = lax.fori_loop(0, num_chunks, add_chunk, empty)
     masses = jax.nn.softmax(log_masses, axis=1)
     masses = jnp.where((positions < head.end)[:, None], masses, 0)
-    return masses.reshape(-1, cells, masses.shape[1]).sum(axis=1)
+    return masses.reshape(-1, cells_per_block, masses.shape[1]).sum(axis=1)

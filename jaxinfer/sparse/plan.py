@@ -1,6 +1,5 @@
-"""From the `sparse_attention` settings to every head's pattern."""
+"""Turns the `sparse_attention` settings into a pattern and a budget for every head."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +24,7 @@ from jaxinfer.sparse import patterns
 from jaxinfer.sparse.attention import Measures, Method, Sparse, SparseContext
 from jaxinfer.sparse.contexts import context_buckets
 from jaxinfer.sparse.head_file import read_budgets
+from jaxinfer.sparse.segment import read_segment
 from jaxinfer.sparse.selector import (
     Budget,
     ByBudget,
@@ -32,34 +32,40 @@ from jaxinfer.sparse.selector import (
     Kind,
     LayerHeads,
     Selector,
-    read_segment,
     select,
 )
 from jaxinfer.utils.errors import first_line
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import BLOCK, AttentionOptions, Span, for_cpu, pages_shape
 
-# A head that only pads a device attends its own blocks and no more.
+# This budget selects nothing, so a head with it attends only its own blocks. It goes to heads that
+# pad a device, and stands in where the pattern takes no budget.
 NOTHING = Budget(Kind.A_SHAPE, 0, 0)
-# Sparse starts to win once a prompt outweighs selection, and is several times its heads' budgets.
-# The GPU's figure is not measured.
-LEAST_TOKENS_ON_CPU, LEAST_TOKENS_ON_GPU = 2048, 32768
+# Sparse prefill is faster only once a prompt is long enough to repay the selection, and is several
+# times as long as its heads' budgets. The GPU's figure is not measured.
+MIN_TOKENS_ON_CPU = 2048
+MIN_TOKENS_ON_GPU = 32768
 TOKENS_PER_BUDGETED_KEY = 4
 
 
 @dataclass(frozen=True)
 class SparsePlan:
+    """How a model attends in a sparse step: one method, and a budget for every head."""
+
     method: Method
-    budgets: list[list[Budget]]  # for each layer and query head
+    budgets: list[list[Budget]]  # By layer and query head.
 
     def default_min_tokens(self, on_cpu: bool) -> int:
-        keys = fmean(
+        """Returns the prompt length from which sparse prefill is expected to beat dense."""
+        mean_keys = fmean(
             first * BLOCK if kind == Kind.BLOCK_SPARSE else first + second
             for kind, first, second in chain.from_iterable(self.budgets)
         )
-        least = LEAST_TOKENS_ON_CPU if on_cpu else LEAST_TOKENS_ON_GPU
-        return max(least, min(round(TOKENS_PER_BUDGETED_KEY * keys), 2**30 - 1))
+        by_budget = min(round(TOKENS_PER_BUDGETED_KEY * mean_keys), 2**30 - 1)
+        return max(MIN_TOKENS_ON_CPU if on_cpu else MIN_TOKENS_ON_GPU, by_budget)
 
     def keeping_index(self) -> "SparsePlan":
+        """Returns a plan whose measures also hold each layer's `SparseIndex`."""
         assert isinstance(self.method, Sparse)
         return replace(self, method=replace(self.method, keeps_index=True))
 
@@ -75,25 +81,26 @@ class SparsePlan:
 
         The measures are [layers, heads].
         """
-        numbers = head_layout(head_counts(spec), mesh.shape).queries.ravel()
-        heads = [
+        # The heads are in the order in which the devices hold them, with padding.
+        head_ids = head_layout(head_counts(spec), mesh.shape).queries.ravel()
+        layer_heads = [
             LayerHeads(
-                jnp.full(len(numbers), layer, jnp.int32),
-                jnp.array(np.maximum(numbers, 0)),
-                jnp.array([NOTHING if head == PADDING else budgets[head] for head in numbers]),
+                jnp.full(len(head_ids), layer, jnp.int32),
+                jnp.array(np.maximum(head_ids, 0)),
+                jnp.array([NOTHING if head == PADDING else budgets[head] for head in head_ids]),
             )
             for layer, budgets in enumerate(self.budgets)
         ]
         sparse = {window: SparseContext(paged, self.method) for window, paged in contexts.items()}
-        result = run_decoder(sparse, tuple(zip(caches, heads, strict=True)))
+        result = run_decoder(sparse, tuple(zip(caches, layer_heads, strict=True)))
         caches, by_layer = zip(*result.caches, strict=True)
-        real = np.flatnonzero(numbers != PADDING)
-        measures = jax.tree.map(lambda *layers: jnp.stack(layers)[:, real], *by_layer)
+        real_heads = np.flatnonzero(head_ids != PADDING)
+        measures = jax.tree.map(lambda *layers: jnp.stack(layers)[:, real_heads], *by_layer)
         return result._replace(caches=caches), measures
 
 
 def head_counts(spec: ModelSpec) -> HeadCounts:
-    """Budgets and measures are tables by layer and head, so all layers must have the same."""
+    """Returns the head counts, which all layers must share, so that budgets form a table."""
     layers = attention_layers(spec)
     if len(layers) < len(spec.layers) or len({layer.heads for layer in layers}) > 1:
         raise ValueError("sparse_attention needs a model with the same heads in every layer")
@@ -103,19 +110,20 @@ def head_counts(spec: ModelSpec) -> HeadCounts:
 def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
     num_layers = len(spec.layers)
     num_heads = head_counts(spec).num_heads
-    given = settings.model_dump()
-    everywhere = {
-        "vertical_slash": Budget(Kind.VERTICAL_SLASH, given["vertical"], given["slash"]),
-        "a_shape": Budget(Kind.A_SHAPE, given["sinks"], given["local"]),
-        "block_sparse": Budget(Kind.BLOCK_SPARSE, given["blocks"]),
-    }.get(str(settings.pattern), NOTHING)
-    budgets = [[everywhere] * num_heads] * num_layers
+    values = settings.model_dump()
+    budget_by_pattern = {
+        "vertical_slash": Budget(Kind.VERTICAL_SLASH, values["vertical"], values["slash"]),
+        "a_shape": Budget(Kind.A_SHAPE, values["sinks"], values["local"]),
+        "block_sparse": Budget(Kind.BLOCK_SPARSE, values["blocks"]),
+    }
+    budget = budget_by_pattern.get(str(settings.pattern), NOTHING)
+    budgets = [[budget] * num_heads] * num_layers
     if settings.config:
         budgets = read_budgets(Path(settings.config).expanduser(), num_layers, num_heads)
 
     selector: Selector = ByBudget.for_any_of(list(chain.from_iterable(budgets)))
     if settings.pattern == "xattention":
-        options = {name: given[name] for name in ("threshold", "stride")}
+        options = {name: values[name] for name in ("threshold", "stride")}
         selector = ForEveryHead(partial(patterns.xattention, **options))
     elif pattern := settings.custom_pattern():
         selector = ForEveryHead(pattern)
@@ -123,23 +131,28 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
 
 
 def try_out(
-    pattern: Callable[..., Any], spec: ModelSpec, sizes: list[int], page_size: int, max_pages: int
+    pattern: Callable[..., Any],
+    spec: ModelSpec,
+    segment_sizes: list[int],
+    page_size: int,
+    max_pages: int,
 ) -> None:
-    """Traces a user's pattern at each size, so that its mistakes show before the weights load."""
-
+    """Traces a user's pattern for each segment size, so that mistakes show before weights load."""
     layer = attention_layers(spec)[0]
 
-    def run(size: int, context: int) -> Any:
+    def trace(size: int, context_length: int) -> Any:
         queries = jnp.zeros((size, 1, layer.head_size), spec.dtype)
         pages = jnp.zeros(pages_shape(1, 1, page_size, layer.head_size), spec.dtype)
-        zeros = jnp.zeros(math.ceil(context / page_size), jnp.int32)
+        zeros = jnp.zeros(cdiv(context_length, page_size), jnp.int32)
         segment = read_segment(queries, pages, zeros, Span(zeros[0], zeros[0]), None)
         heads = LayerHeads(zeros[:1], zeros[:1], jnp.array([NOTHING]))
         return select(ForEveryHead(pattern), segment, heads, AttentionOptions(layer.score_scale))
 
-    for size, context in product(sizes, context_buckets(max_pages * page_size, for_cpu())):
+    for size, context_length in product(
+        segment_sizes, context_buckets(max_pages * page_size, for_cpu())
+    ):
         try:
-            jax.eval_shape(partial(run, size, context))
+            jax.eval_shape(partial(trace, size, context_length))
         except Exception as error:
             raise ValueError(
                 f"sparse_attention: the pattern failed on {size} queries: {first_line(error)}"

@@ -1,4 +1,4 @@
-"""From the heads' patterns and budgets to a segment's index."""
+"""Runs each head's pattern within its budget, and builds the segment's sparse index."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,29 +7,34 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxinfer.sparse import patterns
 from jaxinfer.sparse.head import Head, Selection
+from jaxinfer.sparse.segment import Segment
 from pallas_kernels import (
     BLOCK,
     AttentionOptions,
     LineMasses,
-    Span,
     SparseIndex,
     make_index,
-    read_pages,
 )
 
 
 class Kind(IntEnum):
+    """The patterns that take a `Budget`."""
+
     VERTICAL_SLASH = 0
     A_SHAPE = 1
     BLOCK_SPARSE = 2
 
 
 class Budget(NamedTuple):
-    """(columns, diagonals), (first keys, nearest keys) or (blocks, unused), by the kind."""
+    """A head's pattern and its two sizes, as in MInference's per-head files.
+
+    The sizes count columns and diagonals for vertical-slash, sinks and local keys for A-shape, and
+    blocks for block-sparse, which has no second size.
+    """
 
     kind: Kind
     first: int
@@ -49,13 +54,17 @@ class Selector(Protocol):
 
 @dataclass(frozen=True)
 class ByBudget:
-    """Runs every kind of pattern that some head has, and keeps the head's own."""
+    """A selector that gives each head the pattern that its budget names.
+
+    A head's kind is data, so this runs every kind that any head has, and keeps one result.
+    """
 
     kinds: frozenset[Kind]
-    max_vertical: int
+    max_vertical: int  # The most columns that any head selects.
 
     @classmethod
     def for_any_of(cls, budgets: Sequence[Budget]) -> "ByBudget":
+        """Returns a selector that can serve a head with any of these budgets."""
         columns = [budget.first for budget in budgets if budget.kind == Kind.VERTICAL_SLASH]
         return cls(frozenset(budget.kind for budget in budgets), max(columns, default=0))
 
@@ -65,23 +74,26 @@ class ByBudget:
 
     def __call__(self, head: Head, budget: Array, masses: LineMasses | None) -> Selection:
         kind, first, second = budget
-        blocks, columns = jnp.bool(False), None
-        for present in sorted(self.kinds):
-            if present == Kind.VERTICAL_SLASH:
+        blocks = jnp.bool(False)
+        columns = None
+        for candidate in sorted(self.kinds):
+            if candidate == Kind.VERTICAL_SLASH:
                 assert masses is not None
-                found = patterns.vertical_slash(head, masses, first, second, self.max_vertical)
-            elif present == Kind.A_SHAPE:
-                found = patterns.a_shape(head, first, second)
+                selection = patterns.vertical_slash(head, masses, first, second, self.max_vertical)
+            elif candidate == Kind.A_SHAPE:
+                selection = patterns.a_shape(head, first, second)
             else:
-                found = patterns.block_sparse(head, first)
-            blocks |= found.blocks & (kind == present)
-            if found.columns is not None:
-                columns = jnp.where(kind == present, found.columns, -1)
+                selection = patterns.block_sparse(head, first)
+            blocks |= selection.blocks & (kind == candidate)
+            if selection.columns is not None:
+                columns = jnp.where(kind == candidate, selection.columns, -1)
         return Selection(blocks, columns)
 
 
-@dataclass(frozen=True, eq=False)  # a user's function need not be hashable
+@dataclass(frozen=True, eq=False)  # A user's function need not be hashable.
 class ForEveryHead:
+    """A selector that runs one pattern on every head, and ignores the budgets."""
+
     pattern: Callable[[Head], Selection]
     needs_line_masses = False
 
@@ -90,39 +102,11 @@ class ForEveryHead:
 
 
 class LayerHeads(NamedTuple):
+    """Each query head's layer, number and `Budget`, as arrays that are sharded with the heads."""
+
     layers: Int[Array, " heads"]
     numbers: Int[Array, " heads"]
     budgets: Int[Array, "heads 3"]
-
-
-class Segment(NamedTuple):
-    """One device's heads of one layer, zero where there is no token in sight.
-
-    XLA drops the gather of `keys` unless a pattern reads them. Vertical-slash and A-shape do not.
-    """
-
-    queries: Float[Array, "heads segment size"]
-    keys: Float[Array, "kv_heads keys size"]
-    span: Span
-
-
-def read_segment(
-    queries: Float[Array, "segment heads size"],
-    pages: Array,
-    page_table: Int[Array, " max_pages"],
-    span: Span,
-    window: int | None,
-) -> Segment:
-    page_size = pages.shape[3]
-    most = max(len(page_table) * page_size, patterns.XATTENTION_BLOCK)
-    # A round count, which the patterns can cut into equal chunks.
-    count = most + -most % min(patterns.GPU_CHUNK, 1 << (most - 1).bit_length())
-    page_ids = page_table.at[jnp.arange(-(-count // page_size))].get(mode="clip")
-    keys = read_pages(pages, page_ids[None], queries.dtype)[0][0, :, :count]
-    position = jnp.arange(count)[:, None]
-    in_sight = (position < span.end) & (position > span.start - (window or count))
-    real = jnp.arange(len(queries))[:, None] < span.end - span.start
-    return Segment(jnp.where(real, queries.swapaxes(0, 1), 0), jnp.where(in_sight, keys, 0), span)
 
 
 def select(
@@ -132,44 +116,55 @@ def select(
     options: AttentionOptions,
     masses: LineMasses | None = None,
 ) -> SparseIndex:
-    def one(
-        keys: Array, queries: Array, own: LayerHeads, own_masses: LineMasses | None
-    ) -> tuple[Array, ...]:
-        head = Head(queries, keys, *segment.span, own.layers, own.numbers, options)
-        selection = selector(head, own.budgets, own_masses)
-        return _spelled_out(selection, len(queries) // BLOCK, len(keys) // BLOCK)
+    """Runs the selector on every head, and returns the index that sparse attention takes."""
 
-    # A group's heads share their keys, and so make one matmul of each of the pattern's.
+    def select_for_head(
+        keys: Array, queries: Array, info: LayerHeads, head_masses: LineMasses | None
+    ) -> tuple[Array, ...]:
+        head = Head(queries, keys, *segment.span, info.layers, info.numbers, options)
+        selection = selector(head, info.budgets, head_masses)
+        return _check_and_broadcast(selection, len(queries) // BLOCK, len(keys) // BLOCK)
+
+    # Query heads are grouped by their KV head. A group shares its keys, so each matmul of the
+    # pattern stays one matmul for the whole group.
+    num_heads = len(segment.queries)
+    num_kv_heads = len(segment.keys)
     grouped = jax.tree.map(
-        lambda array: array.reshape(len(segment.keys), -1, *array.shape[1:]),
+        lambda array: array.reshape(num_kv_heads, -1, *array.shape[1:]),
         (segment.queries, heads, masses),
     )
-    parts = jax.vmap(jax.vmap(one, in_axes=(None, 0, 0, 0)))(segment.keys, *grouped)
-    blocks, columns, mask = (part.reshape(len(segment.queries), *part.shape[2:]) for part in parts)
-    return make_index(blocks, columns, mask, segment.span, options.window)
+    select_for_group = jax.vmap(select_for_head, in_axes=(None, 0, 0, 0))
+    parts = jax.vmap(select_for_group)(segment.keys, *grouped)
+    blocks, columns, column_mask = (part.reshape(num_heads, *part.shape[2:]) for part in parts)
+    return make_index(blocks, columns, column_mask, segment.span, options.window)
 
 
-def _spelled_out(selection: Selection, query_blocks: int, key_blocks: int) -> tuple[Array, ...]:
+def _check_and_broadcast(
+    selection: Selection, num_query_blocks: int, num_key_blocks: int
+) -> tuple[Array, ...]:
+    """Checks what a pattern returned, and gives its three fields as arrays."""
     if not isinstance(selection, Selection):
         raise ValueError(f"it should return a Selection, not {type(selection).__name__}")
 
-    def mask(name: str, value: Array | bool, rows: int, width: int) -> Array:
-        given, shape = jnp.asarray(value), (query_blocks, width)
-        fits = all(a in (1, b) for a, b in zip(given.shape[::-1], shape[::-1], strict=False))
-        if given.dtype != bool or given.ndim > 2 or not fits:
+    def as_mask(name: str, value: Array | bool, min_rows: int, num_columns: int) -> Array:
+        mask = jnp.asarray(value)
+        shape = (num_query_blocks, num_columns)
+        sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+        broadcasts = mask.ndim <= 2 and all(size in (1, full) for size, full in sizes)
+        if mask.dtype != bool or not broadcasts:
             raise ValueError(
-                f"`{name}` should be booleans of shape {shape}, not {given.dtype} of {given.shape}"
+                f"`{name}` should be booleans of shape {shape}, not {mask.dtype} of {mask.shape}"
             )
-        return jnp.broadcast_to(given, jnp.broadcast_shapes(given.shape, (rows, width)))
+        return jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (min_rows, num_columns)))
 
     columns = jnp.zeros(0, int) if selection.columns is None else jnp.asarray(selection.columns)
     if columns.ndim != 1 or not jnp.issubdtype(columns.dtype, jnp.integer):
         raise ValueError(
             f"`columns` should be a row of integers, not {columns.dtype} of {columns.shape}"
         )
-    used = True if selection.column_mask is None else selection.column_mask
+    column_mask = True if selection.column_mask is None else selection.column_mask
     return (
-        mask("blocks", selection.blocks, query_blocks, key_blocks),
+        as_mask("blocks", selection.blocks, num_query_blocks, num_key_blocks),
         columns.astype(jnp.int32),
-        mask("column_mask", used, 1, len(columns)),
+        as_mask("column_mask", column_mask, 1, len(columns)),
     )

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from jaxinfer import LLM
-from jaxinfer.sparse import BLOCK, Selection, selector
+from jaxinfer.sparse import BLOCK, Selection
+from jaxinfer.sparse.segment import read_segment
 from tests.support import models, sparse
 from tests.support.models import greedy, random_prompt
 
@@ -69,17 +70,21 @@ def masked_model(model, prompt_length, choose=from_the_file):
     def attend(module, queries, keys, values, *_, sliding_window=None, **__):
         queries, keys, values = (np.float64(tensor[0]) for tensor in (queries, keys, values))
         outputs, prompt = [], slice(prompt_length)
-        for head, own in enumerate(queries):
-            dense = sparse.visible(0, len(own), sliding_window)
-            mask, own_keys = dense.copy(), keys[head // 3]
+        for head, head_queries in enumerate(queries):
+            dense = sparse.visible(0, len(head_queries), sliding_window)
+            mask, head_keys = dense.copy(), keys[head // 3]
             for start in range(0, prompt_length, SEGMENT):
                 end = min(start + SEGMENT, prompt_length)
-                data = own[start:end], own_keys[:end], start, sliding_window
+                data = head_queries[start:end], head_keys[:end], start, sliding_window
                 chosen = choose(module.layer_idx, head, *data)
                 mask[start:end, :end] = sparse.attended(chosen, start, sliding_window)
-            kept = (sparse.probabilities(own, own_keys, dense) * mask)[prompt].sum(axis=1).mean()
+            kept = (
+                (sparse.probabilities(head_queries, head_keys, dense) * mask)[prompt]
+                .sum(axis=1)
+                .mean()
+            )
             measures[module.layer_idx, head] = mask[prompt].sum(), dense[prompt].sum(), kept
-            outputs.append(sparse.probabilities(own, own_keys, mask) @ values[head // 3])
+            outputs.append(sparse.probabilities(head_queries, head_keys, mask) @ values[head // 3])
         return torch.tensor(np.stack(outputs, axis=1)[None], dtype=torch.float32), None
 
     transformers.AttentionInterface.register("masked", attend)
@@ -113,15 +118,15 @@ def test_logprobs_density_and_mass_are_those_of_the_published_selection(llm, mod
 
 
 def test_each_segment_gets_the_keys_of_its_context_bucket(make_sparse, llm, monkeypatch):
-    def read_segment(*arguments):
-        segment = selector.read_segment(*arguments)
+    def spy(*arguments):
+        segment = read_segment(*arguments)
         num_keys.add(segment.keys.shape[1])
         return segment
 
     prompt = random_prompt(512)
     expected = run(llm, prompt)
     num_keys = set()
-    monkeypatch.setattr("jaxinfer.sparse.attention.read_segment", read_segment)
+    monkeypatch.setattr("jaxinfer.sparse.attention.read_segment", spy)
     monkeypatch.setattr("jaxinfer.sparse.contexts.FIRST_BUCKET_ON_CPU", 256)
     monkeypatch.setattr("jaxinfer.sparse.contexts.GROWTH_ON_CPU", 2)
     assert_same(run(make_sparse(), prompt), expected)

@@ -16,6 +16,7 @@ from jaxinfer.sparse.selector import (
     Kind,
     LayerHeads,
 )
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import Span, compute_line_masses
 from tests.support import sparse
 from tests.support.attention import BACKENDS, TOLERANCE, Case, make_batch, run, unpaged
@@ -43,7 +44,7 @@ def several_chunks_of_keys(monkeypatch):
 def prepare(case, start, size, budgets, rows=256):
     queries, pages, table, dense = make_batch(case, [start + size], [size])
     queries = np.pad(queries, ((0, rows - size), (0, 0), (0, 0)), constant_values=7)
-    unused = -(-2000 // case.page_size) - len(pages)  # so that every length has the same shapes
+    unused = cdiv(2000, case.page_size) - len(pages)  # so that every length has the same shapes
     table = np.pad(table[0], (0, unused))
     pages = np.concatenate([pages, np.full((unused, *pages.shape[1:]), np.nan, pages.dtype)])
     numbers = np.arange(len(budgets), dtype=np.int32)
@@ -55,9 +56,10 @@ def expected_masks(case, arguments, choose):
     _, queries, pages, table, (start, end) = arguments
     kv = unpaged(pages, table, end)
     for head in range(queries.shape[1]):
-        own, (keys, values) = np.float64(queries[: end - start, head]), kv[head // case.group]
-        mask = sparse.attended(choose(head, own, keys, start), start, case.window)
-        yield mask, sparse.probabilities(own, keys, mask) @ values
+        head_queries = np.float64(queries[: end - start, head])
+        keys, values = kv[head // case.group]
+        mask = sparse.attended(choose(head, head_queries, keys, start), start, case.window)
+        yield mask, sparse.probabilities(head_queries, keys, mask) @ values
 
 
 def index_program(selector, case):

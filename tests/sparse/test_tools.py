@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 def test_a_per_head_file_has_minferences_meaning(tmp_path, encoding):
     (path := tmp_path / "heads.json").write_text(RELEASED.read_text(), encoding, newline="\r\n")
     default = (Kind.VERTICAL_SLASH, 1000, 6096)
-    assert read_budgets(path, layers=2, heads=3) == [
+    assert read_budgets(path, num_layers=2, num_heads=3) == [
         [(Kind.VERTICAL_SLASH, 500, 700), (Kind.A_SHAPE, 100, 800), (Kind.BLOCK_SPARSE, 100, 0)],
         [default, (Kind.VERTICAL_SLASH, 3500, 100), default],
     ]
@@ -56,7 +56,7 @@ def test_a_per_head_file_has_minferences_meaning(tmp_path, encoding):
 def test_a_bad_per_head_file_is_refused_with_the_place(tmp_path, text, cause):
     (path := tmp_path / "heads.json").write_text(text)
     with pytest.raises(ValueError, match=cause):
-        read_budgets(path, layers=2, heads=3)
+        read_budgets(path, num_layers=2, num_heads=3)
 
 
 def test_a_density_is_spent_where_it_keeps_most_mass():
@@ -192,8 +192,8 @@ def test_a_run_knows_the_file_that_names_its_pattern(tmp_path, monkeypatch):
 
 
 def test_settings_inside_a_swept_mapping_reach_every_sparse_run(tmp_path):
-    own = "{extends: sparse, engine: {sparse_attention: {segment: 4k, slash: 7}}}"
-    (path := tmp_path / "own.yaml").write_text(own)
+    text = "{extends: sparse, engine: {sparse_attention: {segment: 4k, slash: 7}}}"
+    (path := tmp_path / "own.yaml").write_text(text)
     dense, *sparse = load_plan(str(path), ["engine.sparse_attention.min_tokens=5"]).points
     assert dense.config.engine.sparse_attention is None
     settings = [point.config.engine.sparse_attention for point in sparse]

@@ -1,6 +1,8 @@
 """The published selections in float64 NumPy, for one head and one segment, and dense attention
 under a mask. `queries` start at position `start`, and `keys` run from 0 to the segment's end."""
 
+import math
+
 import numpy as np
 from scipy.special import softmax
 
@@ -67,7 +69,7 @@ def xattention(queries, keys, start, threshold, stride, window=None):
     scores = sum(queries[stride - 1 - t :: stride] @ keys[t::stride].T for t in range(stride))
     seen = visible(start, len(keys), window)[::stride, ::stride]
     weights = softmax(np.where(seen, scores / stride / np.sqrt(size), -np.inf), axis=1)
-    weights[-(-(end - start) // stride) :] = 0
+    weights[math.ceil((end - start) / stride) :] = 0
     cells = 128 // stride
     masses = weights.reshape(-1, cells, len(keys) // 128, cells).sum(axis=(1, 3))
     chosen = np.zeros(masses.shape, bool)
@@ -79,7 +81,7 @@ def xattention(queries, keys, start, threshold, stride, window=None):
 
 
 def widened(mask, start, offsets):
-    """To whole tiles. A last block of queries that is cut short has the tiles of a whole one."""
+    """Widens a mask to whole tiles. A short last block of queries gets those of a whole one."""
     rows, keys = mask.shape
     distance = np.arange(start + rows, start + rows + -rows % BLOCK)[:, None] - np.arange(keys)
     mask = np.pad(np.vstack([mask, np.isin(distance, offsets)]), ((0, 0), (0, -keys % BLOCK)))
@@ -88,17 +90,18 @@ def widened(mask, start, offsets):
 
 
 def attended(chosen, start, window=None):
-    """With each block's own keys, and with the blocks of columns on the window's edge."""
+    """Adds each block's own keys, and widens the columns on the window's edge to whole blocks."""
     end = chosen.shape[1]
-    own, block = np.arange(start, end)[:, None] // BLOCK, np.arange(end) // BLOCK
+    query_block = np.arange(start, end)[:, None] // BLOCK
+    key_block = np.arange(end) // BLOCK
     if window:
-        on_edge = (own - block + 1) * BLOCK > window
+        on_edge = (query_block - key_block + 1) * BLOCK > window
         chosen = chosen | widened(chosen & on_edge, start, [])
-    return (chosen | (own == block)) & visible(start, end, window)
+    return (chosen | (query_block == key_block)) & visible(start, end, window)
 
 
 def mask_of(index, head, start, end, window=None):
-    """What a `SparseIndex` names, as [queries, keys] counts."""
+    """Counts how often a `SparseIndex` names each pair, as [queries, keys]."""
     blocks, columns, column_mask = (np.asarray(part[head]) for part in index)
     named = blocks.repeat(BLOCK, axis=1).astype(int)
     for row, used in enumerate(column_mask):
