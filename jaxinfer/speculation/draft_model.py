@@ -1,9 +1,9 @@
 """Drafts from a smaller model, which samples with the target's settings and noise.
 
-It has a pool of its own under the page numbers of the target's widest pool. It computes prompts
-with the target, and output only when it is asked for drafts, so it costs nothing while speculation
-has backed off. A page that the target has cached may therefore lack the draft model's keys, and
-those are computed when the page is hit.
+The draft model has its own runner and KV cache, but no page allocator: it uses the page ids of the
+target's widest pool. It prefills prompts along with the target, but computes output tokens only
+when it is asked for drafts, so it costs nothing while speculation has backed off. A page in the
+prefix cache may therefore lack the draft model's keys, which are computed when the page is hit.
 """
 
 import dataclasses
@@ -31,18 +31,22 @@ from jaxinfer.scheduler.batch import (
 
 
 @dataclass
-class _Followed:
+class _SlotState:
+    """How far the draft model has followed one of the target's sequences."""
+
     sequence: NewSequence
-    computed: int
-    written_from: int = 0  # every key from here to `computed` has been written
-    pages: dict[int, int] = field(default_factory=dict)  # by column of its page table
-    tokens: list[int] = field(default_factory=list)
-    guessed: list[int] = field(default_factory=list)  # computed after those, but maybe wrong
+    num_computed_tokens: int
+    written_from: int = 0  # Every key from here to `num_computed_tokens` has been written.
+    pages: dict[int, int] = field(default_factory=dict)  # By column of the page table.
+    token_ids: list[int] = field(default_factory=list)
+    # These drafts have keys after the computed tokens, which stay valid if they were accepted.
+    computed_drafts: list[int] = field(default_factory=list)
 
 
-def within_sight(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
-    """The draft cannot look further back than the target keeps pages."""
-    if (limit := target.widest_window) is None:
+def limit_windows(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
+    """Narrows the draft model's attention to the target's widest window, whose pages it uses."""
+    limit = target.widest_window
+    if limit is None:
         return draft
     layers = []
     for layer, attention in zip(draft.layers, attention_layers(draft), strict=True):
@@ -51,13 +55,16 @@ def within_sight(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
     return dataclasses.replace(draft, layers=tuple(layers))
 
 
-class ModelProposer(Proposer):
+class DraftModelProposer(Proposer):
+    """Drives a second runner, which holds the draft model and mirrors the target's slots."""
+
     def __init__(self, runner: Runner, target: ModelSpec) -> None:
-        self._runner, self._window = runner, target.widest_window
-        self._pool = target.windows.index(self._window)
+        self._runner = runner
         self._target = target
-        self._slots: dict[int, _Followed] = {}
-        self._written_pages: set[int] = set()  # those that have all of the draft model's keys
+        self._window = target.widest_window
+        self._target_pool = target.windows.index(self._window)
+        self._slots: dict[int, _SlotState] = {}
+        self._written_pages: set[int] = set()  # These hold all of the draft model's keys.
 
     def allocate(self, pages: int) -> None:
         self._written_pages.clear()
@@ -67,45 +74,47 @@ class ModelProposer(Proposer):
             self._runner.allocate(dict.fromkeys(self._runner.spec.windows, pages))
 
     def on_batch(self, batch: Batch) -> None:
-        changes = Batch()
+        updates = Batch()
         for new in batch.new_sequences:
             params = new.params.model_copy(update={"logprobs": None})
             sequence = dataclasses.replace(
                 new, params=params, extended_rope=self._extends_rope(new)
             )
-            self._slots[new.slot] = _Followed(sequence, new.num_computed_tokens)
-            changes.new_sequences.append(sequence)
+            self._slots[new.slot] = _SlotState(sequence, new.num_computed_tokens)
+            updates.new_sequences.append(sequence)
         for pages in batch.new_pages:
-            if pages.pool == self._pool:
-                self._take_pages(pages)
-                pools = range(len(self._runner.spec.windows))
-                changes.new_pages += [pages._replace(pool=pool) for pool in pools]
-        self._runner.update_slots(changes)
+            if pages.pool == self._target_pool:
+                self._record_pages(pages)
+                draft_pools = range(len(self._runner.spec.windows))
+                updates.new_pages += [pages._replace(pool=pool) for pool in draft_pools]
+        self._runner.update_slots(updates)
         for slot, token_ids in batch.new_token_ids.items():
-            self._slots[slot].tokens += token_ids
+            self._slots[slot].token_ids += token_ids
 
     def propose(self, slots: list[int], positions: list[int], count: int) -> list[list[int]]:
         self._restore_histories(slots)
-        firsts = [
-            self._missing(slot, position, position + 1, samples=True)
+        # Catching up samples the first draft. Each later one is a decode whose input token is
+        # still on the device, so the host launches every step before it waits for any.
+        chunks = [
+            self._catch_up(slot, position, position + 1, samples=True)
             for slot, position in zip(slots, positions, strict=True)
         ]
-        steps = self._launch(firsts)
-        for ahead in range(1, count):
-            following = [position + ahead for position in positions]
-            decodes = Decodes(slots, following, [ON_DEVICE] * len(slots))
+        steps = self._launch(chunks)
+        for offset in range(1, count):
+            draft_positions = [position + offset for position in positions]
+            decodes = Decodes(slots, draft_positions, [ON_DEVICE] * len(slots))
             steps.append(self._runner.launch_with(Batch(decodes)))
 
         drafts: dict[int, list[int]] = {slot: [] for slot in slots}
         for step in steps:
-            for slot, token in _sampled_tokens(step):
-                drafts[slot].append(token)
-        for slot, tokens in drafts.items():
-            self._slots[slot].guessed = tokens[:-1]
+            for slot, token_id in _sampled_tokens(step):
+                drafts[slot].append(token_id)
+        for slot, token_ids in drafts.items():
+            self._slots[slot].computed_drafts = token_ids[:-1]  # The last was only sampled.
         return list(drafts.values())
 
     def observe(self, batch: Batch, hidden: Array, num_drafts: int) -> None:
-        self._launch([self._missing(chunk.slot, chunk.start, chunk.end) for chunk in batch.chunks])
+        self._launch([self._catch_up(chunk.slot, chunk.start, chunk.end) for chunk in batch.chunks])
 
     def calls(self, hidden: Array) -> Iterator[Call]:
         return self._runner.calls()
@@ -118,70 +127,84 @@ class ModelProposer(Proposer):
         return self._runner.bytes_without_pool
 
     def _extends_rope(self, new: NewSequence) -> bool:
-        """The choice must be the same for all who share a page, so it is the target's or fixed."""
-        draft, target = self._runner.spec, self._target
-        if draft.original_rope_length == target.original_rope_length:
-            return new.extended_rope
-        return draft.extends_rope(target.max_length)
+        """Whether the draft model uses its extended RoPE frequencies for this sequence.
 
-    def _take_pages(self, new: NewPages) -> None:
-        followed, page_size = self._slots[new.slot], self._runner.shapes.page_size
+        Sequences that share a page must agree, so the choice is either the target's or fixed.
+        """
+        draft = self._runner.spec
+        if draft.original_rope_length == self._target.original_rope_length:
+            return new.extended_rope
+        return draft.extends_rope(self._target.max_length)
+
+    def _record_pages(self, new: NewPages) -> None:
+        """Notes a slot's new pages, and rewinds it to the first that lacks the draft's keys."""
+        state = self._slots[new.slot]
+        page_size = self._runner.shapes.page_size
         for column, page in enumerate(new.pages, new.first_column):
-            followed.pages[column] = page
-            if (column + 1) * page_size > followed.sequence.num_computed_tokens:
+            state.pages[column] = page
+            if (column + 1) * page_size > state.sequence.num_computed_tokens:
                 self._written_pages.discard(page)  # It has a new owner, or is a fork's copy.
             if page not in self._written_pages:
-                followed.computed = min(followed.computed, column * page_size)
+                state.num_computed_tokens = min(state.num_computed_tokens, column * page_size)
 
     def _restore_histories(self, slots: list[int]) -> None:
-        """The penalties have counted the last drafts, right or wrong."""
+        """Reloads the tokens that penalties count, since rejected drafts were counted too."""
         for slot in slots:
-            sequence, tokens = self._slots[slot].sequence, self._slots[slot].tokens
+            sequence = self._slots[slot].sequence
+            token_ids = self._slots[slot].token_ids
             if sequence.history:
-                history = History(
-                    tokens[: sequence.prompt_length], tokens[sequence.prompt_length :]
-                )
+                prompt_length = sequence.prompt_length
+                history = History(token_ids[:prompt_length], token_ids[prompt_length:])
                 self._runner.sampler.load_history(slot, history, sequence.params.logit_bias or {})
 
-    def _missing(self, slot: int, target_start: int, end: int, samples: bool = False) -> Chunk:
-        """What the draft model has yet to compute, when the target computes up to `end`."""
-        followed = self._slots[slot]
-        start = followed.computed
-        for guess in followed.guessed:
-            if start == target_start or followed.tokens[start] != guess:
+    def _catch_up(self, slot: int, target_start: int, end: int, samples: bool = False) -> Chunk:
+        """Returns the chunk that brings the draft model up to `end`, and counts it as computed.
+
+        The target's step computes the tokens from `target_start` to `end`.
+        """
+        state = self._slots[slot]
+        start = state.num_computed_tokens
+        for draft in state.computed_drafts:
+            if start == target_start or state.token_ids[start] != draft:
                 break
             start += 1
-        # The pages behind the window may be someone else's by now.
-        first_held = max(0, target_start - self._window + 1) if self._window else 0
-        if start < first_held:
-            start = followed.written_from = first_held
+        # The pages behind the window may belong to another sequence by now.
+        window_start = max(0, target_start - self._window + 1) if self._window else 0
+        if start < window_start:
+            start = window_start
+            state.written_from = window_start
         page_size = self._runner.shapes.page_size
-        for column in range(max(followed.computed, first_held) // page_size, end // page_size):
-            if column * page_size >= followed.written_from:
-                self._written_pages.add(followed.pages[column])
-        followed.computed, followed.guessed = end, []
-        return Chunk(slot, start, followed.tokens[start:end], samples)
+        first_column = max(state.num_computed_tokens, window_start) // page_size
+        for column in range(first_column, end // page_size):
+            if column * page_size >= state.written_from:
+                self._written_pages.add(state.pages[column])
+        state.num_computed_tokens = end
+        state.computed_drafts = []
+        return Chunk(slot, start, state.token_ids[start:end], samples)
 
     def _launch(self, chunks: list[Chunk]) -> list[LaunchedStep]:
-        """In as many steps as their tokens need."""
+        """Runs the chunks in as many steps as the token budget needs, splitting them to fit."""
         batches: list[Batch] = []
-        room = 0
-        for whole in chunks:
-            done = 0
-            while done < len(whole.token_ids):
-                if not room:
+        budget = 0
+        for chunk in chunks:
+            offset = 0
+            while offset < len(chunk.token_ids):
+                if not budget:
                     batches.append(Batch())
-                    room = self._runner.shapes.max_tokens
-                tokens = whole.token_ids[done : done + room]
-                samples = whole.samples and done + len(tokens) == len(whole.token_ids)
-                _add_row(batches[-1], Chunk(whole.slot, whole.start + done, tokens, samples))
-                done += len(tokens)
-                room -= len(tokens)
+                    budget = self._runner.shapes.max_tokens
+                token_ids = chunk.token_ids[offset : offset + budget]
+                is_last = offset + len(token_ids) == len(chunk.token_ids)
+                piece = Chunk(
+                    chunk.slot, chunk.start + offset, token_ids, chunk.samples and is_last
+                )
+                _add_to_batch(batches[-1], piece)
+                offset += len(token_ids)
+                budget -= len(token_ids)
         return [self._runner.launch_with(batch) for batch in batches]
 
 
-def _add_row(batch: Batch, chunk: Chunk) -> None:
-    """One token that is sampled from is a decode, since a step of those alone is cheaper."""
+def _add_to_batch(batch: Batch, chunk: Chunk) -> None:
+    """Adds a chunk of one token that samples as a decode, since a step of decodes is cheaper."""
     if len(chunk.token_ids) > 1 or not chunk.samples:
         batch.chunks.append(chunk)
         return
@@ -191,8 +214,9 @@ def _add_row(batch: Batch, chunk: Chunk) -> None:
 
 
 def _sampled_tokens(step: LaunchedStep) -> Iterator[tuple[int, int]]:
-    """With their slots. Any token will do where the draft model has overflowed."""
+    """Waits for a step, and yields each slot that sampled with its token id."""
     batch = step.batch
     slots = batch.decodes.slots + [chunk.slot for chunk in batch.chunks if chunk.samples]
-    token_ids = step.wait().sampled.token_ids
-    return zip(slots, [0 if token == NOT_FINITE else token for token in token_ids], strict=True)
+    for slot, token_id in zip(slots, step.wait().sampled.token_ids, strict=True):
+        # Where the draft model has overflowed, any token will do, since the target checks it.
+        yield slot, 0 if token_id == NOT_FINITE else token_id

@@ -1,6 +1,6 @@
-"""An MLP speculator's checkpoint, as IBM publishes it."""
+"""Reads an MLP speculator's checkpoint, in the format that IBM publishes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,13 +13,13 @@ from jaxinfer.checkpoint.safetensors_files import list_tensors
 from jaxinfer.checkpoint.sources import DenseSource, WeightSources, require_floats
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor
-from jaxinfer.speculation.mlp import Speculator, SpeculatorSpec
+from jaxinfer.speculation.mlp import SpeculatorSpec, SpeculatorWeights
 
-_NAMES = {
+_STORED_NAMES = {
     "embeddings": "emb.{}.weight",
     "projections": "proj.{}.weight",
-    "gains": "ln.{}.weight",
-    "biases": "ln.{}.bias",
+    "norm_scales": "ln.{}.weight",
+    "norm_biases": "ln.{}.bias",
     "heads": "head.{}.weight",
 }
 
@@ -29,44 +29,52 @@ def speculator_spec(config: dict[str, Any]) -> SpeculatorSpec:
         require_positive(key, config.get(key, 0))
     require_positive("inner_dim", config.get("inner_dim") or None)
     return SpeculatorSpec(
-        config["vocab_size"],
-        config["emb_dim"],
-        config.get("inner_dim") or config["emb_dim"],
-        config["n_predict"],
-        bool(config.get("tie_weights")),
-        bool(config.get("scale_input")),
+        vocab_size=config["vocab_size"],
+        hidden_size=config["emb_dim"],
+        intermediate_size=config.get("inner_dim") or config["emb_dim"],
+        stages=config["n_predict"],
+        tied=bool(config.get("tie_weights")),
+        scales_input=bool(config.get("scale_input")),
     )
 
 
-def build_speculator(spec: SpeculatorSpec, make: Callable[[str, Tensor], Any]) -> Speculator:
-    def arrays(field: str) -> Iterator[Any]:
-        for place in range(spec.place_of(field, spec.stages - 1) + 1):
-            tensor = Tensor(("inner",), (spec.inner,))
-            if field == "projections":
-                tensor = Tensor(
-                    ("inner", "inputs"), (spec.inner, spec.inner if place else spec.hidden_size)
-                )
-            elif field in ("embeddings", "heads"):
-                tensor = Tensor(("vocab", "inner"), (spec.vocab_size, spec.inner))
-            yield make(_NAMES[field].format(place), tensor)
+def build_speculator(spec: SpeculatorSpec, make: Callable[[str, Tensor], Any]) -> SpeculatorWeights:
+    """Builds the weights by calling `make(stored_name, description)` for each distinct array."""
+    fields = {}
+    for field, name in _STORED_NAMES.items():
+        num_arrays = spec.weight_index(field, spec.stages - 1) + 1
+        fields[field] = tuple(
+            make(name.format(index), _describe(spec, field, index)) for index in range(num_arrays)
+        )
+    return SpeculatorWeights(**fields)
 
-    return Speculator(**{field: tuple(arrays(field)) for field in _NAMES})
+
+def _describe(spec: SpeculatorSpec, field: str, index: int) -> Tensor:
+    # The axis is not called "intermediate", since an axis of that name would be sharded.
+    size = spec.intermediate_size
+    if field == "projections":
+        return Tensor.of(inner=size, inputs=size if index else spec.hidden_size)
+    if field in ("embeddings", "heads"):
+        return Tensor.of(vocab=spec.vocab_size, inner=size)
+    return Tensor.of(inner=size)
 
 
 def load_speculator(
     files: ModelFiles, spec: SpeculatorSpec, target: ModelSpec, mesh: Mesh, dummy: bool
-) -> Speculator:
-    """In the target's dtype."""
+) -> SpeculatorWeights:
+    """Loads the weights onto the mesh, in the target's dtype."""
     if dummy:
         return build_speculator(spec, dummy_maker(target, mesh))
-    stored = {t.name.removeprefix("speculator."): t for t in list_tensors(files.weight_files())}
+    tensors = list_tensors(files.weight_files())
+    stored = {tensor.name.removeprefix("speculator."): tensor for tensor in tensors}
 
     def load(name: str, tensor: Tensor) -> jax.Array:
         # Of tensors that are tied, a file may keep any one.
-        kind, place, part = name.split(".")
-        shared = spec.tied and (kind, place) != ("proj", "0")
-        places = range(int(place), spec.stages) if shared else [int(place)]
-        found = next(filter(None, (stored.get(f"{kind}.{n}.{part}") for n in places)), None)
+        module, index, param = name.split(".")
+        is_tied = spec.tied and name != "proj.0.weight"
+        stages = range(int(index), spec.stages) if is_tied else [int(index)]
+        aliases = [f"{module}.{stage}.{param}" for stage in stages]
+        found = next((stored[alias] for alias in aliases if alias in stored), None)
         if not found:
             raise ValueError(f"{files.name} lacks the tensor {name}")
         require_floats(found)

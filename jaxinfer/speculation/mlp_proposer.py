@@ -11,89 +11,112 @@ from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
 from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.scheduler.batch import Batch
-from jaxinfer.speculation.mlp import Speculator, SpeculatorSpec, speculate
+from jaxinfer.speculation.mlp import SpeculatorSpec, SpeculatorWeights, speculate
 
 
 class MlpProposer(Proposer):
+    """Keeps the target's last hidden states on its devices, and feeds them to the speculator."""
+
     def __init__(
         self,
         spec: SpeculatorSpec,
-        weights: Speculator,
+        weights: SpeculatorWeights,
         shapes: StepShapes,
-        target: Compiler,
-        own: Compiler,
+        target_compiler: Compiler,
+        draft_compiler: Compiler,
     ) -> None:
-        self._weights, self._shapes, self._own_devices = weights, shapes, sharding(own.mesh)
-        # For each slot, the state at its last token and at each draft: any may turn out the last.
+        self._weights = weights
+        self._shapes = shapes
+        self._draft_sharding = sharding(draft_compiler.mesh)
+        # A slot has a state for its last token and one for each draft, since it is not yet known
+        # how many drafts will be accepted.
         shape = (shapes.max_sequences, 1 + shapes.draft_tokens, spec.hidden_size)
-        self._empty = jax.ShapeDtypeStruct(shape, "float32", sharding=sharding(target.mesh))
-        self._first_positions: dict[int, int] = {}
-        self._last_tokens: dict[int, int] = {}
-        self._keep = target.program(_keep, donate=(0,))
-        self._pick = target.program_family(lambda size: _pick)
-        self._speculate = own.program_family(lambda size: drafting(spec, shapes.draft_tokens))
+        self._states_shape = jax.ShapeDtypeStruct(
+            shape, "float32", sharding=sharding(target_compiler.mesh)
+        )
+        self._first_positions: dict[int, int] = {}  # The position of each slot's first state.
+        self._last_token_ids: dict[int, int] = {}
+        self._store = target_compiler.program(_store_states, donate=(0,))
+        self._gather = target_compiler.program_family(lambda num_rows: _gather_states)
+        self._speculate = draft_compiler.program_family(
+            lambda num_rows: drafting(spec, shapes.draft_tokens)
+        )
 
     def allocate(self, pages: int) -> None:
-        self._states = zeros(self._empty)
+        self._states = zeros(self._states_shape)
 
     def on_batch(self, batch: Batch) -> None:
-        self._last_tokens |= {slot: new[-1] for slot, new in batch.new_token_ids.items() if new}
+        for slot, token_ids in batch.new_token_ids.items():
+            if token_ids:
+                self._last_token_ids[slot] = token_ids[-1]
 
     def propose(self, slots: list[int], positions: list[int], count: int) -> list[list[int]]:
         rows = self._draft(slots, positions, self._shapes.rows_for(len(slots)))
         return [row[:count] for row in rows[: len(slots)]]
 
     def observe(self, batch: Batch, hidden: Array, num_drafts: int) -> None:
-        decodes, chunks, size = batch.decodes, batch.chunks, self._shapes.max_sequences
+        decodes = batch.decodes
+        chunks = batch.chunks
+        num_slots = self._shapes.max_sequences
         slots = decodes.slots + [chunk.slot for chunk in chunks]
-        sizes = [1 + num_drafts] * len(decodes) + [len(chunk.token_ids) for chunk in chunks]
-        last_rows = padded(np.cumsum(sizes) - num_drafts - 1, size)
-        self._states = self._keep(self._states, hidden, padded(slots, size, size), last_rows)
+        row_counts = [1 + num_drafts] * len(decodes) + [len(chunk.token_ids) for chunk in chunks]
+        # A step with chunks has no drafts, so this is a decode's first row or a chunk's last.
+        first_rows = padded(np.cumsum(row_counts) - num_drafts - 1, num_slots)
+        padded_slots = padded(slots, num_slots, filler=num_slots)
+        self._states = self._store(self._states, hidden, padded_slots, first_rows)
         positions = decodes.positions + [chunk.end - 1 for chunk in chunks]
         self._first_positions.update(zip(slots, positions, strict=True))
 
     def calls(self, hidden: Array) -> Iterator[Call]:
         every_slot = padded([], self._shapes.max_sequences)
-        yield self._keep, (self._states, hidden, every_slot, every_slot)
-        for size in self._shapes.drafting_buckets:
-            rows, shape = padded([], size), (size, self._empty.shape[2])
-            states = jax.ShapeDtypeStruct(shape, "float32", sharding=self._own_devices)
-            yield self._pick(size), (self._states, rows, rows)
-            yield self._speculate(size), (self._weights, states, rows)
+        yield self._store, (self._states, hidden, every_slot, every_slot)
+        for num_rows in self._shapes.drafting_buckets:
+            rows = padded([], num_rows)
+            shape = (num_rows, self._states_shape.shape[2])
+            states = jax.ShapeDtypeStruct(shape, "float32", sharding=self._draft_sharding)
+            yield self._gather(num_rows), (self._states, rows, rows)
+            yield self._speculate(num_rows), (self._weights, states, rows)
 
     def warm_up(self, hidden: Array) -> None:
         self.observe(Batch(), hidden, 0)
-        for size in self._shapes.drafting_buckets:
-            self._draft([], [], size)
+        for num_rows in self._shapes.drafting_buckets:
+            self._draft([], [], num_rows)
 
     @property
     def device_bytes(self) -> int:
-        return bytes_per_device((self._weights, self._empty))
+        return bytes_per_device((self._weights, self._states_shape))
 
-    def _draft(self, slots: list[int], positions: list[int], size: int) -> list[list[int]]:
-        accepted = [
+    def _draft(self, slots: list[int], positions: list[int], num_rows: int) -> list[list[int]]:
+        """Returns `num_rows` rows of drafts, of which those past the slots are padding."""
+        # The last token was sampled from the state one position before it.
+        num_accepted = [
             position - 1 - self._first_positions[slot]
             for slot, position in zip(slots, positions, strict=True)
         ]
-        states = self._pick(size)(self._states, padded(slots, size), padded(accepted, size))
-        states = jax.device_put(states, self._own_devices)
-        tokens = padded([self._last_tokens[slot] for slot in slots], size)
-        return np.asarray(self._speculate(size)(self._weights, states, tokens)).tolist()
+        gather = self._gather(num_rows)
+        states = gather(self._states, padded(slots, num_rows), padded(num_accepted, num_rows))
+        states = jax.device_put(states, self._draft_sharding)
+        token_ids = padded([self._last_token_ids[slot] for slot in slots], num_rows)
+        return np.asarray(self._speculate(num_rows)(self._weights, states, token_ids)).tolist()
 
 
-def drafting(spec: SpeculatorSpec, count: int) -> Callable[[Speculator, Array, Array], Array]:
-    """(weights, states, tokens) -> drafts"""
+def drafting(
+    spec: SpeculatorSpec, num_drafts: int
+) -> Callable[[SpeculatorWeights, Array, Array], Array]:
+    """Returns the function to compile: `speculate` for a fixed number of drafts, without logits."""
 
-    def draft(weights: Speculator, states: Array, tokens: Array) -> Array:
-        return speculate(spec, count, weights, states, tokens)[0]
+    def draft(weights: SpeculatorWeights, states: Array, token_ids: Array) -> Array:
+        drafts, _ = speculate(spec, num_drafts, weights, states, token_ids)
+        return drafts
 
     return draft
 
 
-def _keep(states: Array, hidden: Array, slots: Array, first_rows: Array) -> Array:
+def _store_states(states: Array, hidden: Array, slots: Array, first_rows: Array) -> Array:
+    """Copies consecutive rows of `hidden` into each slot. A slot past the last is padding."""
     rows = first_rows[:, None] + np.arange(states.shape[1], dtype=np.int32)
     return states.at[slots].set(hidden[rows], mode="drop")
 
 
-def _pick(states: Array, slots: Array, accepted: Array) -> Array:
-    return states[slots, accepted]
+def _gather_states(states: Array, slots: Array, num_accepted: Array) -> Array:
+    return states[slots, num_accepted]

@@ -1,4 +1,4 @@
-"""Drafts by lookup: what followed the last few tokens when they last appeared."""
+"""Prompt lookup: the drafts are what followed the last few tokens when they last appeared."""
 
 from itertools import cycle, islice
 
@@ -7,9 +7,12 @@ from jaxinfer.scheduler.batch import Batch
 
 
 class NgramProposer(Proposer):
-    def __init__(self, sizes: range) -> None:
-        self._sizes = sizes
-        # By slot, a character for each token, since Python searches strings at memory speed.
+    """Drafts from the sequence's earlier tokens, trying n-grams of each size in turn."""
+
+    def __init__(self, ngram_sizes: range) -> None:
+        self._ngram_sizes = ngram_sizes
+        # Each slot's tokens are a string with a character for each token id, since Python searches
+        # strings at memory speed.
         self._texts: dict[int, str] = {}
 
     def on_batch(self, batch: Batch) -> None:
@@ -22,8 +25,10 @@ class NgramProposer(Proposer):
         return [self._look_up(self._texts[slot], count) for slot in slots]
 
     def _look_up(self, text: str, count: int) -> list[int]:
-        for size in self._sizes:
-            if (found := text.rfind(text[-size:], 0, -1)) >= 0:
+        for size in self._ngram_sizes:
+            match_start = text.rfind(text[-size:], 0, -1)
+            if match_start >= 0:
+                following = text[match_start + size : match_start + size + count]
                 # A match near the end is a short cycle, which may well go on.
-                return list(map(ord, islice(cycle(text[found + size :][:count]), count)))
+                return [ord(character) for character in islice(cycle(following), count)]
         return []

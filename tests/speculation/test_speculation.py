@@ -53,11 +53,12 @@ def assert_changes_nothing(plain, fast, prompts=PROMPTS, params=PARAMS, toleranc
     expected, found = plain.generate(prompts, params), fast.generate(prompts, params)
     assert samples(found) == samples(expected)
     for ours, theirs in zip(found, expected, strict=True):
-        for own, other in zip(ours.outputs, theirs.outputs, strict=True):
-            assert (own.text, own.finish_reason) == (other.text, other.finish_reason)
-            for position, token in enumerate(own.token_ids):
+        for output, other in zip(ours.outputs, theirs.outputs, strict=True):
+            assert (output.text, output.finish_reason) == (other.text, other.finish_reason)
+            for position, token in enumerate(output.token_ids):
                 difference = (
-                    own.logprobs[position][token].logprob - other.logprobs[position][token].logprob
+                    output.logprobs[position][token].logprob
+                    - other.logprobs[position][token].logprob
                 )
                 assert abs(difference) <= tolerance
     after = fast.stats()

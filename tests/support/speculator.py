@@ -7,20 +7,20 @@ from safetensors.numpy import save_file
 from scipy.special import erf
 
 
-def random_tensors(vocab, width, inner, stages, tied):
+def random_tensors(vocab, hidden_size, inner, stages, tied):
     rng, tensors = np.random.default_rng(0), {}
     for stage in range(stages):
         shapes = {
             "emb.{}.weight": (vocab, inner),
             "head.{}.weight": (vocab, inner),
-            "proj.{}.weight": (inner, inner if stage else width),
+            "proj.{}.weight": (inner, inner if stage else hidden_size),
             "ln.{}.weight": (inner,),
             "ln.{}.bias": (inner,),
         }
         for name, shape in shapes.items():
-            shares = tied and stage > name.startswith("proj")
-            own = rng.normal(0, 0.3, shape).astype("f4")
-            tensors[name.format(stage)] = tensors[name.format(stage - 1)] if shares else own
+            is_shared = tied and stage > name.startswith("proj")
+            fresh = rng.normal(0, 0.3, shape).astype("f4")
+            tensors[name.format(stage)] = tensors[name.format(stage - 1)] if is_shared else fresh
     return tensors
 
 
