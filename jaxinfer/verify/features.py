@@ -1,4 +1,4 @@
-"""After a mismatch: turning the engine's features off, until it agrees."""
+"""Finds the feature that causes a mismatch, by restarting the engine without each in turn."""
 
 import gc
 from collections.abc import Callable, Generator, Iterator
@@ -10,40 +10,51 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.runner.devices import on_cpu
 from jaxinfer.utils.errors import first_line
 from jaxinfer.verify.findings import Finding
-from jaxinfer.verify.numbers import BATCH
+from jaxinfer.verify.probes import NUM_LONG_PROMPTS
 from jaxinfer.verify.subject import Subject
 
-Changes = dict[str, Any]
+Changes = dict[str, Any]  # These are new values for fields of `EngineConfig`.
 
 
-def in_use(subject: Subject, longest: int) -> dict[str, Changes]:
-    """Each with the settings that turn it off."""
+def in_use(subject: Subject, longest_prompt: int) -> dict[str, Changes]:
+    """Returns each feature that is on, with the settings that turn it off."""
     config = subject.config
-    budget = config.max_num_batched_tokens or 0
-    # The quantized matmul's kernel is chosen apart from attention's.
-    may_multiply = subject.checkpoint.quantization and not on_cpu(subject.layout.meshes[0])
-    has_kernels = subject.layout.backend != "xla" or (
-        may_multiply and config.attention_backend != "xla"
-    )
-    unchunked: Changes = {"max_num_batched_tokens": BATCH * longest}
-    if subject.layout.shapes.reference_tokens:  # a deterministic step's size is capped
-        unchunked["deterministic"] = False
-    every: dict[str, tuple[Any, Changes]] = {
-        "kernels": (has_kernels, {"attention_backend": "xla"}),
-        "prefix cache": (config.enable_prefix_caching, {"enable_prefix_caching": False}),
-        "chunking": (budget < longest, unchunked),
-        "speculation": (config.speculative_config, {"speculative_config": None}),
-        "sparsity": (config.sparse_attention, {"sparse_attention": None}),
-        "tensor parallelism": (config.tensor_parallel_size > 1, {"tensor_parallel_size": 1}),
-        "data parallelism": (config.data_parallel_size > 1, {"data_parallel_size": 1}),
-    }
-    return {name: changes for name, (is_on, changes) in every.items() if is_on}
+    features: dict[str, Changes] = {}
+    if _may_use_kernels(subject):
+        features["kernels"] = {"attention_backend": "xla"}
+    if config.enable_prefix_caching:
+        features["prefix cache"] = {"enable_prefix_caching": False}
+    if (config.max_num_batched_tokens or 0) < longest_prompt:
+        features["chunking"] = {"max_num_batched_tokens": NUM_LONG_PROMPTS * longest_prompt}
+        if subject.layout.shapes.reference_tokens:  # A deterministic step's size is capped.
+            features["chunking"]["deterministic"] = False
+    if config.speculative_config:
+        features["speculation"] = {"speculative_config": None}
+    if config.sparse_attention:
+        features["sparsity"] = {"sparse_attention": None}
+    if config.tensor_parallel_size > 1:
+        features["tensor parallelism"] = {"tensor_parallel_size": 1}
+    if config.data_parallel_size > 1:
+        features["data parallelism"] = {"data_parallel_size": 1}
+    return features
+
+
+def _may_use_kernels(subject: Subject) -> bool:
+    if subject.layout.backend != "xla":
+        return True
+    # The quantized matmul can have its kernel even where attention has fallen back to XLA.
+    if not subject.checkpoint.quantization or on_cpu(subject.layout.meshes[0]):
+        return False
+    return subject.config.attention_backend != "xla"
 
 
 def turn_off(
     config: EngineConfig, features: dict[str, Changes], agrees: Callable[[Subject], bool]
 ) -> Generator[Finding, None, bool]:
-    """Each in turn, and if none is enough, all that can be at once. Returns whether that helped."""
+    """Turns the features off one at a time, and then all together, until the engine `agrees`.
+
+    Returns whether it came to agree.
+    """
     tried: list[str] = []
 
     def trials() -> Iterator[list[str]]:
@@ -54,16 +65,16 @@ def turn_off(
     for names in trials():
         check = f"without {names[0]}" if len(names) == 1 else "without any of those"
         changes = {key: value for name in names for key, value in features[name].items()}
-        gc.collect()
+        gc.collect()  # This frees the previous engine's device memory.
         try:
-            is_cured = agrees(Subject(_changed(config, changes)))
-        except (ValueError, jax.errors.JaxRuntimeError) as error:  # it may no longer fit
+            is_fixed = agrees(Subject(_changed(config, changes)))
+        except (ValueError, jax.errors.JaxRuntimeError) as error:  # It may no longer fit.
             yield Finding("cause", check, "note", f"cannot run: {first_line(error)}")
             continue
         tried += names
-        yield Finding("cause", check, "note", "agrees" if is_cured else "differs")
-        if is_cured:
-            yield _verdict(names, changes)
+        yield Finding("cause", check, "note", "agrees" if is_fixed else "differs")
+        if is_fixed:
+            yield _blame(names, changes)
             return True
     untried = [name for name in features if name not in tried]
     suspects = ", ".join([*untried, "the model as read"])
@@ -79,7 +90,7 @@ def _changed(config: EngineConfig, changes: Changes) -> EngineConfig:
     return EngineConfig(**values)
 
 
-def _verdict(names: list[str], changes: Changes) -> Finding:
+def _blame(names: list[str], changes: Changes) -> Finding:
     settings = ", ".join(f"{key}={value!r}" for key, value in changes.items())
     several = "more than one of " if len(names) > 1 else ""
     detail = f"{several}{', '.join(names)}: with {settings} the engine agrees with the reference"

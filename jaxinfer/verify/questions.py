@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.workload import RequestBuilder, RowRequest
-from jaxinfer.verify.numbers import TOP
+from jaxinfer.verify.probes import NUM_LOGPROBS
 from jaxinfer.verify.settings import (
     ANSWER_TOKENS,
     FIRST_ROWS,
@@ -19,13 +19,14 @@ from jaxinfer.verify.subject import Subject
 def read_questions(
     subject: Subject, settings: VerifySettings, run: RunConfig | None
 ) -> list[RowRequest]:
+    """Returns a few of the run's requests, or the default questions if there is no run."""
     if run is None and subject.input_processor.vocabulary is None:
         return []
     builder = RequestBuilder(run or settings.run_of(subject.config, None), subject.llm)
     rows = list(islice(builder.rows(), FIRST_ROWS))
     # The chosen rows are spread evenly, since a task's rows may be in order of length.
-    count = min(len(rows), max(settings.samples, len(settings.prompt)))
-    indices = np.linspace(0, len(rows) - 1, count).round().astype(int)
+    num_questions = min(len(rows), max(settings.samples, len(settings.prompt)))
+    indices = np.linspace(0, len(rows) - 1, num_questions).round().astype(int)
     requests = [_with_logprobs(builder.build(rows[index]), settings) for index in indices]
     if run is None:
         # The user did not ask for the default questions, so one that does not fit is no error.
@@ -44,7 +45,7 @@ def _with_logprobs(request: RowRequest, settings: VerifySettings) -> RowRequest:
         "best_of": None,
         "max_tokens": max_tokens,
         "min_tokens": min(params.min_tokens, max_tokens),
-        "logprobs": TOP,
-        "prompt_logprobs": None if params.prompt_logprobs is None else TOP,
+        "logprobs": NUM_LOGPROBS,
+        "prompt_logprobs": None if params.prompt_logprobs is None else NUM_LOGPROBS,
     }
     return request._replace(params=params.model_copy(update=changes))

@@ -18,6 +18,8 @@ QUESTIONS = ["What is the capital of France?", "In one sentence, what is gravity
 
 
 class VerifySettings(Settings):
+    """Says which prompts to check, up to what length, and against which reference."""
+
     prompt: Annotated[list[Name], ONE_OR_MANY] = Field([], description="your own prompts")
     input: Name | None = Field(None, description="or a file of them, as for the generate task")
     samples: Annotated[Positive, Field(le=FIRST_ROWS)] = Field(

@@ -9,12 +9,19 @@ from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.workload import RowRequest
 from jaxinfer.outputs import Prompt
 from jaxinfer.utils.errors import first_line
-from jaxinfer.verify import cause, features, findings, set_up
-from jaxinfer.verify.edges import AFTER, BEFORE, find_edges, largest_crowd, sample_tokens
+from jaxinfer.verify import answers, cause, features, findings, set_up
+from jaxinfer.verify.comparison import TOLERANCES, Comparison
+from jaxinfer.verify.edges import (
+    TOKENS_AFTER,
+    TOKENS_BEFORE,
+    find_edges,
+    largest_decode_batch,
+    sample_text_ids,
+)
 from jaxinfer.verify.findings import Finding, Status
 from jaxinfer.verify.memory import longest_affordable
-from jaxinfer.verify.numbers import TOLERANCES, Outcome, Prober
 from jaxinfer.verify.plain_reference import PlainReference
+from jaxinfer.verify.probes import Prober
 from jaxinfer.verify.questions import read_questions
 from jaxinfer.verify.reference import Reference
 from jaxinfer.verify.settings import NEEDS_TORCH, VerifySettings
@@ -24,6 +31,8 @@ HEADROOM_TOKENS = 128
 
 
 class Verification:
+    """One run of `jaxinfer verify`. The work happens as `findings()` is read."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -48,28 +57,31 @@ class Verification:
 
         unchecked = list(self._choose_probes(subject, questions))
         self._reference, name = _load_reference(subject, self._settings.reference)
-        yield set_up.check_headroom(subject, self._reference(self._text[:HEADROOM_TOKENS], None))
+        first_ids = self._text_ids[:HEADROOM_TOKENS]
+        yield set_up.check_headroom(subject, self._reference(first_ids, None))
         dtype = subject.layout.spec.dtype
         detail = f"{name}; in {dtype}, logprobs may differ by {TOLERANCES[dtype].logprob}"
-        detail += "" if dtype == "float32" else ", and by more at single positions"
+        if dtype != "float32":
+            detail += ", and by more at single positions"
         yield Finding("numbers", "reference", "note", detail, {"name": name.partition(" ")[0]})
 
-        outcomes = list(self._probe(subject))
-        yield from findings.on_numbers(outcomes)
+        comparisons = list(self._run_probes(subject))
+        yield from findings.summarize_comparisons(comparisons)
         if self._config.speculative_config:
-            yield findings.on_drafts(subject)
+            yield findings.summarize_drafts(subject.llm.stats())
         yield from unchecked
-        failed = [outcome for outcome in outcomes if outcome.failed]
+        failures = [comparison for comparison in comparisons if comparison.failed]
         only_scores = self._run and self._run.task.name == "perplexity"
-        for name in () if only_scores else self._questions:
-            samples = [outcome for outcome in outcomes if outcome.name == name]
-            yield from findings.on_answers(subject, samples, all_agree=not failed)
-        if not failed:
+        if not only_scores:
+            for name in self._questions:
+                samples = [each for each in comparisons if each.probe.name == name]
+                yield from answers.check_answers(subject, samples, all_agree=not failures)
+        if not failures:
             return
 
-        first = min(failed, key=lambda each: max(each.errors or [len(each.prompt.token_ids)]))
-        suspect = yield from cause.locate(Prober(subject, self._reference), first, self._edges)
-        longest_prompt = max(len(outcome.prompt.token_ids) for outcome in outcomes)
+        shortest = min(failures, key=_last_position)
+        suspect = yield from cause.locate_mismatch(subject, self._reference, shortest, self._edges)
+        longest_prompt = max(len(each.probe.prompt.token_ids) for each in comparisons)
         in_use = features.in_use(subject, longest_prompt)
         del subject  # The next engine needs its memory.
         is_explained = yield from features.turn_off(self._config, in_use, self._agrees)
@@ -78,10 +90,10 @@ class Verification:
 
     def _choose_probes(self, subject: Subject, questions: list[RowRequest]) -> Iterator[Finding]:
         """Chooses the lengths and prompts to check, and yields a finding for each one left out."""
-        asked = self._settings.max_length
+        max_length = self._settings.max_length
         affordable = longest_affordable(subject)
-        self._edges, too_far = find_edges(subject, asked, affordable)
-        self._text = sample_tokens(subject, max(self._edges) + AFTER)
+        self._edges, too_far = find_edges(subject, max_length, affordable)
+        self._text_ids = sample_text_ids(subject, max(self._edges) + TOKENS_AFTER)
         self._questions: dict[str, RowRequest] = {}
 
         def left_out(check: str, length: int, status: Status = "note") -> Finding:
@@ -91,15 +103,17 @@ class Verification:
             return Finding("numbers", check, status, f"not checked; {why}")
 
         for edge, kind in too_far.items():
-            yield left_out(f"{edge} ({kind})", edge + AFTER)
-        if len(self._text) < subject.longest:
-            yield left_out(f"over {len(self._text)} tokens", subject.longest)
-        if (most := largest_crowd(subject)) < subject.layout.shapes.max_sequences:
+            yield left_out(f"{edge} ({kind})", edge + TOKENS_AFTER)
+        if len(self._text_ids) < subject.longest:
+            yield left_out(f"over {len(self._text_ids)} tokens", subject.longest)
+        if (max_rows := largest_decode_batch(subject)) < subject.layout.shapes.max_sequences:
             why = "the KV pool is too small"
-            yield Finding("numbers", f"batches over {most}", "note", f"not checked; {why}")
+            yield Finding("numbers", f"batches over {max_rows}", "note", f"not checked; {why}")
         sparse = subject.config.sparse_attention
-        if sparse and not subject.is_sparse(len(self._text) - 1):
-            yield left_out("sparse prefill", (sparse.min_tokens or 0) + BEFORE + AFTER, "warning")
+        if sparse and not subject.is_sparse(len(self._text_ids) - 1):
+            yield left_out(
+                "sparse prefill", (sparse.min_tokens or 0) + TOKENS_BEFORE + TOKENS_AFTER, "warning"
+            )
         if not questions:
             why = (
                 f"none fits {subject.longest} tokens"
@@ -109,26 +123,30 @@ class Verification:
             yield Finding("numbers", "prompts", "note", f"not checked; {why}")
         for number, request in enumerate(questions, start=1):
             length = len(request.prompt.token_ids)
-            whole = min(length + (request.params.max_tokens or 0), subject.longest)
-            if whole > affordable or length > (asked or length):
-                yield left_out(f"prompt {number}", whole, "warning")
+            total_length = min(length + (request.params.max_tokens or 0), subject.longest)
+            if total_length > affordable or (max_length and length > max_length):
+                yield left_out(f"prompt {number}", total_length, "warning")
             else:
                 self._questions[f"prompt {number}"] = request
 
-    def _probe(self, subject: Subject) -> Iterator[Outcome]:
+    def _run_probes(self, subject: Subject) -> Iterator[Comparison]:
         prober = Prober(subject, self._reference)
-        yield from prober.across(self._edges, self._text)
+        yield from prober.check_edges(self._edges, self._text_ids)
         for name, request in self._questions.items():
-            yield from prober.alone(name, request.prompt, request.params)
+            yield from prober.check_request(name, request.prompt, request.params)
 
     def _agrees(self, subject: Subject) -> bool:
-        return not any(outcome.failed for outcome in self._probe(subject))
+        return not any(comparison.failed for comparison in self._run_probes(subject))
 
 
-def _load_reference(subject: Subject, asked: str) -> tuple[Reference, str]:
+def _last_position(comparison: Comparison) -> int:
+    return max(comparison.logprob_errors, default=len(comparison.probe.prompt.token_ids))
+
+
+def _load_reference(subject: Subject, choice: str) -> tuple[Reference, str]:
     """Returns the reference and its description. `auto` prefers transformers, where it can load."""
     checkpoint = subject.checkpoint
-    if asked == "plain":
+    if choice == "plain":
         return PlainReference(checkpoint), "plain (our own uncached forward pass) in float32"
     if (
         subject.config.load_format == "dummy"
@@ -147,7 +165,7 @@ def _load_reference(subject: Subject, asked: str) -> tuple[Reference, str]:
             return reference, "transformers in float32"
         except Exception as error:  # Quantized formats need libraries that raise any class.
             obstacle = first_line(error)
-    if asked == "transformers":
+    if choice == "transformers":
         raise ValueError(f"transformers cannot be the reference: {obstacle}")
     plain, name = _load_reference(subject, "plain")
     return plain, f"{name}, and not transformers: {obstacle}"

@@ -262,7 +262,7 @@ def test_a_prefix_cache_that_serves_the_wrong_page(verify, tiny_folder, monkeypa
 
     def with_first_page_twice(cache, sequence):
         admitted = admit(cache, sequence)
-        if admitted and len(pages := sequence.tables[0].pages) > 2:
+        if admitted and len(pages := sequence.page_tables[0].pages) > 2:
             cache.pools[0].release(pages[2])
             cache.pools[0].share(pages[0])
             pages[2] = pages[0]
@@ -285,7 +285,7 @@ def test_a_sampler_that_takes_the_wrong_token(verify, tiny_folder, monkeypatch):
 def test_a_fault_in_one_decode_bucket(verify, tiny_folder, monkeypatch):
     def wrong_token(inputs, bucket):
         if bucket.kind == "decode" and bucket.rows == 2:
-            inputs.tokens[1] = 50
+            inputs.token_ids[1] = 50
 
     plant_in_inputs(monkeypatch, wrong_token)
     monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
@@ -299,7 +299,7 @@ def test_with_experts_in_bf16_a_row_is_judged_after_it_leaves_its_twin(
 ):
     def last_rows_token_wrong(inputs, bucket):
         if bucket.kind == "decode" and bucket.rows == 4 and inputs.lengths[3] > 30:
-            inputs.tokens[3] = 50
+            inputs.token_ids[3] = 50
 
     def last_rows_page_wrong(table, lengths, is_decode):
         return table.at[7, 0].set(table[6, 0]) if is_decode and len(table) == 8 else table
@@ -350,6 +350,28 @@ def test_a_runs_own_samples_are_checked(verify, jaxinfer, tiny_folder, tmp_path,
     assert "all 3 samples are the same" in verify(*flags, status=3)["prompt 2"]["detail"]
 
 
+def test_a_fork_whose_last_page_is_not_copied(verify, tiny_folder, tmp_path, monkeypatch):
+    take_page_copies = KVCache.take_page_copies
+    dropped = []
+
+    def drop_page_copies(cache, sequence):
+        dropped.extend(take_page_copies(cache, sequence))
+        return []
+
+    monkeypatch.setattr(KVCache, "take_page_copies", drop_page_copies)
+    monkeypatch.setattr("jaxinfer.verify.features.in_use", lambda *_: {})
+    config = {
+        "engine": {"model": str(tiny_folder), "seed": 5},
+        "sampling": {"n": 3, "ignore_eos": True},
+        "task": {"name": "generate", "prompts": ["abcde"], "chat": False},
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    found = verify("run.yaml", status=3)
+    assert len(dropped) == 2
+    assert found["every position"]["status"] == "ok"
+    assert "no layer's output differs when it runs alone" in found["where"]["detail"]
+
+
 def test_flags_change_only_their_part_of_a_run(tmp_path):
     task = {"name": "generate", "input": "a.csv", "prompt_template": "{q}", "answer_prefix": "A:"}
     config = {"engine": {"model": "a/b"}, "sampling": {"top_k": 3}, "task": task | {"chat": False}}
@@ -358,10 +380,10 @@ def test_flags_change_only_their_part_of_a_run(tmp_path):
         *_, run = read_arguments([str(path), *flags])
         assert (run.task.prompt_template, run.task.answer_prefix) == (template, "A:")
         assert (run.task.uses_chat, run.sampling.top_k) == (False, 3)
-    own = load_plan("passkey").points[0].config
+    original = load_plan("passkey").points[0].config
     *_, run = read_arguments(["passkey", "--no-chat"])
-    assert (run.task.uses_chat, own.task.uses_chat) == (False, True)
-    assert (run.task.lengths, run.sampling) == (own.task.lengths, own.sampling)
+    assert (run.task.uses_chat, original.task.uses_chat) == (False, True)
+    assert (run.task.lengths, run.sampling) == (original.task.lengths, original.sampling)
 
 
 def test_a_text_to_score_is_checked_at_each_position_and_has_no_answer(verify, tiny_folder):
@@ -373,7 +395,7 @@ def test_a_text_to_score_is_checked_at_each_position_and_has_no_answer(verify, t
 
 
 def test_what_the_hosts_memory_cannot_hold_is_left_out(verify, jaxinfer, tiny_folder, monkeypatch):
-    monkeypatch.setattr(memory, "LEAST_LENGTH", 16)
+    monkeypatch.setattr(memory, "MIN_LENGTH", 16)
     monkeypatch.setattr(memory, "host_memory", lambda: 900_000)
     found = verify(tiny_folder, "--max-length", 128, "--no-chat", "--prompt", "a" * 100, "b")
     assert found["prompt 1"]["status"] == "warning"
@@ -408,7 +430,9 @@ def test_only_the_batches_that_the_pool_holds_are_claimed(verify, tiny_folder, m
 
 
 def test_a_missing_stop_id_and_a_loop(verify, tmp_path):
-    first, second, turn_end = 100, 101, tokenizers.END_OF_TURN
+    first = 100
+    second = 101
+    turn_end = tokenizers.END_OF_TURN
     ids = tokenizers.byte_level().encode("ab", add_special_tokens=False)
     scripts = [ids[0], tokenizers.SPECIAL_A, 102, tokenizers.EOS], [ids[1], first, second, first]
     folder = models.save(models.scripted_model(*scripts), tmp_path / "model")
