@@ -1,1 +1,1 @@
-"""`jaxinfer bench`: speed, beside what the machine allows."""
+"""`jaxinfer bench`: measures throughput and latency, and compares them with the roofline."""

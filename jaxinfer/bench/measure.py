@@ -1,4 +1,4 @@
-"""Running workloads through `LLM.stream`, and timing their tokens."""
+"""Runs workloads through `LLM.stream`, and times their tokens."""
 
 import statistics
 import time
@@ -9,7 +9,7 @@ import jax
 
 from jaxinfer.bench.limits import Figures, Limits
 from jaxinfer.bench.machine import measure_ceilings
-from jaxinfer.bench.workloads import DEFAULT_WORK, BenchSettings, Workload, workload
+from jaxinfer.bench.workloads import DEFAULT_WORK, BenchSettings, Workload, parse_workload
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.engine.startup import start
@@ -19,82 +19,107 @@ from jaxinfer.runner.devices import configure_jax, has_bfloat16
 
 
 class Result(NamedTuple):
+    """One workload's line of the report."""
+
     work: str
-    measured: Figures  # medians of the rounds
+    measured: Figures  # Each figure is the median of the rounds.
     limit: Figures
     rounds: list[Figures]
 
 
 class Bench:
+    """One run of `jaxinfer bench`. Making it loads the model and checks that the work fits."""
+
     def __init__(self, config: EngineConfig, settings: BenchSettings) -> None:
         if config.distributed:
             raise ValueError("bench runs on one host; leave out distributed")
-        self._settings, self._seed = settings, config.seed or 0
-        work = [workload(name, self._seed) for name in settings.work or DEFAULT_WORK]
+        self._settings = settings
+        self._seed = config.seed or 0
+        workloads = [parse_workload(name, self._seed) for name in settings.work or DEFAULT_WORK]
         configure_jax(config.gpu_memory_utilization)
         self._spec = Checkpoint(config, has_bfloat16()).spec
-        work = self._fitting(
-            work, self._spec.max_length, "max_model_len is {}; choose other --work"
+        workloads = self._keep_fitting(
+            workloads, self._spec.max_length, "max_model_len is {}; choose other --work"
         )
-        self.ceilings = measure_ceilings(self._spec.dtype)  # before the pool takes the memory
+        # This needs device memory, so it comes before the KV cache is allocated.
+        self.ceilings = measure_ceilings(self._spec.dtype)
         started = start(config)
         self.llm = LLM.from_started(started)
-        room = started.input_processor.longest_output(Prompt([]))
-        self._work = self._fitting(
-            work, room, "the KV pool ends a sequence at {}; raise kv_cache_memory_bytes"
+        max_length = started.input_processor.longest_output(Prompt([]))
+        self._workloads = self._keep_fitting(
+            workloads, max_length, "the KV pool ends a sequence at {}; raise kv_cache_memory_bytes"
         )
-        held = self.llm.stats().weight_bytes_per_device
-        self._limits = Limits(started.engine.layout.spec, started.config, held, self.ceilings)
+        weight_bytes = self.llm.stats().weight_bytes_per_device
+        spec = started.engine.layout.spec
+        self._limits = Limits(spec, started.config, weight_bytes, self.ceilings)
 
     def results(self) -> Iterator[Result]:
-        for work in self._work:
-            _, *rounds = (self.time(work) for _ in range(1 + self._settings.rounds))
-            medians = [own[0] and statistics.median(own) for own in zip(*rounds, strict=True)]
-            yield Result(work.name, Figures(*medians), self._limits.of(work), rounds)
+        for work in self._workloads:
+            self._time(work)  # The first round compiles.
+            rounds = [self._time(work) for _ in range(self._settings.rounds)]
+            yield Result(work.name, _medians(rounds), self._limits.best_figures(work), rounds)
 
     def trace(self, folder: str) -> None:
+        """Writes a JAX profile of one more round of each workload."""
         options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = 0  # it would slow the host several times over
+        options.python_tracer_level = 0  # Tracing Python would slow the host several times over.
         with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
-            for work in self._work:
+            for work in self._workloads:
                 with jax.profiler.TraceAnnotation(work.name):
-                    self.time(work)
+                    self._time(work)
 
-    def time(self, work: Workload) -> Figures:
-        """All of the requests arrive at once."""
+    def _time(self, work: Workload) -> Figures:
+        """Times one round, in which all of the requests arrive at once."""
         sampling = self._settings.model_dump(include={"temperature", "top_p"})
         params = [
-            SamplingParams(**sampling, seed=number, max_tokens=count, ignore_eos=True)
-            for number, count in enumerate(work.output_lengths)
+            SamplingParams(**sampling, seed=index, max_tokens=length, ignore_eos=True)
+            for index, length in enumerate(work.output_lengths)
         ]
         prompts = work.prompts(self._spec.vocab_size, self._seed)
         self.llm.reset_prefix_cache()
-        first: dict[int, float] = {}
-        last: dict[int, float] = {}
+
+        first_token_at: dict[int, float] = {}
+        last_token_at: dict[int, float] = {}
+        num_tokens = 0
         began = time.perf_counter()
-        tokens = 0
         for delta in self.llm.stream(prompts, params):
-            (output,), number = delta.outputs, int(delta.request_id)
+            (output,) = delta.outputs
             if output.error:
                 raise ValueError(f"work {work.name}: {output.error}")
-            tokens += len(output.token_ids)
-            last[number] = time.perf_counter() - began
-            first.setdefault(number, last[number])
-        gaps = [
-            (last[number] - first[number]) / (count - 1)
-            for number, count in enumerate(work.output_lengths)
-            if count > 1
+            num_tokens += len(output.token_ids)
+            index = int(delta.request_id)
+            last_token_at[index] = time.perf_counter() - began
+            first_token_at.setdefault(index, last_token_at[index])
+
+        token_seconds = [
+            (last_token_at[index] - first_token_at[index]) / (length - 1)
+            for index, length in enumerate(work.output_lengths)
+            if length > 1
         ]
         return Figures(
-            tokens / max(last.values()),
-            statistics.median_low(first.values()),
-            statistics.median(gaps) if gaps else None,
+            tokens_per_second=num_tokens / max(last_token_at.values()),
+            first_token_seconds=statistics.median_low(first_token_at.values()),
+            token_seconds=statistics.median(token_seconds) if token_seconds else None,
         )
 
-    def _fitting(self, work: list[Workload], most: int, obstacle: str) -> list[Workload]:
-        """Default work that is too long is left out."""
-        too_long = [own for own in work if own.longest > most]
-        if too_long and (self._settings.work or too_long == work):
-            name, needed = too_long[0].name, too_long[0].longest
-            raise ValueError(f"work {name} needs {needed} tokens, and {obstacle.format(most)}")
-        return [own for own in work if own not in too_long]
+    def _keep_fitting(
+        self, workloads: list[Workload], max_length: int, obstacle: str
+    ) -> list[Workload]:
+        """Drops default workloads that are too long. It raises if the user chose one, or if none
+        would be left."""
+        too_long = [work for work in workloads if work.longest > max_length]
+        if too_long and (self._settings.work or too_long == workloads):
+            work = too_long[0]
+            raise ValueError(
+                f"work {work.name} needs {work.longest} tokens, and {obstacle.format(max_length)}"
+            )
+        return [work for work in workloads if work not in too_long]
+
+
+def _medians(rounds: list[Figures]) -> Figures:
+    token_seconds = [each.token_seconds for each in rounds if each.token_seconds is not None]
+    return Figures(
+        statistics.median(each.tokens_per_second for each in rounds),
+        statistics.median(each.first_token_seconds for each in rounds),
+        statistics.median(token_seconds) if token_seconds else None,
+    )

@@ -1,4 +1,4 @@
-"""Timing asynchronous work."""
+"""Times functions that launch work on a device."""
 
 import statistics
 import time
@@ -13,23 +13,27 @@ ROUND_SECONDS = 0.02
 
 def time_in_turns(
     contenders: Mapping[str, Callable[[], Any]],
-    summarise: Callable[[list[float]], float] = statistics.median,
+    summarize: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Seconds a call. Each contender launches back to back, which hides the host's time."""
+    """Returns the seconds that one call of each contender takes.
 
-    def seconds(run: Callable[[], Any], count: int) -> float:
+    The contenders take turns, so that a busy machine slows them alike. Within a turn the calls are
+    launched back to back, which hides the host's time.
+    """
+
+    def seconds(run: Callable[[], Any], num_calls: int) -> float:
         start = time.perf_counter()
-        for _ in range(count):
+        for _ in range(num_calls):
             result = run()
         jax.block_until_ready(result)
-        return (time.perf_counter() - start) / count
+        return (time.perf_counter() - start) / num_calls
 
-    counts = {}
+    calls_per_round = {}
     for name, run in contenders.items():
-        seconds(run, 1)
-        counts[name] = 1 + int(ROUND_SECONDS / seconds(run, 1))
+        seconds(run, 1)  # The first call compiles.
+        calls_per_round[name] = 1 + int(ROUND_SECONDS / seconds(run, 1))
     rounds = [
-        {name: seconds(run, counts[name]) for name, run in contenders.items()}
+        {name: seconds(run, calls_per_round[name]) for name, run in contenders.items()}
         for _ in range(ROUNDS)
     ]
-    return {name: summarise([times[name] for times in rounds]) for name in contenders}
+    return {name: summarize([times[name] for times in rounds]) for name in contenders}

@@ -5,7 +5,7 @@ import pytest
 
 from jaxinfer.bench.limits import Limits
 from jaxinfer.bench.machine import Ceilings
-from jaxinfer.bench.workloads import workload
+from jaxinfer.bench.workloads import parse_workload
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 
@@ -68,7 +68,7 @@ def test_work_that_outgrows_the_pool_is_refused_before_any_is_timed(jaxinfer, ti
 
 
 def test_mixed_work_follows_its_seed():
-    first, again, other = (workload("mixed:128", seed) for seed in (1, 1, 2))
+    first, again, other = (parse_workload("mixed:128", seed) for seed in (1, 1, 2))
     assert first == again != other
     assert first.prompts(99, 1) == again.prompts(99, 1)
     assert max(first.prompt_lengths) > 10 * min(first.prompt_lengths)
@@ -76,9 +76,11 @@ def test_mixed_work_follows_its_seed():
 
 def test_limits_of_llama_8b_follow_its_published_size():
     config = EngineConfig(model="llama-3.1-8b", max_num_seqs=256)
-    parameters, table, kv_bytes = 8_030_261_248, 128256 * 4096, 128 << 10
+    parameters = 8_030_261_248
+    table = 128256 * 4096
+    kv_bytes = 128 << 10
     limits = Limits(Checkpoint(config).spec, config, 2 * parameters, Ceilings(3e12, 8e14))
-    figures = limits.of(workload("1x8kx2"))
+    figures = limits.best_figures(parse_workload("1x8kx2"))
     assert figures.token_seconds == pytest.approx(
         (2 * (parameters - table) + 8193 * kv_bytes) / 3e12
     )
