@@ -18,11 +18,11 @@ from scripts.gpu.check.results import Results
 from scripts.gpu.check.running import describe_machine, run_parts
 from scripts.gpu.check.table import markdown_table
 
-RUN_SECONDS = 560  # under ten minutes, with time to spare for starting and for writing
+RUN_SECONDS = 560  # This stays under ten minutes, with time to spare for starting and writing.
 
 
 def with_times(names: Iterable[str]) -> str:
-    """Each with the time that it is expected to take, and needs in order to start."""
+    """Lists the parts, each with the time that must be left for it to start."""
     return ", ".join(f"{name} ({PARTS[name].seconds} s)" for name in names)
 
 
@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--merge", type=Path, nargs="+", default=[], metavar="FILE", help="other runs' results")
     add("--table", action="store_true", help="only merge, and print the table; needs no GPU")
     add("--seconds", type=float, default=RUN_SECONDS, help="for the whole run")
-    add("--part-seconds", type=float, help="for each part, in place of its own limit")
+    add("--part-seconds", type=float, help="for each part, in place of its usual limit")
     add("--toy", action="store_true", help="tiny sizes, for a CPU; writes gpu-check-toy.json")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -24,7 +24,7 @@ PROBE = (
 
 
 def find_pythons() -> list[tuple[tuple[int, ...], Path]]:
-    """Released CPythons on the PATH and in pyenv, the newest first."""
+    """Returns the released CPythons on the PATH and in pyenv, the newest first."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     paths = list(pyenv.glob("versions/*/bin/python3"))
     for folder in os.get_exec_path():
@@ -69,7 +69,7 @@ def main() -> None:
         print(f"installing into {options.folder} with {python}", flush=True)
         create = [uv, "venv", "-q", "--clear", "--no-project", "--python", python, options.folder]
         install = [uv, "pip", "install", "-q", "--python", options.folder]
-        if os.environ.get("PYTHONDONTWRITEBYTECODE"):  # or every start would compile every import
+        if os.environ.get("PYTHONDONTWRITEBYTECODE"):  # Each start would compile each import.
             install.append("--compile-bytecode")
         if all(subprocess.run(step).returncode == 0 for step in (create, install + requirements)):
             Path(options.folder, ".installed").touch()

@@ -1,8 +1,8 @@
-"""The engine's speed on this machine, beside that of an earlier commit.
+"""Compares the engine's speed with that of an earlier commit.
 
 python -m scripts.benchmarks.commit COMMIT
 
-Each version has a process of its own, and they take turns at every piece of work.
+Each version runs in a separate process, and the two take turns at every workload.
 """
 
 import argparse
@@ -13,14 +13,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 GREEDY = {"temperature": 0}
 _rng = np.random.default_rng(0)
-# Prompt lengths, output lengths and sampling settings.
-WORK = {
+# Each workload has its prompt lengths, output lengths and sampling settings.
+WORK: dict[str, tuple[Any, Any, dict[str, Any]]] = {
     "decode, 1": ([8], [48], GREEDY),
     "decode, 8": ([2] * 8, [32] * 8, GREEDY),
     "decode, 32": ([2] * 32, [20] * 32, GREEDY),
@@ -39,22 +40,22 @@ def serve(model: str) -> None:
         prompt_lengths, output_lengths, settings = WORK[line.strip()]
         prompts = [list(range(100, 100 + length)) for length in prompt_lengths]
         params = [
-            SamplingParams(**settings, seed=0, max_tokens=int(count), ignore_eos=True)
-            for count in output_lengths
+            SamplingParams(**settings, seed=0, max_tokens=int(length), ignore_eos=True)
+            for length in output_lengths
         ]
         start = time.perf_counter()
         llm.generate(prompts, params, use_tqdm=False)
         print(time.perf_counter() - start, flush=True)
 
 
-def start(source: Path, model: str) -> subprocess.Popen[str]:
+def start_worker(source: Path, model: str) -> subprocess.Popen[str]:
     command = [sys.executable, "-P", __file__, "--serve", "--model", model]
     environment = os.environ | {"PYTHONPATH": str(source)}
     pipe = subprocess.PIPE
     return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True)
 
 
-def seconds(process: subprocess.Popen[str], name: str) -> float:
+def time_work(process: subprocess.Popen[str], name: str) -> float:
     assert process.stdin and process.stdout
     print(name, file=process.stdin, flush=True)
     return float(process.stdout.readline())
@@ -75,13 +76,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         files = subprocess.check_output(["git", "archive", options.commit], cwd=CHECKOUT)
         subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
-        with start(Path(folder), options.model) as old, start(CHECKOUT, options.model) as new:
+        with (
+            start_worker(Path(folder), options.model) as old,
+            start_worker(CHECKOUT, options.model) as new,
+        ):
             print(f"time over that of {options.commit}: the median and the range")
             for name in options.work:
                 rounds = [
-                    (seconds(old, name), seconds(new, name)) for _ in range(1 + options.rounds)
+                    (time_work(old, name), time_work(new, name)) for _ in range(1 + options.rounds)
                 ]
-                ratios = [ours / theirs for theirs, ours in rounds[1:]]
+                ratios = [after / before for before, after in rounds[1:]]
                 median = statistics.median(ratios)
                 print(
                     f"{name:28} {median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})", flush=True

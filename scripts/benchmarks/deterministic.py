@@ -1,4 +1,7 @@
-"""What `deterministic=True` costs, in prefill and in decode. Rounds alternate between engines."""
+"""Measures what `deterministic=True` costs in prefill and in decode. The engines take turns.
+
+python -m scripts.benchmarks.deterministic
+"""
 
 import argparse
 import statistics
@@ -8,8 +11,8 @@ import numpy as np
 
 from jaxinfer import LLM, SamplingParams
 
-DECODED = 24
-# Sequences, prompt tokens, and whether to time the decode steps after the prefill.
+NUM_DECODE_STEPS = 24
+# Each case has its number of sequences, their prompt length, and whether to time decode.
 CASES = {
     "decode, 1 sequence": (1, 64, True),
     "decode, 8 sequences": (8, 64, True),
@@ -19,12 +22,14 @@ CASES = {
 }
 
 
-def seconds(llm: LLM, sequences: int, length: int, decode: bool) -> float:
-    prompts = np.random.default_rng(0).integers(100, 10000, (sequences, length)).tolist()
-    params = SamplingParams(temperature=0, max_tokens=1 + DECODED * decode, ignore_eos=True)
+def time_case(llm: LLM, num_sequences: int, length: int, decode: bool) -> float:
+    """Returns the seconds of the prefill, or with `decode` those of the steps after it."""
+    prompts = np.random.default_rng(0).integers(100, 10000, (num_sequences, length)).tolist()
+    max_tokens = 1 + NUM_DECODE_STEPS if decode else 1
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     start = time.perf_counter()
-    for count, _ in enumerate(llm.stream(prompts, params), start=1):
-        if decode and count == sequences:
+    for num_deltas, _ in enumerate(llm.stream(prompts, params), start=1):
+        if decode and num_deltas == num_sequences:
             start = time.perf_counter()
     return time.perf_counter() - start
 
@@ -44,9 +49,9 @@ def main() -> None:
         print(f"start-up, deterministic={deterministic}: {time.perf_counter() - start:.1f} s")
     for name, case in CASES.items():
         _compiling, *rounds = (
-            [seconds(llm, *case) for llm in engines] for _ in range(options.rounds + 1)
+            [time_case(llm, *case) for llm in engines] for _ in range(options.rounds + 1)
         )
-        costs = [fixed / plain - 1 for plain, fixed in rounds]
+        costs = [invariant / plain - 1 for plain, invariant in rounds]
         print(
             f"{name}: {statistics.median(plain for plain, _ in rounds):.2f} s, deterministic "
             f"{statistics.median(costs):+.0%} ({min(costs):+.0%} to {max(costs):+.0%})",

@@ -8,7 +8,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -19,7 +18,7 @@ from jaxinfer import LLM
 from jaxinfer.runner.programs import Program
 from jaxinfer.runner.shapes import StepShapes
 
-# The smallest decoder, so that the pool can have a real one's pages.
+# The decoder is tiny, so that the KV cache can have as many pages as a real model's.
 TINY_SHAPE = {
     "num_hidden_layers": 1,
     "hidden_size": 8,
@@ -33,11 +32,14 @@ SAMPLED_IDS = (100, 20_000)
 
 
 class DeviceArray:
-    """The host can get at its values only by a download, which is counted."""
+    """Stands in for a `jax.Array`, and counts each time that the host reads its values."""
 
     def __init__(self, values: np.ndarray, like: Any, counts: Counter[str]) -> None:
-        self.shape, self.dtype, self.sharding = like.shape, like.dtype, like.sharding
-        self._values, self._counts = values, counts
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.sharding = like.sharding
+        self._values = values
+        self._counts = counts
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -47,15 +49,17 @@ class DeviceArray:
         return self._values
 
     def copy_to_host_async(self) -> None:
-        """It begins the download that `__array__` counts."""
+        """Does nothing, since `__array__` counts the download."""
 
 
 def instant_llm(model: str, pool_tokens: int, max_length: int, **settings: Any) -> LLM:
-    """Its steps must run inside `instant_device`."""
+    """Returns a tiny model with a GPU's buckets. Its steps must run inside `instant_device`."""
     from_config = StepShapes.from_config
-    with mock.patch.object(
-        StepShapes, "from_config", lambda *given: from_config(*given[:2], False)
-    ):
+
+    def shapes_on_gpu(config: Any, max_length: int, on_cpu: bool) -> StepShapes:
+        return from_config(config, max_length, on_cpu=False)
+
+    with mock.patch.object(StepShapes, "from_config", shapes_on_gpu):
         return LLM(
             model,
             load_format="dummy",
@@ -67,14 +71,14 @@ def instant_llm(model: str, pool_tokens: int, max_length: int, **settings: Any) 
 
 @contextmanager
 def instant_device() -> Iterator[Counter[str]]:
-    """Yields the counts of programs, uploads and downloads."""
+    """Replaces every compiled program, and yields the counts of programs, uploads and downloads."""
     counts: Counter[str] = Counter()
     results: dict[Program, Iterator[Any]] = {}
 
     def run(program: Program, *arguments: Any) -> Any:
         if program not in results:
             shapes = program.lower(*arguments).out_info
-            results[program] = _results(program, shapes, counts)
+            results[program] = _fake_outputs(program, shapes, counts)
         counts["programs"] += 1
         counts["uploads"] += sum(isinstance(x, np.ndarray | np.generic) for x in arguments)
         return next(results[program])
@@ -83,8 +87,8 @@ def instant_device() -> Iterator[Counter[str]]:
         yield counts
 
 
-def _results(program: Program, shapes: Any, counts: Counter[str]) -> Iterator[Any]:
-    """Ones everywhere, which reads as finite, but for the sampler's random tokens."""
+def _fake_outputs(program: Program, shapes: Any, counts: Counter[str]) -> Iterator[Any]:
+    """Yields a program's outputs: ones, which read as finite, and the sampler's random tokens."""
     sharding = program._replicated
 
     def on_device(like: Any, values: np.ndarray | None = None) -> DeviceArray:
@@ -95,6 +99,9 @@ def _results(program: Program, shapes: Any, counts: Counter[str]) -> Iterator[An
     ones = jax.tree.map(on_device, shapes)
     if program.name != "sample":
         return itertools.repeat(ones)
-    scores = np.ones((64, *shapes[2].shape), np.int32)
-    scores[:, 0] = np.random.default_rng(0).integers(*SAMPLED_IDS, scores[:, 0].shape)
-    return itertools.cycle([(*ones[:2], own) for own in map(partial(on_device, shapes[2]), scores)])
+    state, logits, _ = ones
+    like = shapes[2]
+    scores_by_step = np.ones((64, *like.shape), np.int32)
+    token_ids = scores_by_step[:, 0]
+    token_ids[:] = np.random.default_rng(0).integers(*SAMPLED_IDS, token_ids.shape)
+    return itertools.cycle([(state, logits, on_device(like, scores)) for scores in scores_by_step])

@@ -14,9 +14,11 @@ CONTEXT = "max_model_len"
 
 
 class LargeBody(NamedTuple):
+    """A request that the server must refuse. Its body is large, so it is made on demand."""
+
     route: str
     make: Callable[[], Json | str]
-    cause: str  # a part of the error's message
+    cause: str  # The error's message must contain this.
 
 
 def as_json(body: Json | str) -> bytes:
@@ -31,11 +33,11 @@ def chat(cause: str, make: Callable[[], Json]) -> LargeBody:
     return LargeBody("/v1/chat/completions", lambda: {"messages": [HI]} | make(), cause)
 
 
-def keys(count: int, value: Any = 0) -> Json:
+def numbered_keys(count: int, value: Any = 0) -> Json:
     return dict.fromkeys(map(str, range(count)), value)
 
 
-def calls(count: int, **fields: Any) -> Json:
+def tool_calls(count: int, **fields: Any) -> Json:
     call = {"function": {"name": "", **fields}}
     return {"messages": [{"role": "assistant", "tool_calls": [call] * count}]}
 
@@ -44,27 +46,29 @@ def tools(count: int, **fields: Any) -> Json:
     return {"tools": [{"type": "function", "function": {"name": "f", **fields}}] * count}
 
 
-def says(content: Any) -> Json:
+def user_message(content: Any) -> Json:
     return {"messages": [{"role": "user", "content": content}]}
 
 
-def lists(count: int) -> str:
+def empty_lists(count: int) -> str:
     return "[" + "[]," * count + "[]]"
 
 
 LARGE_BODIES = {
     "digits, 8M": completion(CONTEXT, lambda: {"prompt": "1" * 8_000_000}),
-    "digits in a message, 8M": chat(CONTEXT, lambda: says("1" * 8_000_000)),
+    "digits in a message, 8M": chat(CONTEXT, lambda: user_message("1" * 8_000_000)),
     "digits in 56 prompts": completion(CONTEXT, lambda: {"prompt": ["1" * 140_000] * 56}),
     "digits in 60 prompts that fit": completion(
         "together", lambda: {"prompt": ["1" * 130_000] * 60}
     ),
     "digits to /tokenize, 8M": LargeBody("/tokenize", lambda: {"prompt": "1" * 8_000_000}, CONTEXT),
-    "special tokens, 800k": chat(CONTEXT, lambda: says("<|im_end|>" * 800_000)),
-    "tool calls, 320k": chat(VALUES, lambda: calls(320_000)),
-    "tool calls, 80k": chat("80000 tool calls", lambda: calls(80_000)),
+    "special tokens, 800k": chat(CONTEXT, lambda: user_message("<|im_end|>" * 800_000)),
+    "tool calls, 320k": chat(VALUES, lambda: tool_calls(320_000)),
+    "tool calls, 80k": chat("80000 tool calls", lambda: tool_calls(80_000)),
     "lists, 2.7M": completion(VALUES, lambda: {"metadata": {"a": [[]] * 2_700_000}}),
-    "lists in arguments, 2.7M": chat(VALUES, lambda: calls(1, arguments=lists(2_700_000))),
+    "lists in arguments, 2.7M": chat(
+        VALUES, lambda: tool_calls(1, arguments=empty_lists(2_700_000))
+    ),
     "ids, 4M": completion(VALUES, lambda: {"prompt": [1] * 4_000_000}),
     "ids, 2M": completion(CONTEXT, lambda: {"prompt": [300] * 2_000_000, "echo": True}),
     "ids to /detokenize, 2M": LargeBody(
@@ -78,7 +82,7 @@ LARGE_BODIES = {
     "messages with calls, 10k": chat(
         CONTEXT,
         lambda: {
-            "messages": calls(1, arguments="{}")["messages"] * 9999
+            "messages": tool_calls(1, arguments="{}")["messages"] * 9999
             + [HI | {"content": "1" * 140_000}]
         },
     ),
@@ -90,18 +94,20 @@ LARGE_BODIES = {
     ),
     "stop strings, 2M": completion(VALUES, lambda: {"stop": ["a"] * 2_000_000}),
     "stop strings, 250k": completion("64", lambda: {"stop": ["a"] * 250_000}),
-    "logit_bias, 700k": completion(VALUES, lambda: {"logit_bias": keys(700_000)}),
-    "logit_bias, 250k wrong": completion("1024", lambda: {"logit_bias": keys(250_000, "a")}),
-    "unknown fields, 250k": completion("not supported", lambda: keys(250_000)),
-    "unknown options, 250k": completion("1024", lambda: {"stream_options": keys(250_000)}),
+    "logit_bias, 700k": completion(VALUES, lambda: {"logit_bias": numbered_keys(700_000)}),
+    "logit_bias, 250k wrong": completion(
+        "1024", lambda: {"logit_bias": numbered_keys(250_000, "a")}
+    ),
+    "unknown fields, 250k": completion("not supported", lambda: numbered_keys(250_000)),
+    "unknown options, 250k": completion("1024", lambda: {"stream_options": numbered_keys(250_000)}),
     "nesting, 4M": LargeBody("/v1/completions", lambda: "[" * 4_000_000, VALUES),
     "nesting, 250k": LargeBody("/v1/completions", lambda: "[" * 250_000, "deeper than 64"),
-    "nesting in arguments": chat("deeper", lambda: calls(1, arguments="[" * 99 + "]" * 99)),
+    "nesting in arguments": chat("deeper", lambda: tool_calls(1, arguments="[" * 99 + "]" * 99)),
     "schema, 120k properties": completion(
-        "131072", lambda: {"guided_json": {"properties": keys(120_000, {"type": "null"})}}
+        "131072", lambda: {"guided_json": {"properties": numbered_keys(120_000, {"type": "null"})}}
     ),
     "schema as text, 8M": completion(
-        "131072", lambda: {"structured_outputs": {"json": lists(2_700_000)}}
+        "131072", lambda: {"structured_outputs": {"json": empty_lists(2_700_000)}}
     ),
     "choices, 250k wrong": completion(
         "131072", lambda: {"structured_outputs": {"choice": [1] * 250_000}}

@@ -1,4 +1,9 @@
-"""A seeded, mixed load on a small model. A fifth of the clients hang up, and a tenth are wrong."""
+"""Puts a seeded, mixed load on a small model's server, and looks for leaks and wrong answers.
+
+python -m scripts.benchmarks.load_server
+
+Of every ten requests, two hang up and one is invalid.
+"""
 
 import argparse
 import asyncio
@@ -13,7 +18,7 @@ import aiohttp
 
 from scripts.benchmarks.server_process import read_metrics, server_process
 
-SMALL = {
+SMALL_MODEL = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -44,48 +49,74 @@ MISTAKES: list[dict[str, Any]] = [
 
 
 async def send(session: aiohttp.ClientSession, url: str, number: int) -> str:
-    """Returns what came of it, which is in capitals if it should not have."""
+    """Sends the request with this number, and returns its outcome. A wrong one is in capitals."""
     rng = random.Random(number)
+    route, body = random_request(rng)
+    url = f"{url}/v1/{route}"
+    match number % 10:
+        case 1:
+            return await expect_refusal(session, url, body | rng.choice(MISTAKES))
+        case 5:
+            body |= {"max_tokens": 40, "ignore_eos": True, "stream": True}
+            return await ask(session, url, body, hang_up_after_first_line=True)
+        case 0:  # This one hangs up at a random time.
+            body |= {"max_tokens": 40, "ignore_eos": True, "min_tokens": 40, "n": 3}
+            for key in ("guided_json", "use_beam_search", "best_of"):
+                body.pop(key, None)
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(ask(session, url, body), rng.uniform(0.005, 0.2))
+            return "hung up"
+        case _:
+            return await ask(session, url, body)
+
+
+def random_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
+    """Returns a route and a valid body. Some prompts share a prefix."""
     text = "shared start " * rng.randrange(3) + "".join(rng.choices("ab c中", k=rng.randint(1, 12)))
     body = {"max_tokens": rng.randint(1, 16), "stream": rng.random() < 0.5} | rng.choice(OPTIONS)
     if rng.random() < 0.5:
-        route, body["messages"] = "chat/completions", [{"role": "user", "content": text}]
-    else:
-        route, body["prompt"], body["echo"] = "completions", text, rng.random() < 0.3
-        body["echo"] &= "use_beam_search" not in body
-    if number % 10 == 1:
-        async with session.post(f"{url}/v1/{route}", json=body | rng.choice(MISTAKES)) as response:
-            refused = response.status == 400 and (await response.json())["error"]["param"]
-            return "refused" if refused else f"NOT REFUSED: {response.status}"
+        return "chat/completions", body | {"messages": [{"role": "user", "content": text}]}
+    echo = rng.random() < 0.3 and "use_beam_search" not in body
+    return "completions", body | {"prompt": text, "echo": echo}
 
-    async def ask() -> str:
-        async with session.post(f"{url}/v1/{route}", json=body) as response:
-            if response.status != 200:
-                return f"FAILED: {await response.text()}"
-            if number % 10 == 5:
-                await response.content.readline()
-                response.close()
-                return "hung up"
-            text = await response.text()
-        *parts, end = text.split("data: ")[1:] if body["stream"] else (text, "[DONE]\n\n")
-        choices = [choice for part in parts for choice in json.loads(part).get("choices", ())]
-        ended = sorted(choice["index"] for choice in choices if choice["finish_reason"])
-        is_whole = end == "[DONE]\n\n" and ended == list(range(body.get("n", 1)))
-        return "answered" if is_whole else f"INCOMPLETE: {text[-300:]}"
 
-    if number % 5:
-        return await ask()
-    body |= {"max_tokens": 40, "ignore_eos": True, "stream": body["stream"] or number % 10 == 5}
-    if number % 10:
-        return await ask()
-    body |= {"min_tokens": 40, "n": 3}
-    body = {key: body[key] for key in body.keys() - {"guided_json", "use_beam_search", "best_of"}}
-    with suppress(TimeoutError):
-        return await asyncio.wait_for(ask(), rng.uniform(0.005, 0.2))
-    return "hung up"
+async def expect_refusal(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> str:
+    async with session.post(url, json=body) as response:
+        refused = response.status == 400 and (await response.json())["error"]["param"]
+        return "refused" if refused else f"NOT REFUSED: {response.status}"
+
+
+async def ask(
+    session: aiohttp.ClientSession,
+    url: str,
+    body: dict[str, Any],
+    hang_up_after_first_line: bool = False,
+) -> str:
+    async with session.post(url, json=body) as response:
+        if response.status != 200:
+            return f"FAILED: {await response.text()}"
+        if hang_up_after_first_line:
+            await response.content.readline()
+            response.close()
+            return "hung up"
+        text = await response.text()
+    return "answered" if is_complete(body, text) else f"INCOMPLETE: {text[-300:]}"
+
+
+def is_complete(body: dict[str, Any], response_text: str) -> bool:
+    """Whether each choice finished exactly once, and a stream ended as it should."""
+    parts = [response_text]
+    if body["stream"]:
+        *parts, end = response_text.split("data: ")[1:]
+        if end != "[DONE]\n\n":
+            return False
+    choices = [choice for part in parts for choice in json.loads(part).get("choices", ())]
+    finished = sorted(choice["index"] for choice in choices if choice["finish_reason"])
+    return finished == list(range(body.get("n", 1)))
 
 
 async def load(url: str, numbers: range, clients: int) -> Counter[str]:
+    """Sends the numbered requests from so many concurrent clients, and counts the outcomes."""
     outcomes: Counter[str] = Counter()
     left = iter(numbers)
 
@@ -104,17 +135,23 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
-    flags = ["--load-format=dummy", f"--hf-overrides={json.dumps(SMALL)}", "--max-model-len=256"]
+    flags = [
+        "--load-format=dummy",
+        f"--hf-overrides={json.dumps(SMALL_MODEL)}",
+        "--max-model-len=256",
+    ]
     flags += ["--max-num-seqs=16", "--max-num-batched-tokens=64", "--kv-cache-memory-bytes=1M"]
     with server_process("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
-        url, outcomes, memory = server.url, Counter[str](), []
+        url = server.url
+        outcomes: Counter[str] = Counter()
+        memory = []
         compiled = read_metrics(url)["compilations_total"]
         for start in range(0, options.requests, 250):
             numbers = range(start, min(start + 250, options.requests))
             outcomes += asyncio.run(load(url, numbers, options.clients))
             memory.append(read_metrics(url)["process_resident_memory_bytes"] / 2**20)
             print(f"{numbers.stop} requests: {memory[-1]:.0f} MiB", flush=True)
-        time.sleep(1)  # for the last hang-ups to arrive
+        time.sleep(1)  # This lets the last hang-ups arrive.
         metrics = read_metrics(url)
         faults = {
             "wrong outcomes": sum(n for name, n in outcomes.items() if name[0].isupper()),

@@ -1,9 +1,12 @@
-"""Peak memory of a small model with random weights, at 131,072 tokens and at a tenth of that.
+"""Measures the peak memory of a small model with random weights, at up to 131,072 tokens.
 
-Each length runs in a process of its own. A 512-token run gives the baseline that Python, JAX and
+python -m scripts.benchmarks.long_context
+
+Each length runs in a separate process. A 512-token run gives the baseline that Python, JAX and
 the weights take, and the rest should grow no faster than the length.
 """
 
+import argparse
 import json
 import multiprocessing
 import resource
@@ -13,10 +16,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-FULL = 131_072
-LENGTHS = (512, FULL // 10, FULL // 2, FULL)
+MAX_LENGTH = 131_072
+LENGTHS = (512, MAX_LENGTH // 10, MAX_LENGTH // 2, MAX_LENGTH)
 NEW_TOKENS = 8
-MAX_GROWTH = 1.25  # of the bytes per token, from half the length to all of it
+MAX_GROWTH = 1.25  # The bytes per token may grow so much from half the length to all of it.
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 1024,
@@ -25,12 +28,13 @@ CONFIG = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
-    "max_position_embeddings": FULL,
+    "max_position_embeddings": MAX_LENGTH,
     "dtype": "float32",
 }
 
 
 def measure(folder: str, length: int) -> tuple[int, float]:
+    """Returns the process's peak bytes, and the seconds that the request took."""
     from jaxinfer import LLM, SamplingParams
 
     llm = LLM(folder, load_format="dummy", max_model_len=length, max_num_seqs=1)
@@ -43,6 +47,7 @@ def measure(folder: str, length: int) -> tuple[int, float]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     peaks = {}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))

@@ -1,4 +1,4 @@
-"""Whether one call's time and memory grow in line with its prompts, on a device that takes no time.
+"""Checks that a call's time and memory are linear in its prompts, on a device that takes no time.
 
 python -m scripts.benchmarks.many_prompts
 
@@ -17,13 +17,13 @@ from concurrent.futures import ProcessPoolExecutor
 from jaxinfer import SamplingParams
 from scripts.benchmarks.instant_device import instant_device, instant_llm
 
-LIMIT = 1.5
+MAX_GROWTH = 1.5
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True)
 
 
-def measure(model: str, count: int) -> tuple[float, float]:
-    """Microseconds of CPU time and bytes of peak memory, for each prompt."""
-    prompts = [f"Question {number}: what is {number} plus one?" for number in range(count)]
+def measure(model: str, num_prompts: int) -> tuple[float, float]:
+    """Returns the microseconds of CPU time and the bytes of peak memory for each prompt."""
+    prompts = [f"Question {number}: what is {number} plus one?" for number in range(num_prompts)]
     with instant_device():
         llm = instant_llm(model, pool_tokens=1 << 18, max_length=2048)
         for size in (1, 10, 100, 1000):  # These trace the programs.
@@ -34,7 +34,7 @@ def measure(model: str, count: int) -> tuple[float, float]:
         seconds = time.process_time() - started
     assert [result.prompt for result in results] == prompts
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return 1e6 * seconds / count, (peak - memory_before) / count
+    return 1e6 * seconds / num_prompts, (peak - memory_before) / num_prompts
 
 
 def resident_bytes() -> int:
@@ -52,17 +52,20 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         rounds = [
-            [pool.submit(measure, options.model, count).result() for count in options.counts]
+            [
+                pool.submit(measure, options.model, num_prompts).result()
+                for num_prompts in options.counts
+            ]
             for _ in range(options.rounds)
         ]
     print("prompts  µs a prompt  bytes a prompt")
     medians = []
-    for count, runs in zip(options.counts, zip(*rounds, strict=True), strict=True):
+    for num_prompts, runs in zip(options.counts, zip(*rounds, strict=True), strict=True):
         medians.append([statistics.median(values) for values in zip(*runs, strict=True)])
-        print(f"{count:7} {medians[-1][0]:12.0f} {medians[-1][1]:15.0f}")
+        print(f"{num_prompts:7} {medians[-1][0]:12.0f} {medians[-1][1]:15.0f}")
     ratios = [last / first for first, last in zip(medians[0], medians[-1], strict=True)]
     print(f"{'ratio':7} {ratios[0]:12.2f} {ratios[1]:15.2f}")
-    sys.exit(max(ratios) > LIMIT)
+    sys.exit(max(ratios) > MAX_GROWTH)
 
 
 if __name__ == "__main__":

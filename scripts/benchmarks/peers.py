@@ -1,4 +1,4 @@
-"""Speed in bf16 beside transformers and, where they are installed, llama.cpp and vLLM.
+"""Compares speed in bf16 with transformers and, where they are installed, llama.cpp and vLLM.
 
     python -m scripts.benchmarks.peers [--work 'decode 8' ...] [--peers transformers ...]
 
@@ -14,46 +14,51 @@ import time
 from typing import NamedTuple
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.bench.workloads import Workload, workload
+from jaxinfer.bench.workloads import Workload, parse_workload
 from scripts.benchmarks.peer_engines import Generate, ours
 
 PEERS = {"transformers": "transformers", "llama.cpp": "llama_cpp", "vLLM": "vllm"}
 TOP_P = "ours, top-p 0.9"
-TOKEN_IDS = 10_000
+VOCAB_SIZE = 10_000
 PROBE = "The three largest cities in France are"
 
 
-class Work(NamedTuple):
+class Case(NamedTuple):
+    """A workload, and the speed-ups over each peer that jaxinfer should reach on it."""
+
     run: Workload
-    baseline: Workload | None  # whose time is taken off
-    targets: dict[str, float]  # our speed over the other's
+    baseline: Workload | None  # Its time is subtracted from the run's.
+    targets: dict[str, float]
 
     @property
-    def tokens(self) -> int:
-        """Those of output, or of the prompt where there is no other."""
+    def num_tokens(self) -> int:
+        """Counts the output tokens, or the prompts' tokens in a case of prefill alone."""
         if self.baseline:
             return sum(self.run.output_lengths) - sum(self.baseline.output_lengths)
         _, prompts, outputs = self.run
         return sum(outputs if max(outputs) > 1 else prompts)
 
 
-def decode(sequences: int, targets: dict[str, float]) -> Work:
-    return Work(workload(f"{sequences}x16x34"), workload(f"{sequences}x16x2"), targets)
+def decode(num_sequences: int, targets: dict[str, float]) -> Case:
+    return Case(
+        parse_workload(f"{num_sequences}x16x34"), parse_workload(f"{num_sequences}x16x2"), targets
+    )
 
 
 WORK = {
     "decode 1": decode(1, {"transformers": 2.0}),
     "decode 8": decode(8, {"transformers": 1.6, "llama.cpp": 0.8}),
     "decode 32": decode(32, {"transformers": 2.0, "llama.cpp": 1.1}),
-    "prefill 4096": Work(workload("1x4096x1"), None, {"transformers": 1.4, "llama.cpp": 1.5}),
-    "mixed 128": Work(workload("mixed:128"), None, {"transformers": 3.0}),
+    "prefill 4096": Case(parse_workload("1x4096x1"), None, {"transformers": 1.4, "llama.cpp": 1.5}),
+    "mixed 128": Case(parse_workload("mixed:128"), None, {"transformers": 3.0}),
 }
 
 
-def seconds(generate: Generate, work: Workload | None) -> float:
+def time_workload(generate: Generate, work: Workload | None) -> float:
     if work is None:
         return 0
-    prompts, start = work.prompts(TOKEN_IDS, seed=0), time.perf_counter()
+    prompts = work.prompts(VOCAB_SIZE, seed=0)
+    start = time.perf_counter()
     outputs = generate(prompts, work.output_lengths)
     elapsed = time.perf_counter() - start
     assert list(map(len, outputs)) == work.output_lengths
@@ -64,17 +69,21 @@ def compare(name: str, engines: dict[str, Generate], rounds: int) -> None:
     work = WORK[name]
     if not work.baseline:
         engines = {key: generate for key, generate in engines.items() if key != TOP_P}
-    for key, generate in engines.items():  # ours compiles for every shape that it meets
-        seconds(generate, work.run if key.startswith("ours") else work.baseline)
+    for key, generate in engines.items():  # jaxinfer compiles for each shape that it meets.
+        time_workload(generate, work.run if key.startswith("ours") else work.baseline)
     times: dict[str, list[float]] = {key: [] for key in engines}
     for _ in range(rounds):
         for key, generate in engines.items():
-            times[key].append(seconds(generate, work.run) - seconds(generate, work.baseline))
+            times[key].append(
+                time_workload(generate, work.run) - time_workload(generate, work.baseline)
+            )
     print(f"\n{name}")
-    for key, own in times.items():
-        line = f"  {key:16} {work.tokens / statistics.median(own):8.1f} tokens/s"
+    for key, engine_times in times.items():
+        line = f"  {key:16} {work.num_tokens / statistics.median(engine_times):8.1f} tokens/s"
         if key != "ours":
-            ratios = [theirs / greedy for theirs, greedy in zip(own, times["ours"], strict=True)]
+            ratios = [
+                theirs / mine for theirs, mine in zip(engine_times, times["ours"], strict=True)
+            ]
             ratio = statistics.median(ratios)
             line += f"  takes {ratio:.2f} of our time ({min(ratios):.2f} to {max(ratios):.2f})"
             if target := work.targets.get(key):
@@ -92,8 +101,8 @@ def main() -> None:
 
     llm = LLM(options.model, **ours.SETTINGS)
     engines = {
-        "ours": ours.through(llm, SamplingParams),
-        TOP_P: ours.through(llm, SamplingParams, temperature=1, top_p=0.9),
+        "ours": ours.make_generate(llm, SamplingParams),
+        TOP_P: ours.make_generate(llm, SamplingParams, temperature=1, top_p=0.9),
     }
     probe = [llm.tokenize(PROBE).token_ids], [8]
     (expected,) = engines["ours"](*probe)

@@ -1,12 +1,15 @@
-"""Quantized weights' speed and memory beside bf16's. Rounds alternate between the engines."""
+"""Compares the speed and memory of quantized weights with bf16's. The engines take turns.
+
+python -m scripts.benchmarks.quantized
+"""
 
 import argparse
 import statistics
 
 from jaxinfer import LLM
-from scripts.benchmarks.deterministic import CASES, seconds
+from scripts.benchmarks.deterministic import CASES, time_case
 
-ROUNDINGS = ("int8", "int4")
+QUANTIZATIONS = ("int8", "int4")
 
 
 def main() -> None:
@@ -16,17 +19,20 @@ def main() -> None:
     options = parser.parse_args()
 
     settings = {"dtype": "bfloat16", "enable_prefix_caching": False, "max_model_len": 1024}
-    engines = [LLM(options.model, quantization=name, **settings) for name in (None, *ROUNDINGS)]
+    engines = [LLM(options.model, quantization=name, **settings) for name in (None, *QUANTIZATIONS)]
     print("weights, MiB:", *(llm.stats().weight_bytes_per_device >> 20 for llm in engines))
     for name in ("decode, 1 sequence", "decode, 8 sequences", "prefill, 512 tokens"):
         _compiling, *rounds = (
-            [seconds(llm, *CASES[name]) for llm in engines] for _ in range(options.rounds + 1)
+            [time_case(llm, *CASES[name]) for llm in engines] for _ in range(options.rounds + 1)
         )
         print(f"{name}: bf16 {statistics.median(times[0] for times in rounds):.2f} s", end="")
-        for number, rounding in enumerate(ROUNDINGS, start=1):
-            speeds = [times[0] / times[number] for times in rounds]
-            spread = f"{min(speeds):.2f} to {max(speeds):.2f}"
-            print(f", {rounding} {statistics.median(speeds):.2f} times as fast ({spread})", end="")
+        for index, quantization in enumerate(QUANTIZATIONS, start=1):
+            speedups = [times[0] / times[index] for times in rounds]
+            spread = f"{min(speedups):.2f} to {max(speedups):.2f}"
+            print(
+                f", {quantization} {statistics.median(speedups):.2f} times as fast ({spread})",
+                end="",
+            )
         print(flush=True)
 
 

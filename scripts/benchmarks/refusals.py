@@ -1,4 +1,6 @@
-"""What one client can cost the others: large bodies, stop strings, many samples and stalls.
+"""Measures what one client can cost the others: large bodies, stop strings, samples and stalls.
+
+python -m scripts.benchmarks.refusals
 
 It needs Linux, where /proc has the server's peak memory. It fails if a target is missed.
 """
@@ -16,14 +18,14 @@ from typing import Any
 import httpx
 
 from scripts.benchmarks.large_bodies import LARGE_BODIES, as_json
-from scripts.benchmarks.load_server import SMALL
+from scripts.benchmarks.load_server import SMALL_MODEL
 from scripts.benchmarks.server_process import read_metrics, server_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 131_072
-MOST_MEGABYTES = 200
-MOST_HEALTH_SECONDS = 0.5
-HEAD = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+MAX_MEGABYTES = 200
+MAX_HEALTH_SECONDS = 0.5
+REQUEST_HEAD = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
 
 
 def timed(action: Callable[[], Any]) -> float:
@@ -42,7 +44,7 @@ def complete(client: httpx.Client, **fields: Any) -> None:
 
 
 def refusals(client: httpx.Client, process: Path, copies: int) -> bool:
-    """Returns whether each body met the targets."""
+    """Sends each large body, and returns whether all were refused within the targets."""
     print(f"{'body':30} status  seconds  MB more  slowest /health")
     headers = {"content-type": "application/json"}
     all_met = True
@@ -61,7 +63,7 @@ def refusals(client: httpx.Client, process: Path, copies: int) -> bool:
         grown = megabytes(process, "VmHWM") - before
         status = min(post.result().status_code for post in posts)
         seconds = max(post.result().elapsed.total_seconds() for post in posts)
-        is_met = status == 400 and grown < MOST_MEGABYTES and health < MOST_HEALTH_SECONDS
+        is_met = status == 400 and grown < MAX_MEGABYTES and health < MAX_HEALTH_SECONDS
         all_met &= is_met
         row = f"{name:30} {status:6} {seconds:8.2f} {grown:8.0f} {health:16.2f}"
         print(row if is_met else f"{row}  MISSED", flush=True)
@@ -69,6 +71,7 @@ def refusals(client: httpx.Client, process: Path, copies: int) -> bool:
 
 
 def stop_strings(client: httpx.Client, url: str) -> None:
+    """Prints the cost of stop strings that almost match at every token."""
     (token,) = client.post("/tokenize", json={"prompt": "a"}).json()["tokens"]
 
     def cpu_seconds(stops: list[str]) -> float:
@@ -83,6 +86,7 @@ def stop_strings(client: httpx.Client, url: str) -> None:
 
 
 def many_samples(client: httpx.Client, url: str) -> None:
+    """Prints how much a request for many samples delays a short one."""
     alone = timed(lambda: complete(client, max_tokens=8))
     with ThreadPoolExecutor() as pool:
         large = pool.submit(timed, lambda: complete(client, n=128, max_tokens=128))
@@ -96,6 +100,7 @@ def many_samples(client: httpx.Client, url: str) -> None:
 
 
 def stalls(url: str) -> None:
+    """Prints how long the server bears a client that stops sending, and one that never reads."""
     address = httpx.URL(url).host, httpx.URL(url).port
     body = json.dumps(
         {
@@ -107,7 +112,7 @@ def stalls(url: str) -> None:
             "stream": True,
         }
     )
-    request = f"{HEAD}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+    request = f"{REQUEST_HEAD}Content-Length: {len(body)}\r\n\r\n{body}".encode()
     with (
         socket.create_connection(address, 120) as sender,
         socket.create_connection(address) as reader,
@@ -126,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--copies", type=int, default=1, help="of each body, sent at once")
     options = parser.parse_args()
-    overrides = json.dumps(SMALL | {"max_position_embeddings": CONTEXT})
+    overrides = json.dumps(SMALL_MODEL | {"max_position_embeddings": CONTEXT})
     flags = ["--load-format=dummy", f"--hf-overrides={overrides}", f"--max-model-len={CONTEXT}"]
     flags += ["--max-num-seqs=8", "--max-num-batched-tokens=32", "--kv-cache-memory-bytes=64M"]
     with (

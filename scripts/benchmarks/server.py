@@ -1,4 +1,9 @@
-"""Throughput through HTTP, over `LLM.generate`'s. They take turns; the client shares the CPU."""
+"""Compares the throughput over HTTP with that of `LLM.generate`.
+
+python -m scripts.benchmarks.server
+
+The two take turns. The clients share the CPU with the server.
+"""
 
 import argparse
 import asyncio
@@ -14,7 +19,7 @@ from scripts.benchmarks.server_process import server_process
 
 
 async def through_http(url: str, prompts: list[str], fields: dict, stream: bool) -> int:
-    """One client for each prompt. Returns the tokens generated."""
+    """Sends each prompt from a separate client, and returns the number of tokens generated."""
 
     async def ask(session: aiohttp.ClientSession, prompt: str) -> int:
         body = fields | {"prompt": prompt, "stream": stream}
@@ -37,31 +42,33 @@ def main() -> None:
     settings = {"max_model_len": 512, "max_num_seqs": options.clients}
     settings["max_num_batched_tokens"] = max(128, options.clients)
     fields = {"temperature": 0, "max_tokens": options.tokens, "ignore_eos": True}
-    rng, words = random.Random(0), ["the", "sea", "and", "a", "keeper", "wrote", "of", "storms"]
+    rng = random.Random(0)
+    words = ["the", "sea", "and", "a", "keeper", "wrote", "of", "storms"]
 
     with server_process(options.model, *(f"--{k}={v}" for k, v in settings.items())) as server:
-        url, llm = server.url, LLM(options.model, **settings)
+        url = server.url
+        llm = LLM(options.model, **settings)
         llm.warmup()
 
         def in_process(prompts: list[str]) -> int:
             results = llm.generate(prompts, SamplingParams(**fields), use_tqdm=False)
             return sum(len(result.outputs[0].token_ids) for result in results)
 
-        ways = {
+        methods = {
             "LLM.generate": in_process,
             "HTTP": lambda prompts: asyncio.run(through_http(url, prompts, fields, False)),
             "HTTP, streamed": lambda prompts: asyncio.run(through_http(url, prompts, fields, True)),
         }
-        speeds: dict[str, list[float]] = {name: [] for name in ways}
+        speeds: dict[str, list[float]] = {name: [] for name in methods}
         for _ in range(options.rounds):
-            for name, way in ways.items():
+            for name, method in methods.items():
                 prompts = [" ".join(rng.choices(words, k=32)) for _ in range(options.clients)]
                 start = time.perf_counter()
-                speeds[name].append(way(prompts) / (time.perf_counter() - start))
-    for name, own in speeds.items():
-        ratios = [a / b for a, b in zip(own, speeds["LLM.generate"], strict=True)]
+                speeds[name].append(method(prompts) / (time.perf_counter() - start))
+    for name, round_speeds in speeds.items():
+        ratios = [a / b for a, b in zip(round_speeds, speeds["LLM.generate"], strict=True)]
         print(
-            f"{name}: {statistics.median(own):.1f} tokens a second, "
+            f"{name}: {statistics.median(round_speeds):.1f} tokens a second, "
             f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
         )
 

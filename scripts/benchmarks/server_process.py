@@ -14,10 +14,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class ServerProcess:
+    """A running server, and the file that its output goes to."""
+
     def __init__(self, process: subprocess.Popen, log: Path) -> None:
-        self.process, self.log = process, log
+        self.process = process
+        self.log = log
 
     def wait_for(self, pattern: str, seconds: float = 900) -> re.Match:
+        """Waits until the log matches, and raises if the server ends or the time runs out."""
         deadline = time.monotonic() + seconds
         while True:
             has_ended = self.process.poll() is not None
@@ -29,7 +33,7 @@ class ServerProcess:
 
     @property
     def url(self) -> str:
-        """Waits until it is ready."""
+        """Reading this waits until the server is ready."""
         return self.wait_for(r"ready: (\S+)/v1")[1]
 
 

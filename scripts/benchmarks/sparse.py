@@ -1,7 +1,9 @@
-"""Sparse beside dense prefill, with SmolLM2-135M-Instruct in bf16. The two take turns.
+"""Compares sparse prefill with dense, on SmolLM2-135M-Instruct in bf16. The two take turns.
 
-First one layer's attention alone, on a random index that loads the heads evenly. Then whole
-prefills of English text through `LLM`, with vertical-slash choosing its own index.
+python -m scripts.benchmarks.sparse
+
+It first times one layer's attention alone, on a random index that loads the heads evenly. Then it
+times whole prefills of English text through `LLM`, where vertical-slash chooses the index.
 """
 
 import argparse
@@ -27,13 +29,18 @@ from pallas_kernels import (
 )
 from scripts.gpu.check.batches import Heads, random_batch
 
-MODEL, HEADS, TRAINED_LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", Heads(3, 3, 64, 16), 8192
-FULL, DENSITY = 32768, 0.1
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEADS = Heads(3, 3, 64, 16)
+TRAINED_LENGTH = 8192
+LONG_PROMPT = 32768
+DENSITY = 0.1
 PATTERN = {"vertical": 500, "slash": 160, "min_tokens": 0}
-MIN_ATTENTION_RATIO, MIN_PREFILL_RATIO = 3, 2
+MIN_ATTENTION_RATIO = 3
+MIN_PREFILL_RATIO = 2
 
 
 def compare(name: str, density: float, rounds: list[tuple[float, float]]) -> float:
+    """Prints the dense and sparse seconds of the rounds, and returns the median speed-up."""
     ratios = [dense / sparse for dense, sparse in rounds]
     dense, sparse = map(statistics.median, zip(*rounds, strict=True))
     print(
@@ -45,10 +52,16 @@ def compare(name: str, density: float, rounds: list[tuple[float, float]]) -> flo
 
 
 def attention_alone(rounds: int) -> float:
-    batch, span = random_batch(HEADS, [FULL], [FULL]), Span(*np.int32([0, FULL]))
-    heads = batch.queries.shape[1]
-    blocks = np.random.default_rng(0).random((heads, FULL // BLOCK, FULL // BLOCK)) < DENSITY
-    index = make_index(blocks, np.zeros((heads, 0), int), np.zeros((heads, 1, 0), bool), span, None)
+    batch = random_batch(HEADS, [LONG_PROMPT], [LONG_PROMPT])
+    span = Span(*np.int32([0, LONG_PROMPT]))
+    num_heads = batch.queries.shape[1]
+    blocks = (
+        np.random.default_rng(0).random((num_heads, LONG_PROMPT // BLOCK, LONG_PROMPT // BLOCK))
+        < DENSITY
+    )
+    index = make_index(
+        blocks, np.zeros((num_heads, 0), int), np.zeros((num_heads, 1, 0), bool), span, None
+    )
     sparse_arrays = batch.queries, batch.pages, batch.page_table[0], span, index
 
     def timer(operation: Callable[..., jax.Array], arrays: Any) -> Callable[[], float]:
@@ -61,9 +74,12 @@ def attention_alone(rounds: int) -> float:
 
         return seconds
 
-    dense, sparse = timer(prefill_attention, batch), timer(sparse_prefill_attention, sparse_arrays)
-    density = attended_pairs(index, span, None).mean() / (FULL * (FULL + 1) / 2)
-    return compare(f"attention, {FULL}", density, [(dense(), sparse()) for _ in range(rounds)])
+    dense = timer(prefill_attention, batch)
+    sparse = timer(sparse_prefill_attention, sparse_arrays)
+    density = attended_pairs(index, span, None).mean() / (LONG_PROMPT * (LONG_PROMPT + 1) / 2)
+    return compare(
+        f"attention, {LONG_PROMPT}", density, [(dense(), sparse()) for _ in range(rounds)]
+    )
 
 
 def whole_prefill(length: int, rounds: int) -> float:
@@ -73,7 +89,8 @@ def whole_prefill(length: int, rounds: int) -> float:
         settings["hf_overrides"] = {
             "rope_scaling": stretched | {"original_max_position_embeddings": TRAINED_LENGTH}
         }
-    dense, sparse = LLM(MODEL, **settings), LLM(MODEL, sparse_attention=PATTERN, **settings)
+    dense = LLM(MODEL, **settings)
+    sparse = LLM(MODEL, sparse_attention=PATTERN, **settings)
     prompt = dense.tokenize("\n".join(topics.values())).token_ids[:length]
     densities = []
 
@@ -89,14 +106,18 @@ def whole_prefill(length: int, rounds: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, nargs="*", default=[1024, 2048, FULL])
+    parser.add_argument("--lengths", type=int, nargs="*", default=[1024, 2048, LONG_PROMPT])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--long-rounds", type=int, default=1, help=f"for {FULL} tokens or more")
+    parser.add_argument(
+        "--long-rounds", type=int, default=1, help=f"for {LONG_PROMPT} tokens or more"
+    )
     options = parser.parse_args()
     missed = attention_alone(options.rounds) < MIN_ATTENTION_RATIO
     for length in options.lengths:
-        ratio = whole_prefill(length, options.rounds if length < FULL else options.long_rounds)
-        missed |= length >= FULL and ratio < MIN_PREFILL_RATIO
+        ratio = whole_prefill(
+            length, options.rounds if length < LONG_PROMPT else options.long_rounds
+        )
+        missed |= length >= LONG_PROMPT and ratio < MIN_PREFILL_RATIO
     if missed:
         sys.exit(f"missed a target: attention {MIN_ATTENTION_RATIO}, prefill {MIN_PREFILL_RATIO}")
 

@@ -1,4 +1,7 @@
-"""Speculation's speed for one sequence, and its acceptance rates. The engines take turns."""
+"""Measures speculation's speed-up and acceptance rate for one sequence. The engines take turns.
+
+python -m scripts.benchmarks.speculation
+"""
 
 import argparse
 import statistics
@@ -30,11 +33,12 @@ TASKS = {
 
 
 def answer(llm: LLM, task: str, params: SamplingParams) -> tuple[float, list[int]]:
-    """Tokens a second after the first, and the tokens."""
+    """Returns the tokens per second after the first token, and the tokens."""
     tokens: list[int] = []
     start = 0.0
     for delta in llm.stream([{"role": "user", "content": task}], params):
-        start = start if tokens else time.perf_counter()
+        if not tokens:
+            start = time.perf_counter()
         tokens += delta.outputs[0].token_ids
     return (len(tokens) - 1) / (time.perf_counter() - start), tokens
 
@@ -58,7 +62,8 @@ def main() -> None:
         for name in ("plain", *options.proposers)
     }
     for llm in engines.values():
-        for temperature in options.temperatures:  # compiles, on drafts that are all accepted
+        # This compiles the steps. The bias makes sure that there are drafts, and that they pass.
+        for temperature in options.temperatures:
             params = SamplingParams(temperature=temperature, max_tokens=12, logit_bias={100: 99})
             llm.generate([100] * 8, params, use_tqdm=False)
     for temperature in options.temperatures:
@@ -69,18 +74,20 @@ def main() -> None:
 
 
 def compare(
-    title: str, engines: dict[str, LLM], task: str, params: SamplingParams, count: int
+    title: str, engines: dict[str, LLM], task: str, params: SamplingParams, num_rounds: int
 ) -> None:
     before = {name: llm.stats() for name, llm in engines.items()}
-    rounds = [{n: answer(llm, task, params) for n, llm in engines.items()} for _ in range(count)]
+    rounds = [
+        {n: answer(llm, task, params) for n, llm in engines.items()} for _ in range(num_rounds)
+    ]
     speed = statistics.median(results["plain"][0] for results in rounds)
     print(f"{title}: {len(rounds[0]['plain'][1])} tokens, {speed:.2f} a second")
     for name in list(engines)[1:]:
         ratios = [results[name][0] / results["plain"][0] for results in rounds]
         same = all(results[name][1] == results["plain"][1] for results in rounds)
         after = engines[name].stats()
-        accepted = (after.accepted_tokens - before[name].accepted_tokens) // count
-        drafted = (after.drafted_tokens - before[name].drafted_tokens) // count
+        accepted = (after.accepted_tokens - before[name].accepted_tokens) // num_rounds
+        drafted = (after.drafted_tokens - before[name].drafted_tokens) // num_rounds
         print(
             f"  {name}: {statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to "
             f"{max(ratios):.2f}), {accepted} of {drafted} drafts accepted, same tokens: {same}",

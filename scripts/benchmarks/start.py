@@ -1,6 +1,8 @@
-"""Seconds from starting Python to the quickstart's first token, with the model on disk.
+"""Measures the seconds from starting Python to the quickstart's first token.
 
-Cold and warm are the compilation cache's states.
+python -m scripts.benchmarks.start
+
+The model must be on disk. A cold start has an empty compilation cache, and a warm one a full one.
 """
 
 import argparse
@@ -16,7 +18,8 @@ TARGETS = {"cold": 30, "warm": 10}
 
 
 def first_token(started: float) -> None:
-    stages = {}
+    """Runs in the new process, and prints the seconds of each stage as JSON."""
+    stages: dict[str, float] = {}
 
     def reached(name: str) -> None:
         stages[name] = time.time() - started - sum(stages.values())
@@ -37,7 +40,7 @@ def first_token(started: float) -> None:
 def in_new_process(cache: str) -> dict[str, float]:
     command = [sys.executable, "-P", __file__, "--started", str(time.time())]
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
-    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # as for the default cache
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # The default cache has this.
     return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
 
 
@@ -54,7 +57,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             rounds.append({state: in_new_process(cache) for state in TARGETS})
     for state, target in TARGETS.items():
-        medians = {k: statistics.median(own[state][k] for own in rounds) for k in rounds[0][state]}
+        medians = {
+            k: statistics.median(times[state][k] for times in rounds) for k in rounds[0][state]
+        }
         stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in medians.items())
         print(f"{state}: {stages}; target {target}")
 

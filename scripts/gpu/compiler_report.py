@@ -1,4 +1,4 @@
-"""What the compilers make of the kernels and of Llama-3.1-8B's steps. It needs no GPU.
+"""Reports the resources that the kernels and Llama-3.1-8B's steps compile to. It needs no GPU.
 
 python -m scripts.gpu.compiler_report [CARD ...]
 """
@@ -15,10 +15,12 @@ from typing import Any
 from scripts.gpu.compiler.gpus import CARDS
 
 STEPS = {"decode, 1 sequence": 1, "decode, 32": 32, "decode, 256": 256, "prefill, 8192": 8192}
-TELLING = ("HGMMA", "HMMA", "UTMALDG", "LDGSTS", "USETMAXREG")
+# These instructions show that a kernel uses tensor cores, asynchronous copies or warp roles.
+NOTABLE_INSTRUCTIONS = ("HGMMA", "HMMA", "UTMALDG", "LDGSTS", "USETMAXREG")
 
 
 def rows(card: str, only: str) -> Iterator[dict[str, Any]]:
+    """Compiles each kernel and step that matches the pattern `only`, and yields its figures."""
     from scripts.gpu.compiler.kernels import KERNELS, compile_kernel
 
     for name, kernel in KERNELS.items():
@@ -33,7 +35,9 @@ def rows(card: str, only: str) -> Iterator[dict[str, Any]]:
                 "shared KiB": round(code.shared_bytes / 1024),
                 "blocks a multiprocessor": code.resident_blocks,
                 "serialized": "Performance Loss" in code.listing,
-                "uses": [word for word in TELLING if re.search(rf"\b{word}\b", code.listing)],
+                "uses": [
+                    word for word in NOTABLE_INSTRUCTIONS if re.search(rf"\b{word}\b", code.listing)
+                ],
             }
     for name, size in STEPS.items():
         if re.search(only, f"step: {name}"):
@@ -51,16 +55,16 @@ def rows(card: str, only: str) -> Iterator[dict[str, Any]]:
 
 
 def rows_apart(card: str, only: str = "") -> list[dict[str, Any]]:
-    """In a process of its own, since each keeps its first architecture."""
+    """Runs `rows` in a new process, since Mosaic keeps the first architecture of a process."""
     command = [sys.executable, "-m", __spec__.name, card, "--only", only, "--json"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
 
 
 def print_table(table: list[dict[str, Any]]) -> None:
-    lines = [list(table[0])] + [
-        [" ".join(x) if isinstance(x, list) else str(x) for x in row.values()] for row in table
-    ]
+    lines = [list(table[0])]
+    for row in table:
+        lines.append([" ".join(x) if isinstance(x, list) else str(x) for x in row.values()])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())

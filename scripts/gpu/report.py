@@ -27,8 +27,10 @@ OUTPUT = Path("gpu-report.json")
 
 
 class Count(NamedTuple):
+    """A cost that can be measured without a GPU, and the most that it may be."""
+
     measure: Callable[[], float]
-    most: float
+    limit: float
 
 
 def sampler_passes() -> float:
@@ -36,7 +38,7 @@ def sampler_passes() -> float:
 
 
 def deterministic_sorts() -> int:
-    """In a step of two layers, and in its sampler."""
+    """Counts the sorts in a deterministic step of two layers, and in its sampler."""
     overrides = {"num_hidden_layers": 2}
     config = EngineConfig(model="llama-3.1-8b", deterministic=True, hf_overrides=overrides)
     step = steps.compile_step(config, decode=True, pool_bytes=2 * GIB).compiled.as_text()
@@ -69,12 +71,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     missed = []
     print(f"JAX {jax.__version__}")
     for name in options.counts or COUNTS:
-        measure, most = COUNTS[name]
+        measure, limit = COUNTS[name]
         found = measure()
         report[name] = round(found, 3)
-        if found > most:
+        if found > limit:
             missed.append(name)
-        print(f"{name:30} {found:6.3g}  {'MISSED' if found > most else 'ok'}, at most {most}")
+        print(f"{name:30} {found:6.3g}  {'MISSED' if found > limit else 'ok'}, at most {limit}")
     if not options.counts:
         OUTPUT.write_text(json.dumps(report, indent=1) + "\n")
     if missed:

@@ -1,4 +1,4 @@
-"""Counts from the real scheduler and runner, with Llama-3.1-8B's settings on an H100."""
+"""Takes counts from the real scheduler and runner, with Llama-3.1-8B's settings on an H100."""
 
 from collections import Counter
 from typing import Any
@@ -14,7 +14,7 @@ MAX_LENGTH = 131_072
 POOL_TOKENS = 420_000  # 51 GiB
 MEDIAN_PROMPTS = (250, 1000, 3000)
 MEDIAN_OUTPUT = 200
-SIGMA = 0.8  # of the lengths' logarithms
+SIGMA = 0.8  # This is the standard deviation of the lengths' logarithms.
 
 
 def llama_on_an_h100() -> LLM:
@@ -22,8 +22,9 @@ def llama_on_an_h100() -> LLM:
 
 
 def prefill_padding(num_requests: int = 1000) -> float:
-    """Computed over real tokens in steps with prompts, for the worst of three loads."""
-    llm, bucket_for = llama_on_an_h100(), step_inputs.bucket_for
+    """Returns padded tokens over real ones in steps with prompts, for the worst of three loads."""
+    llm = llama_on_an_h100()
+    bucket_for = step_inputs.bucket_for
     tokens: Counter[str] = Counter()
 
     def counted(shapes: Any, batch: Any, drafts: Any) -> step_inputs.Bucket:
@@ -39,7 +40,7 @@ def prefill_padding(num_requests: int = 1000) -> float:
             for median in (median_prompt, MEDIAN_OUTPUT)
         )
         prompts = [rng.integers(1000, size=length).tolist() for length in prompt_lengths]
-        params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in output_lengths]
+        params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in output_lengths]
         tokens.clear()
         llm.generate(prompts, params, use_tqdm=False)
         return tokens["computed"] / tokens["real"]
@@ -49,16 +50,18 @@ def prefill_padding(num_requests: int = 1000) -> float:
 
 
 def decode_step_counts(**settings: Any) -> tuple[int, int]:
-    """The most programs and the most transfers in a step of 256 sequences with top-k and top-p.
+    """Returns the most programs and transfers in a step of 256 sequences with top-k and top-p.
 
     It runs for a page's length, so that every sequence gets a new page on the way.
     """
     llm = llama_on_an_h100()
-    num_sequences, page_size = llm.config.max_num_seqs, llm.config.block_size
+    num_sequences = llm.config.max_num_seqs
+    page_size = llm.config.block_size
     assert num_sequences and page_size
     prompts = [[number] * (1 + number % 16) for number in range(num_sequences)]
     params = SamplingParams(top_k=50, top_p=0.9, ignore_eos=True, **settings)
-    programs, transfers = 0, 0
+    programs = 0
+    transfers = 0
     with instant_device() as counts:
         deltas = llm.stream(prompts, params)
         for step in range(2 + page_size):
@@ -73,7 +76,7 @@ def decode_step_counts(**settings: Any) -> tuple[int, int]:
 
 
 def warmup_programs() -> int:
-    """Those that `warmup()` hands to the compiler."""
+    """Counts the programs that `warmup()` hands to the compiler."""
     programs: set[Any] = set()
     llm = llama_on_an_h100()
     with (

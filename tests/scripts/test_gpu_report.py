@@ -15,7 +15,7 @@ from tests.support.gpus import needs_compiler
 
 @pytest.mark.slow
 def test_steps_with_prompts_hold_little_padding(monkeypatch):
-    assert 1 <= step_counts.prefill_padding(400) <= COUNTS["prefill_padding"].most
+    assert 1 <= step_counts.prefill_padding(400) <= COUNTS["prefill_padding"].limit
     # The load does show the padding of whole chunks in buckets of powers of two.
     monkeypatch.setattr(step_counts, "MEDIAN_PROMPTS", [250])
     monkeypatch.setattr("jaxinfer.runner.shapes.FINER_PREFILL_FROM", 1 << 20)
@@ -29,14 +29,14 @@ def test_a_decode_step_is_two_programs_and_three_transfers(settings):
 
 
 def test_warmup_compiles_few_programs():
-    assert 40 < step_counts.warmup_programs() <= COUNTS["warmup_programs"].most
+    assert 40 < step_counts.warmup_programs() <= COUNTS["warmup_programs"].limit
 
 
 @needs_compiler
 @pytest.mark.optimized
 def test_top_k_and_top_p_take_few_passes_over_the_logits():
     # Finding top-p's cut-off alone takes eight.
-    assert 8 < gpu_report.sampler_passes() <= COUNTS["sampler_passes"].most
+    assert 8 < gpu_report.sampler_passes() <= COUNTS["sampler_passes"].limit
 
 
 @needs_compiler

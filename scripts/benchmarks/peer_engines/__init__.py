@@ -1,10 +1,10 @@
-"""Engines behind one face, for `peers.py`. Each peer has `load(model) -> Generate`."""
+"""One interface to each engine, for `peers.py`. Each peer has `load(model) -> Generate`."""
 
 from collections.abc import Callable
 
-# Greedy tokens for each prompt: exactly so many, whatever they are.
+# It takes prompts and output lengths, and returns exactly so many greedy tokens for each prompt.
 Generate = Callable[[list[list[int]], list[int]], list[list[int]]]
 
-BATCH = 32  # sequences at once, in every engine
-CONTEXT = 4096 + 64
-GPU_SHARE = 0.3
+MAX_NUM_SEQS = 32  # Every engine runs so many sequences at once.
+MAX_MODEL_LEN = 4096 + 64
+GPU_MEMORY_UTILIZATION = 0.3

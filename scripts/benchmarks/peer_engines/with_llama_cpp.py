@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -12,10 +13,17 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from scripts.benchmarks.peer_engines import BATCH, CONTEXT, Generate
+from scripts.benchmarks.peer_engines import MAX_MODEL_LEN, MAX_NUM_SEQS, Generate
 
-STEP_TOKENS = 512  # llama.cpp's default, and ours on a CPU
+STEP_TOKENS = 512  # This is llama.cpp's default, and jaxinfer's on a CPU.
 SHORT_CONTEXT = 512
+
+
+@dataclass
+class _Sequence:
+    token_ids: list[int]
+    max_length: int
+    num_computed_tokens: int = 0
 
 
 def load(model: str) -> Generate:
@@ -28,49 +36,74 @@ def load(model: str) -> Generate:
         )
     batch = llama_cpp.llama_batch_init(STEP_TOKENS, 0, 1)
 
-    def context(sequences: int, length: int) -> llama_cpp.llama_context_p:
+    def make_context(num_sequences: int, length: int) -> llama_cpp.llama_context_p:
         params = llama_cpp.llama_context_default_params()
-        params.n_seq_max, params.n_ctx = sequences, sequences * length
-        params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
+        params.n_seq_max = num_sequences
+        params.n_ctx = num_sequences * length
+        params.n_threads = len(os.sched_getaffinity(0))
+        params.n_threads_batch = params.n_threads
         return llama_cpp.llama_init_from_model(loaded, params)
 
-    alone, together = context(1, CONTEXT), context(BATCH, SHORT_CONTEXT)
+    single_context = make_context(1, MAX_MODEL_LEN)
+    batch_context = make_context(MAX_NUM_SEQS, SHORT_CONTEXT)
 
-    def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
-        own = alone if len(prompts) == 1 else together
-        texts, computed = [list(prompt) for prompt in prompts], [0] * len(prompts)
-        waiting, running = deque(range(len(prompts))), {}
+    def generate(prompts: list[list[int]], output_lengths: list[int]) -> list[list[int]]:
+        context = single_context if len(prompts) == 1 else batch_context
+        sequences = [
+            _Sequence(list(prompt), len(prompt) + length)
+            for prompt, length in zip(prompts, output_lengths, strict=True)
+        ]
+        waiting = deque(sequences)
+        running: dict[int, _Sequence] = {}
         while waiting or running:
-            for slot in range(min(BATCH, len(prompts))):
+            for slot in range(min(MAX_NUM_SEQS, len(prompts))):
                 if waiting and slot not in running:
                     running[slot] = waiting.popleft()
-            size, drawing = 0, {}
-            for slot, number in sorted(running.items()):
-                for token in texts[number][computed[number] :][: STEP_TOKENS - size]:
-                    batch.token[size], batch.pos[size] = token, computed[number]
-                    batch.n_seq_id[size], batch.seq_id[size][0] = 1, slot
-                    computed[number] += 1
-                    batch.logits[size] = is_last = computed[number] == len(texts[number])
-                    drawing |= {slot: size} if is_last else {}
-                    size += 1
-            batch.n_tokens = size
-            if status := llama_cpp.llama_decode(own, batch):
+            sampled_rows = _fill_batch(batch, running)
+            if status := llama_cpp.llama_decode(context, batch):
                 raise RuntimeError(f"llama_decode returned {status}")
-            for slot, row in drawing.items():
-                number, logits = running[slot], llama_cpp.llama_get_logits_ith(own, row)
-                texts[number].append(int(np.ctypeslib.as_array(logits, (vocab_size,)).argmax()))
-                if len(texts[number]) == len(prompts[number]) + counts[number]:
-                    llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(own), slot, -1, -1)
+            for slot, row in sampled_rows.items():
+                sequence = running[slot]
+                pointer = llama_cpp.llama_get_logits_ith(context, row)
+                logits = np.ctypeslib.as_array(pointer, (vocab_size,))
+                sequence.token_ids.append(int(logits.argmax()))
+                if len(sequence.token_ids) == sequence.max_length:
+                    llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), slot, -1, -1)
                     del running[slot]
-        return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
+        return [
+            sequence.token_ids[len(prompt) :]
+            for sequence, prompt in zip(sequences, prompts, strict=True)
+        ]
 
     return generate
 
 
+def _fill_batch(batch: llama_cpp.llama_batch, running: dict[int, _Sequence]) -> dict[int, int]:
+    """Writes a step's tokens into `batch`, and returns the row of each slot that samples."""
+    row = 0
+    sampled_rows = {}
+    for slot, sequence in sorted(running.items()):
+        uncomputed = sequence.token_ids[sequence.num_computed_tokens :]
+        for token_id in uncomputed[: STEP_TOKENS - row]:
+            batch.token[row] = token_id
+            batch.pos[row] = sequence.num_computed_tokens
+            batch.n_seq_id[row] = 1
+            batch.seq_id[row][0] = slot
+            sequence.num_computed_tokens += 1
+            is_last = sequence.num_computed_tokens == len(sequence.token_ids)
+            batch.logits[row] = is_last
+            if is_last:
+                sampled_rows[slot] = row
+            row += 1
+    batch.n_tokens = row
+    return sampled_rows
+
+
 def _write_gguf(model: str, path: Path) -> int:
-    """For plain Llama models, without a tokenizer. Returns the size of the vocabulary."""
+    """Converts a plain Llama model, without its tokenizer, and returns its vocabulary's size."""
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-    config, writer = network.config, gguf.GGUFWriter(path, "llama")
+    config = network.config
+    writer = gguf.GGUFWriter(path, "llama")
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError("only Llama models with plain RoPE can be written for llama.cpp")
     writer.add_context_length(config.max_position_embeddings)
@@ -101,7 +134,7 @@ def _tensors(network: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in network.named_parameters():
         weight = parameter.detach()
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves.
             weight = (
                 weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )

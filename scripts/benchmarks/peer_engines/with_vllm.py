@@ -3,8 +3,8 @@
 import vllm
 
 from scripts.benchmarks.peer_engines import Generate
-from scripts.benchmarks.peer_engines.ours import SETTINGS, through
+from scripts.benchmarks.peer_engines.ours import SETTINGS, make_generate
 
 
 def load(model: str) -> Generate:
-    return through(vllm.LLM(model, **SETTINGS), vllm.SamplingParams)
+    return make_generate(vllm.LLM(model, **SETTINGS), vllm.SamplingParams)

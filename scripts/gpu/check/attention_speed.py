@@ -1,4 +1,4 @@
-"""Llama-3.1-8B's attention, beside the card's copy bandwidth and cuDNN."""
+"""Times Llama-3.1-8B's attention against the card's copy bandwidth and cuDNN."""
 
 from functools import partial
 
@@ -16,8 +16,8 @@ LONG_PROMPT = 16384
 
 
 def measure(toy: bool) -> Rows:
-    bandwidth, rate = measure_ceilings()
-    yield {"name": "ceilings", "TB/s": bandwidth / 1e12, "TFLOP/s": rate / 1e12}
+    bandwidth, flops_per_second = measure_ceilings()
+    yield {"name": "ceilings", "TB/s": bandwidth / 1e12, "TFLOP/s": flops_per_second / 1e12}
     heads = Heads(2, 1, 64) if toy else Heads()
     settings = {"options": heads.options, "backend": kernel_backend(toy)}
     decode = partial(decode_attention, **settings)
@@ -40,12 +40,12 @@ def measure(toy: bool) -> Rows:
         run = repeated(prefill, *random_batch(heads, [length], [length]))
         cudnn = repeated(partial(library_attention, toy=toy), *contiguous_heads(heads, length))
         times = seconds_per_call({"ours": run, "cudnn": cudnn})
-        operations = 2 * length**2 * heads.group * heads.kv_heads * heads.size
+        flops = 2 * length**2 * heads.group * heads.kv_heads * heads.size
         yield {
             "name": f"causal prefill, {length}",
             "goal": "prefill" if toy or length == LONG_PROMPT else None,
             "ms": 1e3 * times["ours"],
-            "TFLOP/s": operations / times["ours"] / 1e12,
+            "TFLOP/s": flops / times["ours"] / 1e12,
             "times_cudnn": times["cudnn"] / times["ours"],
             "profile": profile(run),
         }
@@ -61,7 +61,7 @@ def measure(toy: bool) -> Rows:
 
 
 def contiguous_heads(heads: Heads, length: int) -> list[jax.Array]:
-    """Random queries, keys and values for `library_attention`."""
+    """Returns random queries, keys and values for `library_attention`."""
     counts = heads.group * heads.kv_heads, heads.kv_heads, heads.kv_heads
     return [
         jax.random.normal(jax.random.key(seed), (1, length, count, heads.size)).astype(heads.dtype)

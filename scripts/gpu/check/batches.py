@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import AttentionOptions, Backend, pages_shape
 
 
 class Heads(NamedTuple):
-    """By default, Llama-3.1-8B's."""
+    """The shape and options of an attention layer. The defaults are Llama-3.1-8B's."""
 
     group: int = 4
     kv_heads: int = 8
@@ -27,6 +28,8 @@ class Heads(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """The arguments of `prefill_attention`, in order."""
+
     queries: jax.Array
     pages: jax.Array
     page_table: jax.Array
@@ -38,24 +41,28 @@ def kernel_backend(toy: bool) -> Backend:
     return "interpret" if toy else "mosaic"
 
 
-def random_batch(heads: Heads, lengths: Sequence[int], sizes: Sequence[int]) -> Batch:
-    """Pages are shuffled, and every slot that no query can see holds NaN."""
+def random_batch(heads: Heads, lengths: Sequence[int], query_lengths: Sequence[int]) -> Batch:
+    """Returns a batch with shuffled pages, in which each slot that no query can see holds NaN."""
     rng = np.random.default_rng(0)
-    counts = -(-np.array(lengths) // heads.page_size)
-    order = np.split(rng.permutation(counts.sum()), np.cumsum(counts)[:-1])
-    table = np.array([np.pad(own, (0, counts.max() - len(own))) for own in order], np.int32)
-    seen = np.zeros((counts.sum(), heads.page_size), bool)
-    for own, length, size in zip(table, lengths, sizes, strict=True):
-        keys = np.arange(max(0, length - size - (heads.window or length) + 1), length)
-        seen[own[keys // heads.page_size], keys % heads.page_size] = True
+    page_counts = [cdiv(length, heads.page_size) for length in lengths]
+    num_pages = sum(page_counts)
+    pages_by_row = np.split(rng.permutation(num_pages), np.cumsum(page_counts)[:-1])
+    table = np.zeros((len(lengths), max(page_counts)), np.int32)
+    is_visible = np.zeros((num_pages, heads.page_size), bool)
+    for row, (pages, length) in enumerate(zip(pages_by_row, lengths, strict=True)):
+        table[row, : len(pages)] = pages
+        first_query = length - query_lengths[row]
+        first_key = max(0, first_query - heads.window + 1) if heads.window else 0
+        keys = np.arange(first_key, length)
+        is_visible[pages[keys // heads.page_size], keys % heads.page_size] = True
 
     @jax.jit
-    def fill(seen: jax.Array) -> tuple[jax.Array, jax.Array]:
-        shape = pages_shape(len(seen), heads.kv_heads, heads.page_size, heads.size)
+    def fill(is_visible: jax.Array) -> tuple[jax.Array, jax.Array]:
+        shape = pages_shape(len(is_visible), heads.kv_heads, heads.page_size, heads.size)
         pages = jax.random.normal(jax.random.key(0), shape).astype(heads.dtype)
-        shape = sum(sizes), heads.group * heads.kv_heads, heads.size
+        shape = sum(query_lengths), heads.group * heads.kv_heads, heads.size
         queries = (2 * jax.random.normal(jax.random.key(1), shape)).astype(heads.dtype)
-        return queries, jnp.where(seen[:, None, None, :, None], pages, jnp.nan)
+        return queries, jnp.where(is_visible[:, None, None, :, None], pages, jnp.nan)
 
-    integers = table, np.int32(lengths), np.cumsum([0, *sizes], dtype=np.int32)
-    return Batch(*fill(seen), *jax.device_put(integers))
+    integers = table, np.int32(lengths), np.cumsum([0, *query_lengths], dtype=np.int32)
+    return Batch(*fill(is_visible), *jax.device_put(integers))

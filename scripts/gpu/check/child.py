@@ -1,4 +1,7 @@
-"""A part's own process: python -m scripts.gpu.check.child MODULE:FUNCTION ROWS_FILE [--toy]"""
+"""The process that runs one part. `running.py` starts it.
+
+python -m scripts.gpu.check.child MODULE:FUNCTION ROWS_FILE [--toy]
+"""
 
 import json
 import pkgutil
@@ -8,7 +11,7 @@ from scripts.gpu.check import Rows
 
 
 def machine(toy: bool) -> Rows:
-    import jax  # here, so that this module alone starts in no time
+    import jax  # It is imported here, so that the module itself starts at once.
 
     device = jax.devices()[0]
     yield {"platform": device.platform, "card": device.device_kind, "jax": jax.__version__}
@@ -16,7 +19,7 @@ def machine(toy: bool) -> Rows:
 
 if __name__ == "__main__":
     function, rows_path, *flags = sys.argv[1:]
-    # A line at a time, so that a crash keeps the rows before it.
+    # The file is line-buffered, so that a crash keeps the rows before it.
     with open(rows_path, "w", buffering=1) as rows:
         for row in pkgutil.resolve_name(function)("--toy" in flags):
             print(json.dumps(row), file=rows)

@@ -11,12 +11,14 @@ from scripts.gpu.check.profiles import profile
 
 TOY_SHAPE = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1000}
 TOY_SETTINGS = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 32}
-TOKEN_IDS = 1000  # prompts draw from this many
+PROMPT_VOCAB_SIZE = 1000
 ROUNDS = 3
 PROFILED_STEPS = 8
 
 
 class DummyEngine:
+    """An `LLM` with random weights, whose `time_*` methods return rows for the report."""
+
     def __init__(
         self, toy: bool, model: str = "llama-3.1-8b", toy_shape: Any = None, **settings: Any
     ) -> None:
@@ -35,15 +37,15 @@ class DummyEngine:
         self._rng = np.random.default_rng(0)
 
     def random_prompts(self, lengths: list[int]) -> list[list[int]]:
-        return [self._rng.integers(TOKEN_IDS, size=length).tolist() for length in lengths]
+        return [self._rng.integers(PROMPT_VOCAB_SIZE, size=length).tolist() for length in lengths]
 
     def seconds(self, prompts: list[list[int]], params: list[SamplingParams]) -> float:
         started = time.perf_counter()
         results = self.llm.generate(prompts, params, use_tqdm=False)
         seconds = time.perf_counter() - started
-        for result, own in zip(results, params, strict=True):
+        for result, request_params in zip(results, params, strict=True):
             (output,) = result.outputs
-            if len(output.token_ids) != own.max_tokens:
+            if len(output.token_ids) != request_params.max_tokens:
                 raise RuntimeError(f"a request ended early: {output.error or output.finish_reason}")
         return seconds
 
@@ -87,5 +89,5 @@ class DummyEngine:
 
 
 def exactly(num_tokens: int, **sampling: Any) -> SamplingParams:
-    """Greedy, unless `sampling` says otherwise."""
+    """Asks for exactly so many tokens, which are greedy unless `sampling` says otherwise."""
     return SamplingParams(**{"temperature": 0} | sampling, max_tokens=num_tokens, ignore_eos=True)

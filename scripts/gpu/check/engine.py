@@ -1,4 +1,4 @@
-"""The engine against transformers in float32 on the CPU, on random weights; batch invariance."""
+"""Checks the engine against transformers in float32 on the CPU, and for batch invariance."""
 
 import hashlib
 import tempfile
@@ -23,7 +23,7 @@ SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 128,
     "max_position_embeddings": 4096,
-    "initializer_range": 0.06,  # at the usual 0.02, attention is too flat to show a fault
+    "initializer_range": 0.06,  # At the usual 0.02, attention is too flat to show a fault.
 }
 TOY_SHAPE = SHAPE | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 FLOAT32_TOLERANCE = 1e-3
@@ -46,7 +46,8 @@ def float32(toy: bool) -> Rows:
 
 
 def sparse(toy: bool) -> Rows:
-    """A full budget is dense attention. Any budget gives a prompt the same bits in any company."""
+    """Checks that a full budget equals dense attention, and that other requests in the batch and
+    prefix hits do not change a sparse prompt's result."""
     settings = {"segment": 128 if toy else 1024, "min_tokens": 16}
     full = {"vertical": 4096, "slash": 0} | settings
     yield from _against_transformers(toy, "bfloat16", "llama", {"sparse_attention": full})
@@ -55,8 +56,8 @@ def sparse(toy: bool) -> Rows:
     for pattern in ({"vertical": 100, "slash": 110}, {"pattern": "xattention", "threshold": 0.3}):
         with _random_model(toy, "llama") as (_, folder):
             engine = {"dtype": "bfloat16", "max_num_batched_tokens": settings["segment"]}
-            own = pattern | settings | {"measure_mass": True}
-            llm = LLM(folder, sparse_attention=own, kv_cache_memory_bytes=256 << 20, **engine)
+            config = pattern | settings | {"measure_mass": True}
+            llm = LLM(folder, sparse_attention=config, kv_cache_memory_bytes=256 << 20, **engine)
         batched, *_ = llm.generate(prompts, params, use_tqdm=False)
         (cached,) = llm.generate(prompts[0], params, use_tqdm=False)
         yield {
@@ -68,13 +69,14 @@ def sparse(toy: bool) -> Rows:
 
 
 def invariance(toy: bool) -> Rows:
+    """Checks that deterministic outputs are the same alone, after a prefix hit and in a batch."""
     prompts = _prompts([70, 9, 40] if toy else [900, 9, 300, 1500, 64, 700, 1100, 33])
-    new = 3 if toy else 200
-    params = SamplingParams(seed=1, top_p=0.9, max_tokens=new, ignore_eos=True, logprobs=5)
+    max_tokens = 3 if toy else 200
+    params = SamplingParams(seed=1, top_p=0.9, max_tokens=max_tokens, ignore_eos=True, logprobs=5)
     with _random_model(toy, "llama") as (model, folder):
         config = model.config
         token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        # So few pages that the batch must be preempted.
+        # There are so few pages that the batch must be preempted.
         pool = {"kv_cache_memory_bytes": 1856 * token_bytes, "max_model_len": 1800}
         llm = LLM(folder, dtype="bfloat16", deterministic=True, max_num_seqs=8, **pool)
 
@@ -85,14 +87,15 @@ def invariance(toy: bool) -> Rows:
     yield {"name": "alone", "digest": hashlib.sha256(repr(alone).encode()).hexdigest()[:16]}
     yield {"name": "after a prefix hit", "ok": run(prompts[-2:-1]) == alone[-2:-1]}
     llm.reset_prefix_cache()
-    same, stats = run(prompts) == alone, llm.stats()
+    same = run(prompts) == alone
+    stats = llm.stats()
     yield {"name": "in a batch", "preemptions": stats.preemptions, "ok": same}
 
 
 def _against_transformers(
     toy: bool, dtype: str, family: str, engine: dict[str, Any] | None = None, **config: Any
 ) -> Rows:
-    """16-bit logprobs may be off by as much as transformers' own are in that dtype."""
+    """16-bit logprobs may be off by as much as those of transformers are in that dtype."""
     prompts = _prompts([20, 5] if toy else [1500, 7, 300, 64])
     params = SamplingParams(
         temperature=0, max_tokens=2 if toy else 24, ignore_eos=True, logprobs=0, prompt_logprobs=0
@@ -108,15 +111,15 @@ def _against_transformers(
             kv_cache_memory_bytes=256 << 20,
             **engine or {},
         )
-        narrow = transformers.AutoModelForCausalLM.from_pretrained(
+        model_in_dtype = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, attn_implementation="eager"
         )
     results = llm.generate(prompts, params, use_tqdm=False)
-    texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
-    expected = _reference_logprobs(model, texts)
+    sequences = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+    expected = _reference_logprobs(model, sequences)
     errors = np.abs(np.concatenate([_logprobs(result) for result in results]) - expected)
-    theirs = np.abs(_reference_logprobs(narrow, texts) - expected)
-    close = errors.mean() < theirs.mean() * 1.2 and errors.max() < theirs.max() * 2
+    theirs = np.abs(_reference_logprobs(model_in_dtype, sequences) - expected)
+    is_close = errors.mean() < theirs.mean() * 1.2 and errors.max() < theirs.max() * 2
     yield {
         "name": f"{family} in {dtype}",
         "backend": llm.stats().attention_backend,
@@ -125,7 +128,7 @@ def _against_transformers(
         "transformers_mean_error": float(theirs.mean()),
         "transformers_max_error": float(theirs.max()),
         "ok": llm.stats().attention_backend == backend
-        and bool(errors.max() < FLOAT32_TOLERANCE or close),
+        and bool(errors.max() < FLOAT32_TOLERANCE or is_close),
     }
 
 
@@ -151,9 +154,9 @@ def _logprobs(result: RequestOutput) -> list[float]:
 
 
 @torch.no_grad()
-def _reference_logprobs(model: Any, texts: list[list[int]]) -> np.ndarray:
-    def of(tokens: list[int]) -> np.ndarray:
+def _reference_logprobs(model: Any, sequences: list[list[int]]) -> np.ndarray:
+    def logprobs_of(tokens: list[int]) -> np.ndarray:
         logits = model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0].double()
         return logits.log_softmax(dim=1)[range(len(logits)), tokens[1:]].numpy()
 
-    return np.concatenate([of(tokens) for tokens in texts])
+    return np.concatenate([logprobs_of(tokens) for tokens in sequences])

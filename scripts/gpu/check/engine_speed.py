@@ -1,4 +1,4 @@
-"""The engine's steps, on real models' shapes with random weights."""
+"""Times the engine's steps, on real models' shapes with random weights."""
 
 import time
 
@@ -7,23 +7,23 @@ from scripts.gpu.check import Rows
 from scripts.gpu.check.dummy_engine import DummyEngine, exactly
 from scripts.gpu.check.profiles import profile
 
-# Llama-3.1-8B's, in bf16.
+# These two are for Llama-3.1-8B in bf16.
 EMBEDDING_BYTES = 128256 * 4096 * 2
 KV_BYTES_PER_TOKEN = 32 * 8 * 2 * 128 * 2
 TOY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 def dense(toy: bool) -> Rows:
-    """Llama-3.1-8B at the default settings, beside the card's limits."""
-    bandwidth, rate = measure_ceilings()  # before the pool takes the memory
+    """Times Llama-3.1-8B at the default settings, against the card's limits."""
+    bandwidth, flops_per_second = measure_ceilings()  # It comes before the pool takes the memory.
     engine = DummyEngine(toy)
     yield engine.start_up_row
     # A step reads every weight but the embedding. Prefill uses the head for one token only.
-    table_bytes = 0 if toy else EMBEDDING_BYTES
-    step_bytes = engine.llm.stats().weight_bytes_per_device - table_bytes
+    embedding_bytes = 0 if toy else EMBEDDING_BYTES
+    step_bytes = engine.llm.stats().weight_bytes_per_device - embedding_bytes
 
     for length in [16] if toy else [8192, 4100]:
-        matmul_seconds = (step_bytes - table_bytes) * length / rate
+        matmul_seconds = (step_bytes - embedding_bytes) * length / flops_per_second
         yield engine.time_prefill(length) | {"matmuls_at_matrix_rate_ms": 1e3 * matmul_seconds}
 
     # Two tokens of each prompt lie past its cached pages, so a round's prefill is one small step.
@@ -53,7 +53,7 @@ def mixed_batch(toy: bool) -> Rows:
     (long_prompt,) = engine.random_prompts([context])
 
     def run() -> list[tuple[float, int]]:
-        """For each short prompt: when it ended, and how many tokens the long sequence had then."""
+        """Returns when each short prompt ended, and how many tokens the long one had then."""
         prompts = [long_prompt, *engine.random_prompts([prompt_length] * num_prompts)]
         params = [exactly(num_prompts + 4), *[exactly(1)] * num_prompts]
         num_decoded = 0
@@ -70,7 +70,8 @@ def mixed_batch(toy: bool) -> Rows:
     run()
     # The first prompt shares its step with the end of the long one, and the last may be cut short.
     marks = run()[1:-1]
-    (started, decoded_before), (ended, decoded_after) = marks[0], marks[-1]
+    started, decoded_before = marks[0]
+    ended, decoded_after = marks[-1]
     num_steps = decoded_after - decoded_before
     prompts_per_step = (len(marks) - 1) / num_steps
     yield {
@@ -84,7 +85,7 @@ def mixed_batch(toy: bool) -> Rows:
 
 
 def experts(toy: bool) -> Rows:
-    """Qwen3-30B-A3B, whose 61 GB of weights leave an H100 room for short contexts only."""
+    """Times Qwen3-30B-A3B, whose 61 GB of weights leave an H100 room for short contexts only."""
     engine = DummyEngine(
         toy, "qwen3-30b-a3b", TOY_EXPERTS, max_model_len=4096, max_num_batched_tokens=2048
     )
@@ -97,7 +98,7 @@ def experts(toy: bool) -> Rows:
 
 
 def deterministic(toy: bool) -> Rows:
-    """Llama-3.1-8B with `deterministic=True`, to set beside the rows of `dense`."""
+    """Times Llama-3.1-8B with `deterministic=True`, to compare with the rows of `dense`."""
     engine = DummyEngine(toy, deterministic=True)
     yield engine.start_up_row
     for num_sequences in [2] if toy else [1, 32]:

@@ -1,4 +1,4 @@
-"""Every kernel against its XLA version in float32. Repeats must give the same bits."""
+"""Checks each attention kernel against XLA in float32. Repeats must give the same bits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import (
     BLOCK,
     Span,
@@ -16,7 +17,6 @@ from pallas_kernels import (
     prefill_attention,
     sparse_prefill_attention,
 )
-from pallas_kernels.utils import cdiv
 from scripts.gpu.check import Rows
 from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
 
@@ -29,7 +29,7 @@ CASES = {
 }
 TOY_CASES = {"toy": Heads(2, 1, 64)}
 LENGTHS = [9000, 37, 2500, 64, 4097, 1]
-MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # of a token's output, relative to its norm
+MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # It is relative to the norm of a token's output.
 
 
 def decode(toy: bool) -> Rows:
@@ -40,9 +40,10 @@ def decode(toy: bool) -> Rows:
 
 
 def prefill(toy: bool) -> Rows:
-    lengths, sizes = ([130, 9], [20, 1]) if toy else (LENGTHS, [1, 37, 2100, 2, 300, 1])
+    lengths = [130, 9] if toy else LENGTHS
+    query_lengths = [20, 1] if toy else [1, 37, 2100, 2, 300, 1]
     for name, heads in (TOY_CASES if toy else CASES).items():
-        batch = random_batch(heads, lengths, sizes)
+        batch = random_batch(heads, lengths, query_lengths)
         yield {"name": name} | _compare(heads, toy, prefill_attention, *batch)
 
 
@@ -61,7 +62,7 @@ def line_masses(toy: bool) -> Rows:
 
 
 def _segment(heads: Heads, toy: bool) -> tuple[Any, ...]:
-    """A segment that ends within a block, with random blocks and columns."""
+    """Returns a segment that ends within a block, with random blocks and columns."""
     start, size, num_columns = (128, 70, 9) if toy else (8192, 1000, 300)
     queries, pages, table, _, _ = random_batch(heads, [start + size], [size])
     rng = np.random.default_rng(0)

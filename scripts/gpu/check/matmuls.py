@@ -1,4 +1,4 @@
-"""The quantized matmul: checked against its XLA version in float32, and timed beside bf16."""
+"""Checks the quantized matmul against its XLA version in float32, and times it against bf16."""
 
 from functools import partial
 
@@ -12,14 +12,14 @@ from scripts.gpu.check import Rows
 from scripts.gpu.check.batches import kernel_backend
 from scripts.gpu.check.timing import repeated, seconds_per_call
 
-# Coding, tokens, inputs, outputs, group size, dtype.
+# Each case has the arguments of `random_case`.
 CASES: list[tuple[Coding, int, int, int, int, str]] = [
     ("int4", 1, 8192, 10240, 128, "bfloat16"),
     ("int4", 24, 3584, 8192, 32, "float16"),
     ("int4", 300, 1024, 960, 16, "bfloat16"),
     ("int8", 64, 4096, 4096, 64, "bfloat16"),
 ]
-MAX_ERROR = {"bfloat16": 5e-3, "float16": 1e-3}  # relative; the kernel rounds each weight
+MAX_ERROR = {"bfloat16": 5e-3, "float16": 1e-3}  # It is relative. The kernel rounds each weight.
 
 
 def against_xla(toy: bool) -> Rows:
@@ -36,7 +36,7 @@ def against_xla(toy: bool) -> Rows:
 
 
 def measure(toy: bool) -> Rows:
-    """Llama-3.1-70B's largest matmul, for which the goal is set, and Llama-3.1-8B's `down`."""
+    """Times Llama-3.1-70B's largest matmul, which the goal is for, and Llama-3.1-8B's `down`."""
     bandwidth, _ = measure_ceilings()
     dense_matmul = partial(jnp.dot, preferred_element_type="float32")
     kernel = partial(quantized_matmul, backend=kernel_backend(toy))

@@ -1,4 +1,4 @@
-"""Offline throughput: 1,000 chat-length requests at once, on Llama-3.1-8B's shape."""
+"""Measures offline throughput: 1,000 chat-length requests at once, on Llama-3.1-8B's shape."""
 
 import time
 
@@ -14,10 +14,11 @@ MEDIAN_OUTPUT = 150
 LOG_SPREAD = 1.0
 SHORTEST = 4
 LONGEST = 1024
+TOY_LENGTHS = ([9, 40, 4], [5, 2, 7])
 
 
 def chat_lengths(num_requests: int) -> tuple[list[int], list[int]]:
-    """The prompts' lengths and the outputs', which are the same in every run."""
+    """Returns the prompts' lengths and the outputs', which are the same in every run."""
     rng = np.random.default_rng(0)
 
     def draw(median: int) -> list[int]:
@@ -38,7 +39,7 @@ def measure(toy: bool) -> Rows:
         "programs": engine.llm.stats().compilations,
     }
 
-    prompt_lengths, output_lengths = ([9, 40, 4], [5, 2, 7]) if toy else chat_lengths(NUM_REQUESTS)
+    prompt_lengths, output_lengths = TOY_LENGTHS if toy else chat_lengths(NUM_REQUESTS)
     prompts = engine.random_prompts(prompt_lengths)
     params = [exactly(length, temperature=1, seed=n) for n, length in enumerate(output_lengths)]
     # The first round also pays for whatever a program's first launches set up.

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 
 class Part(NamedTuple):
-    function: str  # as module:name; it takes `toy`, and yields a row for each result
-    # An estimate for an H100 and 16 cores, with nothing in the compilation cache. A part starts
+    """One check or measurement, which runs in a separate process."""
+
+    function: str  # It is written as module:name.
+    # This is an estimate for an H100 and 16 cores, with an empty compilation cache. A part starts
     # only if this much of the run is left, and is stopped after twice as long. That limit must fit
     # into a default run, or a part that hangs would count as unfinished and come first every time.
     seconds: int
-    is_timed: bool = True  # so it needs the GPU to itself
+    is_timed: bool = True  # A timed part needs the GPU to itself.
 
 
 def _check(function: str, seconds: int) -> Part:

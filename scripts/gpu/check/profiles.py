@@ -1,4 +1,4 @@
-"""Where a GPU's time goes: by the step's named scopes, and by kernel."""
+"""Shows where a GPU's time goes: by the step's named scopes, and by kernel."""
 
 import re
 import tempfile
@@ -47,7 +47,7 @@ def profile(run: Callable[[], Any]) -> dict[str, Any]:
 
 
 def summarize(trace: jax.profiler.ProfileData) -> dict[str, Any]:
-    """Microseconds for each scope, and the busiest kernels, the longest first."""
+    """Returns the microseconds of each scope and of the busiest kernels, the longest first."""
     by_scope: Counter[str] = Counter()
     by_kernel: Counter[tuple[str, str]] = Counter()
     launches: Counter[tuple[str, str]] = Counter()
@@ -80,7 +80,7 @@ def _launches(trace: jax.profiler.ProfileData) -> Iterator[Any]:
 
 
 def _scope_of(stats: dict[str, Any]) -> str:
-    """The innermost named scope. Outside them all, it is the program's name."""
+    """Returns the innermost named scope, or outside them all the program's name."""
     # A transformation wraps a scope's name, as in "vmap(norm)".
     words = re.findall(r"\w+", str(stats.get("name", "")))
     scopes = [word for word in words if word in SCOPES]

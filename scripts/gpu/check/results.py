@@ -9,21 +9,25 @@ from typing import Any, Literal, NamedTuple
 
 FORMAT_VERSION = 2
 
-# A part is unfinished if the run ended before the part's own limit did.
+# A part is unfinished if the run ended before the part reached its limit.
 Status = Literal["passed", "failed", "unfinished"]
 
 
 class Machine(NamedTuple):
+    """A card and a version of JAX, which together head a column of the table."""
+
     card: str
     jax: str
 
 
 @dataclass(frozen=True)
 class Result:
+    """How one part ended on one machine."""
+
     part: str
     card: str
     jax: str
-    ended_at: str  # in ISO format and UTC, so that later ones sort last
+    ended_at: str  # It is in ISO format and UTC, so that later ones sort last.
     status: Status
     seconds: int
     error: str | None
@@ -64,12 +68,15 @@ class Results:
             "results": [dataclasses.asdict(result) for result in self._latest.values()],
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_name(f"{self.path.name}.tmp")
-        draft.write_text(json.dumps(content, indent=1))
-        draft.replace(self.path)
+        temporary = self.path.with_name(f"{self.path.name}.tmp")
+        temporary.write_text(json.dumps(content, indent=1))
+        temporary.replace(self.path)
 
     def still_to_run(self, parts: Iterable[str], machine: Machine) -> list[str]:
-        """Failed parts come last, so that one that hangs cannot hold up the others in every run."""
+        """Returns the parts that have not passed.
+
+        Failed parts come last, so that one that hangs cannot hold up the others in every run.
+        """
         statuses = {name: getattr(self.get(machine, name), "status", None) for name in parts}
         left = [name for name, status in statuses.items() if status != "passed"]
         return sorted(left, key=lambda name: statuses[name] == "failed")

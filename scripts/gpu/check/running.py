@@ -1,4 +1,4 @@
-"""Running parts, each in a process of its own, so that a crash or a hang costs only that part."""
+"""Runs each part in a separate process, so that a crash or a hang costs only that part."""
 
 import json
 import os
@@ -24,13 +24,15 @@ POLL_SECONDS = 0.1
 
 
 class Outcome(NamedTuple):
+    """What a part's process left behind."""
+
     rows: list[dict[str, Any]]
     error: str | None
     was_stopped: bool
 
 
 def describe_machine(toy: bool) -> Machine:
-    """Asked in another process, since this one would otherwise hold on to the GPU's memory."""
+    """Asks another process, since starting JAX in this one would hold on to the GPU's memory."""
     limit = LIMIT_OVER_ESTIMATE * MACHINE_PART.seconds
     outcome = _run_process(MACHINE_PART, toy, limit, threading.Event())
     if outcome.error:
@@ -54,11 +56,11 @@ def run_parts(
 
     def run_if_it_fits(name: str) -> Result | None:
         part = parts[name]
-        own_limit = part_seconds or LIMIT_OVER_ESTIMATE * part.seconds
+        part_limit = part_seconds or LIMIT_OVER_ESTIMATE * part.seconds
         time_left = deadline - time.monotonic()
-        if interrupted.is_set() or time_left < min(part.seconds, own_limit):
+        if interrupted.is_set() or time_left < min(part.seconds, part_limit):
             return None
-        return _run_part(name, part, machine, results.toy, own_limit, time_left, interrupted)
+        return _run_part(name, part, machine, results.toy, part_limit, time_left, interrupted)
 
     ended = []
     for batch in _batches(parts):
@@ -70,7 +72,7 @@ def run_parts(
                         ended.append(result)
                         print(_report(result), flush=True)
             except BaseException:
-                interrupted.set()  # or the pool would wait for its parts, which hold the GPU
+                interrupted.set()  # Otherwise the pool would wait for its running parts.
                 raise
     return ended
 
@@ -91,15 +93,15 @@ def _run_part(
     part: Part,
     machine: Machine,
     toy: bool,
-    own_limit: float,
+    part_limit: float,
     time_left: float,
     interrupted: threading.Event,
 ) -> Result:
     started = time.monotonic()
-    rows, error, was_stopped = _run_process(part, toy, min(own_limit, time_left), interrupted)
+    rows, error, was_stopped = _run_process(part, toy, min(part_limit, time_left), interrupted)
     rows_are_ok = all(row.get("ok", True) for row in rows)
     status: Status = "passed" if rows_are_ok and not error else "failed"
-    if was_stopped and rows_are_ok and time_left < own_limit:
+    if was_stopped and rows_are_ok and time_left < part_limit:
         status = "unfinished"
     seconds = round(time.monotonic() - started)
     return Result(name, *machine, datetime.now(UTC).isoformat(), status, seconds, error, rows)
@@ -108,7 +110,8 @@ def _run_part(
 def _run_process(part: Part, toy: bool, limit: float, interrupted: threading.Event) -> Outcome:
     with tempfile.NamedTemporaryFile("r") as rows, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-P", "-m", "scripts.gpu.check.child", part.function, rows.name]
-        command += ["--toy"] if toy else []
+        if toy:
+            command.append("--toy")
         deadline = time.monotonic() + limit
         with subprocess.Popen(command, env=_environment(part, toy), stderr=log) as process:
             try:
@@ -137,7 +140,7 @@ def _environment(part: Part, toy: bool) -> dict[str, str]:
     if not part.is_timed:
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     elif "XLA_CLIENT_MEM_FRACTION" not in environment:
-        # The engine's default share, which it cannot set once a part has started JAX.
+        # This is the engine's default, which it cannot set once a part has started JAX.
         environment.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     return environment
 

@@ -1,4 +1,4 @@
-"""One layer of Llama-3.1-8B's sparse prefill attention, with its index, beside dense cuDNN.
+"""Times one layer of Llama-3.1-8B's sparse prefill, with its index, against dense cuDNN.
 
 Random weights have no structure to find, so queries and keys are one vector plus noise, under RoPE.
 Attention then falls with distance, unevenly, as in trained heads. The time follows the density.
@@ -22,11 +22,12 @@ from scripts.gpu.check.attention_speed import contiguous_heads, library_attentio
 from scripts.gpu.check.batches import Heads, kernel_backend
 from scripts.gpu.check.profiles import profile
 
-BUDGET = Budget(Kind.VERTICAL_SLASH, 512, 2048)  # MInference's for this model
+BUDGET = Budget(Kind.VERTICAL_SLASH, 512, 2048)  # MInference uses this for the model.
 
 
 def measure(toy: bool) -> Rows:
-    heads, segment = (Heads(1, 1, 64), 128) if toy else (Heads(), 8192)
+    heads = Heads(1, 1, 64) if toy else Heads()
+    segment = 128 if toy else 8192
     lengths = [128] if toy else [16384, 32768, 131072]
     for length in lengths:
         run = whole_prompt(heads, length, segment, toy)

@@ -7,11 +7,13 @@ from scripts.gpu.check.results import Machine, Results
 
 
 class Line(NamedTuple):
+    """One goal in the table, and where its figures come from."""
+
     work: str
     goal: str
     part: str
-    tag: str  # the part's rows whose "goal" is this fill the cell
-    template: str  # for each such row
+    tag: str  # The part's rows whose "goal" is this fill the cell.
+    template: str  # It formats each such row.
 
 
 LINES = [

@@ -36,6 +36,8 @@ Changes = dict[str, Any]
 
 
 class Workload(NamedTuple):
+    """An operation to time, with its arguments."""
+
     operation: Callable[..., jax.Array]
     arguments: tuple[Any, ...]
 
@@ -59,7 +61,7 @@ def measure(toy: bool) -> Rows:
             try:
                 varied = [_compile(workload, candidate) for workload in workloads]
             except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
-                row[label] = first_line(error)  # as when it needs more shared memory than there is
+                row[label] = first_line(error)  # It may need too much shared memory.
                 continue
             row[label] = statistics.geometric_mean(map(_relative_time, varied, in_use))
             if row[label] < CLEAR_GAIN:
@@ -87,7 +89,8 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
         return Workload(attend, tuple(batch))
 
     def sparse(backend: Backend) -> Workload:
-        length, size = (128, 64) if toy else (32768, 8192)
+        length = 128 if toy else 32768
+        size = 64 if toy else 8192
         queries, pages, table, *_ = random_batch(heads, [length], [size])
         rng = np.random.default_rng(0)
         blocks = rng.random((queries.shape[1], size // BLOCK, length // BLOCK)) < 0.2

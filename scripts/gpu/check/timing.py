@@ -1,4 +1,4 @@
-"""Timing kernels that take less time than the host needs to launch a program.
+"""Times kernels that take less time than the host needs to launch a program.
 
 times = seconds_per_call({"ours": repeated(attend, *batch), "cudnn": repeated(cudnn, *arrays)})
 """
@@ -16,7 +16,7 @@ from jaxinfer.bench.timing import time_in_turns
 CALLS = 32
 # A CPU only rehearses the timing, and interprets each kernel for seconds.
 CALLS_ON_CPU = 2
-# Twenty times an H100's L2 cache. Once the copies fill this much, the calls take turns on them.
+# This is twenty times an H100's L2 cache. Once the copies fill it, the calls take turns on them.
 DISTINCT_BYTES = 1 << 30
 
 
@@ -45,7 +45,7 @@ def repeated(operation: Callable[..., Any], *arguments: Any) -> Repeated:
     # Each call has parameters of its own, so XLA cannot merge two calls that share a copy.
     argument_sets = [copies[call % num_copies] for call in range(calls)]
 
-    # A new function, since JAX would reuse an earlier trace of `operation` itself.
+    # This must be a new function, since JAX would reuse an earlier trace of `operation` itself.
     @jax.jit
     def call_once(*arrays: Any) -> Any:
         return operation(*arrays)
@@ -55,6 +55,6 @@ def repeated(operation: Callable[..., Any], *arguments: Any) -> Repeated:
 
 
 def seconds_per_call(contenders: Mapping[str, Repeated]) -> dict[str, float]:
-    """The median time of one call of each operation. The contenders take turns."""
+    """Returns the median time of one call of each operation. The contenders take turns."""
     times = time_in_turns(contenders)
     return {name: times[name] / len(run.argument_sets) for name, run in contenders.items()}

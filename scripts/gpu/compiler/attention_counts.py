@@ -1,4 +1,4 @@
-"""How evenly the planner spreads Llama-3.1-8B's attention over a described H100."""
+"""Measures how evenly the planner spreads Llama-3.1-8B's attention over an H100."""
 
 from functools import cache, partial
 
@@ -18,21 +18,21 @@ from scripts.gpu.compiler.gpus import CARDS
 from scripts.gpu.compiler.kernels import compile_kernel
 
 LONG = 65536
-# Each sequence's length, and how many of its tokens are new.
+# A case has each sequence's length, and how many of its tokens are new.
 CASES = {
     "beside a 200-token prompt": ([LONG, 200], [1, 200]),
     "beside 63 decodes of 1k": ([LONG] + [1024] * 63, [1] * 64),
 }
 
 
-@cache  # Mosaic lists a kernel's resources only the first time that a process compiles it
+@cache  # Mosaic lists a kernel's resources only the first time that a process compiles it.
 def attention_imbalance() -> float:
-    """The worse of the two cases of one 64k decode. It compiles two kernels for an H100."""
+    """Returns the worse of two cases with one 64k decode. It compiles two kernels for an H100."""
     return max(imbalance(*case) for case in CASES.values())
 
 
 def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
-    """The busiest thread block's keys, over all keys divided by the blocks that fit the card."""
+    """Returns the busiest thread block's keys, over an even share for each block that fits."""
     card = CARDS["h100"]
     config = EngineConfig(model="llama-3.1-8b")
     spec = Checkpoint(config).spec
@@ -69,7 +69,7 @@ def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
 
 
 def keys_by_thread_block(shape: PlanShape, plan: Plan) -> np.ndarray:
-    """The keys that each thread block loads, over all of its jobs."""
+    """Counts the keys that each thread block loads, over all of its jobs."""
     job_keys = np.repeat(plan.items.num_blocks, shape.num_kv_heads) * shape.block_keys
     turns = np.arange(len(job_keys) // shape.thread_blocks + 1, dtype=np.int32)
     blocks = np.arange(shape.thread_blocks, dtype=np.int32)

@@ -1,4 +1,7 @@
-"""Described GPUs. A process compiles for one of them only: Mosaic keeps its first target."""
+"""Describes GPUs to XLA, so that it compiles for them without one.
+
+A process can compile for only one of them, since Mosaic keeps its first target.
+"""
 
 import contextlib
 import importlib
@@ -12,18 +15,22 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-REGISTERS = 65536  # of a multiprocessor
-RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+from jaxinfer.utils.rounding import round_up
+
+REGISTERS_PER_MULTIPROCESSOR = 65536
+RESERVED_SHARED_BYTES = 1024  # The driver takes this much from each thread block.
 
 
 class Card(NamedTuple):
+    """The specification of a GPU."""
+
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    threads: int  # of a multiprocessor
-    shared_kib: int  # likewise
+    threads_per_multiprocessor: int
+    shared_memory_kib: int
     memory_gib: int
-    terabytes_a_second: float
+    terabytes_per_second: float
 
     @property
     def architecture(self) -> str:
@@ -31,10 +38,11 @@ class Card(NamedTuple):
         return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """Returns how many thread blocks of a kernel one multiprocessor can run at once."""
         return min(
-            self.threads // threads,
-            REGISTERS // (threads * (registers + -registers % 8)),
-            (self.shared_kib << 10) // (shared_bytes + RESERVED_SHARED_BYTES),
+            self.threads_per_multiprocessor // threads,
+            REGISTERS_PER_MULTIPROCESSOR // (threads * round_up(registers, 8)),
+            (self.shared_memory_kib << 10) // (shared_bytes + RESERVED_SHARED_BYTES),
         )
 
 
@@ -81,17 +89,17 @@ def _target(card: Card) -> str:
           clock_rate_ghz: 1.7
           threads_per_warp: 32
           threads_per_block_limit: 1024
-          threads_per_core_limit: {card.threads}
+          threads_per_core_limit: {card.threads_per_multiprocessor}
           block_dim_limit_x: 2147483647
           block_dim_limit_y: 65535
           block_dim_limit_z: 65535
-          registers_per_core_limit: {REGISTERS}
-          registers_per_block_limit: {REGISTERS}
+          registers_per_core_limit: {REGISTERS_PER_MULTIPROCESSOR}
+          registers_per_block_limit: {REGISTERS_PER_MULTIPROCESSOR}
           shared_memory_per_block: {48 << 10}
-          shared_memory_per_block_optin: {(card.shared_kib << 10) - RESERVED_SHARED_BYTES}
-          shared_memory_per_core: {card.shared_kib << 10}
+          shared_memory_per_block_optin: {(card.shared_memory_kib << 10) - RESERVED_SHARED_BYTES}
+          shared_memory_per_core: {card.shared_memory_kib << 10}
           l2_cache_size: {50 << 20}
           device_memory_size: {card.memory_gib << 30}
-          memory_bandwidth: {int(card.terabytes_a_second * 1e12)}
+          memory_bandwidth: {int(card.terabytes_per_second * 1e12)}
         }}
     """

@@ -1,4 +1,4 @@
-"""What the assembler makes of each kernel."""
+"""Compiles each kernel for a described GPU, and reads its resources from the compiler's log."""
 
 import contextlib
 import os
@@ -41,13 +41,13 @@ class MachineCode(NamedTuple):
     spilled_bytes: int
     shared_bytes: int
     resident_blocks: int
-    listing: str  # resources, PTX, the assembler's log and the instructions
+    listing: str  # It has the resources, the PTX, the assembler's log and the instructions.
 
 
 def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> MachineCode:
     """Compiles a function whose kernels this process has not compiled before.
 
-    The resources are those of the kernel that is not attention's merge, whose spills do count.
+    Attention launches a second kernel to merge its splits. Of that one, only the spills count.
     """
     with described(card) as devices:
         placed = jax.NamedSharding(jax.sharding.Mesh(devices, ("gpu",)), jax.P())
@@ -93,25 +93,26 @@ def _listing(build: Callable[[], Any]) -> str:
 def _attention(
     head_size: int, page_size: int, group: int, dtype: str = "bfloat16", **changes: Any
 ) -> dict[str, Kernel]:
-    shaped = jax.ShapeDtypeStruct
-    heads = 8 * group
+    """Returns each attention kernel, with arguments for eight KV heads."""
+    shaped: Any = jax.ShapeDtypeStruct
+    num_heads = 8 * group
     settings = {"options": AttentionOptions(head_size**-0.5, **changes), "backend": "mosaic"}
     pages = shaped(pages_shape(1024, 8, page_size, head_size), dtype)
-    width = 8192 // page_size
-    queries = shaped((512, heads, head_size), dtype)
+    max_pages = 8192 // page_size
+    queries = shaped((512, num_heads, head_size), dtype)
 
     def integers(*shape: int) -> Any:
         return shaped(shape, jnp.int32)
 
-    cache = pages, integers(4, width), integers(4)
+    cache = pages, integers(4, max_pages), integers(4)
     index = SparseIndex(
-        shaped((heads, 8, 128), bool), integers(heads, 64), shaped((heads, 8, 64), bool)
+        shaped((num_heads, 8, 128), bool), integers(num_heads, 64), shaped((num_heads, 8, 64), bool)
     )
-    segment = queries, pages, integers(width), Span(integers(), integers()), index
+    segment = queries, pages, integers(max_pages), Span(integers(), integers()), index
     return {
         "decode": (
             partial(decode_attention, **settings),
-            (shaped((4, 1, heads, head_size), dtype), *cache),
+            (shaped((4, 1, num_heads, head_size), dtype), *cache),
         ),
         "prefill": (partial(prefill_attention, **settings), (queries, *cache, integers(5))),
         "sparse": (partial(sparse_prefill_attention, **settings), segment),

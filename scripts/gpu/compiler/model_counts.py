@@ -7,7 +7,7 @@ from jaxinfer.config import EngineConfig
 from scripts.gpu.compiler.steps import Step, compile_step
 
 POOL_BYTES = 2 << 30
-NUM_LAYERS = 2  # every layer compiles alike
+NUM_LAYERS = 2  # Every layer compiles alike.
 
 
 def compile_layers(
@@ -16,21 +16,21 @@ def compile_layers(
     overrides: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Step:
-    """The largest step of a model's first layers. The settings are those of `LLM`."""
+    """Compiles the largest step of a model's first layers. The settings are those of `LLM`."""
     overrides = {"num_hidden_layers": NUM_LAYERS} | (overrides or {})
     config = EngineConfig(model=model, hf_overrides=overrides, **settings)
     return compile_step(config, decode, POOL_BYTES)
 
 
 def all_reduce_bytes_per_element(**model: Any) -> int:
-    """The widest element that a decode step on eight GPUs sums over them."""
+    """Returns the bytes of the widest dtype that a decode step on eight GPUs all-reduces."""
     hlo = compile_layers(True, tensor_parallel_size=8, **model).compiled.as_text()
     result_types = " ".join(re.findall(r" = (.*) all-reduce(?:-start)?\(", hlo))
     return max(int(bits) for bits in re.findall(r"[a-z](\d+)\[", result_types)) // 8
 
 
 def sparse_host_loops(pattern: dict[str, Any] | None = None) -> float:
-    """Loops and conditionals that wait for the host in a sparse layer (vertical-slash)."""
+    """Counts the loops and conditionals of a sparse layer that wait for the host."""
     step = compile_layers(False, sparse_attention=pattern or {"pattern": "vertical_slash"})
     return count_host_waits(step.compiled.as_text()) / NUM_LAYERS
 

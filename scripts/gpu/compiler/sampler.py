@@ -1,4 +1,4 @@
-"""What XLA makes of the sampler, for Llama-3.1-8B on an H100."""
+"""Compiles Llama-3.1-8B's sampler for an H100, and counts its passes over the logits."""
 
 import math
 import re
@@ -30,37 +30,41 @@ def compile_sampler(params: SamplingParams, deterministic: bool = False) -> tupl
     spec = Checkpoint(config).spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
     stages = cheapest_chain(chains_for(shapes.on_cpu, deterministic), stages_for(params))
-    rows, vocab_size = shapes.max_sequences, spec.vocab_size
+    num_rows = shapes.max_sequences
+    vocab_size = spec.vocab_size
     with described() as devices:
         mesh = Mesh(devices, (MODEL_AXIS,))
 
         def like(dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh))
 
-        history = banned = None
+        history = None
+        banned = None
         if Stages.ADJUST in stages:
-            history = TokenHistory(*(like(kind, rows, vocab_size) for kind in ("int32", "float32")))
-            banned = like("uint8", rows, vocab_size // 8)
+            history = TokenHistory(
+                *(like(kind, num_rows, vocab_size) for kind in ("int32", "float32"))
+            )
+            banned = like("uint8", num_rows, vocab_size // 8)
         step = model_step.describe_state(spec, mesh, shapes, {None: 1})
         program = Compiler(mesh, deterministic=deterministic).program(
             named("sample", sampling_step.sample, spec, stages), donate=(0,)
         )
         lowered = program.lower(
-            sampling_step.SamplerState(like("int32", rows), history),
+            sampling_step.SamplerState(like("int32", num_rows), history),
             like(spec.dtype, vocab_size, spec.hidden_size),
             step.hidden,
             step.slot_table,
             like("bool", vocab_size),
-            like("int32", 3, rows),
+            like("int32", 3, num_rows),
             banned,
         )
-        return lowered.compile().as_text(), 4 * rows * vocab_size
+        return lowered.compile().as_text(), 4 * num_rows * vocab_size
 
 
 def sampler_passes(params: SamplingParams) -> float:
-    """The bytes that its launches read and write, in units of the logits.
+    """Returns the bytes that the sampler reads and writes, in units of the logits.
 
-    The head's own launch counts only for the logits that it writes.
+    The head's matmul counts only for the logits that it writes.
     """
     hlo, logit_bytes = compile_sampler(params)
     if re.search(r" (while|conditional|sort)\(", hlo):
@@ -70,7 +74,8 @@ def sampler_passes(params: SamplingParams) -> float:
     for line in hlo.partition("\nENTRY")[2].splitlines():
         if not (match := _INSTRUCTION.match(line)):
             continue
-        written = sizes[match["name"]] = _bytes_of(match["type"])
+        written = _bytes_of(match["type"])
+        sizes[match["name"]] = written
         if match["kind"] in _VIEWS or re.search(r'op_name="[^"]*/lm_head/', line):
             continue
         read = [sizes[name] for name in set(re.findall(r"%([\w.-]+)", match["operands"]))]

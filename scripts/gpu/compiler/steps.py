@@ -1,4 +1,4 @@
-"""What XLA makes of a model's whole steps."""
+"""Compiles a model's whole step for a described GPU, and reads its launches and copies."""
 
 import functools
 import math
@@ -32,45 +32,50 @@ _MOSAIC_LAUNCH = r": kCustomCall\b"
 
 
 class Step(NamedTuple):
+    """A compiled step, with the shapes that its KV cache and weights have on one device."""
+
     compiled: Any
-    pool: list[Shape]  # of each layer, on one device
+    pool: list[Shape]  # There is one shape for each layer.
     weights: set[Shape]
-    thunks: str
+    thunks: str  # This is XLA's dump of what it launches, in order.
 
     def launches(self) -> list[str]:
         return re.findall(r"^ *\d+: k(?!CommandBuffer).*", self.thunks, re.MULTILINE)
 
     def attention_launches(self) -> list[int]:
-        """Their places among all launches."""
+        """Returns the indices of the attention kernels in `launches()`."""
         return [n for n, line in enumerate(self.launches()) if re.search(_MOSAIC_LAUNCH, line)]
 
     def collectives(self) -> list[str]:
-        """Those that run. The HLO also keeps computations that nothing calls."""
+        """Returns the collectives that run. The HLO also keeps some that nothing calls."""
         kinds = r": k(AllReduce|AllGather|AllToAll|ReduceScatter|CollectivePermute)"
         return re.findall(kinds, self.thunks)
 
     def outside_graphs(self) -> int:
+        """Counts the launches that are in no CUDA graph."""
         return sum(not line.startswith(" ") for line in self.launches())
 
     def graphs(self) -> int:
         return self.thunks.count("kCommandBuffer")
 
     def moved_arrays(self) -> list[str]:
-        """The launches that make an array as large as a matrix of weights or a layer's pool from
-        one of those, except the writes to the pool in place."""
+        """Returns the launches that copy a whole weight matrix or a layer's KV cache.
+
+        Writing to the cache in place does not count.
+        """
         sizes = {math.prod(shape) for shape in [*self.weights, *self.pool] if len(shape) > 1}
-        held: set[str] = set()
+        derived: set[str] = set()
         moved = []
         for line in self.compiled.as_text().partition("\nENTRY")[2].splitlines():
             match = _INSTRUCTION.match(line)
             if not match or math.prod(map(int, match["shape"].split(","))) not in sizes:
                 continue
-            if match["kind"] == "parameter" or held & set(re.findall(r"%([\w.-]+)", match["from"])):
-                held.add(match["name"])
-                if (
-                    match["kind"] in ("fusion", "copy", "transpose")
-                    and "scatter" not in match["name"]
-                ):
+            if match["kind"] == "parameter" or derived & set(
+                re.findall(r"%([\w.-]+)", match["from"])
+            ):
+                derived.add(match["name"])
+                writes_array = match["kind"] in ("fusion", "copy", "transpose")
+                if writes_array and "scatter" not in match["name"]:
                     moved.append(match["name"])
         return moved
 
@@ -85,30 +90,32 @@ def compile_step(
     rows: int | None = None,
     drafts: int = 0,
 ) -> Step:
-    """By default, the largest step of its kind."""
-    checkpoint, gpus = Checkpoint(config), config.tensor_parallel_size
+    """Compiles a decode or prefill step without any weights. By default it is the largest."""
+    checkpoint = Checkpoint(config)
+    num_gpus = config.tensor_parallel_size
     spec = checkpoint.spec
     quantized = dummy_sources(spec, checkpoint.tensor_names, checkpoint.quantization)
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
-    pages = PoolSizer(spec, shapes, tensor_parallel(gpus)).pages(pool_bytes)
+    pages = PoolSizer(spec, shapes, tensor_parallel(num_gpus)).pages(pool_bytes)
     assert min(pages.values()) >= shapes.max_pages
     bucket = step_inputs.prefill_bucket(shapes, rows or shapes.max_tokens)
     if decode:
         bucket = step_inputs.decode_bucket(shapes, rows or shapes.max_sequences, drafts)
-    if sparse := config.sparse_attention and make_plan(config.sparse_attention, spec):
+    sparse = make_plan(config.sparse_attention, spec) if config.sparse_attention else None
+    if sparse:
         bucket = step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length)
 
-    with described(card, gpus) as devices, tempfile.TemporaryDirectory() as folder:
+    with described(card, num_gpus) as devices, tempfile.TemporaryDirectory() as folder:
         mesh = Mesh(devices, (MODEL_AXIS,))
 
-        def stacked(share: Any) -> Any:
-            shape = (gpus * share.shape[0], *share.shape[1:])
-            return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding(mesh, "shards"))
+        def stacked(shard: Any) -> Any:
+            shape = (num_gpus * shard.shape[0], *shard.shape[1:])
+            return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=sharding(mesh, "shards"))
 
         @functools.cache
         def packed(name: str) -> Any:
-            (share,) = jax.eval_shape(lambda: quantized[name].shards(gpus, [0], backend))
-            return jax.tree.map(stacked, share).replace(mesh=mesh if gpus > 1 else None)
+            (shard,) = jax.eval_shape(lambda: quantized[name].shards(num_gpus, [0], backend))
+            return jax.tree.map(stacked, shard).replace(mesh=mesh if num_gpus > 1 else None)
 
         def describe(name: str, tensor: Any) -> Any:
             if name in quantized:
@@ -140,6 +147,8 @@ def _shards(arrays: Sequence[Any]) -> list[Shape]:
 
 
 class Measured(NamedTuple):
+    """A compiled step, with the figures that the compiler report shows for it."""
+
     step: Step
     launches_a_layer: float
     temporary_bytes: int
@@ -151,8 +160,8 @@ def measure_llama_8b(card: Card, decode: bool, rows: int) -> Measured:
     config = EngineConfig(model="llama-3.1-8b", max_model_len=min(1 << 17, pool_bytes >> 17))
     step = compile_step(config, decode, pool_bytes, card=card, rows=rows)
     kernels = step.attention_launches()
-    each = len(kernels) // len(step.pool)
-    kernels = kernels[each - 1 :: each]
+    kernels_per_layer = len(kernels) // len(step.pool)
+    kernels = kernels[kernels_per_layer - 1 :: kernels_per_layer]
     return Measured(
         step,
         (kernels[-1] - kernels[0]) / (len(kernels) - 1),
