@@ -68,7 +68,7 @@ class Limits:
         if len(prompts) == 1:
             total_seconds = decode_seconds + prefill_seconds
         else:
-            # Prompts can active_fraction steps with decodes, and then the weights are read once for both.
+            # Prompts can share steps with decodes, and then the weights are read once for both.
             total_seconds = max(decode_seconds, prefill_seconds + compute_seconds)
         # The median request gets its first token when half of the prompts have been computed.
         first_half = prompts[: cdiv(len(prompts), 2)]

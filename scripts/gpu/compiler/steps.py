@@ -70,9 +70,8 @@ class Step(NamedTuple):
             match = _INSTRUCTION.match(line)
             if not match or math.prod(map(int, match["shape"].split(","))) not in sizes:
                 continue
-            if match["kind"] == "parameter" or derived & set(
-                re.findall(r"%([\w.-]+)", match["from"])
-            ):
+            operands = set(re.findall(r"%([\w.-]+)", match["from"]))
+            if match["kind"] == "parameter" or derived & operands:
                 derived.add(match["name"])
                 writes_array = match["kind"] in ("fusion", "copy", "transpose")
                 if writes_array and "scatter" not in match["name"]:
