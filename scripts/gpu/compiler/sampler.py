@@ -11,9 +11,11 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.sharding import MODEL_AXIS, sharding
 from jaxinfer.runner import model_step, sampling_step
 from jaxinfer.runner.programs import Compiler, named
+from jaxinfer.runner.sampling_rows import list_rows
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sampling.chain import Stages, chains_for, cheapest_chain, stages_for
 from jaxinfer.sampling.penalties import TokenHistory
+from jaxinfer.scheduler.batch import Batch
 from scripts.gpu.compiler.gpus import described
 
 _INSTRUCTION = re.compile(
@@ -32,6 +34,7 @@ def compile_sampler(params: SamplingParams, deterministic: bool = False) -> tupl
     stages = cheapest_chain(chains_for(shapes.on_cpu, deterministic), stages_for(params))
     num_rows = shapes.max_sequences
     vocab_size = spec.vocab_size
+    num_row_fields = len(list_rows(Batch(), drafts=None, num_drafts=0))
     with described() as devices:
         mesh = Mesh(devices, (MODEL_AXIS,))
 
@@ -55,7 +58,7 @@ def compile_sampler(params: SamplingParams, deterministic: bool = False) -> tupl
             step.hidden,
             step.slot_table,
             like("bool", vocab_size),
-            like("int32", 3, num_rows),
+            like("int32", num_row_fields, num_rows),
             banned,
         )
         return lowered.compile().as_text(), 4 * num_rows * vocab_size
