@@ -8,7 +8,7 @@ from pallas_kernels.line_masses import LineMasses, compute_line_masses
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
 from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
-from pallas_kernels.paged_attention.pages import pages_shape, read_pages, write_pages
+from pallas_kernels.paged_attention.pages import page_size_of, pages_shape, read_pages, write_pages
 from pallas_kernels.paged_attention.tiles import cut_into_tiles
 from pallas_kernels.paged_attention.xla_balanced import GRAPHS_WITH_LOOPS
 from pallas_kernels.quantized_matmul import quantized_matmul
@@ -54,6 +54,7 @@ __all__ = [
     "make_index",
     "middle_code",
     "pack_codes",
+    "page_size_of",
     "pages_shape",
     "prefill_attention",
     "quantized_matmul",

@@ -51,9 +51,9 @@ class Checkpoint:
         self, config: EngineConfig, has_bfloat16: bool = True, group_size: int | None = None
     ) -> None:
         self.files = ModelFiles(config.model, config.revision)
-        self.settings = read_config(self.files, config.hf_overrides)  # The content of config.json.
-        self.tensor_names = family_of(self.settings).tensor_names
-        self.spec = make_spec(self.settings, config.dtype, config.max_model_len)
+        self.hf_config = read_config(self.files, config.hf_overrides)  # The content of config.json.
+        self.tensor_names = family_of(self.hf_config).tensor_names
+        self.spec = make_spec(self.hf_config, config.dtype, config.max_model_len)
         if config.dtype == "auto" and self.spec.dtype == "bfloat16" and not has_bfloat16:
             logger.warning("this GPU has no bfloat16, so the model runs in float16")
             self.spec = dataclasses.replace(self.spec, dtype="float16")
@@ -72,7 +72,7 @@ class Checkpoint:
     @property
     def stop_ids_by_file(self) -> dict[str, list[int]]:
         """The end-of-sequence token ids in each file that lists any."""
-        files = {"config.json": self.settings, "generation_config.json": self._generation_config}
+        files = {"config.json": self.hf_config, "generation_config.json": self._generation_config}
         by_file = {}
         for filename, values in files.items():
             token_ids = values.get("eos_token_id")
@@ -146,7 +146,7 @@ class Checkpoint:
     def _resolve_quantization(self, requested: str | None) -> Quantization | None:
         """Checks the `quantization` argument against the checkpoint's settings."""
         name = self.files.name
-        found = find_settings(self.files, self.settings)
+        found = find_settings(self.files, self.hf_config)
         stored = parse_settings(*found) if found else None
         if self.rounding:
             if stored or format_version(self.files):

@@ -87,7 +87,7 @@ def read_native_layout(tensors: list[StoredTensor], spec: ModelSpec) -> WeightSo
     return in_native_layout(stored, spec)
 
 
-def write_own_layout(files: ModelFiles, sources: WeightSources, folder: Path) -> None:
+def write_native_layout(files: ModelFiles, sources: WeightSources, folder: Path) -> None:
     """Writes a dense model in format version 1."""
     tensors = tensors_by_name(sources.spec)
     dtype = sources.spec.dtype

@@ -11,14 +11,16 @@ from typing import Any
 from jaxinfer.checkpoint.hub import SMALL_FILES, ModelFiles
 
 
-def require_free(folder: Path) -> None:
+def require_empty_folder(folder: Path) -> None:
     """Raises unless the folder is missing or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"'{folder}' exists and is not an empty folder; choose another")
 
 
 @contextmanager
-def drafting(folder: Path, files: ModelFiles, config: dict[str, Any], dtype: str) -> Iterator[Path]:
+def staging_folder(
+    folder: Path, files: ModelFiles, config: dict[str, Any], dtype: str
+) -> Iterator[Path]:
     """Yields a temporary folder for the weights, which becomes `folder` if the block succeeds.
 
     It already holds the config and the model's other small files.

@@ -27,8 +27,8 @@ from jaxinfer.runner.matmul_backend import choose_matmul_backend
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
-from jaxinfer.sparse.plan import SparsePlan, try_out
-from jaxinfer.speculation.from_config import Drafter
+from jaxinfer.sparse.plan import SparsePlan, check_custom_pattern
+from jaxinfer.speculation.from_config import ProposerFactory
 from jaxinfer.text.tokenizer import Tokenizer
 from pallas_kernels import Backend
 
@@ -52,7 +52,7 @@ class EngineBuilder:
     checkpoint: Checkpoint
     tokenizer: Tokenizer | None
     sparse: SparsePlan | None
-    drafter: Drafter | None
+    proposer_factory: ProposerFactory | None
     hosts: Hosts | None
 
     def build(self) -> Engine:
@@ -62,8 +62,14 @@ class EngineBuilder:
         shapes = self._checked_shapes()
         self._backends = self._choose_backends(self.checkpoint, shapes, bool(self.sparse))
         self._draft_backends = _Backends()
-        if self.drafter and self.drafter.checkpoint and self._backends != _Backends():
-            self._draft_backends = self._choose_backends(self.drafter.checkpoint, shapes, False)
+        if (
+            self.proposer_factory
+            and self.proposer_factory.checkpoint
+            and self._backends != _Backends()
+        ):
+            self._draft_backends = self._choose_backends(
+                self.proposer_factory.checkpoint, shapes, False
+            )
         if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
             self._pages_within(config.kv_cache_memory_bytes, shapes)
 
@@ -94,10 +100,12 @@ class EngineBuilder:
             pool_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
             copies = len(meshes) / jax.process_count() if self.hosts else len(meshes)
             require_host_memory(spec, bool(self.checkpoint.quantization), pool_bytes, copies)
-        if self.drafter:
-            shapes = self.drafter.extend(shapes, meshes)
+        if self.proposer_factory:
+            shapes = self.proposer_factory.extend_shapes(shapes, meshes)
         if pattern := config.sparse_attention and config.sparse_attention.custom_pattern():
-            try_out(pattern, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages)
+            check_custom_pattern(
+                pattern, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages
+            )
         return shapes
 
     def _choose_backends(
@@ -132,8 +140,10 @@ class EngineBuilder:
             runner = runner_class(
                 config, spec, weights, mesh, shapes, backend, real_ids, self.sparse
             )
-            if self.drafter:
-                runner.proposer = self.drafter.make(runner, real_ids, *self._draft_backends)
+            if self.proposer_factory:
+                runner.proposer = self.proposer_factory.make(
+                    runner, real_ids, *self._draft_backends
+                )
             runners[number] = runner
         budget = config.kv_cache_memory_bytes
         if budget is None:

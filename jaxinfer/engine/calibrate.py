@@ -23,7 +23,7 @@ from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.batch import Batch, Chunk, NewPages, NewSequence
 from jaxinfer.sparse import search
 from jaxinfer.sparse.head_file import format_budgets
-from jaxinfer.sparse.plan import NOTHING, SparsePlan, head_counts
+from jaxinfer.sparse.plan import EMPTY_BUDGET, SparsePlan, head_counts
 from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def _measure(
     spec, weights = checkpoint.load(mesh)
     backend = choose_backend(config.attention_backend, spec, mesh.devices[0], shapes.page_size)
     num_heads = head_counts(spec).num_heads
-    plan = SparsePlan(trials, [[NOTHING] * num_heads] * len(spec.layers))
+    plan = SparsePlan(trials, [[EMPTY_BUDGET] * num_heads] * len(spec.layers))
     runner = Runner(config, spec, weights, mesh, shapes, backend, (), plan)
     runner.allocate(dict.fromkeys(spec.windows, shapes.max_pages))
 

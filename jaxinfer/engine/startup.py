@@ -26,7 +26,7 @@ from jaxinfer.runner.devices import (
 )
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.sparse.plan import SparsePlan, make_plan
-from jaxinfer.speculation.from_config import Drafter
+from jaxinfer.speculation.from_config import ProposerFactory
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
 from jaxinfer.utils.errors import first_line
@@ -55,14 +55,18 @@ def start(config: EngineConfig) -> Started:
         sparse = (
             make_plan(config.sparse_attention, checkpoint.spec) if config.sparse_attention else None
         )
-        drafter = None
+        proposer_factory = None
         if config.speculative_config:
-            drafter = Drafter(config, checkpoint.spec, tokenizer, jax.default_backend() == "cpu")
+            proposer_factory = ProposerFactory(
+                config, checkpoint.spec, tokenizer, jax.default_backend() == "cpu"
+            )
         if hosts:
             hosts.agree(_fingerprint(config, checkpoint, tokenizer, sparse))
-            hosts.agree({"the draft": drafter and drafter.settings.model_dump()})
+            hosts.agree({"the draft": proposer_factory and proposer_factory.settings.model_dump()})
         try:
-            engine = EngineBuilder(config, checkpoint, tokenizer, sparse, drafter, hosts).build()
+            engine = EngineBuilder(
+                config, checkpoint, tokenizer, sparse, proposer_factory, hosts
+            ).build()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -93,7 +97,7 @@ def start(config: EngineConfig) -> Started:
             shapes.max_tokens, sparse_settings.segment if sparse_settings else 0
         ),
         "sparse_attention": sparse_settings,
-        "speculative_config": drafter and drafter.settings,
+        "speculative_config": proposer_factory and proposer_factory.settings,
         "block_size": shapes.page_size,
         "distributed": hosts and Cluster(num_processes=hosts.count, process_id=hosts.index),
     }
@@ -133,7 +137,7 @@ def _fingerprint(
     sparse: SparsePlan | None,
 ) -> dict[str, Any]:
     """One name can stand for different files on different hosts."""
-    return {f"config.json's {key}": value for key, value in checkpoint.settings.items()} | {
+    return {f"config.json's {key}": value for key, value in checkpoint.hf_config.items()} | {
         "the model's revision": checkpoint.files.revision,
         "the tokenizer's size": tokenizer and len(tokenizer.vocabulary.ids),
         "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),

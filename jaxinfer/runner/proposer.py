@@ -25,7 +25,10 @@ class Proposer:
         """Follows each step. In `hidden`, a decode's row is followed by those of its drafts."""
 
     def allocate(self, pages: int) -> None:
-        """Takes the size of the target's widest pool, and starts afresh."""
+        """Takes the size of the target's widest pool, and allocates its own arrays."""
+
+    def reset(self) -> None:
+        """Replaces those arrays after a step has failed."""
 
     def calls(self, hidden: Float[Array, "rows hidden"]) -> Iterator[Any]:
         """Its programs and their arguments, for compiling ahead of time."""

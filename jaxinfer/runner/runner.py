@@ -110,9 +110,8 @@ class Runner:
             self.spec, self.mesh, self.shapes, pages_by_window
         )
         self.state: StepState = zeros(self._empty_state)
-        self._widest_pool = pages_by_window[self.spec.widest_window]
         if self.proposer:
-            self.proposer.allocate(self._widest_pool)
+            self.proposer.allocate(pages_by_window[self.spec.widest_window])
 
     def replace_weights(self, sources: WeightSources) -> None:
         """One array at a time, since the pool leaves no room for a second copy of the model."""
@@ -181,7 +180,7 @@ class Runner:
         self._updates.clear()
         self.sampler.reset()
         if self.proposer:
-            self.proposer.allocate(self._widest_pool)
+            self.proposer.reset()
 
     def _propose(self, proposer: Proposer, batch: Batch) -> Drafts | None:
         if not batch.draft_rows:

@@ -40,7 +40,7 @@ from pallas_kernels import BLOCK, AttentionOptions, Span, for_cpu, pages_shape
 
 # This budget selects nothing, so a head with it attends only its own blocks. It goes to heads that
 # pad a device, and stands in where the pattern takes no budget.
-NOTHING = Budget(Kind.A_SHAPE, 0, 0)
+EMPTY_BUDGET = Budget(Kind.A_SHAPE, 0, 0)
 # Sparse prefill is faster only once a prompt is long enough to repay the selection, and is several
 # times as long as its heads' budgets. The GPU's figure is not measured.
 MIN_TOKENS_ON_CPU = 2048
@@ -87,7 +87,9 @@ class SparsePlan:
             LayerHeads(
                 jnp.full(len(head_ids), layer, jnp.int32),
                 jnp.array(np.maximum(head_ids, 0)),
-                jnp.array([NOTHING if head == PADDING else budgets[head] for head in head_ids]),
+                jnp.array(
+                    [EMPTY_BUDGET if head == PADDING else budgets[head] for head in head_ids]
+                ),
             )
             for layer, budgets in enumerate(self.budgets)
         ]
@@ -116,7 +118,7 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
         "a_shape": Budget(Kind.A_SHAPE, values["sinks"], values["local"]),
         "block_sparse": Budget(Kind.BLOCK_SPARSE, values["blocks"]),
     }
-    budget = budget_by_pattern.get(str(settings.pattern), NOTHING)
+    budget = budget_by_pattern.get(str(settings.pattern), EMPTY_BUDGET)
     budgets = [[budget] * num_heads] * num_layers
     if settings.config:
         budgets = read_budgets(Path(settings.config).expanduser(), num_layers, num_heads)
@@ -130,7 +132,7 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
     return SparsePlan(Sparse(selector, settings.measure_mass), budgets)
 
 
-def try_out(
+def check_custom_pattern(
     pattern: Callable[..., Any],
     spec: ModelSpec,
     segment_sizes: list[int],
@@ -145,7 +147,7 @@ def try_out(
         pages = jnp.zeros(pages_shape(1, 1, page_size, layer.head_size), spec.dtype)
         zeros = jnp.zeros(cdiv(context_length, page_size), jnp.int32)
         segment = read_segment(queries, pages, zeros, Span(zeros[0], zeros[0]), None)
-        heads = LayerHeads(zeros[:1], zeros[:1], jnp.array([NOTHING]))
+        heads = LayerHeads(zeros[:1], zeros[:1], jnp.array([EMPTY_BUDGET]))
         return select(ForEveryHead(pattern), segment, heads, AttentionOptions(layer.score_scale))
 
     for size, context_length in product(

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.sparse import patterns
 from jaxinfer.utils.rounding import cdiv, round_up
-from pallas_kernels import Span, read_pages
+from pallas_kernels import Span, page_size_of, read_pages
 
 
 class Segment(NamedTuple):
@@ -29,7 +29,7 @@ def read_segment(
     window: int | None,
 ) -> Segment:
     """Reads the keys from their pages. Padding, and keys that no query sees, become zero."""
-    page_size = pages.shape[3]
+    page_size = page_size_of(pages)
     capacity = max(len(page_table) * page_size, patterns.XATTENTION_BLOCK)
     # The number of keys is rounded so that the patterns can cut them into equal chunks.
     next_power_of_two = 1 << (capacity - 1).bit_length()

@@ -67,11 +67,11 @@ class DraftModelProposer(Proposer):
         self._written_pages: set[int] = set()  # These hold all of the draft model's keys.
 
     def allocate(self, pages: int) -> None:
+        self._runner.allocate(dict.fromkeys(self._runner.spec.windows, pages))
+
+    def reset(self) -> None:
         self._written_pages.clear()
-        if hasattr(self._runner, "state"):
-            self._runner.reset()
-        else:
-            self._runner.allocate(dict.fromkeys(self._runner.spec.windows, pages))
+        self._runner.reset()
 
     def on_batch(self, batch: Batch) -> None:
         updates = Batch()

@@ -30,7 +30,7 @@ LARGE_BATCH_ON_CPU = 5
 LARGE_BATCH_ON_GPU = 33
 
 
-class Drafter:
+class ProposerFactory:
     """Resolves `speculative_config`, and then builds a proposer for each runner.
 
     The constructor reads no weights, so bad settings are refused before the target loads.
@@ -58,7 +58,7 @@ class Drafter:
         explicit = requested.model_dump(exclude_none=True, exclude={"revision"})
         self.settings = Speculation(**defaults | explicit)
 
-    def extend(self, shapes: StepShapes, meshes: list[Mesh]) -> StepShapes:
+    def extend_shapes(self, shapes: StepShapes, meshes: list[Mesh]) -> StepShapes:
         """Returns the target's step shapes with room for drafts, and for a draft model's pages."""
         num_drafts = self.settings.num_speculative_tokens
         disable_by_batch_size = self.settings.disable_by_batch_size

@@ -39,10 +39,13 @@ class MlpProposer(Proposer):
         self._store = target_compiler.program(_store_states, donate=(0,))
         self._gather = target_compiler.program_family(lambda num_rows: _gather_states)
         self._speculate = draft_compiler.program_family(
-            lambda num_rows: drafting(spec, shapes.draft_tokens)
+            lambda num_rows: make_draft_function(spec, shapes.draft_tokens)
         )
 
     def allocate(self, pages: int) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._states = zeros(self._states_shape)
 
     def on_batch(self, batch: Batch) -> None:
@@ -100,7 +103,7 @@ class MlpProposer(Proposer):
         return np.asarray(self._speculate(num_rows)(self._weights, states, token_ids)).tolist()
 
 
-def drafting(
+def make_draft_function(
     spec: SpeculatorSpec, num_drafts: int
 ) -> Callable[[SpeculatorWeights, Array, Array], Array]:
     """Returns the function to compile: `speculate` for a fixed number of drafts, without logits."""

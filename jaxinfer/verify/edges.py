@@ -50,7 +50,7 @@ def _names_by_length(subject: Subject) -> defaultdict[int, list[str]]:
         names[size].append("chunk" if size == shapes.max_tokens else "bucket")
     for window in filter(None, subject.layout.spec.windows):
         names[window].append("window")
-    for length in {rope.original for rope in rope_settings(subject.checkpoint.settings)}:
+    for length in {rope.original for rope in rope_settings(subject.checkpoint.hf_config)}:
         names[length].append("original RoPE length")
     if shapes.segment:
         names[shapes.segment].append("sparse segment")

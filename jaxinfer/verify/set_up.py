@@ -87,7 +87,7 @@ def check_model(subject: Subject) -> Iterator[Finding]:
     detail = "; ".join(f"{size or 'none'} in {count} layers" for size, count in layers.items())
     yield _finding("window", "note", detail, {"windows": windows})
 
-    ropes = rope_settings(subject.checkpoint.settings)
+    ropes = rope_settings(subject.checkpoint.hf_config)
     for rope in ropes:
         detail = ", ".join(f"{k} {v}" for k, v in rope.values.items() if not isinstance(v, list))
         yield _finding("RoPE", "note", detail, rope.values)

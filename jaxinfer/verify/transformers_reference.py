@@ -27,7 +27,7 @@ class TransformersReference:
         transformers.utils.logging.disable_progress_bar()
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.files.folder,
-            config=_config(checkpoint.settings),
+            config=_config(checkpoint.hf_config),
             dtype=torch.float32,
             attn_implementation="eager" if has_soft_cap else "sdpa",  # sdpa has no soft cap.
             use_safetensors=True,

@@ -16,6 +16,10 @@ def pages_shape(
     return (num_pages, num_kv_heads, 2, page_size, head_size)
 
 
+def page_size_of(pages: Array) -> int:
+    return pages.shape[3]
+
+
 @jax.named_scope("kv_write")
 def write_pages(pages: Array, keys: Array, values: Array, page_ids: Array, offsets: Array) -> Array:
     """Store [tokens, kv_heads, head_size] keys and values. Ids past the last page are dropped.

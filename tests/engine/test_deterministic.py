@@ -7,7 +7,7 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.model import decoder
-from jaxinfer.runner import model_step, programs, sampling_step, shapes
+from jaxinfer.runner import programs, sampling_step, shapes
 from jaxinfer.runner.invariance import InvariantRunner
 from pallas_kernels.paged_attention import xla
 from tests.support import models, tokenizers
@@ -82,14 +82,14 @@ def shapes_in_use(llm):
 
 def plant_in_steps(monkeypatch, is_wrong):
     """Changes the last bits of those hidden states that `is_wrong(context, x)` marks."""
-    forward = model_step.forward
+    forward = decoder.forward
 
-    def planted(spec, mesh, weights, tokens, positions, contexts, *rest, **named):
-        hidden, pages = forward(spec, mesh, weights, tokens, positions, contexts, *rest, **named)
-        wrong = jnp.asarray(is_wrong(contexts[None], hidden)).reshape(-1, 1)
-        return jnp.where(wrong, hidden * (1 + 2**-20), hidden), pages
+    def planted(spec, mesh, weights, inputs, contexts, *rest, **named):
+        result = forward(spec, mesh, weights, inputs, contexts, *rest, **named)
+        wrong = jnp.asarray(is_wrong(contexts[None], result.hidden)).reshape(-1, 1)
+        return result._replace(hidden=jnp.where(wrong, result.hidden * (1 + 2**-20), result.hidden))
 
-    monkeypatch.setattr(model_step, "forward", planted)
+    monkeypatch.setattr(decoder, "forward", planted)
 
 
 def test_float32_holds_where_each_kv_head_has_one_query_head(make_llm, tmp_path):

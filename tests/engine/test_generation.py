@@ -104,7 +104,7 @@ def test_preempted_requests_resume_with_the_same_tokens(make_llm, tiny_llm, tiny
 def test_samples_share_one_prefill(make_llm, tiny_model, prefix_caching):
     llm = make_llm(enable_prefix_caching=prefix_caching)
     (result,) = llm.generate(random_prompt(41), greedy(5, temperature=1, n=4, seed=0))
-    assert llm.stats().computed_tokens == 40 + 4 * 5
+    assert llm.stats().computed_tokens == 41 + 4 * 4
     assert [sample.index for sample in result.outputs] == [0, 1, 2, 3]
     assert_matches(tiny_model, result, is_greedy=False)
     (again,) = llm.generate(random_prompt(41), greedy(1))

@@ -69,7 +69,9 @@ def test_auto_falls_back_with_one_warning_and_pallas_never_does(spec, monkeypatc
         assert choose_backend("auto", spec, card, 64) == "mosaic"
     assert [choose_backend("auto", spec, volta, 64) for _ in range(2)] == ["xla"] * 2
     assert caplog.text.count("this is V100") == 1
-    assert choose_backend("auto", dataclasses.replace(spec, head_size=80), hopper, 64) == "xla"
+    layer = spec.layers[0]
+    odd = dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, head_size=80))
+    assert choose_backend("auto", dataclasses.replace(spec, layers=(odd,)), hopper, 64) == "xla"
     with pytest.raises(ValueError, match="this is V100"):
         choose_backend("pallas", spec, volta, 64)
     monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: "it is wrong")

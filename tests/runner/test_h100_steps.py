@@ -15,7 +15,7 @@ from jaxinfer.runner.host_memory import GIB
 from jaxinfer.runner.programs import Compiler
 from jaxinfer.speculation.mlp import SpeculatorSpec
 from jaxinfer.speculation.mlp_checkpoint import build_speculator
-from jaxinfer.speculation.mlp_proposer import drafting
+from jaxinfer.speculation.mlp_proposer import make_draft_function
 from scripts.gpu.compiler import steps
 from scripts.gpu.compiler.gpus import CARDS, described
 from tests.support.gpus import needs_compiler
@@ -59,7 +59,7 @@ def test_llama_8b_steps_move_no_weight_or_pool_and_decode_in_few_launches(decode
     assert found.step.moved_arrays() == []
     assert found.temporary_bytes < 2 * math.prod(found.step.pool[0])
     if decode:
-        assert 8 <= found.launches_a_layer <= (12 if rows == 256 else 14)
+        assert 8 <= found.launches_per_layer <= (12 if rows == 256 else 14)
         if jax.__version_info__ >= (0, 12):
             assert (found.step.graphs(), found.step.outside_graphs()) == (1, 0)
 
@@ -217,7 +217,7 @@ def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
         mesh = Mesh(devices[:1], (MODEL_AXIS,))
         like = functools.partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
         weights = build_speculator(spec, lambda _, tensor: like(tensor.shape, "bfloat16"))
-        program = Compiler(mesh).program(drafting(spec, 4))
+        program = Compiler(mesh).program(make_draft_function(spec, 4))
         draft = program.lower(weights, like((32, 8192), "float32"), like((32,), "int32")).compile()
     memories = [compiled.memory_analysis() for compiled in (step.compiled, draft)]
     sizes = [memory.argument_size_in_bytes + memory.temp_size_in_bytes for memory in memories]

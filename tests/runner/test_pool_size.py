@@ -50,11 +50,11 @@ def test_windowed_layers_leave_room_for_the_full_length(spec):
 def test_gpu_budget(monkeypatch, caplog, fraction, utilization, in_use, pool, warns):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", str(fraction))
     memory = {"bytes_limit": int(80 * GIB * fraction), "bytes_in_use": in_use * GIB}
-    budget = gpu_budget(memory, utilization, own=16 * GIB, working=2 * GIB)
+    budget = gpu_budget(memory, utilization, held=16 * GIB, working=2 * GIB)
     assert budget == pytest.approx(pool * GIB)
     assert ("XLA_PYTHON_CLIENT_MEM_FRACTION=0.9" in caplog.text) == warns
     with pytest.raises(ValueError, match=r"model takes 16\.0 .* tensor_parallel_size"):
-        gpu_budget(memory, 0.2, own=16 * GIB, working=2 * GIB)
+        gpu_budget(memory, 0.2, held=16 * GIB, working=2 * GIB)
 
 
 def test_engine_sizes_its_pool_from_a_device_that_reports_memory(make_llm, monkeypatch):

@@ -149,7 +149,7 @@ class Measured(NamedTuple):
     """A compiled step, with the figures that the compiler report shows for it."""
 
     step: Step
-    launches_a_layer: float
+    launches_per_layer: float
     temporary_bytes: int
 
 
