@@ -13,7 +13,7 @@ from pathlib import Path
 # The checkout need not be installed, and a script has only its own folder on the path.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from scripts.gpu.check.parts import PARTS
+from scripts.gpu.check.parts import GROUPS, PARTS
 from scripts.gpu.check.results import Results
 from scripts.gpu.check.running import describe_machine, run_parts
 from scripts.gpu.check.table import markdown_table
@@ -37,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--part-seconds", type=float, help="for each part, in place of its usual limit")
     add("--toy", action="store_true", help="tiny sizes, for a CPU; writes gpu-check-toy.json")
     options = parser.parse_args()
+    options.parts = [part for name in options.parts for part in GROUPS.get(name, [name])]
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(PARTS)}")
     return options

@@ -84,7 +84,7 @@ class Limits:
 
     def _flops(self, num_tokens: int, num_sampled: int, pairs: np.ndarray) -> float:
         """Counts two FLOPs for each multiply-add. Attention has two matmuls for each pair."""
-        query_sizes = [cache.heads.num_heads * cache.head_size for cache in self._spec.caches]
+        query_sizes = [cache.num_heads * cache.head_size for cache in self._spec.caches]
         attention = 2 * float(pairs @ query_sizes)
         matmuls = num_tokens * self._active_parameters + num_sampled * self._head_parameters
         return 2 * (matmuls + attention)

@@ -13,8 +13,8 @@ _NEEDED = ("fastapi", "uvicorn", "httptools", "prometheus_client", "jsonschema_r
 
 def main(arguments: list[str]) -> None:
     engine, settings = read_flags(arguments)
-    if not all(map(importlib.util.find_spec, _NEEDED)):
-        raise ValueError("this needs FastAPI and uvicorn: pip install 'jaxinfer[serve]'")
+    if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
+        raise ValueError(f"this needs {', '.join(missing)}: pip install 'jaxinfer[serve]'")
     from jaxinfer.server import process
 
     process.serve(engine, settings)

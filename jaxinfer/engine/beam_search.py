@@ -45,7 +45,9 @@ class Beam:
     def add(self, sampled: ScoredTokens, row: int) -> bool:
         self.next_logprobs = self.request.describe(sampled.at(row), self.sequence.params.logprobs)
         self.request.on_report(self)
-        return False  # The request retires it, after its successors have forked.
+        # The request retires all beams itself, when the last has reported and their successors have
+        # forked. That may just have happened.
+        return False
 
     def finish(self, reason: FinishReason, *, error: str | None = None) -> None:
         self.request.fail(self, reason, error)
@@ -106,7 +108,7 @@ class BeamSearchRequest(Request):
 
     def on_report(self, beam: Beam) -> None:
         # It gives up its slot, so that a search can be wider than the batch.
-        self._replica.scheduler.admission.suspend(beam.sequence)
+        self._replica.suspend(beam.sequence)
         parents = self.completions
         if any(parent.next_logprobs is None for parent in parents):
             return

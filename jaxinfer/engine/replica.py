@@ -62,6 +62,10 @@ class Replica:
         self.completions[child.sequence] = child
         self.scheduler.fork(parent, child.sequence, token)
 
+    def suspend(self, sequence: Sequence) -> None:
+        """Frees the sequence's slot. It keeps its pages for its forks until it is retired."""
+        self.scheduler.admission.suspend(sequence)
+
     def launch(self, on_devices: Callable[[Batch], Launched]) -> None:
         """Launches all that it can. Until the next commit, further calls do nothing, so that the
         batches do not depend on how fast the other replicas are."""
@@ -146,7 +150,9 @@ class Replica:
         self, sequence: Sequence, chunk: Chunk, result: ChunkResult, sampled: ScoredTokens
     ) -> None:
         if not result.finite:
-            self._fail(sequence, chunk.end)
+            # The samples that would have forked from it have the same prompt.
+            for failed in [*(sequence.pending_forks or ()), sequence]:
+                self._fail(failed, chunk.end)
             return
         request = self.completions[sequence].request
         request.record_prompt_logprobs(chunk.start + 1, result.targets)

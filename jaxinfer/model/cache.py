@@ -24,6 +24,11 @@ class PagedCacheSpec:
     window: int | None = None  # The layer attends only to so many of the latest tokens.
 
     @property
+    def num_heads(self) -> int:
+        """The query heads that read this cache."""
+        return self.heads.num_heads
+
+    @property
     def bytes_per_token(self) -> int:
         """Without the padding and the copies of heads that several devices may need."""
         return 2 * self.heads.num_kv_heads * self.head_size * jnp.dtype(self.dtype).itemsize

@@ -86,7 +86,7 @@ def source_indices(
     axis: str, size: int, heads: HeadCounts | None, mesh_shape: MeshShape
 ) -> np.ndarray:
     """Where each entry of a spread axis comes from in the plain one."""
-    if axis not in ("heads", "qkv_heads"):
+    if axis not in ("heads", "kv_heads", "qkv_heads"):
         padding = round_up(size, num_shards(axis, mesh_shape)) - size
         return np.pad(np.arange(size), (0, padding), constant_values=PADDING)
     if heads is None:
@@ -94,6 +94,8 @@ def source_indices(
     layout = head_layout(heads, mesh_shape)
     if axis == "heads":
         return layout.queries.ravel()
+    if axis == "kv_heads":
+        return layout.kv.ravel()
     first_key = heads.num_heads
     first_value = first_key + heads.num_kv_heads
     keys = np.where(layout.kv == PADDING, PADDING, layout.kv + first_key)

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.model.mixers.attention import Attention, attention_layers
+from jaxinfer.model.cache import PagedCacheSpec
+from jaxinfer.model.mixers.attention import score_caps
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.utils.errors import first_line
 from jaxinfer.utils.rounding import cdiv
@@ -42,9 +43,7 @@ def choose_backend(
     if requested == "xla":
         return "xla"
     on_cpu = device.platform == "cpu"
-    obstacles = (
-        why_no_kernel(spec.dtype, layer.head_size, page_size) for layer in attention_layers(spec)
-    )
+    obstacles = (why_no_kernel(spec.dtype, cache.head_size, page_size) for cache in spec.caches)
     obstacle = next(filter(None, obstacles), None)
     if not obstacle and not on_cpu:
         obstacle = why_not_on(device)
@@ -72,14 +71,20 @@ def kernel_fault(
 ) -> str | None:
     """Runs each kernel on random input, and says how it differs from XLA, if it does."""
     faults = (
-        _layer_fault(layer, spec.dtype, page_size, backend, device, sparse)
-        for layer in dict.fromkeys(attention_layers(spec))
+        _layer_fault(cache, score_cap, page_size, backend, device, sparse)
+        for cache in dict.fromkeys(spec.caches)
+        for score_cap in score_caps(spec)
     )
     return next(filter(None, faults), None)
 
 
 def _layer_fault(
-    layer: Attention, dtype: str, page_size: int, backend: Backend, device: object, sparse: bool
+    cache: PagedCacheSpec,
+    score_cap: float | None,
+    page_size: int,
+    backend: Backend,
+    device: object,
+    sparse: bool,
 ) -> str | None:
     rng = np.random.default_rng(0)
     # A decode row that is long enough to be split, a prompt's later chunk, and a whole prompt.
@@ -88,13 +93,13 @@ def _layer_fault(
     table = rng.permutation(3 * cdiv(LONGEST, page_size)).reshape(3, -1).astype(np.int32)
 
     def normal(*shape: int) -> np.ndarray:
-        return rng.standard_normal(shape).astype(jax.numpy.dtype(dtype))
+        return rng.standard_normal(shape).astype(jax.numpy.dtype(cache.dtype))
 
-    pages = normal(*pages_shape(table.size, 2, page_size, layer.head_size))
+    pages = normal(*pages_shape(table.size, 2, page_size, cache.head_size))
     for row, length in enumerate(lengths):  # Stale pages may hold NaN.
         unused = np.arange(length, table.shape[1] * page_size)
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
-    queries = 3 * normal(100, 2 * layer.num_heads // layer.num_kv_heads, layer.head_size)
+    queries = 3 * normal(100, 2 * cache.num_heads // cache.heads.num_kv_heads, cache.head_size)
     queries = queries.astype(pages.dtype)
     with_drafts = queries[:15].reshape(3, 5, *queries.shape[1:])
     cases: list[tuple[Callable[..., jax.Array], tuple[Any, ...]]] = [
@@ -109,8 +114,8 @@ def _layer_fault(
             rng.integers(700, size=(queries.shape[1], 90)),
         )
         cases.append((sparse_prefill, (queries[:64], pages, table[1], *choice)))
-    window = layer.window and min(layer.window, 600)
-    options = AttentionOptions(layer.head_size**-0.5, window, layer.score_cap)
+    window = cache.window and min(cache.window, 600)
+    options = AttentionOptions(cache.head_size**-0.5, window, score_cap)
     for operation, arguments in cases:
         jitted = jax.jit(operation, static_argnames=("options", "backend"))
         run = functools.partial(jitted, options=options)

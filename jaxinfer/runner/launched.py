@@ -6,7 +6,6 @@ from itertools import count, islice
 import jax
 import numpy as np
 
-from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.model_step import StepOutputs
 from jaxinfer.runner.sampler import PendingScores, wait_for_all
@@ -73,8 +72,8 @@ class LaunchedStep:
             return None
         num_keys = np.arange(chunk.start, chunk.end) + 1  # For each query, without a window.
         dense_pairs = sum(
-            layer.num_heads * np.minimum(num_keys, layer.window or chunk.end).sum()
-            for layer in attention_layers(self.spec)
+            cache.num_heads * np.minimum(num_keys, cache.window or chunk.end).sum()
+            for cache in self.spec.caches
         )
         mass = None
         if measures.mass is not None:

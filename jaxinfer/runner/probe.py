@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.step_inputs import Bucket, Drafts
 from jaxinfer.scheduler.batch import Batch, Chunk, Decodes
@@ -39,9 +38,7 @@ class Probe:
         rng = np.random.default_rng(attempt)
         kinds = rng.integers(spec.vocab_size, size=DISTINCT_TOKENS[attempt])
         self._tokens = rng.choice(kinds, self.length).tolist()
-        outputs_per_token = sum(
-            layer.num_heads * layer.head_size for layer in attention_layers(spec)
-        )
+        outputs_per_token = sum(cache.num_heads * cache.head_size for cache in spec.caches)
         self._tokens_to_compare = ATTENTION_OUTPUTS / outputs_per_token
 
     def from_the_start(self, bucket: Bucket) -> Iterator[ProbeStep]:

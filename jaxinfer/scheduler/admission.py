@@ -13,8 +13,15 @@ MAX_OVERTAKES = 64
 
 
 class Admission:
-    """Pages are taken back first from parked sequences, then from paused ones, and then from the
-    last that runs. Whoever loses them computes its tokens again, but for what is still cached.
+    """A sequence that holds anything is in one of three collections:
+
+    - `running` ones have a slot and pages, and are scheduled.
+    - `paused` ones have both too, but nobody reads their output.
+    - `parked` ones have pages and no slot. They are waiting forks, and suspended beams.
+
+    To evict a sequence is to take all that it holds, and to preempt it is to queue it again as
+    well. Pages are taken first from the parked, then from the paused, and then from the last that
+    runs. Whoever loses them computes its tokens again, but for what is still cached.
 
     Pages and slots are freed at once, even with a step in flight. The device runs steps in order,
     so that step's writes land before those of the next owner.
@@ -30,13 +37,13 @@ class Admission:
     ) -> None:
         self.fair_share = FairShare()
         self.running: list[Sequence] = []
-        self.paused: list[Sequence] = []  # They have slots and pages, and nobody reads them.
-        # They have pages and no slot: waiting forks and suspended sequences, the oldest first.
-        self.parked: dict[Sequence, None] = {}
+        self.paused: list[Sequence] = []
+        self.parked: dict[Sequence, None] = {}  # An ordered set, with the oldest first.
         self._cache = cache
         self._policies = policies
         self._counts = counts
         self._original_rope_length = original_rope_length
+        self._max_forks = max_sequences
         self._free_slots = list(range(max_sequences))
         self._lacked_pages: Sequence | None = None  # The first candidate, while it does not fit.
         self._overtakes = 0
@@ -62,7 +69,7 @@ class Admission:
 
     def admit_next(self) -> bool:
         """Returns whether a sequence has joined the end of `running`."""
-        candidates = self.fair_share.candidates()
+        candidates = self._candidates()
         if not candidates:
             return False
         first = candidates[0]
@@ -75,21 +82,28 @@ class Admission:
             self._overtakes = 0
         # A large prompt that does not fit must not shut out every small one.
         small = self.fair_share.smallest_idle() if self._overtakes < MAX_OVERTAKES else None
-        if small and 2 * len(small.token_ids) <= len(first.token_ids) and self._admit(small):
+        if not small or 2 * len(small.token_ids) > len(first.token_ids):
+            return False
+        if self._admit(small):
             self._overtakes += 1
             return True
         return False
 
     def admit_beside(self, prefilling: list[Sequence], token_budget: int) -> None:
         """A long prompt would otherwise take the whole budget, and let no other call in."""
-        for candidate in self.fair_share.candidates():
+        for candidate in self._candidates():
             if self._may_start_beside(candidate, prefilling, token_budget):
                 self._admit(candidate)
                 return
 
+    def num_forks_at_once(self, sequence: Sequence) -> int:
+        """More could not run together, and each takes a copy of the prompt's tokens."""
+        return min(len(sequence.pending_forks or ()), self._max_forks)
+
     def add_fork(self, parent: Sequence, child: Sequence) -> None:
         """A parent that has lost its pages has none to share, and the child just waits."""
         child.num_cached_tokens = parent.num_committed_tokens
+        child.admitted_at = parent.admitted_at
         if parent.page_tables:
             child.extended_rope = parent.extended_rope
             self._cache.fork(parent, child)
@@ -127,6 +141,19 @@ class Admission:
         self.parked.pop(sequence, None)
         self._cache.release(sequence)
 
+    def _candidates(self) -> list[Sequence]:
+        return [seq for seq in self.fair_share.candidates() if not self._forks_too_many(seq)]
+
+    def _forks_too_many(self, candidate: Sequence) -> bool:
+        """A call starts no further prompt with forks while those that it runs will fill the batch.
+
+        Otherwise one step could end a batch of prompts, and make a batch of forks for each.
+        """
+        if not candidate.pending_forks:
+            return False
+        same_call = (sequence for sequence in self.running if sequence.caller is candidate.caller)
+        return sum(map(self.num_forks_at_once, same_call)) >= self._max_forks
+
     def _admit(self, sequence: Sequence) -> bool:
         if self._original_rope_length:
             self._choose_rope(sequence, self._original_rope_length)
@@ -143,9 +170,9 @@ class Admission:
         self.fair_share.take(sequence)
         sequence.slot = self._free_slots.pop()
         sequence.status = Status.ADMITTED
-        if sequence.num_cached_tokens is None:
+        if sequence.num_cached_tokens is None:  # It has never run, and is no fork.
             sequence.num_cached_tokens = sequence.num_computed_tokens
-            sequence.token_ids = list(sequence.token_ids)  # Its siblings had the same list.
+            sequence.token_ids = list(sequence.token_ids)  # Its siblings have the same list.
         self._start_running(sequence)
         for policy in self._policies:
             policy.on_admit(sequence)
@@ -204,7 +231,7 @@ class Admission:
         """While a call waits, one that has more than its share gives up a sequence a step."""
         if self.paused or not self.running:
             return
-        for candidate in self.fair_share.candidates():
+        for candidate in self._candidates():
             lacks_pages = candidate is self._lacked_pages
             if self._free_slots and not lacks_pages:
                 return

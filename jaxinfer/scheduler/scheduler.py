@@ -23,7 +23,7 @@ from jaxinfer.scheduler.step_size import StepSize
 
 @dataclass(slots=True)
 class _Budget:
-    """A dense step while it is being filled."""
+    """A shared step while it is being filled."""
 
     tokens_left: int
     limits: dict[Sequence, int]  # For the prompts of several calls, which share the step.
@@ -56,8 +56,6 @@ class Scheduler:
         )
         self.running = self.admission.running
         self._step_size = step_size
-        # More forks could not run at once, and each takes a copy of the prompt's tokens.
-        self._max_forks = max_sequences
 
     def add(self, sequence: Sequence) -> None:
         self.admission.fair_share.add(sequence)
@@ -67,8 +65,11 @@ class Scheduler:
         if any(policy.must_wait_for_previous_step(self.running) for policy in self._policies):
             return ScheduledBatch()
         self.admission.begin_step()
-        scheduled = self._schedule_segment() if self.sparse.is_next else None
-        scheduled = scheduled or self._schedule_dense() or self._schedule_segment()
+        scheduled = (
+            self._schedule_claimed(is_idle=False)
+            or self._schedule_shared()
+            or self._schedule_claimed(is_idle=True)
+        )
         for policy in self._policies:
             policy.extend_batch(scheduled, self.running)
         self.counts.computed_tokens += scheduled.batch.num_tokens
@@ -107,7 +108,8 @@ class Scheduler:
             return [sequence]
         forks = [sequence.pending_forks.popleft() for _ in range(chunk.num_forks)]
         self._pass_on_pending_forks(sequence)
-        for fork, token in zip(reversed(forks), reversed(token_ids), strict=False):
+        # Each goes to the front of the queue, so the first must come last.
+        for fork, token in reversed(list(zip(forks, token_ids[1:], strict=True))):
             if not fork.is_finished:
                 self.fork(sequence, fork, token)
         return [sequence, *forks]
@@ -131,14 +133,18 @@ class Scheduler:
         sequence.token_ids = []
         sequence.page_hashes = []
 
-    def _schedule_segment(self) -> ScheduledBatch:
+    def _schedule_claimed(self, is_idle: bool) -> ScheduledBatch:
+        """A step that a policy claims for one sequence, such as a sparse segment."""
         scheduled = ScheduledBatch()
-        sequence = self.sparse.next_prompt(self.running)
-        if sequence and (count := self.admission.make_room(sequence, sequence.next_segment_length)):
-            self._add_chunk(scheduled, sequence, count)
+        for policy in self._policies:
+            if claim := policy.claim_step(self.running, is_idle):
+                sequence, wanted = claim
+                if count := self.admission.make_room(sequence, wanted):
+                    self._add_chunk(scheduled, sequence, count)
+                    break
         return scheduled
 
-    def _schedule_dense(self) -> ScheduledBatch:
+    def _schedule_shared(self) -> ScheduledBatch:
         """The running sequences take their tokens first, and new ones are admitted to the rest."""
         scheduled = ScheduledBatch()
         if prefilling := self._prefilling():
@@ -160,7 +166,9 @@ class Scheduler:
 
     def _may_admit(self, budget: _Budget) -> bool:
         has_room = budget.tokens_left > 0 and not budget.is_short_of_pages
-        return has_room and not self.sparse.holds_up_admission(self.running)
+        return has_room and not any(
+            policy.holds_up_admission(self.running) for policy in self._policies
+        )
 
     def _reserve_for_running(self, scheduled: ScheduledBatch, budget: _Budget) -> None:
         """Making room preempts from the end of `running`, which this loop then never reaches."""
@@ -231,8 +239,8 @@ class Scheduler:
         )
         if sequence.needs_prompt_logprobs:
             chunk.targets = token_ids[start + 1 : min(end + 1, sequence.prompt_length)]
-        if chunk.samples and sequence.pending_forks:
-            chunk.num_forks = min(len(sequence.pending_forks), self._max_forks)
+        if chunk.samples:
+            chunk.num_forks = self.admission.num_forks_at_once(sequence)
         if sequence.status is Status.ADMITTED:
             scheduled.add_new_sequence(sequence)
             scheduled.batch.page_copies += self.cache.take_page_copies(sequence)

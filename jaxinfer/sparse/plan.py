@@ -16,7 +16,6 @@ from jaxtyping import Array
 
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.model.decoder import DecoderOutputs
-from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import PADDING, HeadCounts, head_layout
 from jaxinfer.model.spec import ModelSpec
@@ -103,10 +102,9 @@ class SparsePlan:
 
 def head_counts(spec: ModelSpec) -> HeadCounts:
     """Returns the head counts, which all layers must share, so that budgets form a table."""
-    layers = attention_layers(spec)
-    if len(layers) < len(spec.layers) or len({layer.heads for layer in layers}) > 1:
+    if len({cache.heads for cache in spec.caches}) > 1:
         raise ValueError("sparse_attention needs a model with the same heads in every layer")
-    return layers[0].heads
+    return spec.caches[0].heads
 
 
 def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
@@ -140,15 +138,15 @@ def check_custom_pattern(
     max_pages: int,
 ) -> None:
     """Traces a user's pattern for each segment size, so that mistakes show before weights load."""
-    layer = attention_layers(spec)[0]
+    head_size = spec.caches[0].head_size
 
     def trace(size: int, context_length: int) -> Any:
-        queries = jnp.zeros((size, 1, layer.head_size), spec.dtype)
-        pages = jnp.zeros(pages_shape(1, 1, page_size, layer.head_size), spec.dtype)
+        queries = jnp.zeros((size, 1, head_size), spec.dtype)
+        pages = jnp.zeros(pages_shape(1, 1, page_size, head_size), spec.dtype)
         zeros = jnp.zeros(cdiv(context_length, page_size), jnp.int32)
         segment = read_segment(queries, pages, zeros, Span(zeros[0], zeros[0]), None)
         heads = LayerHeads(zeros[:1], zeros[:1], jnp.array([EMPTY_BUDGET]))
-        return select(ForEveryHead(pattern), segment, heads, AttentionOptions(layer.score_scale))
+        return select(ForEveryHead(pattern), segment, heads, AttentionOptions(head_size**-0.5))
 
     for size, context_length in product(
         segment_sizes, context_buckets(max_pages * page_size, for_cpu())

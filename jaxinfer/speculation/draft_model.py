@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from jaxtyping import Array
 
-from jaxinfer.model.mixers.attention import attention_layers
+from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.programs import Call
@@ -49,7 +49,12 @@ def limit_windows(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
     if limit is None:
         return draft
     layers = []
-    for layer, attention in zip(draft.layers, attention_layers(draft), strict=True):
+    for layer in draft.layers:
+        if not isinstance(attention := layer.mixer, Attention):
+            raise ValueError(
+                "speculative_config: the target has a sliding window in every layer, and the "
+                f"draft model's {type(attention).__name__} cannot be limited to one"
+            )
         narrowed = dataclasses.replace(attention, window=min(attention.window or limit, limit))
         layers.append(dataclasses.replace(layer, mixer=narrowed))
     return dataclasses.replace(draft, layers=tuple(layers))

@@ -2,7 +2,7 @@
 
 import bisect
 
-from jaxinfer.model.mixers.attention import attention_layers
+from jaxinfer.model.mixers.attention import score_caps
 from jaxinfer.model.mlps.experts import MixtureOfExperts
 from jaxinfer.model.mlps.gated import GatedMLP
 from jaxinfer.model.spec import MLP
@@ -42,8 +42,8 @@ def _working_bytes(subject: Subject, length: int) -> float:
     spec = subject.layout.spec
     mlps = (layer.mlp for layer in spec.layers)
     intermediate_size = max(map(_activations_per_token, mlps))
-    num_heads = max(layer.num_heads for layer in attention_layers(spec))
-    has_soft_cap = any(layer.score_cap for layer in attention_layers(spec))
+    num_heads = max(cache.num_heads for cache in spec.caches)
+    has_soft_cap = any(score_caps(spec))
     bytes_per_token = 4 * (2 * spec.vocab_size + 4 * intermediate_size)
     bytes_per_query_key_pair = 12.0 * (num_heads if has_soft_cap else 1)
     if subject.is_sparse(length):

@@ -10,7 +10,7 @@ import transformers
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.hf_config import parse_config
-from jaxinfer.model.mixers.attention import attention_layers
+from jaxinfer.model.mixers.attention import score_caps
 from jaxinfer.verify.reference import ReferenceOutput, SparseMasks
 from jaxinfer.verify.sketch import sketch
 from pallas_kernels import BLOCK
@@ -23,7 +23,7 @@ class TransformersReference:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._spec = checkpoint.spec
-        has_soft_cap = any(layer.score_cap for layer in attention_layers(self._spec))
+        has_soft_cap = any(score_caps(self._spec))
         transformers.utils.logging.disable_progress_bar()
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.files.folder,

@@ -86,6 +86,15 @@ def test_non_finite_logits_from_finite_states_are_an_error(make_llm, tmp_path):
     assert [result.outputs[0].finish_reason for result in results] == ["error"] * 3
 
 
+def test_the_samples_of_a_non_finite_prompt_fail_with_its_one_pass(make_llm, tmp_path):
+    model = models.random_model()
+    model.model.embed_tokens.weight.data[POISON] = torch.nan
+    llm = make_llm(models.save(model, tmp_path))
+    (result,) = llm.generate([9, POISON, 9], greedy(n=50))
+    assert [sample.finish_reason for sample in result.outputs] == ["error"] * 50
+    assert llm.stats().computed_tokens == 3 + 1  # A decode was already in flight.
+
+
 def test_closing_or_dropping_a_stream_frees_its_pages(tiny_llm, tiny_model):
     for end in (lambda streams: streams[0].close(), list.clear):
         streams = [tiny_llm.stream([random_prompt(20)] * 3, greedy(100, n=3))]

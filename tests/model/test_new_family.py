@@ -1,5 +1,6 @@
 """A family with a tensor of its own takes one short file, and no change to any other."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 import transformers
 
 from jaxinfer.model import families
+from jaxinfer.model.families import llama
+from jaxinfer.model.mixers.attention import Attention
+from jaxinfer.model.spec import LayerSpec
 from jaxinfer.nnx import Decoder
 from tests.support import models
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt
@@ -59,3 +63,28 @@ def test_the_nnx_module_matches_transformers(added, reference, folder):
     tokens = [random_prompt(12)["prompt_token_ids"]]
     expected = reference(torch.tensor(tokens)).logits.detach().numpy()
     np.testing.assert_allclose(Decoder(folder)(np.array(tokens)), expected, atol=3e-3)
+
+
+@dataclass(frozen=True)
+class OtherMixer:
+    """It has the members of the protocol, and nothing else of `Attention`."""
+
+    inner: Attention
+
+    def __getattr__(self, name):
+        if name not in ("rope", "cache_spec", "describe_weights", "prepare", "forward"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+
+@pytest.mark.optimized
+def test_the_engine_needs_no_more_of_a_mixer_than_its_protocol(make_llm, tiny_model, monkeypatch):
+    def make_layer(config, index, attention, mlp):
+        return LayerSpec(OtherMixer(attention), mlp)
+
+    monkeypatch.setattr(llama, "FAMILY", replace(llama.FAMILY, make_layer=make_layer))
+    with pytest.raises(ValueError, match="attention_backend='pallas' cannot run"):
+        make_llm(attention_backend="pallas")
+    llm = make_llm(deterministic=True, max_num_seqs=1)
+    assert isinstance(llm._engine.layout.spec.layers[0].mixer, OtherMixer)
+    assert_matches(tiny_model, llm.generate(random_prompt(20), greedy(3))[0])

@@ -1,12 +1,14 @@
 """What a step takes, and what it costs the host."""
 
+from collections import deque
+
 import pytest
 
 from jaxinfer.scheduler.batch import NewPages
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.pages import PagePool
 from jaxinfer.scheduler.scheduler import Scheduler
-from jaxinfer.scheduler.sequence import Status
+from jaxinfer.scheduler.sequence import Caller, Status
 from jaxinfer.scheduler.step_size import StepSize
 from tests.support.scheduling import add, step
 
@@ -74,3 +76,21 @@ def test_a_waiting_prompt_starts_once_another_has_computed_enough_of_its_prefix(
     add(scheduler, range(42))
     assert [len(step(scheduler).chunks) for _ in range(2)] == [1, 1]
     assert [sequence.num_cached_tokens for sequence in scheduler.running] == [0, 40]
+
+
+def test_many_prompts_with_many_samples_fork_about_a_batch_at_a_time():
+    slots, caller = 8, Caller()
+    scheduler = Scheduler(KVCache({None: 1000}, 4), slots, StepSize([64]))
+    samples = []
+    for number in range(20):
+        first = add(scheduler, [number], new=3, caller=caller)
+        first.pending_forks = deque(first.make_sibling(index, 4) for index in range(1, slots))
+        samples += [first, *first.pending_forks]
+    other = add(scheduler, [99], new=1, caller=Caller("another client"))
+    step(scheduler)
+    assert other.is_finished
+    for _ in range(100):
+        assert len(scheduler.admission.parked) < 2 * slots
+        step(scheduler)
+    assert all(sample.is_finished for sample in samples)
+    assert scheduler.counts.prefilled_tokens == 21

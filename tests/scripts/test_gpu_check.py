@@ -220,3 +220,9 @@ def test_parts_pass_at_toy_size_with_neither_jaxinfer_nor_llguidance_installed(t
     cells = [line.split("|")[-2] for line in markdown_table(results).splitlines()[2:]]
     is_filled = [any(character.isdigit() for character in cell) for cell in cells]
     assert all(is_filled) if parts == list(PARTS) else any(is_filled)
+
+
+def test_kernels_stands_for_every_attention_kernel(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["gpu_check.py", "kernels", "llama"])
+    kernels = ["decode-kernel", "prefill-kernel", "sparse-kernel", "line-mass-kernel"]
+    assert gpu_check.parse_arguments().parts == [*kernels, "llama"]

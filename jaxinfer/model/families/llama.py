@@ -7,15 +7,20 @@ from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.gated import GatedMLP
 from jaxinfer.model.spec import LayerSpec
 
+# Some checkpoints, such as Phi-3's, store the joined matrices as one tensor.
 TENSOR_NAMES: TensorNames = {
     "embedding": ["embed_tokens.weight"],
     "attention_norm": ["input_layernorm.weight"],
     "attention.qkv": [
-        ("self_attn.q_proj.{param}", "self_attn.k_proj.{param}", "self_attn.v_proj.{param}")
+        ("self_attn.q_proj.{param}", "self_attn.k_proj.{param}", "self_attn.v_proj.{param}"),
+        "self_attn.qkv_proj.{param}",
     ],
     "attention.output": ["self_attn.o_proj.{param}"],
     "feed_forward_norm": ["post_attention_layernorm.weight"],
-    "feed_forward.gate_up": [("mlp.gate_proj.{param}", "mlp.up_proj.{param}")],
+    "feed_forward.gate_up": [
+        ("mlp.gate_proj.{param}", "mlp.up_proj.{param}"),
+        "mlp.gate_up_proj.{param}",
+    ],
     "feed_forward.down": ["mlp.down_proj.{param}"],
     "final_norm": ["norm.weight"],
     "head": ["lm_head.weight"],

@@ -112,6 +112,7 @@ class Attention:
         return [part.reshape(len(x), -1, self.head_size) for part in parts]
 
 
-def attention_layers(spec: ModelSpec) -> list[Attention]:
-    """The mixers that are attention, in the order of their layers."""
-    return [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
+def score_caps(spec: ModelSpec) -> set[float | None]:
+    """The distinct caps on attention scores. None stands for layers that have no cap."""
+    mixers = (layer.mixer for layer in spec.layers)
+    return {mixer.score_cap if isinstance(mixer, Attention) else None for mixer in mixers}

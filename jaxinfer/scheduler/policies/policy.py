@@ -20,5 +20,16 @@ class Policy:
         """
         return False
 
+    def claim_step(self, running: list[Sequence], is_idle: bool) -> tuple[Sequence, int] | None:
+        """A sequence that is to have the next step to itself, and its number of tokens.
+
+        It is asked before anything else is scheduled, and again with `is_idle` if nothing was.
+        """
+        return None
+
+    def holds_up_admission(self, running: list[Sequence]) -> bool:
+        """Whether the waiting sequences are to stay in their queues for now."""
+        return False
+
     def extend_batch(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
         """Adds what the feature needs to a batch whose rows are settled."""

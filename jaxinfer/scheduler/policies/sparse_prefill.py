@@ -12,8 +12,8 @@ class SparsePrefill(Policy):
     with that the keys that it selects. Segments take turns with everything else."""
 
     def __init__(self, cache: KVCache) -> None:
-        self.is_next = True  # Whether it is a segment's turn.
         self._cache = cache
+        self._had_last_step = False
         self._num_turns = 0
         # For each prompt with segments left, the sum over those that are committed or cached.
         self._stats: dict[Sequence, SparseStats] = {}
@@ -30,22 +30,22 @@ class SparsePrefill(Policy):
         self._stats.pop(sequence, None)
 
     def extend_batch(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
-        self.is_next = not any(chunk.sparse for chunk in scheduled.batch.chunks)
+        self._had_last_step = any(chunk.sparse for chunk in scheduled.batch.chunks)
 
     def holds_up_admission(self, running: list[Sequence]) -> bool:
         """Those behind a sparse prompt wait for it, and may then hit its pages."""
         return bool(self._stats) and any(sequence in self._stats for sequence in running)
 
-    def next_prompt(self, running: list[Sequence]) -> Sequence | None:
+    def claim_step(self, running: list[Sequence], is_idle: bool) -> tuple[Sequence, int] | None:
         """The sparse prompts of several clients take turns."""
-        if not self._stats:
+        if not self._stats or (self._had_last_step and not is_idle):
             return None
         prompts = [sequence for sequence in running if sequence.next_segment_length]
         if not prompts:
             return None
         prompt = prompts[self._num_turns % len(prompts)]
         self._num_turns += 1
-        return prompt
+        return prompt, prompt.next_segment_length
 
     def commit_segment(
         self, sequence: Sequence, chunk: Chunk, stats: SparseStats

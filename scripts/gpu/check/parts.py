@@ -41,3 +41,5 @@ PARTS = {
     "deterministic": Part("scripts.gpu.check.engine_speed:deterministic", 120),
     "tiles": Part("scripts.gpu.check.tiles:measure", 270),
 }
+# Names that stand for several parts on the command line.
+GROUPS = {"kernels": [name for name in PARTS if name.endswith("-kernel")]}

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
-from jaxinfer.model.mixers.attention import attention_layers
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.runner.step_inputs import decode_bucket, prefill_bucket
 from pallas_kernels import decode_attention, pages_shape, prefill_attention
@@ -37,7 +36,7 @@ def imbalance(lengths: list[int], new_tokens: list[int]) -> float:
     config = EngineConfig(model="llama-3.1-8b")
     spec = Checkpoint(config).spec
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
-    layer = attention_layers(spec)[0]
+    layer = spec.layers[0].mixer
     options = layer.options
     is_decode = max(new_tokens) == 1
     if is_decode:
