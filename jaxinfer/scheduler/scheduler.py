@@ -26,7 +26,8 @@ class _Budget:
     """A shared step while it is being filled."""
 
     tokens_left: int
-    limits: dict[Sequence, int]  # For the prompts of several calls, which share the step.
+    # Where the prompts of several calls share the step, each has a limit.
+    limits: dict[Sequence, int] = field(default_factory=dict)
     decoding: list[Sequence] = field(default_factory=list)
     chunk_sizes: dict[Sequence, int] = field(default_factory=dict)
     is_short_of_pages: bool = False
@@ -147,9 +148,10 @@ class Scheduler:
     def _schedule_shared(self) -> ScheduledBatch:
         """The running sequences take their tokens first, and new ones are admitted to the rest."""
         scheduled = ScheduledBatch()
+        budget = _Budget(self._step_size.budget)
         if prefilling := self._prefilling():
             self.admission.admit_beside(prefilling, self._step_size.budget)
-        budget = _Budget(self._step_size.budget, self._share_prefill())
+            budget.limits = self._share_prefill()
         self._reserve_for_running(scheduled, budget)
         while self._may_admit(budget) and self.admission.admit_next():
             self._reserve_chunk(self.running[-1], budget)
@@ -210,9 +212,9 @@ class Scheduler:
 
     def _share_prefill(self) -> dict[Sequence, int]:
         """Where several calls run, their prompts share what the decodes leave of the budget."""
-        prefilling = self._prefilling()
-        if not prefilling or len({sequence.caller for sequence in self.running}) < 2:
+        if len({sequence.caller for sequence in self.running}) < 2:
             return {}
+        prefilling = self._prefilling()
         room = self._step_size.budget - (len(self.running) - len(prefilling))
         dense = (sequence for sequence in prefilling if not sequence.next_segment_length)
         return split_evenly(room, {sequence: sequence.num_uncomputed_tokens for sequence in dense})
