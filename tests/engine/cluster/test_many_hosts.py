@@ -78,9 +78,14 @@ def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(on_two_hosts
         if host == 0:
             assert all(own.scheduler.counts.generated_tokens for own in llm._engine.replicas)
             assert 0 < len(llm._engine._hosts.get_folder("broadcast")) < 16
-        llm.generate(prompts[1], SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
+        from jaxinfer import BeamSearchParams
+        searches = llm.beam_search([prompts[1]] * 2, BeamSearchParams(2, 4), use_tqdm=False)
+        assert searches[0] == searches[1]
+        print("beams", [beam.tokens for beam in searches[0].sequences])
     """)
     assert [code for code, _, _ in hosts] == [0, 0], [log[-2000:] for _, _, log in hosts]
+    leaders, followers = (output.partition("beams")[2] for _, output, _ in hosts)
+    assert leaders == followers != ""
 
 
 @pytest.mark.slow
