@@ -13,14 +13,11 @@ from jaxinfer.engine.cluster.engines import Follower, Leader
 from jaxinfer.engine.cluster.hosts import LEADER, Hosts
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.layout import Layout
+from jaxinfer.model.sharding import on_cpu
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner.attention_backend import choose_backend
-from jaxinfer.runner.devices import (
-    hosts_of,
-    make_meshes,
-    on_cpu,
-)
+from jaxinfer.runner.devices import hosts_of, make_meshes
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
 from jaxinfer.runner.matmul_backend import choose_matmul_backend

@@ -10,14 +10,10 @@ from tqdm import tqdm
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.model.sharding import on_cpu
 from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.compilation_cache import use_compilation_cache
-from jaxinfer.runner.devices import (
-    configure_jax,
-    has_bfloat16,
-    make_meshes,
-    on_cpu,
-)
+from jaxinfer.runner.devices import configure_jax, has_bfloat16, make_meshes
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.batch import Batch, Chunk, NewPages, NewSequence

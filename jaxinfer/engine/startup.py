@@ -17,13 +17,9 @@ from jaxinfer.engine.cluster.hosts import join
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.engine.layout import Layout
+from jaxinfer.model.sharding import on_cpu
 from jaxinfer.runner.compilation_cache import use_compilation_cache
-from jaxinfer.runner.devices import (
-    configure_jax,
-    has_bfloat16,
-    on_cpu,
-    plain_jax,
-)
+from jaxinfer.runner.devices import configure_jax, has_bfloat16, plain_jax
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.sparse.plan import SparsePlan, make_plan
 from jaxinfer.speculation.from_config import ProposerFactory

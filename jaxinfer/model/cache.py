@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from jaxinfer.model.sharding import HeadCounts, MeshShape, head_layout, sharding
+from jaxinfer.model.sharding import HeadCounts, MeshShape, head_layout, on_cpu, sharding
 from pallas_kernels import pages_shape
 
 PAGE_AXES = ("pages", "kv_heads")
@@ -45,8 +45,7 @@ class PagedCacheSpec:
     def describe(self, num_pages: int, page_size: int, mesh: Mesh) -> jax.ShapeDtypeStruct:
         """The array to allocate. A step can be compiled for it without the memory."""
         dtype = self.dtype
-        on_cpu = mesh.devices.flat[0].platform == "cpu"
-        if dtype != "float32" and on_cpu and jax.__version_info__ < (0, 11):
+        if dtype != "float32" and on_cpu(mesh) and jax.__version_info__ < (0, 11):
             # This XLA would convert the whole pool to float32 and back in every step.
             dtype = "uint16"
         num_kv_heads = head_layout(self.heads, mesh.shape).kv.size

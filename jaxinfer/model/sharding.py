@@ -49,6 +49,10 @@ def tensor_parallel_size(mesh_shape: MeshShape) -> int:
     return mesh_shape[MODEL_AXIS]
 
 
+def on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
 def is_sharded(*axes: str) -> bool:
     """Whether any of the logical axes is split among devices."""
     return any(axis in SHARDING_RULES for axis in axes)

@@ -10,7 +10,7 @@ import jax
 from jax._src import xla_bridge
 from jax.sharding import Mesh
 
-from jaxinfer.model.sharding import MODEL_AXIS
+from jaxinfer.model.sharding import MODEL_AXIS, on_cpu
 from pallas_kernels.gpu.architecture import AMPERE, generation_of
 
 FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
@@ -53,10 +53,6 @@ def make_meshes(devices: Sequence[Any], tensor_parallel: int, data_parallel: int
 
 def hosts_of(mesh: Mesh) -> list[int]:
     return sorted({device.process_index for device in mesh.devices.flat})
-
-
-def on_cpu(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform == "cpu"
 
 
 def has_bfloat16() -> bool:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.model.sharding import sharding
-from jaxinfer.runner.devices import hosts_of, on_cpu
+from jaxinfer.model.sharding import on_cpu, sharding
+from jaxinfer.runner.devices import hosts_of
 from pallas_kernels import GRAPHS_WITH_LOOPS
 
 INVARIANT_ON_CPU = {

@@ -151,8 +151,9 @@ class Admission:
         """
         if not candidate.pending_forks:
             return False
-        same_call = (sequence for sequence in self.running if sequence.caller is candidate.caller)
-        return sum(map(self.num_forks_at_once, same_call)) >= self._max_forks
+        caller = candidate.caller
+        parents = [seq for seq in self.running if seq.pending_forks and seq.caller is caller]
+        return sum(map(self.num_forks_at_once, parents)) >= self._max_forks
 
     def _admit(self, sequence: Sequence) -> bool:
         if self._original_rope_length:

@@ -9,9 +9,9 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
 from jaxinfer.config.speculation import DEFAULT_DRAFT_TOKENS, Speculation
-from jaxinfer.model.sharding import tensor_parallel, tensor_parallel_size
+from jaxinfer.model.sharding import on_cpu, tensor_parallel, tensor_parallel_size
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.runner.devices import hosts_of, on_cpu
+from jaxinfer.runner.devices import hosts_of
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.runner import Runner

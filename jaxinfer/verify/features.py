@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxinfer.config import EngineConfig
-from jaxinfer.runner.devices import on_cpu
+from jaxinfer.model.sharding import on_cpu
 from jaxinfer.utils.errors import first_line
 from jaxinfer.verify.findings import Finding
 from jaxinfer.verify.probes import NUM_LONG_PROMPTS

@@ -5,9 +5,9 @@ import bisect
 from jaxinfer.model.mixers.attention import score_caps
 from jaxinfer.model.mlps.experts import MixtureOfExperts
 from jaxinfer.model.mlps.gated import GatedMLP
+from jaxinfer.model.sharding import on_cpu
 from jaxinfer.model.spec import MLP
 from jaxinfer.model.weights import describe_weights
-from jaxinfer.runner.devices import on_cpu
 from jaxinfer.runner.host_memory import GIB, count_weights, host_memory
 from jaxinfer.verify.subject import Subject
 from pallas_kernels import BLOCK

@@ -16,12 +16,14 @@ TENSOR_NAMES: TensorNames = {
 }
 
 
+def with_scale_and_biases(config: HFConfig, attention: Attention) -> Attention:
+    score_scale = config.query_pre_attn_scalar**-0.5
+    return replace(llama.with_biases(config, attention), score_scale=score_scale)
+
+
 def make_layer(config: HFConfig, index: int, attention: Attention, mlp: GatedMLP) -> LayerSpec:
-    attention = replace(
-        llama.with_biases(config, attention),
-        score_scale=config.query_pre_attn_scalar**-0.5,
-        score_cap=config.attn_logit_softcapping,
-    )
+    attention = with_scale_and_biases(config, attention)
+    attention = replace(attention, score_cap=config.attn_logit_softcapping)
     return LayerSpec(attention, mlp, output_norms=True)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxinfer.model.families import gemma2, llama
+from jaxinfer.model.families import gemma2
 from jaxinfer.model.family import Family, HFConfig, TensorNames
 from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.gated import GatedMLP
@@ -17,11 +17,7 @@ TENSOR_NAMES: TensorNames = {
 
 def make_layer(config: HFConfig, index: int, attention: Attention, mlp: GatedMLP) -> LayerSpec:
     # Its config still has a score cap, which transformers does not apply.
-    attention = replace(
-        llama.with_biases(config, attention),
-        score_scale=config.query_pre_attn_scalar**-0.5,
-        qk_norms=True,
-    )
+    attention = replace(gemma2.with_scale_and_biases(config, attention), qk_norms=True)
     return LayerSpec(attention, mlp, output_norms=True)
 
 
