@@ -1,26 +1,31 @@
-"""Attention and quantized matmul operations, each with an XLA version and Mosaic GPU kernels.
+"""Attention and matmul operations, each with an XLA version and Mosaic GPU kernels.
 
 Every operation has one entry point, whose `backend` argument picks the version.
 """
 
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.line_masses import LineMasses, compute_line_masses
+from pallas_kernels.matmuls import Gate, grouped_matmul, matmul
+from pallas_kernels.matmuls.groups import Groups, Tiles, choose_tile_rows, sort_into_tiles
+from pallas_kernels.matmuls.packed import (
+    BITS,
+    FLOAT_CODINGS,
+    MAX_GROUP_SIZE,
+    SIZE_MULTIPLE,
+    Coding,
+    Matrices,
+    PackedMatrices,
+    kernel_takes,
+    middle_code,
+    pack_codes,
+)
+from pallas_kernels.matmuls.xla import in_fixed_blocks
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
 from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
 from pallas_kernels.paged_attention.pages import page_size_of, pages_shape, read_pages, write_pages
-from pallas_kernels.paged_attention.tiles import cut_into_tiles
 from pallas_kernels.paged_attention.xla_balanced import GRAPHS_WITH_LOOPS
-from pallas_kernels.quantized_matmul import quantized_matmul
-from pallas_kernels.quantized_matmul.matrix import (
-    BITS,
-    INPUT_MULTIPLE,
-    OUTPUT_MULTIPLE,
-    Coding,
-    PackedMatrices,
-    middle_code,
-    pack_codes,
-)
+from pallas_kernels.row_sums import sum_rows
 from pallas_kernels.sparse_attention import sparse_prefill_attention
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
@@ -33,33 +38,43 @@ from pallas_kernels.sparse_attention.index import (
 __all__ = [
     "BITS",
     "BLOCK",
+    "FLOAT_CODINGS",
     "GRAPHS_WITH_LOOPS",
-    "INPUT_MULTIPLE",
     "MASKED",
-    "OUTPUT_MULTIPLE",
+    "MAX_GROUP_SIZE",
+    "SIZE_MULTIPLE",
     "AttentionOptions",
     "Backend",
     "Coding",
+    "Gate",
+    "Groups",
     "LineMasses",
+    "Matrices",
     "PackedMatrices",
     "Span",
     "SparseIndex",
+    "Tiles",
     "attended_pairs",
     "attention_scores",
+    "choose_tile_rows",
     "compute_line_masses",
-    "cut_into_tiles",
     "decode_attention",
     "for_cpu",
+    "grouped_matmul",
+    "in_fixed_blocks",
     "is_visible",
+    "kernel_takes",
     "make_index",
+    "matmul",
     "middle_code",
     "pack_codes",
     "page_size_of",
     "pages_shape",
     "prefill_attention",
-    "quantized_matmul",
     "read_pages",
+    "sort_into_tiles",
     "sparse_prefill_attention",
+    "sum_rows",
     "why_no_kernel",
     "why_no_kernels_for",
     "why_not_on",

@@ -142,8 +142,22 @@ def _inline_code() -> Iterator[None]:
             def store() -> None:
                 ref[rows[row, 0], pl.ds(columns[row, 0], values.shape[1])] = values[row]
 
-    with mock.patch.multiple(
-        "pallas_kernels.gpu.indexed", indices=indices, gather=gather, scatter=scatter
+    def assemble(words: jax.Array, fields: Any, constant: int, dtype: Any) -> jax.Array:
+        moved = (((words >> source) & ((1 << width) - 1)) << to for source, to, width in fields)
+        return jax.lax.bitcast_convert_type(sum(moved, jax.numpy.uint16(constant)), dtype)
+
+    def small_floats(words: jax.Array, shift: int, source: Any, dtype: Any) -> jax.Array:
+        # The real one passes through subnormal numbers, which XLA on a CPU flushes to zero.
+        unsigned = (words >> shift).astype(f"uint{jax.numpy.finfo(source).bits}")
+        return jax.lax.bitcast_convert_type(unsigned, source).astype(dtype)
+
+    with (
+        mock.patch.multiple(
+            "pallas_kernels.gpu.indexed", indices=indices, gather=gather, scatter=scatter
+        ),
+        mock.patch.multiple(
+            "pallas_kernels.gpu.bit_fields", _assemble=assemble, small_floats=small_floats
+        ),
     ):
         yield
 

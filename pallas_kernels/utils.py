@@ -14,6 +14,10 @@ def cdiv(dividend: Integers, divisor: Integers | int) -> Integers:
     return (dividend + divisor - 1) // divisor
 
 
+def round_up(size: int, multiple: int) -> int:
+    return cdiv(size, multiple) * multiple
+
+
 def zeros_after(source: Array, like: jax.ShapeDtypeStruct | None = None) -> Array:
     """Return zeros shaped like `source` (or `like`) that XLA cannot create before `source`.
 

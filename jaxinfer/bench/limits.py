@@ -105,7 +105,7 @@ def _count_layer_parameters(spec: ModelSpec) -> tuple[int, float]:
     for layer, tensors in zip(spec.layers, describe_weights(spec).layers, strict=True):
         for tensor in jax.tree.leaves(tensors):
             active_fraction = 1.0
-            if isinstance(layer.mlp, MixtureOfExperts) and tensor.axes[0] == "experts":
+            if isinstance(layer.mlp, MixtureOfExperts) and tensor.has_experts:
                 active_fraction = layer.mlp.top_k / layer.mlp.num_experts
             total += math.prod(tensor.shape)
             active += active_fraction * math.prod(tensor.shape)

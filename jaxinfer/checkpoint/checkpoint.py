@@ -34,7 +34,6 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
-from pallas_kernels import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +56,8 @@ class Checkpoint:
         if config.dtype == "auto" and self.spec.dtype == "bfloat16" and not has_bfloat16:
             logger.warning("this GPU has no bfloat16, so the model runs in float16")
             self.spec = dataclasses.replace(self.spec, dtype="float16")
+        if config.enable_expert_parallel:
+            self.spec = dataclasses.replace(self.spec, expert_parallel=True)
         self._generation_config = self.files.read_json("generation_config.json") or {}
         self._is_dummy = config.load_format == "dummy"
         # This is a `quantization_config` if dense weights are to be quantized as they load.
@@ -89,19 +90,17 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(f"generation_config.json: {error}; pass SamplingParams") from None
 
-    def load(
-        self, mesh: Mesh, matmul_backend: Backend = "xla", outputs_first: bool = False
-    ) -> tuple[ModelSpec, Weights]:
+    def load(self, mesh: Mesh, outputs_first: bool = False) -> tuple[ModelSpec, Weights]:
         """Reads the weights and shards them over the mesh.
 
         The spec is returned too, since the weights can show that the LM head is not tied after all.
         """
         if self._is_dummy:
             return self.spec, dummy_weights(
-                self.spec, self.tensor_names, self.quantization, mesh, matmul_backend, outputs_first
+                self.spec, self.tensor_names, self.quantization, mesh, outputs_first
             )
         sources = self.sources()
-        return sources.spec, sources.load(mesh, matmul_backend, outputs_first)
+        return sources.spec, sources.load(mesh, outputs_first)
 
     def load_in_float32(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
         """Loads every weight as a plain float32 array, on a mesh of one device."""

@@ -1,6 +1,7 @@
 """Random weights for `load_format="dummy"`, which are made on the devices, alike on any mesh."""
 
 import functools
+import math
 import re
 import zlib
 from collections.abc import Callable
@@ -17,11 +18,11 @@ from jaxinfer.checkpoint.quantized.packing import QuantizedSource
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.checkpoint.transformers_layout import quantized_sources
 from jaxinfer.model.family import TensorNames
-from jaxinfer.model.sharding import sharding, spread
+from jaxinfer.model.sharding import EXPERT_AXES, INTERMEDIATE_AXES, sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
 from jaxinfer.utils.rounding import cdiv
-from pallas_kernels import Backend, middle_code
+from pallas_kernels import middle_code
 
 
 def dummy_weights(
@@ -29,7 +30,6 @@ def dummy_weights(
     tensor_names: TensorNames,
     quantization: Quantization | None,
     mesh: Mesh,
-    backend: Backend,
     outputs_first: bool,
 ) -> Weights:
     quantized = dummy_sources(spec, tensor_names, quantization)
@@ -37,7 +37,7 @@ def dummy_weights(
 
     def make(name: str, tensor: Tensor) -> Any:
         if name in quantized:
-            return quantized[name].place(mesh, backend)
+            return quantized[name].place(mesh)
         return make_dense(name, tensor)
 
     return build_weights(spec, make, outputs_first)
@@ -53,7 +53,7 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
                 return jnp.full(tensor.shape, 1 - spec.norm_offset, spec.dtype)
             bound = spec.hidden_size**-0.5  # This keeps activations in range at any depth.
             # The values are drawn in one order of axes, so that they do not depend on the layout.
-            axes = sorted(tensor.axes, key=lambda axis: (axis == "hidden", axis))
+            axes = sorted(tensor.axes, key=_drawing_order)
             order = [tensor.axes.index(axis) for axis in axes]
             shape = [tensor.shape[axis] for axis in order]
             values = jax.random.uniform(jax.random.key(seed), shape, "float32", -bound, bound)
@@ -103,10 +103,20 @@ def _random_codes(
     ones = jnp.ones((num_groups, num_outputs))
     if scheme.coding == "float8":
         return Codes(values.astype(jnp.float8_e4m3fn).view(jnp.uint8), ones * bound)
+    if scheme.coding == "mxfp4":
+        codes = (values * 6).astype(jnp.float4_e2m1fn).view(jnp.uint4).astype(jnp.uint8)
+        return Codes(codes, ones * 2.0 ** math.floor(math.log2(bound / 6)))
     middle = middle_code(scheme.coding)
     codes = (jnp.rint(values * (middle - 1)) + middle).astype(jnp.uint8)
     zero_points = None if scheme.symmetric else (ones * middle).astype(jnp.uint8)
     return Codes(codes, ones * bound / middle, zero_points)
+
+
+def _drawing_order(axis: str) -> tuple[bool, str]:
+    """An expert layer's axes are named for how they are sharded, which must not change a value."""
+    if axis in EXPERT_AXES:
+        return False, "experts"
+    return axis == "hidden", "intermediate" if axis in INTERMEDIATE_AXES else axis
 
 
 def _seed(name: str) -> np.uint32:

@@ -16,7 +16,6 @@ from jax.sharding import Mesh
 from jaxinfer.model.sharding import num_shards, sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights, describe_weights
-from pallas_kernels import Backend
 
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
@@ -42,7 +41,7 @@ class DenseSource:
 class PackedSource(Protocol):
     """A quantized weight, which lays itself out on the devices."""
 
-    def place(self, mesh: Mesh, backend: Backend) -> Any: ...
+    def place(self, mesh: Mesh) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,10 @@ class WeightSources:
     by_name: Mapping[str, DenseSource]  # The weights that are not quantized.
     quantized: Mapping[str, PackedSource] = field(default_factory=dict)
 
-    def load(self, mesh: Mesh, backend: Backend, outputs_first: bool = False) -> Weights:
+    def load(self, mesh: Mesh, outputs_first: bool = False) -> Weights:
         def make(name: str, tensor: Tensor) -> Any:
             if name in self.quantized:
-                return self.quantized[name].place(mesh, backend)
+                return self.quantized[name].place(mesh)
             return self.place(name, tensor, mesh)
 
         return build_weights(self.spec, make, outputs_first)

@@ -27,6 +27,7 @@ from jaxinfer.checkpoint.sources import (
     tensors_by_name,
 )
 from jaxinfer.model.family import TensorNames
+from jaxinfer.model.sharding import is_sharded
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor
 
@@ -91,9 +92,8 @@ def quantized_sources(
     for name, tensor in tensors_by_name(spec).items():
         if not tensor.input_axes or name == "embedding":
             continue
-        has_experts = tensor.axes[0] == "experts"
         options = _ways_to_store(name, tensor, tensor_names)
-        parts = next(option for option in options if ("experts" in option[0]) == has_experts)
+        parts = next(option for option in options if ("experts" in option[0]) == tensor.has_experts)
         parts = [part if name == "head" else f"model.{part}" for part in parts]
         source = _quantized_source(parts, tensor, spec.dtype, make_matrix)
         if "router" not in name and any(module.scheme for module in source.experts[0]):
@@ -161,7 +161,7 @@ def _ways_to_store(name: str, tensor: Tensor, tensor_names: TensorNames) -> list
     options = []
     for option in tensor_names[array]:
         patterns = (option,) if isinstance(option, str) else option
-        is_by_expert = "{expert}" in patterns[0] and tensor.axes[0] == "experts"
+        is_by_expert = "{expert}" in patterns[0] and tensor.has_experts
         experts = range(tensor.shape[0] if is_by_expert else 1)
         options.append(
             [
@@ -194,7 +194,7 @@ def _quantized_source(
 ) -> QuantizedSource:
     """Describes a weight whose stored modules have these names, listed expert by expert."""
     sizes = tensor.sizes
-    num_experts = sizes.pop("experts") if tensor.axes[0] == "experts" else 1
+    num_experts = sizes.pop(tensor.axes[0]) if tensor.has_experts else 1
 
     def with_axes(axes: tuple[str, ...]) -> Tensor:
         return Tensor(axes, tuple(sizes[axis] for axis in axes), heads=tensor.heads)
@@ -208,7 +208,8 @@ def _quantized_source(
         [make_matrix(next(modules), num_inputs, num_outputs) for num_outputs in part_sizes]
         for _ in range(num_experts)
     ]
-    return QuantizedSource(dtype, inputs, outputs, matrices)
+    is_parallel = tensor.has_experts and is_sharded(tensor.axes[0])
+    return QuantizedSource(dtype, inputs, outputs, matrices, expert_parallel=is_parallel)
 
 
 def _part_sizes(num_rows: int, num_parts: int, tensor: Tensor) -> list[int]:
@@ -227,7 +228,7 @@ def _dense_source(parts: list[StoredTensor], tensor: Tensor) -> DenseSource:
     stored_axes = output_axes + input_axes
     shape = tuple(sizes[axis] for axis in stored_axes)
     # Torch flattens the input axes into one, and the output axes too. Stacked experts keep theirs.
-    is_stacked = tensor.axes[0] == "experts" and len(parts[0].shape) == 3
+    is_stacked = tensor.has_experts and len(parts[0].shape) == 3
     expert_shape = shape[:1] if is_stacked else ()
     input_shape = (math.prod(sizes[axis] for axis in input_axes),) if input_axes else ()
     total_rows = math.prod(shape) // math.prod(expert_shape + input_shape)

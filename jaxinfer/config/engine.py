@@ -72,6 +72,9 @@ class EngineConfig(Settings):
     tensor_parallel_size: Positive = Field(
         default=1, description="devices that share one copy of the model"
     )
+    enable_expert_parallel: bool = Field(
+        default=False, description="give each of those devices whole experts"
+    )
     data_parallel_size: Positive = Field(default=1, description="copies of the model")
     distributed: Cluster | Literal[False] | None = Field(
         default=None, description="join several hosts"

@@ -1,11 +1,14 @@
 """Puts a checkpoint on the devices: meshes, kernels, weights, runners and the KV pool."""
 
+import dataclasses
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
@@ -20,7 +23,7 @@ from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.devices import hosts_of, make_meshes
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
-from jaxinfer.runner.matmul_backend import choose_matmul_backend
+from jaxinfer.runner.matmul_backend import choose_matmul_backend, forms_for
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
@@ -38,7 +41,7 @@ PagesByWindow = dict[int | None, int]
 
 class _Backends(NamedTuple):
     attention: Backend = "xla"
-    matmul: Backend = "xla"  # It is used only for quantized weights.
+    matmul: Backend = "xla"  # For experts, quantized weights and deterministic engines.
 
 
 @dataclass
@@ -71,21 +74,49 @@ class EngineBuilder:
             self._pages_within(config.kv_cache_memory_bytes, shapes)
 
         models = {
-            number: self.checkpoint.load(mesh, self._backends.matmul, on_cpu(mesh))
+            number: self._load(mesh)
             for number, mesh in enumerate(self._meshes)
             if jax.process_index() in hosts_of(mesh)
         }
         runners, pages = self._make_runners(models, shapes)
-        if config.deterministic and not all(self._from_every_host(_references_hold(runners))):
+        if config.deterministic and (safer := self._safer_shapes(runners, shapes)):
+            shapes = safer
+            runners.clear()  # Their pools must be freed first.
+            runners, pages = self._make_runners(models, shapes)
+        return self._make_engine(runners, shapes, pages)
+
+    def _safer_shapes(self, runners: Runners, shapes: StepShapes) -> StepShapes | None:
+        """Returns smaller steps, if the probe finds that these cannot be deterministic."""
+        invariant = [runner for runner in runners.values() if isinstance(runner, InvariantRunner)]
+
+        def holds(check: Callable[[InvariantRunner], bool]) -> bool:
+            return all(self._from_every_host(all(map(check, invariant))))
+
+        if not holds(InvariantRunner.reference_holds):
             logger.warning(
                 "a token's result depends on its row in a step, or the model gives NaN on every "
                 "probe, so to stay deterministic each step takes one token, which is slow; another "
                 "dtype, fewer devices or a newer JAX may avoid that, and deterministic=False does"
             )
-            shapes = shapes.with_only_size(1)
-            runners.clear()  # Their pools must be freed first.
-            runners, pages = self._make_runners(models, shapes)
-        return self._make_engine(runners, shapes, pages)
+            return shapes.with_only_size(1)
+        if not holds(InvariantRunner.largest_step_holds):
+            logger.warning(
+                "a step of %d tokens rounds differently from one of %d, so to stay deterministic "
+                "no step takes more than that, which slows long prompts",
+                shapes.max_tokens,
+                shapes.reference_tokens,
+            )
+            return shapes.within_reference()
+        return None
+
+    def _load(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
+        backend = self._backends.matmul
+        # XLA on a CPU prefers its own layout, and has options that make it batch-invariant.
+        is_plain_cpu = on_cpu(mesh) and backend == "xla"
+        spec, weights = self.checkpoint.load(mesh, outputs_first=is_plain_cpu)
+        batch_invariant = self.config.deterministic and not is_plain_cpu
+        spec = dataclasses.replace(spec, matmul_backend=backend, batch_invariant=batch_invariant)
+        return spec, weights
 
     def _checked_shapes(self) -> StepShapes:
         """It also refuses a model that is too large for the host, and a faulty sparse pattern."""
@@ -117,9 +148,9 @@ class EngineBuilder:
                 "attention_backend='pallas' cannot run: the interpreter needs a single host"
             )
         attention = self._on_all_hosts(attention)
-        if not checkpoint.quantization:
-            return _Backends(attention)
-        matmul = choose_matmul_backend(requested, spec.dtype, device)
+        deterministic = self.config.deterministic and checkpoint is self.checkpoint
+        forms = forms_for(spec, bool(checkpoint.quantization), deterministic)
+        matmul = choose_matmul_backend(requested, forms, spec.dtype, device)
         return _Backends(attention, self._on_all_hosts(matmul))
 
     def _make_runners(
@@ -171,8 +202,3 @@ class EngineBuilder:
 
     def _from_every_host(self, value: Any) -> list[Any]:
         return self.hosts.gather(value) if self.hosts else [value]
-
-
-def _references_hold(runners: Runners) -> bool:
-    invariant = (runner for runner in runners.values() if isinstance(runner, InvariantRunner))
-    return all(runner.reference_holds() for runner in invariant)

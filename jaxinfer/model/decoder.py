@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxinfer.model.linear import PackedWeight
-from jaxinfer.model.matmul import matmul
+from jaxinfer.model.matmul import library_matmul
 from jaxinfer.model.norms import rms_norm
 from jaxinfer.model.spec import HiddenStates, LayerSpec, ModelSpec, TokenInputs
 from jaxinfer.model.weights import LayerWeights, Weights
@@ -59,6 +59,7 @@ def forward(
             mesh,
             weights.layers[index],
             x,
+            inputs,
             prepared[layer.mixer],
             context,
             caches[index],
@@ -78,9 +79,9 @@ def logits(
     spec: ModelSpec, head: Array | PackedWeight, hidden: HiddenStates
 ) -> Float[Array, "tokens vocab"]:
     if isinstance(head, PackedWeight):
-        scores = head.multiply(hidden)
+        scores = head.multiply(spec, hidden)
     else:
-        scores = matmul(hidden, head, (1,), (1,))
+        scores = library_matmul(spec, hidden, head, (1,))
     scores = scores[:, : spec.vocab_size]
     return scores if spec.logit_cap is None else spec.logit_cap * jnp.tanh(scores / spec.logit_cap)
 
@@ -92,6 +93,7 @@ def _layer(
     mesh: Mesh,
     weights: LayerWeights,
     x: HiddenStates,
+    inputs: TokenInputs,
     prepared: Any,
     context: Any,
     cache: Any,
@@ -104,5 +106,5 @@ def _layer(
 
     normed = rms_norm(spec, weights.feed_forward_norm, x)
     with jax.named_scope("mlp"):
-        output = layer.mlp.forward(spec, mesh, weights.feed_forward, normed)
+        output = layer.mlp.forward(spec, mesh, weights.feed_forward, normed, inputs)
     return x + rms_norm(spec, weights.feed_forward_output_norm, output), cache

@@ -1,20 +1,20 @@
 """A linear layer's matmul, whether its weight is an array or is quantized and packed."""
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.model.matmul import matmul
-from jaxinfer.model.sharding import MODEL_AXIS, is_sharded, partition
+from jaxinfer.model.collectives import all_reduce
+from jaxinfer.model.matmul import library_matmul
+from jaxinfer.model.sharding import is_sharded, partition, tensor_parallel_size
+from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Linear
-from pallas_kernels import Backend, PackedMatrices, quantized_matmul
+from pallas_kernels import Matrices, PackedMatrices, matmul
 
 
 def _static(**options: Any) -> Any:
@@ -25,17 +25,19 @@ def _static(**options: Any) -> Any:
 class Part:
     """Consecutive outputs that were quantized alike. Queries, keys and values need not be."""
 
-    matrices: PackedMatrices | Float[Array, "stack inputs outputs"]
+    matrices: Matrices
     order: Int[Array, "stack inputs"] | None  # It sorts inputs whose groups were scattered.
     outputs: int = _static()  # The matrices may be padded beyond these.
 
-    def multiply(self, x: Float[Array, "tokens inputs"], index: Array, backend: Backend) -> Array:
+    def multiply(self, spec: ModelSpec, x: Float[Array, "tokens inputs"], dtype: str) -> Array:
         if self.order is not None:
-            x = x[:, self.order[index]]
-        if not isinstance(self.matrices, PackedMatrices):
-            return matmul(x, self.matrices[index], (1,), (0,))
-        x = jnp.pad(x, ((0, 0), (0, self.matrices.inputs - x.shape[1])))
-        return quantized_matmul(x, self.matrices, index, backend)[:, : self.outputs]
+            x = x[:, self.order[0]]
+        needs_kernel = spec.batch_invariant or isinstance(self.matrices, PackedMatrices)
+        backend = spec.matmul_backend if needs_kernel else "xla"
+        y = matmul(
+            x, self.matrices, backend, batch_invariant=spec.batch_invariant, result_dtype=dtype
+        )
+        return y[:, : self.outputs]
 
 
 @struct.dataclass
@@ -46,26 +48,19 @@ class PackedWeight:
     input_axes: tuple[str, ...] = _static()
     output_axes: tuple[str, ...] = _static()
     output_shape: tuple[int, ...] = _static()  # The shape of one device's outputs.
-    dtype: str = _static()  # The dtype of the activations.
-    backend: Backend = _static()
     mesh: Mesh | None = _static(default=None)  # None for one device's shard
-    expert: Array | None = None
-
-    def __getitem__(self, expert: Array) -> "PackedWeight":
-        """One expert of a device's shard. The matmul reads it where it lies."""
-        return dataclasses.replace(self, mesh=None, expert=expert)
 
     def multiply(
-        self, x: Float[Array, "tokens *inputs"], all_reduce_dtype: str = "float32"
+        self, spec: ModelSpec, x: Float[Array, "tokens *inputs"], result_dtype: str = "float32"
     ) -> Float[Array, "tokens *outputs"]:
-        x = x.astype(self.dtype)
+        x = x.astype(spec.dtype)
         if self.mesh is None:
-            return self._multiply_shard(x)
+            return self._multiply_shard(spec, x, result_dtype)
 
         def on_device(shard: PackedWeight, x: Array) -> Array:
-            y = shard._multiply_shard(x)
+            y = shard._multiply_shard(spec, x, result_dtype)
             is_partial = is_sharded(*self.input_axes)
-            return all_reduce(y, all_reduce_dtype) if is_partial else y
+            return all_reduce(y, result_dtype, spec.batch_invariant) if is_partial else y
 
         # Reordered inputs may come from any device.
         reordered = any(part.order is not None for part in self.parts)
@@ -78,30 +73,57 @@ class PackedWeight:
             check_vma=False,
         )(self, x)
 
-    def _multiply_shard(self, x: Array) -> Array:
-        index = jnp.int32(0) if self.expert is None else self.expert
-        outputs = [part.multiply(x.reshape(len(x), -1), index, self.backend) for part in self.parts]
+    def _multiply_shard(self, spec: ModelSpec, x: Array, dtype: str) -> Array:
+        outputs = [part.multiply(spec, x.reshape(len(x), -1), dtype) for part in self.parts]
         return jnp.concatenate(outputs, axis=1).reshape(len(x), *self.output_shape)
 
 
-def all_reduce(partial_sums: Array, dtype: str) -> Array:
-    """Sum over the devices of a `shard_map`, which send each other `dtype`. It returns float32."""
-    return lax.psum(partial_sums.astype(dtype), MODEL_AXIS).astype(jnp.float32)
-
-
 def project(
-    linear: Linear, x: Float[Array, "tokens *inputs"], result_dtype: str = "float32"
+    spec: ModelSpec,
+    mesh: Mesh,
+    linear: Linear,
+    x: Float[Array, "tokens *inputs"],
+    result_dtype: str = "float32",
 ) -> Float[Array, "tokens *outputs"]:
     """The layer's output in float32. It may pass through `result_dtype`, to move fewer bytes."""
     if isinstance(linear.weight, PackedWeight):
-        y = linear.weight.multiply(x, result_dtype)
+        y = linear.weight.multiply(spec, x, result_dtype)
     elif linear.outputs_first:
         # Given more than two axes, XLA would copy the weight.
         outputs = linear.weight.shape[: 1 - x.ndim]
         matrix = linear.weight.reshape(math.prod(outputs), -1)
-        y = matmul(x.reshape(len(x), -1), matrix, (1,), (1,), result_dtype)
+        y = library_matmul(spec, x.reshape(len(x), -1), matrix, (1,), result_dtype)
         y = y.reshape(len(x), *outputs)
+    elif spec.batch_invariant:
+        y = _project_invariant(spec, mesh, linear, x.astype(spec.dtype), result_dtype)
     else:
-        input_axes = tuple(range(1, x.ndim))
-        y = matmul(x, linear.weight, input_axes, tuple(range(x.ndim - 1)), result_dtype)
+        y = library_matmul(spec, x, linear.weight, tuple(range(x.ndim - 1)), result_dtype)
     return y if linear.bias is None else y + linear.bias
+
+
+def _project_invariant(spec: ModelSpec, mesh: Mesh, linear: Linear, x: Array, dtype: str) -> Array:
+    """Each device multiplies its shard itself, so that neither cuBLAS nor NCCL orders a sum."""
+
+    def multiply(weight: Array, x: Array) -> Array:
+        output_shape = weight.shape[x.ndim - 1 :]
+        outputs = math.prod(output_shape)
+        part = Part(weight.reshape(1, -1, outputs), None, outputs)
+        return part.multiply(spec, x.reshape(len(x), -1), dtype).reshape(len(x), *output_shape)
+
+    if tensor_parallel_size(mesh.shape) == 1:
+        return multiply(linear.weight, x)
+
+    def on_device(weight: Array, x: Array) -> Array:
+        y = multiply(weight, x)
+        return all_reduce(y, dtype, batch_invariant=True) if is_sharded(*linear.input_axes) else y
+
+    return jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=(
+            partition(*linear.input_axes, *linear.output_axes),
+            partition("tokens", *linear.input_axes),
+        ),
+        out_specs=partition("tokens", *linear.output_axes),
+        check_vma=False,
+    )(linear.weight, x)

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxinfer.model.sharding import tensor_parallel_size
 from jaxinfer.model.spec import ModelSpec
-from pallas_kernels import for_cpu
+from pallas_kernels import for_cpu, in_fixed_blocks
 
 
 def transfer_dtype(spec: ModelSpec) -> str:
@@ -22,6 +22,21 @@ def transfer_dtype(spec: ModelSpec) -> str:
 def all_reduce_dtype(spec: ModelSpec, mesh: Mesh) -> str:
     """The dtype of the devices' partial sums. A lone device sends nothing, and so never rounds."""
     return transfer_dtype(spec) if tensor_parallel_size(mesh.shape) > 1 else "float32"
+
+
+def library_matmul(
+    spec: ModelSpec,
+    x: Array,
+    weight: Array,
+    input_axes: tuple[int, ...],
+    result_dtype: str = "float32",
+) -> Array:
+    """XLA's matmul of [tokens, *inputs] activations with those axes of a dense weight."""
+
+    def multiply(rows: Array) -> Array:
+        return matmul(rows, weight, tuple(range(1, x.ndim)), input_axes, result_dtype)
+
+    return in_fixed_blocks(multiply, x) if spec.batch_invariant else multiply(x)
 
 
 def matmul(

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxinfer.utils.rounding import cdiv, round_up
+from pallas_kernels import SIZE_MULTIPLE
 
 MODEL_AXIS = "model"  # Tensor parallelism splits each layer along this axis of the mesh.
 # From logical axes to mesh axes. Every device holds the whole of any other axis.
@@ -20,8 +21,13 @@ SHARDING_RULES = {
     "kv_heads": MODEL_AXIS,
     "qkv_heads": MODEL_AXIS,  # All query heads, then the keys' and then the values'.
     "intermediate": MODEL_AXIS,
+    # Devices share an expert layer either by slices of every expert, or by whole experts.
+    "expert_slices": MODEL_AXIS,
+    "parallel_experts": MODEL_AXIS,
     "shards": MODEL_AXIS,  # A quantized weight is a stack of whole matrices, one for each device.
 }
+EXPERT_AXES = ("experts", "parallel_experts")
+INTERMEDIATE_AXES = ("intermediate", "expert_slices", "whole_intermediate")
 PADDING = -1
 
 # The size of each mesh axis, as `Mesh.shape` gives it.
@@ -91,7 +97,10 @@ def source_indices(
 ) -> np.ndarray:
     """Where each entry of a spread axis comes from in the plain one."""
     if axis not in ("heads", "kv_heads", "qkv_heads"):
-        padding = round_up(size, num_shards(axis, mesh_shape)) - size
+        multiple = num_shards(axis, mesh_shape)
+        if axis == "expert_slices" and multiple > 1:
+            multiple *= SIZE_MULTIPLE  # Each slice then suits the grouped matmul's kernel.
+        padding = round_up(size, multiple) - size
         return np.pad(np.arange(size), (0, padding), constant_values=PADDING)
     if heads is None:
         raise ValueError(f"a tensor with the axis {axis!r} needs its `heads`")

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.model.cache import PagedCacheSpec
 from jaxinfer.model.rope import Rope
+from pallas_kernels import Backend
 
 HiddenStates = Float[Array, "tokens hidden"]
 
@@ -23,6 +24,7 @@ class TokenInputs(NamedTuple):
     token_ids: Int[Array, " tokens"]
     positions: Int[Array, " tokens"]  # In the sequence. They say nothing of where keys are kept.
     extended_rope: Bool[Array, " tokens"] | bool = False
+    is_real: Bool[Array, " tokens"] | bool = True  # The results of padding are never read.
 
 
 class Mixer(Protocol):
@@ -59,7 +61,9 @@ class MLP(Protocol):
     def describe_weights(self, spec: "ModelSpec", outputs_first: bool) -> Any:
         """A pytree with a `Tensor` for each array that `forward` takes."""
 
-    def forward(self, spec: "ModelSpec", mesh: Mesh, weights: Any, x: HiddenStates) -> HiddenStates:
+    def forward(
+        self, spec: "ModelSpec", mesh: Mesh, weights: Any, x: HiddenStates, inputs: TokenInputs
+    ) -> HiddenStates:
         """Returns what to add to the residual stream."""
 
 
@@ -82,6 +86,11 @@ class ModelSpec:
     norm_offset: float = 0.0  # It is added to every norm's weight.
     embedding_scale: float = 1.0
     logit_cap: float | None = None
+    # The rest say how the model is run. They change only its rounding.
+    expert_parallel: bool = False  # Each device has whole experts, and not a slice of every one.
+    matmul_backend: Backend = "xla"  # For experts, quantized weights and batch-invariant matmuls.
+    # Whether each sum has an order that the batch cannot change. On a CPU, XLA's options do that.
+    batch_invariant: bool = False
 
     @cached_property
     def caches(self) -> list[PagedCacheSpec]:

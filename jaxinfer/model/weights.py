@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from flax import struct
 
-from jaxinfer.model.sharding import HeadCounts
+from jaxinfer.model.sharding import EXPERT_AXES, HeadCounts
 from jaxinfer.model.spec import LayerSpec, ModelSpec
 
 # An array in a model's weights, or a `Tensor` in the tree that describes them.
@@ -33,6 +33,11 @@ class Tensor:
         return cls(tuple(axes), tuple(axes.values()))
 
     @property
+    def has_experts(self) -> bool:
+        """Whether the first axis stacks experts."""
+        return self.axes[0] in EXPERT_AXES
+
+    @property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.axes, self.shape, strict=True))
 
@@ -43,6 +48,9 @@ class Linear:
     bias: Leaf | None = None
     # An array with the output axes first, which XLA on a CPU multiplies by a few rows faster.
     outputs_first: bool = struct.field(pytree_node=False, default=False)
+    # The logical axes of an unstacked weight, which say how a kernel's operands are sharded.
+    input_axes: tuple[str, ...] = struct.field(pytree_node=False, default=())
+    output_axes: tuple[str, ...] = struct.field(pytree_node=False, default=())
 
 
 @struct.dataclass
@@ -87,6 +95,8 @@ def describe_linear(
         weight=Tensor(tuple(axes), tuple(axes.values()), tuple(inputs), heads),
         bias=Tensor(tuple(outputs), tuple(outputs.values()), (), heads) if bias else None,
         outputs_first=outputs_first,
+        input_axes=tuple(inputs),
+        output_axes=tuple(outputs),
     )
 
 

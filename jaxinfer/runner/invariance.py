@@ -58,7 +58,7 @@ class InvariantRunner(Runner):
 
     def reference_holds(self) -> bool:
         """Whether a token gets the same bits in every row of the reference. Nothing else can."""
-        rows = self.shapes.reference_rows
+        rows = self.shapes.reference_sampled_rows
         scoring = self.sampler.scoring_call(head_of(self.weights), self.state)
         return rows == 1 or (
             self._step_agrees(self._reference)
@@ -66,9 +66,16 @@ class InvariantRunner(Runner):
             and self._verdict("scoring", [scoring], self._try_scoring)
         )
 
+    def largest_step_holds(self) -> bool:
+        """Whether every batch has a shape that agrees, even one too large for the reference."""
+        largest = step_inputs.prefill_bucket(self.shapes, self.shapes.max_tokens)
+        if largest.tokens <= self._reference.bucket.tokens:
+            return True
+        return any(map(self._step_agrees, self._shapes_that_hold(largest)))
+
     def calls(self) -> Iterator[Call]:
         yield self._padding_call(self._reference.bucket, self.state)
-        yield self._sampler_call(self.shapes.reference_rows)
+        yield self._sampler_call(self.shapes.reference_sampled_rows)
         yield from super().calls()
 
     def warm_up(self) -> None:
@@ -99,12 +106,14 @@ class InvariantRunner(Runner):
         if bucket.kind == "sparse":
             return StepShape(bucket)
         if bucket not in self._step_shapes:
-            agreeing = filter(self._step_agrees, self._shapes_that_hold(bucket))
-            self._step_shapes[bucket] = next(agreeing, self._reference)
+            shapes = list(self._shapes_that_hold(bucket))
+            if bucket.tokens <= (most := self._reference.bucket.tokens):
+                shapes = [shape for shape in shapes if shape.bucket.tokens <= most]
+            self._step_shapes[bucket] = next(filter(self._step_agrees, shapes), self._reference)
         return self._step_shapes[bucket]
 
     def _sampled_rows_for(self, count: int) -> int:
-        reference = self.shapes.reference_rows
+        reference = self.shapes.reference_sampled_rows
         sizes = (size for size in self.shapes.sampling_buckets if count <= size < reference)
         return next(filter(self._sampler_agrees, sizes), reference)
 
@@ -133,7 +142,9 @@ class InvariantRunner(Runner):
 
     def _sampler_agrees(self, size: int) -> bool:
         if size not in self._agrees:
-            calls = [self._sampler_call(rows) for rows in (size, self.shapes.reference_rows)]
+            calls = [
+                self._sampler_call(rows) for rows in (size, self.shapes.reference_sampled_rows)
+            ]
             name = f"the sampler's {size} rows"
             self._agrees[size] = self._verdict(name, calls, partial(self._try_sampler, size))
         return self._agrees[size]
@@ -195,7 +206,7 @@ class InvariantRunner(Runner):
     def _try_sampler(self, size: int) -> bool:
         state = self._one_row()
         head = head_of(self.weights)
-        reference = self.shapes.reference_rows
+        reference = self.shapes.reference_sampled_rows
         results = {
             row for rows in {size, reference} for row in self.sampler.probe(head, state, rows)
         }

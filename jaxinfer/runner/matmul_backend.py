@@ -1,60 +1,133 @@
-"""Choosing between the Pallas kernel and the XLA version of the quantized matmul."""
+"""Choosing between the Pallas kernel and the XLA version of the matmuls that have both."""
 
 import logging
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.model.mlps.experts import has_experts
+from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.attention_backend import fault_against_xla
 from pallas_kernels import (
     BITS,
     Backend,
+    Coding,
+    Matrices,
     PackedMatrices,
-    quantized_matmul,
+    Tiles,
+    grouped_matmul,
+    matmul,
     why_no_kernels_for,
     why_not_on,
 )
 
 logger = logging.getLogger(__name__)
 
+INPUTS = 1280  # These take every pipeline round its ring of stages.
+OUTPUTS = 128
+CHECK_NOTICE = (
+    'checking the matmul kernel; if the process dies here, attention_backend="xla" skips the '
+    "kernels and this check"
+)
 
-def choose_matmul_backend(requested: str, dtype: str, device: Any) -> Backend:
+
+class Form(NamedTuple):
+    """A form of the kernel that the start-up check runs."""
+
+    coding: Coding | None
+    rows: int  # Of a tile, if it is grouped.
+    group_size: int = 128
+    has_zeros: bool = False
+    is_grouped: bool = False
+
+    def __str__(self) -> str:
+        return f"{'grouped ' if self.is_grouped else ''}{self.coding or 'dense'}"
+
+
+QUANTIZED_FORMS = (
+    Form("int4", 3),
+    Form("int4", 130, 64, has_zeros=True),
+    Form("int8", 40, 16, has_zeros=True),
+    Form("float8", 72),
+    Form("mxfp4", 8, 32),
+)
+INVARIANT_FORMS = (Form(None, 8), Form(None, 256))
+
+
+def forms_for(spec: ModelSpec, is_quantized: bool, deterministic: bool) -> list[Form]:
+    """Returns the forms that such an engine may run. Other dense matmuls are always XLA's."""
+    forms: list[Form] = []
+    if is_quantized:
+        forms += QUANTIZED_FORMS
+    if deterministic:
+        forms += INVARIANT_FORMS
+    if has_experts(spec):
+        coding: Coding | None = "float8" if is_quantized else None
+        forms += [Form(coding, rows, is_grouped=True) for rows in (8, 64)]
+    return forms
+
+
+def choose_matmul_backend(
+    requested: str, forms: Sequence[Form], dtype: str, device: Any
+) -> Backend:
     """`requested` is `attention_backend`, whose own choice has refused what cannot run."""
     on_cpu = device.platform == "cpu"
+    if requested == "xla" or not forms:
+        return "xla"
     if requested == "pallas":
         return "interpret" if on_cpu else "mosaic"
-    if requested == "xla" or on_cpu:
+    if on_cpu:
         return "xla"
     obstacle = why_no_kernels_for(dtype) or why_not_on(device)
-    if obstacle := obstacle or matmul_fault(dtype, "mosaic", device):
-        logger.warning("quantized matmuls run on XLA, not on the Pallas kernel: %s", obstacle)
+    if not obstacle:
+        logger.warning(CHECK_NOTICE)  # A bad TMA descriptor aborts the process.
+        obstacle = matmul_fault(forms, dtype, "mosaic", device)
+    if obstacle:
+        logger.warning("matmuls run on XLA, not on the Pallas kernel: %s", obstacle)
         return "xla"
     return "mosaic"
 
 
-def matmul_fault(dtype: str, backend: Backend, device: Any) -> str | None:
+def matmul_fault(forms: Sequence[Form], dtype: str, backend: Backend, device: Any) -> str | None:
     """Runs the kernel on random input, and says how it differs from XLA, if it does."""
     rng = np.random.default_rng(0)
-    inputs = 1024
-    kind = jax.numpy.dtype(dtype)
-    run = jax.jit(quantized_matmul, static_argnames="backend")
-    cases: list[Any] = [
-        ("int4", 3, 128, 128, False),
-        ("int4", 130, 128, 64, True),
-        ("int8", 40, 64, 16, True),
-    ]
-    for coding, tokens, outputs, group_size, has_zeros in cases:
-        bits = BITS[coding]
-        by_group = (2, inputs // group_size, outputs)
-        matrices = PackedMatrices(
-            rng.integers(1 << 16, size=(2, inputs * bits // 16, outputs), dtype=np.uint16),
-            (rng.uniform(0.1, 0.3, by_group) / (1 << bits)).astype(kind),  # type: ignore[arg-type]
-            rng.integers(1 << bits, size=by_group).astype(kind) if has_zeros else None,
-            coding,
+    kind = jnp.dtype(dtype)
+    for form in forms:
+        matrices = _random_matrices(rng, form, kind)
+        num_rows = form.rows * (3 if form.is_grouped else 1)
+        x = rng.standard_normal((num_rows, INPUTS)).astype(kind)
+        operation = (
+            _gated_experts if form.is_grouped else partial(matmul, batch_invariant=not form.coding)
         )
-        x = rng.standard_normal((tokens, inputs)).astype(kind)
-        placed = jax.device_put((x, matrices, np.int32(1)), device)
-        if fault := fault_against_xla(run, placed, backend):
-            return f"the {coding} kernel {fault}"
+        run = jax.jit(operation, static_argnames="backend")
+        if fault := fault_against_xla(run, jax.device_put((x, matrices), device), backend):
+            return f"the {form} kernel {fault}"
     return None
+
+
+def _gated_experts(x: jax.Array, matrices: Matrices, backend: Backend) -> jax.Array:
+    """Of the three tiles, the last is unused."""
+    tiles = Tiles(jnp.array([2]), jnp.array([0, 2, 2]))
+    y = grouped_matmul(x, matrices, tiles, backend, gate=lambda gate, up: jax.nn.sigmoid(gate) * up)
+    return y[: len(x) * 2 // 3]
+
+
+def _random_matrices(rng: np.random.Generator, form: Form, dtype: np.dtype) -> Any:
+    """Returns matrices whose outputs are about 1."""
+    stack = 3 if form.is_grouped else 1
+    size = INPUTS**-0.5
+    if form.coding is None:
+        return (size * rng.standard_normal((stack, INPUTS, OUTPUTS))).astype(dtype)
+    bits = BITS[form.coding]
+    words = rng.integers(1 << 16, size=(stack, INPUTS * bits // 16, OUTPUTS), dtype=np.uint16)
+    if form.coding == "float8":
+        words &= 0xFEFE  # This leaves no NaN.
+    by_group = (stack, INPUTS // form.group_size, OUTPUTS)
+    scales = rng.uniform(0.5, 2, by_group) * size / 2 ** (bits - 1)
+    zeros: Any = rng.integers(1 << bits, size=by_group).astype(dtype) if form.has_zeros else None
+    scales_dtype = np.float32 if form.coding == "float8" else dtype
+    return PackedMatrices(words, scales.astype(scales_dtype), zeros, form.coding)  # type: ignore[arg-type]

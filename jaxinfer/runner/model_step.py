@@ -181,6 +181,7 @@ def _token_inputs(
         # Every token has a place in its page table, even behind a window, so the two agree.
         positions=tokens.cache_index,
         extended_rope=read_extended_rope(slot_table, slots),
+        is_real=tokens.is_real,
     )
 
 

@@ -112,7 +112,7 @@ class Sampler:
         drafts: Drafts | None,
         size_for: Callable[[int], int],
     ) -> list[PendingScores]:
-        """Launches one program, or more if forks bring more rows than the largest has."""
+        """Launches one program, or more if there are more rows than the largest has."""
         rows = list_rows(batch, drafts, self._shapes.draft_tokens)
         with_top = bool(self._wants_top[unpack_rows(rows).slots].any())
         most = self._shapes.sampling_buckets[-1]

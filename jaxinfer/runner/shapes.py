@@ -28,12 +28,15 @@ GPU_SAMPLING_ROWS = (8, 32)
 GPU_SAMPLING_STRIDE = 64
 # Prompt logprobs hold this many rows of logits at once.
 SCORED_ROWS = 128
-# A GPU's matmuls round by their shape, so there a deterministic engine has only this one. By an
-# H100's data sheet, reading the weights takes longer than this many rows. Not measured.
+# Every shape of a deterministic engine must agree with a reference step of this size. On a GPU,
+# steps may also be larger than it.
 INVARIANT_GPU_ROWS = 256
-# On a CPU, every shape of a deterministic engine must agree with a step of this size.
 INVARIANT_CPU_TOKENS = 512
 INVARIANT_CPU_ROWS = 64
+# XLA orders the sampler's sums by their shape, so on a GPU a deterministic one has only this size.
+INVARIANT_GPU_SAMPLING_ROWS = 64
+# A GPU's tensor cores take rows in eights, so a smaller step would only add launches that pad it.
+SMALLEST_GPU_DECODE = 8
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class StepShapes:
     draft_tokens: int = 0  # A step checks so many for each sequence.
     drafting_sequences: int = 0  # The most sequences in such a step.
     draft_page_bytes: int = 0  # A draft model adds these to each page of the widest pool.
-    # A deterministic engine's reference step and sampler, which have room for any dense batch.
+    # A deterministic engine's reference step.
     reference_tokens: int = 0
     reference_rows: int = 0
 
@@ -70,7 +73,11 @@ class StepShapes:
             return shapes
         if on_cpu:
             return shapes._within(INVARIANT_CPU_TOKENS, INVARIANT_CPU_ROWS)
-        return shapes.with_only_size(INVARIANT_GPU_ROWS)
+        capped = shapes._within(INVARIANT_GPU_ROWS, INVARIANT_GPU_ROWS)
+        return dataclasses.replace(capped, max_tokens=tokens)
+
+    def within_reference(self) -> "StepShapes":
+        return self._within(self.reference_tokens, self.reference_rows)
 
     def with_only_size(self, size: int) -> "StepShapes":
         return dataclasses.replace(self, only_size=size)._within(size, size)
@@ -88,7 +95,8 @@ class StepShapes:
     def with_drafts(self, tokens: int, sequences: int, page_bytes: int) -> "StepShapes":
         sequences = min(sequences, self.max_sequences)
         if self.reference_rows:
-            sequences = min(sequences, self.reference_rows // (1 + tokens))
+            # A sequence's drafts must all be judged by one launch of the sampler.
+            sequences = min(sequences, self.reference_sampled_rows // (1 + tokens))
         return dataclasses.replace(
             self, draft_tokens=tokens, drafting_sequences=sequences, draft_page_bytes=page_bytes
         )
@@ -106,13 +114,18 @@ class StepShapes:
     def scored_rows(self) -> int:
         return self.reference_rows or min(SCORED_ROWS, self.max_tokens)
 
+    @property
+    def reference_sampled_rows(self) -> int:
+        most = self.reference_rows if self.on_cpu else INVARIANT_GPU_SAMPLING_ROWS
+        return min(self.reference_rows, most)
+
     @cached_property
     def row_buckets(self) -> list[int]:
         """The rows of decode steps. Large ones are closer, as padding them costs more."""
         if self.only_size:
             return [self.only_size]
-        # On a GPU a second row costs nothing, and XLA's norm of a lone row takes two launches.
-        return _with_halfway(_powers_of_two(1 if self.on_cpu else 2, self.max_sequences), 16)
+        smallest = 1 if self.on_cpu else SMALLEST_GPU_DECODE
+        return _with_halfway(_powers_of_two(smallest, self.max_sequences), 16)
 
     @cached_property
     def drafting_buckets(self) -> list[int]:
@@ -124,6 +137,8 @@ class StepShapes:
     def sampling_buckets(self) -> list[int]:
         if self.only_size:
             return [self.only_size]
+        if self.reference_rows and not self.on_cpu:
+            return [self.reference_sampled_rows]
         checked = [size * (1 + self.draft_tokens) for size in self.drafting_buckets]
         sizes = sorted({*self.row_buckets, *checked})
         if self.reference_rows:

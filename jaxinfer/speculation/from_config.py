@@ -1,5 +1,6 @@
 """Checks `speculative_config`, and builds the proposer that it asks for."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -93,9 +94,9 @@ class ProposerFactory:
             weights = load_speculator(self._files, self._speculator, self._target, mesh, dummy)
             return MlpProposer(self._speculator, weights, target.shapes, target.compiler, compiler)
 
-        spec, draft_weights = self.checkpoint.load(mesh, matmul_backend, on_cpu(mesh))
+        spec, draft_weights = self.checkpoint.load(mesh, on_cpu(mesh))
         shapes = target.shapes.plain()
-        spec = limit_windows(spec, self._target)
+        spec = dataclasses.replace(limit_windows(spec, self._target), matmul_backend=matmul_backend)
         runner = Runner(
             self._config, spec, draft_weights, mesh, shapes, backend, real_ids, None, compiler
         )

@@ -34,6 +34,8 @@ def in_use(subject: Subject, longest_prompt: int) -> dict[str, Changes]:
         features["sparsity"] = {"sparse_attention": None}
     if config.tensor_parallel_size > 1:
         features["tensor parallelism"] = {"tensor_parallel_size": 1}
+        if config.enable_expert_parallel:
+            features["expert parallelism"] = {"enable_expert_parallel": False}
     if config.data_parallel_size > 1:
         features["data parallelism"] = {"data_parallel_size": 1}
     return features

@@ -23,6 +23,15 @@ def copy_barriers(num_copies: int, num_barriers: int = 1) -> Any:
     )
 
 
+def copyable_columns(shape: tuple[int, ...], widest: int) -> int:
+    """Return the width of a buffer's tiles of 8 rows. cp.async needs as many for each warp."""
+    *_, rows, columns = shape
+    width = widest
+    while not current_gpu().has_tma and (rows // 8) * (columns // width) % 4:
+        width //= 2
+    return width
+
+
 def barrier_at(barriers: Ref | None, index: Array | int) -> Ref | None:
     return None if barriers is None else barriers.at[index]
 

@@ -54,10 +54,11 @@ class Tuning(NamedTuple):
     xla_sparse_tiles: int = 512
     xla_sparse_blocks: int = 16
 
-    # The quantized matmul's kernel unpacks the weights anew for each thread block's tokens. With
-    # more than `matmul_max_tokens`, dequantizing them once for XLA's own matmul is less work.
-    matmul_max_tokens: int = 512
-    matmul_block_tokens: int = 64  # `mma` takes the activations through registers too
+    matmul_tile_rows: int = 64  # `mma` takes the activations through registers too
+    matmul_packed_tile_rows: int = 64  # scaling takes a second set of sums
+    matmul_stages: int = 4  # twice as many if there are few thread blocks
+    # The stages may take this much shared memory: half of an A100's, and less than an Ada's.
+    matmul_shared_kib: int = 80
     matmul_min_split_steps: int = 4  # enough to pay for filling a split's pipeline
 
 
@@ -74,7 +75,9 @@ TUNINGS = {
         decode=Schedule(consumers=1, block_keys=64, stages=2),
         sparse=Schedule(consumers=1, block_keys=64, stages=2, producer=True, teams=2),
         prefill_blocks=1,
-        matmul_block_tokens=128,
+        matmul_tile_rows=128,
+        matmul_packed_tile_rows=96,
+        matmul_shared_kib=112,
     ),
     10: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA),  # Blackwell
     12: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA),  # GeForce Blackwell

@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save_file
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.quantized.settings import parse_settings
 from jaxinfer.config import EngineConfig
-from jaxinfer.runner.matmul_backend import choose_matmul_backend, matmul_fault
 from tests.support import models
 from tests.support.gpus import needs_kernels
 from tests.support.models import edit_json, greedy
@@ -106,30 +105,11 @@ def test_act_order_gives_equal_logits_on_one_device_and_two(check):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "devices"), [("gptq-4bit-v2-head", 2), ("gptq-experts", 1)])
 def test_engine_on_the_kernel(check, name, devices, monkeypatch):
-    from pallas_kernels.quantized_matmul import xla
-
-    monkeypatch.delattr(xla, "matmul")
+    monkeypatch.delattr("pallas_kernels.matmuls.xla._dequantize_panel")
     # The attention kernels do not take these models' small heads.
     monkeypatch.setattr("jaxinfer.engine.builder.choose_backend", lambda *_: "xla")
     settings = {"attention_backend": "pallas", "tensor_parallel_size": devices}
     check(name, tolerance=0.05, dtype="float16", **settings)
-
-
-@needs_kernels
-def test_a_gpu_gets_the_kernel_only_if_it_agrees_with_xla(monkeypatch, caplog):
-    from pallas_kernels.quantized_matmul import mosaic
-
-    cpu = jax.devices()[0]
-    assert matmul_fault("bfloat16", "interpret", cpu) is None
-    assert "kernel failed" in matmul_fault("bfloat16", "mosaic", cpu)
-    monkeypatch.setitem(mosaic._UNIT_MANTISSA, "float16", (0x6400, 1023))
-    assert "differs from XLA" in matmul_fault("float16", "interpret", cpu)
-
-    gpu = type("Gpu", (), {"platform": "gpu", "compute_capability": "9.0"})
-    for fault, backend in ((None, "mosaic"), ("it is wrong", "xla")):
-        monkeypatch.setattr("jaxinfer.runner.matmul_backend.matmul_fault", lambda *_, f=fault: f)
-        assert choose_matmul_backend("auto", "bfloat16", gpu) == backend
-    assert "it is wrong" in caplog.text
 
 
 def test_an_old_checkpoint_with_its_own_settings_file_and_idle_biases(check, copy):

@@ -11,8 +11,9 @@ import pytest
 from pallas_kernels import decode_attention
 from scripts.gpu.emulator import KernelFault, emulating, lowering
 from tests.pallas_kernels.test_line_masses import check as check_line_masses
+from tests.pallas_kernels.test_matmul import check as check_matmul
+from tests.pallas_kernels.test_matmul import check_grouped, check_row_invariance
 from tests.pallas_kernels.test_paged_attention import check_decode, check_prefill
-from tests.pallas_kernels.test_quantized_matmul import check as check_matmul
 from tests.pallas_kernels.test_sparse_attention import check as check_sparse
 from tests.support.attention import Case, make_batch
 from tests.support.gpus import needs_compiler
@@ -48,13 +49,33 @@ KERNELS = {
     "line masses, head 64": partial(check_line_masses, HEAD_64, start=256, size=100),
     "line masses, head 96": partial(check_line_masses, HEAD_96, start=256, size=9),
     "line masses, head 256": partial(check_line_masses, HEAD_256, start=256, size=100),
-    "int4": partial(check_matmul, "int4", 3, 1280, 128, 128, False, "bfloat16", splits=2),
+    "int4": partial(check_matmul, "int4", 3, 2304, 128, 128, False, "bfloat16", splits=2),
     "int4, many tokens": partial(check_matmul, "int4", 130, 384, 64, 16, True, "float16"),
     "int8": partial(check_matmul, "int8", 20, 640, 192, 64, True, "bfloat16"),
+    "float8": partial(check_matmul, "float8", 8, 640, 128, 128, False, "bfloat16", splits=1),
+    "float8, many tokens": partial(check_matmul, "float8", 200, 192, 128, 32, False, "float16"),
+    "mxfp4": partial(check_matmul, "mxfp4", 8, 320, 192, 32, False, "bfloat16"),
+    "mxfp4, fp16": partial(check_matmul, "mxfp4", 8, 128, 64, 32, False, "float16"),
+    "experts": partial(check_grouped, None, "bfloat16"),
+    "experts, int4": partial(check_grouped, "int4", "float16"),
+    "experts, float8": partial(check_grouped, "float8", "bfloat16"),
+    "experts, mxfp4": partial(check_grouped, "mxfp4", "bfloat16"),
+    "invariant": partial(check_row_invariance, None),
+    "invariant, float8": partial(check_row_invariance, "float8"),
+    "invariant, int4": partial(check_row_invariance, "int4"),
 }
 IN_CI = {
-    "a100": ["decode", "int4"],
-    "h100": ["decode", "mixed, long rows", "sparse", "line masses", "int4"],
+    "a100": ["decode", "int4", "experts, float8"],
+    "h100": [
+        "decode",
+        "mixed, long rows",
+        "sparse",
+        "line masses",
+        "int4",
+        "experts",
+        "mxfp4",
+        "invariant",
+    ],
     "b200": ["prefill", "int8"],
 }
 

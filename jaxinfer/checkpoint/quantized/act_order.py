@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxinfer.checkpoint.quantized.packing import QuantizedSource
 from jaxinfer.checkpoint.sources import DenseSource
+from jaxinfer.model.sharding import EXPERT_AXES, INTERMEDIATE_AXES
 
 
 def sort_mlp_units(
@@ -44,11 +45,8 @@ def _order_by_group(down: QuantizedSource) -> np.ndarray:
 
 
 def _read_in_order(source: DenseSource, order: Callable[[], np.ndarray]) -> np.ndarray:
-    other_axes = tuple(
-        position
-        for position, axis in enumerate(source.axes)
-        if axis not in ("experts", "intermediate")
-    )
-    index = order() if "experts" in source.axes else order()[0]
-    index = np.expand_dims(index, other_axes)
-    return np.take_along_axis(source.read(), index, source.axes.index("intermediate"))
+    (units,) = (position for position, axis in enumerate(source.axes) if axis in INTERMEDIATE_AXES)
+    has_experts = source.axes[0] in EXPERT_AXES
+    other_axes = set(range(int(has_experts), len(source.axes))) - {units}
+    index = np.expand_dims(order() if has_experts else order()[0], tuple(other_axes))
+    return np.take_along_axis(source.read(), index, units)

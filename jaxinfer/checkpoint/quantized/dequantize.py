@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxinfer.checkpoint.quantized.matrices import Matrix
 from jaxinfer.checkpoint.quantized.packing import QuantizedSource
+from jaxinfer.model.sharding import INTERMEDIATE_AXES
 from jaxinfer.model.weights import Tensor
 from pallas_kernels import BITS
 
@@ -18,8 +19,9 @@ def dequantize(source: QuantizedSource, tensor: Tensor) -> np.ndarray:
         for matrices in source.experts
     ]
     if source.unit_order:  # The MLP's other weights are in this order too.
+        (units,) = (position for position, axis in enumerate(axes) if axis in INTERMEDIATE_AXES)
         experts = [
-            expert.take(order, axis=axes.index("intermediate"))
+            expert.take(order, axis=units)
             for expert, order in zip(experts, source.unit_order(), strict=True)
         ]
     axis_order = [axes.index(axis) for axis in tensor.axes if axis in axes]

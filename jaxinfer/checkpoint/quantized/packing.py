@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.quantized.matrices import Codes, Matrix
 from jaxinfer.model.linear import PackedWeight, Part
 from jaxinfer.model.sharding import (
+    INTERMEDIATE_AXES,
     PADDING,
     is_sharded,
     sharding,
@@ -27,11 +28,11 @@ from jaxinfer.model.sharding import (
     tensor_parallel_size,
 )
 from jaxinfer.model.weights import Tensor
+from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import (
     BITS,
-    INPUT_MULTIPLE,
-    OUTPUT_MULTIPLE,
-    Backend,
+    MAX_GROUP_SIZE,
+    SIZE_MULTIPLE,
     Coding,
     PackedMatrices,
     middle_code,
@@ -49,6 +50,7 @@ class QuantizedSource:
     # Each expert has a list of modules whose outputs are fused. Other weights count as one expert.
     experts: Sequence[Sequence[Matrix]]
     unit_order: Callable[[], np.ndarray] | None = None  # See act_order.py.
+    expert_parallel: bool = False  # Each device has only some of the experts.
 
     def __post_init__(self) -> None:
         for first, *others in zip(*self.experts, strict=True):
@@ -57,13 +59,13 @@ class QuantizedSource:
                     f"{odd[0]} is not quantized as {first.name} is; a layer's experts must be alike"
                 )
 
-    def place(self, mesh: Mesh, backend: Backend) -> PackedWeight:
+    def place(self, mesh: Mesh) -> PackedWeight:
         """Packs the shards of this host's devices, and joins them into arrays over the mesh."""
         num_shards = tensor_parallel_size(mesh.shape)
         devices = mesh.local_devices
         ranks = [list(mesh.devices.flat).index(device) for device in devices]
         with jax.default_device(devices[0]):
-            shards = self.shards(num_shards, ranks, backend)
+            shards = self.shards(num_shards, ranks)
 
         def join(*arrays: jax.Array) -> jax.Array:
             shape = (num_shards * len(arrays[0]), *arrays[0].shape[1:])
@@ -74,7 +76,7 @@ class QuantizedSource:
         weight = jax.block_until_ready(jax.tree.map(join, *shards))
         return dataclasses.replace(weight, mesh=mesh if num_shards > 1 else None)
 
-    def shards(self, num_shards: int, ranks: list[int], backend: Backend) -> list[PackedWeight]:
+    def shards(self, num_shards: int, ranks: list[int]) -> list[PackedWeight]:
         """Returns the shard of each of these tensor-parallel ranks."""
         # Each module has an array of [experts, inputs].
         group_ids = [
@@ -88,21 +90,21 @@ class QuantizedSource:
         columns = columns.reshape(*columns.shape[:2], -1)
 
         module_starts = np.cumsum([0] + [matrix.num_outputs for matrix in self.experts[0]])
+        # Every device has each module where the first does. Padding joins the module before it.
+        real_places = np.where(columns[0, 0] == PADDING, 0, np.arange(columns.shape[2]))
+        leading_columns = columns[0, 0, np.maximum.accumulate(real_places)]
         parts = []
         for modules in self._fusable_runs(group_ids):
             start = module_starts[modules.start]
             end = module_starts[modules.stop]
-            # The first device has no padding, and the others have each module where it does.
-            is_in_part = (start <= columns[0, 0]) & (columns[0, 0] < end)
+            is_in_part = (start <= leading_columns) & (leading_columns < end)
             part_columns = columns[..., is_in_part]
             part_columns = np.where(part_columns == PADDING, PADDING, part_columns - start)
             parts.append(
                 self._pack_part(modules, group_ids[modules.start], rows, part_columns, ranks)
             )
         return [
-            PackedWeight(
-                shard_parts, self.inputs.axes, self.outputs.axes, output_shape, self.dtype, backend
-            )
+            PackedWeight(shard_parts, self.inputs.axes, self.outputs.axes, output_shape)
             for shard_parts in zip(*parts, strict=True)
         ]
 
@@ -111,7 +113,7 @@ class QuantizedSource:
         # `spread` pads with zeros, so counting from 1 and subtracting it leaves PADDING there.
         index = np.arange(1, math.prod(tensor.shape) + 1).reshape(tensor.shape)
         index = np.broadcast_to(index, (len(self.experts), *index.shape))
-        if self.unit_order and tensor.axes[-1] == "intermediate":
+        if self.unit_order and tensor.axes[-1] in INTERMEDIATE_AXES:
             index = np.stack([index[0][..., order] for order in self.unit_order()])
         axes = ("experts", *tensor.axes)
         index = spread(index, axes, tensor.heads, tensor_parallel(num_shards)) - 1
@@ -148,18 +150,32 @@ class QuantizedSource:
         block_groups = np.zeros_like(rows)
         if scheme:
             rows, input_order = _sort_by_group(rows, group_ids, is_sharded(*self.inputs.axes))
-            rows = _pad_to_multiple(rows, INPUT_MULTIPLE)
-            columns = _pad_to_multiple(columns, OUTPUT_MULTIPLE)
+            rows = _pad_to_multiple(rows, SIZE_MULTIPLE)
+            columns = _pad_to_multiple(columns, SIZE_MULTIPLE)
             block_groups = _group_of_blocks(_look_up(group_ids, rows))
         stacks: list[list[Part]] = [[] for _ in ranks]
-        for expert, matrices in enumerate(self.experts):
-            codes = [matrix.read() for matrix in matrices[modules]]
-            for stack, rank in zip(stacks, ranks, strict=True):
+        experts_by_rank = [self._experts_of(rank, num_shards=rows.shape[1]) for rank in ranks]
+
+        @functools.lru_cache(maxsize=1)
+        def read(expert: int) -> list[Codes]:
+            return [matrix.read() for matrix in self.experts[expert][modules]]
+
+        for experts in zip(*experts_by_rank, strict=True):
+            for stack, rank, expert in zip(stacks, ranks, experts, strict=True):
+                codes = read(expert)
                 at = (expert, rank)
                 packed = _pack(codes, rows[at], columns[at], block_groups[at], coding, self.dtype)
                 order = None if input_order is None else input_order[at][None].astype(np.int32)
                 stack.append(Part(packed, order, num_outputs))
         return [jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stack) for stack in stacks]
+
+    def _experts_of(self, rank: int, num_shards: int) -> list[int]:
+        """The last expert fills the places that are left over, to which nothing is routed."""
+        total = len(self.experts)
+        if not self.expert_parallel:
+            return list(range(total))
+        each = cdiv(total, num_shards)
+        return [min(expert, total - 1) for expert in range(rank * each, (rank + 1) * each)]
 
 
 def _sort_by_group(
@@ -179,7 +195,7 @@ def _sort_by_group(
         return rows, None
     order = real_places[np.argsort(groups, kind="stable")]
     if inputs_are_sharded:
-        order = _pad_to_multiple(order, num_shards * INPUT_MULTIPLE)
+        order = _pad_to_multiple(order, num_shards * MAX_GROUP_SIZE)
         order = order.reshape(num_experts, num_shards, -1)
     else:
         order = np.stack([order] * num_shards, axis=1)
@@ -191,7 +207,7 @@ def _group_of_blocks(row_groups: np.ndarray) -> np.ndarray:
 
     The kernel has one scale for each block of rows, and a shard may begin inside a group.
     """
-    block_size = INPUT_MULTIPLE
+    block_size = math.gcd(MAX_GROUP_SIZE, row_groups.shape[2])
     while True:
         blocks = row_groups.reshape(*row_groups.shape[:2], -1, block_size)
         group = blocks.max(axis=-1)

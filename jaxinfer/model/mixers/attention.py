@@ -93,21 +93,24 @@ class Attention:
         context: AttentionContext,
         cache: Any,
     ) -> tuple[HiddenStates, Any]:
-        queries, keys, values = self._project_qkv(mesh, weights.qkv, x)
+        queries, keys, values = self._project_qkv(spec, mesh, weights.qkv, x)
         queries = rotate(rms_norm(spec, weights.query_norm, queries), rotation)
         keys = rotate(rms_norm(spec, weights.key_norm, keys), rotation)
         queries, keys, values = (heads.astype(spec.dtype) for heads in (queries, keys, values))
         with jax.named_scope("attention"):
             attended, cache = context.attend(cache, queries, keys, values, self.options)
         with jax.named_scope("output_projection"):
-            return project(weights.output, attended, all_reduce_dtype(spec, mesh)), cache
+            dtype = all_reduce_dtype(spec, mesh)
+            return project(spec, mesh, weights.output, attended, dtype), cache
 
-    def _project_qkv(self, mesh: Mesh, qkv: Linear, x: HiddenStates) -> list[Heads]:
+    def _project_qkv(
+        self, spec: ModelSpec, mesh: Mesh, qkv: Linear, x: HiddenStates
+    ) -> list[Heads]:
         layout = head_layout(self.heads, mesh.shape)
         devices, query_heads = layout.queries.shape
         # Each device's queries, keys and values lie together, so that none of this communicates.
         with jax.named_scope("qkv"):
-            fused = project(qkv, x).reshape(len(x), devices, -1, self.head_size)
+            fused = project(spec, mesh, qkv, x).reshape(len(x), devices, -1, self.head_size)
         parts = jnp.split(fused, [query_heads, query_heads + layout.kv.shape[1]], axis=2)
         return [part.reshape(len(x), -1, self.head_size) for part in parts]
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +12,17 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.model.linear import PackedWeight, all_reduce, project
-from jaxinfer.model.matmul import all_reduce_dtype
-from jaxinfer.model.mlps.gated import GatedMLP, GatedWeights
-from jaxinfer.model.sharding import partition, tensor_parallel_size
-from jaxinfer.model.spec import HiddenStates, ModelSpec
+from jaxinfer.model.collectives import all_reduce
+from jaxinfer.model.linear import PackedWeight, project
+from jaxinfer.model.matmul import all_reduce_dtype, transfer_dtype
+from jaxinfer.model.mlps.gated import GatedMLP, GatedWeights, excess_over_float16
+from jaxinfer.model.mlps.stacked_linear import StackedLinear
+from jaxinfer.model.sharding import MODEL_AXIS, partition, tensor_parallel_size
+from jaxinfer.model.spec import HiddenStates, ModelSpec, TokenInputs
 from jaxinfer.model.weights import Linear, Tensor, describe_linear
-from pallas_kernels import cut_into_tiles
+from pallas_kernels import choose_tile_rows, sort_into_tiles, sum_rows
 
-MIN_TILE_ROWS = 8
-MAX_TILE_ROWS = 256
-
-ExpertIds = Int[Array, "tokens top_k"]
+NO_EXPERT = -1
 
 
 @struct.dataclass
@@ -31,6 +32,11 @@ class ExpertWeights:
     gate_up: Linear
     down: Linear
     router: Linear
+
+
+class Routing(NamedTuple):
+    experts: Int[Array, "tokens top_k"]
+    weights: Float[Array, "tokens top_k"]
 
 
 @dataclass(frozen=True)
@@ -45,83 +51,111 @@ class MixtureOfExperts:
             raise ValueError("config.json: num_experts_per_tok exceeds the number of experts")
 
     def describe_weights(self, spec: ModelSpec, outputs_first: bool) -> ExpertWeights:
-        def stacked(tensor: Tensor) -> Linear:
-            axes = ("experts", *tensor.axes)
+        experts = "parallel_experts" if spec.expert_parallel else "experts"
+        renamed = {
+            "intermediate": "whole_intermediate" if spec.expert_parallel else "expert_slices"
+        }
+
+        def rename(axes: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(renamed.get(axis, axis) for axis in axes)
+
+        def stack(tensor: Tensor) -> Tensor:
             shape = (self.num_experts, *tensor.shape)
-            return Linear(dataclasses.replace(tensor, axes=axes, shape=shape))
+            return Tensor((experts, *rename(tensor.axes)), shape, rename(tensor.input_axes))
+
+        def stack_linear(linear: Linear) -> Linear:
+            return Linear(stack(linear.weight), linear.bias and stack(linear.bias))
 
         one = self.expert.describe_weights(spec, outputs_first=False)
         hidden = {"hidden": spec.hidden_size}
-        router = describe_linear(hidden, {"experts": self.num_experts}, outputs_first)
-        return ExpertWeights(stacked(one.gate_up.weight), stacked(one.down.weight), router)
+        router = describe_linear(hidden, {"scores": self.num_experts}, outputs_first)
+        return ExpertWeights(stack_linear(one.gate_up), stack_linear(one.down), router)
 
     def forward(
-        self, spec: ModelSpec, mesh: Mesh, weights: ExpertWeights, x: HiddenStates
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        weights: ExpertWeights,
+        x: HiddenStates,
+        inputs: TokenInputs,
     ) -> HiddenStates:
-        with jax.named_scope("router"):
-            probabilities = jax.nn.softmax(project(weights.router, x))
-            router_weights, expert_ids = lax.top_k(probabilities, self.top_k)
-            if self.renormalize:
-                router_weights /= router_weights.sum(axis=1, keepdims=True)
-
-        @jax.named_scope("experts")
-        def mix(
-            gate_up: Array, down: Array, x: Array, expert_ids: Array, router_weights: Array
-        ) -> Array:
-            outputs = self._run_experts(spec, gate_up, down, x, expert_ids)
-            return (outputs * router_weights[..., None]).sum(axis=1)
-
-        gate_up = weights.gate_up.weight
-        down = weights.down.weight
-        # No `shard_map` here, since the NNX module's arrays may be on any mesh of its user's.
+        routing = self._route(spec, project(spec, mesh, weights.router, x), inputs)
+        experts = GatedWeights(weights.gate_up, weights.down)
+        # No `shard_map` for one device, since the NNX module's arrays may be on any mesh.
         if tensor_parallel_size(mesh.shape) == 1:
-            return mix(gate_up, down, x, expert_ids, router_weights)
+            return self._run_experts(spec, experts, x, routing)
 
-        # Each device has a slice of every expert, so one sum after the loop joins them all.
-        def sliced(weight: Array, linear: Linear) -> jax.P:
-            is_packed = isinstance(weight, PackedWeight)
-            return partition("shards") if is_packed else partition(*linear.weight.axes)
-
-        tensors = self.describe_weights(spec, outputs_first=False)
-        whole = partition()
+        described = self.describe_weights(spec, outputs_first=False)
         return jax.shard_map(
-            lambda *local: all_reduce(mix(*local), all_reduce_dtype(spec, mesh)),
+            partial(self._run_share, spec, all_reduce_dtype(spec, mesh)),
             mesh=mesh,
-            in_specs=(sliced(gate_up, tensors.gate_up), sliced(down, tensors.down), *[whole] * 3),
-            out_specs=whole,
+            in_specs=(
+                jax.tree.map(
+                    _partition_of, GatedWeights(described.gate_up, described.down), experts
+                ),
+                partition(),
+                partition(),
+            ),
+            out_specs=partition(),
             check_vma=False,
-        )(gate_up, down, x, expert_ids, router_weights)
+        )(experts, x, routing)
 
+    @jax.named_scope("router")
+    def _route(self, spec: ModelSpec, scores: Array, inputs: TokenInputs) -> Routing:
+        best_scores, experts = lax.top_k(scores, self.top_k)
+        largest = best_scores[:, :1]
+        rivals = best_scores if self.renormalize else scores
+        total = sum_rows(jnp.exp(rivals - largest), spec.batch_invariant)
+        # Padding would otherwise make a small step read experts that no real token needs.
+        is_real = jnp.asarray(inputs.is_real)[..., None]
+        return Routing(
+            jnp.where(is_real, experts, NO_EXPERT), jnp.exp(best_scores - largest) / total
+        )
+
+    def _run_share(
+        self, spec: ModelSpec, dtype: str, weights: GatedWeights, x: HiddenStates, routing: Routing
+    ) -> HiddenStates:
+        """Every device has all tokens, so one sum at the end joins their experts or slices."""
+        device = lax.axis_index(MODEL_AXIS)
+        if spec.expert_parallel:
+            first_expert = device * StackedLinear.of(weights.down).num_experts
+            routing = routing._replace(experts=routing.experts - first_expert)
+        elif weights.down.bias is not None:  # The sum must hold it once.
+            down = dataclasses.replace(weights.down, bias=weights.down.bias * (device == 0))
+            weights = dataclasses.replace(weights, down=down)
+        partial_sums = self._run_experts(spec, weights, x, routing)
+        return all_reduce(partial_sums, dtype, spec.batch_invariant)
+
+    @jax.named_scope("experts")
     def _run_experts(
-        self, spec: ModelSpec, gate_up: Array, down: Array, x: HiddenStates, expert_ids: ExpertIds
-    ) -> Float[Array, "tokens top_k hidden"]:
-        """Sorts the (token, expert) pairs by expert, and runs them a tile at a time."""
-        num_pairs = expert_ids.size
-        usual_rows = min(num_pairs // self.num_experts, MAX_TILE_ROWS)
-        tile_rows = min(len(x), max(MIN_TILE_ROWS, usual_rows))
-        order = jnp.argsort(expert_ids.ravel())
-        group_sizes = jnp.bincount(expert_ids.ravel(), length=self.num_experts)
-        group_starts = jnp.cumsum(group_sizes) - group_sizes
-        tiles = cut_into_tiles(group_sizes, tile_rows, num_pairs)
-        inputs = jnp.pad(x[order // self.top_k], ((0, tile_rows), (0, 0)))
+        self, spec: ModelSpec, weights: GatedWeights, x: HiddenStates, routing: Routing
+    ) -> HiddenStates:
+        """Sorts the tokens by expert, and runs two grouped matmuls. Absent experts add nothing."""
+        gate_up = StackedLinear.of(weights.gate_up)
+        down = StackedLinear.of(weights.down)
+        tile_rows = choose_tile_rows(
+            [part.matrices for part in (*gate_up.parts, *down.parts)],
+            len(x),
+            routing.experts.size // self.num_experts,
+            spec.matmul_backend,
+            spec.batch_invariant,
+        )
+        groups = sort_into_tiles(routing.experts, down.num_experts, tile_rows)
+        rows = groups.gather(x.astype(spec.dtype))
+        if spec.dtype != "float16":
+            gated = gate_up.multiply(spec, rows, groups.tiles, spec.dtype, self.expert.gate)
+            outputs = down.multiply(spec, gated, groups.tiles, transfer_dtype(spec))
+            return groups.combine(outputs, routing.weights)
 
-        def run_tile(tile: Array, outputs: Array) -> Array:
-            expert = tiles.sequence[tile]
-            start = group_starts[expert] + tiles.offset[tile]
+        gated = gate_up.multiply(spec, rows, groups.tiles, "float32", self.expert.gate)
+        excess = excess_over_float16(gated)
+        scaled = (gated / excess).astype(spec.dtype)
+        outputs = down._replace(bias=None).multiply(spec, scaled, groups.tiles, "float32")
+        return groups.combine(down.add_bias(outputs * excess, groups.tiles), routing.weights)
 
-            def run() -> Array:
-                weights = GatedWeights(Linear(gate_up[expert]), Linear(down[expert]))
-                rows = lax.dynamic_slice_in_dim(inputs, start, tile_rows)
-                result = self.expert.apply(spec, weights, rows, "float32")
-                # What spills past the expert's last pair is overwritten by the tiles that follow.
-                return lax.dynamic_update_slice_in_dim(outputs, result, start, 0)
 
-            return lax.cond(tile < tiles.used, run, lambda: outputs)
-
-        # The trip count is fixed, because gradients cannot flow through a loop of unknown length.
-        # Every row is overwritten. Starting from zeros, XLA would make all layers' buffers at once.
-        outputs = lax.fori_loop(0, min(num_pairs, len(tiles.sequence)), run_tile, inputs)
-        return outputs[jnp.argsort(order)].reshape(*expert_ids.shape, -1)
+def _partition_of(tensor: Tensor, weight: Array | PackedWeight) -> jax.P:
+    return partition("shards") if isinstance(weight, PackedWeight) else partition(*tensor.axes)
 
 
 def has_experts(spec: ModelSpec) -> bool:

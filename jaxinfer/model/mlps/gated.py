@@ -1,6 +1,7 @@
 """The gated MLP of Llama and its relatives: down(activation(gate(x)) * up(x))."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -8,18 +9,21 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from jaxinfer.model.linear import project
 from jaxinfer.model.matmul import all_reduce_dtype, transfer_dtype
-from jaxinfer.model.spec import HiddenStates, ModelSpec
+from jaxinfer.model.spec import HiddenStates, ModelSpec, TokenInputs
 from jaxinfer.model.weights import Linear, describe_linear
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    # JAX's own uses `erfc`, which Mosaic lacks.
+    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
 FLOAT16_ROOM = 2.0**15
@@ -46,21 +50,31 @@ class GatedMLP:
             down=describe_linear(intermediate, hidden, outputs_first, bias=self.bias),
         )
 
-    def forward(
-        self, spec: ModelSpec, mesh: Mesh, weights: GatedWeights, x: HiddenStates
-    ) -> HiddenStates:
-        return self.apply(spec, weights, x, all_reduce_dtype(spec, mesh))
+    def gate(self, gate: Array, up: Array) -> Array:
+        """It is elementwise, so the experts' kernel applies it to the sums in its registers."""
+        return _ACTIVATIONS[self.activation](gate) * up
 
-    def apply(
-        self, spec: ModelSpec, weights: GatedWeights, x: HiddenStates, result_dtype: str
+    def forward(
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        weights: GatedWeights,
+        x: HiddenStates,
+        inputs: TokenInputs,
     ) -> HiddenStates:
-        """Like `forward`, for a caller that decides how the devices' results are summed."""
-        gate_up = project(weights.gate_up, x, transfer_dtype(spec))
-        activate = _ACTIVATIONS[self.activation]
-        gated = activate(gate_up[:, 0]) * gate_up[:, 1]  # type: ignore[operator]
+        gate_up = project(spec, mesh, weights.gate_up, x, transfer_dtype(spec))
+        gated = self.gate(gate_up[:, 0], gate_up[:, 1])
         if spec.dtype != "float16":
-            return project(weights.down, gated, result_dtype)
-        # No norm bounds these values, and in real models they pass float16's largest number.
-        excess = jnp.maximum(jnp.abs(gated).max(axis=1, keepdims=True) / FLOAT16_ROOM, 1)
-        output = project(dataclasses.replace(weights.down, bias=None), gated / excess) * excess
+            return project(spec, mesh, weights.down, gated, all_reduce_dtype(spec, mesh))
+        excess = excess_over_float16(gated)
+        unbiased = dataclasses.replace(weights.down, bias=None)
+        output = project(spec, mesh, unbiased, gated / excess) * excess
         return output if weights.down.bias is None else output + weights.down.bias
+
+
+def excess_over_float16(gated: Array) -> Array:
+    """What each row must be divided by to fit.
+
+    No norm bounds these values, and in real models they pass float16's largest number.
+    """
+    return jnp.maximum(jnp.abs(gated).max(axis=1, keepdims=True) / FLOAT16_ROOM, 1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.bench.machine import measure_ceilings
-from pallas_kernels import BITS, Coding, PackedMatrices, quantized_matmul
+from pallas_kernels import BITS, Coding, PackedMatrices, matmul
 from scripts.gpu.check import Rows
 from scripts.gpu.check.batches import kernel_backend
 from scripts.gpu.check.timing import repeated, seconds_per_call
@@ -23,11 +23,11 @@ MAX_ERROR = {"bfloat16": 5e-3, "float16": 1e-3}  # It is relative. The kernel ro
 
 
 def against_xla(toy: bool) -> Rows:
-    kernel = jax.jit(partial(quantized_matmul, backend=kernel_backend(toy)))
+    kernel = jax.jit(partial(matmul, backend=kernel_backend(toy)))
     for case in [("int4", 3, 256, 64, 64, "bfloat16")] if toy else CASES:
         x, matrices = random_case(*case)
         output, *repeats = (np.asarray(kernel(x, matrices)) for _ in range(2 if toy else 10))
-        expected = np.asarray(jax.jit(quantized_matmul)(x.astype("float32"), matrices))
+        expected = np.asarray(jax.jit(matmul)(x.astype("float32"), matrices))
         errors = np.linalg.norm(output - expected, axis=1) / np.linalg.norm(expected, axis=1)
         error = float(errors.max())
         is_repeatable = all(np.array_equal(repeat, output) for repeat in repeats)
@@ -39,7 +39,7 @@ def measure(toy: bool) -> Rows:
     """Times Llama-3.1-70B's largest matmul, which the goal is for, and Llama-3.1-8B's `down`."""
     bandwidth, _ = measure_ceilings()
     dense_matmul = partial(jnp.dot, preferred_element_type="float32")
-    kernel = partial(quantized_matmul, backend=kernel_backend(toy))
+    kernel = partial(matmul, backend=kernel_backend(toy))
     largest = (128, 64) if toy else (8192, 57344)
     cases = [(1, largest)]
     if not toy:

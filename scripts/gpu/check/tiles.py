@@ -18,8 +18,8 @@ from pallas_kernels import (
     Span,
     decode_attention,
     make_index,
+    matmul,
     prefill_attention,
-    quantized_matmul,
     sparse_prefill_attention,
 )
 from pallas_kernels.gpu.architecture import current_gpu
@@ -101,10 +101,10 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
         attend = partial(sparse_prefill_attention, options=heads.options, backend=backend)
         return Workload(attend, (queries, pages, table[0], span, index))
 
-    def matmul(tokens: int) -> Workload:
+    def w4a16(tokens: int) -> Workload:
         shape = (8, 256, 64) if toy else (tokens, 14336, 4096)
         case = random_case("int4", *shape, 128, "bfloat16")
-        return Workload(partial(quantized_matmul, backend=kernels), case)
+        return Workload(partial(matmul, backend=kernels), case)
 
     def search(name: str, workloads: list[Callable[[], Workload]], **values: list[Any]) -> Search:
         variants = [{field: value} for field, options in values.items() for value in options]
@@ -130,12 +130,13 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
         prefill=schedules("prefill", {"stages": 3}, {"block_keys": 64, "stages": 4}),
         prefill_blocks=[2 * tuning.prefill_blocks],
     )
-    yield search("W4A16, 8 tokens", [partial(matmul, 8)], matmul_min_split_steps=[2, 8])
+    yield search(
+        "W4A16, 8 tokens", [partial(w4a16, 8)], matmul_min_split_steps=[2, 8], matmul_stages=[2, 3]
+    )
     yield search(
         "W4A16, many tokens",
-        [partial(matmul, tokens) for tokens in (256, 1024)],
-        matmul_block_tokens=[tuning.matmul_block_tokens // 2],
-        matmul_max_tokens=[128, 1024],
+        [partial(w4a16, tokens) for tokens in (256, 1024)],
+        matmul_packed_tile_rows=[32, 64, 80],
     )
     if current_gpu().has_wgmma:
         variants = schedules("sparse", {"stages": 3}, {"producer": False, "teams": 1})

@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.model.mlps.gated import GatedMLP
 from pallas_kernels import (
     BITS,
     AttentionOptions,
@@ -20,11 +21,13 @@ from pallas_kernels import (
     PackedMatrices,
     Span,
     SparseIndex,
+    Tiles,
     compute_line_masses,
     decode_attention,
+    grouped_matmul,
+    matmul,
     pages_shape,
     prefill_attention,
-    quantized_matmul,
     sparse_prefill_attention,
 )
 from scripts.gpu.compiler.gpus import Card, described
@@ -69,6 +72,18 @@ def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> 
         listing=listing,
         **usage,
     )
+
+
+def loop_instructions(listing: str) -> int:
+    """Counts the instructions of the innermost loop that holds a kernel's matmuls."""
+    lines = re.findall(r"^(?:\.L_x_\d+:| +/\*[0-9a-f]{4,}\*/ .*)", listing, re.MULTILINE)
+    matmuls = [index for index, line in enumerate(lines) if re.search(r"\bHG?MMA\b", line)]
+    labels_before = {line[:-1]: index for index, line in enumerate(lines[: matmuls[0]])}
+    for end in range(matmuls[-1], len(lines)):
+        branch = re.search(r"BRA.*`\((\S+)\)", lines[end])
+        if branch and branch[1] in labels_before:
+            return sum("/*" in line for line in lines[labels_before[branch[1]] : end + 1])
+    raise ValueError("the kernel's matmuls are in no loop")
 
 
 def _listing(build: Callable[[], Any]) -> str:
@@ -120,19 +135,55 @@ def _attention(
     }
 
 
-def _matmul(coding: Coding, tokens: int, group_size: int, zeros: bool, dtype: str) -> Kernel:
+def _matrices(
+    coding: Coding | None, shape: tuple[int, int, int], group_size: int, zeros: bool, dtype: str
+) -> Any:
     shaped: Any = jax.ShapeDtypeStruct
-    scales = shaped((1, 4096 // group_size, 4096), dtype)
-    words = shaped((1, 4096 * BITS[coding] // 16, 4096), "uint16")
-    matrices = PackedMatrices(words, scales, scales if zeros else None, coding)
-    return partial(quantized_matmul, backend="mosaic"), (shaped((tokens, 4096), dtype), matrices)
+    if coding is None:
+        return shaped(shape, dtype)
+    stack, inputs, outputs = shape
+    by_group = (stack, inputs // group_size, outputs)
+    scales = shaped(by_group, "float32" if coding == "float8" else dtype)
+    words = shaped((stack, inputs * BITS[coding] // 16, outputs), "uint16")
+    return PackedMatrices(words, scales, scales if zeros else None, coding)
+
+
+def _matmul(
+    coding: Coding | None,
+    tokens: int,
+    group_size: int = 128,
+    zeros: bool = False,
+    dtype: str = "bfloat16",
+) -> Kernel:
+    """Dense weights go to the kernel only in a deterministic engine."""
+    function = partial(matmul, backend="mosaic", batch_invariant=coding is None)
+    matrices = _matrices(coding, (1, 4096, 4096), group_size, zeros, dtype)
+    return function, (jax.ShapeDtypeStruct((tokens, 4096), dtype), matrices)
+
+
+def _experts(coding: Coding | None, tile_rows: int, width: int, group_size: int = 128) -> Kernel:
+    """Returns the first matmul of 32 gated experts with biases, whose sizes are both `width`."""
+    shaped: Any = jax.ShapeDtypeStruct
+
+    def gate_up(x: Any, matrices: Any, tiles: Tiles, bias: Any) -> Any:
+        gate = GatedMLP(width).gate
+        return grouped_matmul(
+            x, matrices, tiles, "mosaic", bias=bias, gate=gate, result_dtype=x.dtype
+        )
+
+    return gate_up, (
+        shaped((64 * tile_rows, width), "bfloat16"),
+        _matrices(coding, (32, width, 2 * width), group_size, False, "bfloat16"),
+        Tiles(shaped((1,), "int32"), shaped((64,), "int32")),
+        shaped((32, 2 * width), "bfloat16"),
+    )
 
 
 def _named(suffix: str, kernels: dict[str, Kernel]) -> dict[str, Kernel]:
     return {f"{name}, {suffix}": kernel for name, kernel in kernels.items()}
 
 
-LLAMA = _attention(128, 64, 4) | {"W4A16": _matmul("int4", 16, 128, False, "bfloat16")}
+LLAMA = _attention(128, 64, 4) | {"W4A16": _matmul("int4", 16)}
 KERNELS = (
     LLAMA
     | _named("head 64, pages of 16, fp16", _attention(64, 16, 3, "float16"))
@@ -142,5 +193,13 @@ KERNELS = (
         "W4A16, 256 rows, zeros, fp16": _matmul("int4", 256, 32, True, "float16"),
         "W4A16, 32 rows, groups of 16": _matmul("int4", 32, 16, True, "bfloat16"),
         "W8A16, 32 rows, groups of 16": _matmul("int8", 32, 16, True, "bfloat16"),
+        "W4A16, 8192 rows": _matmul("int4", 8192),
+        "FP8, 8 rows": _matmul("float8", 8),
+        "FP8, 8192 rows": _matmul("float8", 8192),
+        "invariant, 8 rows": _matmul(None, 8),
+        "invariant, 8192 rows": _matmul(None, 8192),
+        "experts, 8 rows": _experts(None, 8, 2048),
+        "experts, 64 rows, FP8": _experts("float8", 64, 2048),
+        "experts, 64 rows, MXFP4, width 2880": _experts("mxfp4", 64, 2880, 32),
     }
 )

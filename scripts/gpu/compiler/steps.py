@@ -1,5 +1,6 @@
 """Compiles a model's whole step for a described GPU, and reads its launches and copies."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -92,7 +93,9 @@ def compile_step(
     """Compiles a decode or prefill step without any weights. By default it is the largest."""
     checkpoint = Checkpoint(config)
     num_gpus = config.tensor_parallel_size
-    spec = checkpoint.spec
+    spec = dataclasses.replace(
+        checkpoint.spec, matmul_backend=backend, batch_invariant=config.deterministic
+    )
     quantized = dummy_sources(spec, checkpoint.tensor_names, checkpoint.quantization)
     shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
     pages = PoolSizer(spec, shapes, tensor_parallel(num_gpus)).pages(pool_bytes)
@@ -113,7 +116,7 @@ def compile_step(
 
         @functools.cache
         def packed(name: str) -> Any:
-            (shard,) = jax.eval_shape(lambda: quantized[name].shards(num_gpus, [0], backend))
+            (shard,) = jax.eval_shape(lambda: quantized[name].shards(num_gpus, [0]))
             return jax.tree.map(stacked, shard).replace(mesh=mesh if num_gpus > 1 else None)
 
         def describe(name: str, tensor: Any) -> Any:

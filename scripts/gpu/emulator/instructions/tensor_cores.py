@@ -40,6 +40,11 @@ def _to_accumulators(result: Array) -> Array:
     return split.transpose(3, 1, 5, 0, 2, 4).reshape(-1, LANES)
 
 
+def _matmul(left: Array, right: Array) -> Array:
+    """A tensor core treats all rows alike, but a float32 BLAS may round a row by its place."""
+    return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.float32)
+
+
 def _read_all(readers: list[Reader], warpgroup: Warpgroup) -> list[Array]:
     return [read(warpgroup) for read in readers]
 
@@ -74,7 +79,7 @@ def _mma(decoder: Decoder) -> Operation:
         # A row of these matrices is a column of the right operand.
         columns = _to_matrices(_read_all(right, warpgroup), ptx_type.dtype)
         b = columns.transpose(1, 0, 3, 2).reshape(WARPS, -1, 8).astype(np.float32)
-        accs = _to_accumulators(a @ b) + np.array(_read_all(addends, warpgroup))
+        accs = _to_accumulators(_matmul(a, b)) + np.array(_read_all(addends, warpgroup))
         for write, acc in zip(writers, accs, strict=True):
             write(warpgroup, lanes, acc)
 
@@ -123,7 +128,7 @@ def _start_wgmma(decoder: Decoder) -> Operation:
         accs = np.full((len(writers), LANES), np.nan, np.float32)
 
         def complete(_: Array) -> None:
-            result = sign * (finish_left() @ finish_right().T)
+            result = sign * _matmul(finish_left(), finish_right().T)
             accs[...] = _to_accumulators(result) + np.array(initial_accs, np.float32)
 
         for write, acc in zip(writers, accs, strict=True):
