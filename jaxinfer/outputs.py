@@ -101,6 +101,8 @@ class Stats:
     running_sequences: int = 0
     waiting_sequences: int = 0
     original_rope_length: int | None = None  # A longer sequence gets the extended frequencies.
+    # This has "activations" and "kv_cache" if the checkpoint asks to quantize them.
+    left_unquantized: tuple[str, ...] = ()
 
 
 def finished_samples(

@@ -15,7 +15,12 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.checkpoint.quantized.act_order import sort_mlp_units
-from jaxinfer.checkpoint.quantized.matrices import Matrix, ModuleReader, is_quantized
+from jaxinfer.checkpoint.quantized.matrices import (
+    Matrix,
+    ModuleReader,
+    is_kv_cache_scale,
+    is_quantized,
+)
 from jaxinfer.checkpoint.quantized.methods import Quantization
 from jaxinfer.checkpoint.quantized.packing import QuantizedSource
 from jaxinfer.checkpoint.sources import (
@@ -78,6 +83,8 @@ def in_transformers_layout(
         dense[name] = _dense_source([stored[part] for part in parts], tensor)
         used |= {stored[part].name for part in parts}
 
+    if quantization:
+        used |= {tensor.name for name, tensor in stored.items() if is_kv_cache_scale(name)}
     _require_all_used(stored, used)
     if quantization and not quantized:
         logger.warning("the model has quantization settings, but none of its weights is quantized")

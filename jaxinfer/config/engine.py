@@ -19,8 +19,9 @@ _DTYPE_ALIASES = {
 
 # The first two round at load. The rest are vLLM's names, and only confirm what is stored.
 Quantization = Literal[
-    "int4", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8"
-]
+    "int4", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8",
+    "fbgemm_fp8", "modelopt",
+]  # fmt: skip
 
 
 class Cluster(Settings):

@@ -187,7 +187,17 @@ class EngineBuilder:
         weight_bytes = max(self._from_every_host(most_here))
         # A runner's spec knows whether the weights turned out to have a head of their own.
         spec = runners[min(runners)].spec if runners else self.checkpoint.spec
-        layout = Layout(spec, shapes, self._backends.attention, self._meshes, pages, weight_bytes)
+        quantization = self.checkpoint.quantization
+        left_unquantized = quantization.left_unquantized if quantization else ()
+        layout = Layout(
+            spec,
+            shapes,
+            self._backends.attention,
+            self._meshes,
+            pages,
+            weight_bytes,
+            left_unquantized,
+        )
         if not self.hosts:
             return Engine(layout, runners)
         engine_class = Leader if self.hosts.index == LEADER else Follower

@@ -151,6 +151,7 @@ class Engine:
                 prefill_seconds=sum(replica.prefill_seconds for replica in self.replicas),
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),
                 original_rope_length=layout.spec.original_rope_length,
+                left_unquantized=layout.left_unquantized,
                 running_sequences=running,
                 waiting_sequences=sum(len(replica.completions) for replica in self.replicas)
                 - running,

@@ -21,6 +21,7 @@ class Layout:
     meshes: list[Mesh]  # One for each replica.
     pages_by_window: dict[int | None, int]
     weight_bytes: int  # On each device.
+    left_unquantized: tuple[str, ...] = ()  # See `Stats`.
 
     def make_scheduler(self, counts: Counts | None = None) -> Scheduler:
         """For one replica, with all of its pages free."""

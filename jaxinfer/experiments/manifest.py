@@ -43,6 +43,8 @@ class Manifest(BaseModel, extra="allow"):
     devices: list[str]
     attention_backend: str
     original_rope_length: int | None = None
+    # This is what the checkpoint asks to quantize, and the run did not. Older manifests do not say.
+    left_unquantized: list[str] | None = None
     # A resumed or split run lists here any other versions, devices or back ends that made rows.
     other_environments: list[dict[str, Any]] = []
 

@@ -122,6 +122,7 @@ class Workload:
             devices=list(stats.devices),
             attention_backend=stats.attention_backend,
             original_rope_length=stats.original_rope_length,
+            left_unquantized=list(stats.left_unquantized),
         )
 
     def run(self, progress: Progress) -> Generator[Prediction, None, None]:

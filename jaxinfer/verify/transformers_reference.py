@@ -36,6 +36,9 @@ class TransformersReference:
         self._model, loading = loaded
         if loading["missing_keys"]:
             raise ValueError(f"it did not find {min(loading['missing_keys'])}")
+        # Given a method that it does not know, such as ModelOpt, it takes the codes for weights.
+        if scales := [key for key in loading["unexpected_keys"] if key.endswith(".weight_scale")]:
+            raise ValueError(f"it did not apply {min(scales)}")
         for module in self._model.modules():
             # compressed-tensors would quantize the activations too, which the engine never does.
             if hasattr(module, "quantization_scheme"):

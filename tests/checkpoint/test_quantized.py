@@ -1,13 +1,10 @@
 """Checkpoints that each format's own library wrote; scripts/fixtures/make_quantized.py has how."""
 
 import json
-import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.quantized.settings import parse_settings
@@ -15,60 +12,21 @@ from jaxinfer.config import EngineConfig
 from tests.support import models
 from tests.support.gpus import needs_kernels
 from tests.support.models import edit_json, greedy
+from tests.support.quantized import DATA, edit_settings, edit_tensors, matrices
 from tests.support.tiers import ci_runs
 
-DATA = Path(__file__).parent.parent / "data" / "quantised"
 NAMES = sorted(path.name for path in DATA.iterdir())
 ACT_ORDER, Q_PROJ = "gptq-4bit-act-order", "model.layers.0.self_attn.q_proj"
 
 
 def every_fixture(*quick):
     """The others repeat these ones' paths with other settings, and are left to the slow tests."""
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in NAMES]
-
-
-@pytest.fixture
-def check(make_llm):
-    def run(name, folder=None, tolerance=1e-3, **settings):
-        """The 20 likeliest tokens' logprobs at each position; the last comes from a decode step."""
-        expected = np.load(DATA / name / "expected.npz")
-        tokens = expected["tokens"].tolist()
-        settings = {"dtype": "float32", "max_num_seqs": 1, "max_model_len": 32} | settings
-        llm = make_llm(folder or DATA / name, **settings)
-        forced = greedy(2, prompt_logprobs=20, logprobs=20, logit_bias={tokens[-1]: 100})
-        (result,) = llm.generate(tokens[:-1], forced)
-        rows = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-        for row, wanted in zip(rows, expected["logprobs"], strict=True):
-            found = [entry.logprob for entry in row.values()]
-            np.testing.assert_allclose(found, wanted[list(row)], atol=tolerance, rtol=0)
-        return llm
-
-    return run
-
-
-@pytest.fixture
-def copy(tmp_path):
-    return lambda name: Path(shutil.copytree(DATA / name, tmp_path / name))
-
-
-def edit_tensors(folder, changes):
-    """Each change is a function of the old tensor, or None to remove it."""
-    tensors = load_file(folder / "model.safetensors")
-    for name, change in changes.items():
-        old = tensors.pop(name, None)
-        if change:
-            tensors[name] = np.ascontiguousarray(change(old))
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_settings(folder, **changes):
-    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
-    edit_json(folder / "config.json", quantization_config=settings | changes)
-
-
-def matrices(folder):
-    sources = Checkpoint(EngineConfig(model=folder)).sources().quantized.values()
-    return {m.name: m for source in sources for expert in source.experts for m in expert}
+    marks = dict.fromkeys(quick, ())
+    # CI has quicker checks of these formats, in test_quantized_activations.py.
+    for name in NAMES:
+        if name.startswith(("int", "modelopt", "fbgemm")):
+            marks[name] = (pytest.mark.slow, pytest.mark.exhaustive)
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in NAMES]
 
 
 @pytest.mark.parametrize(
@@ -179,10 +137,11 @@ def ct(weights=None, group=None, **settings):
             {"load_in_4bit": True, "llm_int8_threshold": 6},
             "'bitsandbytes' quantization is not supported",
         ),
-        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         ("gptq", "should be a mapping"),
-        ({"quant_algo": "FP8", "producer": {"name": "modelopt"}}, "ModelOpt"),
-        ({"quant_method": "modelopt_fp4"}, "ModelOpt"),
+        ({"quant_algo": "NVFP4", "producer": {"name": "modelopt"}}, "ModelOpt's 'NVFP4' is not"),
+        ({"quant_algo": "MIXED_PRECISION"}, "ModelOpt's 'MIXED_PRECISION' is not"),
+        ({"quant_method": "modelopt", "quantization": {"quant_algo": None}}, "quant_algo"),
+        ({"quant_method": "modelopt_fp4"}, "'modelopt_fp4' quantization is not supported"),
         ({"weights": "int4"}, "here has no quant_method"),
         ({"quant_method": "gptq", "bits": 3}, "bits: 3 is not supported"),
         ({"bits": 4, "checkpoint_format": "marlin"}, "'marlin' is not supported"),
@@ -191,10 +150,12 @@ def ct(weights=None, group=None, **settings):
         ({"quant_method": "awq", "backend": "llm-awq"}, "'llm-awq' is not supported"),
         ({"quant_method": "fp8", "scale_fmt": "ue8m0"}, "'ue8m0' is not supported"),
         (ct(format="marlin-24"), "format 'marlin-24'"),
-        (ct({"num_bits": 8}, format="int-quantized"), "format 'int-quantized'"),
-        (ct({"type": "float"}, format="nvfp4-pack-quantized"), "nvfp4"),
-        (ct(group={"input_activations": {"num_bits": 8}}), "input_activations"),
-        (ct(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
+        (
+            ct({"num_bits": 8, "type": "float"}, format="mxfp8-quantized"),
+            "format 'mxfp8-quantized'",
+        ),
+        (ct({"strategy": "tensor"}), "'pack-quantized' with int4 weights by tensor"),
+        (ct({"type": "float", "strategy": "tensor_group"}, format="nvfp4-pack-quantized"), "nvfp4"),
         (ct(transform_config={"config_groups": {}}), "transform_config"),
         (ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
     ],
@@ -249,9 +210,9 @@ def test_a_truncated_file_and_lost_settings_are_refused_by_tensor(make_llm, copy
 
 
 def test_modelopts_own_file_and_mlxs_settings_are_refused_by_name(make_llm, copied_folder):
-    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
     (copied_folder / "hf_quant_config.json").write_text(json.dumps(settings))
-    with pytest.raises(ValueError, match=r"hf_quant_config.json: .*ModelOpt"):
+    with pytest.raises(ValueError, match=r"hf_quant_config.json: .*ModelOpt's 'NVFP4'"):
         make_llm(copied_folder)
     settings = {"group_size": 64, "bits": 4}
     edit_json(copied_folder / "config.json", quantization=settings, quantization_config=settings)

@@ -21,6 +21,7 @@ def make_old(folder, rows=None):
     assert not manifest["config"]["engine"]["deterministic"]
     manifest.pop("scoring_version", None)
     manifest.pop("original_rope_length", None)
+    manifest.pop("left_unquantized", None)
     manifest["config"]["engine"].pop("special_tokens_in_messages", None)
     content = "the content of the model or a file of it"
     for key in ("engine.deterministic", "engine.special_tokens_in_messages", content):

@@ -1,23 +1,38 @@
 """Reads one linear module of a quantized checkpoint, in any format, as unpacked codes."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.checkpoint.quantized.methods import Quantization, Scheme
+from jaxinfer.checkpoint.quantized.tensors import (
+    check_zero_points,
+    read_float8,
+    read_group_ids,
+    read_scales,
+    read_signed_bytes,
+    unpack,
+)
 from jaxinfer.checkpoint.sources import FLOAT_DTYPES, StoredTensor
 from jaxinfer.utils.rounding import cdiv
-from pallas_kernels import BITS, middle_code
+from pallas_kernels import BITS
 
 FLOAT8 = "float8_e4m3fn"
 _WORD_DTYPES = ("int32", "uint32")
 _INDEX_DTYPES = ("int32", "int64")
 _AWQ_LANES = (0, 4, 1, 5, 2, 6, 3, 7)  # The place in a word of each of eight consecutive outputs.
+_ACTIVATION_SCALES = (
+    "input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point",
+)  # fmt: skip
+# ModelOpt keeps these under the projections, and its `k_bias` is a zero point by another name.
+_KV_CACHE_SCALE = re.compile(
+    r"\.self_attn\.((q|k|v|kv)_(scale|zero_point)|(k|v|qkv)_proj\.[kv]_(scale|bias))$"
+)
 
 
 class Codes(NamedTuple):
@@ -46,7 +61,12 @@ class Matrix:
 def is_quantized(module: str, stored: Mapping[str, StoredTensor]) -> bool:
     weight = stored.get(f"{module}.weight")
     is_packed = f"{module}.qweight" in stored or f"{module}.weight_packed" in stored
-    return is_packed or (weight is not None and weight.dtype == FLOAT8)
+    return is_packed or (weight is not None and weight.dtype in (FLOAT8, "int8"))
+
+
+def is_kv_cache_scale(name: str) -> bool:
+    """Whether a tensor only serves to quantize attention's inputs, which jaxinfer does not do."""
+    return bool(_KV_CACHE_SCALE.search(name))
 
 
 def consecutive_groups(num_inputs: int, scheme: Scheme | None) -> np.ndarray:
@@ -89,11 +109,15 @@ class ModuleReader:
             raise ValueError(
                 f"{self._name} is stored quantized, but the quantization settings leave it out"
             )
+        if scheme.layout in ("gptq", "autogptq", "gptq_v2", "awq"):
+            return self._gptq_or_awq(scheme)
+        # jaxinfer does not quantize activations, so it has no use for their scales.
+        self._used.update(tensor.name for tensor in map(self._find, _ACTIVATION_SCALES) if tensor)
         if scheme.layout == "float8":
             return self._float8(scheme)
-        if scheme.layout == "pack-quantized":
-            return self._pack_quantized(scheme)
-        return self._gptq_or_awq(scheme)
+        if scheme.layout == "int-quantized":
+            return self._int_quantized(scheme)
+        return self._pack_quantized(scheme)
 
     def _gptq_or_awq(self, scheme: Scheme) -> Matrix:
         """Both store [inputs, outputs]. GPTQ packs along the inputs, and AWQ along the outputs."""
@@ -112,9 +136,9 @@ class ModuleReader:
 
         def read_awq() -> Codes:
             zero_words = zeros.read().view(np.uint32)
-            values = _unpack(weight.read(), bits, 1, num_outputs, _AWQ_LANES)
-            zero_points = _unpack(zero_words, bits, 1, num_outputs, _AWQ_LANES)
-            return Codes(values, _read_scales(scales), zero_points)
+            values = unpack(weight.read(), bits, 1, num_outputs, _AWQ_LANES)
+            zero_points = unpack(zero_words, bits, 1, num_outputs, _AWQ_LANES)
+            return Codes(values, read_scales(scales), zero_points)
 
         def read_gptq() -> Codes:
             zero_words = zeros.read().view(np.uint32)
@@ -124,12 +148,12 @@ class ModuleReader:
             if scheme.layout == "gptq":
                 one_in_each_code = np.uint32(0xFFFFFFFF // max_code)
                 zero_words = zero_words + one_in_each_code
-            zero_points = np.asarray(_unpack(zero_words, bits, 1, num_outputs))
+            zero_points = np.asarray(unpack(zero_words, bits, 1, num_outputs))
             if scheme.layout == "autogptq":
                 zero_points = (zero_points + 1) & max_code
-            _check_zero_points(zeros.name, zero_points, scheme)
-            values = _unpack(weight.read(), bits, 0, num_inputs)
-            return Codes(values, _read_scales(scales), None if scheme.symmetric else zero_points)
+            check_zero_points(zeros.name, zero_points, scheme)
+            values = unpack(weight.read(), bits, 0, num_inputs)
+            return Codes(values, read_scales(scales), None if scheme.symmetric else zero_points)
 
         return self._make_matrix(scheme, read_awq if is_awq else read_gptq, "g_idx")
 
@@ -154,33 +178,55 @@ class ModuleReader:
             expected = [num_outputs, num_inputs]
             if shape and (found := shape.read().tolist()) != expected:
                 raise ValueError(f"{shape.name} holds {found}, but config.json implies {expected}")
-            zero_points = _unpack(zeros.read(), bits, 0, num_outputs).T if zeros else None
-            values = _unpack(weight.read(), bits, 1, num_inputs).T
-            return Codes(values, _read_scales(scales).T, zero_points)
+            zero_points = unpack(zeros.read(), bits, 0, num_outputs).T if zeros else None
+            values = unpack(weight.read(), bits, 1, num_inputs).T
+            return Codes(values, read_scales(scales).T, zero_points)
+
+        return self._make_matrix(scheme, read, "weight_g_idx")
+
+    def _int_quantized(self, scheme: Scheme) -> Matrix:
+        """compressed-tensors stores these as [outputs, inputs], with a signed byte for each."""
+        weight = self._take("weight", ("int8",), (self._num_outputs, self._num_inputs))
+        scales = self._take("weight_scale", FLOAT_DTYPES, *self._tile_shapes(scheme))
+        zeros = None
+        if not scheme.symmetric:
+            zeros = self._take("weight_zero_point", ("int8",), *self._tile_shapes(scheme))
+
+        def read() -> Codes:
+            zero_points = None
+            if zeros:
+                zero_points = self._by_output(read_signed_bytes(zeros, scheme.coding), scheme)
+            values = jnp.asarray(read_signed_bytes(weight, scheme.coding)).T
+            return Codes(values, self._by_output(read_scales(scales), scheme), zero_points)
 
         return self._make_matrix(scheme, read, "weight_g_idx")
 
     def _float8(self, scheme: Scheme) -> Matrix:
-        """FP8 has a scale for each block, for each output, or for the whole tensor."""
-        num_outputs = self._num_outputs
-        num_groups = self._num_groups(scheme)
-        weight = self._take("weight", (FLOAT8,), (num_outputs, self._num_inputs))
-        shapes: list[tuple[int, ...]] = [(cdiv(num_outputs, scheme.block_outputs), num_groups)]
-        if scheme.group_size is None:
-            shapes += [(num_outputs,), (1, 1), (1,), ()]
+        weight = self._take("weight", (FLOAT8,), (self._num_outputs, self._num_inputs))
         # Despite its name, `weight_scale_inv` multiplies the codes too.
         suffix = "weight_scale_inv" if self._find("weight_scale_inv") else "weight_scale"
-        scales = self._take(suffix, FLOAT_DTYPES, *shapes)
-        if input_scale := self._find("input_scale"):  # jaxinfer does not quantize activations.
-            self._used.add(input_scale.name)
+        scales = self._take(suffix, FLOAT_DTYPES, *self._tile_shapes(scheme))
 
         def read() -> Codes:
-            by_block = _read_scales(scales).reshape(-1, num_groups)
-            repeated = np.repeat(by_block, scheme.block_outputs, axis=0)
-            by_output = np.broadcast_to(repeated[:num_outputs], (num_outputs, num_groups))
-            return Codes(jnp.asarray(weight.read().view(np.uint8)).T, by_output.T)
+            values = jnp.asarray(read_float8(weight)).T
+            return Codes(values, self._by_output(read_scales(scales), scheme))
 
         return self._make_matrix(scheme, read)
+
+    def _tile_shapes(self, scheme: Scheme) -> list[tuple[int, ...]]:
+        """Returns the shapes of a tensor with a value for each block, each output, or the whole."""
+        num_blocks = cdiv(self._num_outputs, scheme.block_outputs)
+        num_groups = self._num_groups(scheme)
+        if scheme.group_size:
+            # ModelOpt keeps the two axes that it reduced each block over.
+            return [(num_blocks, num_groups), (num_blocks, 1, num_groups, 1)]
+        return [(num_blocks, 1), (num_blocks,), (1, 1), (1,), ()]
+
+    def _by_output(self, tiles: np.ndarray, scheme: Scheme) -> np.ndarray:
+        """Spreads an array of any of `_tile_shapes` to [groups, outputs]."""
+        num_groups = self._num_groups(scheme)
+        repeated = np.repeat(tiles.reshape(-1, num_groups), scheme.block_outputs, axis=0)
+        return np.broadcast_to(repeated[: self._num_outputs], (self._num_outputs, num_groups)).T
 
     def _make_matrix(
         self, scheme: Scheme | None, read: Callable[[], Codes], index_suffix: str | None = None
@@ -188,7 +234,7 @@ class ModuleReader:
         """`index_suffix` names the tensor in which the format may keep each input's group."""
         if scheme and index_suffix and (scheme.act_order or self._find(index_suffix)):
             index = self._take(index_suffix, _INDEX_DTYPES, (self._num_inputs,))
-            group_ids = functools.partial(_read_group_ids, index, self._num_groups(scheme))
+            group_ids = functools.partial(read_group_ids, index, self._num_groups(scheme))
             return Matrix(
                 self._name, scheme, self._num_outputs, group_ids, read, has_group_index=True
             )
@@ -215,50 +261,3 @@ class ModuleReader:
             )
         self._used.add(tensor.name)
         return tensor
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _unpack(
-    words: Any, bits: int, axis: int, num_codes: int, lanes: tuple[int, ...] | None = None
-) -> jax.Array:
-    """Unpacks a matrix of 32-bit words along one axis, into a uint8 for each code.
-
-    This runs on a device, since NumPy would take minutes over a large model.
-    """
-    shifts = bits * jnp.array(lanes or range(32 // bits), jnp.uint32)
-    words = jnp.expand_dims(jax.lax.bitcast_convert_type(words, jnp.uint32), axis + 1)
-    codes = (words >> (shifts if axis else shifts[:, None])) & ((1 << bits) - 1)
-    codes = jax.lax.collapse(codes.astype(jnp.uint8), axis, axis + 2)
-    return jax.lax.slice_in_dim(codes, 0, num_codes, axis=axis)
-
-
-def _check_zero_points(name: str, zero_points: np.ndarray, scheme: Scheme) -> None:
-    """Catches a file of one GPTQ version that is read as the other, which gives fluent nonsense."""
-    offsets = np.unique(zero_points).astype(int) - middle_code(scheme.coding)
-    other_version = "gptq" if scheme.layout == "gptq_v2" else "gptq_v2"
-    if offsets.tolist() == [-1 if other_version == "gptq" else 1]:
-        raise ValueError(
-            f"every zero point in {name} is off by one; set `checkpoint_format` to "
-            f"{other_version!r} in the quantization settings"
-        )
-    if scheme.symmetric and offsets.any():
-        raise ValueError(
-            f"{name} holds asymmetric zero points; set `sym` to false in the quantization settings"
-        )
-
-
-def _read_scales(scales: StoredTensor) -> np.ndarray:
-    values = np.asarray(scales.read(), np.float32)
-    if not np.isfinite(values).all():
-        raise ValueError(f"{scales.name} holds NaN or infinite values; quantize the model again")
-    return values
-
-
-def _read_group_ids(index: StoredTensor, num_groups: int) -> np.ndarray:
-    group_ids = index.read()
-    if group_ids.min() < 0 or group_ids.max() != num_groups - 1:
-        raise ValueError(
-            f"{index.name} names the groups {group_ids.min()} to {group_ids.max()}, but the scales "
-            f"are for 0 to {num_groups - 1}"
-        )
-    return group_ids

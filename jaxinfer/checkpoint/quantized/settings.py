@@ -3,7 +3,10 @@
 from typing import Any
 
 from jaxinfer.checkpoint.hub import ModelFiles
-from jaxinfer.checkpoint.quantized.methods import Awq, CompressedTensors, Fp8, Gptq, Quantization
+from jaxinfer.checkpoint.quantized.compressed_tensors import CompressedTensors
+from jaxinfer.checkpoint.quantized.fp8 import Fp8, ModelOpt
+from jaxinfer.checkpoint.quantized.gptq_awq import Awq, Gptq
+from jaxinfer.checkpoint.quantized.methods import Quantization
 from jaxinfer.utils.errors import brief
 
 METHODS: dict[str, type[Quantization]] = {
@@ -11,6 +14,8 @@ METHODS: dict[str, type[Quantization]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "modelopt": ModelOpt,
 }
 
 
@@ -35,11 +40,12 @@ def parse_settings(where: str, values: Any) -> Quantization:
     if not isinstance(values, dict):
         raise ValueError(f"{where} should be a mapping, not {brief(values)}")
     method = str(values.get("quant_method") or _infer_method(where, values)).lower()
+    if method == "modelopt" and isinstance(values.get("quantization"), dict):
+        values = values["quantization"]  # hf_quant_config.json nests its settings.
     values = {key: value for key, value in values.items() if value is not None}
     if method not in METHODS:
-        maker = " (NVIDIA ModelOpt)" if method.startswith("modelopt") else ""
         raise ValueError(
-            f"{where}: {brief(method)} quantization{maker} is not supported; these are: "
+            f"{where}: {brief(method)} quantization is not supported; these are: "
             f"{', '.join(METHODS)}"
         )
     try:
