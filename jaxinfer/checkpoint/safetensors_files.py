@@ -18,6 +18,7 @@ from jaxinfer.checkpoint.sources import FLOAT_DTYPES, StoredTensor
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn", "I64": "int64", "I32": "int32", "U32": "uint32", "I8": "int8",
+    "U8": "uint8",
 }  # fmt: skip
 MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
 FILE_BYTES = 2 << 30  # A shard is held in memory while it is written.

@@ -24,7 +24,7 @@ def every_fixture(*quick):
     marks = dict.fromkeys(quick, ())
     # CI has quicker checks of these formats, in test_quantized_activations.py.
     for name in NAMES:
-        if name.startswith(("int", "modelopt", "fbgemm")):
+        if name.startswith(("int", "modelopt", "fbgemm", "mxfp4")):
             marks[name] = (pytest.mark.slow, pytest.mark.exhaustive)
     return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in NAMES]
 
@@ -154,6 +154,7 @@ def ct(weights=None, group=None, **settings):
             ct({"num_bits": 8, "type": "float"}, format="mxfp8-quantized"),
             "format 'mxfp8-quantized'",
         ),
+        (ct({"type": "float", "group_size": 16}, format="mxfp4-pack-quantized"), "groups of 32"),
         (ct({"strategy": "tensor"}), "'pack-quantized' with int4 weights by tensor"),
         (ct({"type": "float", "strategy": "tensor_group"}, format="nvfp4-pack-quantized"), "nvfp4"),
         (ct(transform_config={"config_groups": {}}), "transform_config"),

@@ -24,6 +24,14 @@ def open_checkpoint(folder, **settings):
     return Checkpoint(EngineConfig(model=folder, **settings))
 
 
+def with_last_byte(byte):
+    def change(old):
+        old.view(np.uint8)[-1, -1] = byte
+        return old
+
+    return change
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -33,6 +41,7 @@ def open_checkpoint(folder, **settings):
         "modelopt-channel",
         "modelopt-block",
         "fbgemm",
+        "mxfp4-experts",
     ],
 )
 def test_weights_are_dequantized_as_the_formats_library_does(name):
@@ -44,6 +53,17 @@ def test_weights_are_dequantized_as_the_formats_library_does(name):
 
 def test_int8_experts_with_zero_points(check):
     check("int8-experts", quantization="compressed-tensors")
+
+
+def test_mxfp4_experts(check):
+    check("mxfp4-experts")
+
+
+def test_an_mxfp4_scale_of_nan_is_refused(copy):
+    folder = copy("mxfp4-experts")
+    edit_tensors(folder, {f"{ATTENTION}.o_proj.weight_scale": with_last_byte(0xFF)})
+    with pytest.raises(ValueError, match=r"o_proj\.weight_scale holds NaN"):
+        matrices(folder)[f"{ATTENTION}.o_proj"].read()
 
 
 def test_modelopt_experts_with_settings_only_in_their_own_file(check, copy):
@@ -137,18 +157,11 @@ def test_vllms_names_must_fit_the_checkpoint():
     for name, requested in [
         ("fbgemm", "modelopt"),
         ("int8-tensor", "fp8"),
+        ("mxfp4-experts", "fp8"),
         ("fp8-transformers", "fbgemm_fp8"),
     ]:
         with pytest.raises(ValueError, match=f"quantization is '{requested}', but"):
             open_checkpoint(DATA / name, quantization=requested)
-
-
-def with_last_byte(byte):
-    def change(old):
-        old.view(np.uint8)[-1, -1] = byte
-        return old
-
-    return change
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from jaxinfer.checkpoint.quantized.methods import Layout, Quantization, Scheme, 
 
 # NVFP4 has "tensor_group". It passes here, so that the error can name the format.
 _STRATEGIES = ("tensor", "channel", "group", "block", "tensor_group")
+_MXFP4_GROUP_SIZE = 32
 
 
 class _Weights(Section):
@@ -61,9 +62,15 @@ class _ConfigGroup(Section):
         is_plain_float8 = kind == "float8" and weights.symmetric and weights.strategy != "group"
         if is_plain_float8 and layout in ("float-quantized", "naive-quantized"):
             return float8_scheme(weights.block_structure)
+        is_mxfp4 = (
+            kind == "float4" and weights.symmetric and weights.group_size == _MXFP4_GROUP_SIZE
+        )
+        if is_mxfp4 and layout == "mxfp4-pack-quantized":
+            return Scheme("mxfp4", "mxfp4", _MXFP4_GROUP_SIZE)
         raise ValueError(
             f"format {layout!r} with {kind} weights by {weights.strategy} is not supported; these "
-            "are: int-quantized, pack-quantized by group or channel, and symmetric float8"
+            "are: int-quantized, pack-quantized by group or channel, symmetric float8, and "
+            "mxfp4-pack-quantized in groups of 32"
         )
 
 

@@ -36,6 +36,8 @@ def _dequantize_matrix(matrix: Matrix) -> np.ndarray:
     values = np.asarray(values)
     if matrix.scheme.coding == "float8":
         centered = values.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    elif matrix.scheme.coding == "mxfp4":
+        centered = values.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
     elif zero_points is None:
         centered = values - np.float32(2 ** (BITS[matrix.scheme.coding] - 1))
     else:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxinfer.checkpoint.quantized.methods import Quantization, Scheme
 from jaxinfer.checkpoint.quantized.tensors import (
     check_zero_points,
+    read_exponents,
     read_float8,
     read_group_ids,
     read_scales,
@@ -41,7 +42,7 @@ class Codes(NamedTuple):
     weight[k, n] = (values[k, n] - zero_points[g, n]) * scales[g, n]
     """
 
-    values: Any  # Unsigned integers, a float8's bits, or the weights of an unquantized module.
+    values: Any  # Unsigned integers, small floats' bits, or an unquantized module's weights.
     scales: Any = None
     zero_points: Any = None  # Symmetric codes have none.
 
@@ -115,6 +116,8 @@ class ModuleReader:
         self._used.update(tensor.name for tensor in map(self._find, _ACTIVATION_SCALES) if tensor)
         if scheme.layout == "float8":
             return self._float8(scheme)
+        if scheme.layout == "mxfp4":
+            return self._mxfp4(scheme)
         if scheme.layout == "int-quantized":
             return self._int_quantized(scheme)
         return self._pack_quantized(scheme)
@@ -210,6 +213,21 @@ class ModuleReader:
         def read() -> Codes:
             values = jnp.asarray(read_float8(weight)).T
             return Codes(values, self._by_output(read_scales(scales), scheme))
+
+        return self._make_matrix(scheme, read)
+
+    def _mxfp4(self, scheme: Scheme) -> Matrix:
+        """Each byte has two consecutive inputs' codes, the first in its low half."""
+        bits = BITS[scheme.coding]
+        num_inputs = self._num_inputs
+        num_outputs = self._num_outputs
+        num_bytes = 4 * num_words(num_inputs, bits)
+        weight = self._take("weight_packed", ("uint8",), (num_outputs, num_bytes))
+        scales = self._take("weight_scale", ("uint8",), (num_outputs, self._num_groups(scheme)))
+
+        def read() -> Codes:
+            values = unpack(weight.read().view("<u4"), bits, 1, num_inputs).T
+            return Codes(values, read_exponents(scales).T)
 
         return self._make_matrix(scheme, read)
 

@@ -12,7 +12,9 @@ from pallas_kernels import Coding
 
 # "gptq" and "autogptq" are GPTQ's version 1, as GPTQModel and AutoGPTQ write its zero points.
 # "int-quantized" has a signed byte for each weight.
-Layout = Literal["gptq", "autogptq", "gptq_v2", "awq", "pack-quantized", "int-quantized", "float8"]
+Layout = Literal[
+    "gptq", "autogptq", "gptq_v2", "awq", "pack-quantized", "int-quantized", "float8", "mxfp4"
+]
 LM_HEAD = "lm_head"
 
 

@@ -49,6 +49,14 @@ def read_scales(scales: StoredTensor) -> np.ndarray:
     return values
 
 
+def read_exponents(scales: StoredTensor) -> np.ndarray:
+    """Returns the powers of two that E8M0 scales stand for."""
+    exponents = scales.read()
+    if exponents.max() == 0xFF:
+        raise ValueError(f"{scales.name} holds NaN values; quantize the model again")
+    return np.ldexp(np.float32(1), exponents.astype(np.int32) - 127)
+
+
 def read_group_ids(index: StoredTensor, num_groups: int) -> np.ndarray:
     group_ids = index.read()
     if group_ids.min() < 0 or group_ids.max() != num_groups - 1:
