@@ -158,6 +158,7 @@ def _inline_code() -> Iterator[None]:
         mock.patch.multiple(
             "pallas_kernels.gpu.bit_fields", _assemble=assemble, small_floats=small_floats
         ),
+        mock.patch("pallas_kernels.gpu.fma.multiply_add", lambda a, b, c, _: a * b + c),
     ):
         yield
 

@@ -142,7 +142,9 @@ class EngineBuilder:
         requested = self.config.attention_backend
         spec = checkpoint.spec
         device = jax.local_devices()[0]
-        attention = choose_backend(requested, spec, device, shapes.page_size, is_sparse)
+        attention = choose_backend(
+            requested, spec, device, shapes.page_size, is_sparse, self.config.deterministic
+        )
         if self.hosts and attention == "interpret":
             raise ValueError(
                 "attention_backend='pallas' cannot run: the interpreter needs a single host"

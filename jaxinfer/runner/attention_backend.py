@@ -11,6 +11,7 @@ import numpy as np
 from jaxinfer.model.cache import PagedCacheSpec
 from jaxinfer.model.mixers.attention import score_caps
 from jaxinfer.model.spec import ModelSpec
+from jaxinfer.runner.attention_invariance import invariance_fault
 from jaxinfer.utils.errors import first_line
 from jaxinfer.utils.rounding import cdiv
 from pallas_kernels import (
@@ -38,7 +39,12 @@ CHECK_NOTICE = (
 
 
 def choose_backend(
-    requested: str, spec: ModelSpec, device: Any, page_size: int, sparse: bool = False
+    requested: str,
+    spec: ModelSpec,
+    device: Any,
+    page_size: int,
+    sparse: bool = False,
+    deterministic: bool = False,
 ) -> Backend:
     if requested == "xla":
         return "xla"
@@ -59,7 +65,7 @@ def choose_backend(
         # A bad TMA descriptor aborts the process, and this line is then the only hint. It is a
         # warning so that it shows where logging was never set up. Handlers flush each record.
         logger.warning(CHECK_NOTICE)
-        obstacle = kernel_fault(spec, page_size, "mosaic", device, sparse)
+        obstacle = kernel_fault(spec, page_size, "mosaic", device, sparse, deterministic)
     if obstacle:
         _warn_once(obstacle)
         return "xla"
@@ -67,11 +73,19 @@ def choose_backend(
 
 
 def kernel_fault(
-    spec: ModelSpec, page_size: int, backend: Backend, device: object, sparse: bool = False
+    spec: ModelSpec,
+    page_size: int,
+    backend: Backend,
+    device: object,
+    sparse: bool = False,
+    deterministic: bool = False,
 ) -> str | None:
-    """Runs each kernel on random input, and says how it differs from XLA, if it does."""
+    """Runs each kernel on random input, and says how it differs from XLA, if it does.
+
+    For a deterministic engine it runs the batch-invariant kernels, and also compares their bits.
+    """
     faults = (
-        _layer_fault(cache, score_cap, page_size, backend, device, sparse)
+        _layer_fault(cache, score_cap, page_size, backend, device, sparse, deterministic)
         for cache in dict.fromkeys(spec.caches)
         for score_cap in score_caps(spec)
     )
@@ -85,6 +99,7 @@ def _layer_fault(
     backend: Backend,
     device: object,
     sparse: bool,
+    deterministic: bool,
 ) -> str | None:
     rng = np.random.default_rng(0)
     # A decode row that is long enough to be split, a prompt's later chunk, and a whole prompt.
@@ -115,13 +130,13 @@ def _layer_fault(
         )
         cases.append((sparse_prefill, (queries[:64], pages, table[1], *choice)))
     window = cache.window and min(cache.window, 600)
-    options = AttentionOptions(cache.head_size**-0.5, window, score_cap)
+    options = AttentionOptions(cache.head_size**-0.5, window, score_cap, deterministic)
     for operation, arguments in cases:
         jitted = jax.jit(operation, static_argnames=("options", "backend"))
         run = functools.partial(jitted, options=options)
         if fault := fault_against_xla(run, jax.device_put(arguments, device), backend):
             return f"the {operation.__name__} kernel {fault}"
-    return None
+    return invariance_fault(cache, score_cap, page_size, backend, device) if deterministic else None
 
 
 def fault_against_xla(run: Callable[..., Any], arguments: Any, backend: Backend) -> str | None:

@@ -20,6 +20,9 @@ from pallas_kernels.options import AttentionOptions
 KEYS = 0
 VALUES = 1
 Scratch = TypeVar("Scratch")
+# A function that attends the steps from `begin` up to `end` with a fresh softmax. It returns the
+# float32 output in pieces of columns, and each row's base-2 logsumexp.
+AttendSteps = Callable[[Array | int, Array], tuple[list[Array], Array]]
 
 
 class AttentionJob(Protocol):
@@ -50,8 +53,8 @@ class AttentionJob(Protocol):
     def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
         """Return a block's scores, with `MASKED_SCORE` for the keys that a row does not see."""
 
-    def store(self, first_row: Array | int, pieces: list[Array], lse: Array, staging: Ref) -> None:
-        """Store the float32 output, given in pieces of columns, and each row's base-2 logsumexp."""
+    def attend_and_store(self, attend: AttendSteps, first_row: Array | int, staging: Ref) -> None:
+        """Call `attend` on ranges that cover the steps in order, and store the result."""
 
 
 # A function that calls its argument on each job of the running team.
@@ -73,6 +76,7 @@ class ContiguousTileIO:
 
     queries: Ref
     output: Ref
+    num_steps: Array
 
     def has_rows(self, first_row: Array | int) -> bool:
         return True
@@ -83,7 +87,8 @@ class ContiguousTileIO:
     def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
         await_copies(barrier)
 
-    def store(self, first_row: Array | int, pieces: list[Array], lse: Array, staging: Ref) -> None:
+    def attend_and_store(self, attend: AttendSteps, first_row: Array | int, staging: Ref) -> None:
+        pieces, _ = attend(0, self.num_steps)
         stage_output(pieces, staging)
         if current_gpu().has_wgmma:
             plgpu.commit_smem()

@@ -70,7 +70,9 @@ class MmaBlock(ThreadBlock[SharedMemory]):
             self._await(KEYS)
             self._load(step, VALUES)
             scores, log2_scale = apply_soft_cap(self._qk_matmul(), self.options)
-            softmax, probs, rescale = update_softmax(softmax, job.mask(step, scores, 0), log2_scale)
+            softmax, probs, rescale = update_softmax(
+                softmax, job.mask(step, scores, 0), log2_scale, self.options.batch_invariant
+            )
 
             self._await(VALUES)
             pl.when(step + 1 < job.num_steps)(lambda: self._load(step + 1, KEYS))
@@ -83,14 +85,17 @@ class MmaBlock(ThreadBlock[SharedMemory]):
                 for acc, piece in zip(accs, pieces, strict=True)
             ]
 
+        def attend_steps(begin: Array | int, end: Array) -> tuple[list[Array], Array]:
+            initial = init_softmax(), [zeros((ROWS, MMA_COLUMNS))] * len(pieces)
+            softmax, accs = lax.fori_loop(begin, end, attend_block, initial)
+            outputs = [acc * broadcast_rows(1 / softmax.row_sum, acc) for acc in accs]
+            return outputs, softmax.row_max + jnp.log2(softmax.row_sum)
+
         ready = barrier_at(shared.queries_ready, 0)
         job.prefetch_queries(shared.queries, ready)
         self._load(jnp.int32(0), KEYS)
         job.load_queries(0, shared.queries, ready)
-        initial = init_softmax(), [zeros((ROWS, MMA_COLUMNS))] * len(pieces)
-        softmax, accs = lax.fori_loop(0, job.num_steps, attend_block, initial)
-        outputs = [acc * broadcast_rows(1 / softmax.row_sum, acc) for acc in accs]
-        job.store(0, outputs, softmax.row_max + jnp.log2(softmax.row_sum), shared.queries)
+        job.attend_and_store(attend_steps, 0, shared.queries)
 
     def _qk_matmul(self) -> Array:
         queries = self.shared.queries

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu import fma
 from pallas_kernels.gpu.layouts import ROWS, broadcast_rows, iota
 from pallas_kernels.options import AttentionOptions, is_visible
 
@@ -71,10 +72,26 @@ def apply_causal_mask(
 
 
 def update_softmax(
-    softmax: SoftmaxState, scores: Array, log2_scale: float
+    softmax: SoftmaxState, scores: Array, log2_scale: float, batch_invariant: bool = False
 ) -> tuple[SoftmaxState, Array, Array]:
     """Return the new state, the unnormalized probabilities, and the factor that rescales `acc`."""
+    if batch_invariant:
+        return _update_with_fixed_rounding(softmax, scores, log2_scale)
     row_max = jnp.maximum(softmax.row_max, scores.max(axis=1) * log2_scale)
     rescale = jnp.exp2(softmax.row_max - row_max)
     probs = jnp.exp2(scores * log2_scale - broadcast_rows(row_max, scores))
     return SoftmaxState(row_max, softmax.row_sum * rescale + probs.sum(axis=1)), probs, rescale
+
+
+def _update_with_fixed_rounding(
+    softmax: SoftmaxState, scores: Array, log2_scale: float
+) -> tuple[SoftmaxState, Array, Array]:
+    """Do the same with explicit FMAs, since prefill and decode are compiled separately."""
+    layout = plgpu.Layout.WGMMA
+    row_layout = layout.reduce(1)
+    block_max = fma.multiply_add(scores.max(axis=1), log2_scale, 0.0, row_layout)
+    row_max = jnp.maximum(softmax.row_max, block_max)
+    rescale = jnp.exp2(softmax.row_max - row_max)
+    probs = jnp.exp2(fma.multiply_add(scores, log2_scale, broadcast_rows(-row_max, scores), layout))
+    row_sum = fma.multiply_add(softmax.row_sum, rescale, probs.sum(axis=1), row_layout)
+    return SoftmaxState(row_max, row_sum), probs, rescale

@@ -46,6 +46,13 @@ class Tuning(NamedTuple):
     max_splits: int = 128  # of one tile
     setup_keys: int = 128  # starting and ending a work item takes as long as this many keys
 
+    # Batch-invariant attention splits only between segments, whose length doubles at each of these
+    # positions. Short ones spread a decode further, and long ones interrupt a prefill less often.
+    segment_keys: int = 1024
+    segment_doublings: tuple[int, ...] = (1 << 14, 1 << 16, 1 << 17, 1 << 18, 1 << 19)
+    # The room for its partial results, over all KV heads. A tile that finds none is not split.
+    max_partial_rows: int = 160 * 1024
+
     # The work in one loop iteration of XLA attention. An item is one sequence's block of keys.
     xla_decode_items: int = 128
     xla_decode_keys: int = 256

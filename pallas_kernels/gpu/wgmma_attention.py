@@ -141,10 +141,10 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
         ) -> tuple[SoftmaxState, Array, Array]:
             self._release(step, KEYS)
             scores, log2_scale = apply_soft_cap(qk, self.options)
-            return update_softmax(softmax, job.mask(step, scores, consumer * ROWS), log2_scale)
+            scores = job.mask(step, scores, consumer * ROWS)
+            return update_softmax(softmax, scores, log2_scale, self.options.batch_invariant)
 
-        def first_block(qk: Ref) -> Carry:
-            step = jnp.int32(0)
+        def first_block(step: Array, qk: Ref) -> Carry:
             self._await(step, KEYS, consumer)
             start_qk_matmul(step, qk)
             softmax, probs, _ = softmax_step(step, qk[...], init_softmax())
@@ -172,20 +172,23 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
 
             return pl.run_scoped(multiply, qk_type, acc_type)
 
+        def attend_steps(begin: Array | int, end: Array) -> tuple[list[Array], Array]:
+            initial = pl.run_scoped(partial(first_block, jnp.int32(begin)), qk_type)
+            softmax, probs, previous_acc = lax.fori_loop(begin + 1, end, next_block, initial)
+
+            def last_block(acc: Ref) -> Array:
+                acc[...] = previous_acc
+                plgpu.wgmma(acc, probs, self._stage(end - 1, VALUES))
+                return acc[...]
+
+            acc = pl.run_scoped(last_block, acc_type)
+            self._release(end - 1, VALUES)
+            output = acc * broadcast_rows(1 / softmax.row_sum, acc)
+            return [output], softmax.row_max + jnp.log2(softmax.row_sum)
+
         job.prefetch_queries(queries, ready)
         job.load_queries(consumer * ROWS, queries, ready)
-        initial = pl.run_scoped(first_block, qk_type)
-        softmax, probs, previous_acc = lax.fori_loop(1, job.num_steps, next_block, initial)
-
-        def last_block(acc: Ref) -> Array:
-            acc[...] = previous_acc
-            plgpu.wgmma(acc, probs, self._stage(job.num_steps - 1, VALUES))
-            return acc[...]
-
-        acc = pl.run_scoped(last_block, acc_type)
-        self._release(job.num_steps - 1, VALUES)
-        output = acc * broadcast_rows(1 / softmax.row_sum, acc)
-        job.store(consumer * ROWS, [output], softmax.row_max + jnp.log2(softmax.row_sum), queries)
+        job.attend_and_store(attend_steps, consumer * ROWS, queries)
 
     def _slot(self, step: Array) -> Array:
         return self.schedule.team * self.schedule.stages + lax.rem(step, self.schedule.stages)

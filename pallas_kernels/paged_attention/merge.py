@@ -16,6 +16,7 @@ from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.options import MASKED, Backend
+from pallas_kernels.paged_attention.fold import fold_lse, fold_output
 from pallas_kernels.paged_attention.plan import Merges, Plan, PlanShape
 from pallas_kernels.paged_attention.rows import DROPPED, TileRows
 from pallas_kernels.utils import cdiv
@@ -93,21 +94,24 @@ def _merge_chunk(
     lse_column = head_size + (column_in_run & (VECTOR - 1))
     read_row = jnp.minimum(row, rows.num_rows - 1)
 
-    def add_splits(
-        iteration: Array, carry: tuple[Array, Array, Array]
-    ) -> tuple[Array, Array, Array]:
-        row_max, row_sum, acc = carry
+    def load_splits(iteration: Array) -> list[tuple[Array, Array]]:
         loaded = []
         for offset in range(UNROLL):
             split = iteration * UNROLL + offset
             # Past the last split, that one is read again and given no weight.
             row_index = rows.partial_row_index(
-                first_partial + jnp.minimum(split, num_partials - 1), read_row
+                rows.nth_partial(first_partial, jnp.minimum(split, num_partials - 1)), read_row
             )
             lse = indexed.gather(partials, row_index, lse_column, layout)
             lse += jnp.where(split < num_partials, 0.0, -jnp.inf)
             loaded.append((lse, indexed.gather(partials, row_index, column, layout)))
-        for lse, values in loaded:
+        return loaded
+
+    def add_splits(
+        iteration: Array, carry: tuple[Array, Array, Array]
+    ) -> tuple[Array, Array, Array]:
+        row_max, row_sum, acc = carry
+        for lse, values in load_splits(iteration):
             new_max = jnp.maximum(row_max, lse)
             rescale = jnp.exp2(row_max - new_max)
             weight = jnp.exp2(lse - new_max)
@@ -116,8 +120,19 @@ def _merge_chunk(
             row_max = new_max
         return row_max, row_sum, acc
 
+    def fold_segments(iteration: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        running_lse, running = carry
+        for lse, values in load_splits(iteration):
+            running_lse, running_weight, weight = fold_lse(running_lse, lse)
+            running = fold_output(running, running_weight, values, weight, layout)
+        return running_lse, running
+
     zero = plgpu.layout_cast(jnp.zeros((RUNS, RUN), jnp.float32), layout)
     num_iterations = lax.div(num_partials + UNROLL - 1, UNROLL)
-    _, row_sum, acc = lax.fori_loop(0, num_iterations, add_splits, (zero + MASKED, zero, zero))
+    if rows.shape.segments:
+        _, merged = lax.fori_loop(0, num_iterations, fold_segments, (zero - jnp.inf, zero))
+    else:
+        _, row_sum, acc = lax.fori_loop(0, num_iterations, add_splits, (zero + MASKED, zero, zero))
+        merged = acc / row_sum
     row_indices = jnp.where(row < rows.num_rows, rows.row_index(row), DROPPED)
-    indexed.scatter(output, row_indices, column, (acc / row_sum).astype(output.dtype), layout)
+    indexed.scatter(output, row_indices, column, merged.astype(output.dtype), layout)

@@ -1,46 +1,30 @@
 """Prefill and decode as jobs for the GPU kernel: each thread block runs its share of a plan."""
 
+import math
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
-from pallas_kernels.gpu.attention_job import AttentionJob, load_pages, stage_output
-from pallas_kernels.gpu.copies import fence
+from pallas_kernels.gpu.attention_job import AttentionJob
 from pallas_kernels.gpu.layouts import ROWS, Ref
-from pallas_kernels.gpu.softmax import apply_causal_mask
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
 from pallas_kernels.options import AttentionOptions, Backend
+from pallas_kernels.paged_attention.jobs import InvariantAttentionJob, KernelRefs, PagedAttentionJob
 from pallas_kernels.paged_attention.merge import merge_splits
 from pallas_kernels.paged_attention.plan import (
-    UNSPLIT,
     PlanShape,
-    WorkItems,
     job_for_turn,
     make_plan,
 )
-from pallas_kernels.paged_attention.rows import LSE_COLUMNS, TileRows
+from pallas_kernels.paged_attention.rows import LSE_COLUMNS
+from pallas_kernels.paged_attention.segments import Segments
 from pallas_kernels.paged_attention.tiles import max_tiles
 from pallas_kernels.utils import cdiv
-
-
-class KernelRefs(NamedTuple):
-    """The kernel's inputs and then its outputs, in the order in which `_attend` passes them."""
-
-    queries: Ref
-    pages: Ref
-    page_table: Ref
-    num_items: Ref
-    items: WorkItems
-    output: Ref
-    partials: Ref | None = None
 
 
 def prefill(
@@ -106,9 +90,12 @@ def configure(
         num_tiles = max_tiles(num_tokens * group_size, min(num_sequences, num_tokens), tile_rows)
     else:
         schedule = fit_to_shapes(tuning.decode)
-        if options.batch_invariant:
-            schedule = schedule._replace(block_keys=fit_to_shapes(tuning.prefill).block_keys)
         blocks_per_multiprocessor = tuning.decode_blocks
+        prefill_keys = fit_to_shapes(tuning.prefill).block_keys
+        if options.batch_invariant and schedule.block_keys != prefill_keys:
+            schedule = schedule._replace(block_keys=prefill_keys)
+            if head_size == 128:  # Prefill's stages then take as much shared memory as in prefill.
+                blocks_per_multiprocessor = tuning.prefill_blocks
         tile_rows = min(ROWS, num_tokens * group_size)
         num_tiles = num_sequences * cdiv(num_tokens * group_size, tile_rows)
 
@@ -116,7 +103,7 @@ def configure(
     if options.window is not None:
         max_keys = min(max_keys, options.window + tile_rows + schedule.block_keys)
     max_splits = min(max_splits or tuning.max_splits, cdiv(max_keys, tuning.min_split_keys))
-    return schedule, PlanShape(
+    shape = PlanShape(
         num_tiles=num_tiles,
         tile_rows=tile_rows,
         group_size=group_size,
@@ -126,9 +113,23 @@ def configure(
         resident_blocks=blocks_per_multiprocessor * current_gpu().multiprocessors,
         # The loop over jobs takes registers, which a wider head would have to spill.
         is_persistent=head_size <= 128,
-        # Where a tile is split depends on the rest of the batch, and changes the order of sums.
-        max_splits=1 if options.batch_invariant else max_splits,
+        max_splits=max_splits,
         tuning=tuning,
+    )
+    if options.batch_invariant:
+        shape = _with_segments(shape, max_keys, math.prod(queries_shape[:-1]))
+    return schedule, shape
+
+
+def _with_segments(shape: PlanShape, max_keys: int, num_rows: int) -> PlanShape:
+    """Allow splits only between segments, and make room for a partial result of each."""
+    segments = Segments.from_tuning(shape.tuning, shape.block_keys, shape.window)
+    max_blocks = cdiv(max_keys, shape.block_keys)
+    partial_rows = min(num_rows * segments.max_touched(max_blocks), shape.tuning.max_partial_rows)
+    return shape._replace(
+        segments=segments,
+        max_splits=min(shape.max_splits, cdiv(max_blocks, segments.first_length)),
+        segment_partial_rows=partial_rows // shape.num_kv_heads,
     )
 
 
@@ -149,114 +150,46 @@ def _attend(
 
     head_size = queries.shape[-1]
     rows = queries.reshape(-1, head_size)
-    outputs = [jax.ShapeDtypeStruct(rows.shape, rows.dtype)]
+    outputs = {"output": jax.ShapeDtypeStruct(rows.shape, rows.dtype)}
     if shape.max_partials:
-        partial_rows = shape.max_partials * shape.num_kv_heads * shape.tile_rows
-        outputs.append(jax.ShapeDtypeStruct((partial_rows, head_size + LSE_COLUMNS), "float32"))
+        partials_shape = shape.partial_rows * shape.num_kv_heads, head_size + LSE_COLUMNS
+        outputs["partials"] = jax.ShapeDtypeStruct(partials_shape, "float32")
+    if shape.segments:
+        running_shape = shape.thread_blocks, shape.tile_rows, head_size
+        outputs["running"] = jax.ShapeDtypeStruct(running_shape, "float32")
+
+    def for_each_job(run: Callable[[AttentionJob], None], *refs: Ref) -> None:
+        output_refs = dict(zip(outputs, refs[-len(outputs) :], strict=True))
+        _for_each_job(shape, run, KernelRefs(*refs[: -len(outputs)], **output_refs))
+
     with jax.named_scope("attention_kernel"):
-        output, *partials = attend(
-            partial(_for_each_job, shape),
+        output, *scratch = attend(
+            for_each_job,
             (rows, pages, page_table, plan.num_items, plan.items),
-            outputs,
+            list(outputs.values()),
             {"block": shape.thread_blocks},
             pages=pages,
             schedule=schedule,
             options=options,
             backend=backend,
         )
-    if partials:
+    if shape.max_partials:
         with jax.named_scope("attention_merge"):
-            output = merge_splits(shape, plan, partials[0], output, backend)
+            output = merge_splits(shape, plan, scratch[0], output, backend)
     return output.reshape(queries.shape)
 
 
-def _for_each_job(shape: PlanShape, run: Callable[[AttentionJob], None], *arguments: Ref) -> None:
+def _for_each_job(shape: PlanShape, run: Callable[[AttentionJob], None], refs: KernelRefs) -> None:
     """Call `run` on each job that the plan assigns to the running thread block."""
-    refs = KernelRefs(*arguments)
+    job_class = InvariantAttentionJob if shape.segments else PagedAttentionJob
     num_jobs = refs.num_items[0] * shape.num_kv_heads
     block = lax.axis_index("block")
     if not shape.is_persistent:
-        pl.when(block < num_jobs)(lambda: run(_PagedAttentionJob(shape, refs, block)))
+        pl.when(block < num_jobs)(lambda: run(job_class(shape, refs, block)))
         return
     num_full_turns = lax.div(num_jobs, shape.thread_blocks)
     has_one_more = job_for_turn(num_full_turns, block, shape.thread_blocks) < num_jobs
 
     @pl.loop(0, num_full_turns + has_one_more.astype(jnp.int32))
     def _(turn: Array) -> None:
-        run(_PagedAttentionJob(shape, refs, job_for_turn(turn, block, shape.thread_blocks)))
-
-
-class _PagedAttentionJob:
-    """One KV head of a work item."""
-
-    def __init__(self, shape: PlanShape, refs: KernelRefs, job_index: Array) -> None:
-        self._shape = shape
-        self._refs = refs
-        self._item = lax.div(job_index, shape.num_kv_heads)
-        self._kv_head = lax.rem(job_index, shape.num_kv_heads)
-        self._first_block = refs.items.first_block[self._item]
-        self._position_row = refs.items.position_row[self._item]
-        self._length = refs.items.length[self._item]
-        self._page_table = refs.page_table.at[refs.items.sequence[self._item]]
-        self.num_steps = refs.items.num_blocks[self._item]
-
-    def has_rows(self, first_row: Array | int) -> Array:
-        return first_row < self._refs.items.num_rows[self._item]
-
-    def prefetch_queries(self, staging: Ref, barrier: Ref | None) -> None:
-        """Do nothing: the threads load these queries themselves while the first keys arrive."""
-
-    def load_queries(self, first_row: Array | int, staging: Ref, barrier: Ref | None) -> None:
-        # Mosaic syncs the warps around a store, so the previous job's output has left `staging`.
-        self._rows().load(self._refs.queries, first_row, staging)
-        fence()
-
-    def load_kv(self, step: Array, k_or_v: int, stage: Ref, barrier: Ref | None) -> None:
-        first_key = self._first_key(step)
-        pages = self._refs.pages
-        load_pages(
-            pages, self._page_table, self._kv_head, first_key, self._length, k_or_v, stage, barrier
-        )
-
-    def written_range(self, step: Array) -> tuple[Array, Array]:
-        begin = jnp.int32(0)
-        if self._shape.window is not None:
-            begin = lax.div(self._position_row, self._shape.group_size) - self._shape.window + 1
-        return begin - self._first_key(step), self._length - self._first_key(step)
-
-    def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
-        shape = self._shape
-        row_offset = self._position_row + first_row - self._first_key(step) * shape.group_size
-        return apply_causal_mask(
-            scores, row_offset, shape.group_size, shape.window, indexed.indices
-        )
-
-    def store(self, first_row: Array | int, pieces: list[Array], lse: Array, staging: Ref) -> None:
-        rows = self._rows()
-
-        def store_output() -> None:
-            stage_output(pieces, staging)
-            rows.store(self._refs.output, first_row, staging)
-
-        if self._refs.partials is None:
-            store_output()
-            return
-        slot = self._refs.items.partial[self._item]
-
-        def store_partial() -> None:
-            first_column = 0
-            for piece in [*pieces, lax.broadcast_in_dim(lse, (ROWS, LSE_COLUMNS), [0])]:
-                rows.store_partial(self._refs.partials, slot, first_row, first_column, piece)
-                first_column += piece.shape[1]
-
-        lax.cond(slot == UNSPLIT, store_output, store_partial)
-
-    def _first_key(self, step: Array) -> Array:
-        return (self._first_block + step) * self._shape.block_keys
-
-    def _rows(self) -> TileRows:
-        """Reread the tile's rows from the plan, since the key loop needs the registers."""
-        items = self._refs.items
-        return TileRows(
-            self._shape, self._kv_head, items.query_row[self._item], items.num_rows[self._item]
-        )
+        run(job_class(shape, refs, job_for_turn(turn, block, shape.thread_blocks)))

@@ -38,7 +38,12 @@ class TileRows:
         num_other_heads = self.shape.num_kv_heads - 1
         return self.query_row + row + (token * num_other_heads + self.head) * group_size
 
+    def nth_partial(self, first_partial: Array, index: Array | int) -> Array:
+        return first_partial + index * (self.num_rows if self.shape.segments else 1)
+
     def partial_row_index(self, partial: Array, row: Array) -> Array:
+        if self.shape.segments:
+            return partial * self.shape.num_kv_heads + self.head * self.num_rows + row
         return (partial * self.shape.num_kv_heads + self.head) * self.shape.tile_rows + row
 
     def load(self, queries: Ref, first_row: Array | int, staging: Ref) -> None:
@@ -66,6 +71,27 @@ class TileRows:
         row_indices = jnp.where(row < self.num_rows, self.partial_row_index(partial, row), DROPPED)
         column = first_column + indexed.indices(values.shape, 1)
         indexed.scatter(partials, row_indices, column, values, plgpu.Layout.WGMMA)
+
+    def store_running(self, running: Ref, first_row: Array | int, pieces: list[Array]) -> None:
+        """Set a consumer's output aside. Each thread reads back only what it wrote."""
+        for i, piece in enumerate(pieces):
+            row, column = _piece_indices(i, piece)
+            row = jnp.where(first_row + row < self.num_rows, row, DROPPED)
+            indexed.scatter(running, row, column, piece, plgpu.Layout.WGMMA)
+
+    def load_running(self, running: Ref, first_row: Array | int, like: list[Array]) -> list[Array]:
+        """Undo `store_running`. Rows past the tile's end get any values, and are never stored."""
+        pieces = []
+        for i, piece in enumerate(like):
+            row, column = _piece_indices(i, piece)
+            row = jnp.minimum(row, self.num_rows - 1 - first_row)
+            pieces.append(indexed.gather(running, row, column, plgpu.Layout.WGMMA))
+        return pieces
+
+
+def _piece_indices(index: int, piece: Array) -> tuple[Array, Array]:
+    first_column = index * piece.shape[1]
+    return indexed.indices(piece.shape, 0), first_column + indexed.indices(piece.shape, 1)
 
 
 def _copy_layout_and_indices(staging: Ref) -> tuple[Any, Array, Array]:

@@ -8,6 +8,7 @@ import pytest
 
 from pallas_kernels import AttentionOptions, pages_shape
 from pallas_kernels.gpu.architecture import H100, Gpu, interpreting
+from pallas_kernels.gpu.tuning import TUNINGS, tuned
 from tests.support.gpus import needs_kernels
 
 pytestmark = needs_kernels
@@ -139,7 +140,69 @@ def test_random_decode_batches_are_balanced():
         assert keys.max() < 1.5 * keys.mean()
 
 
-def test_an_invariant_plan_splits_nothing():
-    shape, make_plan = planner((256, 32), 8, 256, 131072, batch_invariant=True)
-    assert shape.max_partials == 0
-    assert make_plan([65536], [1]).num_items == 1
+def segment_starts(window):
+    """The default segments, up to a million keys."""
+    if window:
+        return np.arange(0, 1 << 21, 1024)
+    ends = [0, 1 << 14, 1 << 16, 1 << 17, 1 << 18, 1 << 19, 1 << 21]
+    return np.concatenate([np.arange(*ends[n : n + 2], 1024 << n) for n in range(6)])
+
+
+@pytest.mark.parametrize(
+    ("window", "gpu"), [(None, H100), pytest.param(5000, Gpu(8, 108), marks=pytest.mark.exhaustive)]
+)
+def test_an_invariant_plan_splits_between_segments_and_gives_each_its_own_rows(window, gpu):
+    shape, make_plan = planner((512, 8), 2, 6, 1 << 20, gpu, window=window, batch_invariant=True)
+    starts = segment_starts(window) // shape.block_keys
+    rng = np.random.default_rng(0)
+    num_merges = 0
+    for _ in range(50):
+        sizes = rng.choice([0, 1, 1, 17, 85], 6)
+        lengths = np.maximum(2 ** rng.uniform(8, 20, 6), sizes).astype(int) * (sizes > 0)
+        plan = make_plan(lengths, sizes)
+        merges = {merge.query_row: merge for merge in live(plan.merges, plan.num_merges)}
+        num_merges += len(merges)
+        tiles = {}
+        for item in live(plan.items, plan.num_items):
+            tiles.setdefault(item.query_row, []).append(item)
+        assert sum(first.num_rows for first, *_ in tiles.values()) == 4 * sizes.sum()
+
+        end_of_partials = 0
+        for query_row, (first, *later) in sorted(tiles.items()):
+            first_key = max(0, first.position_row // 4 - window + 1) if window else 0
+            assert first.first_block == first_key // shape.block_keys
+            assert first.num_blocks > 0
+            assert first.partial == (end_of_partials if later else -1)
+            end = first.first_block + first.num_blocks
+            count = 1
+            for item in later:
+                assert item.first_block == end
+                assert item.first_block in starts
+                assert item.num_blocks > 0
+                assert item.partial == first.partial + count * first.num_rows
+                end += item.num_blocks
+                count += ((item.first_block <= starts) & (starts < end)).sum()
+            assert end - 1 == (first.position_row + first.num_rows - 1) // 4 // shape.block_keys
+            if later:
+                assert merges.pop(query_row)[1:] == (first.num_rows, first.partial, count)
+                end_of_partials += count * first.num_rows
+        assert not merges
+        assert end_of_partials <= shape.partial_rows
+    assert num_merges > 50
+
+
+def test_an_invariant_plan_spreads_a_long_decode_in_little_memory():
+    from scripts.gpu.compiler.attention_counts import keys_by_thread_block
+
+    shape, make_plan = planner((8192, 32), 8, 256, 1 << 20, batch_invariant=True)
+    assert shape.partial_rows * 8 * (128 + 8) * 4 < 100 << 20
+    for lengths, sizes in [([65536, 200], [1, 200]), ([1 << 20], [8192]), ([1 << 20], [128])]:
+        keys = keys_by_thread_block(shape, make_plan(lengths, sizes))
+        assert keys.max() < 1.2 * keys.sum() / H100.multiprocessors
+
+
+def test_a_decode_gets_room_for_its_partial_results_before_a_prompt():
+    with tuned(TUNINGS[9]._replace(max_partial_rows=8 * 1000)):
+        _, make_plan = planner((256, 32), 8, 4, 1 << 18, batch_invariant=True)
+    plan = make_plan([60000, 1 << 18], [64, 1])
+    assert [merge.num_rows for merge in live(plan.merges, plan.num_merges)] == [4]

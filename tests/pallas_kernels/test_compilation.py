@@ -49,7 +49,7 @@ def test_kernels_for_llamas_heads(card):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ci_runs(["h100"], CARDS))
 def test_kernels_for_other_shapes(card):
-    check(card, "kernel: .*,", count=15)
+    check(card, "kernel: .*,", count=25)
 
 
 @needs_kernels

@@ -55,7 +55,7 @@ def finest_splits(monkeypatch):
         monkeypatch.setitem(TUNINGS, generation, tuning._replace(min_split_keys=64))
     monkeypatch.setattr(
         "pallas_kernels.paged_attention.plan._busiest_block_cost",
-        lambda shape, num_rows, num_blocks, splits, first_item: -splits.sum(),
+        lambda shape, num_rows, first_block, num_blocks, splits, first_item: -splits.sum(),
     )
 
 

@@ -25,14 +25,30 @@ def gpu(kind, capability):
 
 
 @pytest.mark.slow
-def test_check_passes_sound_kernels(spec):
-    assert kernel_fault(spec, 64, "interpret", jax.devices()[0], sparse=True) is None
+@pytest.mark.parametrize(
+    "form", ["sparse", pytest.param("deterministic", marks=pytest.mark.exhaustive)]
+)
+def test_check_passes_sound_kernels(spec, form):
+    assert kernel_fault(spec, 64, "interpret", jax.devices()[0], **{form: True}) is None
+
+
+@pytest.mark.slow
+def test_check_sees_a_merge_that_rounds_differently_from_the_fold(spec, monkeypatch):
+    from pallas_kernels.paged_attention import merge
+
+    def interpolate(running, running_weight, output, weight, layout):
+        return running + (output - running) * weight
+
+    monkeypatch.setattr(merge, "fold_output", interpolate)
+    monkeypatch.setattr(attention_backend, "fault_against_xla", lambda *_: None)
+    fault = kernel_fault(spec, 64, "interpret", jax.devices()[0], deterministic=True)
+    assert "other bits in decode than in prefill" in fault
 
 
 @pytest.mark.parametrize(
     ("part", "page_size"),
     [
-        ("paged_attention.mosaic.apply_causal_mask", 32),
+        ("paged_attention.jobs.apply_causal_mask", 32),
         pytest.param("paged_attention.merge._merge_chunk", 192, marks=pytest.mark.exhaustive),
         pytest.param(
             "gpu.wgmma_attention.WgmmaBlock._clear_unwritten", 128, marks=pytest.mark.exhaustive

@@ -25,10 +25,11 @@ def entry_instructions(step):
 
 
 @pytest.mark.slow
-def test_one_long_decode_is_spread_over_the_card():
+@pytest.mark.parametrize("invariant", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_one_long_decode_is_spread_over_the_card(invariant):
     from scripts.gpu.compiler.attention_counts import attention_imbalance
 
-    assert 1 <= attention_imbalance() <= 1.2
+    assert 1 <= attention_imbalance(invariant) <= 1.2
 
 
 @pytest.mark.slow

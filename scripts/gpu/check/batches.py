@@ -21,10 +21,11 @@ class Heads(NamedTuple):
     window: int | None = None
     soft_cap: float | None = None
     dtype: str = "bfloat16"
+    batch_invariant: bool = False
 
     @property
     def options(self) -> AttentionOptions:
-        return AttentionOptions(self.size**-0.5, self.window, self.soft_cap)
+        return AttentionOptions(self.size**-0.5, self.window, self.soft_cap, self.batch_invariant)
 
 
 class Batch(NamedTuple):

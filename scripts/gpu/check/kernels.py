@@ -18,7 +18,7 @@ from pallas_kernels import (
     sparse_prefill_attention,
 )
 from scripts.gpu.check import Rows
-from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
+from scripts.gpu.check.batches import Batch, Heads, kernel_backend, random_batch
 
 CASES = {
     "llama": Heads(),
@@ -29,6 +29,7 @@ CASES = {
 }
 TOY_CASES = {"toy": Heads(2, 1, 64)}
 LENGTHS = [9000, 37, 2500, 64, 4097, 1]
+SMALL_STEPS = [(1, 1), (16, 1), (256, 1), (8, 5), (1, 150)]  # sequences, and the tokens of each
 MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # It is relative to the norm of a token's output.
 
 
@@ -47,6 +48,18 @@ def prefill(toy: bool) -> Rows:
         yield {"name": name} | _compare(heads, toy, prefill_attention, *batch)
 
 
+def invariant(toy: bool) -> Rows:
+    for name, heads in (TOY_CASES if toy else CASES).items():
+        heads = heads._replace(batch_invariant=True)
+        # A chunk of so many tiles is not split, while a few decodes are. It crosses two boundaries
+        # between segments, and their length doubles at the first.
+        length, size = (1030, 16) if toy else (18500, 4096)
+        batch = random_batch(heads, [length], [size])
+        row = {"name": name} | _compare(heads, toy, prefill_attention, *batch)
+        row["invariant"] = _has_the_same_bits_in_small_steps(heads, toy, batch)
+        yield row | {"ok": row["ok"] and row["invariant"]}
+
+
 def sparse(toy: bool) -> Rows:
     for name, heads in (TOY_CASES if toy else CASES).items():
         yield {"name": name} | _compare(heads, toy, _sparse_attention, *_segment(heads, toy))
@@ -59,6 +72,28 @@ def line_masses(toy: bool) -> Rows:
     for name, heads in (TOY_CASES if toy else CASES).items():
         *arrays, _ = _segment(heads, toy)
         yield {"name": name} | _compare(heads, toy, by_head, *arrays)
+
+
+def _has_the_same_bits_in_small_steps(heads: Heads, toy: bool, batch: Batch) -> bool:
+    """Computes tokens of the batch's one chunk again, as decodes, with drafts, and in chunks."""
+    settings: dict[str, Any] = {"options": heads.options, "backend": kernel_backend(toy)}
+    prefill = jax.jit(partial(prefill_attention, **settings))
+    decode = jax.jit(partial(decode_attention, **settings))
+    whole = np.asarray(prefill(*batch))
+    length = int(batch.lengths[0])
+    rng = np.random.default_rng(0)
+    for sequences, tokens in [(1, 1)] if toy else SMALL_STEPS:
+        lengths = rng.integers(length - len(whole) + tokens, length + 1, sequences, np.int32)
+        # These count back from the chunk's end.
+        rows = lengths[:, None] - length + np.arange(-tokens, 0)
+        cache = batch.pages, np.repeat(batch.page_table, sequences, axis=0), lengths
+        if tokens < 8:
+            output = decode(batch.queries[rows], *cache)
+        else:
+            output = prefill(batch.queries[rows.ravel()], *cache, tokens * np.arange(sequences + 1))
+        if np.asarray(output).tobytes() != whole[rows].tobytes():
+            return False
+    return True
 
 
 def _segment(heads: Heads, toy: bool) -> tuple[Any, ...]:

@@ -30,6 +30,7 @@ PARTS = {
     "float32": _check("scripts.gpu.check.engine:float32", 90),
     "sparse": _check("scripts.gpu.check.engine:sparse", 180),
     "invariance": _check("scripts.gpu.check.engine:invariance", 120),
+    "invariant-kernel": _check("scripts.gpu.check.kernels:invariant", 150),
     "attention-speed": Part("scripts.gpu.check.attention_speed:measure", 70),
     # Its warm-up fills the compilation cache for the next part.
     "offline": Part("scripts.gpu.check.offline:measure", 270),

@@ -44,6 +44,7 @@ class MachineCode(NamedTuple):
     spilled_bytes: int
     shared_bytes: int
     resident_blocks: int
+    temporary_bytes: int  # of the whole function, in global memory
     listing: str  # It has the resources, the PTX, the assembler's log and the instructions.
 
 
@@ -57,7 +58,7 @@ def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> 
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
         )
-        listing = _listing(lambda: jax.jit(function).lower(*shapes).compile())
+        compiled, listing = _listing(lambda: jax.jit(function).lower(*shapes).compile())
     shared_bytes = [int(size) for size in re.findall(r"smem_scratch_bytes=(\d+)", listing)]
     name = re.findall(r"\.entry (?!merge_splits)(\w+)", listing)[0]
     usage = {
@@ -69,6 +70,7 @@ def compile_kernel(card: Card, function: Callable[..., Any], arguments: Any) -> 
         architecture=re.findall(r"entry function .* for '(sm_\w+)'", listing)[0],
         spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", listing))),
         resident_blocks=card.resident_blocks(**usage),
+        temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
         listing=listing,
         **usage,
     )
@@ -86,7 +88,7 @@ def loop_instructions(listing: str) -> int:
     raise ValueError("the kernel's matmuls are in no loop")
 
 
-def _listing(build: Callable[[], Any]) -> str:
+def _listing(build: Callable[[], Any]) -> tuple[Any, str]:
     """Capture Mosaic's dumps from stdout. Dumping to a folder adds 50 MB or more of passes."""
     dumps = {f"MOSAIC_GPU_DUMP_{part}": "1" for part in ("RESOURCES", "PTX", "PTXAS", "SASS")}
     with tempfile.TemporaryFile("w+") as file, mock.patch.dict(os.environ, dumps):
@@ -96,13 +98,13 @@ def _listing(build: Callable[[], Any]) -> str:
         try:
             # Part of it is printed from Python, whose stdout may not be the process's.
             with open(1, "w", closefd=False) as stdout, contextlib.redirect_stdout(stdout):
-                build()
+                built = build()
         finally:
             sys.stdout.flush()
             os.dup2(terminal, 1)
             os.close(terminal)
         file.seek(0)
-        return file.read()
+        return built, file.read()
 
 
 def _attention(
@@ -184,11 +186,13 @@ def _named(suffix: str, kernels: dict[str, Kernel]) -> dict[str, Kernel]:
 
 
 LLAMA = _attention(128, 64, 4) | {"W4A16": _matmul("int4", 16)}
+_INVARIANT = _attention(128, 64, 4, batch_invariant=True)
 KERNELS = (
     LLAMA
     | _named("head 64, pages of 16, fp16", _attention(64, 16, 3, "float16"))
     | _named("head 96, pages of 8, window", _attention(96, 8, 1, window=700))
     | _named("head 256, soft cap", _attention(256, 64, 2, window=4096, soft_cap=50.0))
+    | _named("invariant", {name: _INVARIANT[name] for name in ("decode", "prefill")})
     | {
         "W4A16, 256 rows, zeros, fp16": _matmul("int4", 256, 32, True, "float16"),
         "W4A16, 32 rows, groups of 16": _matmul("int4", 32, 16, True, "bfloat16"),
