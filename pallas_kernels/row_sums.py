@@ -4,9 +4,13 @@ XLA picks the order of a reduction by its shape, and floats round differently in
 Integers do not, so each value is added as two integer digits, relative to its row's largest.
 """
 
+import functools
+import operator
+
 import jax.numpy as jnp
 from jax import Array, lax
 
+SHORT_ROW = 16  # So few values are simply added one after another, which XLA fuses.
 _EXPONENT_BITS = 0x7F80_0000
 _SMALLEST_UNIT = 2.0**-100  # Its reciprocal is finite, and no unit is subnormal.
 
@@ -18,6 +22,8 @@ def sum_rows(x: Array, batch_invariant: bool) -> Array:
     """
     if not batch_invariant:
         return x.sum(axis=-1, keepdims=True)
+    if x.shape[-1] <= SHORT_ROW:
+        return functools.reduce(operator.add, jnp.split(x, x.shape[-1], axis=-1))
     largest = jnp.abs(x).max(axis=-1, keepdims=True)
     # Scaling by a power of two rounds nothing.
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & _EXPONENT_BITS
@@ -27,9 +33,9 @@ def sum_rows(x: Array, batch_invariant: bool) -> Array:
     scaled = x / unit * base
     high = jnp.trunc(scaled)
     low = jnp.rint((scaled - high) * base)
-
-    def add_up(digits: Array) -> Array:
-        return digits.astype(jnp.int32).sum(axis=-1, keepdims=True).astype(jnp.float32)
-
-    total = (add_up(high) + add_up(low) / base) / base * unit
+    # One reduction of both digits is one launch.
+    digits = high.astype(jnp.int32), low.astype(jnp.int32)
+    sums = lax.reduce(digits, (0, 0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (x.ndim - 1,))
+    high_sum, low_sum = (digit_sum[..., None].astype(jnp.float32) for digit_sum in sums)
+    total = (high_sum + low_sum / base) / base * unit
     return jnp.where(jnp.isfinite(largest), total, jnp.nan)

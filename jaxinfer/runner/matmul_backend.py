@@ -111,7 +111,7 @@ def matmul_fault(forms: Sequence[Form], dtype: str, backend: Backend, device: An
 
 def _gated_experts(x: jax.Array, matrices: Matrices, backend: Backend) -> jax.Array:
     """Of the three tiles, the last is unused."""
-    tiles = Tiles(jnp.array([2]), jnp.array([0, 2, 2]))
+    tiles = Tiles(jnp.array([1, 1, 2]), jnp.array([0, 2, 2]))
     y = grouped_matmul(x, matrices, tiles, backend, gate=lambda gate, up: jax.nn.sigmoid(gate) * up)
     return y[: len(x) * 2 // 3]
 

@@ -9,7 +9,9 @@ from jax import Array, lax
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.layouts import ROWS
 from pallas_kernels.gpu.tuning import current_tuning
+from pallas_kernels.matmuls.groups import ROW_MULTIPLE
 from pallas_kernels.matmuls.packed import MAX_GROUP_SIZE, SIZE_MULTIPLE, Matrices, PackedMatrices
+from pallas_kernels.utils import cdiv, round_up
 
 # Jobs run in bands of this many tiles of rows, whose activations stay in L2 meanwhile.
 BAND_TILES = 16
@@ -60,6 +62,16 @@ class Blocking(NamedTuple):
         is_crowded = self.max_jobs > 2 * current_gpu().multiprocessors
         wanted = tuning.matmul_stages if is_crowded else 2 * tuning.matmul_stages
         return max(2, min(wanted, (tuning.matmul_shared_kib << 10) // stage_bytes))
+
+
+def even_tile_rows(num_rows: int, most: int) -> int:
+    """Return the rows of equal tiles that cover a plain matmul's activations."""
+    fewest_tiles = cdiv(num_rows, most)
+    # Padding takes a launch of its own, which in a small matmul costs more than one more tile.
+    for num_tiles in (fewest_tiles, fewest_tiles + 1):
+        if num_rows % (num_tiles * ROW_MULTIPLE) == 0:
+            return num_rows // num_tiles
+    return round_up(cdiv(num_rows, fewest_tiles), ROW_MULTIPLE)
 
 
 def choose_blocking(

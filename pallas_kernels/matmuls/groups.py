@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.matmuls.packed import Matrices, PackedMatrices, kernel_takes
 from pallas_kernels.options import Backend
@@ -18,14 +19,13 @@ ROW_MULTIPLE = 8
 FREE_ROWS = 32
 MAX_XLA_ROWS = 256
 INVARIANT_XLA_ROWS = 64
-# All pairs of this many tokens are compared in one launch, where a scan would take several.
 MAX_COMPARED_TOKENS = 256
 
 
 class Tiles(NamedTuple):
     """Says which matrix each tile of rows is multiplied by. Equal matrices are adjacent."""
 
-    num_used: Array  # [1]; the other tiles are skipped
+    ends: Array  # [matrices] where each one's tiles end; those past the last end are skipped
     matrix: Array  # [tiles]
 
 
@@ -39,9 +39,11 @@ class Groups(NamedTuple):
     def gather(self, x: Array) -> Array:
         """[tokens, size] -> [rows, size]. A row that holds no pair repeats token 0."""
         tokens = lax.broadcasted_iota(jnp.int32, self.rows.shape, 0)
+        if _compares_all_pairs(len(x)):
+            is_source = self.rows.ravel() == jnp.arange(self.num_rows)[:, None]
+            return x[jnp.where(is_source, tokens.ravel(), 0).max(axis=1)]
         sources = jnp.zeros(self.num_rows, jnp.int32)
-        sources = sources.at[self.rows].set(tokens, mode="drop", unique_indices=True)
-        return x[sources]
+        return x[sources.at[self.rows].set(tokens, mode="drop", unique_indices=True)]
 
     def combine(self, y: Array, weights: Array) -> Array:
         """[rows, size] -> [tokens, size]: the weighted sum of each token's pairs, in float32."""
@@ -90,31 +92,35 @@ def sort_into_tiles(choices: Array, num_matrices: int, tile_rows: int) -> Groups
     """
     num_tokens = len(choices)
     matrices = jnp.arange(num_matrices)
-    is_choice = choices[:, :, None] == matrices
-    tiles_each = cdiv(is_choice.sum(axis=(0, 1)), tile_rows)
-    first_tile = jnp.where(matrices < matrices[:, None], tiles_each, 0).sum(axis=1)
+    sizes = (choices.ravel() == matrices[:, None]).sum(axis=1)
+    tiles_each = cdiv(sizes, tile_rows)
+    ends = jnp.where(matrices <= matrices[:, None], tiles_each, 0).sum(axis=1)
 
     num_tiles = min(
         choices.size,
         max_tiles(choices.size, num_matrices, tile_rows),
         num_matrices * cdiv(num_tokens, tile_rows),
     )
-    # An empty matrix starts where the next one does, so the last that has started owns the tile.
-    matrix = (first_tile <= jnp.arange(num_tiles)[:, None]).sum(axis=1) - 1
-    tiles = Tiles(tiles_each.sum(keepdims=True), matrix)
+    tiles = Tiles(ends, (ends[:-1] <= jnp.arange(num_tiles)[:, None]).sum(axis=1))
 
     num_rows = num_tiles * tile_rows
     has_matrix = (choices >= 0) & (choices < num_matrices)
-    rows = first_tile[choices] * tile_rows + _earlier_tokens(choices, is_choice)
+    rows = (ends - tiles_each)[choices] * tile_rows + _earlier_tokens(choices, num_matrices)
     past_the_end = num_rows + jnp.arange(choices.size).reshape(choices.shape)
     return Groups(tiles, jnp.where(has_matrix, rows, past_the_end), num_rows)
 
 
-def _earlier_tokens(choices: Array, is_choice: Array) -> Array:
+def _earlier_tokens(choices: Array, num_matrices: int) -> Array:
     """For each pair, how many earlier tokens made the same choice."""
-    if len(choices) > MAX_COMPARED_TOKENS:
-        counts = jnp.cumsum(is_choice.any(axis=1), axis=0)
-        return jnp.take_along_axis(counts, choices, axis=1, mode="clip") - 1
-    flat = choices.ravel()
-    index = jnp.arange(flat.size)
-    return ((flat == flat[:, None]) & (index < index[:, None])).sum(axis=1).reshape(choices.shape)
+    if _compares_all_pairs(len(choices)):
+        flat = choices.ravel()
+        index = jnp.arange(flat.size)
+        is_earlier = (flat == flat[:, None]) & (index < index[:, None])
+        return is_earlier.sum(axis=1).reshape(choices.shape)
+    is_chosen = (choices[:, :, None] == jnp.arange(num_matrices)).any(axis=1)
+    return jnp.take_along_axis(jnp.cumsum(is_chosen, axis=0), choices, axis=1, mode="clip") - 1
+
+
+def _compares_all_pairs(num_tokens: int) -> bool:
+    """On a GPU that takes one launch, where a scan or a scatter takes several."""
+    return num_tokens <= MAX_COMPARED_TOKENS and not for_cpu()

@@ -30,12 +30,12 @@ from pallas_kernels.gpu.copies import (
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import MMA_COLUMNS, ROWS, Ref, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
-from pallas_kernels.matmuls.blocking import Blocking, Job, choose_blocking
-from pallas_kernels.matmuls.groups import ROW_MULTIPLE, Tiles, max_tile_rows
+from pallas_kernels.matmuls.blocking import Blocking, Job, choose_blocking, even_tile_rows
+from pallas_kernels.matmuls.groups import Tiles, max_tile_rows
 from pallas_kernels.matmuls.packed import Coding, Matrices, PackedMatrices
 from pallas_kernels.matmuls.weight_tile import WeightTile, load_by_output
 from pallas_kernels.options import Backend
-from pallas_kernels.utils import cdiv, round_up
+from pallas_kernels.utils import cdiv
 
 Gate = Callable[[Array, Array], Array]
 
@@ -64,8 +64,8 @@ class SharedMemory(NamedTuple):
 def matmul(
     x: Array, matrices: Matrices, backend: Backend, result_dtype: DTypeLike, splits: int | None
 ) -> Array:
-    num_tiles = cdiv(len(x), max_tile_rows(matrices))
-    tile_rows = round_up(cdiv(len(x), num_tiles), ROW_MULTIPLE)
+    tile_rows = even_tile_rows(len(x), max_tile_rows(matrices))
+    num_tiles = cdiv(len(x), tile_rows)
     padded = jnp.pad(x, ((0, num_tiles * tile_rows - len(x)), (0, 0)))
     blocking = choose_blocking(matrices, num_tiles, tile_rows, False, splits)
     dtype = result_dtype if blocking.splits == 1 else jnp.float32
@@ -107,7 +107,9 @@ def _launch(
     num_thread_blocks = min(blocking.max_jobs, current_gpu().blocks_to_fill)
 
     def kernel(operands: Operands, output: Ref, shared: SharedMemory) -> None:
-        num_used = blocking.num_tiles if operands.tiles is None else operands.tiles.num_used[0]
+        num_used: Array | int = blocking.num_tiles
+        if operands.tiles is not None:
+            num_used = operands.tiles.ends[operands.tiles.ends.shape[0] - 1]
         num_jobs = num_used * blocking.num_blocks * blocking.splits
 
         # Looping leaves no thread blocks to launch for the tiles that turn out to be unused.

@@ -67,7 +67,7 @@ def grouped_matmul(
             y = y.astype(result_dtype)
             return lax.dynamic_update_slice_in_dim(output, y, tile * tile_rows, 0)
 
-        return lax.cond(tile < tiles.num_used[0], run, lambda: output)
+        return lax.cond(tile < tiles.ends[-1], run, lambda: output)
 
     outputs = matrices.shape[2] // (2 if gate else 1)
     output = zeros_after(x, ShapeDtypeStruct((len(x), outputs), result_dtype))

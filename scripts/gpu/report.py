@@ -1,4 +1,4 @@
-"""Counts what a step of Llama-3.1-8B costs on an H100. It needs no GPU.
+"""Counts what a step of Llama-3.1-8B, or of Qwen3-30B-A3B, costs on an H100. It needs no GPU.
 
 python -m scripts.gpu.report [COUNT ...]
 
@@ -21,16 +21,17 @@ from jaxinfer import SamplingParams
 from jaxinfer.config import EngineConfig
 from jaxinfer.runner.host_memory import GIB
 from scripts.gpu import step_counts
-from scripts.gpu.compiler import attention_counts, model_counts, sampler, steps
+from scripts.gpu.compiler import attention_counts, matmul_counts, model_counts, sampler, steps
 
 OUTPUT = Path("gpu-report.json")
 
 
 class Count(NamedTuple):
-    """A cost that can be measured without a GPU, and the most that it may be."""
+    """A cost that can be measured without a GPU, and the most (or least) that it may be."""
 
     measure: Callable[[], float]
     limit: float
+    is_minimum: bool = False
 
 
 def sampler_passes() -> float:
@@ -58,6 +59,12 @@ COUNTS = {
     "deterministic_sorts": Count(deterministic_sorts, 0),
     "sparse_host_loops": Count(model_counts.sparse_host_loops, 0),
     "all_reduce_bytes_per_element": Count(model_counts.all_reduce_bytes_per_element, 2),
+    "moe_loops": Count(matmul_counts.moe_loops, 0),
+    "moe_launches_per_layer": Count(matmul_counts.moe_launches_per_layer, 26),
+    "fp8_weight_copies": Count(matmul_counts.fp8_weight_copies, 0),
+    "w4_launches_per_layer": Count(matmul_counts.w4_launches_per_layer, 14),
+    "w4_loop_instructions": Count(matmul_counts.w4_loop_instructions, 350),
+    "deterministic_step_tokens": Count(matmul_counts.deterministic_step_tokens, 8192, True),
 }
 
 
@@ -71,12 +78,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     missed = []
     print(f"JAX {jax.__version__}")
     for name in options.counts or COUNTS:
-        measure, limit = COUNTS[name]
+        measure, limit, is_minimum = COUNTS[name]
         found = measure()
         report[name] = round(found, 3)
-        if found > limit:
+        is_missed = found < limit if is_minimum else found > limit
+        if is_missed:
             missed.append(name)
-        print(f"{name:30} {found:6.3g}  {'MISSED' if found > limit else 'ok'}, at most {limit}")
+        bound = f"at {'least' if is_minimum else 'most'} {limit}"
+        print(f"{name:30} {found:6.4g}  {'MISSED' if is_missed else 'ok'}, {bound}")
     if not options.counts:
         OUTPUT.write_text(json.dumps(report, indent=1) + "\n")
     if missed:

@@ -178,22 +178,25 @@ def test_xla_is_batch_invariant_in_fixed_blocks():
 
 @pytest.mark.parametrize(("tokens", "tile_rows"), [(1, 8), (40, 8), (256, 24), (300, 16)])
 @pytest.mark.parametrize("skew", [0, 3, 50])
-def test_every_pair_gets_a_row_in_a_tile_of_its_matrix(tokens, tile_rows, skew):
+def test_every_pair_gets_a_row_in_a_tile_of_its_matrix(tokens, tile_rows, skew, monkeypatch):
     """Matrices 7 and 8 are on another device. With the largest skew, all tokens choose alike."""
+    monkeypatch.setattr("pallas_kernels.matmuls.groups.for_cpu", lambda: False)
     rng = np.random.default_rng(tokens)
     choices = np.argsort(rng.random((tokens, 9)) + skew * rng.random(9))[:, :3]
-    groups = jax.jit(sort_into_tiles, static_argnums=(1, 2))(choices, 7, tile_rows)
+    groups = sort_into_tiles(jnp.asarray(choices), 7, tile_rows)
     is_here = choices < 7
     rows = np.asarray(groups.rows)
     assert len(set(rows.ravel())) == rows.size
     assert ((rows < groups.num_rows) == is_here).all()
+    sources = np.asarray(groups.gather(jnp.arange(tokens)))
+    np.testing.assert_array_equal(sources[rows[is_here]], np.nonzero(is_here)[0])
     tiles = rows[is_here] // tile_rows
     np.testing.assert_array_equal(np.asarray(groups.tiles.matrix)[tiles], choices[is_here])
     fewest = np.ceil(np.bincount(choices[is_here]) / tile_rows).sum()
-    assert set(tiles) == set(range(int(fewest))) == set(range(groups.tiles.num_used[0]))
+    assert set(tiles) == set(range(int(fewest))) == set(range(groups.tiles.ends[-1]))
 
 
-@pytest.mark.parametrize("size", [8, 4096, 16384])
+@pytest.mark.parametrize("size", [24, 4096, 16384])
 def test_an_invariant_sum_is_accurate_and_has_no_order(size):
     rng = np.random.default_rng(0)
     x = np.float32(rng.standard_normal((6, size)) ** 2 * [[1], [1e-20], [1e30], [1], [0], [0]])

@@ -176,7 +176,7 @@ def _experts(coding: Coding | None, tile_rows: int, width: int, group_size: int 
     return gate_up, (
         shaped((64 * tile_rows, width), "bfloat16"),
         _matrices(coding, (32, width, 2 * width), group_size, False, "bfloat16"),
-        Tiles(shaped((1,), "int32"), shaped((64,), "int32")),
+        Tiles(shaped((32,), "int32"), shaped((64,), "int32")),
         shaped((32, 2 * width), "bfloat16"),
     )
 

@@ -29,7 +29,6 @@ Shape = tuple[int, ...]
 _INSTRUCTION = re.compile(
     r" *(ROOT )?%(?P<name>\S+) = bf16\[(?P<shape>[\d,]+)\]\S* (?P<kind>[\w-]+)\((?P<from>[^)]*)"
 )
-_MOSAIC_LAUNCH = r": kCustomCall\b"
 
 
 class Step(NamedTuple):
@@ -43,9 +42,33 @@ class Step(NamedTuple):
     def launches(self) -> list[str]:
         return re.findall(r"^ *\d+: k(?!CommandBuffer).*", self.thunks, re.MULTILINE)
 
-    def attention_launches(self) -> list[int]:
-        """Returns the indices of the attention kernels in `launches()`."""
-        return [n for n, line in enumerate(self.launches()) if re.search(_MOSAIC_LAUNCH, line)]
+    def launches_per_layer(self) -> float:
+        """Counts from the second layer's write to the KV cache to the last one's.
+
+        The first layer also makes the attention plan, which all layers share.
+        """
+        hlo = self.compiled.as_text().partition("\nENTRY")[2]
+        writes = re.findall(r'%(\S+) = .* fusion\(.*op_name="[^"]*kv_write/scatter', hlo)
+        places = [
+            index
+            for index, line in enumerate(self.launches())
+            if any(f"profile_annotation={name}," in line for name in writes)
+        ]
+        return (places[-1] - places[1]) / (len(places) - 2)
+
+    def packed_weight_readers(self) -> list[str]:
+        """Returns the instructions of XLA's own that read packed weights, and so copy them."""
+        hlo = self.compiled.as_text().partition("\nENTRY")[2]
+        packed = set(re.findall(r"%(\S+) = u16\[\S* parameter\(", hlo))
+        readers = []
+        for name, rest in re.findall(r"%(\S+) = (.*)", hlo):
+            if not packed & set(re.findall(r"%([\w.-]+)", rest)) or "mosaic_gpu" in rest:
+                continue
+            if " bitcast(" in rest:
+                packed.add(name)
+            else:
+                readers.append(name)
+        return readers
 
     def collectives(self) -> list[str]:
         """Returns the collectives that run. The HLO also keeps some that nothing calls."""
@@ -157,15 +180,8 @@ class Measured(NamedTuple):
 
 
 def measure_llama_8b(card: Card, decode: bool, rows: int) -> Measured:
-    """A layer's launches are counted from the end of one layer's attention to that of the next."""
     pool_bytes = max(card.memory_gib * 9 // 10 - 20, 2) << 30
     config = EngineConfig(model="llama-3.1-8b", max_model_len=min(1 << 17, pool_bytes >> 17))
     step = compile_step(config, decode, pool_bytes, card=card, rows=rows)
-    kernels = step.attention_launches()
-    kernels_per_layer = len(kernels) // len(step.pool)
-    kernels = kernels[kernels_per_layer - 1 :: kernels_per_layer]
-    return Measured(
-        step,
-        (kernels[-1] - kernels[0]) / (len(kernels) - 1),
-        step.compiled.memory_analysis().temp_size_in_bytes,
-    )
+    temporary_bytes = step.compiled.memory_analysis().temp_size_in_bytes
+    return Measured(step, step.launches_per_layer(), temporary_bytes)
