@@ -1,25 +1,42 @@
 """scripts/gpu_check.py: its bookkeeping with stand-in parts, and the real ones at toy size."""
 
+import itertools
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
 import sysconfig
 import venv
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+from pallas_kernels.gpu.tuning import Tuning, current_tuning
 from scripts import gpu_check
-from scripts.gpu.check import profiles, timing
+from scripts.gpu.check import (
+    batches,
+    expert_speed,
+    matmul_speed,
+    matmuls,
+    matrices,
+    profiles,
+    tiles,
+    timing,
+)
+from scripts.gpu.check.expert_layer import TOY_EXPERTS
 from scripts.gpu.check.parts import PARTS, Part
 from scripts.gpu.check.results import Machine, Result, Results
 from scripts.gpu.check.running import LIMIT_OVER_ESTIMATE
 from scripts.gpu.check.table import markdown_table
-from tests.support.gpus import needs_kernels
+from scripts.gpu.compiler.gpus import described
+from tests.support.gpus import needs_compiler, needs_kernels
 
 H100 = Machine("H100", "0.11.2")
 STAND_INS = """
@@ -226,3 +243,124 @@ def test_kernels_stands_for_every_attention_kernel(monkeypatch):
     monkeypatch.setattr("sys.argv", ["gpu_check.py", "kernels", "llama"])
     kernels = ["decode-kernel", "prefill-kernel", "sparse-kernel", "line-mass-kernel"]
     assert gpu_check.parse_arguments().parts == [*kernels, "invariant-kernel", "llama"]
+
+
+def test_a_baseline_that_fails_is_reported_and_fails_no_part(monkeypatch, tmp_path):
+    def refuse(toy, block_rows):
+        raise ImportError("no such kernel")
+
+    prefill = expert_speed.Prefill("down", TOY_EXPERTS.down, None, None, None, None)
+    monkeypatch.setattr(expert_speed, "_prefills", lambda toy: [prefill])
+    monkeypatch.setattr(expert_speed, "_ragged_dot", refuse)
+    (row,) = expert_speed.against_ragged_dot(toy=True)
+    assert "ok" not in row
+    assert "no such kernel" in row["error with 128 rows"]
+    results = Results(tmp_path / "results.json", toy=False)
+    results.add([result("ragged-dot", rows=[row])])
+    assert "| no baseline: it failed |" in markdown_table(results)
+
+
+@pytest.mark.parametrize("fault", [None, "reads stale rows", "reads another expert"])
+def test_the_grouped_check_finds_planted_faults(monkeypatch, fault):
+    correct = matmuls.grouped_matmul
+
+    def faulty(rows, stack, tiles, backend, **options):
+        if fault == "reads stale rows":
+            rows += 0 * rows.sum(axis=0)
+        if fault == "reads another expert":
+            tiles = tiles._replace(matrix=(tiles.matrix + 1) % stack.shape[0])
+        return correct(rows, stack, tiles, "xla", **options)
+
+    monkeypatch.setattr(matmuls, "grouped_matmul", faulty)
+    assert [row["ok"] for row in matmuls.grouped(toy=True)] == [fault is None] * 3
+
+
+def test_the_invariance_check_names_the_batch_whose_bits_differ():
+    def depends_on_batch(x):
+        return x + (len(x) == 2)
+
+    row = matmuls._same_bits([1, 2, 4], depends_on_batch, [np.arange(4.0)])
+    assert (row["differs_at_rows"], row["ok"]) == ([2], False)
+
+
+class CompileOnly:
+    """Stands in for a jitted function. It is compiled and not run, and its results are all ones."""
+
+    def __init__(self, function):
+        self.jitted = jax.jit(function)
+        self.programs = {}
+
+    def __call__(self, *arguments):
+        leaves = jax.tree.leaves(arguments)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return self.jitted(*arguments)
+        shapes = tuple(leaf.shape for leaf in leaves)
+        if shapes not in self.programs:
+            self.programs[shapes] = self.compile(arguments)
+        return self.programs[shapes]()
+
+    def lower(self, *arguments):
+        return SimpleNamespace(compile=partial(self.compile, arguments))
+
+    def compile(self, arguments, options=None):
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+        compiled = self.jitted.lower(*shapes).compile(options)
+        memory = compiled.memory_analysis()
+        # Two calls may be in flight, beside the inputs of every contender.
+        assert memory.output_size_in_bytes + memory.temp_size_in_bytes < 20 << 30
+        ones = jax.tree.map(
+            lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape), compiled.out_info
+        )
+        return lambda *arguments: ones
+
+
+@pytest.fixture
+def compile_only(monkeypatch):
+    """Lets the matmuls' parts go through their full sizes, compiling for an H100."""
+    changes = {"jit": CompileOnly, "device_put": lambda x: x, "default_backend": lambda: "gpu"}
+    for module in (batches, expert_speed, matmuls, matrices, timing):
+        monkeypatch.setattr(module, "jax", SimpleNamespace(**vars(jax) | changes))
+    monkeypatch.setattr(timing, "jnp", SimpleNamespace(copy=lambda x: x))
+    monkeypatch.setattr(expert_speed, "profile", lambda run: {})
+    for module in (expert_speed, matmul_speed):
+        monkeypatch.setattr(module, "measure_ceilings", lambda: (3e12, 8e14))
+    with described():
+        yield
+
+
+@needs_kernels
+@needs_compiler
+@pytest.mark.optimized
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name",
+    [
+        "products",
+        "grouped-matmul",
+        "invariant-matmul",
+        "product-speed",
+        "expert-speed",
+        "ragged-dot",
+    ],
+)
+def test_the_matmuls_parts_compile_at_full_size(compile_only, name):
+    rows = list(pkgutil.resolve_name(PARTS[name].function)(False))
+    assert rows and json.dumps(rows)
+    assert [row for row in rows if not row.get("ok", True)] == []
+    assert [row for row in rows if any(key.startswith("error with") for key in row)] == []
+
+
+@needs_kernels
+@needs_compiler
+@pytest.mark.optimized
+@pytest.mark.exhaustive
+def test_every_matmul_tuning_is_searched_and_its_variants_compile_at_full_size(compile_only):
+    tuning = current_tuning()
+    unsearched = {field for field in Tuning._fields if field.startswith("matmul_")}
+    searches = tiles._searches(tuning, toy=False)
+    while unsearched:
+        _, workloads, variants = next(searches)
+        if fields := unsearched.intersection(field for changes in variants for field in changes):
+            for changes, workload in itertools.product([{}, *variants], workloads):
+                tiles._compile(workload, tuning._replace(**changes))
+            unsearched -= fields

@@ -11,13 +11,21 @@ import torch
 import transformers
 
 from jaxinfer import LLM, RequestOutput, SamplingParams
+from pallas_kernels import SIZE_MULTIPLE
 from scripts.gpu.check import Rows
+from scripts.gpu.check.engine_paths import (
+    LARGEST_GPU_STEP,
+    kept_steps,
+    lacks_matmul_kernel,
+    matmul_backend,
+)
 
 VOCAB = 2000
 SHAPE = {
     "vocab_size": VOCAB,
-    "hidden_size": 512,
-    "intermediate_size": 1024,
+    # Matrices of other sizes would go to XLA, whichever back end the engine reports.
+    "hidden_size": 8 * SIZE_MULTIPLE,
+    "intermediate_size": 16 * SIZE_MULTIPLE,
     "num_hidden_layers": 2,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
@@ -69,7 +77,10 @@ def sparse(toy: bool) -> Rows:
 
 
 def invariance(toy: bool) -> Rows:
-    """Checks that deterministic outputs are the same alone, after a prefix hit and in a batch."""
+    """Checks that deterministic outputs are the same alone, after a prefix hit and in a batch.
+
+    On a GPU, the engine must also keep all of the default engine's steps.
+    """
     prompts = _prompts([70, 9, 40] if toy else [900, 9, 300, 1500, 64, 700, 1100, 33])
     max_tokens = 3 if toy else 200
     params = SamplingParams(seed=1, top_p=0.9, max_tokens=max_tokens, ignore_eos=True, logprobs=5)
@@ -78,6 +89,8 @@ def invariance(toy: bool) -> Rows:
         token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         # There are so few pages that the batch must be preempted.
         pool = {"kv_cache_memory_bytes": 1856 * token_bytes, "max_model_len": 1800}
+        if toy:
+            pool["max_num_batched_tokens"] = 32
         llm = LLM(folder, dtype="bfloat16", deterministic=True, max_num_seqs=8, **pool)
 
     def run(batch: list[list[int]]) -> list[str]:
@@ -90,6 +103,17 @@ def invariance(toy: bool) -> Rows:
     same = run(prompts) == alone
     stats = llm.stats()
     yield {"name": "in a batch", "preemptions": stats.preemptions, "ok": same}
+    steps = kept_steps(llm)
+    kept_all = max(steps["prefill"], default=0) == LARGEST_GPU_STEP and not steps["replaced"]
+    has_kernels = stats.attention_backend == "pallas" and not lacks_matmul_kernel(llm)
+    yield {
+        "name": "steps kept",
+        **steps,
+        "backend": stats.attention_backend,
+        "matmul_backend": matmul_backend(llm),
+        # A CPU runs no kernels, and which of its steps agree depends on the processor.
+        "ok": toy or (kept_all and has_kernels),
+    }
 
 
 def _against_transformers(
@@ -123,11 +147,13 @@ def _against_transformers(
     yield {
         "name": f"{family} in {dtype}",
         "backend": llm.stats().attention_backend,
+        "matmul_backend": matmul_backend(llm),
         "mean_error": float(errors.mean()),
         "max_error": float(errors.max()),
         "transformers_mean_error": float(theirs.mean()),
         "transformers_max_error": float(theirs.max()),
         "ok": llm.stats().attention_backend == backend
+        and not lacks_matmul_kernel(llm)
         and bool(errors.max() < FLOAT32_TOLERANCE or is_close),
     }
 

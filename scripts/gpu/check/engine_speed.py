@@ -1,10 +1,14 @@
 """Times the engine's steps, on real models' shapes with random weights."""
 
 import time
+from functools import partial
+from typing import Any
 
 from jaxinfer.bench.machine import measure_ceilings
+from jaxinfer.bench.timing import time_in_turns
 from scripts.gpu.check import Rows
-from scripts.gpu.check.dummy_engine import DummyEngine, exactly
+from scripts.gpu.check.dummy_engine import PROFILED_STEPS, DummyEngine, exactly
+from scripts.gpu.check.engine_paths import largest_step
 from scripts.gpu.check.profiles import profile
 
 # These two are for Llama-3.1-8B in bf16.
@@ -98,10 +102,56 @@ def experts(toy: bool) -> Rows:
 
 
 def deterministic(toy: bool) -> Rows:
-    """Times Llama-3.1-8B with `deterministic=True`, to compare with the rows of `dense`."""
-    engine = DummyEngine(toy, deterministic=True)
-    yield engine.start_up_row
+    """Times Llama-3.1-8B with and without `deterministic=True`. The two engines take turns."""
+    pool: dict[str, Any] = {
+        "max_model_len": 32768,
+        "kv_cache_memory_bytes": (1 << 24) if toy else (8 << 30),
+    }
+    engine = DummyEngine(toy, deterministic=True, **pool)
+    yield engine.start_up_row | {"largest_step": largest_step(engine.llm)}
+    default = DummyEngine(toy, **pool)
+    yield default.start_up_row | {"name": "start-up of the default engine"}
+
+    def generate(which: DummyEngine, prompts: list[list[int]], num_tokens: int) -> float:
+        return which.seconds(prompts, [exactly(num_tokens)] * len(prompts))
+
+    def compare(seconds: float, default_seconds: float) -> dict[str, float]:
+        return {
+            "ms": 1e3 * seconds,
+            "default_ms": 1e3 * default_seconds,
+            "extra_time": seconds / default_seconds - 1,
+        }
+
+    steps = 4 if toy else 64
     for num_sequences in [2] if toy else [1, 32]:
         prompts = engine.random_prompts([18 if toy else 1026] * num_sequences)
-        yield engine.time_decode(prompts, 4 if toy else 64) | {"goal": "decode"}
-    yield engine.time_prefill(16 if toy else 8192)
+        # As in `time_decode`, the difference between two lengths of output leaves out the prefill.
+        times = time_in_turns(
+            {
+                "short": partial(generate, engine, prompts, 2),
+                "default short": partial(generate, default, prompts, 2),
+                "long": partial(generate, engine, prompts, 2 + steps),
+                "default long": partial(generate, default, prompts, 2 + steps),
+            }
+        )
+        step = (times["long"] - times["short"]) / steps
+        default_step = (times["default long"] - times["default short"]) / steps
+        yield {
+            "name": f"decode, {num_sequences} x {len(prompts[0])}",
+            "goal": "decode",
+            **compare(step, default_step),
+            "profile": profile(partial(generate, engine, prompts, 1 + min(steps, PROFILED_STEPS))),
+        }
+
+    length = 16 if toy else 8192
+
+    def prefill(which: DummyEngine) -> float:
+        return generate(which, which.random_prompts([length]), 1)
+
+    times = time_in_turns({"ours": partial(prefill, engine), "default": partial(prefill, default)})
+    yield {
+        "name": f"prefill, {length}",
+        "goal": "prefill",
+        **compare(times["ours"], times["default"]),
+        "profile": profile(partial(prefill, engine)),
+    }

@@ -34,12 +34,48 @@ LINES = [
         "sparse",
         "{times_cudnn:.2f}",
     ),
+    Line("W4A16, 1 / 16 rows", "3 times bf16 cuBLAS", "product-speed", "w4a16", "{times_bf16:.2f}"),
     Line(
-        "W4A16, 1 / 16 rows",
-        "2.5 times the bf16 matmul",
+        "FP8 weights, 1 / 16 rows",
+        "1.7 times bf16 cuBLAS",
         "product-speed",
-        "w4a16",
+        "fp8",
         "{times_bf16:.2f}",
+    ),
+    Line(
+        "int4 / int8 / FP8 / MXFP4 weights, 8,192 rows",
+        "",
+        "product-speed",
+        "prefill",
+        "{times_bf16:.2f} times cuBLAS",
+    ),
+    Line(
+        "Batch-invariant bf16 matmul, 16 / 256 / 8,192 rows",
+        "",
+        "product-speed",
+        "invariant",
+        "{times_bf16:.2f} times cuBLAS",
+    ),
+    Line(
+        "Expert decode, 1 / 32 / 256 tokens (with sorting and combining)",
+        "85% of copy bandwidth",
+        "expert-speed",
+        "decode",
+        "{of_copy_bandwidth:.0%} ({layer_of_copy_bandwidth:.0%})",
+    ),
+    Line(
+        "Expert prefill, 8,192 tokens, `gate_up` / `down`",
+        "0.9 times cuBLAS",
+        "expert-speed",
+        "prefill",
+        "{times_cublas:.2f}",
+    ),
+    Line(
+        "The same, against JAX's `ragged_dot_mgpu`",
+        "",
+        "ragged-dot",
+        "prefill",
+        "{times_ragged_dot:.2f} times",
     ),
     Line(
         "Llama-3.1-8B decode, one sequence",
@@ -71,10 +107,17 @@ LINES = [
     ),
     Line(
         "Llama-3.1-8B deterministic decode, 1 / 32 sequences",
-        "",
+        "Under 10% more time than the default",
         "deterministic",
         "decode",
-        "{ms:.1f} ms",
+        "{extra_time:+.0%} ({ms:.1f} ms)",
+    ),
+    Line(
+        "Llama-3.1-8B deterministic prefill, 8,192 tokens",
+        "Under 10% more time than the default",
+        "deterministic",
+        "prefill",
+        "{extra_time:+.0%} ({ms:.0f} ms)",
     ),
     Line("Qwen3-30B-A3B decode, 1 / 32 / 256 sequences", "", "experts", "decode", "{ms:.1f} ms"),
 ]
@@ -101,6 +144,8 @@ def _cell(results: Results, machine: Machine, line: Line) -> str:
     if result is None or result.status != "passed":
         return result.status if result else NOT_MEASURED
     rows = [row for row in result.rows if row.get("goal") == line.tag]
+    if reasons := [row["no_baseline"] for row in rows if "no_baseline" in row]:
+        return f"no baseline: {reasons[0]}"
     try:
         return " / ".join(line.template.format_map(row) for row in rows)
     except KeyError as figure:

@@ -1,5 +1,6 @@
-"""Tunes this card's row of `pallas_kernels/gpu/tuning.py` on Llama-3.1-8B's shapes.
+"""Tunes this card's row of `pallas_kernels/gpu/tuning.py` on real models' shapes.
 
+The experts are Qwen3-30B-A3B's, and the rest is Llama-3.1-8B's.
 Each field's variants are timed in turn, and a clear gain is kept for the fields that follow.
 """
 
@@ -15,10 +16,10 @@ from jaxinfer.utils.errors import first_line
 from pallas_kernels import (
     BLOCK,
     Backend,
+    Coding,
     Span,
     decode_attention,
     make_index,
-    matmul,
     prefill_attention,
     sparse_prefill_attention,
 )
@@ -26,7 +27,9 @@ from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.tuning import Tuning, current_tuning, tuned
 from scripts.gpu.check import Rows
 from scripts.gpu.check.batches import Heads, kernel_backend, random_batch
-from scripts.gpu.check.matmuls import random_case
+from scripts.gpu.check.expert_layer import TOY_EXPERTS, Experts, whole_layer
+from scripts.gpu.check.matmul_speed import DOWN, TOY_SHAPE, kernel_matmul
+from scripts.gpu.check.matrices import Layer, random_activations, random_choices, random_matrices
 from scripts.gpu.check.timing import Repeated, repeated, seconds_per_call
 
 # A variant must take less than this share of the current time, or its gain may be noise.
@@ -101,10 +104,17 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
         attend = partial(sparse_prefill_attention, options=heads.options, backend=backend)
         return Workload(attend, (queries, pages, table[0], span, index))
 
-    def w4a16(tokens: int) -> Workload:
-        shape = (8, 256, 64) if toy else (tokens, 14336, 4096)
-        case = random_case("int4", *shape, 128, "bfloat16")
-        return Workload(partial(matmul, backend=kernels), case)
+    def linear(coding: Coding | None, num_tokens: int) -> Workload:
+        layer = Layer(coding, *(TOY_SHAPE if toy else DOWN))
+        x = random_activations(layer, 8 if toy else num_tokens)
+        return Workload(partial(kernel_matmul, backend=kernels), (x, random_matrices(layer)))
+
+    def experts(num_tokens: int) -> Workload:
+        shape = TOY_EXPERTS if toy else Experts()
+        x = random_activations(shape.gate_up, 3 if toy else num_tokens)
+        choices = random_choices(len(x), shape.count, shape.top_k)
+        arguments = x, choices, *shape.random_weights()
+        return Workload(partial(whole_layer, backend=kernels), arguments)
 
     def search(name: str, workloads: list[Callable[[], Workload]], **values: list[Any]) -> Search:
         variants = [{field: value} for field, options in values.items() for value in options]
@@ -130,13 +140,23 @@ def _searches(tuning: Tuning, toy: bool) -> Iterator[Search]:
         prefill=schedules("prefill", {"stages": 3}, {"block_keys": 64, "stages": 4}),
         prefill_blocks=[2 * tuning.prefill_blocks],
     )
+    yield search("split-K", [partial(linear, "int4", 8)], matmul_min_split_steps=[2, 8])
     yield search(
-        "W4A16, 8 tokens", [partial(w4a16, 8)], matmul_min_split_steps=[2, 8], matmul_stages=[2, 3]
+        "matmul pipeline",
+        [partial(linear, "int4", 8), partial(linear, None, 8), partial(experts, 32)],
+        matmul_stages=[3, 6],
+        # On an H100, these leave room for three thread blocks and for one.
+        matmul_shared_kib=[72, 160],
     )
     yield search(
-        "W4A16, many tokens",
-        [partial(w4a16, tokens) for tokens in (256, 1024)],
-        matmul_packed_tile_rows=[32, 64, 80],
+        "dense and expert prefill",
+        [partial(linear, None, 4096), partial(experts, 4096)],
+        matmul_tile_rows=[96, 160],
+    )
+    yield search(
+        "quantized prefill",
+        [partial(linear, "int4", 256), partial(linear, "float8", 4096)],
+        matmul_packed_tile_rows=[64, 80],
     )
     if current_gpu().has_wgmma:
         variants = schedules("sparse", {"stages": 3}, {"producer": False, "teams": 1})
