@@ -21,11 +21,11 @@ def fold_lse(running_lse: Array, lse: Array) -> tuple[Array, Array, Array]:
     larger = jnp.maximum(running_lse, lse)
     ratio = jnp.exp2(jnp.minimum(running_lse, lse) - larger)
     total = 1 + ratio
-    major = 1 / total
+    # The GPU's reciprocal and log2 are approximate, and nothing promises that they are exact at 1.
+    major = jnp.where(total == 1, total, 1 / total)
     minor = ratio * major
     is_running_larger = running_lse >= lse
     return (
-        # The GPU's log2 is approximate, and nothing promises that it is 0 at 1.
         jnp.where(total == 1, larger, larger + jnp.log2(total)),
         jnp.where(is_running_larger, major, minor),
         jnp.where(is_running_larger, minor, major),

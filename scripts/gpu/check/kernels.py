@@ -51,8 +51,8 @@ def prefill(toy: bool) -> Rows:
 def invariant(toy: bool) -> Rows:
     for name, heads in (TOY_CASES if toy else CASES).items():
         heads = heads._replace(batch_invariant=True)
-        # A chunk of so many tiles is not split, while a few decodes are. It crosses two boundaries
-        # between segments, and their length doubles at the first.
+        # A chunk of so many tiles is not split, while a few decodes are. It crosses the position
+        # where segments first double in length.
         length, size = (1030, 16) if toy else (18500, 4096)
         batch = random_batch(heads, [length], [size])
         row = {"name": name} | _compare(heads, toy, prefill_attention, *batch)
