@@ -33,9 +33,9 @@ def sum_rows(x: Array, batch_invariant: bool) -> Array:
     scaled = x / unit * base
     high = jnp.trunc(scaled)
     low = jnp.rint((scaled - high) * base)
-    # One reduction of both digits is one launch.
-    digits = high.astype(jnp.int32), low.astype(jnp.int32)
-    sums = lax.reduce(digits, (0, 0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (x.ndim - 1,))
-    high_sum, low_sum = (digit_sum[..., None].astype(jnp.float32) for digit_sum in sums)
-    total = (high_sum + low_sum / base) / base * unit
+
+    def add_up(digits: Array) -> Array:
+        return digits.astype(jnp.int32).sum(axis=-1, keepdims=True).astype(jnp.float32)
+
+    total = (add_up(high) + add_up(low) / base) / base * unit
     return jnp.where(jnp.isfinite(largest), total, jnp.nan)

@@ -98,8 +98,8 @@ def source_indices(
     """Where each entry of a spread axis comes from in the plain one."""
     if axis not in ("heads", "kv_heads", "qkv_heads"):
         multiple = num_shards(axis, mesh_shape)
-        if axis == "expert_slices" and multiple > 1:
-            multiple *= SIZE_MULTIPLE  # Each slice then suits the grouped matmul's kernel.
+        if axis == "expert_slices" and size % SIZE_MULTIPLE == 0:
+            multiple *= SIZE_MULTIPLE  # The kernel then takes each slice, as it takes the whole.
         padding = round_up(size, multiple) - size
         return np.pad(np.arange(size), (0, padding), constant_values=PADDING)
     if heads is None:

@@ -2,15 +2,20 @@
 
 import random
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.model import decoder
-from jaxinfer.runner import programs, sampling_step, shapes
+from jaxinfer.model.collectives import all_reduce
+from jaxinfer.model.sharding import MODEL_AXIS
+from jaxinfer.runner import programs, sampling_step
 from jaxinfer.runner.invariance import InvariantRunner
 from pallas_kernels.paged_attention import xla
 from tests.support import models, tokenizers
+from tests.support.families import FAMILIES
 from tests.support.models import assert_matches, greedy, random_prompt
 
 pytestmark = pytest.mark.optimized
@@ -172,23 +177,60 @@ def test_a_warm_start_does_not_probe_again_unless_the_code_has_changed(
     assert count_probes() > 0
 
 
-def test_a_gpus_single_shape_needs_no_help_from_the_compiler(make_llm, tiny_model, monkeypatch):
-    as_on_a_gpu = shapes.StepShapes.from_config
-    monkeypatch.setattr(shapes.StepShapes, "from_config", lambda *x: as_on_a_gpu(*x[:2], False))
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The engine gets a GPU's buckets and orders its own sums, with no help from XLA's options."""
+    monkeypatch.setattr("jaxinfer.engine.builder.on_cpu", lambda mesh: False)
     monkeypatch.setattr(programs, "INVARIANT_ON_CPU", {})
     monkeypatch.setattr(xla, "INVARIANT_CPU_TILING", xla.CPU_TILING._replace(decodes_apart=False))
-    llm = make_llm(deterministic=True)
-    llm.warmup(use_tqdm=False)
-    compiled = llm.stats().compilations
-    prompts, params = [random_prompt(size) for size in (1, 9, 70)], greedy(prompt_logprobs=1)
-    for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
-        assert bits(result) == bits(*llm.generate(prompt, params))
-        assert_matches(tiny_model, result)
-    assert llm.stats().compilations == compiled
-    assert shapes_in_use(llm) == {("prefill", 256)}
-    sampled = greedy(temperature=1, top_p=0.9, seed=1)
-    alone = [bits(*llm.generate(prompt, sampled)) for prompt in prompts]
-    assert list(map(bits, llm.generate(prompts, sampled))) == alone
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({}, id="one device", marks=pytest.mark.slow),
+        pytest.param(
+            {"tensor_parallel_size": 4, "enable_expert_parallel": True},
+            id="four",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_a_gpu_keeps_its_ordinary_buckets(make_llm, tmp_path, as_on_a_gpu, settings):
+    model = models.random_model(**FAMILIES["qwen 3 moe"])
+    limits = {"max_num_seqs": 70, "max_num_batched_tokens": 384, "enable_prefix_caching": False}
+    llm = make_llm(models.save(model, tmp_path), deterministic=True, **limits, **settings)
+    prompts = [random_prompt(size) for size in (100, 9, 90, 120, *[1] * 66)]
+    params = [greedy(3, prompt_logprobs=1), greedy(3, temperature=1, top_p=0.9, seed=1)] * 35
+    together = llm.generate(prompts, params)
+    # The last is beyond the rows that one launch of the sampler takes.
+    for index in (0, 1, 69):
+        assert bits(together[index]) == bits(*llm.generate(prompts[index], params[index]))
+        assert_matches(model, together[index], is_greedy=False)
+    assert {("prefill", 384), ("prefill", 16)} <= shapes_in_use(llm)
+
+
+@pytest.mark.slow
+def test_steps_stay_within_the_reference_if_the_largest_disagrees(
+    make_llm, as_on_a_gpu, monkeypatch, caplog
+):
+    plant_in_steps(monkeypatch, lambda context, x: len(x) > 256)
+    llm = make_llm(deterministic=True, max_num_batched_tokens=384)
+    assert "a step of 384 tokens rounds differently" in caplog.text
+    assert llm.config.max_num_batched_tokens == 256
+
+
+def test_devices_add_their_partial_sums_in_their_own_order():
+    mesh = jax.sharding.Mesh(jax.devices()[:4], (MODEL_AXIS,))
+    parts = np.random.default_rng(0).standard_normal((4, 3, 7), np.float32)
+    total = jax.shard_map(
+        lambda part: all_reduce(part[0], "float32", batch_invariant=True),
+        mesh=mesh,
+        in_specs=jax.P(MODEL_AXIS),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
+    np.testing.assert_array_equal(jax.jit(total)(parts), parts[0] + parts[1] + parts[2] + parts[3])
 
 
 @pytest.mark.real_model

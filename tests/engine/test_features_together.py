@@ -87,6 +87,7 @@ def name_of(features):
 
 
 DRAWS = draw_features(random.Random(SEED))
+WITH_PARALLEL_EXPERTS = next(draw for draw in DRAWS if draw["experts"] and draw["tensor_parallel"])
 CHEAPEST = min(DRAWS, key=lambda features: sum(map(bool, features.values())))
 
 
@@ -114,6 +115,7 @@ def draw_engine(rng, features, folder):
         "model": models.save(model, folder / "model"),
         "quantization": rng.choice(["int4", "int8"]) if features["quantization"] else None,
         "tensor_parallel_size": rng.choice([2, 2, 4]) if features["tensor_parallel"] else 1,
+        "enable_expert_parallel": features == WITH_PARALLEL_EXPERTS,
         "data_parallel_size": 2 if features["data_parallel"] else 1,
         "deterministic": features["deterministic"],
         "block_size": rng.choice([4, 16] if sparse else [1, 3, 4, 16]),

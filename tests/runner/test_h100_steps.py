@@ -18,6 +18,7 @@ from jaxinfer.speculation.mlp_checkpoint import build_speculator
 from jaxinfer.speculation.mlp_proposer import make_draft_function
 from scripts.gpu.compiler import steps
 from scripts.gpu.compiler.gpus import CARDS, described
+from scripts.gpu.compiler.matmul_counts import count_loops
 from tests.support.gpus import needs_compiler
 from tests.support.tiers import ci_runs
 
@@ -93,34 +94,60 @@ def test_padded_heads_and_the_xla_fallback_compile_without_cuda_graphs(decode, m
     assert step.graphs() == 0 < step.outside_graphs()
 
 
+# Qwen3-235B-A22B-FP8, where its config differs from Qwen3-30B-A3B's.
+QWEN_235B_FP8 = {
+    "hidden_size": 4096,
+    "moe_intermediate_size": 1536,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 94,
+    "quantization_config": {
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head"],
+    },
+}
+EXPERTS = {
+    "30B": (1, 10, {}, False),
+    "235B, three layers": (8, 1, QWEN_235B_FP8 | {"num_hidden_layers": 3}, True),
+    "235B": (8, 36, QWEN_235B_FP8, False),
+    "235B, expert parallel": (8, 36, QWEN_235B_FP8, True),
+}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
-@pytest.mark.slow
-def test_mixtral_steps_hold_one_expert_at_a_time(decode):
-    experts = {
-        "model_type": "mixtral",
-        "architectures": ["MixtralForCausalLM"],
-        "sliding_window": None,
-    }
-    step = compile_step("zephyr-7b", 2, decode, 20 * GIB, hf_overrides=experts)
-    assert_pool_stays_in_place(step)
-    assert step.compiled.memory_analysis().temp_size_in_bytes < 2 * GIB
-    assert not re.search(r"= bf16\[8,\d{4}[\d,]*\]\S* (copy|transpose)\(", step.compiled.as_text())
+@pytest.mark.parametrize("name", ci_runs(["30B", "235B, three layers"], EXPERTS))
+def test_mixtures_of_experts_fit_and_copy_no_weight(name, decode):
+    gpus, pool_gib, overrides, expert_parallel = EXPERTS[name]
+    settings = {"hf_overrides": overrides, "enable_expert_parallel": expert_parallel}
+    step = compile_step("qwen3-30b-a3b", gpus, decode, pool_gib * GIB, **settings)
+    assert_pool_stays_in_place(step, kernels=5 if overrides else 3)
+    memory = step.compiled.memory_analysis()
+    print(f"{memory.argument_size_in_bytes / GIB:.2f} + {memory.temp_size_in_bytes / GIB:.3f} GiB")
+    assert memory.temp_size_in_bytes < (GIB // 4 if decode else 2 * GIB)
+    assert step.moved_arrays() == step.packed_weight_readers() == []
+    assert count_loops(step) == 0
+    if gpus > 1:
+        assert step.collectives() == ["AllReduce"] * (2 * len(step.pool) + 1)
 
 
 @pytest.mark.slow
-def test_a_deterministic_decode_step_has_the_prefill_steps_products():
-    def matmuls(decode):
-        overrides = {"num_hidden_layers": 1}
-        step = compile_step(
-            "llama-3.1-8b", 1, decode, 2 * GIB, hf_overrides=overrides, deterministic=True
-        )
-        return set(
-            re.findall(
-                r"= \(?(?:f32|bf16)\[(\d{1,3}),(?:6144|4096|28672)\]", step.compiled.as_text()
-            )
-        )
+def test_on_xla_the_loops_and_the_dequantized_weights_are_noticed():
+    overrides = QWEN_235B_FP8 | {"num_hidden_layers": 1, "num_experts": 8}
+    step = compile_step("qwen3-30b-a3b", 1, True, GIB, "xla", hf_overrides=overrides)
+    assert step.packed_weight_readers()
+    assert count_loops(step)
 
-    assert matmuls(decode=True) == matmuls(decode=False) == {"256"}
+
+@pytest.mark.slow
+def test_a_deterministic_step_leaves_no_sum_of_floats_to_a_library():
+    settings = {"hf_overrides": {"num_hidden_layers": 1}, "deterministic": True}
+    step = compile_step("qwen3-30b-a3b", 4, True, 2 * GIB, **settings)
+    hlo = step.compiled.as_text()
+    assert not re.search(r" dot\(|__cublas", hlo)
+    assert not re.search(r"= f32\S* reduce\(.*reduce_sum", hlo)
+    # The embedding's sum has only one term that is not zero.
+    assert step.collectives() == ["AllReduce"] + ["AllToAll", "AllGather"] * 2
 
 
 @pytest.mark.slow
@@ -172,7 +199,7 @@ def test_4_bit_models_fit_and_stay_packed(model, gpus, quantization, pool_gib, c
     step = compile_step(
         model, gpus, decode, pool_gib * GIB, hf_overrides=overrides, max_model_len=length
     )
-    assert_pool_stays_in_place(step, kernels=5 if decode else 1)
+    assert_pool_stays_in_place(step, kernels=5)
     memory, code = step.compiled.memory_analysis(), step.compiled.as_text()
     print(f"{memory.argument_size_in_bytes / GIB:.2f} + {memory.temp_size_in_bytes / GIB:.3f} GiB")
     spec = Checkpoint(EngineConfig(model=model)).spec

@@ -8,9 +8,19 @@ from jaxinfer import SamplingParams
 from jaxinfer.scheduler.step_size import StepSize
 from scripts.gpu import report as gpu_report
 from scripts.gpu import step_counts
-from scripts.gpu.compiler import sampler
+from scripts.gpu.compiler import matmul_counts, sampler
 from scripts.gpu.report import COUNTS, Count
 from tests.support.gpus import needs_compiler
+from tests.support.tiers import ci_runs
+
+MATMUL_COUNTS = [
+    "moe_launches_per_layer",
+    "w4_loop_instructions",
+    "moe_loops",
+    "fp8_weight_copies",
+    "w4_launches_per_layer",
+    "deterministic_step_tokens",
+]
 
 
 @pytest.mark.slow
@@ -51,12 +61,24 @@ def test_a_deterministic_step_and_its_sampler_sort_nothing():
     assert gpu_report.deterministic_sorts() == 0
 
 
+@needs_compiler
+@pytest.mark.optimized
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ci_runs(MATMUL_COUNTS[:2], MATMUL_COUNTS))
+def test_the_matmuls_counts_hold(name, monkeypatch):
+    monkeypatch.setattr(matmul_counts, "DECODE_ROWS", [32])
+    measure, limit, is_minimum = COUNTS[name]
+    found = measure()
+    assert found >= limit if is_minimum else limit / 2 <= found <= limit
+
+
 def test_the_report_is_written_whole_and_fails_on_a_missed_count(tmp_path, monkeypatch, capsys):
     counts = {"few": Count(lambda: 1.23456, 2), "many": Count(lambda: 3, 2)}
+    counts["small"] = Count(lambda: 1, 2, is_minimum=True)
     monkeypatch.setattr(gpu_report, "COUNTS", counts)
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="many"):
+    with pytest.raises(SystemExit, match="many, small"):
         gpu_report.main([])
     gpu_report.main(["few"])
-    assert json.loads(gpu_report.OUTPUT.read_text()) == {"few": 1.235, "many": 3}
+    assert json.loads(gpu_report.OUTPUT.read_text()) == {"few": 1.235, "many": 3, "small": 1}
     assert "MISSED" in capsys.readouterr().out

@@ -90,14 +90,12 @@ class QuantizedSource:
         columns = columns.reshape(*columns.shape[:2], -1)
 
         module_starts = np.cumsum([0] + [matrix.num_outputs for matrix in self.experts[0]])
-        # Every device has each module where the first does. Padding joins the module before it.
-        real_places = np.where(columns[0, 0] == PADDING, 0, np.arange(columns.shape[2]))
-        leading_columns = columns[0, 0, np.maximum.accumulate(real_places)]
         parts = []
         for modules in self._fusable_runs(group_ids):
             start = module_starts[modules.start]
             end = module_starts[modules.stop]
-            is_in_part = (start <= leading_columns) & (leading_columns < end)
+            # The first device has no padding, and the others have each module where it does.
+            is_in_part = (start <= columns[0, 0]) & (columns[0, 0] < end)
             part_columns = columns[..., is_in_part]
             part_columns = np.where(part_columns == PADDING, PADDING, part_columns - start)
             parts.append(
