@@ -89,9 +89,9 @@ def invariance(toy: bool) -> Rows:
         token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         # There are so few pages that the batch must be preempted.
         pool = {"kv_cache_memory_bytes": 1856 * token_bytes, "max_model_len": 1800}
-        if toy:
-            pool["max_num_batched_tokens"] = 32
-        llm = LLM(folder, dtype="bfloat16", deterministic=True, max_num_seqs=8, **pool)
+        # The engine's probe needs this many sequences to fill its largest step.
+        limits = {"max_num_seqs": 8, "max_num_batched_tokens": 32} if toy else {"max_num_seqs": 64}
+        llm = LLM(folder, dtype="bfloat16", deterministic=True, **limits, **pool)
 
     def run(batch: list[list[int]]) -> list[str]:
         return [repr(result.outputs) for result in llm.generate(batch, params, use_tqdm=False)]

@@ -31,7 +31,7 @@ PARTS = {
     "mixtral": _check("scripts.gpu.check.engine:mixtral", 120),
     "float32": _check("scripts.gpu.check.engine:float32", 90),
     "sparse": _check("scripts.gpu.check.engine:sparse", 180),
-    "invariance": _check("scripts.gpu.check.engine:invariance", 180),
+    "invariance": _check("scripts.gpu.check.engine:invariance", 200),
     "invariant-kernel": _check("scripts.gpu.check.kernels:invariant", 150),
     "attention-speed": Part("scripts.gpu.check.attention_speed:measure", 70),
     "expert-speed": Part("scripts.gpu.check.expert_speed:measure", 70),
