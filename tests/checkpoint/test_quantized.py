@@ -61,13 +61,23 @@ def test_act_order_gives_equal_logits_on_one_device_and_two(check):
 
 @needs_kernels
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "devices"), [("gptq-4bit-v2-head", 2), ("gptq-experts", 1)])
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        ("gptq-4bit-v2-head", 2),
+        *(
+            pytest.param(f"{name}-experts", devices, marks=pytest.mark.exhaustive)
+            for name in ("gptq", "packed", "int8", "modelopt", "mxfp4")
+            for devices in (1, 4)
+        ),
+    ],
+)
 def test_engine_on_the_kernel(check, name, devices, monkeypatch):
     monkeypatch.delattr("pallas_kernels.matmuls.xla._dequantize_panel")
     # The attention kernels do not take these models' small heads.
     monkeypatch.setattr("jaxinfer.engine.builder.choose_backend", lambda *_: "xla")
     settings = {"attention_backend": "pallas", "tensor_parallel_size": devices}
-    check(name, tolerance=0.05, dtype="float16", **settings)
+    check(name, tolerance=0.05, dtype="float16", enable_expert_parallel=True, **settings)
 
 
 def test_an_old_checkpoint_with_its_own_settings_file_and_idle_biases(check, copy):

@@ -197,7 +197,7 @@ def as_on_a_gpu(monkeypatch):
     ],
 )
 def test_a_gpu_keeps_its_ordinary_buckets(make_llm, tmp_path, as_on_a_gpu, settings):
-    model = models.random_model(**FAMILIES["qwen 3 moe"])
+    model = models.random_model(**FAMILIES["qwen 3 moe"] | {"num_hidden_layers": 1})
     limits = {"max_num_seqs": 70, "max_num_batched_tokens": 384, "enable_prefix_caching": False}
     llm = make_llm(models.save(model, tmp_path), deterministic=True, **limits, **settings)
     prompts = [random_prompt(size) for size in (100, 9, 90, 120, *[1] * 66)]
