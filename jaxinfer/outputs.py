@@ -86,6 +86,9 @@ class Stats:
     """The engine's state, and its counts since it started."""
 
     attention_backend: Literal["pallas", "xla"]
+    matmul_backend: Literal[
+        "pallas", "xla"
+    ]  # Of experts, quantized weights and deterministic steps.
     devices: tuple[str, ...]  # The kind of each device.
     weight_bytes_per_device: int
     pages_total: int

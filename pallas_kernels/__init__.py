@@ -5,8 +5,8 @@ Every operation has one entry point, whose `backend` argument picks the version.
 
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.line_masses import LineMasses, compute_line_masses
-from pallas_kernels.matmuls import Gate, grouped_matmul, matmul
-from pallas_kernels.matmuls.groups import Groups, Tiles, choose_tile_rows, sort_into_tiles
+from pallas_kernels.matmuls import grouped_matmul, matmul
+from pallas_kernels.matmuls.groups import Groups, RowTiles, choose_tile_rows, sort_into_tiles
 from pallas_kernels.matmuls.packed import (
     BITS,
     FLOAT_CODINGS,
@@ -46,14 +46,13 @@ __all__ = [
     "AttentionOptions",
     "Backend",
     "Coding",
-    "Gate",
     "Groups",
     "LineMasses",
     "Matrices",
     "PackedMatrices",
+    "RowTiles",
     "Span",
     "SparseIndex",
-    "Tiles",
     "attended_pairs",
     "attention_scores",
     "choose_tile_rows",

@@ -1,5 +1,6 @@
 """Compile-time options, shared by every version of an operation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,9 @@ from jax.typing import DTypeLike
 
 # "interpret" runs the Mosaic GPU kernels on a CPU.
 Backend = Literal["xla", "mosaic", "interpret"]
+
+# An elementwise function of the first and the second half of a matmul's outputs, such as SwiGLU.
+Gate = Callable[[Array, Array], Array]
 
 # The score of a masked key. It is finite, so that a row with no visible key yields no NaN.
 MASKED = -1e30

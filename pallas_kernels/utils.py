@@ -18,6 +18,11 @@ def round_up(size: int, multiple: int) -> int:
     return cdiv(size, multiple) * multiple
 
 
+def max_tiles(max_total: int, num_groups: int, tile_size: int) -> int:
+    """Return the most tiles that groups of items can take: each one's last may hold one item."""
+    return (max_total + num_groups * (tile_size - 1)) // tile_size
+
+
 def zeros_after(source: Array, like: jax.ShapeDtypeStruct | None = None) -> Array:
     """Return zeros shaped like `source` (or `like`) that XLA cannot create before `source`.
 

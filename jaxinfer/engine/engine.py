@@ -144,6 +144,7 @@ class Engine:
             counts = [vars(scheduler.counts) for scheduler in schedulers]
             return Stats(
                 attention_backend="xla" if layout.backend == "xla" else "pallas",
+                matmul_backend="xla" if layout.spec.matmul_backend == "xla" else "pallas",
                 devices=tuple(d.device_kind for mesh in layout.meshes for d in mesh.devices.flat),
                 weight_bytes_per_device=layout.weight_bytes,
                 pages_total=len(schedulers) * sum(layout.pages_by_window.values()),

@@ -42,6 +42,7 @@ class Manifest(BaseModel, extra="allow"):
     versions: dict[str, str | None]
     devices: list[str]
     attention_backend: str
+    matmul_backend: str | None = None  # Older manifests do not say.
     original_rope_length: int | None = None
     # This is what the checkpoint asks to quantize, and the run did not. Older manifests do not say.
     left_unquantized: list[str] | None = None
@@ -50,7 +51,8 @@ class Manifest(BaseModel, extra="allow"):
 
     @property
     def environment(self) -> dict[str, Any]:
-        return self.model_dump(include={"versions", "devices", "attention_backend"})
+        fields = {"versions", "devices", "attention_backend", "matmul_backend"}
+        return self.model_dump(include=fields)
 
     @property
     def predates_deterministic_default(self) -> bool:

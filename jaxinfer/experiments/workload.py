@@ -121,6 +121,7 @@ class Workload:
             versions=package_versions(),
             devices=list(stats.devices),
             attention_backend=stats.attention_backend,
+            matmul_backend=stats.matmul_backend,
             original_rope_length=stats.original_rope_length,
             left_unquantized=list(stats.left_unquantized),
         )

@@ -18,7 +18,7 @@ from pallas_kernels import (
     Coding,
     Matrices,
     PackedMatrices,
-    Tiles,
+    RowTiles,
     grouped_matmul,
     matmul,
     why_no_kernels_for,
@@ -27,7 +27,6 @@ from pallas_kernels import (
 
 logger = logging.getLogger(__name__)
 
-INPUTS = 1280  # These take every pipeline round its ring of stages.
 OUTPUTS = 128
 CHECK_NOTICE = (
     'checking the matmul kernel; if the process dies here, attention_backend="xla" skips the '
@@ -43,6 +42,7 @@ class Form(NamedTuple):
     group_size: int = 128
     has_zeros: bool = False
     is_grouped: bool = False
+    inputs: int = 1280  # These take every pipeline round its ring of stages.
 
     def __str__(self) -> str:
         return f"{'grouped ' if self.is_grouped else ''}{self.coding or 'dense'}"
@@ -53,7 +53,13 @@ QUANTIZED_FORMS = (
     Form("int4", 130, 64, has_zeros=True),
     Form("int8", 40, 16, has_zeros=True),
     Form("float8", 72),
-    Form("mxfp4", 8, 32),
+    Form("mxfp4", 8, 32, inputs=1344),  # This is no multiple of 128.
+)
+EXPERT_FORMS = (Form(None, 8, is_grouped=True), Form(None, 128, is_grouped=True))
+QUANTIZED_EXPERT_FORMS = (
+    Form("int4", 8, is_grouped=True),
+    Form("float8", 96, is_grouped=True),
+    Form("mxfp4", 32, 32, is_grouped=True, inputs=1344),
 )
 INVARIANT_FORMS = (Form(None, 8), Form(None, 256))
 
@@ -66,8 +72,7 @@ def forms_for(spec: ModelSpec, is_quantized: bool, deterministic: bool) -> list[
     if deterministic:
         forms += INVARIANT_FORMS
     if has_experts(spec):
-        coding: Coding | None = "float8" if is_quantized else None
-        forms += [Form(coding, rows, is_grouped=True) for rows in (8, 64)]
+        forms += QUANTIZED_EXPERT_FORMS if is_quantized else EXPERT_FORMS
     return forms
 
 
@@ -99,7 +104,7 @@ def matmul_fault(forms: Sequence[Form], dtype: str, backend: Backend, device: An
     for form in forms:
         matrices = _random_matrices(rng, form, kind)
         num_rows = form.rows * (3 if form.is_grouped else 1)
-        x = rng.standard_normal((num_rows, INPUTS)).astype(kind)
+        x = rng.standard_normal((num_rows, form.inputs)).astype(kind)
         operation = (
             _gated_experts if form.is_grouped else partial(matmul, batch_invariant=not form.coding)
         )
@@ -111,22 +116,28 @@ def matmul_fault(forms: Sequence[Form], dtype: str, backend: Backend, device: An
 
 def _gated_experts(x: jax.Array, matrices: Matrices, backend: Backend) -> jax.Array:
     """Of the three tiles, the last is unused."""
-    tiles = Tiles(jnp.array([1, 1, 2]), jnp.array([0, 2, 2]))
-    y = grouped_matmul(x, matrices, tiles, backend, gate=lambda gate, up: jax.nn.sigmoid(gate) * up)
+    tiles = RowTiles(jnp.array([1, 1, 2]), jnp.array([0, 2, 2]))
+    bias = (jnp.arange(3 * OUTPUTS).reshape(3, OUTPUTS) % 7 / 8).astype(x.dtype)
+
+    def gate(gate: jax.Array, up: jax.Array) -> jax.Array:
+        # The results stay small, so that rounding them to 16 bits is within the tolerance.
+        return jax.nn.silu(gate) * up / 16
+
+    y = grouped_matmul(x, matrices, tiles, backend, bias=bias, gate=gate, result_dtype=x.dtype)
     return y[: len(x) * 2 // 3]
 
 
 def _random_matrices(rng: np.random.Generator, form: Form, dtype: np.dtype) -> Any:
     """Returns matrices whose outputs are about 1."""
     stack = 3 if form.is_grouped else 1
-    size = INPUTS**-0.5
+    size = form.inputs**-0.5
     if form.coding is None:
-        return (size * rng.standard_normal((stack, INPUTS, OUTPUTS))).astype(dtype)
+        return (size * rng.standard_normal((stack, form.inputs, OUTPUTS))).astype(dtype)
     bits = BITS[form.coding]
-    words = rng.integers(1 << 16, size=(stack, INPUTS * bits // 16, OUTPUTS), dtype=np.uint16)
+    words = rng.integers(1 << 16, size=(stack, form.inputs * bits // 16, OUTPUTS), dtype=np.uint16)
     if form.coding == "float8":
         words &= 0xFEFE  # This leaves no NaN.
-    by_group = (stack, INPUTS // form.group_size, OUTPUTS)
+    by_group = (stack, form.inputs // form.group_size, OUTPUTS)
     scales = rng.uniform(0.5, 2, by_group) * size / 2 ** (bits - 1)
     zeros: Any = rng.integers(1 << bits, size=by_group).astype(dtype) if form.has_zeros else None
     scales_dtype = np.float32 if form.coding == "float8" else dtype

@@ -1,6 +1,5 @@
 """Batches that compute parts of one random sequence again, to see whether any bit changes."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -51,12 +50,19 @@ class Probe:
         """Steps that fill the bucket with tokens from anywhere in the sequence."""
         rng = np.random.default_rng(0)
         make_step = self._decode_step if bucket.kind == "decode" else self._mixed_step
-        for _ in range(min(MAX_STEPS, math.ceil(self._tokens_to_compare / bucket.tokens))):
-            yield make_step(bucket, rng)
+        num_compared = 0
+        for _ in range(MAX_STEPS):
+            step = make_step(bucket, rng)
+            yield step
+            num_compared += len(step.positions)
+            if num_compared >= self._tokens_to_compare:
+                return
 
     def _decode_step(self, bucket: Bucket, rng: np.random.Generator) -> ProbeStep:
         size = bucket.tokens // bucket.rows
         starts = rng.integers(self.length - size + 1, size=bucket.rows).tolist()
+        if bucket.rows > 1:
+            starts[-1] = self.length - size  # This row spans every block of keys.
         drafts = [self._tokens[start + 1 : start + size] for start in starts]
         positions = [start + ahead for start in starts for ahead in range(size)]
         return ProbeStep(self._step(starts, []).batch, drafts if size > 1 else None, positions)

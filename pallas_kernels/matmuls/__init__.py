@@ -4,19 +4,17 @@ One kernel serves them all. It takes 16-bit activations, which are never quantiz
 float32.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.matmuls import xla
-from pallas_kernels.matmuls.groups import Tiles
-from pallas_kernels.matmuls.packed import SIZE_MULTIPLE, Matrices, kernel_takes
-from pallas_kernels.options import Backend
+from pallas_kernels.matmuls.groups import RowTiles
+from pallas_kernels.matmuls.packed import SIZE_MULTIPLE, Matrices, PackedMatrices, kernel_takes
+from pallas_kernels.options import Backend, Gate
 
-# An elementwise function of the first and the second half of the outputs, such as SwiGLU.
-Gate = Callable[[Array, Array], Array]
+# A dense matrix with fewer outputs, such as a router's, is cheap to pad for the kernel.
+NARROW = 256
 
 
 def matmul(
@@ -35,17 +33,22 @@ def matmul(
     at most `splits` parts (split-K): by default, enough to fill the GPU.
     """
     x = _pad_inputs(x, matrices)
-    if not kernel_takes(matrices, backend):
+    outputs = matrices.shape[2]
+    padded = matrices
+    if outputs < NARROW and not isinstance(matrices, PackedMatrices):
+        padded = jnp.pad(matrices, ((0, 0), (0, 0), (0, -outputs % SIZE_MULTIPLE)))
+    if not kernel_takes(padded, backend):
         return xla.matmul(x, matrices, batch_invariant)
     from pallas_kernels.matmuls import mosaic
 
-    return mosaic.matmul(x, matrices, backend, result_dtype, 1 if batch_invariant else splits)
+    splits = 1 if batch_invariant else splits
+    return mosaic.matmul(x, padded, backend, result_dtype, splits)[:, :outputs]
 
 
 def grouped_matmul(
     x: Array,
     matrices: Matrices,
-    tiles: Tiles,
+    tiles: RowTiles,
     backend: Backend = "xla",
     *,
     bias: Array | None = None,

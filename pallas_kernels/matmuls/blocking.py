@@ -80,8 +80,9 @@ def choose_blocking(
     """With `splits` None, the inputs are split as far as it takes to fill the GPU."""
     gpu = current_gpu()
     _, inputs, outputs = matrices.shape
-    is_packed = isinstance(matrices, PackedMatrices)
-    step = math.gcd(inputs, MAX_GROUP_SIZE) if is_packed else SIZE_MULTIPLE
+    bits = matrices.bits if isinstance(matrices, PackedMatrices) else 16
+    # Dense weights take half the step, so that as many stages fit.
+    step = SIZE_MULTIPLE if bits == 16 else math.gcd(inputs, MAX_GROUP_SIZE)
     num_steps = inputs // step
 
     block_outputs = math.gcd(outputs, 2 * ROWS)
@@ -91,7 +92,6 @@ def choose_blocking(
     num_blocks = outputs // block_outputs
 
     if splits is None:
-        bits = matrices.bits if isinstance(matrices, PackedMatrices) else 16
         to_fill_gpu = gpu.blocks_to_fill // (num_tiles * num_blocks)
         # Writing and reading the partial sums should move fewer bytes than the weights do.
         affordable = inputs * bits // (2 * 32 * num_tiles * tile_rows)

@@ -10,8 +10,7 @@ from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.matmuls.packed import Matrices, PackedMatrices, kernel_takes
 from pallas_kernels.options import Backend
-from pallas_kernels.paged_attention.tiles import max_tiles
-from pallas_kernels.utils import cdiv, round_up
+from pallas_kernels.utils import cdiv, max_tiles, round_up
 
 # A tensor core takes its rows in eights.
 ROW_MULTIPLE = 8
@@ -22,7 +21,7 @@ INVARIANT_XLA_ROWS = 64
 MAX_COMPARED_TOKENS = 256
 
 
-class Tiles(NamedTuple):
+class RowTiles(NamedTuple):
     """Says which matrix each tile of rows is multiplied by. Equal matrices are adjacent."""
 
     ends: Array  # [matrices] where each one's tiles end; those past the last end are skipped
@@ -32,7 +31,7 @@ class Tiles(NamedTuple):
 class Groups(NamedTuple):
     """Where each (token, choice) pair lies among the rows of the tiles."""
 
-    tiles: Tiles
+    tiles: RowTiles
     rows: Array  # [tokens, choices]; a pair that has no matrix lies past the last row
     num_rows: int
 
@@ -47,13 +46,15 @@ class Groups(NamedTuple):
 
     def combine(self, y: Array, weights: Array) -> Array:
         """[rows, size] -> [tokens, size]: the weighted sum of each token's pairs, in float32."""
+        weights = jnp.where(self.rows < self.num_rows, weights, 0)
         total = jnp.zeros((len(weights), y.shape[1]), jnp.float32)
         # The terms are added one by one, since the order of a reduction depends on its shape.
-        for rows, weight in zip(self.rows.T, weights.T, strict=True):
+        for rows, weight in zip(self.rows.T, weights.T[:, :, None], strict=True):
             values = y.at[rows].get(mode="clip").astype(jnp.float32)
             # Selecting keeps out the NaN of rows that were never written.
-            total += jnp.where((rows < self.num_rows)[:, None], values * weight[:, None], 0)
-        return total
+            total += jnp.where(weight == 0, 0, values) * weight
+        # XLA would repeat these gathers in every later layer's residual, and compile for minutes.
+        return lax.optimization_barrier(total)
 
 
 def max_tile_rows(matrices: Matrices) -> int:
@@ -81,8 +82,9 @@ def choose_tile_rows(
     if batch_invariant:
         return INVARIANT_XLA_ROWS
     rows = min(num_tokens, max(ROW_MULTIPLE, mean_rows), MAX_XLA_ROWS)
-    # The kernel may still take some of the stacks.
-    return rows if backend == "xla" else min(round_up(rows, ROW_MULTIPLE), INVARIANT_XLA_ROWS)
+    if any(kernel_takes(matrices, backend) for matrices in stacks):
+        return round_up(min(rows, *map(max_tile_rows, stacks)), ROW_MULTIPLE)
+    return rows
 
 
 def sort_into_tiles(choices: Array, num_matrices: int, tile_rows: int) -> Groups:
@@ -101,7 +103,7 @@ def sort_into_tiles(choices: Array, num_matrices: int, tile_rows: int) -> Groups
         max_tiles(choices.size, num_matrices, tile_rows),
         num_matrices * cdiv(num_tokens, tile_rows),
     )
-    tiles = Tiles(ends, (ends[:-1] <= jnp.arange(num_tiles)[:, None]).sum(axis=1))
+    tiles = RowTiles(ends, (ends[:-1] <= jnp.arange(num_tiles)[:, None]).sum(axis=1))
 
     num_rows = num_tiles * tile_rows
     has_matrix = (choices >= 0) & (choices < num_matrices)

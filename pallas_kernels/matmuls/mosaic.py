@@ -6,7 +6,6 @@ where they are unpacked, and a few tokens are padded to 8 rather than to 64.
 
 import functools
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,17 +30,15 @@ from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import MMA_COLUMNS, ROWS, Ref, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.matmuls.blocking import Blocking, Job, choose_blocking, even_tile_rows
-from pallas_kernels.matmuls.groups import Tiles, max_tile_rows
+from pallas_kernels.matmuls.groups import RowTiles, max_tile_rows
 from pallas_kernels.matmuls.packed import Coding, Matrices, PackedMatrices
 from pallas_kernels.matmuls.weight_tile import WeightTile, load_by_output
-from pallas_kernels.options import Backend
+from pallas_kernels.options import Backend, Gate
 from pallas_kernels.utils import cdiv
 
-Gate = Callable[[Array, Array], Array]
 
-
-class Weights(NamedTuple):
-    """The arrays in global memory, a slice of each, or a ring of shared buffers for each."""
+class WeightRefs(NamedTuple):
+    """A ref for each array of the weights, in global or in shared memory."""
 
     words: Ref
     scales: Ref | None = None
@@ -50,14 +47,14 @@ class Weights(NamedTuple):
 
 class Operands(NamedTuple):
     x: Ref
-    weights: Weights
-    tiles: Tiles | None  # Without them, every tile is used, and has matrix 0.
+    weights: WeightRefs
+    tiles: RowTiles | None  # Without them, every tile is used, and has matrix 0.
     bias: Ref | None
 
 
 class SharedMemory(NamedTuple):
     x: Ref
-    panels: tuple[Weights, ...]
+    panels: tuple[WeightRefs, ...]
     filled: Ref | None  # a barrier for each stage
 
 
@@ -67,9 +64,9 @@ def matmul(
     tile_rows = even_tile_rows(len(x), max_tile_rows(matrices))
     num_tiles = cdiv(len(x), tile_rows)
     padded = jnp.pad(x, ((0, num_tiles * tile_rows - len(x)), (0, 0)))
-    blocking = choose_blocking(matrices, num_tiles, tile_rows, False, splits)
+    blocking = choose_blocking(matrices, num_tiles, tile_rows, is_gated=False, splits=splits)
     dtype = result_dtype if blocking.splits == 1 else jnp.float32
-    partial_sums = _launch(blocking, padded, matrices, None, None, None, dtype, backend)
+    partial_sums = _launch(blocking, padded, matrices, dtype, backend)
     # XLA fuses these additions into whatever reads them. Atomics would add in a changing order.
     return functools.reduce(operator.add, partial_sums)[: len(x)].astype(jnp.float32)
 
@@ -77,7 +74,7 @@ def matmul(
 def grouped_matmul(
     x: Array,
     matrices: Matrices,
-    tiles: Tiles,
+    tiles: RowTiles,
     backend: Backend,
     bias: Array | None,
     gate: Gate | None,
@@ -85,25 +82,25 @@ def grouped_matmul(
 ) -> Array:
     num_tiles = len(tiles.matrix)
     blocking = choose_blocking(matrices, num_tiles, len(x) // num_tiles, bool(gate), splits=1)
-    return _launch(blocking, x, matrices, tiles, bias, gate, result_dtype, backend)[0]
+    return _launch(blocking, x, matrices, result_dtype, backend, tiles, bias, gate)[0]
 
 
 def _launch(
     blocking: Blocking,
     x: Array,
     matrices: Matrices,
-    tiles: Tiles | None,
-    bias: Array | None,
-    gate: Gate | None,
     result_dtype: DTypeLike,
     backend: Backend,
+    tiles: RowTiles | None = None,
+    bias: Array | None = None,
+    gate: Gate | None = None,
 ) -> Array:
     """Return the result of each split, [splits, rows, outputs]."""
     coding = None
-    weights = Weights(matrices)
+    weights = WeightRefs(matrices)
     if isinstance(matrices, PackedMatrices):
         coding = matrices.coding
-        weights = Weights(matrices.words, matrices.scales, matrices.zeros)
+        weights = WeightRefs(matrices.words, matrices.scales, matrices.zeros)
     num_thread_blocks = min(blocking.max_jobs, current_gpu().blocks_to_fill)
 
     def kernel(operands: Operands, output: Ref, shared: SharedMemory) -> None:
@@ -133,7 +130,7 @@ def _launch(
 
 
 def _scratch(
-    blocking: Blocking, num_stages: int, dtype: jnp.dtype, weights: Weights
+    blocking: Blocking, num_stages: int, dtype: jnp.dtype, weights: WeightRefs
 ) -> SharedMemory:
     gpu = current_gpu()
 
@@ -148,7 +145,7 @@ def _scratch(
 
     words_shape = ring_shape(weights.words)
     words = swizzled(words_shape, weights.words.dtype, copyable_columns(words_shape, ROWS))
-    panel = Weights(words, by_group(weights.scales), by_group(weights.zeros))
+    panel = WeightRefs(words, by_group(weights.scales), by_group(weights.zeros))
     x_shape = (num_stages, blocking.tile_rows, blocking.step)
     num_copies = 1 + blocking.num_panels * sum(ring is not None for ring in panel)
     return SharedMemory(
@@ -200,7 +197,8 @@ class Pipeline:
             ]
         if gate:
             accs = [gate(*accs)]
-        for acc, outputs in zip(accs, columns, strict=False):
+            columns = columns[:1]
+        for acc, outputs in zip(accs, columns, strict=True):
             target = output.at[self.job.split, self._rows, outputs].transpose((1, 0))
             result = plgpu.layout_cast(acc.astype(output.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
             store_unoptimized(target, result)
@@ -208,14 +206,16 @@ class Pipeline:
     def _first_output(self, panel: int) -> Array:
         return (panel * self.blocking.num_blocks + self.job.block) * self.blocking.panel_outputs
 
-    def _weight_slices(self, panel: int, step: Array) -> Weights:
+    def _weight_slices(self, panel: int, step: Array) -> WeightRefs:
         outputs = pl.ds(self._first_output(panel), self.blocking.panel_outputs)
 
         def cut(array: Ref) -> Ref:
             rows = array.shape[1] // self.blocking.num_steps
             return array.at[self._matrix, pl.ds(step * rows, rows), outputs]
 
-        return Weights(*(None if array is None else cut(array) for array in self.operands.weights))
+        return WeightRefs(
+            *(None if array is None else cut(array) for array in self.operands.weights)
+        )
 
     def _load(self, step: Array) -> None:
         @pl.when(step < self._end)
@@ -237,16 +237,16 @@ class Pipeline:
         await_copies(barrier_at(self.shared.filled, slot), num_pending, all_started)
 
         x = self.shared.x.at[slot]
-        tiles = [self._weight_tile(step, slot, *place) for place in self._places]
-        add = _add_scaled_products if tiles[0].scales_sums else _add_products
-        accs = add(accs, tiles, x)
+        weights = [self._weight_tile(step, slot, *place) for place in self._places]
+        add = _add_scaled_products if weights[0].scales_sums else _add_products
+        accs = add(accs, weights, x)
         fence()
         self._load(step + self._num_stages)
         return accs
 
     def _weight_tile(self, step: Array, slot: Array, panel: int, offset: int) -> WeightTile:
         pairs = zip(self._weight_slices(panel, step), self.shared.panels[panel], strict=True)
-        stage = Weights(*(source if ring is None else ring.at[slot] for source, ring in pairs))
+        stage = WeightRefs(*(source if ring is None else ring.at[slot] for source, ring in pairs))
         return WeightTile(*stage, pl.ds(offset, ROWS), self.coding, self.shared.x.dtype)
 
 

@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.gpu.architecture import for_cpu
-from pallas_kernels.matmuls.groups import Tiles
+from pallas_kernels.matmuls.groups import RowTiles
 from pallas_kernels.matmuls.packed import (
     SIZE_MULTIPLE,
     Matrices,
@@ -17,6 +17,7 @@ from pallas_kernels.matmuls.packed import (
     middle_code,
     unpack_codes,
 )
+from pallas_kernels.options import Gate
 from pallas_kernels.utils import cdiv, zeros_after
 
 # Weights in a panel: what a CPU's cache holds, and what keeps a GPU busy between launches.
@@ -48,9 +49,9 @@ def in_fixed_blocks(multiply: Callable[[Array], Array], x: Array) -> Array:
 def grouped_matmul(
     x: Array,
     matrices: Matrices,
-    tiles: Tiles,
+    tiles: RowTiles,
     bias: Array | None,
-    gate: Callable[[Array, Array], Array] | None,
+    gate: Gate | None,
     result_dtype: DTypeLike,
 ) -> Array:
     num_tiles = len(tiles.matrix)

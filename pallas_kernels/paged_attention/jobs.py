@@ -136,16 +136,18 @@ class InvariantAttentionJob(PagedAttentionJob):
             pieces, lse = attend(begin, end)
 
             first_visible_key, _ = self.written_range(jnp.int32(0))
-            folds = (self._first_block == 0) | (first_visible_key >= 0)
+            is_first_item = (self._first_block == 0) | (first_visible_key >= 0)
             pieces, lse = lax.cond(
-                folds & (index > 0),
+                is_first_item & (index > 0),
                 lambda: self._fold(first_row, running_lse, pieces, lse),
                 lambda: (pieces, lse),
             )
             lax.cond(
-                folds & (end < self.num_steps),
+                is_first_item & (end < self.num_steps),
                 lambda: self._rows().store_running(self._running(first_row), first_row, pieces),
-                lambda: self._store(first_row, pieces, lse, staging, jnp.where(folds, 0, index)),
+                lambda: self._store(
+                    first_row, pieces, lse, staging, jnp.where(is_first_item, 0, index)
+                ),
             )
             return end, index + 1, lse
 

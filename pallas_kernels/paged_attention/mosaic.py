@@ -23,8 +23,7 @@ from pallas_kernels.paged_attention.plan import (
 )
 from pallas_kernels.paged_attention.rows import LSE_COLUMNS
 from pallas_kernels.paged_attention.segments import Segments
-from pallas_kernels.paged_attention.tiles import max_tiles
-from pallas_kernels.utils import cdiv
+from pallas_kernels.utils import cdiv, max_tiles
 
 
 def prefill(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.utils import cdiv
+from pallas_kernels.utils import cdiv, max_tiles
 
 
 class RaggedTiles(NamedTuple):
@@ -15,11 +15,6 @@ class RaggedTiles(NamedTuple):
     first: Array  # [sequences] each sequence's first tile
     sequence: Array  # [tiles] the sequence that each tile belongs to
     offset: Array  # [tiles] where each tile starts within its sequence
-
-
-def max_tiles(max_total: int, num_sequences: int, tile_size: int) -> int:
-    """Return an upper bound on the tiles: each sequence's last tile may hold just one item."""
-    return (max_total + num_sequences * (tile_size - 1)) // tile_size
 
 
 def cut_into_tiles(sizes: Array, tile_size: int, max_total: int) -> RaggedTiles:

@@ -57,7 +57,9 @@ def for_platform(
     if for_cpu():
         tiling = INVARIANT_CPU_TILING if options.batch_invariant else CPU_TILING
     elif options.batch_invariant:
+        # Prefill and decode must sum over the same blocks of keys here too.
         tiling = gpu_tiling()._replace(decodes_apart=False, balances_decode=False)
+        tiling = tiling._replace(prefill_keys=tiling.decode_keys)
     else:
         tiling = gpu_tiling()
     return operation(*arrays, options=options, tiling=tiling)

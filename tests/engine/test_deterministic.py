@@ -8,11 +8,15 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.config import EngineConfig
 from jaxinfer.model import decoder
 from jaxinfer.model.collectives import all_reduce
 from jaxinfer.model.sharding import MODEL_AXIS
 from jaxinfer.runner import programs, sampling_step
 from jaxinfer.runner.invariance import InvariantRunner
+from jaxinfer.runner.probe import Probe
+from jaxinfer.runner.step_inputs import Bucket
 from pallas_kernels.paged_attention import xla
 from tests.support import models, tokenizers
 from tests.support.families import FAMILIES
@@ -182,7 +186,7 @@ def as_on_a_gpu(monkeypatch):
     """The engine gets a GPU's buckets and orders its own sums, with no help from XLA's options."""
     monkeypatch.setattr("jaxinfer.engine.builder.on_cpu", lambda mesh: False)
     monkeypatch.setattr(programs, "INVARIANT_ON_CPU", {})
-    monkeypatch.setattr(xla, "INVARIANT_CPU_TILING", xla.CPU_TILING._replace(decodes_apart=False))
+    monkeypatch.setattr(xla, "for_cpu", lambda: False)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +215,31 @@ def test_a_gpu_keeps_its_ordinary_buckets(make_llm, tmp_path, as_on_a_gpu, setti
 
 
 @pytest.mark.slow
+def test_a_gpus_xla_attention_decodes_a_long_context_as_it_prefills(
+    make_llm, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jaxinfer.engine.builder.on_cpu", lambda mesh: False)
+    monkeypatch.setattr(xla, "for_cpu", lambda: False)
+    model = models.random_model(max_position_embeddings=1024, num_hidden_layers=1, head_dim=64)
+    settings = {"max_num_seqs": 8, "max_num_batched_tokens": 32, "block_size": 16}
+    folder = models.save(model, tmp_path)
+    llm = make_llm(folder, deterministic=True, enable_prefix_caching=False, **settings)
+    (alone,) = llm.generate(random_prompt(600), greedy())
+    beside_a_prefill, _ = llm.generate([random_prompt(600), random_prompt(900)], greedy())
+    assert bits(alone) == bits(beside_a_prefill)
+    assert ("decode", 8) in shapes_in_use(llm)
+
+
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
+def test_the_probe_of_a_large_model_reaches_its_last_token_or_compares_many(kind):
+    probe = Probe(Checkpoint(EngineConfig(model="llama-3.1-8b")).spec, 8192)
+    bucket = Bucket(kind, 8192, 1, 128) if kind == "prefill" else Bucket(kind, 8, 8, 128)
+    positions = [position for step in probe.at_random(bucket) for position in step.positions]
+    assert len(positions) >= 8
+    assert max(positions) == probe.length - 1
+
+
+@pytest.mark.slow
 def test_steps_stay_within_the_reference_if_the_largest_disagrees(
     make_llm, as_on_a_gpu, monkeypatch, caplog
 ):
@@ -231,6 +260,8 @@ def test_devices_add_their_partial_sums_in_their_own_order():
         check_vma=False,
     )
     np.testing.assert_array_equal(jax.jit(total)(parts), parts[0] + parts[1] + parts[2] + parts[3])
+    # A CPU's own all-reduce has this order too, but NCCL's does not.
+    assert "all_reduce" not in jax.jit(total).lower(parts).as_text()
 
 
 @pytest.mark.real_model

@@ -58,9 +58,14 @@ def test_non_finite_values_end_one_request_and_touch_no_other(make_llm, tmp_path
     assert llm.stats().pages_in_use == 0
 
 
-def test_float16_survives_a_huge_feed_forward_and_residual_stream(make_llm, tmp_path):
-    model = models.random_model(mlp_bias=True)
-    model.model.layers[0].mlp.up_proj.weight.data *= 5e4
+@pytest.mark.parametrize("has_experts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_float16_survives_a_huge_feed_forward_and_residual_stream(make_llm, tmp_path, has_experts):
+    if has_experts:
+        model = models.random_model("mixtral", num_local_experts=2)
+        model.model.layers[0].mlp.experts.gate_up_proj.data[:, 72:] *= 5e4
+    else:
+        model = models.random_model(mlp_bias=True)
+        model.model.layers[0].mlp.up_proj.weight.data *= 5e4
     llm = make_llm(models.save(model, tmp_path), dtype="float16", quantization="int8")
     (result,) = llm.generate(random_prompt(30), greedy(2, prompt_logprobs=1))
     models.assert_matches(model, result, 0.1, is_greedy=False)

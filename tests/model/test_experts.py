@@ -108,7 +108,8 @@ def test_through_the_kernel(
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization", "layout"), some_in_ci([("qwen3_moe", "int4", "expert parallel")])
+    ("family", "quantization", "layout"),
+    some_in_ci([("qwen3_moe", "int4", "expert parallel"), ("mixtral", "int4", "padded slices")]),
 )
 def test_on_xla(make_llm, tmp_path, family, quantization, layout):
     llm = check(make_llm, tmp_path, family, 1e-3, quantization=quantization, **LAYOUTS[layout])

@@ -69,7 +69,7 @@ def check(coding, tokens, inputs, outputs, group, zeros, dtype, backend="xla", *
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-4)
 
 
-def check_grouped(coding, dtype, backend, width=192):
+def check_grouped(coding, dtype, backend, width=192, result_dtype="float32"):
     """Matrix 1 is empty, 2 has every token and so three tiles, and some choices have no matrix."""
     group = 32 if coding == "mxfp4" else 64
     matrices, weights = random_matrices(coding, width, 2 * width, group, coding == "int4", dtype, 5)
@@ -83,17 +83,22 @@ def check_grouped(coding, dtype, backend, width=192):
     def run(x, matrices, bias):
         groups = sort_into_tiles(jnp.asarray(choices), 5, tile_rows=8)
         options = {"bias": bias, "gate": lambda gate, up: jax.nn.silu(gate) * up}
-        y = grouped_matmul(groups.gather(x), matrices, groups.tiles, backend, **options)
+        y = grouped_matmul(
+            groups.gather(x), matrices, groups.tiles, backend, result_dtype=result_dtype, **options
+        )
         return groups.combine(y, shares)
 
     weights = as_multiplied(weights, group, dtype, backend)
-    expected = np.zeros((20, width))
+    terms = np.zeros((20, 2, width))
     for (token, choice), matrix in np.ndenumerate(choices):
         if 0 <= matrix < 5:
             y = x[token].astype(float) @ weights[matrix] + bias[matrix].astype(float)
             gate, up = np.split(y, 2)
-            expected[token] += shares[token, choice] * gate / (1 + np.exp(-gate)) * up
-    np.testing.assert_allclose(run(x, matrices, bias), expected, rtol=1e-4, atol=2e-3)
+            terms[token, choice] = shares[token, choice] * gate / (1 + np.exp(-gate)) * up
+    expected = terms.sum(axis=1)
+    size = np.abs(terms).sum(axis=1)
+    error = np.abs(run(x, matrices, bias) - expected)
+    np.testing.assert_array_less(error, 2e-3 + max(1e-4, float(jnp.finfo(result_dtype).eps)) * size)
 
 
 def check_row_invariance(coding, backend):
@@ -133,6 +138,7 @@ def test_xla_with_panels_that_do_not_divide_the_outputs(
         pytest.param("int4", 130, 192, 64, 16, True, "bfloat16", None, id="two tiles of tokens"),
         pytest.param("int8", 3, 128, 192, 64, True, "bfloat16", 4, id="eight bits"),
         pytest.param("float8", 40, 256, 128, 128, False, "bfloat16", 2, id="float8"),
+        pytest.param(None, 8, 128, 8, 64, False, "bfloat16", 1, id="a narrow router"),
     ],
 )
 def test_kernel(coding, tokens, inputs, outputs, group, zeros, dtype, splits, form, monkeypatch):

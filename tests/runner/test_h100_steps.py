@@ -132,6 +132,14 @@ def test_mixtures_of_experts_fit_and_copy_no_weight(name, decode):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("activation", ci_runs(["gelu"], ["gelu", "gelu_pytorch_tanh"]))
+def test_experts_compile_with_other_activations(activation):
+    overrides = {"num_hidden_layers": 1, "hidden_act": activation}
+    config = EngineConfig(model="qwen3-30b-a3b", hf_overrides=overrides)
+    assert_pool_stays_in_place(steps.compile_step(config, True, GIB, rows=8), kernels=3)
+
+
+@pytest.mark.slow
 def test_on_xla_the_loops_and_the_dequantized_weights_are_noticed():
     overrides = QWEN_235B_FP8 | {"num_hidden_layers": 1, "num_experts": 8}
     step = compile_step("qwen3-30b-a3b", 1, True, GIB, "xla", hf_overrides=overrides)

@@ -143,11 +143,11 @@ class MixtureOfExperts:
         groups = sort_into_tiles(routing.experts, down.num_experts, tile_rows)
         rows = groups.gather(x.astype(spec.dtype))
         if spec.dtype != "float16":
-            gated = gate_up.multiply(spec, rows, groups.tiles, spec.dtype, self.expert.gate)
+            gated = gate_up.multiply_and_gate(spec, rows, groups.tiles, spec.dtype, self.expert)
             outputs = down.multiply(spec, gated, groups.tiles, transfer_dtype(spec))
             return groups.combine(outputs, routing.weights)
 
-        gated = gate_up.multiply(spec, rows, groups.tiles, "float32", self.expert.gate)
+        gated = gate_up.multiply_and_gate(spec, rows, groups.tiles, "float32", self.expert)
         excess = excess_over_float16(gated)
         scaled = (gated / excess).astype(spec.dtype)
         outputs = down._replace(bias=None).multiply(spec, scaled, groups.tiles, "float32")

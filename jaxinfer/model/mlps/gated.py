@@ -9,7 +9,6 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -22,8 +21,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
-    # JAX's own uses `erfc`, which Mosaic lacks.
-    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),
+    "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
 FLOAT16_ROOM = 2.0**15
@@ -51,8 +49,12 @@ class GatedMLP:
         )
 
     def gate(self, gate: Array, up: Array) -> Array:
-        """It is elementwise, so the experts' kernel applies it to the sums in its registers."""
         return _ACTIVATIONS[self.activation](gate) * up
+
+    @property
+    def gate_fits_kernel(self) -> bool:
+        """Whether the experts' kernel can apply `gate`. Mosaic has no error function."""
+        return self.activation != "gelu"
 
     def forward(
         self,

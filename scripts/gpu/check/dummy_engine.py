@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer import LLM, SamplingParams
-from scripts.gpu.check.engine_paths import lacks_matmul_kernel, matmul_backend
+from scripts.gpu.check.engine_paths import lacks_matmul_kernel
 from scripts.gpu.check.profiles import profile
 
 TOY_SHAPE = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1000}
@@ -32,7 +32,7 @@ class DummyEngine:
             "name": "start-up",
             "seconds": time.perf_counter() - started,
             "backend": stats.attention_backend,
-            "matmul_backend": matmul_backend(self.llm),
+            "matmul_backend": self.llm.stats().matmul_backend,
             "pool_tokens": stats.pages_total * self.llm.config.block_size,
             "ok": toy
             or (stats.attention_backend == "pallas" and not lacks_matmul_kernel(self.llm)),

@@ -17,7 +17,6 @@ from scripts.gpu.check.engine_paths import (
     LARGEST_GPU_STEP,
     kept_steps,
     lacks_matmul_kernel,
-    matmul_backend,
 )
 
 VOCAB = 2000
@@ -110,7 +109,7 @@ def invariance(toy: bool) -> Rows:
         "name": "steps kept",
         **steps,
         "backend": stats.attention_backend,
-        "matmul_backend": matmul_backend(llm),
+        "matmul_backend": llm.stats().matmul_backend,
         # A CPU runs no kernels, and which of its steps agree depends on the processor.
         "ok": toy or (kept_all and has_kernels),
     }
@@ -147,7 +146,7 @@ def _against_transformers(
     yield {
         "name": f"{family} in {dtype}",
         "backend": llm.stats().attention_backend,
-        "matmul_backend": matmul_backend(llm),
+        "matmul_backend": llm.stats().matmul_backend,
         "mean_error": float(errors.mean()),
         "max_error": float(errors.max()),
         "transformers_mean_error": float(theirs.mean()),

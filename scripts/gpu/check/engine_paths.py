@@ -1,23 +1,18 @@
-"""Finds out whether an engine fell back to a slower path. Its public API does not say."""
+"""Finds out whether an engine fell back to a slower path."""
 
 from typing import Any
 
 from jaxinfer import LLM
 from jaxinfer.model.mlps.experts import has_experts
 from jaxinfer.runner.step_inputs import StepShape, every_bucket
-from pallas_kernels import Backend
 
 LARGEST_GPU_STEP = 8192  # This is the default of `max_num_batched_tokens`.
-
-
-def matmul_backend(llm: LLM) -> Backend:
-    return llm._engine.layout.spec.matmul_backend
 
 
 def lacks_matmul_kernel(llm: LLM) -> bool:
     """Whether an unquantized engine has matmuls for the kernel, and runs them on XLA."""
     wants_kernel = llm.config.deterministic or has_experts(llm._engine.layout.spec)
-    return wants_kernel and matmul_backend(llm) == "xla"
+    return wants_kernel and llm.stats().matmul_backend == "xla"
 
 
 def largest_step(llm: LLM) -> int:

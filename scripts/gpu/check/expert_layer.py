@@ -11,7 +11,7 @@ from pallas_kernels import (
     Backend,
     Groups,
     Matrices,
-    Tiles,
+    RowTiles,
     choose_tile_rows,
     grouped_matmul,
     sort_into_tiles,
@@ -54,14 +54,14 @@ def group_by_expert(choices: Array, stacks: Sequence[Matrices], backend: Backend
 
 def sorted_rows(
     x: Array, choices: Array, *stacks: Matrices, backend: Backend
-) -> tuple[Array, Tiles]:
+) -> tuple[Array, RowTiles]:
     """Return the activations and the tiles that a grouped matmul takes."""
     groups = group_by_expert(choices, stacks, backend)
     return groups.gather(x), groups.tiles
 
 
 def both_matmuls(
-    rows: Array, tiles: Tiles, gate_up: Matrices, down: Matrices, *, backend: Backend
+    rows: Array, tiles: RowTiles, gate_up: Matrices, down: Matrices, *, backend: Backend
 ) -> Array:
     gated = grouped_matmul(rows, gate_up, tiles, backend, gate=swiglu, result_dtype=rows.dtype)
     return grouped_matmul(gated, down, tiles, backend, result_dtype=rows.dtype)

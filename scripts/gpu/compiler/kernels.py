@@ -19,9 +19,9 @@ from pallas_kernels import (
     AttentionOptions,
     Coding,
     PackedMatrices,
+    RowTiles,
     Span,
     SparseIndex,
-    Tiles,
     compute_line_masses,
     decode_attention,
     grouped_matmul,
@@ -167,7 +167,7 @@ def _experts(coding: Coding | None, tile_rows: int, width: int, group_size: int 
     """Returns the first matmul of 32 gated experts with biases, whose sizes are both `width`."""
     shaped: Any = jax.ShapeDtypeStruct
 
-    def gate_up(x: Any, matrices: Any, tiles: Tiles, bias: Any) -> Any:
+    def gate_up(x: Any, matrices: Any, tiles: RowTiles, bias: Any) -> Any:
         gate = GatedMLP(width).gate
         return grouped_matmul(
             x, matrices, tiles, "mosaic", bias=bias, gate=gate, result_dtype=x.dtype
@@ -176,7 +176,7 @@ def _experts(coding: Coding | None, tile_rows: int, width: int, group_size: int 
     return gate_up, (
         shaped((64 * tile_rows, width), "bfloat16"),
         _matrices(coding, (32, width, 2 * width), group_size, False, "bfloat16"),
-        Tiles(shaped((32,), "int32"), shaped((64,), "int32")),
+        RowTiles(shaped((32,), "int32"), shaped((64,), "int32")),
         shaped((32, 2 * width), "bfloat16"),
     )
 
