@@ -53,7 +53,7 @@ class Groups(NamedTuple):
             values = y.at[rows].get(mode="clip").astype(jnp.float32)
             # Selecting keeps out the NaN of rows that were never written.
             total += jnp.where(weight == 0, 0, values) * weight
-        # XLA would repeat these gathers in every later layer's residual, and compile for minutes.
+        # Fused into the residual stream, this takes more memory and is slower to compile.
         return lax.optimization_barrier(total)
 
 

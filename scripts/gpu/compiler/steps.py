@@ -47,8 +47,11 @@ class Step(NamedTuple):
 
         The first layer also makes the attention plan, which all layers share.
         """
-        hlo = self.compiled.as_text().partition("\nENTRY")[2]
-        writes = re.findall(r'%(\S+) = .* fusion\(.*op_name="[^"]*kv_write/scatter', hlo)
+        writes = [
+            name
+            for name, rest in self._instructions()
+            if " fusion(" in rest and "kv_write/scatter" in rest
+        ]
         places = [
             index
             for index, line in enumerate(self.launches())
@@ -58,10 +61,10 @@ class Step(NamedTuple):
 
     def packed_weight_readers(self) -> list[str]:
         """Returns the instructions of XLA's own that read packed weights, and so copy them."""
-        hlo = self.compiled.as_text().partition("\nENTRY")[2]
-        packed = set(re.findall(r"%(\S+) = u16\[\S* parameter\(", hlo))
+        instructions = self._instructions()
+        packed = {name for name, rest in instructions if re.match(r"u16\S* parameter\(", rest)}
         readers = []
-        for name, rest in re.findall(r"%(\S+) = (.*)", hlo):
+        for name, rest in instructions:
             if not packed & set(re.findall(r"%([\w.-]+)", rest)) or "mosaic_gpu" in rest:
                 continue
             if " bitcast(" in rest:
@@ -69,6 +72,11 @@ class Step(NamedTuple):
             else:
                 readers.append(name)
         return readers
+
+    def _instructions(self) -> list[tuple[str, str]]:
+        """Returns the name and the rest of each instruction in the entry computation."""
+        entry = self.compiled.as_text().partition("\nENTRY")[2]
+        return re.findall(r"^ *(?:ROOT )?%(\S+) = (.*)", entry, re.MULTILINE)
 
     def collectives(self) -> list[str]:
         """Returns the collectives that run. The HLO also keeps some that nothing calls."""
