@@ -72,7 +72,7 @@ def in_transformers_layout(
             if not quantization:
                 raise ValueError(
                     f"{module} is stored quantized, but neither config.json nor a "
-                    "quantize_config.json says how"
+                    "quantize_config.json or hf_quant_config.json says how"
                 )
             if name == "embedding":
                 raise ValueError(f"{module} is stored quantized, which is not supported")

@@ -21,6 +21,7 @@ POSITIONAL = object()
 _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],
     "data_parallel_size": ["-dp"],
+    "enable_expert_parallel": ["-ep"],
     "quantization": ["-q"],
     "output": ["-o"],
 }

@@ -191,6 +191,12 @@ class EngineBuilder:
         spec = runners[min(runners)].spec if runners else self.checkpoint.spec
         quantization = self.checkpoint.quantization
         left_unquantized = quantization.left_unquantized if quantization else ()
+        if left_unquantized:
+            logger.warning(
+                "only the weights are quantized, though the checkpoint also asks for: %s; results "
+                "can differ from those of an engine that quantizes these",
+                ", ".join(left_unquantized),
+            )
         layout = Layout(
             spec,
             shapes,

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from jaxinfer.experiments.intervals import Interval, difference_interval, weighted_interval
-from jaxinfer.experiments.manifest import SCORING_VERSION, Manifest
+from jaxinfer.experiments.manifest import BEFORE_THE_SETTING, SCORING_VERSION, Manifest
 from jaxinfer.experiments.metrics import Outcome, bounded_exp, row_means
 from jaxinfer.experiments.parts import PARTS
 from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, key_of, read_manifest
@@ -108,8 +108,8 @@ def _scorer(run: Manifest) -> Callable[[Prediction], Prediction]:
 
 
 def _different_settings(a: Manifest, b: Manifest) -> dict[str, tuple[Any, Any]]:
-    a_settings = flattened(a.config | a.environment)
-    b_settings = flattened(b.config | b.environment)
+    a_settings = BEFORE_THE_SETTING | flattened(a.config | a.environment)
+    b_settings = BEFORE_THE_SETTING | flattened(b.config | b.environment)
     for name, (a_hash, b_hash) in a.different_files(b).items():
         a_settings[name] = a_hash[:12]
         b_settings[name] = b_hash[:12]

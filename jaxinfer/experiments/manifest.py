@@ -1,7 +1,10 @@
 """The record of what was run, and on what. It decides whether two runs are one experiment."""
 
+import functools
+import hashlib
 import platform
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -24,6 +27,8 @@ PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "token
 MAX_ROWS = 5_000_000
 DETERMINISTIC = "engine.deterministic"
 SPECIAL_TOKENS = "engine.special_tokens_in_messages"
+# What runs did before each of these settings existed.
+BEFORE_THE_SETTING = {SPECIAL_TOKENS: True, "engine.enable_expert_parallel": False}
 
 # An experiment is identified by the settings that differ from their defaults, by dotted key, and
 # by hashes of the files that they name.
@@ -61,8 +66,7 @@ class Manifest(BaseModel, extra="allow"):
 
     def setting(self, dotted: str) -> Any:
         value = value_at(self.config, dotted)
-        # Before that setting existed, special tokens were parsed everywhere.
-        return True if dotted == SPECIAL_TOKENS and value is MISSING else value
+        return BEFORE_THE_SETTING.get(dotted, MISSING) if value is MISSING else value
 
     def difference_in_model(self, other: "Manifest") -> str | None:
         """Names a resolved setting that keeps two sets of one experiment's rows from mixing."""
@@ -155,7 +159,19 @@ def package_versions() -> dict[str, str | None]:
         except metadata.PackageNotFoundError:
             return None
 
-    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+    packages = {name: version(name) for name in PACKAGES}
+    return {"python": platform.python_version(), "jaxinfer_source": _source_hash()} | packages
+
+
+@functools.cache
+def _source_hash() -> str:
+    """Two checkouts can have one version number, and round differently."""
+    root = Path(__file__).parents[2]
+    digest = hashlib.sha256()
+    for package in ("jaxinfer", "pallas_kernels"):
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def _check_and_hash_input(config: RunConfig) -> str:

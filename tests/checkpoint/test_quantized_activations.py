@@ -66,11 +66,12 @@ def test_an_mxfp4_scale_of_nan_is_refused(copy):
         matrices(folder)[f"{ATTENTION}.o_proj"].read()
 
 
-def test_modelopt_experts_with_settings_only_in_their_own_file(check, copy):
+def test_modelopt_experts_with_settings_only_in_their_own_file(check, copy, caplog):
     folder = copy("modelopt-experts")
     edit_json(folder / "config.json", quantization_config=...)
     llm = check("modelopt-experts", folder, quantization="modelopt")
     assert llm.stats().left_unquantized == BOTH
+    assert "also asks for: activations, kv_cache" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxinfer.experiments import manifest as manifest_module
 from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.experiments.manifest import identify
 from jaxinfer.experiments.run import Models
@@ -204,3 +205,15 @@ def test_trusted_code_and_ones_own_are_imported(imported):
     assert imported()
     with pytest.raises(ValueError, match="trust_code should be true or false"):
         load_plan("theirs/manifest.json", ["trust_code=no"])
+
+
+def test_an_edit_of_the_source_changes_the_versions(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest_module, "__file__", str(tmp_path / "jaxinfer/experiments/x.py"))
+    monkeypatch.setattr(manifest_module, "_source_hash", manifest_module._source_hash.__wrapped__)
+    kernel = tmp_path / "pallas_kernels" / "matmuls" / "mosaic.py"
+    kernel.parent.mkdir(parents=True)
+    kernel.write_text("STEP = 64")
+    before = manifest_module.package_versions()
+    assert manifest_module.package_versions() == before
+    kernel.write_text("STEP = 32")
+    assert manifest_module.package_versions() != before

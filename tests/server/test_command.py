@@ -36,6 +36,8 @@ def test_vllms_and_lmdeploys_spellings():
     engine, server = read_flags(["m", "--session-len", "32k", "--model-name", "z", "--tp", "2"])
     assert (engine.max_model_len, engine.tensor_parallel_size) == (32768, 2)
     assert server.served_model_name == ["z"]
+    for flag in ("-ep", "--enable-expert-parallel"):
+        assert read_flags(["m", flag])[0].enable_expert_parallel
 
 
 def test_unseeded_requests_repeat_after_a_restart_only_with_a_seed(served_folder):
