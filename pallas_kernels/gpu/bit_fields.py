@@ -4,12 +4,12 @@ A register holds two words. Mosaic would shift them one at a time, so this shift
 register, and the masks drop the bits that cross from one word into the other.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -33,8 +33,10 @@ def nibbles(words: Array, shift: int, unit: int, dtype: DTypeLike) -> Array:
 
     Setting a float's exponent is far faster than converting an integer.
     """
-    exponent_bits = np.array(unit * mantissa_offset(dtype), dtype).view(np.uint16)
-    return _assemble(words, [Field(shift, 0, 4)], int(exponent_bits), dtype)
+    info = jnp.finfo(dtype)
+    exponent_bias = info.maxexp - 1
+    exponent = exponent_bias + info.nmant + int(math.log2(unit))
+    return _assemble(words, [Field(shift, 0, 4)], exponent << info.nmant, dtype)
 
 
 def mantissa_offset(dtype: DTypeLike) -> int:

@@ -52,12 +52,10 @@ class MixtureOfExperts:
 
     def describe_weights(self, spec: ModelSpec, outputs_first: bool) -> ExpertWeights:
         experts = "parallel_experts" if spec.expert_parallel else "experts"
-        renamed = {
-            "intermediate": "whole_intermediate" if spec.expert_parallel else "expert_slices"
-        }
+        units = "whole_intermediate" if spec.expert_parallel else "expert_slices"
 
         def rename(axes: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(renamed.get(axis, axis) for axis in axes)
+            return tuple(units if axis == "intermediate" else axis for axis in axes)
 
         def stack(tensor: Tensor) -> Tensor:
             shape = (self.num_experts, *tensor.shape)
@@ -86,16 +84,11 @@ class MixtureOfExperts:
             return self._run_experts(spec, experts, x, routing)
 
         described = self.describe_weights(spec, outputs_first=False)
+        tensors = GatedWeights(described.gate_up, described.down)
         return jax.shard_map(
             partial(self._run_share, spec, all_reduce_dtype(spec, mesh)),
             mesh=mesh,
-            in_specs=(
-                jax.tree.map(
-                    _partition_of, GatedWeights(described.gate_up, described.down), experts
-                ),
-                partition(),
-                partition(),
-            ),
+            in_specs=(jax.tree.map(_partition_of, tensors, experts), partition(), partition()),
             out_specs=partition(),
             check_vma=False,
         )(experts, x, routing)
@@ -106,11 +99,10 @@ class MixtureOfExperts:
         largest = best_scores[:, :1]
         rivals = best_scores if self.renormalize else scores
         total = sum_rows(jnp.exp(rivals - largest), spec.batch_invariant)
+        router_weights = jnp.exp(best_scores - largest) / total
         # Padding would otherwise make a small step read experts that no real token needs.
         is_real = jnp.asarray(inputs.is_real)[..., None]
-        return Routing(
-            jnp.where(is_real, experts, NO_EXPERT), jnp.exp(best_scores - largest) / total
-        )
+        return Routing(jnp.where(is_real, experts, NO_EXPERT), router_weights)
 
     def _run_share(
         self, spec: ModelSpec, dtype: str, weights: GatedWeights, x: HiddenStates, routing: Routing
