@@ -37,6 +37,7 @@ from scripts.gpu.check.running import LIMIT_OVER_ESTIMATE
 from scripts.gpu.check.table import markdown_table
 from scripts.gpu.compiler.gpus import described
 from tests.support.gpus import needs_compiler, needs_kernels
+from tests.support.tiers import ci_runs
 
 H100 = Machine("H100", "0.11.2")
 STAND_INS = """
@@ -328,21 +329,21 @@ def compile_only(monkeypatch):
         yield
 
 
+MATMUL_PARTS = [
+    "products",
+    "grouped-matmul",
+    "invariant-matmul",
+    "product-speed",
+    "expert-speed",
+    "ragged-dot",
+]
+
+
 @needs_kernels
 @needs_compiler
 @pytest.mark.optimized
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "name",
-    [
-        "products",
-        "grouped-matmul",
-        "invariant-matmul",
-        "product-speed",
-        "expert-speed",
-        "ragged-dot",
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ci_runs(["ragged-dot"], MATMUL_PARTS))
 def test_the_matmuls_parts_compile_at_full_size(compile_only, name):
     rows = list(pkgutil.resolve_name(PARTS[name].function)(False))
     assert rows and json.dumps(rows)
@@ -353,7 +354,7 @@ def test_the_matmuls_parts_compile_at_full_size(compile_only, name):
 @needs_kernels
 @needs_compiler
 @pytest.mark.optimized
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_every_matmul_tuning_is_searched_and_its_variants_compile_at_full_size(compile_only):
     tuning = current_tuning()
     unsearched = {field for field in Tuning._fields if field.startswith("matmul_")}

@@ -203,7 +203,7 @@ KERNELS = (
         "invariant, 8 rows": _matmul(None, 8),
         "invariant, 8192 rows": _matmul(None, 8192),
         "experts, 8 rows": _experts(None, 8, 2048),
-        "experts, 64 rows, FP8": _experts("float8", 64, 2048),
+        "experts, 48 rows, FP8": _experts("float8", 48, 2048),
         "experts, 64 rows, MXFP4, width 2880": _experts("mxfp4", 64, 2880, 32),
     }
 )
