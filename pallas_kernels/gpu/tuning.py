@@ -87,8 +87,10 @@ TUNINGS = {
         matmul_shared_kib=112,
     ),
     10: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA),  # Blackwell
-    # GeForce Blackwell, whose compiler spills registers with 64 rows of FP8.
-    12: Tuning(prefill=_MMA, decode=_MMA, sparse=_MMA, matmul_packed_tile_rows=48),
+    # GeForce Blackwell has 99 KiB for two thread blocks, and spills registers with 64 rows of FP8.
+    12: Tuning(
+        prefill=_MMA, decode=_MMA, sparse=_MMA, matmul_packed_tile_rows=48, matmul_shared_kib=48
+    ),
 }
 
 _override: contextvars.ContextVar[Tuning | None] = contextvars.ContextVar("tuning", default=None)

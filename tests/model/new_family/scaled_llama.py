@@ -32,7 +32,7 @@ class ScaledMLP(GatedMLP):
     def forward(
         self, spec: ModelSpec, mesh: Mesh, weights: ScaledWeights, x: HiddenStates
     ) -> HiddenStates:
-        return super().forward(spec, mesh, weights, x) * weights.output_scale
+        return super().forward(spec, mesh, weights, x, inputs) * weights.output_scale
 
 
 def make_layer(config: HFConfig, index: int, attention: Attention, mlp: GatedMLP) -> LayerSpec:
