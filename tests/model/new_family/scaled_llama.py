@@ -9,7 +9,7 @@ from jaxinfer.model.families import llama
 from jaxinfer.model.family import Family, HFConfig, TensorNames
 from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.gated import GatedMLP, GatedWeights
-from jaxinfer.model.spec import HiddenStates, LayerSpec, ModelSpec
+from jaxinfer.model.spec import HiddenStates, LayerSpec, ModelSpec, TokenInputs
 from jaxinfer.model.weights import Leaf, Tensor
 
 TENSOR_NAMES: TensorNames = {
@@ -30,7 +30,12 @@ class ScaledMLP(GatedMLP):
         return ScaledWeights(plain.gate_up, plain.down, Tensor.of(hidden=spec.hidden_size))
 
     def forward(
-        self, spec: ModelSpec, mesh: Mesh, weights: ScaledWeights, x: HiddenStates
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        weights: ScaledWeights,
+        x: HiddenStates,
+        inputs: TokenInputs,
     ) -> HiddenStates:
         return super().forward(spec, mesh, weights, x, inputs) * weights.output_scale
 
