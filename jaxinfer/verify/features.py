@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxinfer.config import EngineConfig
-from jaxinfer.model.sharding import on_cpu
 from jaxinfer.utils.errors import first_line
 from jaxinfer.verify.findings import Finding
 from jaxinfer.verify.probes import NUM_LONG_PROMPTS
@@ -20,7 +19,7 @@ def in_use(subject: Subject, longest_prompt: int) -> dict[str, Changes]:
     """Returns each feature that is on, with the settings that turn it off."""
     config = subject.config
     features: dict[str, Changes] = {}
-    if _may_use_kernels(subject):
+    if _uses_kernels(subject):
         features["kernels"] = {"attention_backend": "xla"}
     if config.enable_prefix_caching:
         features["prefix cache"] = {"enable_prefix_caching": False}
@@ -41,13 +40,9 @@ def in_use(subject: Subject, longest_prompt: int) -> dict[str, Changes]:
     return features
 
 
-def _may_use_kernels(subject: Subject) -> bool:
-    if subject.layout.backend != "xla":
-        return True
-    # The quantized matmul can have its kernel even where attention has fallen back to XLA.
-    if not subject.checkpoint.quantization or on_cpu(subject.layout.meshes[0]):
-        return False
-    return subject.config.attention_backend != "xla"
+def _uses_kernels(subject: Subject) -> bool:
+    """Matmuls can have their kernel even where attention has fallen back to XLA."""
+    return subject.layout.backend != "xla" or subject.layout.spec.matmul_backend != "xla"
 
 
 def turn_off(
