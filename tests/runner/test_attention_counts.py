@@ -50,7 +50,7 @@ def test_prefill_plans_once_and_copies_no_queries_or_outputs():
     sizes = [math.prod(map(int, shape.split(","))) for shape in made]
     pool = math.prod(step.pool[0])
     assert [size for size in sizes if 8192 * 4096 <= size != pool] == [8192 * 4096] * 3
-    *_, last_merge, kernel, merge = step.attention_launches()
+    *_, last_merge, kernel, merge = step.kernel_launches()
     assert merge == kernel + 1
     assert merge - last_merge <= 12
 

@@ -42,6 +42,10 @@ class Step(NamedTuple):
     def launches(self) -> list[str]:
         return re.findall(r"^ *\d+: k(?!CommandBuffer).*", self.thunks, re.MULTILINE)
 
+    def kernel_launches(self) -> list[int]:
+        """Returns the indices of the Mosaic kernels in `launches()`."""
+        return [n for n, line in enumerate(self.launches()) if re.search(r": kCustomCall\b", line)]
+
     def launches_per_layer(self) -> float:
         """Counts from the second layer's write to the KV cache to the last one's.
 
