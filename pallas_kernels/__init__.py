@@ -9,7 +9,6 @@ from pallas_kernels.matmuls import grouped_matmul, matmul
 from pallas_kernels.matmuls.groups import Groups, RowTiles, choose_tile_rows, sort_into_tiles
 from pallas_kernels.matmuls.packed import (
     BITS,
-    FLOAT_CODINGS,
     MAX_GROUP_SIZE,
     SIZE_MULTIPLE,
     Coding,
@@ -38,7 +37,6 @@ from pallas_kernels.sparse_attention.index import (
 __all__ = [
     "BITS",
     "BLOCK",
-    "FLOAT_CODINGS",
     "GRAPHS_WITH_LOOPS",
     "MASKED",
     "MAX_GROUP_SIZE",

@@ -60,7 +60,9 @@ class EngineBuilder:
         devices = jax.devices() if self.hosts else jax.local_devices()
         self._meshes = make_meshes(devices, config.tensor_parallel_size, config.data_parallel_size)
         shapes = self._checked_shapes()
-        self._backends = self._choose_backends(self.checkpoint, shapes, bool(self.sparse))
+        self._backends = self._choose_backends(
+            self.checkpoint, shapes, bool(self.sparse), config.deterministic
+        )
         self._draft_backends = _Backends()
         if (
             self.proposer_factory
@@ -68,7 +70,7 @@ class EngineBuilder:
             and self._backends != _Backends()
         ):
             self._draft_backends = self._choose_backends(
-                self.proposer_factory.checkpoint, shapes, False
+                self.proposer_factory.checkpoint, shapes, is_sparse=False, deterministic=False
             )
         if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
             self._pages_within(config.kv_cache_memory_bytes, shapes)
@@ -137,20 +139,19 @@ class EngineBuilder:
         return shapes
 
     def _choose_backends(
-        self, checkpoint: Checkpoint, shapes: StepShapes, is_sparse: bool
+        self, checkpoint: Checkpoint, shapes: StepShapes, is_sparse: bool, deterministic: bool
     ) -> _Backends:
         requested = self.config.attention_backend
         spec = checkpoint.spec
         device = jax.local_devices()[0]
         attention = choose_backend(
-            requested, spec, device, shapes.page_size, is_sparse, self.config.deterministic
+            requested, spec, device, shapes.page_size, is_sparse, deterministic
         )
         if self.hosts and attention == "interpret":
             raise ValueError(
                 "attention_backend='pallas' cannot run: the interpreter needs a single host"
             )
         attention = self._on_all_hosts(attention)
-        deterministic = self.config.deterministic and checkpoint is self.checkpoint
         forms = forms_for(spec, bool(checkpoint.quantization), deterministic)
         matmul = choose_matmul_backend(requested, forms, spec.dtype, device)
         return _Backends(attention, self._on_all_hosts(matmul))
