@@ -21,13 +21,13 @@ SHOWN_CHARACTERS = 1200
 PREFILL_TIME = "prefill seconds per 1,000 tokens"
 
 
-def run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics: Metrics) -> str:
+def write_run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics: Metrics) -> None:
     figure = "perplexity" if "perplexity" in metrics else "score"
     worst = heapq.nsmallest(WORST_SAMPLES, folder.predictions(), key=_worst_first)
     ids = {str(prediction["id"]) for prediction in worst}
     prompts = describe_rows(task, ids, manifest.experiment[INPUT])
     settings = flattened({"config": manifest.config, "versions": manifest.versions})
-    return _render(
+    page = _render(
         "run.html",
         manifest=manifest,
         metrics=metrics,
@@ -44,6 +44,7 @@ def run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics: Metri
             key.removeprefix("config."): json.dumps(value) for key, value in settings.items()
         },
     )
+    folder.write_stream(REPORT, [page])
 
 
 def sweep_report(name: str, entries: Sequence[dict[str, Any]], planned: int) -> str:

@@ -16,9 +16,9 @@ from jaxinfer.experiments.metrics import Metrics, compute_metrics
 from jaxinfer.experiments.model_hashes import MODEL_CONTENT, file_stamps, model_hashes
 from jaxinfer.experiments.parts import Parts, part_folder
 from jaxinfer.experiments.progress import Progress
-from jaxinfer.experiments.report import run_report
+from jaxinfer.experiments.report import write_run_report
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.experiments.run_folder import MANIFEST, METRICS, REPORT, RunFolder, SampleKey
+from jaxinfer.experiments.run_folder import MANIFEST, METRICS, RunFolder, SampleKey
 from jaxinfer.experiments.tasks.base import Prediction
 from jaxinfer.experiments.workload import Workload
 
@@ -224,7 +224,7 @@ class Run:
             manifest.scoring_version = SCORING_VERSION
             folder.write_json(MANIFEST, manifest.model_dump())
         metrics = self._metrics(folder.predictions(), manifest, speed)
-        folder.write_text(REPORT, run_report(self._config.task, folder, manifest, metrics))
+        write_run_report(self._config.task, folder, manifest, metrics)
         folder.write_json(METRICS, metrics)
         return Result(folder, manifest, metrics)
 

@@ -112,7 +112,10 @@ class RunFolder:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
     def write_text(self, name: str, text: str) -> None:
-        self._replace(name, [_encoded(text)])
+        self.write_stream(name, [text])
+
+    def write_stream(self, name: str, pieces: Iterable[str]) -> None:
+        self._replace(name, map(_encoded, pieces))
 
     def _remove_drafts(self) -> None:
         for draft in self.path.glob(".*.draft"):
