@@ -17,6 +17,9 @@ class Prompt:
     stop_ids: frozenset[int] = frozenset()
     stop_words: tuple[str, ...] = ()
     cache_salt: str | None = None  # Only prompts with equal salts share the prefix cache.
+    # Tool calls need these special tokens to stay in the text, and this Lark grammar forces one.
+    visible_ids: frozenset[int] = frozenset()
+    call_grammar: str | None = None
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,17 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
-    """One sample. In a stream, `text`, `token_ids` and `logprobs` hold only what is new."""
+    """One sample. In a stream, its texts, `token_ids` and `logprobs` hold only what is new."""
 
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float = 0.0
+    reasoning: str | None = None  # The thought, without its markers.
+    answer: str = ""  # What follows the thought. Without one, it is all of `text`.
+    num_reasoning_tokens: int = 0  # So far, with the markers.
+    reasoning_is_open: bool = False  # In a finished sample, this means that it never ended.
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     looping: bool = False
@@ -74,6 +81,8 @@ class BeamSearchSequence:
     score: float  # `cum_logprob` over the output's length to the power of `length_penalty`.
     finish_reason: FinishReason
     error: str | None = None
+    reasoning: str | None = None
+    answer: str = ""
 
 
 @dataclass
@@ -130,6 +139,11 @@ def join(earlier: CompletionOutput | None, later: CompletionOutput) -> Completio
         if earlier.logprobs is not None:
             earlier.logprobs += later.logprobs or ()
         later.text = earlier.text + later.text
+        if later.reasoning is None:
+            later.answer = later.text
+        else:
+            later.reasoning = (earlier.reasoning or "") + later.reasoning
+            later.answer = earlier.answer + later.answer
         later.token_ids = earlier.token_ids
         later.logprobs = earlier.logprobs
     return later

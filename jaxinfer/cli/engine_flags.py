@@ -41,6 +41,7 @@ _NO_EFFECT: dict[str, dict[str, Any]] = {
 # These flags take a mapping, as JSON or YAML.
 _MAPPINGS: dict[str, dict[str, Any]] = {
     "hf_overrides": {"metavar": "JSON"},
+    "default_chat_template_kwargs": {"metavar": "JSON"},
     "speculative_config": {"metavar": "JSON"},
     "sparse_attention": {"metavar": "JSON"},
     "distributed": {"metavar": "JSON", "nargs": "?", "const": "true"},

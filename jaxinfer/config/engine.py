@@ -47,6 +47,12 @@ class EngineConfig(Settings):
     special_tokens_in_messages: bool = Field(
         default=False, description="parse special tokens in user, system and tool messages"
     )
+    default_chat_template_kwargs: dict[str, Any] | None = Field(
+        default=None, description="the template's variables, where a call does not set them"
+    )
+    reasoning_parser: Name = Field(
+        default="auto", description="the markers of a thought: a name of vLLM's, or none"
+    )
     hf_overrides: dict[str, Any] | None = Field(
         default=None, description="values that replace config.json's"
     )

@@ -30,8 +30,11 @@ class SamplingParams(Settings):
     logit_bias: dict[TokenId, float] | None = None
     max_tokens: Positive | None = None
     min_tokens: Size = Field(default=0, ge=0)
+    thinking_token_budget: Annotated[Size, Field(ge=-1)] | None = None
+    max_answer_tokens: Positive | None = None
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
     stop_token_ids: list[TokenId] = Field(default=[])
+    stop_in_reasoning: bool = True
     stop_on_repetition: bool = False
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -39,6 +42,7 @@ class SamplingParams(Settings):
     spaces_between_special_tokens: bool = True
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
+    prompt_logprobs_start: Size = Field(default=0, ge=0)
     structured_outputs: StructuredOutputsParams | None = None
 
     @field_validator("stop", "stop_token_ids", mode="before")
@@ -46,15 +50,19 @@ class SamplingParams(Settings):
     def _accept_one_or_none(cls, value: Any) -> Any:
         return [] if value is None else [value] if isinstance(value, str | int) else value
 
-    @field_validator("seed")
+    @field_validator("seed", "thinking_token_budget")
     @classmethod
-    def _minus_one_is_unseeded(cls, value: int | None) -> int | None:
+    def _minus_one_is_none(cls, value: int | None) -> int | None:
         return None if value == -1 else value
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        if self.max_answer_tokens is not None and self.min_tokens > self.max_answer_tokens:
+            raise ValueError(
+                f"min_tokens {self.min_tokens} exceeds max_answer_tokens {self.max_answer_tokens}"
+            )
         if self.best_of is not None and self.best_of < self.n:
             raise ValueError(f"best_of {self.best_of} is less than n {self.n}")
         return self

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.engine.output_rules import OutputRules
 from jaxinfer.engine.replica import Replica
 from jaxinfer.engine.request import Inbox, Request
 from jaxinfer.outputs import (
@@ -17,13 +18,11 @@ from jaxinfer.outputs import (
     CompletionOutput,
     FinishReason,
     Logprob,
-    Prompt,
     RequestOutput,
 )
 from jaxinfer.scheduler.batch import ScoredTokens
 from jaxinfer.scheduler.sequence import Sequence
-from jaxinfer.text.output_text import OutputText
-from jaxinfer.text.vocabulary import Vocabulary
+from jaxinfer.text.thought import Thought
 
 
 @dataclass(frozen=True)
@@ -73,20 +72,16 @@ class BeamSearchRequest(Request):
     def __init__(
         self,
         request_id: str,
-        prompt: Prompt,
         params: BeamSearchParams,
         first: Sequence,
-        vocabulary: Vocabulary | None,
-        stop_ids: frozenset[int],
+        rules: OutputRules,
         max_tokens: int,
     ) -> None:
         """`first` asks for one token, with as many top logprobs as a beam may need."""
-        super().__init__(request_id, prompt, first, vocabulary)
+        super().__init__(request_id, first, rules)
         self.params = params
         self.completions = [Beam(self, first, _Hypothesis())]
         self.reports_each_token = False
-        self._stop_ids = stop_ids
-        self._stop_words = [] if params.ignore_eos else list(prompt.stop_words)
         self._max_tokens = max_tokens
         self._ended: list[_Hypothesis] = []  # The best first.
         self._outputs: list[CompletionOutput] | None = None
@@ -169,29 +164,34 @@ class BeamSearchRequest(Request):
         return best > self._score(self._ended[-1])
 
     def _has_stopped(self, hypothesis: _Hypothesis) -> bool:
-        if not self._stop_ids.isdisjoint(hypothesis.token_ids[-1:]):
+        if not self.rules.eos_ids.isdisjoint(hypothesis.token_ids[-1:]):
             return True
-        return bool(self._stop_words) and self._decode(hypothesis)[1]
+        return bool(self.rules.stop_words) and self._decode(hypothesis)[1]
 
-    def _decode(self, hypothesis: _Hypothesis) -> tuple[str, bool]:
+    def _decode(self, hypothesis: _Hypothesis, thought: Thought | None = None) -> tuple[str, bool]:
         """Returns the text, and whether it reaches one of the chat template's stop words."""
         shows_stop = self.params.include_stop_str_in_output
-        params = SamplingParams(stop=self._stop_words, include_stop_str_in_output=shows_stop)
-        text = OutputText(self.vocabulary, params)
-        shown = [id_ for id_ in hypothesis.token_ids if shows_stop or id_ not in self._stop_ids]
+        text = self.rules.new_text(SamplingParams(include_stop_str_in_output=shows_stop), thought)
+        shown = [id_ for id_ in hypothesis.token_ids if shows_stop or id_ not in self.rules.eos_ids]
         has_stop_word = any(text.add(token) for token in shown)
         text.finish()
         return text.take_settled(), has_stop_word
 
     def _describe(self, index: int, hypothesis: _Hypothesis) -> CompletionOutput:
-        return CompletionOutput(
+        thought = self.rules.new_thought()
+        text = self._decode(hypothesis, thought)[0]
+        output = CompletionOutput(
             index,
-            text=self._decode(hypothesis)[0],
+            text=text,
+            answer=text,
             token_ids=hypothesis.token_ids,
             logprobs=hypothesis.logprobs,
             cumulative_logprob=hypothesis.cumulative_logprob,
             finish_reason="stop" if self._has_stopped(hypothesis) else "length",
         )
+        if thought:
+            thought.describe(output)
+        return output
 
 
 def in_waves(
@@ -225,6 +225,8 @@ def as_beam_search_output(result: RequestOutput, params: BeamSearchParams) -> Be
             score=_score(beam.cumulative_logprob, len(beam.token_ids), params),
             finish_reason=beam.finish_reason or "error",
             error=beam.error,
+            reasoning=beam.reasoning,
+            answer=beam.answer,
         )
         for beam in result.outputs
     ]

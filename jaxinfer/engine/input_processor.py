@@ -15,9 +15,11 @@ from jaxinfer.config import BeamSearchParams, SamplingParams
 from jaxinfer.config.sampling import MAX_LOGPROBS
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.engine.beam_search import BeamSearchRequest
+from jaxinfer.engine.output_rules import OutputRules
 from jaxinfer.engine.samples import SamplingRequest
 from jaxinfer.outputs import Prompt
 from jaxinfer.scheduler.sequence import ANYONE, Caller, Sequence
+from jaxinfer.text.marker_masks import MarkerMasks
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 from jaxinfer.utils.errors import brief
@@ -64,6 +66,13 @@ class InputProcessor:
         from jaxinfer.text.grammar import Grammars  # Most programs never need llguidance.
 
         return Grammars(self.tokenizer.hf, self._vocab_size)
+
+    @cached_property
+    def _marker_masks(self) -> MarkerMasks | None:
+        tokenizer = self._tokenizer
+        if not (tokenizer and tokenizer.reasoning_format):
+            return None
+        return MarkerMasks(tokenizer.reasoning_format, tokenizer.vocabulary, self._vocab_size)
 
     def read_prompt(self, item: Any) -> Prompt:
         if isinstance(item, Prompt):
@@ -115,6 +124,11 @@ class InputProcessor:
         self.check_ids("logit_bias", params.logit_bias or ())
         if params.stop:
             _ = self.tokenizer
+        if params.thinking_token_budget is not None and not self._marker_masks:
+            raise ValueError(
+                "thinking_token_budget: no markers of a thought are known for this model; if it "
+                "thinks, name them with reasoning_parser"
+            )
         if (
             params.min_tokens
             and len(self._eos_ids.union(params.stop_token_ids)) >= self._vocab_size
@@ -138,12 +152,9 @@ class InputProcessor:
         self, request_id: str, prompt: Prompt, params: SamplingParams, caller: Caller = ANYONE
     ) -> SamplingRequest:
         """It takes the parameters that `check` returned."""
-        if prompt.stop_words and not params.ignore_eos:
-            params = params.model_copy(update={"stop": [*params.stop, *prompt.stop_words]})
         first = self._make_sequence(prompt, params, caller)
-        grammar = self._grammar(prompt, params, caller)
-        eos_ids = self.eos_ids(prompt)
-        return SamplingRequest(request_id, prompt, params, first, self.vocabulary, eos_ids, grammar)
+        rules = self._output_rules(prompt, params.ignore_eos, self._grammar(prompt, params, caller))
+        return SamplingRequest(request_id, params, first, rules)
 
     def make_beam_search(
         self, request_id: str, prompt: Prompt, params: BeamSearchParams, caller: Caller
@@ -163,8 +174,20 @@ class InputProcessor:
         one_token = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=num_top)
         first = self._make_sequence(prompt, one_token, caller)
         max_tokens = min(params.max_tokens, self.longest_output(prompt))
-        return BeamSearchRequest(
-            request_id, prompt, params.model_copy(), first, self.vocabulary, stop_ids, max_tokens
+        rules = self._output_rules(prompt, params.ignore_eos)
+        return BeamSearchRequest(request_id, params.model_copy(), first, rules, max_tokens)
+
+    def _output_rules(
+        self, prompt: Prompt, ignore_eos: bool, grammar: "Grammar | None" = None
+    ) -> OutputRules:
+        return OutputRules(
+            prompt,
+            self.vocabulary,
+            eos_ids=frozenset() if ignore_eos else self.eos_ids(prompt),
+            stop_words=() if ignore_eos else prompt.stop_words,
+            grammar=grammar,
+            thinking=self._tokenizer.thought_after(prompt.token_ids) if self._tokenizer else None,
+            marker_masks=self._marker_masks,
         )
 
     def _make_sequence(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> Sequence:

@@ -155,7 +155,7 @@ class Replica:
                 self._fail(failed, chunk.end)
             return
         request = self.completions[sequence].request
-        request.record_prompt_logprobs(chunk.start + 1, result.targets)
+        request.record_prompt_logprobs(chunk.first_target, result.targets)
         token_ids = [sampled.token_ids[row] for row in result.sampled_rows]
         extended = self.scheduler.commit_chunk(sequence, chunk, token_ids)
         if result.sparse_stats:

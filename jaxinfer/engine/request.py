@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
-from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, Prompt, RequestOutput
+from jaxinfer.engine.output_rules import OutputRules
+from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from jaxinfer.scheduler.batch import ScoredToken, ScoredTokens, SparseStats
 from jaxinfer.scheduler.sequence import Sequence
-from jaxinfer.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from jaxinfer.engine.replica import Replica
@@ -39,13 +39,11 @@ class Request(abc.ABC):
     params: SamplingParams | BeamSearchParams
     completions: collections.abc.Sequence[Completion]  # The first one's sequence runs the prompt.
 
-    def __init__(
-        self, request_id: str, prompt: Prompt, first: Sequence, vocabulary: Vocabulary | None
-    ) -> None:
+    def __init__(self, request_id: str, first: Sequence, rules: OutputRules) -> None:
         self.id = request_id
-        self.prompt = prompt
+        self.prompt = rules.prompt
         self.caller = first.caller
-        self.vocabulary = vocabulary
+        self.rules = rules
         self.inbox: Inbox = {}
         self.reports_each_token = True  # If not, it comes into its inbox only as samples finish.
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -86,7 +84,8 @@ class Request(abc.ABC):
         return entries
 
     def _text_of(self, token: int) -> str:
-        return self.vocabulary.bytes_of(token).decode(errors="replace") if self.vocabulary else ""
+        vocabulary = self.rules.vocabulary
+        return vocabulary.bytes_of(token).decode(errors="replace") if vocabulary else ""
 
     def _output(self, outputs: list[CompletionOutput]) -> RequestOutput:
         # A stream makes one of these for each token, and keywords would double its cost.

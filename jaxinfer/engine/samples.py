@@ -2,19 +2,15 @@
 
 import dataclasses
 from collections import deque
-from typing import TYPE_CHECKING
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.engine.output_rules import OutputRules
 from jaxinfer.engine.request import Request
-from jaxinfer.outputs import CompletionOutput, FinishReason, Prompt, RequestOutput
+from jaxinfer.outputs import CompletionOutput, FinishReason, RequestOutput
 from jaxinfer.scheduler.batch import ScoredTokens
 from jaxinfer.scheduler.sequence import Sequence
-from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.repetition import LoopDetector
-from jaxinfer.text.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from jaxinfer.text.grammar import Grammar
+from jaxinfer.text.thought import Phase
 
 
 class SamplingRequest(Request):
@@ -24,26 +20,19 @@ class SamplingRequest(Request):
     completions: list["Sample"]
 
     def __init__(
-        self,
-        request_id: str,
-        prompt: Prompt,
-        params: SamplingParams,
-        first: Sequence,
-        vocabulary: Vocabulary | None,
-        eos_ids: frozenset[int],
-        grammar: "Grammar | None",
+        self, request_id: str, params: SamplingParams, first: Sequence, rules: OutputRules
     ) -> None:
-        super().__init__(request_id, prompt, first, vocabulary)
+        super().__init__(request_id, first, rules)
         self.params = params
-        self.eos_ids = eos_ids
         self.num_unfinished = params.best_of or params.n
         if params.prompt_logprobs is not None:
-            self.prompt_logprobs = [None]
+            num_unscored = min(max(1, params.prompt_logprobs_start), first.prompt_length)
+            self.prompt_logprobs = [None] * num_unscored
             first.needs_prompt_logprobs = True
         indices = range(1, self.num_unfinished)
         siblings = [first.make_sibling(index, first.max_length) for index in indices]
         first.pending_forks = deque(siblings) if siblings else None
-        self.completions = [Sample(self, sequence, grammar) for sequence in (first, *siblings)]
+        self.completions = [Sample(self, sequence) for sequence in (first, *siblings)]
 
     @property
     def is_finished(self) -> bool:
@@ -71,25 +60,30 @@ class SamplingRequest(Request):
 
 
 class Sample:
-    """Text is decoded only when it is asked for, unless something in it could end the sample."""
+    """Text is decoded only when it is asked for, unless it could end the sample or its thought."""
 
-    def __init__(
-        self, request: SamplingRequest, sequence: Sequence, grammar: "Grammar | None"
-    ) -> None:
+    def __init__(self, request: SamplingRequest, sequence: Sequence) -> None:
         params = sequence.params
+        rules = request.rules
         self.request = request
         self.sequence = sequence
         self.output = CompletionOutput(sequence.index)
         if params.logprobs is not None:
             self.output.logprobs = []
-        self._grammar = grammar and grammar.copy()
-        if grammar:
-            sequence.grammar_mask = grammar.banned
-        self._text = OutputText(request.vocabulary, params)
+        self._thought = rules.new_thought()
+        self._text = rules.new_text(params, self._thought)
+        self._constraint = rules.new_constraint(params, self._thought)
+        self._set_mask()
         self._loops = LoopDetector(self.output.token_ids)
-        self._eos_ids = frozenset() if params.ignore_eos else request.eos_ids
+        self._eos_ids = rules.eos_ids
         self._stop_ids = self._eos_ids.union(params.stop_token_ids)
-        self._may_end_early = bool(grammar or params.stop or params.stop_on_repetition)
+        self._may_end_early = bool(
+            rules.grammar or rules.stop_words or params.stop or params.stop_on_repetition
+        )
+        self._max_length = sequence.max_length
+        self._awaits_answer = self._thought is not None
+        if not self._awaits_answer:
+            self._limit_answer(num_earlier_tokens=0)
         self._num_decoded = 0
         self._num_sent = 0
         self._has_sent_finish = False
@@ -110,9 +104,9 @@ class Sample:
             if sequence.params.include_stop_str_in_output:
                 self._text.add(token, may_stop=False)
             self.finish("stop", stop_reason=None if token in self._eos_ids else token)
-        elif self._may_end_early:
+        elif self._may_end_early or self._awaits_answer:
             self._add_and_look_for_an_end(token)
-        if len(sequence.token_ids) >= sequence.max_length and not output.finish_reason:
+        if len(sequence.token_ids) >= self._max_length and not output.finish_reason:
             self.finish("length")
         return output.finish_reason is not None
 
@@ -143,12 +137,17 @@ class Sample:
         text = self._text.extend_and_take(output.token_ids[self._num_decoded :])
         self._num_sent = self._num_decoded = len(output.token_ids)
         logprobs = None if output.logprobs is None else output.logprobs[start:]
-        if not output.finish_reason:
-            return CompletionOutput(
+        if output.finish_reason:
+            self._has_sent_finish = True
+            delta = dataclasses.replace(output, text=text, token_ids=token_ids, logprobs=logprobs)
+        else:
+            delta = CompletionOutput(
                 output.index, text, token_ids, logprobs, output.cumulative_logprob
             )
-        self._has_sent_finish = True
-        return dataclasses.replace(output, text=text, token_ids=token_ids, logprobs=logprobs)
+        delta.answer = text
+        if self._thought:
+            self._thought.describe(delta)
+        return delta
 
     def _decode_until(self, end: int) -> None:
         self._text.extend(self.output.token_ids[self._num_decoded : end])
@@ -159,8 +158,10 @@ class Sample:
         may_stop = len(self.output.token_ids) > params.min_tokens
         stop = self._text.add(token, may_stop)
         self._num_decoded += 1
+        if self._awaits_answer:
+            self._look_for_the_answer()
         try:
-            is_complete = self._follow_grammar(token)
+            is_complete = self._follow_constraint(token)
         except ValueError as error:
             self.finish("error", error=str(error))
             return
@@ -169,10 +170,26 @@ class Sample:
         elif params.stop_on_repetition and may_stop and self._loops.looping():
             self.finish("repetition")
 
-    def _follow_grammar(self, token: int) -> bool:
-        """Returns whether the grammar allows nothing more."""
-        if not self._grammar:
+    def _look_for_the_answer(self) -> None:
+        if self._thought and self._thought.phase is Phase.ANSWER:
+            self._awaits_answer = False
+            self._limit_answer(len(self.output.token_ids) - 1 if self._thought.exists else 0)
+
+    def _limit_answer(self, num_earlier_tokens: int) -> None:
+        if limit := self.sequence.params.max_answer_tokens:
+            end = self.sequence.prompt_length + num_earlier_tokens + limit
+            self._max_length = min(self._max_length, end)
+
+    def _follow_constraint(self, token: int) -> bool:
+        """Returns whether a grammar allows nothing more."""
+        if not self._constraint:
             return False
-        self._grammar.add(token)
-        self.sequence.grammar_mask = self._grammar.banned
-        return self._grammar.is_complete
+        self._constraint.add(token)
+        self._set_mask()
+        return self._constraint.is_complete
+
+    def _set_mask(self) -> None:
+        if self._constraint:
+            position = self.sequence.prompt_length + len(self.output.token_ids)
+            self.sequence.token_mask = self._constraint.banned
+            self.sequence.first_masked_position = position + self._constraint.num_free_tokens

@@ -84,7 +84,9 @@ def start(config: EngineConfig) -> Started:
         config.seed,
         sparse_settings,
     )
+    reasoning_format = tokenizer and tokenizer.reasoning_format
     decided: dict[str, Any] = {
+        "reasoning_parser": reasoning_format.name if reasoning_format else "none",
         "revision": checkpoint.files.revision,
         "dtype": spec.dtype,
         "max_model_len": spec.max_length,
@@ -105,7 +107,12 @@ def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer |
     if not has_tokenizer(folder) and not config.tokenizer and not config.chat_template:
         return None
     return Tokenizer(
-        folder, checkpoint.spec.max_length, config.chat_template, config.special_tokens_in_messages
+        folder,
+        checkpoint.spec.max_length,
+        config.chat_template,
+        config.special_tokens_in_messages,
+        config.default_chat_template_kwargs,
+        config.reasoning_parser,
     )
 
 

@@ -131,7 +131,9 @@ class Sampler:
         with_top = False
         first = len(batch.decodes)
         for chunk in batch.chunks:
-            indices += range(first, first + len(chunk.targets))
+            # A token is scored from the hidden state of the one before it.
+            row = first + chunk.first_target - 1 - chunk.start
+            indices += range(row, row + len(chunk.targets))
             tokens += chunk.targets
             with_top |= bool(chunk.targets and self._wants_prompt_top[chunk.slot])
             first += len(chunk.token_ids)

@@ -85,7 +85,8 @@ class Chunk:
     token_ids: list[int]
     samples: bool = False  # Whether the token that follows it is sampled.
     sparse: bool = False  # Whether it is a whole segment of a prompt, with the step to itself.
-    targets: list[int] = field(default_factory=list)  # Tokens to score, from position start + 1.
+    targets: list[int] = field(default_factory=list)  # The prompt's tokens that it scores.
+    first_target: int = 0  # The position of the first of those.
     num_forks: int = 0  # The next token is also sampled for so many following sample indices.
 
     @property

@@ -27,15 +27,20 @@ def hash_pages(sequence: Sequence, count: int, page_size: int) -> None:
         hashes.append(hashlib.sha256(before + page).digest())
 
 
+def reusable_tokens(sequence: Sequence) -> int:
+    """Cached tokens have no logits, so those whose logits are needed must be computed."""
+    first_needed = len(sequence.token_ids)
+    if sequence.needs_prompt_logprobs:
+        first_needed = min(first_needed, sequence.params.prompt_logprobs_start)
+    return max(0, first_needed - 1)
+
+
 def num_cached_pages(sequence: Sequence, pools: list[PagePool], page_size: int) -> int:
     """The longest run of pages that every pool can resume from.
 
     A pool with a window needs only the pages that are still in sight at the run's end.
     """
-    if sequence.needs_prompt_logprobs:  # Cached tokens have no logits.
-        return 0
-    # At least the last token is computed, and into a page of the sequence's own.
-    most = (len(sequence.token_ids) - 1) // page_size
+    most = reusable_tokens(sequence) // page_size
     for pool in pools:
         if pool.window is None:
             most = _pages_before_a_miss(sequence, pool, most, page_size)

@@ -12,10 +12,11 @@ from jaxinfer.scheduler.batch import NOT_FINITE, Chunk
 from jaxinfer.scheduler.counts import Counts
 from jaxinfer.scheduler.fair_share import split_evenly
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.policies.grammar_masks import GrammarMasks
 from jaxinfer.scheduler.policies.policy import Policy
+from jaxinfer.scheduler.policies.shared_contexts import SharedContexts
 from jaxinfer.scheduler.policies.sparse_prefill import SparsePrefill
 from jaxinfer.scheduler.policies.speculation import DraftLimits, Speculation
+from jaxinfer.scheduler.policies.token_masks import TokenMasks
 from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
 from jaxinfer.scheduler.sequence import Sequence, Status
 from jaxinfer.scheduler.step_size import StepSize
@@ -49,7 +50,8 @@ class Scheduler:
         self.counts = counts or Counts()
         self.sparse = SparsePrefill(cache)
         self.speculation = Speculation(draft_limits, cache, self.counts) if draft_limits else None
-        self._policies: list[Policy] = [GrammarMasks(), self.sparse]
+        shared_contexts = SharedContexts(cache.page_size, self._run_next)
+        self._policies: list[Policy] = [TokenMasks(), shared_contexts, self.sparse]
         if self.speculation:
             self._policies.append(self.speculation)
         self.admission = Admission(
@@ -59,7 +61,8 @@ class Scheduler:
         self._step_size = step_size
 
     def add(self, sequence: Sequence) -> None:
-        self.admission.fair_share.add(sequence)
+        if not any(policy.holds_back(sequence) for policy in self._policies):
+            self.admission.fair_share.add(sequence)
 
     def schedule(self) -> ScheduledBatch:
         """Returns the next step's batch, which is empty if nothing can run now."""
@@ -240,7 +243,8 @@ class Scheduler:
             sparse=sequence.next_segment_length > 0,
         )
         if sequence.needs_prompt_logprobs:
-            chunk.targets = token_ids[start + 1 : min(end + 1, sequence.prompt_length)]
+            chunk.first_target = max(start + 1, sequence.params.prompt_logprobs_start)
+            chunk.targets = token_ids[chunk.first_target : min(end + 1, sequence.prompt_length)]
         if chunk.samples:
             chunk.num_forks = self.admission.num_forks_at_once(sequence)
         if sequence.status is Status.ADMITTED:
@@ -259,5 +263,8 @@ class Scheduler:
         while pending:
             if not (successor := pending.popleft()).is_finished:
                 successor.pending_forks = pending
-                self.admission.fair_share.add_first(successor)
+                self._run_next(successor)
                 return
+
+    def _run_next(self, sequence: Sequence) -> None:
+        self.admission.fair_share.add_first(sequence)

@@ -61,7 +61,9 @@ class Sequence:
     caller: Caller = ANYONE
     segment_size: int | None = None  # If it is set, the prompt is sparse, and is cut so often.
     needs_prompt_logprobs: bool = False
-    grammar_mask: bytes | None = None  # The tokens that a grammar bans next.
+    # A grammar or a thinking budget bans these tokens next. No earlier position will have a mask.
+    token_mask: bytes | None = None
+    first_masked_position: int = sys.maxsize
     # The samples with the next indices. They fork from this one when its prompt has been computed.
     pending_forks: deque["Sequence"] | None = None
 

@@ -1,6 +1,8 @@
 """A user's chat template: Jinja text, a Jinja file, or LMDeploy's JSON form."""
 
+import inspect
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -61,6 +63,16 @@ def read_chat_template(value: str) -> ChatTemplate:
     if "{{" not in text and "{%" not in text:
         raise ValueError("chat_template is neither Jinja nor LMDeploy's JSON form")
     return ChatTemplate(text)
+
+
+def check_template_variables(field: str, names: Iterable[str]) -> None:
+    """Refuses names that, as keywords, would steer the renderer or replace the template."""
+    from transformers import PreTrainedTokenizerBase  # It is slow to import.
+
+    arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    reserved = {"messages", "conversations", *arguments} - {"documents"}
+    if found := reserved.intersection(names):
+        raise ValueError(f"{field}.{min(found)}: this is not a variable of the template")
 
 
 def _from_lmdeploy(text: str) -> ChatTemplate:

@@ -29,11 +29,16 @@ class Grammar:
     `is_complete` says that only a stop token can.
     """
 
+    num_free_tokens = 0  # Every token has a mask.
+
     def __init__(self, matcher: LLMatcher, stop_token_ids: list[int], vocab_size: int) -> None:
         self._matcher = matcher
         self._stop_token_ids = stop_token_ids
         self._vocab_size = vocab_size
         self._update_mask()
+
+    def allows(self, token: int) -> bool:
+        return not self.banned[token // 8] & 0x80 >> token % 8
 
     def add(self, token: int) -> None:
         """Advance by one generated token."""

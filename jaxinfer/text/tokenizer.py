@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.outputs import Prompt
-from jaxinfer.text.chat_template import ChatTemplate, read_chat_template
+from jaxinfer.text.chat_template import ChatTemplate, check_template_variables, read_chat_template
 from jaxinfer.text.control_tokens import ControlTokens
 from jaxinfer.text.message_mask import MessageMask
+from jaxinfer.text.prompt_thought import PromptThought, read_prompt_thought
+from jaxinfer.text.reasoning_formats import find_reasoning_format
 from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
@@ -29,18 +31,26 @@ class Tokenizer:
         max_length: int,
         chat_template: str | None = None,
         special_tokens_in_messages: bool = False,
+        default_options: Mapping[str, Any] | None = None,
+        reasoning_parser: str = "auto",
     ) -> None:
         self.hf = load_tokenizer(folder)
         self.vocabulary = Vocabulary(self.hf)
         self._max_length = max_length
         self._special_tokens_in_messages = special_tokens_in_messages
         self._template = read_chat_template(chat_template) if chat_template else None
+        self._default_options = default_options or {}
+        check_template_variables("default_chat_template_kwargs", self._default_options)
         self._end_of_turn_ids: dict[ChatTemplate | None, frozenset[int]] = {}
         self._control_tokens = lru_cache(MAX_CACHED_TEMPLATES)(
             partial(ControlTokens, self.hf, self.vocabulary.special)
         )
         if self._template:
             self.hf.chat_template = self._template.jinja
+        self.reasoning_format = find_reasoning_format(
+            reasoning_parser, str(self.hf.chat_template), set(self.vocabulary.added.values())
+        )
+        if self._template:
             # A broken template fails here, and not at the first request.
             self.encode_chat([{"role": "user", "content": "a"}])
         self.stop_ids = self.end_of_turn() | ({self.hf.eos_token_id} - {None})
@@ -69,7 +79,7 @@ class Tokenizer:
         """
         template = read_chat_template(chat_template) if chat_template else self._template
         messages = _plain_messages(messages)
-        options = options or {}
+        options = {**self._default_options, **(options or {})}
         text = self._render(messages, template, options) + answer_prefix
         self._check_text(text, any_length)
         if self._special_tokens_in_messages:
@@ -92,6 +102,21 @@ class Tokenizer:
             if controls.only_has(prompt.token_ids, allowed):
                 return prompt
         return self._literal_prompt(masked, mask, controls, template, any_length)
+
+    def thought_after(self, token_ids: list[int]) -> PromptThought | None:
+        """Returns None if the output of this prompt cannot hold a thought."""
+        if not (form := self.reasoning_format):
+            return None
+        return read_prompt_thought(form, token_ids, self.vocabulary, self._turn_ids)
+
+    @cached_property
+    def _turn_ids(self) -> frozenset[int]:
+        """The control tokens, without those that mark a thought."""
+        form = self.reasoning_format
+        controls = self._control_tokens(str(self.hf.chat_template)).ids
+        return frozenset(
+            token for text, token in controls.items() if not (form and form.is_part_of_marker(text))
+        ) - {self.hf.unk_token_id}
 
     def _parsed_prompt(self, text: str, template: ChatTemplate | None) -> Prompt:
         """Tokenize as transformers does, where every spelled control token is that token."""

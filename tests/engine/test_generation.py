@@ -200,3 +200,17 @@ def test_only_samples_that_have_started_hold_a_copy_of_their_prompt(tiny_llm):
         lists = {id(sequence.token_ids) for sequence in sequences if sequence.token_ids}
         # One list for the rest, and one each for a batch of samples and a batch of waiting forks.
         assert len(lists) <= 1 + 2 * models.ENGINE["max_num_seqs"]
+
+
+def test_continuations_of_one_context_compute_it_once(tiny_llm, tiny_model):
+    llm = tiny_llm
+    context = models.random_prompt(41, seed=5)["prompt_token_ids"]
+    prompts = [context + ending for ending in ([9], [10, 11], [12, 13, 14], [15])]
+    params = models.greedy(1, prompt_logprobs=1, prompt_logprobs_start=len(context))
+    before = llm.stats().prefilled_tokens
+    results = llm.generate(prompts, params, use_tqdm=False)
+    assert llm.stats().prefilled_tokens - before == sum(map(len, prompts)) - 3 * 40
+    for prompt, result in zip(prompts, results, strict=True):
+        is_scored = [entries is not None for entries in result.prompt_logprobs]
+        assert is_scored == [position >= 41 for position in range(len(prompt))]
+        models.assert_matches(tiny_model, result)

@@ -93,7 +93,8 @@ class Scheduling(RuleBasedStateMachine):
         leader.pending_forks = deque(siblings)
         leader.needs_prompt_logprobs = scores_prompt
         if on_host:
-            leader.grammar_mask = b"mask"
+            leader.token_mask = b"mask"
+            leader.first_masked_position = 0
         self.sequences += [leader, *siblings]
         self.scheduler.add(leader)
         return leader
@@ -248,8 +249,8 @@ class Scheduling(RuleBasedStateMachine):
         for sequence, chunk in zip(scheduled.decoding + scheduled.prefilling, chunks, strict=True):
             text = (*sequence.token_ids[: chunk.start], *chunk.token_ids)
             assert len(text) == chunk.end
-            assert batch.masks.get(chunk.slot) == sequence.grammar_mask
-            assert sequence.grammar_mask is None or chunk.end <= len(sequence.token_ids)
+            assert batch.masks.get(chunk.slot) == sequence.token_mask
+            assert sequence.token_mask is None or chunk.end <= len(sequence.token_ids)
             assert chunk.sparse == bool(
                 sequence.segment_size and chunk.start < sequence.prompt_length
             )

@@ -7,6 +7,10 @@ from jaxinfer.scheduler.sequence import Sequence
 class Policy:
     """By default a hook does nothing."""
 
+    def holds_back(self, sequence: Sequence) -> bool:
+        """Whether the policy keeps a new sequence, to queue it later."""
+        return False
+
     def on_admit(self, sequence: Sequence) -> None:
         """The sequence has a slot and its cached prefix, at first or after a preemption."""
 

@@ -26,7 +26,7 @@ class DraftLimits(NamedTuple):
 
 @dataclass(slots=True)
 class _State:
-    may_speculate: bool
+    may_speculate: bool = True
     back_off: BackOff = field(default_factory=BackOff)
     drafts_in_flight: bool = False
     num_tokens_sent: int = 0  # To the proposer.
@@ -40,8 +40,7 @@ class Speculation(Policy):
         self._states: dict[Sequence, _State] = {}
 
     def on_admit(self, sequence: Sequence) -> None:
-        # A grammar's masks for the drafts' positions are not known.
-        state = self._states.setdefault(sequence, _State(sequence.grammar_mask is None))
+        state = self._states.setdefault(sequence, _State())
         state.drafts_in_flight = False
         state.num_tokens_sent = 0
 
@@ -110,9 +109,15 @@ class Speculation(Policy):
     def _wants_drafts(self, sequence: Sequence, running: list[Sequence]) -> bool:
         if len(running) > self._limits.max_sequences:
             return False
-        state = self._states[sequence]
         has_use = sequence.num_computed_tokens + 1 < sequence.max_length
-        return has_use and state.may_speculate and not state.back_off.pause
+        is_paused = self._states[sequence].back_off.pause
+        return has_use and self._may_have_drafts(sequence) and not is_paused
+
+    def _may_have_drafts(self, sequence: Sequence) -> bool:
+        """The masks for the drafts' positions would depend on the drafts."""
+        last_position = sequence.num_computed_tokens + self._limits.num_tokens
+        is_unmasked = last_position < sequence.first_masked_position
+        return is_unmasked and self._states[sequence].may_speculate
 
     def _make_room_for_drafts(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
         """A step has room for drafts in every row or in none, and never preempts to get it."""
@@ -131,7 +136,7 @@ class Speculation(Policy):
         host_knows_token = sequence.num_computed_tokens == len(sequence.token_ids)
         return (
             host_knows_token
-            and self._states[sequence].may_speculate
+            and self._may_have_drafts(sequence)
             and sequence.num_computed_tokens + num_tokens <= limit
             and self._cache.reserve(sequence, num_tokens) == num_tokens
         )

@@ -1,16 +1,18 @@
-"""Structured output: each row is sent with the tokens that its grammar bans."""
+"""Structured output and thinking budgets: a row is sent with the tokens that are banned next."""
+
+import sys
 
 from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
 from jaxinfer.scheduler.sequence import NO_SLOT, Sequence
 
 
-class GrammarMasks(Policy):
+class TokenMasks(Policy):
     def __init__(self) -> None:
         self._constrained: set[Sequence] = set()  # Most steps have none, and then cost nothing.
 
     def on_admit(self, sequence: Sequence) -> None:
-        if sequence.grammar_mask is not None:
+        if sequence.first_masked_position < sys.maxsize:
             self._constrained.add(sequence)
 
     def on_finish(self, sequence: Sequence) -> None:
@@ -19,14 +21,16 @@ class GrammarMasks(Policy):
     def must_wait_for_previous_step(self, running: list[Sequence]) -> bool:
         """A mask follows from the last sampled token."""
         return any(
-            sequence.slot != NO_SLOT and sequence.has_token_in_flight
+            sequence.slot != NO_SLOT
+            and sequence.has_token_in_flight
+            and sequence.num_computed_tokens + 1 >= sequence.first_masked_position
             for sequence in self._constrained
         )
 
     def extend_batch(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
         if self._constrained:
             scheduled.batch.masks = {
-                sequence.slot: sequence.grammar_mask
+                sequence.slot: sequence.token_mask
                 for sequence in scheduled.sequences
-                if sequence.grammar_mask is not None
+                if sequence.token_mask is not None
             }

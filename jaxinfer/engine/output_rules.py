@@ -1,0 +1,57 @@
+"""How the outputs of one request end, are constrained, and are turned into text."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jaxinfer.config import SamplingParams
+from jaxinfer.outputs import Prompt
+from jaxinfer.text.marker_masks import MarkerMasks
+from jaxinfer.text.output_text import OutputText
+from jaxinfer.text.prompt_thought import PromptThought
+from jaxinfer.text.thought import Thought
+from jaxinfer.text.thought_constraint import ThoughtConstraint, allows_gap
+from jaxinfer.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from jaxinfer.text.grammar import Grammar
+
+
+@dataclass(frozen=True)
+class OutputRules:
+    """All outputs of a request share these, and each gets its own state from the methods."""
+
+    prompt: Prompt
+    vocabulary: Vocabulary | None
+    eos_ids: frozenset[int]  # There are none with `ignore_eos`.
+    stop_words: tuple[str, ...]  # The chat template's, which end a turn as those tokens do.
+    grammar: "Grammar | None" = None
+    thinking: PromptThought | None = None
+    marker_masks: MarkerMasks | None = None
+
+    def new_thought(self) -> Thought | None:
+        if not (self.thinking and self.marker_masks):
+            return None
+        has_gap = allows_gap(self.grammar, self.marker_masks)
+        return Thought(self.thinking.form, self.thinking.is_open, has_gap)
+
+    def new_text(self, params: SamplingParams, thought: Thought | None) -> OutputText:
+        answer_stops = []
+        if self.thinking and not params.stop_in_reasoning:
+            # A stop that names the end marker can only be meant for the thought.
+            answer_stops = [stop for stop in params.stop if self.thinking.form.end not in stop]
+        if answer_stops or self.stop_words:
+            stops = [stop for stop in params.stop if stop not in answer_stops]
+            params = params.model_copy(update={"stop": [*stops, *self.stop_words]})
+        return OutputText(self.vocabulary, params, thought, answer_stops, self.prompt.visible_ids)
+
+    def new_constraint(
+        self, params: SamplingParams, thought: Thought | None
+    ) -> "Grammar | ThoughtConstraint | None":
+        budget = params.thinking_token_budget
+        if not (thought and self.thinking and self.marker_masks):
+            return self.grammar and self.grammar.copy()
+        if budget is not None:
+            budget -= self.thinking.num_tokens
+        elif not self.grammar:
+            return None
+        return ThoughtConstraint(thought, self.marker_masks, self.grammar, budget, self.eos_ids)
