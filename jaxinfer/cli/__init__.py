@@ -20,7 +20,7 @@ COMMANDS = {
     "serve": "Serve a model with OpenAI's API.",
     "bench": "Measure throughput and latency, beside the machine's limits.",
     "verify": "Check a model or a run's config against a reference.",
-    "compare": "Show how two runs differ.",
+    "compare": "Show how runs differ.",
     "calibrate": "Search each head's sparse pattern and budget.",
     "convert": "Write a model as an Orbax checkpoint, or as a quantized one.",
     "lm-eval": "Run lm-evaluation-harness on this engine.",

@@ -1,65 +1,63 @@
 """`jaxinfer compare`."""
 
-import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
 from jaxinfer.cli.parser import POSITIONAL, parse
-from jaxinfer.cli.terminal import print_table, printable
+from jaxinfer.cli.terminal import print_table, printable, require_writable
 from jaxinfer.config.base import Settings
-from jaxinfer.experiments.compare import Comparison, compare_runs
-from jaxinfer.experiments.formatting import number
+from jaxinfer.experiments import compare_text
+from jaxinfer.experiments.compare import Comparison, compare_runs, open_runs
+from jaxinfer.experiments.compare_page import require_room_for_page, write_compare_page
 
 
 class CompareArguments(Settings):
-    """Show how two runs differ: in their outputs, their settings and their scores."""
+    """Show how runs differ from the first: in their outputs, their settings and their scores."""
 
-    a: Annotated[Path, POSITIONAL] = Field(description="a run's folder")
+    a: Annotated[Path, POSITIONAL] = Field(description="the folder of the baseline run")
     b: Annotated[Path, POSITIONAL] = Field(description="another run's folder")
+    more: Annotated[list[Path], POSITIONAL] = Field([], description="further runs' folders")
+    output: Path | None = Field(
+        None, description="also write an HTML page, with the rows whose scores differ"
+    )
 
 
 def main(arguments: list[str]) -> None:
     args = parse("compare", CompareArguments, arguments)
-    comparison = compare_runs(args.a, args.b)
-    if comparison.divergences:
-        print_table(
-            [["id", "sample", "first differs at token", "after", "A", "B"]]
-            + [
-                [_quoted(x.id), str(x.sample), str(x.token), *map(_quoted, (x.shared, x.a, x.b))]
-                for x in comparison.divergences
-            ]
-        )
+    if args.output:
+        require_writable(args.output)
+        require_room_for_page(args.output)
+    runs = open_runs([args.a, args.b, *args.more])
+    comparisons = [compare_runs(runs[0], run) for run in runs[1:]]
+
+    if args.more:
+        print_table(compare_text.runs_table(runs))
         print()
-    if comparison.settings:
-        rows = [[key, *map(_quoted, values)] for key, values in comparison.settings.items()]
-        print_table([["setting", "A", "B"], *rows])
+    elif divergences := compare_text.divergences_table(comparisons[0]):
+        print_table(divergences)
+        print()
+    if settings := compare_text.settings_table(runs):
+        print_table(settings)
     else:
         print("the settings are the same")
-    print()
-    _print_figures(comparison)
+    for comparison in comparisons:
+        print()
+        _print_comparison(comparison)
+    if args.output:
+        write_compare_page(args.output, comparisons)
+        print(printable(f"\nsee {args.output}"))
+
+
+def _print_comparison(comparison: Comparison) -> None:
+    if differences := compare_text.differences_table(comparison):
+        print_table(differences)
+    else:
+        print(f"{comparison.b.name} and {comparison.a.name} have no figures in common")
+    for finding in compare_text.findings(comparison):
+        print(finding)
     sys.stdout.flush()
-    for warning in comparison.warnings:
+    for warning in compare_text.warnings_about(comparison):
         print(printable(f"warning: {warning}"), file=sys.stderr)
-
-
-def _print_figures(comparison: Comparison) -> None:
-    table = [["", "rows", "A", "B", "paired difference", "95% interval"]]
-    for name, (a, b, change, interval, rows) in comparison.differences.items():
-        form = "x{:.4f}" if name == "perplexity" else "{:+.3f}"
-        ends = " to ".join(map(form.format, interval or ()))
-        table.append([name, str(rows), number(a), number(b), form.format(change), ends])
-    if comparison.differences:
-        print_table(table)
-    same = comparison.paired - len(comparison.divergences)
-    summary = f"{same} of {comparison.paired} paired outputs have the same tokens"
-    if comparison.same_but_for_logprobs:
-        summary += f", {comparison.same_but_for_logprobs} of them with other logprobs"
-    print(summary)
-
-
-def _quoted(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 80 else f"{text[:38]}...{text[-38:]}"

@@ -1,24 +1,53 @@
-"""Compares two runs sample by sample."""
+"""Compares runs with a baseline, sample by sample."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from string import ascii_uppercase
+from typing import NamedTuple
 
-from jaxinfer.experiments.intervals import Interval, difference_interval, weighted_interval
-from jaxinfer.experiments.manifest import BEFORE_THE_SETTING, SCORING_VERSION, Manifest
-from jaxinfer.experiments.metrics import Outcome, bounded_exp, row_means
+from jaxinfer.experiments.intervals import Interval, RunningMean, weighted_interval
+from jaxinfer.experiments.manifest import SCORING_VERSION, Manifest
+from jaxinfer.experiments.metrics.outcome import Loss, Outcome
+from jaxinfer.experiments.metrics.perplexity import bounded_exp
+from jaxinfer.experiments.metrics.summary import row_figures
 from jaxinfer.experiments.parts import PARTS
-from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, key_of, read_manifest
+from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, SampleKey, read_manifest
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import Prediction, shared_length
-from jaxinfer.utils.dotted_keys import flattened
 
 CONTEXT_CHARACTERS = 20
 SHOWN_CHARACTERS = 30
 _LOGPROBS = ("logprobs", "prompt_logprobs", "token_logprobs")
+# `strict_score` follows from `score` and `stopped`, and pass@1 is `score` again.
+_NOT_COMPARED = ("strict_score", "pass@1")
+
+
+class StoredRun:
+    """A run's folder, finished or not, under the letter that stands for it in a comparison."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.path = path.parent if path.is_file() else path
+        if (self.path / SWEEP).exists():
+            raise ValueError(
+                f"'{self.path}' holds a sweep; name the runs in it, as with {self.path}/*/"
+            )
+        if (self.path / PARTS).exists() and not (self.path / MANIFEST).exists():
+            raise ValueError(f"'{self.path}' holds a split run whose parts are not merged yet")
+        self.manifest = read_manifest(self.path / MANIFEST)
+        self._folder = RunFolder(self.path)
+        self._rescored = _scorer(self.manifest)
+
+    @cached_property
+    def offsets(self) -> dict[SampleKey, int]:
+        return self._folder.offsets()
+
+    def prediction(self, key: SampleKey) -> Prediction:
+        return self._rescored(self._folder.prediction_at(self.offsets[key]))
 
 
 class Divergence(NamedTuple):
@@ -28,6 +57,14 @@ class Divergence(NamedTuple):
     shared: str  # the text just before it
     a: str
     b: str
+
+
+class Flip(NamedTuple):
+    """A row whose score differs, and the sample of it whose score moved most in that direction."""
+
+    key: SampleKey
+    a: float
+    b: float
 
 
 class Difference(NamedTuple):
@@ -40,64 +77,39 @@ class Difference(NamedTuple):
 
 @dataclass
 class Comparison:
-    settings: dict[str, tuple[Any, Any]]
+    a: StoredRun
+    b: StoredRun
     paired: int = 0
     same_but_for_logprobs: int = 0
+    other_ground_truths: int = 0
+    scorer_failures: int = 0
     divergences: list[Divergence] = field(default_factory=list)
+    flips: list[Flip] = field(default_factory=list)
     differences: dict[str, Difference] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
 
 
-def compare_runs(first: Path, second: Path) -> Comparison:
-    a_folder, a_manifest = _open(first)
-    b_folder, b_manifest = _open(second)
-    comparison = Comparison(_different_settings(a_manifest, b_manifest))
-    b_offsets = b_folder.offsets()
-    a_count = 0
-    other_questions = 0
-    pairs: list[tuple[Outcome, Outcome]] = []
-    score_a = _scorer(a_manifest)
-    score_b = _scorer(b_manifest)
-    for a in map(score_a, a_folder.predictions()):
-        a_count += 1
-        if key_of(a) not in b_offsets:
-            continue
-        b = score_b(b_folder.prediction_at(b_offsets[key_of(a)]))
-        pairs.append((Outcome.of(a), Outcome.of(b)))
-        other_questions += a.get("ground_truth") != b.get("ground_truth")
-        if a["token_ids"] != b["token_ids"]:
-            comparison.divergences.append(_divergence(a, b))
-        elif any(a[name] != b[name] for name in _LOGPROBS if name in a and name in b):
-            comparison.same_but_for_logprobs += 1
-    comparison.paired = len(pairs)
-    comparison.differences = _differences(pairs)
+def open_runs(paths: Sequence[Path]) -> list[StoredRun]:
+    """The runs are named A to Z, then A2 to Z2, and so on."""
+    runs = []
+    for position, path in enumerate(paths):
+        lap, letter = divmod(position, len(ascii_uppercase))
+        runs.append(StoredRun(f"{ascii_uppercase[letter]}{lap + 1 if lap else ''}", path))
+    return runs
 
-    for name, count, manifest in (("A", a_count, a_manifest), ("B", len(b_offsets), b_manifest)):
-        if count < manifest.samples:
-            comparison.warnings.append(
-                f"{name} is unfinished: {count} of {manifest.samples} samples"
-            )
-        if count > len(pairs):
-            comparison.warnings.append(f"{count - len(pairs)} samples are in {name} alone")
-    if other_questions:
-        comparison.warnings.append(f"{other_questions} pairs have different ground truths")
-    same_model = "model_files" not in a_manifest.different_files(b_manifest)
-    if same_model and a_manifest.original_rope_length != b_manifest.original_rope_length:
-        comparison.warnings.append(
-            "the runs extend RoPE at different lengths; an older jaxinfer did so for every sequence"
-        )
-    if a_manifest.prompts_hash != b_manifest.prompts_hash:
-        comparison.warnings.append("the runs' tokenized prompts differ")
+
+def compare_runs(a: StoredRun, b: StoredRun) -> Comparison:
+    comparison = Comparison(a, b)
+    differences = _PairedDifferences()
+    for keys in _shared_rows(a, b):
+        pairs = [(a.prediction(key), b.prediction(key)) for key in keys]
+        for pair in pairs:
+            _compare_samples(comparison, *pair)
+        a_samples, b_samples = zip(*(_scored_alike(*pair) for pair in pairs), strict=True)
+        differences.add_row(a_samples, b_samples)
+        if flip := _flip(keys, a_samples, b_samples):
+            comparison.flips.append(flip)
+    comparison.differences = differences.results()
     return comparison
-
-
-def _open(path: Path) -> tuple[RunFolder, Manifest]:
-    folder = path.parent if path.is_file() else path
-    if (folder / SWEEP).exists():
-        raise ValueError(f"'{folder}' holds a sweep; name one of the runs in it")
-    if (folder / PARTS).exists() and not (folder / MANIFEST).exists():
-        raise ValueError(f"'{folder}' holds a split run whose parts are not merged yet")
-    return RunFolder(folder), read_manifest(folder / MANIFEST)
 
 
 def _scorer(run: Manifest) -> Callable[[Prediction], Prediction]:
@@ -107,17 +119,23 @@ def _scorer(run: Manifest) -> Callable[[Prediction], Prediction]:
     return lambda prediction: prediction
 
 
-def _different_settings(a: Manifest, b: Manifest) -> dict[str, tuple[Any, Any]]:
-    a_settings = BEFORE_THE_SETTING | flattened(a.config | a.environment)
-    b_settings = BEFORE_THE_SETTING | flattened(b.config | b.environment)
-    for name, (a_hash, b_hash) in a.different_files(b).items():
-        a_settings[name] = a_hash[:12]
-        b_settings[name] = b_hash[:12]
-    return {
-        key: (a_settings.get(key), b_settings.get(key))
-        for key in a_settings | b_settings
-        if key != "output_dir" and a_settings.get(key) != b_settings.get(key)
-    }
+def _shared_rows(a: StoredRun, b: StoredRun) -> Iterable[list[SampleKey]]:
+    """Gathers the shared samples by row, since an unfinished run has them scattered."""
+    rows = defaultdict(list)
+    for key in a.offsets:
+        if key in b.offsets:
+            rows[key[0]].append(key)
+    return rows.values()
+
+
+def _compare_samples(comparison: Comparison, a: Prediction, b: Prediction) -> None:
+    comparison.paired += 1
+    comparison.other_ground_truths += a.get("ground_truth") != b.get("ground_truth")
+    comparison.scorer_failures += "score_error" in a or "score_error" in b
+    if a["token_ids"] != b["token_ids"]:
+        comparison.divergences.append(_divergence(a, b))
+    elif any(a[name] != b[name] for name in _LOGPROBS if name in a and name in b):
+        comparison.same_but_for_logprobs += 1
 
 
 def _divergence(a: Prediction, b: Prediction) -> Divergence:
@@ -128,34 +146,69 @@ def _divergence(a: Prediction, b: Prediction) -> Divergence:
     return Divergence(a["id"], a["index"], token, shared, *rests)
 
 
-def _differences(pairs: list[tuple[Outcome, Outcome]]) -> dict[str, Difference]:
-    differences = {}
-    answers = [(a, b) for a, b in pairs if a.losses is None and b.losses is None]
-    scored = [(a, b) for a, b in answers if None not in (a.score, b.score)]
-    for name, usable in (("score", scored), ("stopped", answers)):
-        if usable:
-            a_means = row_means((a for a, _ in usable), attrgetter(name)).values()
-            b_means = row_means((b for _, b in usable), attrgetter(name)).values()
-            changes = [b - a for a, b in zip(a_means, b_means, strict=True)]
-            differences[name] = Difference(
-                fmean(a_means),
-                fmean(b_means),
-                fmean(changes),
-                difference_interval(changes),
-                len(changes),
-            )
-    # Windows pair up only if they hold the same number of tokens.
-    if losses := [(a.loss, b.loss) for a, b in pairs if a.loss.tokens == b.loss.tokens > 0]:
-        sizes = [a.tokens for a, _ in losses]
-        changes = [(b.total - a.total) / a.tokens for a, b in losses]
-        before = sum(a.total for a, _ in losses) / sum(sizes)
-        change = fmean(changes, sizes)
-        ends = weighted_interval(changes, sizes)
-        differences["perplexity"] = Difference(
-            bounded_exp(before),
-            bounded_exp(before + change),
-            bounded_exp(change),
-            ends and (bounded_exp(ends[0]), bounded_exp(ends[1])),
-            len(losses),
-        )
-    return differences
+def _scored_alike(*pair: Prediction) -> list[Outcome]:
+    """A score counts only if its partner has one too. Windows of a text are compared by loss."""
+    outcomes = list(map(Outcome.of, pair))
+    if all(outcome.score is not None and outcome.losses is None for outcome in outcomes):
+        return outcomes
+    return [outcome._replace(score=None) for outcome in outcomes]
+
+
+def _flip(keys: Sequence[SampleKey], a: Sequence[Outcome], b: Sequence[Outcome]) -> Flip | None:
+    scores = {
+        key: (a_sample.score, b_sample.score)
+        for key, a_sample, b_sample in zip(keys, a, b, strict=True)
+        if a_sample.score is not None and b_sample.score is not None
+    }
+    if not scores:
+        return None
+    before, after = map(fmean, zip(*scores.values(), strict=True))
+    if before == after:
+        return None
+    furthest = max if after > before else min
+    return Flip(furthest(scores, key=lambda key: scores[key][1] - scores[key][0]), before, after)
+
+
+class _PairedDifferences:
+    def __init__(self) -> None:
+        self._a: dict[str, RunningMean] = defaultdict(RunningMean)
+        self._b: dict[str, RunningMean] = defaultdict(RunningMean)
+        self._changes: dict[str, RunningMean] = defaultdict(lambda: RunningMean(low=-1))
+        self._losses: list[tuple[Loss, Loss]] = []
+
+    def add_row(self, a: Sequence[Outcome], b: Sequence[Outcome]) -> None:
+        b_figures = row_figures(b)
+        for name, value in row_figures(a).items():
+            if name in b_figures and name not in _NOT_COMPARED:
+                self._a[name].add(value)
+                self._b[name].add(b_figures[name])
+                self._changes[name].add(b_figures[name] - value)
+        # Windows pair up only if they hold the same number of tokens.
+        if a[0].loss.tokens == b[0].loss.tokens > 0:
+            self._losses.append((a[0].loss, b[0].loss))
+
+    def results(self) -> dict[str, Difference]:
+        differences = {}
+        for name in sorted(self._changes, key=lambda name: name != "score"):
+            changes = self._changes[name]
+            a = self._a[name].mean
+            b = self._b[name].mean
+            differences[name] = Difference(a, b, changes.mean, changes.interval, changes.count)
+        if self._losses:
+            differences["perplexity"] = _perplexity_ratio(self._losses)
+        return differences
+
+
+def _perplexity_ratio(losses: Sequence[tuple[Loss, Loss]]) -> Difference:
+    sizes = [a.tokens for a, _ in losses]
+    changes = [(b.total - a.total) / a.tokens for a, b in losses]
+    before = sum(a.total for a, _ in losses) / sum(sizes)
+    change = fmean(changes, sizes)
+    ends = weighted_interval(changes, sizes)
+    return Difference(
+        bounded_exp(before),
+        bounded_exp(before + change),
+        bounded_exp(change),
+        ends and (bounded_exp(ends[0]), bounded_exp(ends[1])),
+        len(losses),
+    )

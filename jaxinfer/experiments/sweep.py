@@ -12,7 +12,7 @@ from jaxinfer.experiments.folder_lock import FolderError, locked
 from jaxinfer.experiments.manifest import FORMAT_VERSION, Manifest
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.parts import PARTS
-from jaxinfer.experiments.report import sweep_report
+from jaxinfer.experiments.report import write_sweep_report
 from jaxinfer.experiments.run import Models, Result, Run
 from jaxinfer.experiments.run_folder import (
     MANIFEST,
@@ -23,6 +23,7 @@ from jaxinfer.experiments.run_folder import (
     RunFolder,
     read_manifest,
 )
+from jaxinfer.experiments.sweep_csv import write_sweep_csv
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +114,8 @@ def _write_summary(
             if (metrics := reported.get(folder.path) or folder.metrics())
         ]
         RunFolder(top).write_json(SWEEP, {"format_version": FORMAT_VERSION, "runs": entries})
-        RunFolder(top).write_text(REPORT, sweep_report(top.name, entries, len(planned_runs)))
+        write_sweep_report(RunFolder(top), entries, len(planned_runs))
+        write_sweep_csv(RunFolder(top), entries)
 
 
 def _warn_of_changes(original: Manifest, repeat: Manifest) -> None:

@@ -160,7 +160,7 @@ def test_every_command_has_help_and_refuses_an_unknown_flag(jaxinfer, command):
     [
         (["serv"], "did you mean 'serve'?"),
         (["compare", "a"], "required: B"),
-        (["compare", "a", "b", "c"], "unknown argument 'c'"),
+        (["convert", "m", "out", "c"], "unknown argument 'c'"),
         (["convert", "m", "out", "--quantise=int4"], "did you mean --quantize?"),
         (["chat", "--temperature", "hot"], "temperature: should be a valid number"),
     ],

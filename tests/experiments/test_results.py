@@ -7,17 +7,25 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxinfer.experiments import intervals
 from jaxinfer.experiments.formatting import score_table
+from jaxinfer.experiments.intervals import RunningMean
 from jaxinfer.experiments.metrics import compute_metrics
 from tests.support import models, tokenizers
 from tests.support.runs import predictions, read_json
 
 
+def share_interval(values):
+    return RunningMean(values).interval
+
+
+def difference_interval(differences):
+    return RunningMean(differences, low=-1).interval
+
+
 @pytest.mark.parametrize(("right", "count"), [(0, 1), (0, 16), (15, 15), (3, 10), (499, 500)])
 def test_right_or_wrong_scores_get_the_exact_interval(right, count):
     expected = stats.binomtest(right, count).proportion_ci(method="exact")
-    found = intervals.share_interval([1.0] * right + [0.0] * (count - right))
+    found = share_interval([1.0] * right + [0.0] * (count - right))
     assert found == pytest.approx(tuple(expected))
 
 
@@ -26,17 +34,17 @@ def test_intervals_are_the_bayesian_bootstraps_and_near_students_with_many_rows(
     a, b = rng.uniform(0.2, 0.8, (2, 1000))
     weights = rng.dirichlet(np.ones(13), 100_000)
     ends = [np.quantile(weights @ [*a[:12], end], q) for end, q in ((0, 0.025), (1, 0.975))]
-    assert intervals.share_interval(a[:12].tolist()) == pytest.approx(ends, abs=0.01)
+    assert share_interval(a[:12].tolist()) == pytest.approx(ends, abs=0.01)
     expected = stats.ttest_1samp(a, 0).confidence_interval()
-    assert intervals.share_interval(a.tolist()) == pytest.approx(tuple(expected), abs=0.001)
+    assert share_interval(a.tolist()) == pytest.approx(tuple(expected), abs=0.001)
     expected = stats.ttest_rel(b, a).confidence_interval()
-    found = intervals.difference_interval((b - a).tolist())
+    found = difference_interval((b - a).tolist())
     assert found == pytest.approx(tuple(expected), abs=0.002)
 
 
 def test_a_right_sample_never_lowers_the_interval():
     scores = [[right / 64] + [0.0] * 15 for right in range(65)]
-    assert (np.diff([intervals.share_interval(rows) for rows in scores], axis=0) > 0).all()
+    assert (np.diff([share_interval(rows) for rows in scores], axis=0) > 0).all()
 
 
 @pytest.mark.parametrize(
@@ -59,8 +67,8 @@ def test_intervals_cover_the_truth(rows, samples, score, correlation):
     first = rng.binomial(samples, chances) / samples
     second = rng.binomial(samples, chances * (rng.random(chances.shape) > 0.05)) / samples
     for interval, trials, truth in (
-        (intervals.share_interval, first, score),
-        (intervals.difference_interval, second - first, -0.05 * score),
+        (share_interval, first, score),
+        (difference_interval, second - first, -0.05 * score),
     ):
         low, high = np.transpose([interval(trial) for trial in trials.tolist()])
         assert np.mean((low <= truth) & (truth <= high)) >= 0.93
@@ -69,7 +77,7 @@ def test_intervals_cover_the_truth(rows, samples, score, correlation):
 @pytest.mark.parametrize(("lost", "won"), [(0.05, 0), (0.1, 0.3)])
 def test_paired_intervals_cover_the_truth_with_few_rows(lost, won):
     trials = np.random.default_rng(0).choice([-1, 0, 1], (1000, 20), p=[lost, 1 - lost - won, won])
-    ends = np.array([intervals.difference_interval(trial.tolist()) for trial in trials])
+    ends = np.array([difference_interval(trial.tolist()) for trial in trials])
     assert np.mean((ends[:, 0] <= won - lost) & (won - lost <= ends[:, 1])) > 0.93
 
 
@@ -148,4 +156,5 @@ def test_a_right_answer_that_runs_on_is_flagged_and_output_stays_text(jaxinfer, 
         assert "2 of 4 samples ended in a loop" in text
     assert page.text.count(markup) >= 3
     assert "2<q>2<q>" in page.text
-    assert not page.tags & {"script", "q"}
+    assert "q" not in page.tags
+    assert markup not in (tmp_path / "out/report.html").read_text()

@@ -1,5 +1,6 @@
 """Resuming, splitting, sweeping, repeating and comparing runs."""
 
+import csv
 import errno
 import json
 import re
@@ -225,6 +226,9 @@ def test_a_sweep_loads_its_model_once_and_equals_single_runs(run, whole, tmp_pat
     files = [(tmp_path / "out" / x["folder"] / "predictions.jsonl").read_bytes() for x in runs]
     assert runs[3]["choices"] == {"sampling.seed": 0, "task.chat": True}
     assert (files[3], len(set(files))) == (whole, 4)
+    with (tmp_path / "out/sweep.csv").open(newline="") as file:
+        table = [(row["run_folder"], float(row["score"])) for row in csv.DictReader(file)]
+    assert table == [(x["folder"], x["metrics"]["score"]) for x in runs]
     before = contents(tmp_path / "out")
     assert "holds a sweep" in run("out")[2]
     assert "holds a different sweep" in run("out", "sweep.sampling.top_k=[3]")[2]
