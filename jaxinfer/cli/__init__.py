@@ -16,6 +16,7 @@ __all__ = ["main"]
 
 COMMANDS = {
     "run": "Run or resume an experiment from a config.",
+    "score": "Score a finished run again, without a model.",
     "chat": "Talk to a model in the terminal.",
     "serve": "Serve a model with OpenAI's API.",
     "bench": "Measure throughput and latency, beside the machine's limits.",

@@ -1,5 +1,6 @@
 """`jaxinfer run`."""
 
+import re
 import sys
 import textwrap
 from itertools import islice
@@ -7,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from jaxinfer.cli.parser import POSITIONAL, parse
+from jaxinfer.cli.parser import POSITIONAL, Arguments, field_name, parse
 from jaxinfer.cli.terminal import print_table, printable
 from jaxinfer.config.base import Settings
 from jaxinfer.experiments import formatting
 from jaxinfer.experiments.config_file import load_plan
+from jaxinfer.experiments.config_keys import TOP_KEYS, sections_with
 from jaxinfer.experiments.input_hash import INPUT, describe_rows
 from jaxinfer.experiments.metrics import FAILURES
 from jaxinfer.experiments.report import label_of
@@ -20,7 +22,7 @@ from jaxinfer.experiments.sweep import execute
 
 if TYPE_CHECKING:
     from jaxinfer.experiments.run import Result
-    from jaxinfer.experiments.tasks.base import Task
+    from jaxinfer.tasks import Task
 
 SHOWN_SAMPLES = 8
 
@@ -37,14 +39,14 @@ class RunArguments(Settings):
 
 
 def main(arguments: list[str]) -> None:
-    args = parse("run", RunArguments, arguments)
+    args = parse_with_overrides("run", RunArguments, arguments)
     plan = load_plan(args.config, args.overrides)
     finished = []
     try:
         for planned, result in execute(plan):
             if not plan.sweep_folder and result.metrics["score"] is None:
                 _print_samples(planned.config.task, result)
-            _print_summary(result)
+            print_summary(result)
             finished.append((label_of(planned.choices), result))
     except KeyboardInterrupt:
         print("interrupted: finished rows are kept, and the same command resumes", file=sys.stderr)
@@ -58,6 +60,38 @@ def main(arguments: list[str]) -> None:
             failed = (x for x in result.folder.predictions() if x["finish_reason"] in FAILURES)
             errors = [sample.get("error", "it was aborted") for sample in failed]
             raise ValueError(f"{len(errors)} samples failed, the first because {errors[0]}")
+        require_scores(result)
+
+
+def parse_with_overrides(command: str, model: type[Arguments], arguments: list[str]) -> Arguments:
+    """Shows the override for a flag such as `--temperature 0`, which other commands do take."""
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        flag, _, value = argument.partition("=")
+        key = field_name(flag)
+        if not flag.startswith("--") or key in model.model_fields:
+            continue
+        keys = [f"{section}.{key}" for section in sections_with(key)]
+        if key.partition(".")[0] in TOP_KEYS:
+            keys = [key]
+        if keys:
+            value = value or (following if re.fullmatch("[^-=][^=]*", following) else "VALUE")
+            raise ValueError(
+                f"unknown argument {flag.replace('_', '-')!r}; {command} takes settings as "
+                f"key=value, so write {keys[0]}={value}"
+            )
+    return parse(command, model, arguments)
+
+
+def require_scores(result: "Result") -> None:
+    """Makes the command fail if the scorer did."""
+    if result.metrics["scored"] == result.metrics["samples"]:
+        return
+    for prediction in result.folder.predictions():
+        if error := prediction.get("score_error"):
+            raise ValueError(
+                f"the scorer failed, first on row {prediction['id']!r}: {error}. Every output is "
+                f"kept, and `jaxinfer score {result.folder.path}` scores them again"
+            )
 
 
 def _print_samples(task: "Task", result: "Result") -> None:
@@ -71,7 +105,7 @@ def _print_samples(task: "Task", result: "Result") -> None:
         print(f"[{sample['finish_reason']}, {len(sample['token_ids'])} tokens]\n")
 
 
-def _print_summary(result: "Result") -> None:
+def print_summary(result: "Result") -> None:
     metrics = result.metrics
     if metrics["score"] is not None:
         groups = formatting.breakdowns(metrics)

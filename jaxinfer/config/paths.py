@@ -5,9 +5,20 @@ from typing import Any
 
 from jaxinfer.utils.text_files import is_template_text
 
-_FILES = ("task.input", "task.haystack", "engine.sparse_attention.config", "engine.chat_template")
+HUB_DATA_PREFIX = "hf://"
+_FILES = (
+    "task.input",
+    "task.few_shot.input",
+    "task.haystack",
+    "engine.sparse_attention.config",
+    "engine.chat_template",
+)
 _FOLDERS_OR_HUB_NAMES = ("engine.model", "engine.tokenizer", "engine.speculative_config.model")
 PATH_KEYS = _FILES + _FOLDERS_OR_HUB_NAMES
+
+
+def is_hub_data(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(HUB_DATA_PREFIX)
 
 
 def with_absolute_paths(dotted: str, value: Any, folder: Path) -> Any:
@@ -17,7 +28,7 @@ def with_absolute_paths(dotted: str, value: Any, folder: Path) -> Any:
             key: with_absolute_paths(f"{dotted}.{key}".lstrip("."), item, folder)
             for key, item in value.items()
         }
-    if dotted not in PATH_KEYS or not isinstance(value, str) or not value:
+    if dotted not in PATH_KEYS or not isinstance(value, str) or not value or is_hub_data(value):
         return value
     if dotted == "engine.chat_template" and is_template_text(value):
         return value

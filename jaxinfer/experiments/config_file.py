@@ -9,7 +9,8 @@ from pathlib import Path
 
 from jaxinfer.config.paths import with_absolute_paths
 from jaxinfer.experiments import repeat, sweep_grid
-from jaxinfer.experiments.config_keys import merged_config, set_key
+from jaxinfer.experiments.config_code import locate_code, refuse_imports, take_trust_code
+from jaxinfer.experiments.config_keys import TOP_KEYS, merged_config, refuse_misplaced, set_key
 from jaxinfer.experiments.config_search import find_config, is_manifest
 from jaxinfer.experiments.manifest import DETERMINISTIC, Manifest
 from jaxinfer.experiments.overrides import parse_override
@@ -20,7 +21,6 @@ from jaxinfer.utils.errors import brief, suggest
 from jaxinfer.utils.yaml_text import read_yaml
 
 MAX_EXTENDS = 16
-_TOP_KEYS = (*RunConfig.model_fields, "sweep", "extends", "trust_code")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class _RawConfig:
     values: Values = field(default_factory=dict)
     sweep: sweep_grid.Sweep = field(default_factory=dict)
     manifest: Manifest | None = None  # the manifest that it is or extends
+    folders: list[Path] = field(default_factory=list)  # its own, and those of its bases
+    overridden: set[str] = field(default_factory=set)  # the keys set on the command line
 
 
 def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
@@ -54,13 +56,13 @@ def load_plan(name: str, overrides: Iterable[str] = ()) -> Plan:
     raw.values.setdefault("output_dir", default_dir)
     _apply_overrides(raw, overrides)
     if not raw.sweep:
-        return Plan([_validate({}, raw.values, raw.manifest)], repeats=repeats)
+        return Plan([_validate({}, raw.values, raw)], repeats=repeats)
 
     output_dir = raw.values.get("output_dir")
     if not isinstance(output_dir, str) or not output_dir:
         raise ValueError(f"output_dir should be a folder, not {brief(output_dir)}")
     grid = sweep_grid.expand(raw.values, raw.sweep)
-    runs = [_validate(choices, values, raw.manifest) for choices, values in grid]
+    runs = [_validate(choices, values, raw) for choices, values in grid]
     return Plan(runs, sweep_folder=Path(output_dir).expanduser())
 
 
@@ -88,16 +90,24 @@ def _read_with_bases(path: Path, extended_by: list[Path]) -> _RawConfig:
     fixed_keys = flattened(values)
     sweep = {key: options for key, options in base.sweep.items() if key not in fixed_keys}
     sweep = sweep_grid.updated_sweep(sweep, sweep_section, folder)
-    return _RawConfig(merged_config(base.values, values), sweep, base.manifest)
+    return _RawConfig(
+        merged_config(base.values, values), sweep, base.manifest, [folder, *base.folders]
+    )
 
 
 def _read_sections(path: Path) -> Values:
     values = read_yaml(path)
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
         raise ValueError(f"{path} should have the sections engine, sampling, task and output_dir")
-    for key in values:
-        if key not in _TOP_KEYS:
-            raise ValueError(f"{path}: unknown key {brief(key)}; {suggest(key, _TOP_KEYS)}")
+    for key, section in values.items():
+        try:
+            refuse_misplaced([], key, {})
+            for inner_key in section if isinstance(section, dict) else ():
+                refuse_misplaced([key], inner_key, section)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        if key not in TOP_KEYS:
+            raise ValueError(f"{path}: unknown key {brief(key)}; {suggest(key, TOP_KEYS)}")
     return values
 
 
@@ -115,18 +125,18 @@ def _apply_overrides(raw: _RawConfig, overrides: Iterable[str]) -> None:
             value = with_absolute_paths(dotted, value, Path.cwd())
             raw.sweep.pop(dotted, None)  # A key with one value is no longer swept.
             set_key(raw.values, dotted, value)
+            raw.overridden.add(dotted)
             applied.append((dotted, value))
     for dotted, value in applied:
         sweep_grid.override_in_options(raw.sweep, dotted, value)
 
 
-def _validate(choices: Values, values: Values, manifest: Manifest | None) -> PlannedRun:
-    trust_code = values.pop("trust_code", None)
-    if not isinstance(trust_code, bool | None):
-        raise ValueError(f"trust_code should be true or false, not {brief(trust_code)}")
-    if manifest:
-        repeat.unset_stale_defaults(values, manifest)
+def _validate(choices: Values, values: Values, raw: _RawConfig) -> PlannedRun:
+    trust_code = take_trust_code(values)
+    if raw.manifest:
+        if not trust_code:
+            refuse_imports(values, raw.manifest, typed=raw.overridden)
+        repeat.unset_stale_defaults(values, raw.manifest)
+    locate_code(values, [*raw.folders, Path.cwd()])
     config = RunConfig(**values)
-    if manifest and not trust_code:
-        repeat.refuse_imports(config, manifest)
     return PlannedRun(choices, config, value_at(values, DETERMINISTIC) is not MISSING)

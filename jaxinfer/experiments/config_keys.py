@@ -4,16 +4,20 @@ from typing import Any
 
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.config.merging import engine_conflicts, merged
+from jaxinfer.config.paths import is_hub_data
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.tasks import TASKS
+from jaxinfer.experiments.tasks.source import HUB_KEYS
+from jaxinfer.scoring.user_code import is_code
 from jaxinfer.utils.dotted_keys import Values
 
+TOP_KEYS = (*RunConfig.model_fields, "sweep", "extends", "trust_code")
 _SECTION_KEYS = {
     "sampling": set(SamplingParams.model_fields),
     "engine": set(EngineConfig.model_fields),
     "task": {key for task in TASKS.values() for key in task.model_fields},
 }
-_WORDING_KEYS = {"prompt_template", "answer_prefix"}
+_ONE_TASKS_KEYS = {"prompt_template", "answer_prefix", "metric", "extract", "reference_extract"}
 
 
 def merged_config(base: Values, changes: Values) -> Values:
@@ -32,7 +36,6 @@ def merged_config(base: Values, changes: Values) -> Values:
 def set_key(config: Values, dotted: str, value: Any) -> None:
     """Replaces the value of one dotted key, in place."""
     *parents, key = dotted.split(".")
-    _refuse_misplaced(parents, key)
     section = config
     for parent in parents:
         if section.get(parent) is None:
@@ -40,6 +43,7 @@ def set_key(config: Values, dotted: str, value: Any) -> None:
         section = section[parent]
         if not isinstance(section, dict):
             raise ValueError(f"cannot set {dotted}: {parent} has no keys")
+    refuse_misplaced(parents, key, section)
     if parents:
         for conflict in _conflicts(parents[-1], section, {key: value}):
             section.pop(conflict, None)
@@ -57,26 +61,43 @@ def _restores_default(section: str, key: str, value: Any) -> bool:
 
 def _conflicts(name: str, old: Values, new: Values) -> set[str]:
     """Returns the old keys of a mapping that cannot stand beside the new ones."""
+    if name == "few_shot":
+        return _source_conflicts(new, has_hub_keys=True)
     if name != "task":
         return engine_conflicts(name, old, new)
-    conflicts = set()
+    conflicts = _source_conflicts(new, has_hub_keys=is_hub_data(old.get("input")))
     task_name = new.get("name")
     if isinstance(task_name, str) and task_name in TASKS and task_name != old.get("name"):
-        # The new task keeps the keys that it knows, but one task's wording suits no other.
-        conflicts = (_SECTION_KEYS["task"] - TASKS[task_name].model_fields.keys()) | _WORDING_KEYS
+        # The new task keeps the keys that it knows, apart from the old wording and scoring.
+        conflicts |= (old.keys() - TASKS[task_name].model_fields.keys()) | _ONE_TASKS_KEYS
+        if not is_hub_data(old.get("input")):
+            conflicts.add("subset")
+    return conflicts
+
+
+def _source_conflicts(new: Values, has_hub_keys: bool) -> set[str]:
+    conflicts = set()
     if new.get("input") is not None:
         conflicts.add("prompts")
     if new.get("prompts") is not None:
         conflicts.add("input")
+    if conflicts and has_hub_keys:
+        conflicts.update(["revision"] if is_hub_data(new.get("input")) else HUB_KEYS)
     return conflicts
 
 
-def _refuse_misplaced(parents: list[str], key: str) -> None:
+def sections_with(key: str) -> list[str]:
+    return [section for section, keys in _SECTION_KEYS.items() if key in keys]
+
+
+def refuse_misplaced(parents: list[str], key: str, section: Values) -> None:
     """Points `temperature=1` or `engine.temperature=1` to the section that has the key."""
     known = _SECTION_KEYS.get(parents[0]) if parents else set(RunConfig.model_fields)
-    if len(parents) > 1 or not known or key in known:
+    # A user's own task may have any key.
+    if len(parents) > 1 or not known or key in known or is_code(section.get("name")):
         return
-    for section, keys in _SECTION_KEYS.items():
-        if key in keys:
-            dotted = ".".join([*parents, key])
-            raise ValueError(f"unknown key {dotted!r}; did you mean '{section}.{key}'?")
+    homes = [f"{home}.{key}" for home in sections_with(key)]
+    if parents and key in TOP_KEYS:
+        homes = [key]
+    if homes:
+        raise ValueError(f"unknown key {'.'.join([*parents, key])!r}; did you mean {homes[0]!r}?")

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
+from jaxinfer.experiments.other_names import lm_eval_advice, shipped_configs
 from jaxinfer.experiments.run_folder import MANIFEST
 from jaxinfer.utils.errors import closest, similar_path
 from jaxinfer.utils.text_files import read_text
-
-SHIPPED = Path(__file__).parent.parent / "configs"
 
 
 def find_config(name: str, folder: Path, extended_by: Path | None = None) -> Path:
@@ -17,7 +16,7 @@ def find_config(name: str, folder: Path, extended_by: Path | None = None) -> Pat
         is_itself = extended_by and path.resolve() == extended_by.resolve() and not given.suffix
         if path.exists() and not path.is_dir() and not is_itself:
             return path
-    shipped = _shipped_configs()
+    shipped = shipped_configs()
     stem = given.name.removesuffix(".yaml")
     if given.parent in (Path(), Path("configs")) and stem in shipped:
         return shipped[stem]
@@ -27,6 +26,8 @@ def find_config(name: str, folder: Path, extended_by: Path | None = None) -> Pat
     hint = (
         f"did you mean '{match}'?" if match else f"give a YAML file or one of: {', '.join(shipped)}"
     )
+    if not given.suffix and not (folder / given).exists():
+        hint = lm_eval_advice(name) or hint
     raise ValueError(f"there is no config '{name}'; {hint}")
 
 
@@ -36,7 +37,7 @@ def is_config(name: str) -> bool:
     if path.is_dir():
         return False
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
-    return is_yaml or path.name == MANIFEST or name in _shipped_configs()
+    return is_yaml or path.name == MANIFEST or name in shipped_configs()
 
 
 def is_manifest(path: Path) -> bool:
@@ -44,7 +45,3 @@ def is_manifest(path: Path) -> bool:
     if path.suffix.lower() != ".json":
         return False
     return path.name == MANIFEST or '"format_version"' in read_text(path)[:200]
-
-
-def _shipped_configs() -> dict[str, Path]:
-    return {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}

@@ -1,11 +1,12 @@
 """Hashes a task's rows while they are read, so that the hash covers the rows that were used."""
 
 import hashlib
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from jaxinfer.experiments.hashes import hash_of
-from jaxinfer.experiments.tasks.base import Row, Task
+from jaxinfer.tasks import Row, Task
 
 INPUT = "the input"  # a key of a manifest's `experiment`
 
@@ -18,8 +19,11 @@ class HashedInput:
         self._digest = hashlib.sha256()
 
     def __iter__(self) -> Iterator[Row]:
+        reads_columns = self._task.reads_columns
         for row in self._task.read():
             content = [row.id, row.content, row.ground_truth, row.labels]
+            if reads_columns and row.columns:
+                content.append(row.columns)
             self._digest.update(hash_of(content).encode())
             yield row
 
@@ -27,6 +31,12 @@ class HashedInput:
     def hash(self) -> str:
         """The hash covers the rows that have been read so far."""
         return self._digest.hexdigest()
+
+
+def hash_input(task: Task) -> str:
+    rows = HashedInput(task)
+    deque(rows, maxlen=0)
+    return rows.hash
 
 
 def describe_rows(task: Task, ids: Collection[str], input_hash: str) -> dict[str, str]:

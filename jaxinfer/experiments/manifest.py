@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from jaxinfer.experiments.hashes import hash_of
 from jaxinfer.experiments.input_hash import INPUT, HashedInput
 from jaxinfer.experiments.model_hashes import (
     MODEL_CONTENT,
@@ -18,6 +19,8 @@ from jaxinfer.experiments.model_hashes import (
     model_hashes,
 )
 from jaxinfer.experiments.run_config import RunConfig
+from jaxinfer.scoring.user_code import CodeName
+from jaxinfer.tasks import Task
 from jaxinfer.utils.dotted_keys import MISSING, value_at
 
 FORMAT_VERSION = 1
@@ -28,7 +31,12 @@ MAX_ROWS = 5_000_000
 DETERMINISTIC = "engine.deterministic"
 SPECIAL_TOKENS = "engine.special_tokens_in_messages"
 # What runs did before each of these settings existed.
-BEFORE_THE_SETTING = {SPECIAL_TOKENS: True, "engine.enable_expert_parallel": False}
+BEFORE_THE_SETTING = {
+    SPECIAL_TOKENS: True,
+    "engine.enable_expert_parallel": False,
+    "task.keep_prompt": False,
+    "task.scorer_timeout": Task.model_fields["scorer_timeout"].default,
+}
 
 # An experiment is identified by the settings that differ from their defaults, by dotted key, and
 # by hashes of the files that they name.
@@ -53,6 +61,10 @@ class Manifest(BaseModel, extra="allow"):
     left_unquantized: list[str] | None = None
     # A resumed or split run lists here any other versions, devices or back ends that made rows.
     other_environments: list[dict[str, Any]] = []
+    # This has the SHA-256 of each of the user's modules. It is null if the rows were scored by
+    # several versions of them, until they are all scored again at the run's end.
+    code: dict[str, str] | None = {}
+    rescored_from: str | None = None  # the run whose outputs `jaxinfer score` copied
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -96,11 +108,18 @@ class Manifest(BaseModel, extra="allow"):
             "per_head_file": PER_HEAD_FILE,
             "pattern_source": PATTERN_SOURCE,
         }
-        return {
+        different = {
             name: (self.experiment[key], other.experiment[key])
             for name, key in keys.items()
             if key in both and self.experiment[key] != other.experiment[key]
         }
+        if self.code and other.code and self.code != other.code:
+            different["task_code"] = hash_of(self.code), hash_of(other.code)
+        return different
+
+    def note_code(self, other: "Manifest") -> None:
+        if self.code != other.code:
+            self.code = None
 
     def note_environment(self, other: "Manifest") -> None:
         for environment in (other.environment, *other.other_environments):
@@ -128,15 +147,15 @@ def identify(config: RunConfig) -> Experiment:
             "sparse_attention",
             "speculative_config",
         },
-        "task": {"prompts", "input", "haystack"},
     }
     choices: Experiment = {}
-    for name in ("engine", "sampling", "task"):
+    for name in ("engine", "sampling"):
         if section := getattr(config, name):
             given = section.model_dump(
                 mode="json", exclude_defaults=True, exclude=left_out.get(name)
             )
             choices |= {f"{name}.{key}": value for key, value in given.items()}
+    choices |= task_choices(config.task)
     if speculation := config.engine.speculative_config:
         given = speculation.model_dump(exclude_none=True, exclude={"model", "revision"})
         choices |= {f"engine.speculative_config.{key}": value for key, value in given.items()}
@@ -150,6 +169,16 @@ def identify(config: RunConfig) -> Experiment:
         INPUT: input_hash,
         **model_hashes(config.engine),
     }
+
+
+def task_choices(task: Task) -> Experiment:
+    """Data counts by its rows, and code by its name, wherever they are."""
+    source = dict.fromkeys(("prompts", "input", "revision"), True)
+    left_out: Any = source | {"few_shot": source, "haystack": True, "scorer_timeout": True}
+    given = task.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+    for key, name in task.imports.items():
+        given[key] = str(CodeName.parse(name)._replace(folder=""))
+    return {f"task.{key}": value for key, value in given.items()}
 
 
 def package_versions() -> dict[str, str | None]:

@@ -8,13 +8,16 @@ from jaxinfer.utils.errors import brief
 from jaxinfer.utils.yaml_text import parse_yaml, with_newlines
 
 # These values are never YAML, so that output_dir=2025 is a folder's name.
-_NAME_KEYS = ("output_dir", "engine.revision", *PATH_KEYS)
+_NAME_KEYS = ("output_dir", "engine.revision", "task.revision", "task.split", *PATH_KEYS)
 # YAML would misread free text such as `###`, `Q:` or `{context}`. The value of each of these keys
 # is therefore parsed only if it matches the key's pattern.
 _QUOTED = r"""(?s)".*"|'.*'"""
 _TEXT_KEYS = {
     "task.prompt_template": _QUOTED,
     "task.answer_prefix": _QUOTED,
+    "task.system": _QUOTED,
+    "task.few_shot.answer_template": _QUOTED,
+    "task.few_shot.separator": _QUOTED,
     "sampling.stop": rf"{_QUOTED}|\[.*\]",
 }
 
@@ -30,6 +33,8 @@ def parse_override(override: str) -> tuple[str, Any]:
         raise ValueError(f"{brief(override)} is not key=value; write it like sampling.seed=1")
     if text == "null":
         return dotted, None
+    if dotted.endswith("extract.regex"):  # It is taken as typed, and replaces a named extractor.
+        return dotted.removesuffix(".regex"), {"regex": text}
     if dotted in _NAME_KEYS:
         return dotted, text
     if dotted in _TEXT_KEYS and not re.fullmatch(_TEXT_KEYS[dotted], text):

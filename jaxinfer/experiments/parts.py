@@ -59,6 +59,7 @@ class Parts:
             whole.samples += other.samples
             whole.token_caps = list(dict.fromkeys(whole.token_caps + other.token_caps))
             whole.note_environment(other)
+            whole.note_code(other)
 
         folders = [part_folder(self._whole, shard) for shard in self.shards]
         offsets = [list(folder.offsets().values()) for folder in folders]

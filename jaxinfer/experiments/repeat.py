@@ -4,10 +4,10 @@ import copy
 
 from jaxinfer.experiments.config_keys import set_key
 from jaxinfer.experiments.manifest import DETERMINISTIC, Manifest
-from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.tasks import make_task
+from jaxinfer.scoring.user_code import is_code
+from jaxinfer.tasks import CODE_KEYS
 from jaxinfer.utils.dotted_keys import MISSING, Values, value_at
-from jaxinfer.utils.errors import brief
 
 # Each setting on the left decides the defaults of those on the right.
 _DERIVED_FROM = {
@@ -39,7 +39,7 @@ def unset_stale_defaults(values: Values, manifest: Manifest) -> None:
     """
     requested = copy.deepcopy(values)
     user_keys = set(manifest.experiment)
-    if manifest.setting("sampling.max_tokens") == make_task(manifest.config["task"]).token_cap():
+    if manifest.setting("sampling.max_tokens") == _token_cap(manifest):
         user_keys.discard("sampling.max_tokens")
     for source, derived_keys in _DERIVED_FROM.items():
         if value_at(requested, source) == manifest.setting(source):
@@ -50,12 +50,8 @@ def unset_stale_defaults(values: Values, manifest: Manifest) -> None:
                 set_key(values, key, None)
 
 
-def refuse_imports(config: RunConfig, manifest: Manifest) -> None:
-    """People pass run folders round as results, and do not read a manifest as they would code."""
-    for key, name in config.imports.items():
-        if name == manifest.setting(key):
-            raise ValueError(
-                f"the manifest's {key} would import and run {brief(name)}; if you trust that "
-                "code, add trust_code=true to `jaxinfer run`, or `trust_code: true` to a config "
-                "that extends the manifest"
-            )
+def _token_cap(manifest: Manifest) -> int | None:
+    """Asks a built-in task without the user's code, which may not be trusted."""
+    values = {key: value for key, value in manifest.config["task"].items() if key not in CODE_KEYS}
+    name = manifest.config["task"].get("name")
+    return None if is_code(name) else make_task(values | {"name": name}).token_cap()

@@ -17,10 +17,13 @@ from jaxinfer.experiments.model_hashes import MODEL_CONTENT, file_stamps, model_
 from jaxinfer.experiments.parts import Parts, part_folder
 from jaxinfer.experiments.progress import Progress
 from jaxinfer.experiments.report import write_run_report
+from jaxinfer.experiments.rescore import rescored
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import MANIFEST, METRICS, RunFolder, SampleKey
-from jaxinfer.experiments.tasks.base import Prediction
+from jaxinfer.experiments.scorer import Scorer
+from jaxinfer.experiments.scoring_checks import check_references, require_columns
 from jaxinfer.experiments.workload import Workload
+from jaxinfer.tasks import Prediction, Task
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -62,6 +65,13 @@ class Run:
         """Refuses bad input, and a folder that holds something else, without loading the model."""
         self._config = config
         self._experiment = identify(config)
+        self._scorer = Scorer(config.task, config.sampling.n if config.sampling else 1)
+        with self._scorer:
+            self._code = self._scorer.code
+            self._warnings = check_references(self._scorer, config.task.read())
+        for warning in self._warnings:
+            logger.warning("warning: %s", warning)
+        require_columns(config.task)
         self._whole = RunFolder(config.folder)
         # This process writes its rows here: in its part's folder, if the run is split.
         self._folder = part_folder(config.folder, config.part) if config.shard else self._whole
@@ -77,7 +87,7 @@ class Run:
             if cluster and cluster.process_id:
                 self._follow(llm)
                 return None
-        with _explaining_a_full_disk():
+        with self._scorer, _explaining_a_full_disk():
             return self._execute_part(models) if self._config.shard else self._execute_whole(models)
 
     def _execute_whole(self, models: Models) -> Result:
@@ -150,10 +160,16 @@ class Run:
         """Returns the result of a folder that is already finished, without changing its files."""
         manifest = folder.manifest_of(self._experiment)
         if manifest and (metrics := folder.final_metrics(manifest)):
+            if manifest.code != self._code:
+                raise ValueError(
+                    f"the task's code has changed since the run in '{folder.path}' finished; "
+                    f"to score its outputs again, use `jaxinfer score`, or delete {METRICS} and "
+                    "run this again; to generate new ones, choose another output_dir"
+                )
             logger.info("%s is already finished", folder.path)
             if manifest.scoring_version < SCORING_VERSION:
                 predictions = map(self._config.task.rescored, folder.predictions())
-                metrics = self._metrics(predictions, manifest, metrics["speed"])
+                metrics = _metrics(predictions, manifest, metrics["speed"])
                 metrics["warnings"].append(
                     "these figures are scored anew, and the folder's files keep an older "
                     f"jaxinfer's; to replace those, delete {METRICS} and run this again. If the "
@@ -181,15 +197,15 @@ class Run:
             workload = self._tokenize(self._load(models), done, spool)
             # Where there are no locks, another run may have taken the folder in the meantime.
             earlier = folder.manifest_of(self._experiment)
-            manifest = workload.manifest(self._experiment)
+            manifest = workload.manifest(self._experiment, self._code)
             if earlier and done:
                 manifest = self._resumed(earlier, manifest)
                 logger.info("resuming after %d of %d samples", len(done), manifest.samples)
             folder.begin(manifest)
             progress = Progress(workload.pending_rows, workload.sampling.n, workload.pending_tokens)
             with progress, closing(workload.run(progress)) as predictions:
-                for prediction in predictions:
-                    folder.append(prediction)
+                for row, prediction in predictions:
+                    folder.append(self._scorer.scored(row, prediction))
                 speed = progress.speed(workload.engine_counts) if workload.pending_rows else None
         folder.put_in_order(workload.keys())
         return manifest, speed
@@ -209,6 +225,7 @@ class Run:
         if changed := earlier.changes_in(now):
             logger.warning("warning: not as when this run began: %s", ", ".join(changed))
         earlier.note_environment(now)
+        earlier.note_code(now)
         earlier.experiment.setdefault(MODEL_CONTENT, now.experiment[MODEL_CONTENT])
         return earlier
 
@@ -217,29 +234,39 @@ class Run:
         return self._conclude(self._whole, *parts.merge(self._whole, self._config.output_dir))
 
     def _conclude(self, folder: RunFolder, manifest: Manifest, speed: Metrics | None) -> Result:
-        """Writes the report, and then the metrics, which mark the run as finished."""
-        if manifest.scoring_version < SCORING_VERSION:
+        task = self._config.task
+        if manifest.scoring_version < SCORING_VERSION or manifest.code != self._code:
             # One run's rows must not be scored in two ways.
-            folder.write_predictions(map(self._config.task.rescored, folder.predictions()))
+            folder.write_predictions(rescored(folder.predictions(), self._scorer, task.read()))
             manifest.scoring_version = SCORING_VERSION
+            manifest.code = self._code
             folder.write_json(MANIFEST, manifest.model_dump())
-        metrics = self._metrics(folder.predictions(), manifest, speed)
-        write_run_report(self._config.task, folder, manifest, metrics)
-        folder.write_json(METRICS, metrics)
-        return Result(folder, manifest, metrics)
+        return conclude(task, folder, manifest, speed, self._warnings)
 
-    def _metrics(
-        self, predictions: Iterable[Prediction], manifest: Manifest, speed: Metrics | None
-    ) -> Metrics:
-        metrics = compute_metrics(predictions, speed)
-        if self._config.engine.sparse_attention and metrics["attention_density"] == 1:
-            metrics["warnings"].append(
-                "sparse attention skipped nothing: the prompts are below its min_tokens, or its "
-                "budgets cover them"
-            )
-        if manifest.other_environments:
-            metrics["warnings"].append("the rows come from different devices or package versions")
-        return metrics
+
+def conclude(
+    task: Task, folder: RunFolder, manifest: Manifest, speed: Metrics | None, warnings: list[str]
+) -> Result:
+    """Writes the report, and then the metrics, which mark the run as finished."""
+    metrics = _metrics(folder.predictions(), manifest, speed)
+    metrics["warnings"] += warnings
+    write_run_report(task, folder, manifest, metrics)
+    folder.write_json(METRICS, metrics)
+    return Result(folder, manifest, metrics)
+
+
+def _metrics(
+    predictions: Iterable[Prediction], manifest: Manifest, speed: Metrics | None
+) -> Metrics:
+    metrics = compute_metrics(predictions, speed)
+    if manifest.config["engine"].get("sparse_attention") and metrics["attention_density"] == 1:
+        metrics["warnings"].append(
+            "sparse attention skipped nothing: the prompts are below its min_tokens, or its "
+            "budgets cover them"
+        )
+    if manifest.other_environments:
+        metrics["warnings"].append("the rows come from different devices or package versions")
+    return metrics
 
 
 def _changed(what: str) -> ValueError:

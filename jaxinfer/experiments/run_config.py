@@ -8,9 +8,8 @@ from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_val
 
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.config.base import Name, Settings
-from jaxinfer.config.sparse import PATTERNS
 from jaxinfer.experiments.tasks import make_task
-from jaxinfer.experiments.tasks.base import Task
+from jaxinfer.tasks import Task
 from jaxinfer.utils.errors import brief
 
 MAX_SHARDS = 10_000
@@ -36,7 +35,7 @@ class Shard(NamedTuple):
 
 class RunConfig(Settings):
     engine: EngineConfig
-    task: Annotated[SerializeAsAny[Task], BeforeValidator(make_task)]
+    task: Annotated[SerializeAsAny[Task], BeforeValidator(lambda v: make_task(v, trust_code=True))]
     sampling: SamplingParams | None = None  # None leaves it to the task or the model.
     output_dir: Name
     shard: str | None = None
@@ -74,13 +73,6 @@ class RunConfig(Settings):
     def samples_as_the_model_recommends(self) -> bool:
         """A seed alone does not turn that off, or reseeding a run would change its temperature."""
         return self.sampling is None or self.sampling.model_fields_set == {"seed"}
-
-    @property
-    def imports(self) -> dict[str, str]:
-        """Returns each `module:name` that running this config would import, by its key."""
-        pattern = self.engine.sparse_attention and self.engine.sparse_attention.pattern
-        is_import = isinstance(pattern, str) and pattern not in PATTERNS
-        return {"engine.sparse_attention.pattern": str(pattern)} if is_import else {}
 
     @property
     def seed(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxinfer.experiments.folder_lock import FolderError
 from jaxinfer.experiments.manifest import FORMAT_VERSION, Experiment, Manifest
-from jaxinfer.experiments.tasks.base import Prediction
+from jaxinfer.tasks import Prediction
 from jaxinfer.utils.text_files import read_text
 
 MANIFEST = "manifest.json"

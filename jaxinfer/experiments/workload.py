@@ -17,8 +17,8 @@ from jaxinfer.experiments.manifest import SCORING_VERSION, Experiment, Manifest,
 from jaxinfer.experiments.progress import ENGINE_COUNTS, Progress
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import SampleKey
-from jaxinfer.experiments.tasks.base import Encoder, Prediction, Row
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, finished_samples
+from jaxinfer.tasks import Encoder, Model, Prediction, Row
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -41,7 +41,7 @@ class RowRequest(NamedTuple):
 class RequestBuilder:
     """Builds the request for each row. `verify` uses it too, to ask exactly what a run would."""
 
-    def __init__(self, config: RunConfig, llm: "LLM") -> None:
+    def __init__(self, config: RunConfig, llm: Model) -> None:
         self._task = config.task
         self._seed = config.seed
         sampling = config.sampling
@@ -57,6 +57,12 @@ class RequestBuilder:
         row = dataclasses.replace(row, max_tokens=self.sampling.max_tokens or row.max_tokens)
         row, prompt = self._task.encode(row, self._encoder, self._seed)
         return RowRequest(row, prompt, self.params(row))
+
+    def prompt_text(self, request: RowRequest) -> str:
+        """Returns the prompt as the model reads it, chat template included."""
+        if request.prompt.text is None or "truncated_tokens" in request.row.labels:
+            return self._encoder.tokenizer.decode(request.prompt.token_ids)
+        return request.prompt.text
 
     def params(self, row: Row) -> SamplingParams:
         # The seed comes from the row's id and not its position, so a shard agrees with the whole.
@@ -91,7 +97,7 @@ class Workload:
         for position, row in enumerate(rows):
             if config.part.holds(position):
                 try:
-                    self._add(position, *self._builder.build(row))
+                    self._add(position, self._builder.build(row))
                 except ValueError as error:
                     raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
         self.input_hash = source.hash
@@ -106,10 +112,11 @@ class Workload:
         """Yields the key of every sample, in input order."""
         return ((row_id, index) for row_id in self._ids for index in range(self.sampling.n))
 
-    def manifest(self, experiment: Experiment) -> Manifest:
+    def manifest(self, experiment: Experiment, code: dict[str, str]) -> Manifest:
         engine = self._llm.config
         stats = self._llm.stats()
-        resolved = self._config.model_copy(update={"engine": engine, "sampling": self.sampling})
+        decided = {"engine": engine, "sampling": self.sampling, "task": self._config.task.pinned()}
+        resolved = self._config.model_copy(update=decided)
         return Manifest(
             scoring_version=SCORING_VERSION,
             config=resolved.model_dump(mode="json"),
@@ -124,10 +131,11 @@ class Workload:
             matmul_backend=stats.matmul_backend,
             original_rope_length=stats.original_rope_length,
             left_unquantized=list(stats.left_unquantized),
+            code=code,
         )
 
-    def run(self, progress: Progress) -> Generator[Prediction, None, None]:
-        """Yields the samples that are not done yet, as they finish."""
+    def run(self, progress: Progress) -> Generator[tuple[Row, Prediction], None, None]:
+        """Yields the samples that are not done yet, without their scores, as they finish."""
         for batch in self._batches():
             prompts = [request.prompt for request in batch]
             params = [request.params for request in batch]
@@ -135,9 +143,10 @@ class Workload:
                 for output, sample in finished_samples(progress.watch(deltas)):
                     row = batch[int(output.request_id)].row
                     if (str(row.id), sample.index) not in self._done:
-                        yield self._prediction(row, output, sample)
+                        yield row, self._prediction(row, output, sample)
 
-    def _add(self, position: int, row: Row, prompt: Prompt, params: SamplingParams) -> None:
+    def _add(self, position: int, request: RowRequest) -> None:
+        row, prompt, params = request
         tokens = np.array(prompt.token_ids, "<i4")
         content = [position, row.id, row.ground_truth, hashlib.sha256(tokens.data).hexdigest()]
         self._hash = add_hashes(self._hash, hash_of(content))
@@ -148,9 +157,21 @@ class Workload:
         # A stream checks its input at once, and starts nothing until it is read.
         self._llm.stream(prompt, params.model_copy(update={"n": 1})).close()
         bare = dataclasses.replace(prompt, token_ids=[], text=None)
-        pickle.dump((dataclasses.replace(row, content=None), bare, tokens), self._spool)
+        pickle.dump((self._row_to_keep(request), bare, tokens), self._spool)
         self.pending_rows += 1
         self.pending_tokens += len(tokens)
+
+    def _row_to_keep(self, request: RowRequest) -> Row:
+        """Drops what scoring will not need, since a row's content can be a whole book."""
+        task = self._config.task
+        row = request.row
+        prompt = {"prompt": self._builder.prompt_text(request)} if task.keep_prompt else {}
+        return dataclasses.replace(
+            row,
+            content=row.content if "name" in task.imports else None,
+            labels=row.labels | prompt,
+            columns=row.columns if task.reads_columns else {},
+        )
 
     def _batches(self) -> Iterator[list[RowRequest]]:
         self._spool.seek(0)

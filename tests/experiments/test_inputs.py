@@ -11,8 +11,8 @@ import pytest
 from jaxinfer.experiments import records
 from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.experiments.manifest import identify
-from jaxinfer.experiments.tasks.base import Row
 from jaxinfer.experiments.tasks.generate import Generate
+from jaxinfer.tasks import Row
 
 pytestmark = pytest.mark.quick
 

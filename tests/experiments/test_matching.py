@@ -6,8 +6,10 @@ from decimal import Decimal
 import pytest
 
 from jaxinfer.experiments.tasks import infinitebench, make_task
-from jaxinfer.experiments.tasks.base import Row
-from jaxinfer.experiments.tasks.generate import METRICS
+from jaxinfer.scoring import matching
+from jaxinfer.tasks import Row
+
+METRICS = {name: getattr(matching, name) for name in ("exact_match", "substring", "f1")}
 
 pytestmark = pytest.mark.quick
 

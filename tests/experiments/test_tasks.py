@@ -10,8 +10,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from jaxinfer.experiments.tasks import infinitebench, make_task, ruler
-from jaxinfer.experiments.tasks.base import Encoder
 from jaxinfer.llm import LLM
+from jaxinfer.tasks import Encoder
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.support import models, tokenizers
 from tests.support.runs import predictions, read_json

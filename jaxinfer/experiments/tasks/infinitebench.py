@@ -11,20 +11,21 @@ from pydantic import field_validator, model_validator
 
 from jaxinfer.config.base import Name, Positive
 from jaxinfer.experiments.records import read_records
-from jaxinfer.experiments.records.fields import fields_of
-from jaxinfer.experiments.tasks import scoring
-from jaxinfer.experiments.tasks.base import Encoder, Row, Task, row_id, truncate_middle
+from jaxinfer.experiments.records.fields import Columns, fields_of
+from jaxinfer.experiments.tasks.base import WordedTask, row_id, truncate_middle
 from jaxinfer.experiments.tasks.template import fill, require_fields, template_fields
 from jaxinfer.outputs import Prompt
+from jaxinfer.scoring import benchmarks
+from jaxinfer.tasks import Encoder, Row
 from jaxinfer.utils.errors import brief, first_line, suggest
 
 DATASET = "xinrongzhang2022/InfiniteBench"
-OPTION_FIELDS = [f"option_{letter.lower()}" for letter in scoring.LETTERS]
+OPTION_FIELDS = [f"option_{letter.lower()}" for letter in benchmarks.LETTERS]
 FIELDS = ("context", "input", "question", "options", *OPTION_FIELDS, "func", "func_call", "prefix")
 
 
 class Subset(NamedTuple):
-    score: Callable[[str, scoring.References], float]
+    score: Callable[[str, benchmarks.References], float]
     cap: int
     instruction: str
     question: str
@@ -39,40 +40,40 @@ _BOOK = "Read this book. A question follows it."
 _NUMBER_ONLY = "{input} Answer with the number only."
 _LETTER_ONLY = '{options}\n\nReply in the form "The answer is: LETTER".'
 SUBSETS = {
-    "passkey": Subset(scoring.first_digits, 24, _HIDDEN, _NUMBER_ONLY),
-    "number_string": Subset(scoring.first_digits, 32, _HIDDEN, _NUMBER_ONLY),
+    "passkey": Subset(benchmarks.first_digits, 24, _HIDDEN, _NUMBER_ONLY),
+    "number_string": Subset(benchmarks.first_digits, 32, _HIDDEN, _NUMBER_ONLY),
     "kv_retrieval": Subset(
-        scoring.whole_words, 112, "Look up one key in this JSON object.", "{input}"
+        benchmarks.whole_words, 112, "Look up one key in this JSON object.", "{input}"
     ),
-    "math_find": Subset(scoring.first_number, 24, "Study this list of numbers.", _NUMBER_ONLY),
+    "math_find": Subset(benchmarks.first_number, 24, "Study this list of numbers.", _NUMBER_ONLY),
     "math_calc": Subset(
-        scoring.integer_prefix,
+        benchmarks.integer_prefix,
         120_000,
         "Work through this sum from left to right.",
         "List the running total after each operation, separated by commas, and nothing else.",
     ),
     "code_run": Subset(
-        scoring.last_integer,
+        benchmarks.last_integer,
         32,
         "Read these Python functions.",
         "What does {func_call} return? Answer with the number only.",
     ),
     "code_debug": Subset(
-        scoring.chosen_function,
+        benchmarks.chosen_function,
         32,
         "One function in this code has been broken on purpose.",
         "Which function is it?\n" + _LETTER_ONLY,
     ),
-    "longbook_choice_eng": Subset(scoring.chosen_option, 40, _BOOK, "{input}\n" + _LETTER_ONLY),
-    "longbook_qa_eng": Subset(scoring.word_f1, 40, _BOOK, "{input} Answer in a few words."),
+    "longbook_choice_eng": Subset(benchmarks.chosen_option, 40, _BOOK, "{input}\n" + _LETTER_ONLY),
+    "longbook_qa_eng": Subset(benchmarks.word_f1, 40, _BOOK, "{input} Answer in a few words."),
     "longbook_qa_chn": Subset(
-        scoring.character_f1, 120, "下面是一本书。书后有一个问题。", "{input}\n只用几个字作答。"
+        benchmarks.character_f1, 120, "下面是一本书。书后有一个问题。", "{input}\n只用几个字作答。"
     ),
     "longbook_sum_eng": Subset(
-        scoring.rouge_lsum, 1200, "Read this book.", "Write a summary of the book."
+        benchmarks.rouge_lsum, 1200, "Read this book.", "Write a summary of the book."
     ),
     "longdialogue_qa_eng": Subset(
-        scoring.any_name,
+        benchmarks.any_name,
         40,
         "In this script, one speaker's name is written as $$MASK$$.",
         "Who is $$MASK$$? Answer with the name only.",
@@ -83,12 +84,10 @@ _HAVE_NUMBERS = ("math_find", "math_calc", "code_run")
 _HAVE_DEPTHS = ("passkey", "number_string", "kv_retrieval")
 
 
-class InfiniteBench(Task):
+class InfiniteBench(WordedTask):
     subset: str
     input: Name | None = None  # a file, or the folder with SUBSET.jsonl; by default, the hub's
     samples: Positive | None = None  # only the first so many
-    chat: bool = True
-    prompt_template: Name | None = None
     answer_prefix: str = ""
     max_prompt_tokens: Positive | None = None
 
@@ -103,10 +102,6 @@ class InfiniteBench(Task):
     def _check_template(self) -> Self:
         require_fields(self._template, FIELDS, "context")
         return self
-
-    @property
-    def uses_chat(self) -> bool:
-        return self.chat
 
     @property
     def _template(self) -> str:
@@ -158,9 +153,9 @@ class InfiniteBench(Task):
         content = {"context": context} | _question_fields(fields.get("input"))
         if self.subset in _HAVE_OPTIONS:
             options = _options(where, fields.get("options"), answers[0])
-            answers = [answers[0], scoring.LETTERS[options.index(answers[0])]]
+            answers = [answers[0], benchmarks.LETTERS[options.index(answers[0])]]
             content |= dict(zip(OPTION_FIELDS, options, strict=False))
-            content["options"] = "\n".join(map("{}. {}".format, scoring.LETTERS, options))
+            content["options"] = "\n".join(map("{}. {}".format, benchmarks.LETTERS, options))
         for name in template_fields(self._template):
             if name not in content:
                 raise ValueError(f"{where}: the record gives nothing for the prompt's {{{name}}}")
@@ -168,7 +163,8 @@ class InfiniteBench(Task):
         if self.subset in _HAVE_DEPTHS and (found := context.find(answers[0])) >= 0:
             labels["depth"] = (math.floor(10 * found / len(context)) + 0.5) / 10
         identity = row_id(where, fields.get("id"), number)
-        return Row(identity, content, answers, labels, self.token_cap(), where)
+        columns = Columns({key: value for key, value in fields.items() if value is not context})
+        return Row(identity, content, answers, labels, self.token_cap(), where, columns)
 
 
 def _answers(where: str, value: Any, numeric: bool) -> list[str]:
@@ -187,7 +183,7 @@ def _answers(where: str, value: Any, numeric: bool) -> list[str]:
 
 def _options(where: str, value: Any, answer: str) -> list[str]:
     options = list(map(str, value)) if isinstance(value, list) else []
-    if answer not in options or len(options) > len(scoring.LETTERS):
+    if answer not in options or len(options) > len(benchmarks.LETTERS):
         raise ValueError(
             f"{where}: expected up to four 'options', the answer {brief(answer)} among them, not "
             f"{brief(value)}"

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.config.base import Name, Positive, Size
-from jaxinfer.experiments.tasks.base import Encoder, Prediction, Row, Task
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput
+from jaxinfer.tasks import Encoder, Prediction, Row, Task
 from jaxinfer.utils.text_files import read_text
 
 MAX_TEXT_BYTES = 64 << 20
@@ -23,6 +23,19 @@ class Perplexity(Task):
     samples: Positive | None = None  # only the first so many windows
 
     sampling_defaults: ClassVar[dict[str, Any]] = {"temperature": 0, "prompt_logprobs": 0}
+
+    @model_validator(mode="after")
+    def _refuse_scoring_keys(self) -> Self:
+        if self.metric or self.extract or self.reference_extract or self.reads_columns:
+            raise ValueError("perplexity has no answers or columns, to extract, score or group")
+        return self
+
+    @property
+    def uses_chat(self) -> bool:
+        return False
+
+    def describe(self, row: Row) -> str:
+        return ""
 
     def token_cap(self) -> int:
         return 1  # The engine samples at least one token.

@@ -5,9 +5,9 @@ import random
 import string
 import uuid
 
-from jaxinfer.experiments.tasks import scoring
-from jaxinfer.experiments.tasks.base import Row
 from jaxinfer.experiments.tasks.synthetic import FILLER, Puzzle, Synthetic, bury
+from jaxinfer.scoring import benchmarks
+from jaxinfer.tasks import Row
 
 
 class Passkey(Synthetic):
@@ -18,7 +18,7 @@ class Passkey(Synthetic):
         return _digits_in_filler("pass key", "".join(rng.choices(string.digits, k=5)), row)
 
     def score(self, row: Row, text: str) -> float:
-        return scoring.first_digits(text, row.ground_truth)
+        return benchmarks.first_digits(text, row.ground_truth)
 
 
 class NumberString(Passkey):
@@ -59,7 +59,7 @@ class KeyValueRetrieval(Synthetic):
         )
 
     def score(self, row: Row, text: str) -> float:
-        return scoring.whole_words(text, row.ground_truth)
+        return benchmarks.whole_words(text, row.ground_truth)
 
 
 def random_uuid(rng: random.Random) -> str:

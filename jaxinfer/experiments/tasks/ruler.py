@@ -14,11 +14,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import field_validator, model_validator
 
 from jaxinfer.config.base import Name
-from jaxinfer.experiments.tasks import scoring
-from jaxinfer.experiments.tasks.base import OneOrMore, Row
+from jaxinfer.experiments.tasks.base import OneOrMore
 from jaxinfer.experiments.tasks.retrieval import random_uuid
 from jaxinfer.experiments.tasks.synthetic import FILLER, Puzzle, Synthetic, bury
 from jaxinfer.experiments.tasks.words import made_up_words, read_sentences, word_pair
+from jaxinfer.scoring import benchmarks
+from jaxinfer.tasks import Row
 from jaxinfer.utils.errors import brief, suggest
 
 Draw = Callable[[random.Random], str]
@@ -102,7 +103,7 @@ class Ruler(Synthetic):
         return _needles(NEEDLES[name], rng, row.labels.get("depth"), self._sentences)
 
     def score(self, row: Row, text: str) -> float:
-        return scoring.share_found(text, row.ground_truth)
+        return benchmarks.share_found(text, row.ground_truth)
 
 
 def _needles(kind: Needles, rng: random.Random, depth: float | None, essays: list[str]) -> Puzzle:

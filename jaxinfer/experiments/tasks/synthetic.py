@@ -9,10 +9,11 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from jaxinfer.config.base import Name, Positive, Seed
-from jaxinfer.experiments.tasks.base import Encoder, OneOrMore, Row, Task, shared_length
+from jaxinfer.config.base import Positive, Seed
+from jaxinfer.experiments.tasks.base import OneOrMore, WordedTask, shared_length
 from jaxinfer.experiments.tasks.template import fill, require_fields
 from jaxinfer.outputs import Prompt
+from jaxinfer.tasks import Encoder, Row
 
 FILLER = "The road is long. The river is wide. The wind is cold. We walk on. We come back home."
 # The haystack grows by whole units until at most this many tokens, or one unit, are left to pad.
@@ -32,15 +33,13 @@ class Puzzle:
     answers: list[str]
 
 
-class Synthetic(Task):
+class Synthetic(WordedTask):
     """A subclass defines `puzzle`, `token_cap` and `score`. This class sizes the haystack."""
 
     lengths: OneOrMore[Positive] = Field(default=[1024, 4096])
     samples: Positive = 10  # for each length
     depths: OneOrMore[Depth] = Field(default=[0.1, 0.3, 0.5, 0.7, 0.9])
     seed: Seed | None = None
-    chat: bool = True
-    prompt_template: Name | None = None
     answer_prefix: str | None = None
 
     # Whether an answer opens with the puzzle's `lead_in` under a chat template too.
@@ -52,10 +51,6 @@ class Synthetic(Task):
             known = ("context", "input", "question", "query", "instruction")
             require_fields(self.prompt_template, known, "context")
         return self
-
-    @property
-    def uses_chat(self) -> bool:
-        return self.chat
 
     @abc.abstractmethod
     def puzzle(self, row: Row, rng: random.Random) -> Puzzle: ...

@@ -1,9 +1,9 @@
-"""The `generate` task's metrics. Each gives the best score over the references, from 0 to 1."""
+"""The metrics that compare words. Each gives the best score over the references, from 0 to 1."""
 
 import re
 
-from jaxinfer.experiments.tasks.scoring import References, overlap_f1
-from jaxinfer.experiments.tasks.terms import Term, names_a_version, normalize, split_terms
+from jaxinfer.scoring.benchmarks import References, overlap_f1
+from jaxinfer.scoring.terms import Term, names_a_version, normalize, split_terms
 
 _WRAPPERS = "\"'`* “”「」\N{LEFT SINGLE QUOTATION MARK}"
 # As in SQuAD, "U.S." is "US". A sign, or punctuation between digits, changes a number.
@@ -13,12 +13,13 @@ _NUMBER = re.compile("-?[0-9]")
 
 def exact_match(text: str, references: References) -> float:
     """Ignores letter case, spacing, a number's spelling, and quotes or a full stop round it all."""
-
-    def bare(value: str, keep_zeros: bool) -> str:
-        return _unwrapped(" ".join(normalize(value, keep_zeros).casefold().split()))
-
     cases = ((reference, names_a_version(reference)) for reference in references)
     return float(any(bare(text, zeros) == bare(reference, zeros) for reference, zeros in cases))
+
+
+def bare(text: str, keep_zeros: bool = False) -> str:
+    """Returns a text without the differences that `exact_match` ignores."""
+    return _unwrapped(" ".join(normalize(text, keep_zeros).casefold().split()))
 
 
 def substring(text: str, references: References) -> float:

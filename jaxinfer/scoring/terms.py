@@ -1,4 +1,4 @@
-"""Splits an answer into the words and numbers that the `generate` task's metrics compare."""
+"""Splits an answer into the words and numbers that `matching.py` compares."""
 
 import unicodedata
 from collections.abc import Iterator

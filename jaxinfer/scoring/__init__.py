@@ -1,0 +1,1 @@
+"""Finding the answer in an output, and scoring it against references."""

@@ -1,0 +1,71 @@
+"""Answers in LaTeX. math-verify decides whether two of them are equal."""
+
+import functools
+import re
+import threading
+from typing import Any
+
+from jaxinfer.scoring.benchmarks import References
+
+TIME_LIMIT_SECONDS = 5
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]+))")
+_COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[A-Za-z]+|\\.")
+_PROSE = re.compile(r"[A-Za-z]{2}(?::| +[-\w])|\$")
+
+
+def boxed(text: str) -> str | None:
+    r"""Returns the content of the last `\boxed{}`, or None if that is empty or was cut off."""
+    boxes = list(_BOX.finditer(text))
+    if not boxes:
+        return None
+    if without_braces := boxes[-1][1]:
+        return without_braces.removesuffix(".")
+    content = text[boxes[-1].end() :]
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", content):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return content[: brace.start()].strip() or None
+    return None
+
+
+def final_expression(text: str) -> str | None:
+    """Returns what is boxed, else a text that is all mathematics, else what math-verify finds."""
+    if _BOX.search(text):
+        return boxed(text)
+    if not (_PROSE.search(_COMMAND.sub("", text)) or r"\(" in text or r"\[" in text):
+        return text.strip().removesuffix(".") or None
+    return next((found for found in _parse(text) if isinstance(found, str)), None)
+
+
+def same_math(text: str, references: References) -> float:
+    from math_verify import verify  # It is optional, and slow to import.
+
+    answer = _expression(text)
+    golds = map(_expression, references)
+    return float(any(verify(gold, answer, timeout_seconds=_time_limit()) for gold in golds))
+
+
+def canonical_math(text: str) -> str:
+    r"""Spellings of one number, such as 0.5 and `\frac12`, agree. Nothing else is simplified."""
+    from sympy import Float, Rational
+
+    parsed = next(iter(_expression(text)), text)
+    return str(Rational(str(parsed)) if isinstance(parsed, Float) else parsed)
+
+
+def _expression(text: str) -> list[Any]:
+    # math-verify would take the 2 out of a bare `2\sqrt{3}`, but it reads a box whole.
+    return _parse(rf"\boxed{{{final_expression(text) or text}}}")
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str) -> list[Any]:
+    from math_verify import parse
+
+    return parse(text, parsing_timeout=_time_limit())
+
+
+def _time_limit() -> int | None:
+    """math-verify's limit is a signal, which only the main thread can use."""
+    return TIME_LIMIT_SECONDS if threading.current_thread() is threading.main_thread() else None

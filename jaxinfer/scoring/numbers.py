@@ -1,0 +1,77 @@
+"""Numbers as people and models write them, compared by their exact value."""
+
+from collections import deque
+from fractions import Fraction
+
+import regex
+
+from jaxinfer.scoring.benchmarks import References
+
+MAX_CHARACTERS = 1000  # A longer run of digits is a loop, and Python refuses to convert some.
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_MINUS = "[-\N{MINUS SIGN}\N{EN DASH}]"
+_CURRENCY = r"(?:\\?\p{Sc})"
+_SEPARATOR = r"(?:,(?:\\!)?|\{,\}|\\,|[\u00a0\u2009\u202f]|[ ](?=0[0-9]{2}))"
+_WHOLE = rf"(?:[1-9][0-9]{{0,2}}(?:,[0-9]{{2}}){{0,4}}(?:{_SEPARATOR}[0-9]{{3}})+(?![0-9])|[0-9]+)"
+_DECIMAL = rf"(?:{_WHOLE}(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
+_NUMBER = regex.compile(
+    rf"""
+    (?: (?<! [\w)\]}}%-] (?<! \p{{Han}} ) ) (?P<minus> {_MINUS} ) {_CURRENCY}? )?  # not in 16-3
+    (?<! [A-Za-z0-9_] | \^\{{?-? )                                       # not in CO2 or m^2
+    (?:
+        (?: (?P<whole> [0-9]+ ) [ ]? )? \\[dt]?frac
+        (?: \{{ (?P<top> -?{_DECIMAL} ) \}} | (?P<top> [0-9] ) )
+        (?: \{{ (?P<bottom> -?{_DECIMAL} ) \}} | (?P<bottom> [0-9] ) )
+      | (?P<whole> [0-9]+ ) [ ] (?P<top> [0-9]{{1,2}} ) / (?P<bottom> [0-9]{{1,2}} ) (?! [0-9] )
+      | (?P<top> {_DECIMAL} ) (?: [eE] (?P<exponent> [-+]?[0-9]{{1,3}} ) \b )?
+        (?: / (?P<bottom> {_DECIMAL} ) )?
+    )
+    (?: [ ] (?P<scale> (?i: {"|".join(_SCALES)} ) ) \b )?
+    """,
+    regex.VERBOSE,
+)
+# Beside one of these, a number is only a part of the value.
+_OPERATION = regex.compile(r"[√π∞]|[0-9]\^\{?-?[0-9]|\\(?:pi|sqrt|infty|pm|log|ln|sin|cos|tan)\b")
+
+
+def last_number(text: str) -> str | None:
+    last = deque(_NUMBER.finditer(text), maxlen=1)
+    return last[0][0] if last else None
+
+
+def only_number(text: str) -> str | None:
+    """Finds the number in a text that has just one, such as "It costs $18."."""
+    match = _only_match(text)
+    return match[0] if match else None
+
+
+def same_number(text: str, references: References) -> float:
+    value = _value(text)
+    return float(value is not None and value in map(_value, references))
+
+
+def canonical_number(text: str) -> str:
+    value = _value(text)
+    return text if value is None else str(value)
+
+
+def _only_match(text: str) -> regex.Match[str] | None:
+    matches = _NUMBER.finditer(text)
+    first = next(matches, None)
+    return None if next(matches, None) or _OPERATION.search(text) else first
+
+
+def _value(text: str) -> Fraction | None:
+    match = _only_match(text)
+    if not match or len(match[0]) > MAX_CHARACTERS:
+        return None
+    if not (denominator := _decimal(match["bottom"] or "1")):
+        return None
+    value = _decimal(match["whole"] or "0") + _decimal(match["top"]) / denominator
+    value *= Fraction(10) ** int(match["exponent"] or 0)
+    value *= _SCALES.get((match["scale"] or "").lower(), 1)
+    return -value if match["minus"] else value
+
+
+def _decimal(text: str) -> Fraction:
+    return Fraction(regex.sub(r"[^-0-9.]", "", text))
