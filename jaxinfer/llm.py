@@ -24,6 +24,7 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.scheduler.sequence import Caller
+from jaxinfer.text.prompt_thought import PromptThought
 from jaxinfer.text.tokenizer import Conversation
 from jaxinfer.utils.errors import brief, check_each
 
@@ -151,11 +152,11 @@ class LLM:
 
         `answer_prefix` follows the prompt and its chat template, for the model to continue.
         """
-        tokenizer = self._input_processor.tokenizer
-        if isinstance(prompt, str):
-            text = prompt + answer_prefix
-            return Prompt(tokenizer.encode(text, any_length=True), text)
-        return tokenizer.encode_chat(prompt, answer_prefix=answer_prefix, any_length=True)
+        return self._input_processor.tokenizer.encode_any(prompt, answer_prefix)
+
+    def thought_after(self, prompt: Prompt) -> PromptThought | None:
+        """None if no thought can follow the prompt. Else `is_open` says whether it starts one."""
+        return self._input_processor.tokenizer.thought_after(prompt.token_ids)
 
     def reset_prefix_cache(self) -> None:
         """Makes later requests compute their prompts afresh."""

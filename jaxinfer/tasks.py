@@ -5,6 +5,7 @@ A config names a subclass of `Task` as `task.name: my_module:MyTask`. See docs/t
 
 import abc
 import dataclasses
+import functools
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -54,6 +55,11 @@ class Row:
         if not isinstance(self.ground_truth, list | None):
             raise ValueError(f"a row's ground_truth is a list, not {brief(self.ground_truth)}")
 
+    @property
+    def place(self) -> str:
+        """Names the row in a message."""
+        return self.where or f"row {self.id!r}"
+
 
 class Model(Protocol):
     """The part of an `LLM` that makes prompts. A dry run has only this much."""
@@ -67,20 +73,50 @@ class Model(Protocol):
 
     def tokenize(self, prompt: Content, *, answer_prefix: str = "") -> Prompt: ...
 
+    def thought_after(self, prompt: Prompt) -> Any: ...
+
 
 class Encoder:
     """Gives a task the model's tokenizer and context length."""
 
+    THOUGHT_HINT = (
+        "the chat template opens one, so turn thinking off in engine.default_chat_template_kwargs, "
+        "or begin task.answer_prefix with the marker that ends it"
+    )
+
     def __init__(self, model: Model, chat: bool) -> None:
+        self._model = model
         self.tokenizer = model.get_tokenizer()
-        self._tokenize = model.tokenize
         self.is_chat = chat and bool(self.tokenizer.chat_template)
         self.max_length: int = model.config.max_model_len or 0
+        self.thinking_room = 0  # A task that cuts prompts leaves this much for a thought.
 
     def prompt(self, content: Content, answer_prefix: str = "") -> Prompt:
+        """`answer_prefix` follows the chat template, for the model to continue."""
         if self.is_chat and isinstance(content, str):
             content = [{"role": "user", "content": content}]
-        return self._tokenize(content, answer_prefix=answer_prefix)
+        prompt = self._model.tokenize(content, answer_prefix=answer_prefix)
+        is_prefixed_chat = answer_prefix and not isinstance(content, str)
+        # A prefix may open a thought on purpose, so the template alone must have opened it.
+        if is_prefixed_chat and self.leaves_thought_open(prompt) and self._opens_thoughts:
+            raise ValueError(f"the answer prefix would be inside a thought; {self.THOUGHT_HINT}")
+        return prompt
+
+    def leaves_thought_open(self, prompt: Prompt) -> bool:
+        thought = self._model.thought_after(prompt)
+        return bool(thought and thought.is_open)
+
+    @functools.cached_property
+    def thinks(self) -> bool:
+        """Whether the model may think before it answers a prompt that is text."""
+        return self.is_chat and self._model.thought_after(self._any_chat()) is not None
+
+    @functools.cached_property
+    def _opens_thoughts(self) -> bool:
+        return self.leaves_thought_open(self._any_chat())
+
+    def _any_chat(self) -> Prompt:
+        return self._model.tokenize([{"role": "user", "content": "a"}])
 
     def text(self, text: str) -> list[int]:
         """Tokenizes text without adding special tokens."""
@@ -101,6 +137,7 @@ class Task(Settings, abc.ABC):
 
     # Benchmarks are greedy, unless the config says otherwise.
     sampling_defaults: ClassVar[dict[str, Any] | None] = {"temperature": 0}
+    generates: ClassVar[bool] = True  # A task that only reads logprobs does not.
 
     @abc.abstractmethod
     def read(self) -> Iterator[Row]:

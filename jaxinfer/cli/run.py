@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
+from jaxinfer.cli.dry_run import print_dry_runs
 from jaxinfer.cli.parser import POSITIONAL, Arguments, field_name, parse
 from jaxinfer.cli.terminal import print_table, printable
 from jaxinfer.config.base import Settings
@@ -36,11 +37,17 @@ class RunArguments(Settings):
     overrides: Annotated[list[str], POSITIONAL] = Field(
         [], description="changes to it, like sampling.temperature=0.7"
     )
+    dry_run: bool = Field(
+        False, description="show prompts, references and token counts, and load no weights"
+    )
 
 
 def main(arguments: list[str]) -> None:
     args = parse_with_overrides("run", RunArguments, arguments)
     plan = load_plan(args.config, args.overrides)
+    if args.dry_run:
+        print_dry_runs(plan)
+        return
     finished = []
     try:
         for planned, result in execute(plan):

@@ -3,6 +3,7 @@ engine:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 sampling:
   temperature: 0
+  max_answer_tokens: 512
   stop: ["Question:"]
 task:
   name: generate

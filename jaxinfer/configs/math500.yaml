@@ -3,6 +3,7 @@ engine:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 sampling:
   temperature: 0
+  max_answer_tokens: 2k
 task:
   name: generate
   input: hf://datasets/HuggingFaceH4/MATH-500

@@ -47,7 +47,7 @@ def start(config: EngineConfig) -> Started:
         if hosts:
             hosts.agree(config.model_dump(mode="json", exclude={"distributed"}))
         checkpoint = Checkpoint(config, has_bfloat16())
-        tokenizer = _load_tokenizer(config, checkpoint)
+        tokenizer = load_tokenizer(config, checkpoint)
         sparse = (
             make_plan(config.sparse_attention, checkpoint.spec) if config.sparse_attention else None
         )
@@ -102,7 +102,7 @@ def start(config: EngineConfig) -> Started:
     return Started(config.model_copy(update=decided), checkpoint, input_processor, engine)
 
 
-def _load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:
+def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:
     folder = ModelFiles(config.tokenizer).folder if config.tokenizer else checkpoint.files.folder
     if not has_tokenizer(folder) and not config.tokenizer and not config.chat_template:
         return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from jaxinfer.experiments import thinking
 from jaxinfer.experiments.hashes import hash_of
 from jaxinfer.experiments.input_hash import INPUT, HashedInput
 from jaxinfer.experiments.model_hashes import (
@@ -30,10 +31,14 @@ PACKAGES = ("jaxinfer", "jax", "jaxlib", "flax", "numpy", "transformers", "token
 MAX_ROWS = 5_000_000
 DETERMINISTIC = "engine.deterministic"
 SPECIAL_TOKENS = "engine.special_tokens_in_messages"
+REASONING_PARSER = "engine.reasoning_parser"
 # What runs did before each of these settings existed.
 BEFORE_THE_SETTING = {
     SPECIAL_TOKENS: True,
     "engine.enable_expert_parallel": False,
+    REASONING_PARSER: "none",
+    "sampling.stop_in_reasoning": True,
+    "sampling.prompt_logprobs_start": 0,
     "task.keep_prompt": False,
     "task.scorer_timeout": Task.model_fields["scorer_timeout"].default,
 }
@@ -76,16 +81,33 @@ class Manifest(BaseModel, extra="allow"):
         """Whether the run began without `deterministic`, back when that was the default."""
         return DETERMINISTIC not in self.experiment
 
+    @property
+    def thinks(self) -> bool:
+        return self.setting(REASONING_PARSER) != "none"
+
     def setting(self, dotted: str) -> Any:
         value = value_at(self.config, dotted)
         return BEFORE_THE_SETTING.get(dotted, MISSING) if value is MISSING else value
 
     def difference_in_model(self, other: "Manifest") -> str | None:
         """Names a resolved setting that keeps two sets of one experiment's rows from mixing."""
-        if self.setting("engine.dtype") != other.setting("engine.dtype"):
-            return "engine.dtype"
+        sampling_keys = [f"sampling.{key}" for key in thinking.DECIDED_KEYS if self.thinks]
+        for key in ("engine.dtype", REASONING_PARSER, *sampling_keys):
+            if self.setting(key) != other.setting(key):
+                return key
         if self.original_rope_length != other.original_rope_length:
             return "RoPE for short sequences, which an older jaxinfer got wrong,"
+        return None
+
+    def difference_in_thinking(self, config: RunConfig) -> str | None:
+        """With a model that thinks, spelling out a task's cap or a default changes the run."""
+        if not (self.thinks and config.task.generates) or config.samples_as_the_model_recommends:
+            return None
+        assert config.sampling
+        sampling = thinking.for_a_thinking_model(config.sampling)
+        for key in thinking.DECIDED_KEYS:
+            if getattr(sampling, key) != self.setting(f"sampling.{key}"):
+                return f"sampling.{key}"
         return None
 
     def first_difference(self, experiment: Experiment) -> str | None:
@@ -93,6 +115,8 @@ class Manifest(BaseModel, extra="allow"):
         for key in experiment | self.experiment:
             if key == MODEL_CONTENT and key not in self.experiment:
                 continue  # An older folder knows its model by MODEL_SAMPLE alone.
+            if key == "sampling.max_tokens" and key not in experiment and not self.setting(key):
+                continue  # The task's cap became `max_answer_tokens`, which a repeat names.
             if experiment.get(key, "default") not in (
                 self.experiment.get(key, MISSING),
                 self.setting(key),
@@ -135,7 +159,7 @@ def identify(config: RunConfig) -> Experiment:
 
     This reads the whole input, and so finds whatever is wrong with it before a model loads.
     """
-    input_hash = _check_and_hash_input(config)
+    input_hash = check_and_hash_input(config)
     # Files count by their content, wherever they are.
     left_out = {
         "engine": {
@@ -203,7 +227,7 @@ def _source_hash() -> str:
     return digest.hexdigest()[:12]
 
 
-def _check_and_hash_input(config: RunConfig) -> str:
+def check_and_hash_input(config: RunConfig) -> str:
     config.task.require_rows()
     rows = HashedInput(config.task)
     seen = set()

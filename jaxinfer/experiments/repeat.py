@@ -3,29 +3,34 @@
 import copy
 
 from jaxinfer.experiments.config_keys import set_key
-from jaxinfer.experiments.manifest import DETERMINISTIC, Manifest
+from jaxinfer.experiments.manifest import DETERMINISTIC, REASONING_PARSER, Manifest
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.scoring.user_code import is_code
 from jaxinfer.tasks import CODE_KEYS
 from jaxinfer.utils.dotted_keys import MISSING, Values, value_at
 
+_THINKING = {REASONING_PARSER, "sampling.stop_in_reasoning", "sampling.max_tokens"}
+_CAPS = {"sampling.max_tokens", "sampling.max_answer_tokens"}
 # Each setting on the left decides the defaults of those on the right.
 _DERIVED_FROM = {
-    "engine.model": {"engine.revision", "engine.dtype", "engine.max_model_len"},
+    "engine.model": {"engine.revision", "engine.dtype", "engine.max_model_len", *_THINKING},
+    "engine.chat_template": _THINKING,
+    REASONING_PARSER: _THINKING,
     DETERMINISTIC: {"engine.max_num_batched_tokens", "engine.max_num_seqs"},
     "engine.seed": {"sampling.seed"},
     "engine.sparse_attention": {
         "engine.max_num_batched_tokens",
         "engine.sparse_attention.min_tokens",
     },
-    "task.name": {"sampling.max_tokens"},
-    "task.subset": {"sampling.max_tokens"},
+    "task.name": _CAPS,
+    "task.subset": _CAPS,
 }
 
 
 def config_values(manifest: Manifest) -> Values:
     values = copy.deepcopy(manifest.config)
     values["engine"].pop("distributed", None)  # It describes the launch, not the experiment.
+    values["engine"]["reasoning_parser"] = manifest.setting(REASONING_PARSER)
     values.pop("output_dir", None)
     values.pop("trust_code", None)  # A manifest cannot vouch for itself.
     return values

@@ -11,7 +11,13 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.folder_lock import FolderBusy, FolderError, locked
 from jaxinfer.experiments.input_hash import INPUT
-from jaxinfer.experiments.manifest import SCORING_VERSION, SPECIAL_TOKENS, Manifest, identify
+from jaxinfer.experiments.manifest import (
+    REASONING_PARSER,
+    SCORING_VERSION,
+    SPECIAL_TOKENS,
+    Manifest,
+    identify,
+)
 from jaxinfer.experiments.metrics import Metrics, compute_metrics
 from jaxinfer.experiments.model_hashes import MODEL_CONTENT, file_stamps, model_hashes
 from jaxinfer.experiments.parts import Parts, part_folder
@@ -160,6 +166,8 @@ class Run:
         """Returns the result of a folder that is already finished, without changing its files."""
         manifest = folder.manifest_of(self._experiment)
         if manifest and (metrics := folder.final_metrics(manifest)):
+            if difference := manifest.difference_in_thinking(self._config):
+                raise folder.different(difference)
             if manifest.code != self._code:
                 raise ValueError(
                     f"the task's code has changed since the run in '{folder.path}' finished; "
@@ -212,6 +220,12 @@ class Run:
 
     def _resumed(self, earlier: Manifest, now: Manifest) -> Manifest:
         """Checks that new rows may join the stored ones, and returns the manifest for both."""
+        if now.thinks and not earlier.thinks:
+            raise ValueError(
+                f"the run in '{self._folder.path}' began by scoring thoughts as part of their "
+                f"answers; to go on that way, add {REASONING_PARSER}=none, or else choose another "
+                "output_dir"
+            )
         if earlier.prompts_hash != now.prompts_hash:
             if earlier.setting(SPECIAL_TOKENS) and not now.setting(SPECIAL_TOKENS):
                 raise ValueError(

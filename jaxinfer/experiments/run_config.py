@@ -63,8 +63,11 @@ class RunConfig(Settings):
     def _apply_the_tasks_defaults(self) -> "RunConfig":
         if (defaults := self.task.sampling_defaults) is not None:
             given = self.sampling.model_dump(exclude_unset=True) if self.sampling else {}
-            given["max_tokens"] = given.get("max_tokens") or self.task.token_cap()
-            sampling = SamplingParams(**defaults | given)
+            is_capped = given.get("max_tokens") or given.get("max_answer_tokens")
+            cap: dict[str, Any] = {} if is_capped else {"max_tokens": self.task.token_cap()}
+            sampling = SamplingParams(**defaults | given | cap)
+            # A cap that is the task's, and not the user's, leaves out a thought.
+            sampling.model_fields_set.difference_update(cap)
             self.task.check_sampling(sampling)
             self.__dict__["sampling"] = sampling  # Assigning would run this validator again.
         return self

@@ -40,6 +40,10 @@ class Scorer:
         """Returns the hash of each of the user's modules."""
         return self._process.code if self._process and self.task.imports else {}
 
+    def require_code(self) -> None:
+        """Refuses code that cannot be imported."""
+        _ = self.code
+
     def references(self, row: Row) -> list[Any] | None:
         return self._call("references", row)
 

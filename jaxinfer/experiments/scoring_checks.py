@@ -54,7 +54,7 @@ def _references(scorer: Scorer, row: Row) -> list[str]:
     try:
         return list(map(str, scorer.references(row) or ()))
     except CallFailed as error:
-        raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
+        raise ValueError(f"{row.place}: {error}") from None
 
 
 def _is_worked_solution(text: str) -> bool:

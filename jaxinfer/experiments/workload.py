@@ -5,20 +5,22 @@ import hashlib
 import pickle
 from collections.abc import Container, Generator, Iterator
 from contextlib import closing
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from tqdm import tqdm
 
-from jaxinfer.config import SamplingParams
 from jaxinfer.experiments.hashes import add_hashes, hash_of
 from jaxinfer.experiments.input_hash import HashedInput
+from jaxinfer.experiments.likelihood import stream_choices
 from jaxinfer.experiments.manifest import SCORING_VERSION, Experiment, Manifest, package_versions
 from jaxinfer.experiments.progress import ENGINE_COUNTS, Progress
+from jaxinfer.experiments.requests import RequestBuilder, RowRequest
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.experiments.run_folder import SampleKey
-from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput, finished_samples
-from jaxinfer.tasks import Encoder, Model, Prediction, Row
+from jaxinfer.experiments.thinking import thought_fields
+from jaxinfer.outputs import CompletionOutput, RequestOutput, finished_samples
+from jaxinfer.tasks import Prediction, Row
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
@@ -28,46 +30,6 @@ BATCH_SAMPLES = 4096
 BATCH_TOKENS = 4 << 20
 # A token with logprobs takes about this many times the memory of one without.
 LOGPROB_WEIGHT = 16
-
-
-class RowRequest(NamedTuple):
-    """A row, with the prompt and the sampling parameters that the engine gets for it."""
-
-    row: Row
-    prompt: Prompt
-    params: SamplingParams
-
-
-class RequestBuilder:
-    """Builds the request for each row. `verify` uses it too, to ask exactly what a run would."""
-
-    def __init__(self, config: RunConfig, llm: Model) -> None:
-        self._task = config.task
-        self._seed = config.seed
-        sampling = config.sampling
-        if sampling is None or config.samples_as_the_model_recommends:
-            sampling = llm.get_default_sampling_params()
-        self.sampling = sampling.model_copy(update={"seed": self._seed})
-        self._encoder = Encoder(llm, config.task.uses_chat)
-
-    def rows(self, source: HashedInput | None = None) -> Iterator[Row]:
-        return self._task.rows(self._encoder, source)
-
-    def build(self, row: Row) -> RowRequest:
-        row = dataclasses.replace(row, max_tokens=self.sampling.max_tokens or row.max_tokens)
-        row, prompt = self._task.encode(row, self._encoder, self._seed)
-        return RowRequest(row, prompt, self.params(row))
-
-    def prompt_text(self, request: RowRequest) -> str:
-        """Returns the prompt as the model reads it, chat template included."""
-        if request.prompt.text is None or "truncated_tokens" in request.row.labels:
-            return self._encoder.tokenizer.decode(request.prompt.token_ids)
-        return request.prompt.text
-
-    def params(self, row: Row) -> SamplingParams:
-        # The seed comes from the row's id and not its position, so a shard agrees with the whole.
-        seed = int(hash_of([self._seed, str(row.id)])[:16], 16)
-        return self.sampling.model_copy(update={"seed": seed, "max_tokens": row.max_tokens})
 
 
 class Workload:
@@ -99,7 +61,7 @@ class Workload:
                 try:
                     self._add(position, self._builder.build(row))
                 except ValueError as error:
-                    raise ValueError(f"{row.where or f'row {row.id!r}'}: {error}") from None
+                    raise ValueError(f"{row.place}: {error}") from None
         self.input_hash = source.hash
 
     @property
@@ -137,27 +99,32 @@ class Workload:
     def run(self, progress: Progress) -> Generator[tuple[Row, Prediction], None, None]:
         """Yields the samples that are not done yet, without their scores, as they finish."""
         for batch in self._batches():
-            prompts = [request.prompt for request in batch]
-            params = [request.params for request in batch]
-            with closing(self._llm.stream(prompts, params)) as deltas:
+            with closing(self._stream(batch)) as deltas:
                 for output, sample in finished_samples(progress.watch(deltas)):
                     row = batch[int(output.request_id)].row
                     if (str(row.id), sample.index) not in self._done:
                         yield row, self._prediction(row, output, sample)
 
+    def _stream(self, batch: list[RowRequest]) -> Generator[RequestOutput, None, None]:
+        if batch[0].continuations:
+            questions = [(request.prompt, request.continuations) for request in batch]
+            return stream_choices(self._llm, questions)
+        prompts = [request.prompt for request in batch]
+        return self._llm.stream(prompts, [request.params for request in batch])
+
     def _add(self, position: int, request: RowRequest) -> None:
-        row, prompt, params = request
+        row, prompt, params, continuations = request
         tokens = np.array(prompt.token_ids, "<i4")
         content = [position, row.id, row.ground_truth, hashlib.sha256(tokens.data).hexdigest()]
-        self._hash = add_hashes(self._hash, hash_of(content))
+        self._hash = add_hashes(self._hash, hash_of([*content, *continuations]))
         self._ids.append(str(row.id))
         self._caps[row.max_tokens] = None
         if all((str(row.id), index) in self._done for index in range(self.sampling.n)):
             return
         # A stream checks its input at once, and starts nothing until it is read.
-        self._llm.stream(prompt, params.model_copy(update={"n": 1})).close()
+        self._llm.stream(request.longest_prompt, params.model_copy(update={"n": 1})).close()
         bare = dataclasses.replace(prompt, token_ids=[], text=None)
-        pickle.dump((self._row_to_keep(request), bare, tokens), self._spool)
+        pickle.dump((self._row_to_keep(request), bare, tokens, continuations), self._spool)
         self.pending_rows += 1
         self.pending_tokens += len(tokens)
 
@@ -182,10 +149,10 @@ class Workload:
         batch = []
         num_tokens = 0
         for _ in range(self.pending_rows):
-            row, bare, tokens = pickle.load(self._spool)
+            row, bare, tokens, continuations = pickle.load(self._spool)
             prompt = dataclasses.replace(bare, token_ids=tokens.tolist())
-            batch.append(RowRequest(row, prompt, self._builder.params(row)))
-            num_tokens += token_weight * len(tokens)
+            batch.append(RowRequest(row, prompt, self._builder.params(row), continuations))
+            num_tokens += token_weight * len(tokens) * (len(continuations) or 1)
             if num_tokens >= BATCH_TOKENS or len(batch) * samples_per_row >= BATCH_SAMPLES:
                 yield batch
                 batch = []
@@ -197,11 +164,12 @@ class Workload:
         prediction: Prediction = {
             "id": row.id,
             "index": sample.index,
-            "prediction": sample.text,
+            "prediction": sample.answer,
             "token_ids": sample.token_ids,
             "finish_reason": sample.finish_reason,
             "looping": sample.looping,
             "prompt_tokens": len(request.prompt_token_ids),
+            **thought_fields(sample),
             **row.labels,
             **self._config.task.prediction(row, request, sample),
         }

@@ -103,6 +103,13 @@ class Tokenizer:
                 return prompt
         return self._literal_prompt(masked, mask, controls, template, any_length)
 
+    def encode_any(self, prompt: str | Conversation, answer_prefix: str) -> Prompt:
+        """Tokenize text or a conversation, of any length."""
+        if isinstance(prompt, str):
+            text = prompt + answer_prefix
+            return Prompt(self.encode(text, any_length=True), text)
+        return self.encode_chat(prompt, answer_prefix=answer_prefix, any_length=True)
+
     def thought_after(self, token_ids: list[int]) -> PromptThought | None:
         """Returns None if the output of this prompt cannot hold a thought."""
         if not (form := self.reasoning_format):

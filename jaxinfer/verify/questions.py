@@ -4,8 +4,8 @@ from itertools import islice
 
 import numpy as np
 
+from jaxinfer.experiments.requests import RequestBuilder, RowRequest
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.experiments.workload import RequestBuilder, RowRequest
 from jaxinfer.verify.probes import NUM_LOGPROBS
 from jaxinfer.verify.settings import (
     ANSWER_TOKENS,

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from jaxinfer.checkpoint.converted import format_version
 from jaxinfer.config import EngineConfig
+from jaxinfer.experiments.requests import RowRequest
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.experiments.workload import RowRequest
 from jaxinfer.outputs import Prompt
 from jaxinfer.utils.errors import first_line
 from jaxinfer.verify import answers, cause, features, findings, set_up
@@ -71,7 +71,7 @@ class Verification:
             yield findings.summarize_drafts(subject.llm.stats())
         yield from unchecked
         failures = [comparison for comparison in comparisons if comparison.failed]
-        only_scores = self._run and self._run.task.name == "perplexity"
+        only_scores = self._run and not self._run.task.generates
         if not only_scores:
             for name in self._questions:
                 samples = [each for each in comparisons if each.probe.name == name]

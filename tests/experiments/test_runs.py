@@ -28,11 +28,6 @@ pytestmark = pytest.mark.optimized
 ROWS = 7
 
 
-@pytest.fixture(scope="module")
-def kept_models():
-    return Models()
-
-
 @pytest.fixture
 def run(jaxinfer, tiny_folder, tmp_path, monkeypatch, kept_models):
     """Runs one experiment, with changes. The model is loaded once for all tests."""

@@ -4,15 +4,14 @@ import json
 import math
 import re
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
+from jaxinfer.config import EngineConfig
+from jaxinfer.engine.weightless import WeightlessModel
 from jaxinfer.experiments.tasks import infinitebench, make_task, ruler
-from jaxinfer.llm import LLM
 from jaxinfer.tasks import Encoder
-from jaxinfer.text.tokenizer import Tokenizer
 from tests.support import models, tokenizers
 from tests.support.runs import predictions, read_json
 
@@ -22,10 +21,8 @@ LENGTHS = [1300, 4099]
 def encoder_of(tokenizer, folder, max_length=8192, chat=True):
     """The engine's tokenizing, without its weights."""
     tokenizer.save_pretrained(folder)
-    llm = LLM.__new__(LLM)
-    llm._input_processor = SimpleNamespace(tokenizer=Tokenizer(folder, max_length))
-    llm._config = SimpleNamespace(model_copy=lambda deep: SimpleNamespace(max_model_len=max_length))
-    return Encoder(llm, chat)
+    AutoConfig.for_model("llama", max_position_embeddings=max_length).save_pretrained(folder)
+    return Encoder(WeightlessModel(EngineConfig(model=folder)), chat)
 
 
 @pytest.fixture(

@@ -6,6 +6,7 @@ from typing import Any
 from jaxinfer.experiments.other_names import lm_eval_advice, shipped_configs
 from jaxinfer.experiments.tasks.generate import Generate
 from jaxinfer.experiments.tasks.infinitebench import InfiniteBench
+from jaxinfer.experiments.tasks.multiple_choice import MultipleChoice
 from jaxinfer.experiments.tasks.perplexity import Perplexity
 from jaxinfer.experiments.tasks.retrieval import KeyValueRetrieval, NumberString, Passkey
 from jaxinfer.experiments.tasks.ruler import SUBSETS as RULER_SUBSETS
@@ -16,6 +17,7 @@ from jaxinfer.utils.errors import brief, closest
 
 TASKS: dict[str, type[Task]] = {
     "generate": Generate,
+    "multiple_choice": MultipleChoice,
     "passkey": Passkey,
     "number_string": NumberString,
     "kv_retrieval": KeyValueRetrieval,

@@ -120,7 +120,7 @@ class InfiniteBench(WordedTask):
 
     def encode(self, row: Row, encoder: Encoder, seed: int) -> tuple[Row, Prompt]:
         # math_calc's cap alone would fill most models.
-        room = min(row.max_tokens or 1, encoder.max_length // 2)
+        room = min((row.max_tokens or 1) + encoder.thinking_room, encoder.max_length // 2)
         prompt = encoder.prompt(fill(self._template, row.content), self.answer_prefix)
         return truncate_middle(row, prompt, self.max_prompt_tokens or encoder.max_length - room)
 

@@ -23,6 +23,7 @@ class Perplexity(Task):
     samples: Positive | None = None  # only the first so many windows
 
     sampling_defaults: ClassVar[dict[str, Any]] = {"temperature": 0, "prompt_logprobs": 0}
+    generates: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _refuse_scoring_keys(self) -> Self:

@@ -78,7 +78,7 @@ class Synthetic(WordedTask):
             )
         seed = seed if self.seed is None else self.seed
         puzzle = self.puzzle(row, random.Random(f"{self.name} {seed} {row.id}"))
-        template, answer_prefix = self._wording(puzzle, encoder.is_chat)
+        template, answer_prefix = self._wording(puzzle, encoder)
         fields = {"instruction": puzzle.instruction, "query": puzzle.query}
         fields |= dict.fromkeys(("input", "question"), puzzle.question)
 
@@ -90,9 +90,14 @@ class Synthetic(WordedTask):
         prompt = _pad(*_largest_within(build, length), length, encoder)
         return dataclasses.replace(row, ground_truth=puzzle.answers), prompt
 
-    def _wording(self, puzzle: Puzzle, is_chat: bool) -> tuple[str, str]:
+    def describe(self, row: Row) -> str:
+        return ""  # The prompt depends on the tokenizer.
+
+    def _wording(self, puzzle: Puzzle, encoder: Encoder) -> tuple[str, str]:
+        is_chat = encoder.is_chat
         lead_in = ""
-        if not self.prompt_template and (self.leads_in_a_chat or not is_chat):
+        # A lead-in would fall inside a thought, or keep the model from starting one.
+        if not (self.prompt_template or encoder.thinks) and (self.leads_in_a_chat or not is_chat):
             lead_in = puzzle.lead_in if is_chat else f"\n{puzzle.lead_in}"
         template = self.prompt_template or "{instruction}\n\n{context}\n\n{input}"
         return template, lead_in if self.answer_prefix is None else self.answer_prefix
