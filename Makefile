@@ -38,6 +38,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python -m scripts.benchmarks.start
 	$(DEV)/python -m scripts.benchmarks.host
 	$(DEV)/python -m scripts.benchmarks.many_prompts
+	$(DEV)/python -m scripts.benchmarks.many_rows
 	$(DEV)/python -m scripts.benchmarks.long_context
 	$(DEV)/python -m scripts.benchmarks.deterministic
 	$(DEV)/python -m scripts.benchmarks.sparse

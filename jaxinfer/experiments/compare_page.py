@@ -5,11 +5,17 @@ from itertools import chain
 from pathlib import Path
 
 from jaxinfer.experiments import compare_text
-from jaxinfer.experiments.compare import Comparison, Flip
+from jaxinfer.experiments.compare import Comparison, Flip, StoredRun
 from jaxinfer.experiments.formatting import number
 from jaxinfer.experiments.pages import render
 from jaxinfer.experiments.pages.listing import Entry, Listing, Texts, present
-from jaxinfer.experiments.pages.samples import extracted_of, folded_texts, reference_of
+from jaxinfer.experiments.pages.samples import (
+    extracted_of,
+    folded_texts,
+    prompts_in_report,
+    reference_of,
+)
+from jaxinfer.experiments.run_folder import REPORT
 from jaxinfer.experiments.tasks.base import Prediction
 
 _SIGNATURE = b'<meta name="generator" content="jaxinfer compare">'
@@ -41,10 +47,17 @@ def write_compare_page(path: Path, comparisons: Sequence[Comparison]) -> None:
 
 def _entries(comparison: Comparison) -> Iterator[Entry]:
     names = (comparison.a.name, comparison.b.name)
-    for flip in comparison.flips:
-        a = comparison.a.prediction(flip.key)
-        b = comparison.b.prediction(flip.key)
+    a_samples = _flipped_samples(comparison.a, comparison.flips)
+    b_samples = _flipped_samples(comparison.b, comparison.flips)
+    for flip, a, b in zip(comparison.flips, a_samples, b_samples, strict=True):
         yield _entry(flip, names, a, b)
+
+
+def _flipped_samples(run: StoredRun, flips: Sequence[Flip]) -> Iterator[Prediction]:
+    """A run may be someone else's, so the input that its manifest names is not read."""
+    prompts = prompts_in_report(run.path / REPORT, {flip.key[0] for flip in flips})
+    for flip in flips:
+        yield {"prompt": prompts.get(flip.key[0])} | run.prediction(flip.key)
 
 
 def _entry(flip: Flip, names: tuple[str, str], a: Prediction, b: Prediction) -> Entry:

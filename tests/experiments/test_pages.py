@@ -1,21 +1,13 @@
 """The report and the page of `compare`, in a real browser without a network."""
 
 import random
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from scripts.browser import find_browser, headless_browser
 from tests.support.stored_runs import sample, store_run
 
-BROWSER_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = "\n</script><script>document.title='ran'</script><img src=x.png><!-- &amp; '\" 好😀"
 WAIT_MS = 60_000
 
@@ -24,11 +16,10 @@ expect.set_options(timeout=WAIT_MS)
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not program:
+    if not (program := find_browser()):
         pytest.skip("needs chromium or google-chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=BROWSER_FLAGS)
+    with headless_browser(program) as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -104,8 +95,9 @@ def test_pages_and_searches_reach_every_sample_across_blocks(open_page, tmp_path
 
     def all_pages():
         found = titles(page)
-        while page.locator("#next").is_enabled():
+        while page.locator("#next").is_enabled() and len(found) <= len(samples):
             page.locator("#next").click()
+            assert titles(page)
             found += titles(page)
         return list(map(int, found))
 
@@ -163,6 +155,7 @@ def test_the_page_of_a_comparison_lists_the_rows_that_flipped(open_page, jaxinfe
             for n, x in enumerate(answers)
         ]
         store_run(tmp_path / name, samples, ["first", "second", "third"], stop=[name + MARKUP])
+    (tmp_path / "c/report.html").unlink()
     assert jaxinfer("compare", "a", "b", "c", "--output", "page.html")[0] == 0
     page = open_page(tmp_path / "page.html")
     scores = page.locator("tr", has=page.get_by_text("score", exact=True)).all_inner_texts()
@@ -176,5 +169,6 @@ def test_the_page_of_a_comparison_lists_the_rows_that_flipped(open_page, jaxinfe
         "Extracted in B": "7",
         "Output in A": "8" + MARKUP,
         "Output in B": "7" + MARKUP,
+        "Prompt": "third",
     }
     assert page.locator("img").count() == 0

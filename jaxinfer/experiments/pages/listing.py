@@ -7,13 +7,16 @@ browser unpacks only the blocks that the page's entries are in.
 import base64
 import heapq
 import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 BLOCK_CHARACTERS = 1 << 18
 PREVIEW_ENTRIES = 12
+_BLOCK_LINE = re.compile(rb'<script type="application/octet-stream"[^>]*>([^<]*)</script>')
 
 Texts = list[tuple[str, str]]  # each with its label
 
@@ -64,6 +67,14 @@ class Listing:
         tag_counts = Counter(tag for entry in entries for tag in entry.tags)
         compressed = zlib.compress(f"[{','.join(texts)}]".encode())
         return Block(len(entries), tag_counts, base64.b64encode(compressed).decode())
+
+
+def read_entries(page: Path) -> Iterator[Entry]:
+    """Reads a listing back from its page, where listing.html gave each block a line."""
+    with page.open("rb") as file:
+        for block in filter(None, map(_BLOCK_LINE.match, file)):
+            for fields in json.loads(zlib.decompress(base64.b64decode(block[1]))):
+                yield Entry(*fields)
 
 
 def present(*texts: tuple[str, str | None]) -> Texts:

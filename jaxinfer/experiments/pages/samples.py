@@ -2,16 +2,20 @@
 
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
+from pathlib import Path
 
 from jaxinfer.experiments.formatting import as_text, number
 from jaxinfer.experiments.input_hash import HashedInput
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.metrics.outcome import flags_of
-from jaxinfer.experiments.pages.listing import Entry, Listing, Texts, present
+from jaxinfer.experiments.pages.listing import Entry, Listing, Texts, present, read_entries
 from jaxinfer.experiments.tasks.base import Prediction, Task
 
+PROMPT = "Prompt"
 WRONG = "wrong"
 TAGS = {
     "capped": "capped",
@@ -69,6 +73,14 @@ def _prompts(task: Task, input_hash: str) -> Iterator[tuple[str, str]]:
             yield from (pickle.load(spool) for _ in range(count))
 
 
+def prompts_in_report(report: Path, ids: Container[str]) -> dict[str, str | None]:
+    """Returns these rows' prompts without the input or the task's code, if the report has them."""
+    with suppress(OSError, ValueError, TypeError, zlib.error):
+        entries = (entry for entry in read_entries(report) if entry.title in ids)
+        return {entry.title: dict(entry.folded).get(PROMPT) for entry in entries}
+    return {}
+
+
 def reference_of(prediction: Prediction) -> str | None:
     references = prediction.get("ground_truth")
     if isinstance(references, list):
@@ -88,7 +100,7 @@ def folded_texts(prediction: Prediction) -> Texts:
     columns = prediction.get("groups", {}) | prediction.get("columns", {})
     lines = [f"{name}: {as_text(value)}" for name, value in columns.items()]
     return present(
-        ("Prompt", as_text(prompt) if prompt else None),
+        (PROMPT, as_text(prompt) if prompt else None),
         ("Columns", "\n".join(lines) or None),
         ("Thought", prediction.get("reasoning")),
     )
