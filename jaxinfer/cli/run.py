@@ -115,9 +115,8 @@ def _print_samples(task: "Task", result: "Result") -> None:
 def print_summary(result: "Result") -> None:
     metrics = result.metrics
     if metrics["score"] is not None:
-        groups = formatting.breakdowns(metrics)
-        label = next((label for label, rows in groups.items() if len(rows) > 1), "")
-        print_table(formatting.score_table(label, [*groups.get(label, ()), ("all", metrics)]))
+        for table in formatting.summary_tables(metrics):
+            print_table(table)
     endings = ", ".join(f"{count} {reason}" for reason, count in metrics["finish_reasons"].items())
     endings = "" if metrics["stopped"] is None else f" ({endings})"
     print(printable(f"{metrics['samples']} samples{endings}: see {result.folder.path / REPORT}"))

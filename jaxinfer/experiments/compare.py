@@ -17,7 +17,8 @@ from jaxinfer.experiments.metrics.summary import row_figures
 from jaxinfer.experiments.parts import PARTS
 from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, SampleKey, read_manifest
 from jaxinfer.experiments.tasks import make_task
-from jaxinfer.experiments.tasks.base import Prediction, shared_length
+from jaxinfer.experiments.tasks.base import shared_length
+from jaxinfer.tasks import Prediction
 
 CONTEXT_CHARACTERS = 20
 SHOWN_CHARACTERS = 30

@@ -16,7 +16,7 @@ from jaxinfer.experiments.pages.samples import (
     reference_of,
 )
 from jaxinfer.experiments.run_folder import REPORT
-from jaxinfer.experiments.tasks.base import Prediction
+from jaxinfer.tasks import Prediction
 
 _SIGNATURE = b'<meta name="generator" content="jaxinfer compare">'
 _HEAD_BYTES = 1000

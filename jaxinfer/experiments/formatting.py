@@ -116,3 +116,14 @@ def breakdowns(metrics: Metrics) -> dict[str, list[tuple[str, Metrics]]]:
             (shortened(as_text(group["value"]), 60), group) for group in groups[:SHOWN_GROUPS]
         ]
     return {heading: rows for heading, rows in (by_column | built_in).items() if rows}
+
+
+def summary_tables(metrics: Metrics) -> list[list[list[str]]]:
+    """Returns a table for each column of `task.group_by`, or else for the first real breakdown."""
+    groups = breakdowns(metrics)
+    headings = list(groups)[: len(metrics.get("by_column", ()))]
+    if not headings:
+        headings = [next((heading for heading, rows in groups.items() if len(rows) > 1), "")]
+    return [
+        score_table(heading, [*groups.get(heading, ()), ("all", metrics)]) for heading in headings
+    ]

@@ -13,7 +13,7 @@ from jaxinfer.experiments.pages import render
 from jaxinfer.experiments.pages.charts import chart, density_charts, pass_at_k_chart
 from jaxinfer.experiments.pages.samples import sample_listing, with_prompts
 from jaxinfer.experiments.run_folder import REPORT, RunFolder
-from jaxinfer.experiments.tasks.base import Task
+from jaxinfer.tasks import Task
 from jaxinfer.utils.dotted_keys import flattened
 
 

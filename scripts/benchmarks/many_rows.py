@@ -123,11 +123,9 @@ def main() -> None:
             report = Path(top, "scored", REPORT)
             row_times.append(1e6 * seconds / num_rows)
             peaks.append(peak / 2**20)
-            print(
-                f"{num_rows:7} {seconds:12.1f} {row_times[-1]:9.0f} {peaks[-1]:9.0f} "
-                f"{report.stat().st_size / 1e6:10.1f} {seconds_to_open(report, num_rows):16.1f}",
-                flush=True,
-            )
+            costs = f"{seconds:12.1f} {row_times[-1]:9.0f} {peaks[-1]:9.0f}"
+            print(f"{num_rows:7} {costs} {report.stat().st_size / 1e6:10.1f}", end=" ", flush=True)
+            print(f"{seconds_to_open(report, num_rows):16.1f}")
     is_slower = row_times[-1] > MAX_TIME_GROWTH * row_times[0]
     sys.exit(is_slower or peaks[-1] > MAX_MEMORY_GROWTH * peaks[0])
 

@@ -65,6 +65,22 @@ def test_a_pair_that_a_scorer_failed_on_is_left_out_with_a_warning(jaxinfer, tmp
     assert warnings == "warning: the scores leave out 1 pairs that a scorer failed on\n"
 
 
+def test_a_run_compares_with_its_rescored_copy(jaxinfer, tmp_path):
+    answers = ["Rome", "It is Rome.", "Oslo"]
+    samples = [
+        sample(n, prediction=text, ground_truth=["Rome"], score=float(text == "Rome"))
+        for n, text in enumerate(answers)
+    ]
+    store_run(tmp_path / "exact", samples)
+    assert jaxinfer("score", "exact", "task.metric=substring", "output_dir=lenient")[0] == 0
+    code, printed, warnings = jaxinfer("compare", "exact", "lenient")
+    lines = [line.split() for line in printed.splitlines()]
+    assert (code, warnings) == (0, "")
+    assert lines[1:3] == [["task.metric", "null", '"substring"'], []]
+    assert lines[4][:5] == ["score", "3", "0.333", "0.667", "+0.333"]
+    assert "B scores higher on 1 of 3 rows, and lower on 0\n3 of 3 paired outputs" in printed
+
+
 def test_the_page_replaces_only_an_earlier_page(jaxinfer, tmp_path):
     run = store_run(tmp_path / "a", scored([[1]]))
     before = contents(run)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxinfer.experiments.formatting import breakdowns, score_table
+from jaxinfer.experiments.formatting import breakdowns, score_table, summary_tables
 from jaxinfer.experiments.intervals import RunningMean
 from jaxinfer.experiments.metrics import compute_metrics
 from jaxinfer.experiments.metrics.many_samples import pass_at_k
@@ -112,6 +112,7 @@ def test_each_group_has_the_metrics_of_its_rows_alone():
         assert group["score"] == pytest.approx(fmean(x["score"] for x in own))
         assert group.items() <= (compute_metrics(own, None) | {"value": group["value"]}).items()
     assert list(breakdowns(metrics)) == ["level", "column length", "length"]
+    assert [table[0][0] for table in summary_tables(metrics)] == ["level", "column length"]
 
 
 def test_a_table_of_very_many_groups_says_that_it_is_cut():

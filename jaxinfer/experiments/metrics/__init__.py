@@ -14,7 +14,7 @@ from jaxinfer.experiments.metrics.outcome import FAILURES, Outcome
 from jaxinfer.experiments.metrics.perplexity import perplexity_metrics
 from jaxinfer.experiments.metrics.summary import Metrics, Summary, row_figures
 from jaxinfer.experiments.metrics.warnings import warnings_about
-from jaxinfer.experiments.tasks.base import Prediction
+from jaxinfer.tasks import Prediction
 
 __all__ = ["FAILURES", "Metrics", "compute_metrics"]
 

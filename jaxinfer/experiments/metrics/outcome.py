@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.experiments.tasks.base import Prediction
+from jaxinfer.tasks import Prediction
 
 FAILURES = ("error", "abort")
 FIRST_POSITIONS = 32  # After these, each range of positions is twice as long as the last.

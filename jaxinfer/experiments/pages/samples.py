@@ -13,7 +13,7 @@ from jaxinfer.experiments.input_hash import HashedInput
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.metrics.outcome import flags_of
 from jaxinfer.experiments.pages.listing import Entry, Listing, Texts, present, read_entries
-from jaxinfer.experiments.tasks.base import Prediction, Task
+from jaxinfer.tasks import Prediction, Task
 
 PROMPT = "Prompt"
 WRONG = "wrong"
