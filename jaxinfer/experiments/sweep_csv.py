@@ -32,7 +32,7 @@ def write_sweep_csv(folder: RunFolder, entries: Sequence[dict[str, Any]]) -> Non
         | dict(_figures(entry["metrics"]))
         for entry in entries
     ]
-    columns = list(dict.fromkeys(chain.from_iterable(rows)))
+    columns = sorted(dict.fromkeys(chain.from_iterable(rows)), key=lambda name: name == "warnings")
     text = io.StringIO()
     for cells in (columns, *([row.get(column) for column in columns] for row in rows)):
         csv.writer(text).writerow(map(_never_a_formula, cells))

@@ -121,7 +121,7 @@ def test_pages_and_searches_reach_every_sample_across_blocks(open_page, tmp_path
 def test_every_text_is_whole_and_stays_text(open_page, tmp_path):
     long_prompt = "word " * 2000 + MARKUP
     fields = ("prediction", "extracted", "reasoning", "score_error")
-    odd = sample(MARKUP, ground_truth=[MARKUP], groups={MARKUP: MARKUP})
+    odd = sample(MARKUP, ground_truth=[MARKUP], groups={MARKUP: MARKUP}, choice_logprobs=[-1, -2.5])
     odd |= {name: name + MARKUP for name in fields}
     prompts = ["of another part", {"id": MARKUP, "prompt": long_prompt}, "not shown"]
     samples = [odd, sample(2, prompt="as it was kept", prediction="\ud800")]
@@ -135,6 +135,7 @@ def test_every_text_is_whole_and_stays_text(open_page, tmp_path):
         "Output": "prediction" + MARKUP,
         "Prompt": long_prompt,
         "Columns": f"{MARKUP}: {MARKUP}",
+        "Log-likelihoods of the choices": "A: -1.000\nB: -2.500",
         "Thought": "reasoning" + MARKUP,
     }
     assert texts_of(page.locator(".sample").last)["Prompt"] == "as it was kept"

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from string import ascii_uppercase
 
 from jaxinfer.experiments.formatting import as_text, number
 from jaxinfer.experiments.input_hash import HashedInput
@@ -98,12 +99,17 @@ def extracted_of(prediction: Prediction) -> str | None:
 def folded_texts(prediction: Prediction) -> Texts:
     prompt = prediction.get("prompt")
     columns = prediction.get("groups", {}) | prediction.get("columns", {})
-    lines = [f"{name}: {as_text(value)}" for name, value in columns.items()]
+    choices = zip(ascii_uppercase, map(number, prediction.get("choice_logprobs", ())), strict=False)
     return present(
         (PROMPT, as_text(prompt) if prompt else None),
-        ("Columns", "\n".join(lines) or None),
+        ("Columns", _labeled_lines(columns.items())),
+        ("Log-likelihoods of the choices", _labeled_lines(choices)),
         ("Thought", prediction.get("reasoning")),
     )
+
+
+def _labeled_lines(values: Iterable[tuple[str, object]]) -> str | None:
+    return "\n".join(f"{label}: {as_text(value)}" for label, value in values) or None
 
 
 def _entry(prediction: Prediction) -> Entry:
