@@ -24,8 +24,8 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.scheduler.sequence import Caller
+from jaxinfer.text.messages import Conversation
 from jaxinfer.text.prompt_thought import PromptThought
-from jaxinfer.text.tokenizer import Conversation
 from jaxinfer.utils.errors import brief, check_each
 
 PromptInput = str | Mapping[str, Any] | list[int] | Prompt

@@ -40,7 +40,7 @@ def examples(language):
         pytest.param(text, id=f"{page.stem} {number}")
         for page in PAGES
         for number, text in enumerate(re.findall(pattern, page.read_text(), re.DOTALL | re.M))
-        if "import OpenAI" not in text  # the server's tests run that client
+        if "http://127.0.0.1:8000" not in text or language == "sh"  # The server's tests run those.
     ]
 
 

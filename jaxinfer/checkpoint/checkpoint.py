@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
+from jaxinfer.utils.text_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ class Checkpoint:
     def __init__(
         self, config: EngineConfig, has_bfloat16: bool = True, group_size: int | None = None
     ) -> None:
-        self.files = ModelFiles(config.model, config.revision)
+        self.files = ModelFiles(config.model, config.revision, config.download_dir)
         self.hf_config = read_config(self.files, config.hf_overrides)  # The content of config.json.
         self.tensor_names = family_of(self.hf_config).tensor_names
         self.spec = make_spec(self.hf_config, config.dtype, config.max_model_len)
@@ -59,6 +61,7 @@ class Checkpoint:
         if config.enable_expert_parallel:
             self.spec = dataclasses.replace(self.spec, expert_parallel=True)
         self._generation_config = self.files.read_json("generation_config.json") or {}
+        self._recommended = _recommended_sampling(config, self._generation_config)
         self._is_dummy = config.load_format == "dummy"
         # This is a `quantization_config` if dense weights are to be quantized as they load.
         self.rounding: dict[str, Any] | None = None
@@ -83,8 +86,8 @@ class Checkpoint:
 
     def default_sampling(self) -> SamplingParams:
         """Returns the sampling parameters that generation_config.json recommends."""
-        values: dict[str, Any] = {key: self._generation_config.get(key) for key in _SAMPLING_KEYS}
-        values["max_tokens"] = self._generation_config.get("max_new_tokens")
+        values: dict[str, Any] = {key: self._recommended.get(key) for key in _SAMPLING_KEYS}
+        values["max_tokens"] = self._recommended.get("max_new_tokens")
         try:
             return SamplingParams(**{key: v for key, v in values.items() if v is not None})
         except ValueError as error:
@@ -163,3 +166,13 @@ class Checkpoint:
                 f"quantization is {requested!r}, but {name} is {stored.quant_method}; leave it out"
             )
         return stored
+
+
+def _recommended_sampling(config: EngineConfig, models_own: dict[str, Any]) -> dict[str, Any]:
+    """Only the sampling comes from another source. The model keeps its own stop tokens."""
+    if not (folder := config.generation_config_folder):
+        return models_own if config.generation_config == "auto" else {}
+    path = Path(folder).expanduser() / "generation_config.json"
+    if not path.is_file():
+        raise ValueError(f"generation_config is auto, vllm or a folder, and there is no '{path}'")
+    return read_json(path)

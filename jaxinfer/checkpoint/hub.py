@@ -39,8 +39,11 @@ class ModelFiles:
     The config and the tokenizer are downloaded at once, and the weights only when they are needed.
     """
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, download_dir: str | None = None
+    ) -> None:
         self.name = name
+        self._cache = Path(download_dir).expanduser() if download_dir else None
         self.revision: str | None = None  # The hub's commit. A local folder has none.
         self.folder = Path(name).expanduser()
         if self.folder.is_dir():
@@ -127,6 +130,7 @@ class ModelFiles:
                     snapshot_download,
                     self.name,
                     revision=revision,
+                    cache_dir=self._cache,
                     allow_patterns=patterns,
                     **options,
                 )
@@ -165,7 +169,7 @@ class ModelFiles:
 
     def _advice(self, fallback: str = _CHECK_ACCESS) -> str:
         """Suggests a model or a folder with a similar name, if there is one."""
-        downloaded = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
+        downloaded = Path(self._cache or constants.HF_HUB_CACHE).glob("models--*/snapshots")
         names = [
             path.parent.name.removeprefix("models--").replace("--", "/") for path in downloaded
         ]

@@ -106,7 +106,7 @@ def _lines() -> Iterator[str]:
 
 def _answer(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) -> str:
     """Prints the answer as it comes. Ctrl-C ends the answer, not the chat."""
-    text = ""
+    answer = ""
     ending = "interrupted"
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -115,9 +115,9 @@ def _answer(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) 
         for delta in deltas:
             (output,) = delta.outputs
             print(printable(output.text), end="", flush=True)
-            text += output.text
+            answer += output.answer  # A model does not read its past thoughts.
             ending = output.error or output.finish_reason or ending
     print(flush=True)
     if ending != "stop":
         print(f"[ended: {ending}]", file=sys.stderr)
-    return text
+    return answer

@@ -1,5 +1,6 @@
 """`LLM`'s arguments as flags and as a `--config` file, for `serve`, `bench` and `verify`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,11 +34,12 @@ _NO_EFFECT: dict[str, dict[str, Any]] = {
     "enable_auto_tool_choice": {"action": "store_true"},
     "enable_chunked_prefill": {"action": "store_true"},
     "disable_log_requests": {"action": "store_true"},
-    "tool_call_parser": {"choices": ["hermes", "llama3_json"]},
+    "enable_reasoning": {"action": "store_true"},
     "pipeline_parallel_size": {"choices": ["1"]},
     "tokenizer_mode": {"choices": ["auto"]},
     "kv_cache_dtype": {"choices": ["auto"]},
 }
+_SERVER_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 # These flags take a mapping, as JSON or YAML.
 _MAPPINGS: dict[str, dict[str, Any]] = {
     "hf_overrides": {"metavar": "JSON"},
@@ -69,6 +71,7 @@ class EngineFlags:
         if file := flags.pop("config", None):
             values = merged(values, self._read_file(Path(file).expanduser()))
         values = merged(values, _as_settings(flags))
+        _use_token(values.pop("hf_token", None))
         if "model" not in values:
             raise ValueError(f"name a model: jaxinfer {self.command} MODEL")
         command_keys = [key for key in self.command_settings.model_fields if key in values]
@@ -87,6 +90,10 @@ class EngineFlags:
         parser = Parser(self.command, description, usage="%(prog)s MODEL [flags]")
         parser.add_argument("MODEL", nargs="?", help=self.model_help)
         parser.add_argument("--config", metavar="FILE", help="YAML whose keys are these flags")
+
+        parser.add_argument(
+            "--hf-token", metavar="TOKEN", nargs="?", const=True, help="for a private model"
+        )
 
         group = parser.add_argument_group(self.command)
         for name, field in self.command_settings.model_fields.items():
@@ -121,14 +128,18 @@ class EngineFlags:
             settings = _as_settings(flags)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
-        return with_absolute_paths("engine", settings, path.parent.absolute())
+        folder = path.parent.absolute()
+        for name in _SERVER_FILES:
+            if isinstance(file := settings.get(name), str) and file:
+                settings[name] = str(folder / Path(file).expanduser())
+        return with_absolute_paths("engine", settings, folder)
 
     def _read_entry(self, key: object, value: Any) -> tuple[str, Any]:
         name = field_name(str(key))
         if name.startswith("no_") and isinstance(value, bool):
             name = name.removeprefix("no_")
             value = not value
-        if name not in self._names and name not in _NO_EFFECT:
+        if name not in self._names and name not in (*_NO_EFFECT, "hf_token"):
             match = closest(name, self._names, cutoff=0.85)
             hint = f"did you mean {flag(match)[2:]}?" if match else f"see {self.command} --help"
             raise ValueError(f"unknown key {brief(key)}; {hint}")
@@ -136,9 +147,15 @@ class EngineFlags:
         if choices and str(value) not in choices:
             raise ValueError(f"{key} can only be {' or '.join(choices)}")
         # A template whose variable was not set leaves the key empty, which must not open a server.
-        if name == "api_key" and value is None:
-            raise ValueError("api_key is empty")
+        if name in ("api_key", *_SERVER_FILES) and value is None:
+            raise ValueError(f"{name} is empty")
         return name, value
+
+
+def _use_token(token: object) -> None:
+    """The token is no setting, since settings are logged and stored. True means the stored one."""
+    if isinstance(token, str) and token:
+        os.environ["HF_TOKEN"] = token
 
 
 def _as_settings(flags: Values) -> Values:

@@ -41,6 +41,12 @@ class EngineConfig(Settings):
     model: Name = Field(description="a hub name or a folder")
     revision: str | None = Field(default=None, description="a branch, tag or commit on the hub")
     tokenizer: Name | None = Field(default=None, description="another hub name or folder")
+    tokenizer_revision: str | None = Field(default=None, description="the tokenizer's, on the hub")
+    download_dir: Name | None = Field(default=None, description="in place of the hub's cache")
+    generation_config: Name = Field(
+        default="auto",
+        description="the default sampling: auto is the model's, vllm is none, or name a folder",
+    )
     chat_template: Name | None = Field(
         default=None, description="Jinja or LMDeploy's JSON, as text or a file"
     )
@@ -52,6 +58,9 @@ class EngineConfig(Settings):
     )
     reasoning_parser: Name = Field(
         default="auto", description="the markers of a thought: a name of vLLM's, or none"
+    )
+    tool_call_parser: Name = Field(
+        default="auto", description="the format of tool calls, by vLLM's name for it"
     )
     hf_overrides: dict[str, Any] | None = Field(
         default=None, description="values that replace config.json's"
@@ -109,11 +118,26 @@ class EngineConfig(Settings):
             value = {}
         return validate(Cluster(**value) if isinstance(value, dict) else value)
 
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _auto_is_the_default(cls, value: Any) -> Any:
+        """Without a limit, a sequence already gets as much of the model's length as fits."""
+        return None if value in ("auto", -1, "-1") else value
+
     @field_validator("dtype", mode="before")
     @classmethod
     def _spell_out_dtype(cls, value: Any) -> str:
         name = str(getattr(value, "__name__", value)).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
+
+    @property
+    def own_tokenizer(self) -> str | None:
+        """The tokenizer's hub name or folder, unless it comes with the model's other files."""
+        return self.tokenizer or (self.model if self.tokenizer_revision else None)
+
+    @property
+    def generation_config_folder(self) -> str | None:
+        return None if self.generation_config in ("auto", "vllm") else self.generation_config
 
     @model_validator(mode="after")
     def _check_room_for_a_segment(self) -> Self:

@@ -10,10 +10,16 @@ _FILES = (
     "task.input",
     "task.few_shot.input",
     "task.haystack",
+    "engine.download_dir",
     "engine.sparse_attention.config",
     "engine.chat_template",
 )
-_FOLDERS_OR_HUB_NAMES = ("engine.model", "engine.tokenizer", "engine.speculative_config.model")
+_FOLDERS_OR_HUB_NAMES = (
+    "engine.model",
+    "engine.tokenizer",
+    "engine.generation_config",
+    "engine.speculative_config.model",
+)
 PATH_KEYS = _FILES + _FOLDERS_OR_HUB_NAMES
 
 

@@ -216,11 +216,11 @@ class InputProcessor:
         return hashlib.sha256(json.dumps(parts).encode()).digest()
 
     def _grammar(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> "Grammar | None":
-        if not params.structured_outputs:
+        if not (form := prompt.call_grammar or params.structured_outputs):
             return None
         ends = frozenset() if params.ignore_eos else self.eos_ids(prompt)
         owner = caller.client, prompt.cache_salt
-        return self.grammars.start(params.structured_outputs, ends, owner)
+        return self.grammars.start(form, ends, owner)
 
     def check_ids(self, where: str, tokens: Iterable[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

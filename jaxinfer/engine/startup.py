@@ -103,8 +103,10 @@ def start(config: EngineConfig) -> Started:
 
 
 def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:
-    folder = ModelFiles(config.tokenizer).folder if config.tokenizer else checkpoint.files.folder
-    if not has_tokenizer(folder) and not config.tokenizer and not config.chat_template:
+    folder = checkpoint.files.folder
+    if name := config.own_tokenizer:
+        folder = ModelFiles(name, config.tokenizer_revision, config.download_dir).folder
+    elif not has_tokenizer(folder) and not config.chat_template:
         return None
     return Tokenizer(
         folder,
@@ -113,6 +115,7 @@ def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | 
         config.special_tokens_in_messages,
         config.default_chat_template_kwargs,
         config.reasoning_parser,
+        config.tool_call_parser,
     )
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (it registers the harness's own models only if none is yet)
@@ -20,6 +21,7 @@ from tqdm import tqdm
 from jaxinfer.config import SamplingParams
 from jaxinfer.llm import LLM
 from jaxinfer.outputs import CompletionOutput, RequestOutput, finished_samples
+from jaxinfer.utils.errors import brief
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ class HarnessModel(TemplateLM):
         max_gen_toks: int = 256,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
         # The engine batches, and chooses devices, by itself.
         batch_size: object = None,
         max_batch_size: object = None,
@@ -49,6 +54,10 @@ class HarnessModel(TemplateLM):
         super().__init__()
         if not (model := engine.pop("model", pretrained)):
             raise ValueError("name the model: --model_args pretrained=NAME")
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking=True needs think_end_token, such as </think>")
+        if not isinstance(chat_template_args, dict | None):
+            raise ValueError(f"chat_template_args is a mapping, not {brief(chat_template_args)}")
         # Otherwise a run that resumes from `--use_cache` would round in other batches.
         self.llm = LLM(str(model), **{"deterministic": True} | engine)
         self._has_engine_seed = "seed" in engine
@@ -61,6 +70,13 @@ class HarnessModel(TemplateLM):
         self._scoring_length = min(self.max_length, longest - 1)
         self._max_gen_toks = max_gen_toks
         self._add_bos = add_bos_token
+        self._think_end = self._marker(think_end_token)
+        self._enable_thinking = enable_thinking
+        self._template_args = {
+            **(self.llm.config.default_chat_template_kwargs or {}),
+            **(chat_template_args or {}),
+            **({} if enable_thinking is None else {"enable_thinking": enable_thinking}),
+        }
         candidates = prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._prefix = next((token for token in candidates if token is not None), 0)
 
@@ -84,6 +100,7 @@ class HarnessModel(TemplateLM):
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self._template_args,
         )
         try:
             return render(chat_history)
@@ -126,19 +143,29 @@ class HarnessModel(TemplateLM):
         rooms = [self.max_length - (sampling.max_tokens or 0) for sampling in params]
         texts = [""] * len(requests)
         capped = 0
+        with_thought = 0  # The generations that are scored with their thought, or a part of it.
         for number, _, sample in self._run(_last_tokens(prompts, rooms), params, disable_tqdm):
             if sample.index == 0:
-                whole = self._decode(sample)
+                whole, is_answer = self._decode(sample)
+                with_thought += sample.reasoning is not None and not is_answer
                 texts[number] = postprocess_generated_text(whole, options[number]["until"], None)
                 capped += sample.finish_reason != "stop" and texts[number] == whole
                 self.cache_hook.add_partial("generate_until", requests[number].args, texts[number])
         if capped:
             logger.warning("%d of %d generations did not stop by themselves", capped, len(texts))
+        if with_thought:
+            advice = "raise max_gen_toks" if self._think_end else "pass think_end_token"
+            logger.warning(
+                "%d of %d generations are scored with their thought; %s",
+                with_thought, len(texts), advice,
+            )  # fmt: skip
         return texts
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[Score]:
+        if self._enable_thinking:
+            raise ValueError("with enable_thinking=True, only tasks that generate can run")
         scores: dict[int, Score] = {}
         for number, score in self._score([request[1:] for request in requests], disable_tqdm):
             scores[number] = score
@@ -160,7 +187,7 @@ class HarnessModel(TemplateLM):
         # The last token is forced as the output, so that the model reads what it does in the `hf`
         # back end. One more token would take a full window past LongRoPE's original length.
         prompts = [tokens[:-1] for tokens in texts]
-        params = [_forcing(tokens[-1]) for tokens in texts]
+        params = [_forcing(tokens, size) for tokens, size in zip(texts, sizes, strict=True)]
         for number, result, sample in self._run(prompts, params, disable_tqdm):
             tokens = texts[number]
             logprobs = [*(result.prompt_logprobs or ()), *(sample.logprobs or ())]
@@ -186,17 +213,38 @@ class HarnessModel(TemplateLM):
                         progress.update(sample.index == 0)
                         yield start + int(result.request_id), result, sample
 
-    def _decode(self, sample: CompletionOutput) -> str:
-        """The `hf` back end decodes an output alone, so SentencePiece drops its leading space."""
+    def _marker(self, given: str | int | None) -> str | int | None:
+        """A special token is sought by its id, since the decoded text does not have it."""
+        if not isinstance(given, str):
+            return given
+        added = self.tokenizer.added_tokens_decoder
+        special = {token.content: id_ for id_, token in added.items() if token.special}
+        return int(given) if given.isdigit() else special.get(given, given or None)
+
+    def _decode(self, sample: CompletionOutput) -> tuple[str, bool]:
+        """Returns the text after the last `think_end_token`, and whether there was one.
+
+        The `hf` back end decodes an output alone, so SentencePiece drops its leading space.
+        """
         ended_on_token = sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str)
         tokens = sample.token_ids[:-1] if ended_on_token else sample.token_ids
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        marker = self._think_end
+        has_marker = isinstance(marker, int) and marker in tokens
+        if has_marker:
+            tokens = list(takewhile(lambda token: token != marker, reversed(tokens)))[::-1]
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        if isinstance(marker, str):
+            has_marker = marker in text
+            text = text.rpartition(marker)[2]
+        return text if marker is None else text.lstrip(), has_marker
 
     def _sampling(self, options: dict[str, Any]) -> SamplingParams:
         max_tokens = options.pop("max_gen_toks")
         # The engine would find a stop in the leading space that `_decode` drops, so stops that open
         # with a space are only cut off afterwards.
         stop = [text for text in options.pop("until") if text and not text.startswith(" ")]
+        if self._think_end is not None:  # They would cut the thought.
+            stop = []
         if max_tokens >= self.max_length:
             raise ValueError(f"max_gen_toks is {max_tokens}, but the model holds {self.max_length}")
         options.setdefault("temperature", float(options["do_sample"]))
@@ -208,10 +256,15 @@ class HarnessModel(TemplateLM):
         return SamplingParams(**options, max_tokens=max_tokens, stop=stop)
 
 
-def _forcing(token: int) -> SamplingParams:
-    """Logprobs come from the raw logits, so the bias does not show in them."""
+def _forcing(tokens: list[int], num_scored: int) -> SamplingParams:
+    """Forces the last token. Logprobs come from the raw logits, so the bias does not show."""
     return SamplingParams(
-        temperature=0, max_tokens=1, logit_bias={token: 1e6}, logprobs=0, prompt_logprobs=0
+        temperature=0,
+        max_tokens=1,
+        logit_bias={tokens[-1]: 1e6},
+        logprobs=0,
+        prompt_logprobs=0,
+        prompt_logprobs_start=len(tokens) - num_scored,
     )
 
 

@@ -41,10 +41,11 @@ def file_stamps(engine: EngineConfig) -> dict[Path, FileStamp]:
 
 
 def _models(engine: EngineConfig) -> list[ModelFiles]:
-    names = [(engine.model, engine.revision), (engine.tokenizer, None)]
+    names = [(engine.model, engine.revision), (engine.own_tokenizer, engine.tokenizer_revision)]
     if draft := engine.speculative_config:
         names.append((draft.model, draft.revision))
-    return [ModelFiles(name, revision) for name, revision in names if name]
+    names.append((engine.generation_config_folder, None))
+    return [ModelFiles(name, revision, engine.download_dir) for name, revision in names if name]
 
 
 def _local_files(model: ModelFiles) -> list[Path]:

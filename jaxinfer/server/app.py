@@ -10,6 +10,7 @@ from typing import Any
 
 import prometheus_client
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
@@ -60,7 +61,7 @@ async def get_model(name: str, service: ServiceDep) -> Json:
         "object": "model",
         "created": _STARTED,
         "owned_by": "jaxinfer",
-        "max_model_len": service.llm.config.max_model_len,
+        "max_model_len": service.llm.max_length,
     }
 
 
@@ -107,7 +108,17 @@ def make_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     app.include_router(routes)
-    app.add_middleware(GuardMiddleware, service.settings)
+    settings = service.settings
+    app.add_middleware(GuardMiddleware, settings)
+    if settings.allowed_origins:
+        # It is the outermost, since a browser's preflight request has no API key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+        )
     for error_type in (ApiError, HTTPException, EngineEnded, Exception):
         app.add_exception_handler(error_type, _error_response)
     return app

@@ -9,7 +9,7 @@ from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.outputs import CompletionOutput, RequestOutput
 from jaxinfer.server import logprobs
 from jaxinfer.server.protocol import ChatRequest, CompletionRequest, Json
-from jaxinfer.server.tools import ToolCallParser
+from jaxinfer.server.tools import Tools
 
 
 class Choice(Protocol):
@@ -54,32 +54,28 @@ class CompletionChoice:
 
 
 class ChatChoice:
-    """A choice of /v1/chat/completions, with its tool calls."""
+    """A choice of /v1/chat/completions, with its reasoning and its tool calls."""
 
-    def __init__(
-        self, llm: AsyncLLM, request: ChatRequest, tool_parser: ToolCallParser | None, echoed: str
-    ) -> None:
+    def __init__(self, llm: AsyncLLM, request: ChatRequest, tools: Tools, echoed: str) -> None:
         self._llm = llm
         self._request = request
-        self._tool_parser = tool_parser
+        self._tools = tools
+        self._reader = tools.new_reader() if tools.by_name else None
         self._echoed = echoed
         self._entries: list[Json] = []
         self._has_started = False
 
     def add(self, result: RequestOutput, sample: CompletionOutput) -> Json | None:
         request = self._request
-        calls: list[Json] = []
         if request.logprobs:
             self._entries += [
                 logprobs.chat_entry(self._llm, token, entries, request.top_logprobs)
                 for token, entries in zip(sample.token_ids, sample.logprobs or [], strict=True)
             ]
-        text = self._tool_parser.add(sample.text) if self._tool_parser else sample.text
-        if not text and not sample.finished():
+        reasoning = sample.reasoning if request.include_reasoning else None
+        text, calls = self._read_answer(sample)
+        if not (text or reasoning or sample.finished()):
             return None
-        if self._tool_parser and sample.finished():
-            rest, calls = self._tool_parser.finish()
-            text += rest
 
         choice = _finish_fields(sample)
         if not self._has_started:
@@ -89,6 +85,8 @@ class ChatChoice:
         message: Json = {"content": text} if text else {}
         if not request.stream:
             message = {"role": "assistant", "content": text or (None if calls else "")}
+        if reasoning:
+            message["reasoning"] = reasoning
         if calls:
             numbered = [{"index": index} | call for index, call in enumerate(calls)]
             message["tool_calls"] = numbered if request.stream else calls
@@ -100,6 +98,16 @@ class ChatChoice:
             "delta" if request.stream else "message": message,
             "logprobs": {"content": entries, "refusal": None} if request.logprobs else None,
         }
+
+    def _read_answer(self, sample: CompletionOutput) -> tuple[str, list[Json]]:
+        """Return the content that can be sent now, and at the end the calls."""
+        if not self._reader:
+            return sample.answer, []
+        text = self._reader.add(sample.answer)
+        if not sample.finished():
+            return text, []
+        rest, calls = self._reader.finish()
+        return text + rest, self._tools.describe(calls)
 
 
 def _finish_fields(sample: CompletionOutput) -> Json:

@@ -5,14 +5,13 @@ from typing import Any
 from jaxinfer.config import BeamSearchParams, SamplingParams
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.server.protocol import GenerationRequest, Json, check_constraint_size
-from jaxinfer.server.tools import Tools
 
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 _BEAM_ONLY_FIELDS = ("length_penalty", "early_stopping")
 # The fields of SamplingParams that beam search honours, or that cannot matter to it.
 _BEAM_COMPATIBLE_FIELDS = {
     *("n", "best_of", "seed", "max_tokens", "logprobs"),
-    *("ignore_eos", "include_stop_str_in_output"),
+    *("ignore_eos", "include_stop_str_in_output", "stop_in_reasoning"),
 }
 
 
@@ -60,28 +59,13 @@ def beam_params(request: GenerationRequest, overrides: Json, max_tokens: int) ->
     )
 
 
-def output_constraint(
-    request: GenerationRequest, tools: Tools | None = None
-) -> tuple[str, StructuredOutputsParams | None]:
-    """Return the field that constrains the output, and its structured-output parameters.
-
-    With tools, the constraint is a schema that allows a call, or else the answer's own JSON.
-    """
+def output_constraint(request: GenerationRequest) -> tuple[str, StructuredOutputsParams | None]:
+    """Return the field that constrains the output, and its structured-output parameters."""
     constraints = _requested_constraints(request)
     if len(constraints) > 1:
         raise ValueError(f"{' and '.join(constraints)} both give the output a form; keep one")
     field, values = next(iter(constraints.items()), ("", {}))
-    constraint = _validate_constraint(field, values) if constraints else None
-    if not (tools and tools.functions and (constraint or tools.are_forced)):
-        return field, constraint
-    if constraint and constraint.json is None and not constraint.json_object:
-        raise ValueError(f"{field}: only a JSON form can stand beside tools")
-    answer_schema = None
-    if constraint and not tools.are_forced:
-        answer_schema = {"type": "object"} if constraint.json is None else constraint.json
-    whitespace_pattern = constraint.whitespace_pattern if constraint else None
-    values = {"json": tools.schema(answer_schema), "whitespace_pattern": whitespace_pattern}
-    return "tools", _validate_constraint("tools", values)
+    return field, _validate_constraint(field, values) if constraints else None
 
 
 def _requested_constraints(request: GenerationRequest) -> dict[str, Json]:

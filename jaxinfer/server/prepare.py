@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from jaxinfer.async_llm import AsyncLLM, Caller, Deltas, OnFinish
+from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.outputs import Prompt
 from jaxinfer.server import options
 from jaxinfer.server.choices import ChatChoice, Choice, CompletionChoice
@@ -13,7 +14,7 @@ from jaxinfer.server.errors import ApiError, as_bad_request
 from jaxinfer.server.prompts import PromptEncoder
 from jaxinfer.server.protocol import ChatRequest, CompletionRequest, GenerationRequest, Json
 from jaxinfer.server.settings import MAX_OUTPUT_LOGPROBS, MAX_PROMPT_LOGPROBS, ServerSettings
-from jaxinfer.server.tools import OPEN_TAG, ToolCallParser, Tools
+from jaxinfer.server.tools import Tools
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +44,6 @@ class RequestPreparer:
         self.prompts = PromptEncoder(llm, settings.max_prompt_tokens)
         self._llm = llm
         self._logs_prompts = settings.enable_log_requests
-        vocabulary = llm.vocabulary
-        self._tool_tag_is_special = bool(
-            vocabulary and OPEN_TAG in map(vocabulary.added.get, vocabulary.special)
-        )
 
     def completion(self, request: CompletionRequest, origin: RequestOrigin) -> PreparedRequest:
         with as_bad_request("prompt", CompletionRequest.model_fields):
@@ -70,39 +67,57 @@ class RequestPreparer:
         with as_bad_request("messages", ChatRequest.model_fields):
             if request.top_logprobs and not request.logprobs:
                 raise ValueError("top_logprobs: it needs logprobs to be true")
-            tools = Tools(request)
-            constraint_field, constraint = options.output_constraint(request, tools)
-            validators = tools.validators()
+            tools = Tools(request, self._llm)
+            constraint_field, constraint = options.output_constraint(request)
         limit_field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
         overrides = {
             "max_tokens": getattr(request, limit_field),
             "logprobs": request.top_logprobs if request.logprobs else None,
             "prompt_logprobs": request.prompt_logprobs,
             "structured_outputs": constraint,
+            "stop_in_reasoning": request.stop_in_reasoning,
+            "thinking_token_budget": self._thinking_budget(request),
         }
         prompt = self.prompts.encode_conversation(request)
-        if validators and not tools.are_forced:
-            if not self.prompts.template_shows_tools:
-                raise ApiError(
-                    400,
-                    "tools: the chat template ignores them, so the model cannot choose one. Force "
-                    "a call with tool_choice, or start the server with another --chat-template",
-                    "tools",
-                )
-            if self._tool_tag_is_special and not request.use_beam_search:
-                overrides["skip_special_tokens"] = False
-        elif validators:
+        if tools.by_name:
+            prompt = self._with_tools(request, prompt, tools, constraint, constraint_field)
+        if prompt.call_grammar:
+            constraint_field = "tools"
+            overrides["structured_outputs"] = None
+        if tools.are_forced:
             # Stop strings are meant for text, and would cut a forced call short.
             overrides["stop"] = []
         self.prompts.check_room(prompt, limit_field, overrides["max_tokens"])
         self.prompts.check_room(prompt, "min_tokens", request.min_tokens)
 
-        def new_choice() -> Choice:
-            tool_parser = ToolCallParser(validators, tools.are_parallel) if validators else None
-            return ChatChoice(self._llm, request, tool_parser, _echoed_text(request))
-
+        new_choice = partial(ChatChoice, self._llm, request, tools, _echoed_text(request))
         deltas = self._start(request, [prompt], overrides, "messages", constraint_field, origin)
         return PreparedRequest(request, deltas, new_choice, constraint_field)
+
+    def _thinking_budget(self, request: ChatRequest) -> int | None:
+        """Not every template can turn thinking off, but a budget always does."""
+        if request.thinking_token_budget is not None or request.use_beam_search:
+            return request.thinking_token_budget
+        return 0 if request.reasoning_effort == "none" and self._llm.reasoning_format else None
+
+    def _with_tools(
+        self,
+        request: ChatRequest,
+        prompt: Prompt,
+        tools: Tools,
+        answer_form: StructuredOutputsParams | None,
+        field: str,
+    ) -> Prompt:
+        if not tools.are_forced:
+            tools.require_a_known_format()
+        grammar = None
+        if tools.are_forced or answer_form:
+            with as_bad_request("tools", ChatRequest.model_fields):
+                if request.use_beam_search:
+                    raise ValueError("use_beam_search: it cannot give an output a form")
+                grammar = tools.grammar(answer_form, field)
+        visible_ids = frozenset(self._llm.call_markers.values())
+        return replace(prompt, visible_ids=visible_ids, call_grammar=grammar)
 
     def _check_logprobs(
         self, request: GenerationRequest, prompts: list[Prompt], overrides: Json

@@ -4,6 +4,7 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ from jaxinfer.server.app import make_app
 from jaxinfer.server.connection import Connection
 from jaxinfer.server.service import Service
 from jaxinfer.server.settings import ServerSettings
+from jaxinfer.server.tls import tls_context
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +30,13 @@ KEEP_ALIVE_SECONDS = 75
 class HttpServer:
     """Runs uvicorn on its own thread."""
 
-    def __init__(self, service: Service, listener: socket.socket) -> None:
+    def __init__(
+        self, service: Service, listener: socket.socket, tls: ssl.SSLContext | None = None
+    ) -> None:
         settings = service.settings
         host, port = listener.getsockname()[:2]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.url = f"{'https' if tls else 'http'}://{address}"
         protocol: Any = partial(Connection, stall_timeout=settings.stall_timeout)
         config = uvicorn.Config(
             make_app(service),
@@ -42,6 +47,8 @@ class HttpServer:
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(settings.shutdown_timeout + LINGER_SECONDS),
         )
+        config.load()
+        config.ssl = tls  # Given the files, uvicorn would read them only after the model.
         self._server = uvicorn.Server(config)
         self._deadline = threading.Timer(settings.shutdown_timeout, service.llm.loop.stop)
         self._deadline.daemon = True
@@ -65,6 +72,7 @@ class HttpServer:
 
 def serve(engine: EngineConfig, settings: ServerSettings) -> None:
     """Load the model and serve it, until a signal or the engine's failure."""
+    tls = tls_context(settings)
     # A taken port is found before the model loads. In a cluster, only host 0 needs one.
     listener = None if engine.distributed else bind(settings)
     _log_with_times()
@@ -77,7 +85,7 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
         return
 
     service = Service(llm, settings)
-    http = HttpServer(service, listener or bind(settings))
+    http = HttpServer(service, listener or bind(settings), tls)
     logger.info("listening on %s; warming up, which compiles every step", http.url)
     llm.warm_up()
     # A large body sets off full collections, which would stop every thread to walk all of JAX.

@@ -1,11 +1,6 @@
 """Tokenizing a request's prompts, and checking that they fit the context."""
 
-import inspect
-from functools import cached_property
-
-from transformers import PreTrainedTokenizerBase
-
-from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.async_llm import AsyncLLM, check_template_variables
 from jaxinfer.outputs import Prompt
 from jaxinfer.server.errors import ApiError, as_bad_request
 from jaxinfer.server.protocol import (
@@ -17,13 +12,6 @@ from jaxinfer.server.protocol import (
 )
 from jaxinfer.server.settings import MAX_VALUES
 from jaxinfer.utils.errors import InputError
-
-# As keywords these would steer the renderer, or replace the template, and not be its variables.
-_RESERVED_KWARGS = {
-    "messages",
-    "conversations",
-    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
-} - {"documents"}
 
 
 class PromptEncoder:
@@ -76,37 +64,18 @@ class PromptEncoder:
             )
 
     def encode_conversation(self, request: ConversationRequest) -> Prompt:
-        if reserved := _RESERVED_KWARGS.intersection(request.chat_template_kwargs):
-            field = f"chat_template_kwargs.{min(reserved)}"
-            raise ApiError(400, f"{field}: this is not a variable of the template", field)
+        with as_bad_request("chat_template_kwargs", ConversationRequest.model_fields):
+            check_template_variables("chat_template_kwargs", request.chat_template_kwargs)
         continues = request.continue_final_message
-        options = request.chat_template_kwargs | {
+        options = _effort_variables(request.reasoning_effort) | request.chat_template_kwargs
+        options |= {
             "add_generation_prompt": request.add_generation_prompt and not continues,
             "continue_final_message": continues,
             "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools] or None,
         }
         messages = [message.model_dump(exclude_unset=True) for message in request.messages]
-        for message in messages:
-            if message.get("tool_calls") == []:  # templates test for the key alone
-                del message["tool_calls"]
         with as_bad_request("messages"):
             return self._llm.encode_chat(messages, options)
-
-    @cached_property
-    def template_shows_tools(self) -> bool:
-        """Whether the chat template puts the tools' names in the prompt."""
-        function = {
-            "name": "jaxinfer0tool",
-            "description": "a",
-            "parameters": {"type": "object", "properties": {}, "required": []},
-        }
-        options = {"tools": [{"type": "function", "function": function}]}
-        try:
-            prompt = self._llm.encode_chat([{"role": "user", "content": "a"}], options)
-        except ValueError:
-            # The template rendered the request's own tools, and rejects only this probe.
-            return True
-        return "jaxinfer0tool" in (prompt.text or "")
 
     def tokenize(self, request: TokenizeRequest) -> Json:
         if (request.prompt is None) != bool(request.messages):
@@ -124,7 +93,7 @@ class PromptEncoder:
             names = list(map(self._llm.vocabulary.name_of, prompt.token_ids))
         return {
             "count": len(prompt.token_ids),
-            "max_model_len": self._llm.config.max_model_len,
+            "max_model_len": self._llm.max_length,
             "tokens": prompt.token_ids,
             "token_strs": names,
             "prompt": prompt.text,
@@ -136,3 +105,11 @@ class PromptEncoder:
             if len(request.tokens) > limit:
                 raise ValueError(f"there are {len(request.tokens)}, and the limit is {limit}")
             return {"prompt": self._llm.decode(request.tokens)}
+
+
+def _effort_variables(effort: str | None) -> Json:
+    """Templates that can turn thinking off call the switch by one of two names."""
+    if effort is None:
+        return {}
+    thinks = effort != "none"
+    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}

@@ -28,17 +28,20 @@ Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 # Clients send these to ask for nothing, so they count as absent.
 _NO_OP_VALUES: Json = {
     "bad_words": [],
+    "function_call": "none",
     "functions": [],
     "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
     "stop": "",
-    "store": False,
     "suffix": "",
 }
+# This is a hint for other providers' caches, and clients put it on any object.
+_CACHE_HINT = "cache_control"
 _TOKEN_LIST_LIMIT = Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)
 
 
-def _without_nulls(values: Json) -> Json:
-    return {key: value for key, value in values.items() if value is not None}
+def _without_nulls_and_hints(values: Json) -> Json:
+    return {key: value for key, value in values.items() if value is not None and key != _CACHE_HINT}
 
 
 def _as_batch(prompt: Any) -> list[Any]:
@@ -124,7 +127,7 @@ class _StrictModel(BaseModel):
         if not isinstance(values, dict):
             return values
         _check_count(len(values), limits.MAX_KEYS, "keys")
-        return _without_nulls(values)
+        return _without_nulls_and_hints(values)
 
 
 class _TemplateModel(_StrictModel):
@@ -219,7 +222,7 @@ class RequestBody(Settings):
     def __init__(self, /, **values: Any) -> None:
         values = {
             key: value
-            for key, value in _without_nulls(values).items()
+            for key, value in _without_nulls_and_hints(values).items()
             if _NO_OP_VALUES.get(key) != value
         }
         known = type(self).model_fields
@@ -243,6 +246,9 @@ class ConversationRequest(RequestBody):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Annotated[Json, _max_keys(limits.MAX_KEYS)] = Field({})
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
 
     @model_validator(mode="after")
     def _check_final_message(self) -> Self:
@@ -287,7 +293,12 @@ class GenerationRequest(RequestBody, SamplingParams):
         max_length=limits.MAX_SALT_CHARACTERS,
         description="Only requests with the same API key and salt share the prefix cache.",
     )
-    # These say who is asking, and change no answer.
+    request_id: str | None = Field(
+        None, pattern=r"^[ -~]{1,256}$", description="It becomes the end of the response's id."
+    )
+    # These change no answer.
+    store: bool = False
+    prompt_cache_retention: str = ""
     user: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
@@ -341,7 +352,10 @@ class ChatRequest(ConversationRequest, GenerationRequest):
     parallel_tool_calls: bool = True
     add_special_tokens: Literal[False] = False  # the template writes them
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
-    service_tier: Literal["auto", "default"] = "auto"
+    include_reasoning: bool = True
+    stop_in_reasoning: bool = False  # A client's stops are meant for `content`.
+    service_tier: Literal["auto", "default", "flex", "scale", "priority"] = "auto"
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
     @property
     def may_compile_schema(self) -> bool:

@@ -46,7 +46,7 @@ class Reply:
             prefix = "chatcmpl"
             object_name = "chat.completion.chunk" if prepared.request.stream else "chat.completion"
         self._common_fields = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "id": f"{prefix}-{prepared.request.request_id or uuid.uuid4().hex}",
             "object": object_name,
             "created": int(time.time()),
             "model": model,
@@ -55,6 +55,7 @@ class Reply:
         # For each prompt, the number of its tokens, and of those that the prefix cache had.
         self._prompt_usage: dict[str, tuple[int, int]] = {}
         self._completion_tokens = 0
+        self._reasoning_tokens: dict[int, int] = {}  # By choice, for those that think.
         self._num_finished = 0
 
     def record_end(self, num_prompts: int) -> None:
@@ -121,6 +122,8 @@ class Reply:
             for sample in map(self._record_and_check, result.outputs):
                 index = int(result.request_id) * self._request.n + sample.index
                 self._completion_tokens += len(sample.token_ids)
+                if sample.num_reasoning_tokens:
+                    self._reasoning_tokens[index] = sample.num_reasoning_tokens
                 if choice := self._choices[index].add(result, sample):
                     choices.append({"index": index} | choice)
         return choices
@@ -152,6 +155,7 @@ class Reply:
             "completion_tokens": self._completion_tokens,
             "total_tokens": prompt + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning_tokens.values())},
         }
 
 

@@ -1,10 +1,11 @@
 """The server's own settings, and its fixed limits."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from jaxinfer.config.base import ONE_OR_MANY, Name, Positive, Seed, Settings
+from jaxinfer.utils.yaml_text import parse_yaml
 
 DEFAULT_BODY_BYTES = 8 << 20
 MAX_HEADER_BYTES = 64 << 10
@@ -34,6 +35,16 @@ _Word = Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) 
 _Words = Annotated[list[_Word], ONE_OR_MANY]
 
 
+def _from_json_list(value: Any) -> Any:
+    """vLLM takes these lists as one word of JSON, such as '["*"]'."""
+    words = value if isinstance(value, list) else [value]
+    is_json = len(words) == 1 and isinstance(words[0], str) and words[0].startswith("[")
+    return parse_yaml(words[0], "the list") if is_json else words
+
+
+_CorsList = Annotated[list[Name], BeforeValidator(_from_json_list)]
+
+
 class ServerSettings(Settings):
     host: Name = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free one")
@@ -53,9 +64,31 @@ class ServerSettings(Settings):
         30, ge=0.001, le=86400, description="seconds after which a client that stalls is dropped"
     )
     shutdown_timeout: float = Field(300, ge=0, description="seconds to drain for after SIGTERM")
+    allowed_origins: _CorsList = Field([], description="web pages that may call it, or *")
+    allowed_methods: _CorsList = Field(["*"], description="for those pages")
+    allowed_headers: _CorsList = Field(["*"], description="for those pages")
+    allow_credentials: bool = Field(False, description="those pages may send cookies")
+    ssl_certfile: Name | None = Field(None, description="serve HTTPS with this certificate")
+    ssl_keyfile: Name | None = Field(None, description="its key, if that is in another file")
+    ssl_ca_certs: Name | None = Field(None, description="the authorities of clients' certificates")
+    ssl_cert_reqs: int = Field(
+        0, ge=0, le=2, description="a client's certificate is 0 ignored, 1 optional or 2 required"
+    )
+    ssl_ciphers: Name | None = Field(None, description="an OpenSSL cipher list, for TLS 1.2")
     enable_log_requests: bool = Field(False, description="log each prompt")
     disable_log_stats: bool = Field(False, description="no throughput line every few seconds")
     disable_uvicorn_access_log: bool = Field(False, description="no line for each request")
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        """Half a set of these flags must not start a server that is less safe than was meant."""
+        if not self.ssl_certfile:
+            for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+                if getattr(self, name):
+                    raise ValueError(f"{name} needs ssl_certfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ValueError("ssl_cert_reqs needs ssl_ca_certs")
+        return self
 
     @property
     def has_several_clients(self) -> bool:

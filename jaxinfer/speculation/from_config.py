@@ -112,7 +112,7 @@ class ProposerFactory:
                 f"draft_tensor_parallel_size is {requested.draft_tensor_parallel_size}; it can be "
                 f"1 or tensor_parallel_size ({tp_size})"
             )
-        self._files = ModelFiles(model, requested.revision)
+        self._files = ModelFiles(model, requested.revision, self._config.download_dir)
         hf_config = self._files.read_json("config.json") or {}
         is_mlp = hf_config.get("model_type") == "mlp_speculator"
         method = "mlp_speculator" if is_mlp else "draft_model"

@@ -14,9 +14,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.text.grammar_precheck import require_tractable
 from jaxinfer.text.grammar_tokens import GrammarTokens
+from jaxinfer.text.tool_calls.lark import ONE_LINE, literal
 
-# Free whitespace would let a model write it forever.
-_ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 MASK_SECONDS = 0.5  # the CPU time allowed for one mask, which the whole batch waits for
 MAX_CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -76,11 +75,11 @@ class Grammars:
 
     def start(
         self,
-        params: StructuredOutputsParams,
+        params: StructuredOutputsParams | str,
         stop_token_ids: frozenset[int],
         owner: Hashable = None,
     ) -> Grammar:
-        """Return a grammar at its start. It is cached, so the caller must `copy` it.
+        """Return a grammar at its start, from parameters or Lark. The caller must `copy` it.
 
         The grammar allows `stop_token_ids` only where the output is valid as it stands. Owners
         share no compiled grammar, or a quick answer would give away another's schema.
@@ -103,16 +102,15 @@ def _compile(
     return grammar
 
 
-def _definition(params: StructuredOutputsParams) -> str:
+def _definition(params: StructuredOutputsParams | str) -> str:
+    if isinstance(params, str):
+        return LLMatcher.grammar_from_lark(params)
     if params.regex is not None:
         return LLMatcher.grammar_from_regex(params.regex)
     if params.choice is not None:
-        texts = (
-            json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-            for text in params.choice
-        )
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(texts)}")
-    spacing: Any = _ONE_LINE
+        texts = " | ".join(map(literal, params.choice))
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {texts}")
+    spacing: Any = ONE_LINE
     if params.whitespace_pattern is not None:
         spacing = {"whitespace_pattern": params.whitespace_pattern}
     schema = {"type": "object"} if params.json is None else params.json

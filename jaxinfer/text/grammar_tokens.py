@@ -20,10 +20,7 @@ class GrammarTokens:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         vocabulary = Vocabulary(tokenizer)
-        # A marker such as `<tool_call>` means more than its text, even if it is not flagged.
-        special = vocabulary.special | {
-            token_id for token_id, text in vocabulary.added.items() if text[0] + text[-1] == "<>"
-        }
+        special = vocabulary.markers
         self.tokens = [vocabulary.bytes_of(token_id) for token_id in range(vocab_size)]
         self.special_token_ids = sorted(special)
         self._bytes_by_id = {

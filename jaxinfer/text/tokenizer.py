@@ -1,25 +1,25 @@
 """Turning prompts and conversations into token ids."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.outputs import Prompt
+from jaxinfer.text.chat_renderer import ChatRenderer
 from jaxinfer.text.chat_template import ChatTemplate, check_template_variables, read_chat_template
 from jaxinfer.text.control_tokens import ControlTokens
 from jaxinfer.text.message_mask import MessageMask
+from jaxinfer.text.messages import Conversation, plain_messages
 from jaxinfer.text.prompt_thought import PromptThought, read_prompt_thought
 from jaxinfer.text.reasoning_formats import find_reasoning_format
 from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
+from jaxinfer.text.tool_calls.template_probe import WITH_A_TOOL, ToolSupport, family_named
 from jaxinfer.text.vocabulary import Vocabulary
-from jaxinfer.utils.errors import brief, first_line
 
 MAX_CACHED_TEMPLATES = 8
-
-Conversation = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
@@ -33,6 +33,7 @@ class Tokenizer:
         special_tokens_in_messages: bool = False,
         default_options: Mapping[str, Any] | None = None,
         reasoning_parser: str = "auto",
+        tool_call_parser: str = "auto",
     ) -> None:
         self.hf = load_tokenizer(folder)
         self.vocabulary = Vocabulary(self.hf)
@@ -50,9 +51,12 @@ class Tokenizer:
         self.reasoning_format = find_reasoning_format(
             reasoning_parser, str(self.hf.chat_template), set(self.vocabulary.added.values())
         )
-        if self._template:
-            # A broken template fails here, and not at the first request.
-            self.encode_chat([{"role": "user", "content": "a"}])
+        self._call_family = family_named(tool_call_parser)
+        self._renderer = lru_cache(MAX_CACHED_TEMPLATES)(self._new_renderer)
+        # A broken template fails here, and not at the first request. Some only work with tools.
+        chat = [{"role": "user", "content": "a"}]
+        if self._template and not self._renderer(self._template).try_to_render(chat, WITH_A_TOOL):
+            self.encode_chat(chat)
         self.stop_ids = self.end_of_turn() | ({self.hf.eos_token_id} - {None})
 
     def encode(
@@ -78,9 +82,10 @@ class Tokenizer:
         is set. `options` are the template's variables, and `answer_prefix` starts the answer.
         """
         template = read_chat_template(chat_template) if chat_template else self._template
-        messages = _plain_messages(messages)
+        render = self._renderer(template).render
+        messages = plain_messages(messages)
         options = {**self._default_options, **(options or {})}
-        text = self._render(messages, template, options) + answer_prefix
+        text = render(messages, options) + answer_prefix
         self._check_text(text, any_length)
         if self._special_tokens_in_messages:
             return self._parsed_prompt(text, template)
@@ -91,7 +96,7 @@ class Tokenizer:
         masked_messages, masked_options = mask.hide(messages, options)
         masked = text
         if mask.stand_ins:
-            masked = self._render(masked_messages, template, masked_options) + answer_prefix
+            masked = render(masked_messages, masked_options) + answer_prefix
         intended = controls.pattern.findall(masked)
         if controls.pattern.findall(text) == intended:
             prompt = self._parsed_prompt(text, template)
@@ -109,6 +114,10 @@ class Tokenizer:
             text = prompt + answer_prefix
             return Prompt(self.encode(text, any_length=True), text)
         return self.encode_chat(prompt, answer_prefix=answer_prefix, any_length=True)
+
+    @property
+    def tool_support(self) -> ToolSupport:
+        return self._renderer(self._template).tool_support
 
     def thought_after(self, token_ids: list[int]) -> PromptThought | None:
         """Returns None if the output of this prompt cannot hold a thought."""
@@ -176,19 +185,9 @@ class Tokenizer:
         bos = re.escape(self.hf.bos_token)
         return re.sub(f"^(?:{bos}(?={bos}))++", "", text)
 
-    def _render(
-        self, messages: Conversation, template: ChatTemplate | None, options: Mapping[str, Any]
-    ) -> str:
-        if not template and not self.hf.chat_template:
-            raise ValueError("this model has no chat template; pass one as `chat_template`")
-        options = {"add_generation_prompt": True, **options}
+    def _new_renderer(self, template: ChatTemplate | None) -> ChatRenderer:
         jinja = template.jinja if template else None
-        try:
-            return self.hf.apply_chat_template(
-                messages, chat_template=jinja, tokenize=False, **options
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise ValueError(f"the chat template failed: {first_line(error)}") from None
+        return ChatRenderer(self.hf, jinja, self.reasoning_format, self._call_family)
 
     def end_of_turn(self, template: ChatTemplate | None = None) -> frozenset[int]:
         """Return the id of the added token that the template writes after an answer, if any."""
@@ -196,10 +195,9 @@ class Tokenizer:
         if template not in self._end_of_turn_ids:
             answer = "jaxinfer0answer"
             chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
-            try:
-                text = self._render(chat, template, {"add_generation_prompt": False})
-            except ValueError:
-                text = ""
+            render = self._renderer(template).try_to_render
+            options = {"add_generation_prompt": False}
+            text = render(chat, options) or render(chat, options | WITH_A_TOOL)
             after = text.partition(answer)[2].lstrip()
             candidates = [
                 (len(content), token)
@@ -210,25 +208,3 @@ class Tokenizer:
                 token for _, token in sorted(candidates)[-1:]
             )
         return self._end_of_turn_ids[template]
-
-
-def _plain_messages(messages: Conversation) -> Conversation:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise ValueError(f"a conversation is a list of one or more messages, not {brief(messages)}")
-    return [_plain_message(message) for message in messages]
-
-
-def _plain_message(message: Any) -> dict[str, Any]:
-    """Join OpenAI's text parts, which most templates would print as a Python list."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"a message needs a 'role' and a 'content', not {brief(message)}")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if all(isinstance(part, str) for part in parts):
-            content = "\n".join(map(str, parts))
-    if not isinstance(content, str):
-        raise ValueError(f"a message's 'content' must be text, not {brief(content)}")
-    return {**message, "content": content}

@@ -47,6 +47,12 @@ class Vocabulary:
             for piece, token_id in self._backend.get_vocab(with_added_tokens=True).items()
         }
 
+    @property
+    def markers(self) -> set[int]:
+        """The tokens that mean more than their text, such as `<tool_call>`, flagged or not."""
+        tags = {token for token, text in self.added.items() if text[0] + text[-1] == "<>"}
+        return self.special | tags
+
     def bytes_of(self, token: int) -> bytes:
         if token not in self._bytes_cache:
             data = self._look_up(token)

@@ -49,9 +49,12 @@ REQUEST_FEATURES = {
     "structured output",
     "prompt logprobs",
     "cache salt",
+    "thinking budget",
+    "shared context",
 }
 BEAMS = BeamSearchParams(3, 6, ignore_eos=True)
 LETTERS = StructuredOutputsParams(regex="[xyz]{100}")
+OPENING = tokenizers.byte_level().encode("<|bot|><think>", add_special_tokens=False)
 PATTERNS = [
     {"pattern": "a_shape", "sinks": 1, "local": 1},
     {"pattern": "block_sparse", "blocks": 1},
@@ -113,6 +116,7 @@ def draw_engine(rng, features, folder):
     model, sparse = draw_model(rng, features), features["sparse"]
     settings = {
         "model": models.save(model, folder / "model"),
+        "reasoning_parser": "think",  # Each marker takes several tokens.
         "quantization": rng.choice(["int4", "int8"]) if features["quantization"] else None,
         "tensor_parallel_size": rng.choice([2, 2, 4]) if features["tensor_parallel"] else 1,
         "enable_expert_parallel": features == WITH_PARALLEL_EXPERTS,
@@ -165,6 +169,9 @@ def draw_requests(rng, subject, count):
             length = min(original - rng.randrange(4), longest)
         shared = rng.choice([0, length // 2, length, length])
         tokens = rng.choice(stems)[:shared] + rng.choices(words, k=length - shared)
+        thinks = length > len(OPENING) and rng.random() < 0.25
+        if thinks:
+            tokens[-len(OPENING) :] = OPENING
         yield (
             Prompt(tokens, cache_salt=rng.choice([None, None, None, "salt"])),
             SamplingParams(
@@ -174,7 +181,9 @@ def draw_requests(rng, subject, count):
                 frequency_penalty=rng.choice([0, 0, -1]),
                 structured_outputs=LETTERS if rng.random() < 0.15 else None,
                 seed=rng.randrange(100),
-                max_tokens=rng.randint(1, 24),
+                max_tokens=rng.choice([1, rng.randint(1, 24), rng.randint(1, 24)]),
+                thinking_token_budget=rng.randrange(8) if thinks else None,
+                prompt_logprobs_start=rng.choice([0, shared]),
                 ignore_eos=True,
                 logprobs=2,
                 prompt_logprobs=rng.choice([None, None, 1]),
@@ -245,6 +254,8 @@ def check_requests(rng, subject, reference):
             "structured output": own.structured_outputs,
             "prompt logprobs": own.prompt_logprobs,
             "cache salt": prompt.cache_salt,
+            "thinking budget": sample.reasoning is not None and not sample.reasoning_is_open,
+            "shared context": own.prompt_logprobs and request.num_cached_tokens,
             "sparse": subject.is_sparse(length),
             "extended_rope": extends_rope(length + len(sample.token_ids) - 1)
             > extends_rope(length),
@@ -265,8 +276,13 @@ def check_sample(subject, reference, request, params, sample):
             np.testing.assert_allclose(
                 found, row[list(entries)], atol=TOLERANCE, err_msg=f"at {position}"
             )
-    if params.structured_outputs:
-        assert set(sample.text) <= set("xyz")
+    if request.prompt_logprobs:
+        assert all(request.prompt_logprobs[max(1, params.prompt_logprobs_start) :])
+    if params.thinking_token_budget is not None:
+        assert sample.num_reasoning_tokens <= params.thinking_token_budget + len("</think>")
+        assert not params.structured_outputs or set(sample.answer) <= set("xyz")
+    elif params.structured_outputs:
+        assert set(sample.text) <= set("xyz") or "<think>".startswith(sample.text[:7])
     elif not params.temperature and not adjusts_logits(params):
         real = logits[len(prompt) - 1 :, : tokenizers.SIZE]
         chosen = real[np.arange(len(real)), sample.token_ids]

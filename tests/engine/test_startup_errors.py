@@ -11,7 +11,12 @@ import httpx
 import pytest
 from huggingface_hub import constants, errors
 
+from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.hub import ModelFiles
+from jaxinfer.cli.serve import read_flags
+from jaxinfer.config import EngineConfig
+from jaxinfer.engine.startup import load_tokenizer
+from tests.support import models
 
 
 @pytest.fixture
@@ -32,11 +37,12 @@ def hub_at(monkeypatch, tmp_path):
 @pytest.fixture
 def hub(hub_at, monkeypatch):
     """A hub with one model. `failures` lists the statuses with which its listings first answer."""
-    state = SimpleNamespace(files={"config.json": b"{}"}, failures=[], downloads=[])
+    state = SimpleNamespace(files={"config.json": b"{}"}, failures=[], downloads=[], requests=[])
     commit = "a" * 40
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
+            state.requests.append((self.path, self.headers["Authorization"]))
             if "/resolve/" in self.path:
                 name = self.path.partition(f"/resolve/{commit}/")[2]
                 state.downloads.append(name)
@@ -143,6 +149,7 @@ def test_a_gated_model(jaxinfer, hub_at, lists_files):
         """The real hub lists a gated model's files, and then withholds them."""
 
         def do_GET(self):
+            state.requests.append((self.path, self.headers["Authorization"]))
             body = b""
             if lists_files and "/tree/" in self.path:
                 body = b'[{"type": "file", "path": "config.json", "size": 2, "oid": "1"}]'
@@ -221,3 +228,28 @@ def test_a_half_downloaded_file_is_named(jaxinfer, copied_folder, name):
     error = refusal(jaxinfer, f"model={copied_folder}")
     assert f"{path} is " in error
     assert "fetch it again" in error
+
+
+def test_the_hubs_flags_reach_the_hub(hub, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
+    hub.files = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.25}')
+    flags = ["a/b", "--hf-token=secret", "--tokenizer-revision=v2", "--max-model-len=auto"]
+    flags += [f"--download-dir={tmp_path / 'mine'}", f"--generation-config={tmp_path}"]
+    config, _ = read_flags(flags)
+    checkpoint = Checkpoint(config)
+    assert load_tokenizer(config, checkpoint)
+    assert checkpoint.files.folder.is_relative_to(tmp_path / "mine")
+    assert not (tmp_path / "hub").exists()
+    assert any(path.endswith("/revision/v2") for path, _ in hub.requests)
+    assert {key for path, key in hub.requests if "a/b" in path} == {"Bearer secret"}
+    assert "secret" not in config.model_dump_json()
+    assert (checkpoint.spec.max_length, checkpoint.default_sampling().temperature) == (128, 0.25)
+
+
+def test_the_models_own_sampling_can_be_ignored(tiny_model, tmp_path):
+    models.edit_json(models.save(tiny_model, tmp_path) / "generation_config.json", top_k=7)
+    for source, top_k in (("auto", 7), ("vllm", 0)):
+        checkpoint = Checkpoint(EngineConfig(model=tmp_path, generation_config=source))
+        assert checkpoint.default_sampling().top_k == top_k
+        assert checkpoint.stop_ids

@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from functools import partialmethod
+from functools import partial, partialmethod
 from itertools import islice
 
 import numpy as np
@@ -15,7 +15,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from jaxinfer.experiments.harness import HarnessModel
-from tests.support import models, tokenizers
+from tests.support import models, scripted, tokenizers
 
 DOCUMENTS = [
     {"question": "What is two and two?", "choices": ["four", "a fish", "x"], "label": 0},
@@ -196,3 +196,41 @@ def test_the_harnesss_seed_decides_the_samples(harness):
 
     assert samples(1) == samples(1) != samples(2)
     assert len(set(samples(1))) == 2
+
+
+THINKS = ["<think>", "Maybe 3.", "\n\n", "No, more.", "</think>", " 4", "\n\nQ:"]
+
+
+@pytest.mark.parametrize("special", [(), ("</think>",)], ids=["text", "special token"])
+def test_the_answer_after_a_thought_is_the_hf_back_ends(tmp_path, special, caplog):
+    folder = str(scripted.save_scripted(tmp_path, THINKS, scripted.OPENS_THOUGHT, special))
+    ours = partial(HarnessModel, folder, max_length=64, **models.ENGINE)
+    theirs = partial(HFLM, folder, device="cpu", dtype="float32", max_length=64)
+
+    def answers(model, until, limit=12):
+        options = {"until": until, "max_gen_toks": limit}
+        return model.generate_until([Instance("generate_until", {}, ("2+2?", options), 0)])
+
+    options = {"enable_thinking": False, "chat_template_args": {"enable_thinking": True}}
+    thinking = ours(think_end_token="</think>", **options)
+    # The `hf` back end finds a special token only by its id.
+    marker = thinking.tokenizer.convert_tokens_to_ids("</think>") if special else "</think>"
+    reference = theirs(think_end_token=marker, **options)
+    assert answers(thinking, ["Q:"]) == answers(reference, ["Q:"]) == ["4\n\n"]
+    assert answers(thinking, ["Q:"], 2) == answers(reference, ["Q:"], 2) == ["<think>Maybe 3."]
+    assert "1 of 1 generations are scored with their thought; raise" in caplog.text
+    # As in the `vllm` back end, a stop does not cut the thought.
+    assert answers(thinking, ["\n\n"]) == ["4"]
+    chat = [{"role": "user", "content": "Hi"}]
+    assert thinking.apply_chat_template(chat) == reference.apply_chat_template(chat)
+    assert thinking.apply_chat_template(chat).endswith("</think>\n")
+    with pytest.raises(ValueError, match="needs think_end_token"):
+        ours(enable_thinking=True)
+
+
+def test_the_choices_of_a_question_compute_its_context_once(harness):
+    context = "A question of 20 b"  # With the BOS token, it has 19 tokens.
+    requests = [Instance("loglikelihood", {}, (context, choice), 0) for choice in "abcd"]
+    before = harness.llm.stats().prefilled_tokens
+    harness.loglikelihood(requests)
+    assert harness.llm.stats().prefilled_tokens - before == 19 + 3 * (19 - 16)

@@ -1,11 +1,13 @@
 import json
-import random
+from typing import Literal
 
 import jsonschema_rs
+import pydantic
 import pytest
 
-from jaxinfer.server.tools import ToolCallParser
-from tests.support.server import CALL, HI, PIECES, saying
+from tests.support import tokenizers
+from tests.support.server import CALL, HI, PIECES, saying, serving
+from tests.support.tool_templates import UNKNOWN
 
 pytestmark = pytest.mark.quick
 
@@ -18,53 +20,6 @@ PAINT = {
 }
 SCHEMAS = {"add": ADD, "paint": PAINT}
 TOOLS = [{"type": "function", "function": {"name": k, "parameters": v}} for k, v in SCHEMAS.items()]
-LLAMA = '{"name": "add", "parameters": {"x": 2}}'
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "xs"),
-    [
-        (f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{LLAMA}</tool_call>", "", [1, 2]),
-        (f"Let me see.\n<tool_call>{CALL}</tool_call>", "Let me see.", [1]),
-        (f"\n<tool_call>{CALL}", "", [1]),
-        (f"So. <tool_call>{CALL}</tool_call> Done.", "So. Done.", [1]),
-        (f"<tool_call>{CALL}</tool_call>\n", "", [1]),
-        ('{"name": "add"}', ..., []),
-        (f"<|python_tag|>{LLAMA}; {CALL}", "", [2, 1]),
-        (f" [{CALL}, {LLAMA}]", "", [1, 2]),
-        ('{"name": "add", "arguments": "{\\"x\\": 3}"}', "", [3]),
-        ('<tool_call>{"name": "add", "arguments": {"x": "</tool_call>"}}', "", ["</tool_call>"]),
-        (f"{{a}} <tool_call>{CALL}</tool_call>", "{a}", [1]),
-        (f'[{CALL}, {{"name":', ' {"name":', [1]),
-        (f"Like {CALL}", ..., []),
-        (f"<tool_call>{CALL[:-3]}", ..., []),
-        ('<tool_call>{"name": "other", "arguments": {}}</tool_call>', ..., []),
-        ('{"name": "add", "age": 3}', ..., []),
-        ('{"name": ["add"]}', ..., []),
-        ("[1, 2] ", ..., []),
-        ("[]", ..., []),
-        (" a < b <tool \n", ..., []),
-        ("[" * 5000, ..., []),
-    ],
-    ids=lambda value: repr(value)[:30],
-)
-def test_calls_are_read_alike_however_the_text_is_cut(text, content, xs):
-    rng = random.Random(0)
-    for cuts in (
-        [],
-        range(len(text)),
-        *(sorted(rng.sample(range(len(text)), 2)) for _ in range(9)),
-    ):
-        reader = ToolCallParser({"add": lambda _: True}, parallel=True)
-        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        passed = "".join(map(reader.add, pieces))
-        rest, calls = reader.finish()
-        assert passed + rest == (text if content is ... else content)
-        assert [json.loads(call["function"]["arguments"])["x"] for call in calls] == xs
-
-
-def test_plain_text_is_not_held_back():
-    assert ToolCallParser({}, parallel=True).add("Hello, <b>you") == "Hello, <b>you"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +53,8 @@ def test_the_client_reads_a_streamed_call_and_can_send_it_back(server):
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "2"}
     body = {"messages": [*HI, choice.message.model_dump(), result], "tools": TOOLS}
-    assert server.answer(body, "/tokenize")["prompt"].startswith("[add][paint]1<|user|>")
+    written = f"<|bot|>Sure.\n<tool_call>\n{CALL}\n</tool_call><|end|>\n<|user|>2"
+    assert written in server.answer(body, "/tokenize")["prompt"]
 
 
 def test_what_may_not_be_a_call_stays_text(server):
@@ -117,11 +73,38 @@ def test_beside_a_response_format_the_model_may_answer_or_call(server):
     assert {choice["message"]["content"] for choice in choices} <= {None, "1", "2", "3"}
 
 
-def test_a_template_that_ignores_tools_is_no_silent_failure(server, monkeypatch):
-    monkeypatch.setattr(
-        server.llm._input_processor.tokenizer.hf, "chat_template", "{{ messages[0].content }}"
-    )
-    vars(server.service.preparer.prompts).pop("template_shows_tools", None)
-    response = server.post({"messages": HI, "tools": TOOLS})
-    del server.service.preparer.prompts.template_shows_tools
-    assert (response.status_code, response.json()["error"]["param"]) == (400, "tools")
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [(tokenizers.TEMPLATE, "ignores them"), (UNKNOWN, "format for calls is unknown")],
+    ids=["no tools", "unknown format"],
+)
+def test_calls_that_could_not_be_read_are_no_silent_failure(served_folder, template, problem):
+    with serving(served_folder, {"chat_template": template}) as server:
+        body = {"messages": HI, "tools": TOOLS[:1], "max_tokens": 1}
+        response = server.post(body)
+        error = response.json()["error"]
+        assert (response.status_code, error["param"]) == (400, "tools")
+        assert problem in error["message"]
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    rooms: set[Literal[1, 2]] = pydantic.Field(max_length=2)
+
+
+def test_a_forced_tool_takes_what_pydantic_writes_unless_it_is_strict(server):
+    function = {"name": "home", "parameters": Home.model_json_schema()}
+    body = {"messages": HI, "tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    answer = server.answer(body | {"tools": [{"type": "function", "function": function}]})
+    (call,) = answer["choices"][0]["message"]["tool_calls"]
+    assert Home.model_validate_json(call["function"]["arguments"])
+    strict = [{"type": "function", "function": function | {"strict": True}}]
+    assert server.post(body | {"tools": strict}).json()["error"]["param"] == "tools"

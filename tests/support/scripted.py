@@ -22,18 +22,22 @@ def tokenizer_with(pieces, template=PLAIN, special=()):
     return tokenizer
 
 
-def save_scripted(folder, says, template=PLAIN, special=(), other_pieces=()):
+def save_scripted(folder, says, template=PLAIN, special=(), other_pieces=(), other_scripts=()):
     """Saves a model that answers anything with `says`, whose pieces must all differ, and stops.
 
     Each token follows from the one before, so after `</think>` it goes on from there, even if a
-    budget put that token in early, or the prompt ends with it.
+    budget put that token in early, or the prompt ends with it. A prompt that ends with the first
+    piece of another script gets the rest of that.
     """
-    tokenizer = tokenizer_with([*says, *other_pieces], template, special)
-    script = [tokenizer.encode(piece, add_special_tokens=False)[0] for piece in says]
-    assert len(set(script)) == len(script) and len(tokenizer) <= models.VOCAB
+    pieces = [piece for script in (says, *other_scripts) for piece in script]
+    tokenizer = tokenizer_with([*pieces, *other_pieces], template, special)
+    ids = {piece: tokenizer.encode(piece, add_special_tokens=False)[0] for piece in pieces}
+    assert len(ids) == len(pieces) and len(tokenizer) <= models.VOCAB
     model = models.scripted_model()
+    model.config.max_position_embeddings = 2048
     with torch.no_grad():
-        model.lm_head.weight[script[0]] = 0.5
-        for token, following in pairwise([*script, tokenizers.EOS]):
-            model.lm_head.weight[following, token] = 1
+        model.lm_head.weight[ids[says[0]]] = 0.5
+        for script in (says, *other_scripts):
+            for token, following in pairwise([*map(ids.get, script), tokenizers.EOS]):
+                model.lm_head.weight[following, token] = 1
     return models.save(model, folder, tokenizer)

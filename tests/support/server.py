@@ -22,7 +22,6 @@ CALL = '{"name": "add", "arguments": {"x": 1}}'
 PIECES = ["Sure. ", "<tool_call>", CALL, "</tool_call>"]
 TEMPLATE = (
     "{{ note }}{% for tool in tools or () %}[{{ tool.function.name }}]{% endfor %}"
-    "{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.arguments.x }}{% endfor %}"
     + tokenizers.TEMPLATE.removeprefix("{{ bos_token }}")
 )
 

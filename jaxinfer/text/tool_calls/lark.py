@@ -1,0 +1,68 @@
+"""Building a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxinfer.text.tool_calls.syntax import Json
+
+# Free whitespace would let a model write it forever.
+ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# These make llguidance enforce what it can of a schema, and not refuse the rest.
+_BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
+
+
+class Lark:
+    """Collects the rules of one grammar. Each method returns an expression to use in another."""
+
+    def __init__(self, marker_ids: Mapping[str, int], whitespace_pattern: str | None) -> None:
+        """`marker_ids` has the tokens that a grammar can only name by their id."""
+        self._marker_ids = marker_ids
+        longest_first = sorted(marker_ids, key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._spacing = ONE_LINE
+        if whitespace_pattern is not None:
+            self._spacing = {"whitespace_pattern": whitespace_pattern}
+        self._rules: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def rule(self, expression: str, options: str = "") -> str:
+        name = f"r{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {expression}")
+        return name
+
+    def markup(self, text: str) -> str:
+        """A format's own text, in which a marker is the token that the model knows."""
+        parts = filter(None, self._markers.split(text))
+        ids = self._marker_ids
+        return " ".join(f"<[{ids[part]}]>" if part in ids else literal(part) for part in parts)
+
+    def text_until(self, end: str) -> str:
+        return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
+
+    def json(self, schema: Json, is_strict: bool = True) -> str:
+        own = schema.get("x-guidance", {})
+        if not isinstance(own, dict):
+            raise ValueError("x-guidance should be an object")
+        options = self._spacing | ({} if is_strict else _BEST_EFFORT) | own
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def in_order(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Takes expressions, each with whether it is required. It puts `separator` between those
+        that appear."""
+        gap = self.markup(separator)
+        from_here = ""  # What may follow if nothing has been written yet.
+        after_one = ""
+        for expression, is_required in reversed(items):
+            item = self.rule(expression)
+            first = f"{item} {after_one}"
+            from_here = self.rule(first if is_required else f"{first} | {from_here or literal('')}")
+            after_one = self.rule(f"({gap} {item}){'' if is_required else '?'} {after_one}")
+        return from_here
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

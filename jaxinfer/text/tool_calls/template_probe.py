@@ -1,0 +1,183 @@
+"""What a chat template does with tools, found by rendering a few made-up conversations."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Literal
+
+from jaxinfer.text.tool_calls.formats import ALIASES, COMMON, FAMILIES, PLAIN_JSON, CallFormat
+from jaxinfer.text.tool_calls.reader import CallReader
+from jaxinfer.text.tool_calls.syntax import Call, Json, Tool
+from jaxinfer.text.tool_calls.values import as_json
+from jaxinfer.utils.errors import brief, suggest
+
+# It takes messages and the template's variables, and returns "" if the template fails.
+Render = Callable[[list[Json], Json], str]
+# With no more words than this around the tools, a template lists them and teaches no format.
+MAX_WORDS_OF_A_HEADING = 8
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"x": {"type": "string", "description": "a"}},
+    "required": ["x"],
+}
+_TOOL = Tool("jaxinfer0tool", _PARAMETERS)
+_FUNCTION = {"name": _TOOL.name, "description": "a", "parameters": _PARAMETERS}
+WITH_A_TOOL = {"tools": [{"type": "function", "function": _FUNCTION}]}
+_CALLS = [Call(_TOOL.name, {"x": f"jaxinfer{number}value"}) for number in range(2)]
+_USER = {"role": "user", "content": "a"}
+_ANSWER = "jaxinfer0answer"
+_RESULT = {
+    "role": "tool",
+    "tool_call_id": "a" * 9,
+    "name": _TOOL.name,
+    "content": "jaxinfer0result",
+}
+
+
+# A template takes a call's arguments either as a mapping or as JSON text.
+ArgumentForm = Literal["mapping", "text"]
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    shows_tools: bool
+    # The first is the one to write and to force. There are none if the format is unknown.
+    own_formats: tuple[CallFormat, ...]
+    argument_form: ArgumentForm | None  # It is None if the template leaves out past calls.
+    writes_calls_beside_text: bool
+    writes_several_calls: bool
+    shows_results: bool
+
+    @property
+    def written_format(self) -> CallFormat:
+        return self.own_formats[0] if self.own_formats else PLAIN_JSON
+
+    @property
+    def read_formats(self) -> tuple[CallFormat, ...]:
+        return tuple(dict.fromkeys((*self.own_formats, *COMMON)))
+
+
+def family_named(parser: str) -> str | None:
+    """Returns the family that a `tool_call_parser` stands for, or None for "auto"."""
+    family = ALIASES.get(parser, parser)
+    if parser != "auto" and family not in FAMILIES:
+        hint = suggest(parser, ["auto", *FAMILIES, *ALIASES])
+        raise ValueError(f"tool_call_parser: {brief(parser)} is not implemented; {hint}")
+    return None if parser == "auto" else family
+
+
+def probe_template(render: Render, clues: str, family: str | None) -> ToolSupport:
+    """`clues` is the template's source and the tokenizer's added tokens."""
+    with_tools = render([_USER], WITH_A_TOOL)
+    form = _find_argument_form(render)
+    turn = _assistant_turn(form, _CALLS[:1]) if form else {"role": "assistant", "content": _ANSWER}
+
+    def writes(calls: list[Call], content: str = "") -> bool:
+        text = _render_turn(render, _assistant_turn(form, calls, content)) if form else ""
+        return all(call.arguments["x"] in text for call in calls)
+
+    written = _written_call(render, turn) if form else None
+    instructions = _instructions(with_tools, render([_USER], {}))
+    formats = _find_formats(written, instructions, clues)
+    if family and not set(formats) & set(FAMILIES[family]):
+        formats = FAMILIES[family]
+    return ToolSupport(
+        # A template that rejects this tool may well take others, and says so itself if not.
+        shows_tools=_TOOL.name in with_tools or not with_tools,
+        own_formats=formats,
+        argument_form=form,
+        writes_calls_beside_text=writes(_CALLS[:1], content=_ANSWER),
+        writes_several_calls=writes(_CALLS),
+        shows_results=_RESULT["content"] in render([_USER, turn, _RESULT], WITH_A_TOOL),
+    )
+
+
+def _assistant_turn(form: ArgumentForm, calls: list[Call], content: str = "") -> Json:
+    tool_calls = [
+        {
+            "id": _RESULT["tool_call_id"],
+            "type": "function",
+            "function": {
+                "name": call.name,
+                "arguments": as_json(call.arguments) if form == "text" else call.arguments,
+            },
+        }
+        for call in calls
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": tool_calls}
+
+
+def _render_turn(render: Render, turn: Json) -> str:
+    """Some templates treat the last turn apart, so another follows it."""
+    return render([_USER, turn, _RESULT], WITH_A_TOOL) or render([_USER, turn, _USER], WITH_A_TOOL)
+
+
+def _find_argument_form(render: Render) -> ArgumentForm | None:
+    """A form that comes out as proper JSON is best, since the other may be escaped or Python."""
+    arguments = _CALLS[0].arguments
+    forms: tuple[ArgumentForm, ...] = "mapping", "text"
+    texts = {form: _render_turn(render, _assistant_turn(form, _CALLS[:1])) for form in forms}
+    shown = [form for form in forms if arguments["x"] in texts[form]]
+    return max(shown, key=lambda form: as_json(arguments) in texts[form], default=None)
+
+
+def _written_call(render: Render, turn: Json) -> str:
+    """Returns what the template writes for the turn, from where a plain answer would start."""
+    options = WITH_A_TOOL | {"add_generation_prompt": False}
+    text = render([_USER, turn], options)
+    plain = render([_USER, {"role": "assistant", "content": _ANSWER}], options)
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(text, plain, strict=False))
+    shared = "".join(char for char, _ in pairs)
+    # The two may also share the first characters of different markers.
+    return text[max(map(shared.rfind, " \n>]:")) + 1 :]
+
+
+def _instructions(with_tools: str, without: str) -> str:
+    """Returns the words that tools add to a prompt, apart from the tools themselves."""
+    known = set(re.findall(r"\w+", without + as_json(WITH_A_TOOL)))
+    return " ".join(word for word in with_tools.split() if set(re.findall(r"\w+", word)) - known)
+
+
+def _find_formats(written: str | None, instructions: str, clues: str) -> tuple[CallFormat, ...]:
+    """What a template writes outranks what it teaches, and that outranks any other clue."""
+    if written is None:
+        only_lists_tools = len(instructions.split()) <= MAX_WORDS_OF_A_HEADING
+        asks_for_json = re.search(r"""\b(?:arguments|parameters)\\?["']\s*:""", instructions)
+        plain = FAMILIES["json"] if only_lists_tools or asks_for_json else ()
+        return _announced_in(instructions) or _announced_in(clues) or plain
+    candidates = [formats for formats in _each_first() if _reads_back(formats[0], written)]
+    # Reading is loose, so the format that would write the very same opening is the best.
+    found = min(candidates, key=lambda own: _opening(own[0]) not in written, default=())
+    if found and not found[0].marker:
+        # Phi-4-mini's template writes bare JSON, though it teaches a marker.
+        return _announced_in(instructions) or found
+    return found
+
+
+def _opening(form: CallFormat) -> str:
+    return form.write(_CALLS[:1]).partition(_CALLS[0].arguments["x"])[0]
+
+
+def _each_first() -> Iterator[tuple[CallFormat, ...]]:
+    """Yields each family once for each of its formats, with that format in front."""
+    for family in FAMILIES.values():
+        for first in family:
+            yield first, *(form for form in family if form is not first)
+
+
+def _announced_in(text: str) -> tuple[CallFormat, ...]:
+    """Of formats that share a marker, the text must have all that precedes the tool's name."""
+    candidates = [own for own in _each_first() if own[0].marker and own[0].marker in text]
+
+    def evidence(formats: tuple[CallFormat, ...]) -> bool:
+        words = _opening(formats[0]).partition(_TOOL.name)[0].split()
+        return all(word in text for word in words)
+
+    return max(candidates, key=evidence, default=())
+
+
+def _reads_back(form: CallFormat, written: str) -> bool:
+    reader = CallReader([form], {_TOOL.name: _TOOL})
+    return not reader.add(written) and reader.finish()[1] == _CALLS[:1]
