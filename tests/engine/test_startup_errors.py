@@ -149,7 +149,6 @@ def test_a_gated_model(jaxinfer, hub_at, lists_files):
         """The real hub lists a gated model's files, and then withholds them."""
 
         def do_GET(self):
-            state.requests.append((self.path, self.headers["Authorization"]))
             body = b""
             if lists_files and "/tree/" in self.path:
                 body = b'[{"type": "file", "path": "config.json", "size": 2, "oid": "1"}]'

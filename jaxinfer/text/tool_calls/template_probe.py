@@ -45,10 +45,10 @@ class ToolSupport:
     shows_tools: bool
     # The first is the one to write and to force. There are none if the format is unknown.
     own_formats: tuple[CallFormat, ...]
-    argument_form: ArgumentForm | None  # It is None if the template leaves out past calls.
-    writes_calls_beside_text: bool
-    writes_several_calls: bool
-    shows_results: bool
+    argument_form: ArgumentForm | None = "mapping"  # None if it leaves out past calls.
+    writes_calls_beside_text: bool = True
+    writes_several_calls: bool = True
+    shows_results: bool = True
 
     @property
     def written_format(self) -> CallFormat:
@@ -71,6 +71,10 @@ def family_named(parser: str) -> str | None:
 def probe_template(render: Render, clues: str, family: str | None) -> ToolSupport:
     """`clues` is the template's source and the tokenizer's added tokens."""
     with_tools = render([_USER], WITH_A_TOOL)
+    if not with_tools:
+        # It rejects this conversation and may well take others, so it gets those as they are.
+        formats = FAMILIES[family] if family else _announced_in(clues)
+        return ToolSupport(shows_tools=True, own_formats=formats)
     form = _find_argument_form(render)
     turn = _assistant_turn(form, _CALLS[:1]) if form else {"role": "assistant", "content": _ANSWER}
 
@@ -84,8 +88,7 @@ def probe_template(render: Render, clues: str, family: str | None) -> ToolSuppor
     if family and not set(formats) & set(FAMILIES[family]):
         formats = FAMILIES[family]
     return ToolSupport(
-        # A template that rejects this tool may well take others, and says so itself if not.
-        shows_tools=_TOOL.name in with_tools or not with_tools,
+        shows_tools=_TOOL.name in with_tools,
         own_formats=formats,
         argument_form=form,
         writes_calls_beside_text=writes(_CALLS[:1], content=_ANSWER),
