@@ -1,6 +1,6 @@
 """The interface for writing a task. A task reads rows, makes their prompts, and scores outputs.
 
-A config names a subclass of `Task` as `task.name: my_module:MyTask`. See docs/tasks.md.
+A config names a subclass of `Task` as `task.name: my_module:MyTask`. See docs/scoring.md.
 """
 
 import abc
@@ -168,7 +168,9 @@ class Task(Settings, abc.ABC):
 
     def describe(self, row: Row) -> str:
         """Returns the prompt as text, for the report."""
-        return as_text(row.content) if isinstance(row.content, str | list) else ""
+        first = row.content[0] if isinstance(row.content, list) and row.content else None
+        is_chat = isinstance(first, dict) and "role" in first
+        return as_text(row.content) if is_chat or isinstance(row.content, str) else ""
 
     # A run calls the methods below. Few tasks need to replace them.
 

@@ -17,6 +17,7 @@ from jaxinfer.cli.compare import CompareArguments
 from jaxinfer.cli.convert import ConvertArguments
 from jaxinfer.cli.parser import parse
 from jaxinfer.cli.run import RunArguments
+from jaxinfer.cli.score import ScoreArguments
 from jaxinfer.cli.serve import read_flags
 from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
@@ -81,6 +82,7 @@ def parse_for_run(arguments):
 
 PARSERS = {
     "run": parse_for_run,
+    "score": partial(parse, "score", ScoreArguments),
     "chat": partial(parse, "chat", ChatArguments),
     "serve": read_flags,
     "bench": BENCH_FLAGS.read,

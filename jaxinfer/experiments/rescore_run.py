@@ -26,14 +26,9 @@ logger = logging.getLogger(__name__)
 
 _SCORING_KEYS = ("task.metric", "task.extract", "task.reference_extract", "task.scorer_timeout")
 _INPUT_KEYS = ("task.input", "task.few_shot.input")  # These say where the input is now.
+_REFERENCE_KEYS = ("task.reference_field", "task.reference_is")
 # A change to one of these cannot be made from the stored predictions alone.
-_KEYS_THAT_READ_THE_INPUT = (
-    "task.reference_field",
-    "task.reference_is",
-    "task.group_by",
-    "task.keep_columns",
-    *_INPUT_KEYS,
-)
+_KEYS_THAT_READ_THE_INPUT = ("task.group_by", "task.keep_columns", *_REFERENCE_KEYS, *_INPUT_KEYS)
 _KEYS = (*_SCORING_KEYS, *_KEYS_THAT_READ_THE_INPUT, "output_dir", "trust_code")
 
 
@@ -80,8 +75,9 @@ def _changed_config(manifest: Manifest, changes: Values) -> Values:
             hint = f"did you mean {match!r}?" if match else f"it takes {', '.join(_KEYS)}"
             raise ValueError(f"scoring again cannot change {dotted!r}; {hint}")
         set_key(values, dotted, with_absolute_paths(dotted, value, Path.cwd()))
-    if "task.reference_field" in changes and values["task"].get("few_shot"):
-        raise ValueError("task.reference_field also chose the examples' answers, so it must stay")
+    for key in _REFERENCE_KEYS if values["task"].get("few_shot") else ():
+        if key in changes:
+            raise ValueError(f"{key} also gave the few-shot examples their answers, so it must stay")
     return values
 
 

@@ -30,8 +30,14 @@ _NUMBER = regex.compile(
     """,
     regex.VERBOSE,
 )
-# Beside one of these, a number is only a part of the value.
-_OPERATION = regex.compile(r"[√π∞]|[0-9]\^\{?-?[0-9]|\\(?:pi|sqrt|infty|pm|log|ln|sin|cos|tan)\b")
+_NOT_THE_WHOLE_VALUE = regex.compile(
+    r"""
+    [√π∞] | \\ (?: pi|sqrt|infty|pm|log|ln|sin|cos|tan ) \b
+    | [0-9] \^ \{? -? [0-9] | [A-Za-z] / [0-9]
+    | ^ \( .* \) $ | [0-9] - $  # Spreadsheets may write -5 as (5) or as 5-.
+    """,
+    regex.VERBOSE,
+)
 
 
 def last_number(text: str) -> str | None:
@@ -58,7 +64,7 @@ def canonical_number(text: str) -> str:
 def _only_match(text: str) -> regex.Match[str] | None:
     matches = _NUMBER.finditer(text)
     first = next(matches, None)
-    return None if next(matches, None) or _OPERATION.search(text) else first
+    return None if next(matches, None) or _NOT_THE_WHOLE_VALUE.search(text) else first
 
 
 def _value(text: str) -> Fraction | None:

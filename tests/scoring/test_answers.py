@@ -135,7 +135,7 @@ def test_equal_answers_vote_together(metric, same, other):
     ("reference", "settings", "message"),
     [
         ("2 + 2 = 4", {"metric": "number"}, "no single answer .* task.reference_extract"),
-        ("1,5", {"metric": "number"}, "no single answer"),
+        *((text, {"metric": "number"}, "no single") for text in ("1,5", "(4)", "4-", "#DIV/0!")),
         ("2", {"metric": "choice"}, "task.choices_field"),
         ("4", {"metric": "f1", "reference_extract": "boxed"}, "finds nothing in the reference"),
         ("4", {"metric": "numbr"}, "did you mean 'number'"),
