@@ -16,6 +16,7 @@ from jaxinfer.experiments.metrics.perplexity import bounded_exp
 from jaxinfer.experiments.metrics.summary import row_figures
 from jaxinfer.experiments.parts import PARTS
 from jaxinfer.experiments.run_folder import MANIFEST, SWEEP, RunFolder, SampleKey, read_manifest
+from jaxinfer.experiments.scorer import given_references
 from jaxinfer.experiments.tasks import make_task
 from jaxinfer.experiments.tasks.base import shared_length
 from jaxinfer.tasks import Prediction
@@ -131,7 +132,7 @@ def _shared_rows(a: StoredRun, b: StoredRun) -> Iterable[list[SampleKey]]:
 
 def _compare_samples(comparison: Comparison, a: Prediction, b: Prediction) -> None:
     comparison.paired += 1
-    comparison.other_ground_truths += a.get("ground_truth") != b.get("ground_truth")
+    comparison.other_ground_truths += given_references(a) != given_references(b)
     comparison.scorer_failures += "score_error" in a or "score_error" in b
     if a["token_ids"] != b["token_ids"]:
         comparison.divergences.append(_divergence(a, b))

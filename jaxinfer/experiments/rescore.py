@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from jaxinfer.experiments.records.fields import Columns
-from jaxinfer.experiments.scorer import SCORE_FIELDS, Scorer
+from jaxinfer.experiments.scorer import SCORE_FIELDS, Scorer, given_references
 from jaxinfer.tasks import Prediction, Row
 
 LABELS = ("subset", "length", "depth")
@@ -34,7 +34,7 @@ def rescored(
 def stored_row(prediction: Prediction) -> Row:
     return Row(
         prediction["id"],
-        ground_truth=prediction.get("raw_ground_truth", prediction.get("ground_truth")),
+        ground_truth=given_references(prediction),
         labels={name: prediction[name] for name in LABELS if name in prediction},
         columns=Columns(prediction.get("groups", {}) | prediction.get("columns", {})),
     )

@@ -77,7 +77,9 @@ def _changed_config(manifest: Manifest, changes: Values) -> Values:
         set_key(values, dotted, with_absolute_paths(dotted, value, Path.cwd()))
     for key in _REFERENCE_KEYS if values["task"].get("few_shot") else ():
         if key in changes:
-            raise ValueError(f"{key} also gave the few-shot examples their answers, so it must stay")
+            raise ValueError(
+                f"{key} also gave the few-shot examples their answers, so it must stay"
+            )
     return values
 
 

@@ -80,6 +80,11 @@ class Scorer:
             raise CallFailed(str(error)) from None
 
 
+def given_references(prediction: Prediction) -> list[Any] | None:
+    """Returns a line's references as the input had them, however they were scored."""
+    return prediction.get("raw_ground_truth", prediction.get("ground_truth"))
+
+
 def named_columns(task: Task, row: Row) -> Prediction:
     """Returns a line's `columns` and `groups`. A column that a row lacks is null."""
     values = row.columns or row.labels

@@ -75,6 +75,7 @@ def test_a_line_records_what_was_scored_and_the_columns_that_were_asked_for(run,
         ({"reference_extract": "boxed"}, "line 2: reference_extract finds nothing"),
         ({"group_by": "grade_levl"}, "did you mean 'grade_level'?"),
         ({"metric": "absent:score"}, "put the module beside the config"),
+        ({"metric": "os:score"}, "has that name already, so rename your file"),
         ({"name": "json:loads"}, "should be a subclass of jaxinfer.tasks.Task"),
     ],
 )
@@ -82,6 +83,7 @@ def test_scoring_that_cannot_work_is_refused_before_the_model_loads(
     run, no_model, changes, message
 ):
     no_model()
+    Path("os.py").touch()
     code, _, error = run(TASK | changes)
     assert code == 1
     assert message in error
@@ -107,6 +109,7 @@ def test_scoring_again_gives_the_run_that_those_settings_would_have_made(
     assert jaxinfer("score", "out", *changes, "output_dir=again")[0] == 0
     assert contents(tmp_path / "out") == before
     assert predictions(tmp_path / "again") == predictions(tmp_path / "direct")
+    assert "ground truths" not in jaxinfer("compare", "out", "again")[2]
     experiments = [
         read_json(tmp_path / name, "manifest")["experiment"] for name in ("again", "direct")
     ]

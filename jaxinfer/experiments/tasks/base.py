@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from jaxinfer.config.base import ONE_OR_MANY, Name
 from jaxinfer.outputs import Prompt
-from jaxinfer.tasks import Prediction, Row, Task  # noqa: F401  TEMPORARY
+from jaxinfer.tasks import Row, Task
 from jaxinfer.utils.errors import brief
 
 T = TypeVar("T")
