@@ -46,14 +46,23 @@ def _plain_text(value: Any, key: str) -> str:
     return value
 
 
+def function_of(call: Any) -> Any:
+    """transformers also takes a call without OpenAI's wrapper."""
+    return call.get("function", call) if isinstance(call, Mapping) else None
+
+
+def with_arguments(call: Message, arguments: Any) -> Message:
+    function = {**function_of(call), "arguments": arguments}
+    return {**call, "function": function} if "function" in call else function
+
+
 def _plain_call(call: Any) -> Message:
     """Parses the arguments, since most templates print them as JSON. Other text stays text."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
+    function = function_of(call)
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise ValueError(f"a tool call needs a 'function' with a 'name', not {brief(call)}")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments.strip() or "{}")
-    function = {**function, "arguments": {} if arguments is None else arguments}
-    return {"type": "function", **call, "function": function}
+    return with_arguments(call, {} if arguments is None else arguments)

@@ -6,6 +6,7 @@ Left alone, many templates fail on them, and others leave them out without a wor
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxinfer.text.messages import function_of, with_arguments
 from jaxinfer.text.tool_calls.syntax import Call, Json
 from jaxinfer.text.tool_calls.template_probe import ToolSupport
 from jaxinfer.text.tool_calls.values import as_json
@@ -36,7 +37,7 @@ def adapt_history(messages: Sequence[Json], support: ToolSupport) -> list[Json]:
 
 def with_calls_in_content(message: Json, support: ToolSupport) -> Json:
     """Returns the turn as the model would have written it."""
-    functions = [call["function"] for call in message["tool_calls"]]
+    functions = map(function_of, message["tool_calls"])
     calls = [Call(function["name"], _as_mapping(function["arguments"])) for function in functions]
     parts = [message["content"], support.written_format.write(calls)]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -57,10 +58,9 @@ def _adapt_calls(message: Json, support: ToolSupport) -> Json:
 
 
 def _with_json_text(call: Json) -> Json:
-    function = call["function"]
-    if isinstance(function["arguments"], str):  # It was not valid JSON, and stays as it came.
-        return call
-    return call | {"function": function | {"arguments": as_json(function["arguments"])}}
+    arguments = function_of(call)["arguments"]
+    # Text that is left was not valid JSON, and stays as it came.
+    return call if isinstance(arguments, str) else with_arguments(call, as_json(arguments))
 
 
 def _as_mapping(arguments: Any) -> Json:
