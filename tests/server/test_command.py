@@ -30,7 +30,7 @@ def test_vllms_and_lmdeploys_spellings():
         model="org/m_1", dtype="float16", tensor_parallel_size=8, enforce_eager=True, seed=-5,
         speculative_config={"model": "org/d", "draft_tensor_parallel_size": 1},
         enable_prefix_caching=False, chat_template="t_1.jinja", trust_remote_code=True,
-        hf_overrides={"a_b": 1e6},
+        hf_overrides={"a_b": 1e6}, tool_call_parser="hermes",
     )  # fmt: skip
     assert (server.served_model_name, server.host, server.api_key) == (["a", "b"], "127.0.0.1", [])
     engine, server = read_flags(["m", "--session-len", "32k", "--model-name", "z", "--tp", "2"])

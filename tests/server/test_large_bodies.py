@@ -96,7 +96,7 @@ def test_health_answers_while_a_large_body_is_validated(server, monkeypatch):
         release.wait()
         return values
 
-    monkeypatch.setattr(protocol, "_without_nulls", hold)
+    monkeypatch.setattr(protocol, "_without_nulls_and_hints", hold)
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(server.post, {"prompt": "a", "max_tokens": 1, "user": "a" * 9999})
         try:
