@@ -1,6 +1,7 @@
 """Field names, types and limits that the readers of all formats share."""
 
 import ast
+import functools
 import io
 import json
 import re
@@ -16,6 +17,7 @@ MAX_RECORD_CHARACTERS = 64 << 20
 Records = Iterator[tuple[str, Any]]  # each with its file and line
 
 
+@functools.lru_cache(maxsize=4096, typed=True)  # Every record has the same few keys.
 def field_name(key: object) -> str:
     """Normalizes a key or a heading, so that "Ground Truth" is ground_truth."""
     return re.sub(r"[\s_-]+", "_", str(key).strip().lower())

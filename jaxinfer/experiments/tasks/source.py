@@ -28,7 +28,8 @@ class Source(Settings):
         for key in HUB_KEYS:
             if getattr(self, key) and not self._dataset:
                 raise ValueError(
-                    f"`{key}` is for a hub data set, but the `input` is not hf://datasets/OWNER/NAME"
+                    f"`{key}` is for a hub data set, but the `input` is not "
+                    "hf://datasets/OWNER/NAME; remove it, or name an `input` beside it"
                 )
 
     def records(self, section: str, needed: Collection[str], optional: Collection[str]) -> Records:

@@ -37,6 +37,7 @@ def template_fields(template: str) -> list[str]:
     return [column_of(part.path) for part in _parse(template) if part.path]
 
 
+@functools.lru_cache
 def column_of(path: str) -> str:
     return field_name(re.sub(r"(\[[^\]]+\])+$", "", path) or path)
 
