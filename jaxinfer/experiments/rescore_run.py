@@ -43,8 +43,9 @@ def score_run(path: Path, overrides: Iterable[str]) -> Result:
     input_hash = _checked_input_hash(task, manifest, changes)
 
     with locked(target.path), Scorer(task, manifest.setting("sampling.n")) as scorer:
-        if any(entry.name != LOCK for entry in target.path.iterdir()):
+        if set(target.path.iterdir()) - {target.path / LOCK, *target.drafts()}:
             raise FolderError(target.path, "is not empty")
+        target.remove_drafts()
         new_manifest = _new_manifest(manifest, source, target, scorer, input_hash)
         if input_hash:
             require_columns(task)

@@ -84,7 +84,7 @@ class RunFolder:
 
     def begin(self, manifest: Manifest) -> None:
         """Marks the run as unfinished, and cuts off a line that a crash left half written."""
-        self._remove_drafts()
+        self.remove_drafts()
         self.write_json(MANIFEST, manifest.model_dump())
         for name in (METRICS, REPORT):
             (self.path / name).unlink(missing_ok=True)
@@ -94,7 +94,7 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Removes what a crash can leave beside complete predictions: drafts and damaged lines."""
-        self._remove_drafts()
+        self.remove_drafts()
         self.put_in_order(self.offsets())
 
     def append(self, prediction: Prediction) -> None:
@@ -117,8 +117,12 @@ class RunFolder:
     def write_stream(self, name: str, pieces: Iterable[str]) -> None:
         self._replace(name, map(_encoded, pieces))
 
-    def _remove_drafts(self) -> None:
-        for draft in self.path.glob(".*.draft"):
+    def drafts(self) -> list[Path]:
+        """Returns the half-written files that a killed process left."""
+        return list(self.path.glob(".*.draft"))
+
+    def remove_drafts(self) -> None:
+        for draft in self.drafts():
             draft.unlink()
 
     def _scan(self) -> Iterator[tuple[int, Prediction]]:

@@ -137,6 +137,8 @@ def test_a_released_run_is_scored_by_a_users_scorer_and_compared(jaxinfer, tmp_p
     assert "deep:f" in printed
     assert "-0.800" in printed
     assert "trust_code=true" in jaxinfer("score", "new")[2]
+    (tmp_path / "back").mkdir()
+    (tmp_path / "back/.predictions.jsonl.0.draft").touch()  # A killed attempt leaves this.
     assert jaxinfer("score", "new", "task.metric=null", "output_dir=back")[0] == 0
     assert predictions(tmp_path / "back") == predictions(VERSION_1)
 
