@@ -6,7 +6,7 @@ It makes up a finished run of each size, and gives it to `jaxinfer score` in a n
 reads the input, extracts and scores every answer, and writes the metrics and the report. If there
 is a browser, it then opens the report. It exits 1 if a row of the largest run takes over 1.5 times
 as long as one of the smallest, or if the peak memory grows by over a fifth. A million rows need
-about 3 GB in TMPDIR.
+about 3 GB in TMPDIR, and a quarter of an hour or more.
 """
 
 import argparse
