@@ -3,7 +3,7 @@
 import sys
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
@@ -13,19 +13,11 @@ from jaxinfer.engine.cluster.engines import Follower
 from jaxinfer.engine.startup import start
 from jaxinfer.outputs import Prompt, RequestOutput, merge
 from jaxinfer.scheduler.sequence import ANYONE, Caller
-from jaxinfer.text.chat_template import check_template_variables
 from jaxinfer.text.messages import Conversation
-from jaxinfer.text.reasoning_formats import ReasoningFormat
-from jaxinfer.text.tool_calls.forcing import ForcedCalls
-from jaxinfer.text.tool_calls.reader import CallReader
-from jaxinfer.text.tool_calls.syntax import Call, Tool
-from jaxinfer.text.tool_calls.template_probe import ToolSupport
+from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.utils.errors import check_each
 
-__all__ = [
-    "AsyncLLM", "Call", "CallReader", "Caller", "Deltas", "EngineEnded", "ForcedCalls", "OnFinish",
-    "Tool", "check_template_variables", "whole_outputs",
-]  # fmt: skip
+__all__ = ["AsyncLLM", "Caller", "Deltas", "EngineEnded", "OnFinish", "whole_outputs"]
 
 # Work starts when it is first read, and is aborted when it is closed.
 Deltas = AsyncGenerator[list[RequestOutput], None]
@@ -61,37 +53,18 @@ class AsyncLLM:
             self.loop.run()
 
     def encode(self, text: str, add_special_tokens: bool) -> Prompt:
-        return Prompt(self._input_processor.tokenizer.encode(text, add_special_tokens), text)
+        return Prompt(self.tokenizer.encode(text, add_special_tokens), text)
 
     def encode_chat(self, messages: Conversation, options: Mapping[str, Any]) -> Prompt:
-        return self._input_processor.tokenizer.encode_chat(messages, None, options)
+        return self.tokenizer.encode_chat(messages, None, options)
 
     @property
-    def reasoning_format(self) -> ReasoningFormat | None:
-        return self._input_processor.tokenizer.reasoning_format if self.vocabulary else None
-
-    @property
-    def tool_support(self) -> ToolSupport:
-        return self._input_processor.tokenizer.tool_support
-
-    @cached_property
-    def call_markers(self) -> dict[str, int]:
-        """The tokens that calls are read by, which must not be hidden from the text."""
-        vocabulary = self._input_processor.tokenizer.vocabulary
-        markup = "\n".join(form.markup for form in self.tool_support.read_formats)
-        if form := self.reasoning_format:
-            markup += form.start + form.end
-        texts = {vocabulary.added.get(token, ""): token for token in vocabulary.markers}
-        return {text: token for text, token in texts.items() if text.strip() and text in markup}
-
-    def call_grammar(self, calls: ForcedCalls) -> str:
-        return calls.grammar(self.tool_support.written_format, self.call_markers)
+    def tokenizer(self) -> Tokenizer:
+        return self._input_processor.tokenizer
 
     def decode(self, tokens: list[int]) -> str:
         self._input_processor.check_ids("the list", tokens)
-        return self._input_processor.tokenizer.hf.backend_tokenizer.decode(
-            tokens, skip_special_tokens=False
-        )
+        return self.tokenizer.hf.backend_tokenizer.decode(tokens, skip_special_tokens=False)
 
     def check_prompt(self, prompt: Prompt) -> None:
         self._input_processor.check_prompt(prompt)

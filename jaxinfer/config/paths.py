@@ -38,6 +38,8 @@ def with_absolute_paths(dotted: str, value: Any, folder: Path) -> Any:
         return value
     if dotted == "engine.chat_template" and is_template_text(value):
         return value
+    if dotted == "engine.generation_config" and value in ("auto", "vllm"):
+        return value
     path = folder / Path(value).expanduser()
     if dotted in _FOLDERS_OR_HUB_NAMES and not (value.startswith(".") or path.exists()):
         return value

@@ -32,7 +32,7 @@ class OutputRules:
         if not (self.thinking and self.marker_masks):
             return None
         has_gap = allows_gap(self.grammar, self.marker_masks)
-        return Thought(self.thinking.form, self.thinking.is_open, has_gap)
+        return Thought(self.thinking, has_gap)
 
     def new_text(self, params: SamplingParams, thought: Thought | None) -> OutputText:
         answer_stops = []

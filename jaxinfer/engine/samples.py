@@ -11,6 +11,7 @@ from jaxinfer.scheduler.batch import ScoredTokens
 from jaxinfer.scheduler.sequence import Sequence
 from jaxinfer.text.repetition import LoopDetector
 from jaxinfer.text.thought import Phase
+from jaxinfer.text.thought_constraint import ThoughtConstraint
 
 
 class SamplingRequest(Request):
@@ -184,7 +185,10 @@ class Sample:
         """Returns whether a grammar allows nothing more."""
         if not self._constraint:
             return False
-        self._constraint.add(token)
+        if isinstance(self._constraint, ThoughtConstraint):
+            self._constraint.add(token, self.output.cumulative_logprob)
+        else:
+            self._constraint.add(token)
         self._set_mask()
         return self._constraint.is_complete
 

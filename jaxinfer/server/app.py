@@ -114,7 +114,7 @@ def make_app(service: Service) -> FastAPI:
         # It is the outermost, since a browser's preflight request has no API key.
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=settings.allowed_origins,
+            allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,

@@ -106,7 +106,7 @@ class ChatChoice:
         text = self._reader.add(sample.answer)
         if not sample.finished():
             return text, []
-        rest, calls = self._reader.finish()
+        rest, calls = self._reader.finish(follows_thought=sample.reasoning is not None)
         return text + rest, self._tools.describe(calls)
 
 

@@ -98,7 +98,8 @@ class RequestPreparer:
         """Not every template can turn thinking off, but a budget always does."""
         if request.thinking_token_budget is not None or request.use_beam_search:
             return request.thinking_token_budget
-        return 0 if request.reasoning_effort == "none" and self._llm.reasoning_format else None
+        can_think = self._llm.config.reasoning_parser != "none"
+        return 0 if can_think and request.reasoning_effort == "none" else None
 
     def _with_tools(
         self,
@@ -116,7 +117,7 @@ class RequestPreparer:
                 if request.use_beam_search:
                     raise ValueError("use_beam_search: it cannot give an output a form")
                 grammar = tools.grammar(answer_form, field)
-        visible_ids = frozenset(self._llm.call_markers.values())
+        visible_ids = frozenset(self._llm.tokenizer.call_markers.values())
         return replace(prompt, visible_ids=visible_ids, call_grammar=grammar)
 
     def _check_logprobs(

@@ -1,6 +1,6 @@
 """Tokenizing a request's prompts, and checking that they fit the context."""
 
-from jaxinfer.async_llm import AsyncLLM, check_template_variables
+from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.outputs import Prompt
 from jaxinfer.server.errors import ApiError, as_bad_request
 from jaxinfer.server.protocol import (
@@ -11,6 +11,7 @@ from jaxinfer.server.protocol import (
     TokenizeRequest,
 )
 from jaxinfer.server.settings import MAX_VALUES
+from jaxinfer.text.chat_template import check_template_variables
 from jaxinfer.utils.errors import InputError
 
 

@@ -5,12 +5,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from jaxinfer.async_llm import AsyncLLM, Call, CallReader, ForcedCalls, Tool
+from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.protocol import ChatRequest, Json, check_constraint_size
+from jaxinfer.server.settings import MAX_DEPTH
 from jaxinfer.server.strict_tools import compile_validators
-from jaxinfer.utils.errors import brief
+from jaxinfer.text.tool_calls.forcing import ForcedCalls
+from jaxinfer.text.tool_calls.reader import CallReader
+from jaxinfer.text.tool_calls.syntax import Call, Tool
+from jaxinfer.utils.errors import brief, is_deeper
 
 _OTHERWISE = "Force a call with tool_choice, or start the server with"
 
@@ -40,12 +44,12 @@ class Tools:
         self.are_forced = choice.type in ("required", "function")
         self._are_parallel = request.parallel_tool_calls and choice.type != "function"
         # A grammar already checks forced calls.
-        strict = [] if self.are_forced else [own for own in functions.values() if own.strict]
+        strict = [] if self.are_forced else [tool for tool in functions.values() if tool.strict]
         self._validators: dict[str, Callable[[Any], bool]] = compile_validators(strict)
 
     def require_a_known_format(self) -> None:
         """Refuse to leave the choice to a model whose calls would come back as text."""
-        support = self._llm.tool_support
+        support = self._llm.tokenizer.tool_support
         if not support.shows_tools:
             problem = "the chat template ignores them, so the model cannot choose one"
             raise ApiError(400, f"tools: {problem}. {_OTHERWISE} another --chat-template", "tools")
@@ -62,15 +66,19 @@ class Tools:
             schema = {"type": "object"} if answer.json is None else answer.json
         tools = list(self.by_name.values())
         spacing = answer.whitespace_pattern if answer else None
+        calls = ForcedCalls(tools, self._are_parallel, schema, spacing)
+        tokenizer = self._llm.tokenizer
         try:
             check_constraint_size({"json": [schema, *(tool.parameters for tool in tools)]})
-            return self._llm.call_grammar(ForcedCalls(tools, self._are_parallel, schema, spacing))
+            return calls.grammar(tokenizer.tool_support.written_format, tokenizer.call_markers)
         except ValueError as error:
             raise ValueError(f"tools: {error}") from None
 
     def new_reader(self) -> CallReader:
-        formats = self._llm.tool_support.read_formats
-        return CallReader(formats, self.by_name, self._is_valid, self._llm.reasoning_format)
+        formats = self._llm.tokenizer.tool_support.read_formats
+        return CallReader(
+            formats, self.by_name, self._is_valid, self._llm.tokenizer.reasoning_format
+        )
 
     def describe(self, calls: list[Call]) -> list[Json]:
         return [
@@ -84,4 +92,6 @@ class Tools:
         ]
 
     def _is_valid(self, call: Call) -> bool:
+        if is_deeper(call.arguments, MAX_DEPTH):  # It would be refused as history.
+            return False
         return call.name not in self._validators or self._validators[call.name](call.arguments)

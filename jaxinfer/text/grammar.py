@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.text.grammar_precheck import require_tractable
 from jaxinfer.text.grammar_tokens import GrammarTokens
-from jaxinfer.text.tool_calls.lark import ONE_LINE, literal
+from jaxinfer.text.lark import ONE_LINE, literal
 
 MASK_SECONDS = 0.5  # the CPU time allowed for one mask, which the whole batch waits for
 MAX_CACHED_GRAMMARS = 32
@@ -124,5 +124,7 @@ def _error_message(report: str) -> str:
     """The report on a regex quotes all of it before it says what is wrong."""
     if report.startswith("NoExtensionBias"):
         return "the tokenizer has no token for the text that must come next"
+    # The report on a Lark grammar gives a place in it and lists it, though no user has seen it.
+    report = re.sub(r"^at \d+\(\d+\): |\n *\d+ \| .*", "", report, flags=re.DOTALL)
     found = re.search(r"(?m)^error: (.*)", report)
     return " ".join((f"invalid regex: {found[1]}" if found else report).split())[:300]

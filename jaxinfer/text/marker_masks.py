@@ -19,6 +19,7 @@ class MarkerMasks:
         self._end = form.end.encode()
         self._end_is_a_token = form.end in vocabulary.added.values()
         self.spelling = cache(self._spelling)
+        self.closing = cache(self._closing)
         self.running_past_end = cache(self._running_past_end)
 
     def bytes_of(self, token: int) -> bytes:
@@ -37,9 +38,15 @@ class MarkerMasks:
     def starting_blank(self) -> np.ndarray:
         return self._where(lambda data: data.decode(errors="ignore")[:1].isspace())
 
-    def closing(self, begun: bytes) -> np.ndarray:
-        """The next token of the end marker, of which the text has `begun` so far."""
-        return self.spelling(self._end if self._end_is_a_token else self._end[len(begun) :])
+    def _closing(self, begun: bytes) -> np.ndarray:
+        """The next token of the end marker, of which the text has `begun` so far.
+
+        It is the longest that fits, since a model would not know the marker in smaller pieces.
+        """
+        rest = self._end if self._end_is_a_token else self._end[len(begun) :]
+        fitting = np.flatnonzero(np.unpackbits(self.spelling(rest))).tolist()
+        longest = max((len(self.bytes_of(token)) for token in fitting), default=0)
+        return self.of(token for token in fitting if len(self.bytes_of(token)) == longest)
 
     def _spelling(self, text: bytes) -> np.ndarray:
         """The tokens that `text` starts with. Where an added token does, the model knows that."""

@@ -1,5 +1,6 @@
 """Whether a prompt leaves a thought open, as the templates of QwQ and DeepSeek-R1 do."""
 
+import re
 from collections.abc import Container
 from itertools import takewhile
 from typing import NamedTuple
@@ -14,6 +15,7 @@ class PromptThought(NamedTuple):
     form: ReasoningFormat
     is_open: bool = False
     num_tokens: int = 0  # Of the open thought, which count against the budget.
+    has_text: bool = False  # Whether the output goes on from words of the open thought.
 
 
 def read_prompt_thought(
@@ -25,16 +27,18 @@ def read_prompt_thought(
     """
     last_turn = list(takewhile(lambda token: token not in control_ids, reversed(token_ids)))
     pieces = list(map(vocabulary.bytes_of, reversed(last_turn)))
-    text = b"".join(pieces)
-    end = form.end.encode()
-    if text.rstrip().endswith(end):
+    text = b"".join(pieces).decode(errors="surrogateescape")
+    if text.rstrip().endswith(form.end):
         return None
-    _, start, thought = text.rpartition(end)[2].partition(form.start.encode())
+    text = text.rpartition(form.end)[2]
+    markers = re.finditer(re.escape(form.start), text)
+    start = next((found for found in markers if form.opens_thought(text, found.start())), None)
     if not start:
         return PromptThought(form)
     num_tokens = 0
-    num_bytes = len(thought)
+    thought = text[start.end() :]
+    num_bytes = len(thought.encode(errors="surrogateescape"))
     while num_bytes > 0:
         num_tokens += 1
         num_bytes -= len(pieces[-num_tokens])
-    return PromptThought(form, True, num_tokens)
+    return PromptThought(form, True, num_tokens, has_text=bool(thought.strip()))

@@ -1,9 +1,12 @@
 """The markers that models write around a thought, and which of them a model uses."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from jaxinfer.utils.errors import brief, suggest
+
+_THOUGHT_FOLLOWS = re.compile(r"[\w\n<]|\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,13 @@ class ReasoningFormat:
     start: str
     end: str
     aliases: tuple[str, ...] = ()  # vLLM has a name for each family that writes these markers.
+
+    def opens_thought(self, text: str, index: int) -> bool:
+        """Whether the start marker is at `index`, and is not just mentioned in a sentence."""
+        if not text.startswith(self.start, index):
+            return False
+        starts_line = text.endswith("\n", 0, index) or not index
+        return starts_line or bool(_THOUGHT_FOLLOWS.match(text, index + len(self.start)))
 
     def is_part_of_marker(self, token: str) -> bool:
         return token in self.start or token in self.end
@@ -42,8 +52,7 @@ def find_reasoning_format(
 ) -> ReasoningFormat | None:
     """Returns the format of that name. For "auto", the template outranks the tokenizer.
 
-    A model that has the markers and never writes them loses nothing, since an output without a
-    thought is all answer.
+    A model may have the markers and never write them. An output without a thought is all answer.
     """
     if name == "none":
         return None

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from jaxinfer.outputs import CompletionOutput
-from jaxinfer.text.reasoning_formats import ReasoningFormat
+from jaxinfer.text.prompt_thought import PromptThought
 
 # More white space than this, before a thought or after it, is taken for the answer. An output of
 # nothing else would otherwise escape the answer's stops and its limit.
@@ -25,16 +25,17 @@ class Thought:
     Offsets are those of the shown text, in which a hidden special token takes no room.
     """
 
-    def __init__(self, form: ReasoningFormat, is_open: bool, has_gap: bool = True) -> None:
+    def __init__(self, prompt: PromptThought, has_gap: bool) -> None:
         """Without `has_gap`, white space after the thought belongs to the answer."""
-        self._form = form
+        self._form = prompt.form
         self._has_gap = has_gap
-        self.phase = Phase.THINKING if is_open else Phase.UNDECIDED
-        self.exists = is_open
+        self.phase = Phase.THINKING if prompt.is_open else Phase.UNDECIDED
+        self.exists = prompt.is_open
         self.pending = ""  # The text that later tokens will show to be a marker or not.
         self._offsets: list[int] = []  # One for each character of `pending`.
         self._length = 0
-        self._reasoning_start: int | None = None
+        # A thought that is continued keeps the space between its old words and its new ones.
+        self._reasoning_start = 0 if prompt.has_text else None
         self._reasoning_end = 0
         self.answer_start: int | None = None
         self._num_tokens = 0  # Up to the one that ends the thought.

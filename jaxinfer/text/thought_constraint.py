@@ -1,6 +1,7 @@
 """Which tokens may come next in an output that can think: its grammar waits for the answer, and
 its budget closes the thought."""
 
+import math
 import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -12,6 +13,10 @@ from jaxinfer.text.thought import Phase, Thought
 
 if TYPE_CHECKING:
     from jaxinfer.text.grammar import Grammar
+
+# A grammar leaves so few tokens that a model which never thinks may pick the start marker. It would
+# not know how to end that thought, so one that it found less likely than this is closed at once.
+MIN_OPENING_LOGPROB = math.log(0.01)
 
 
 def allows_gap(grammar: "Grammar | None", masks: MarkerMasks) -> bool:
@@ -57,27 +62,38 @@ class ThoughtConstraint:
             return sys.maxsize
         return max(0, self._budget) + (self._phase is Phase.UNDECIDED)
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, cumulative_logprob: float) -> None:
         """Advances by a token that the thought has taken already."""
         before = self._phase
         self._phase = self._thought.phase
         self._may_add_blank = False
-        if before is Phase.THINKING and self._budget is not None:
-            self._budget -= 1
-        if self._phase is Phase.THINKING:
-            self._grammar = None
+        if before is Phase.UNDECIDED:
+            self._add_to_opening(token, cumulative_logprob)
         elif before is Phase.THINKING:
-            self._grammar = self._first_grammar and self._first_grammar.copy()
-            self._may_add_blank = self._has_gap and not self._thought.pending
-        elif self._grammar and self._grammar.allows(token):
+            self._add_to_thought()
+        elif self._grammar and self._grammar.allows(token):  # If not, it is the blank one.
             self._grammar.add(token)
-        elif before is Phase.UNDECIDED:
-            self._grammar = None
-        if self._phase is Phase.UNDECIDED:
-            data = self._masks.bytes_of(token)
-            rest = self._rest_of_start
-            self._rest_of_start = rest[len(data) :] if rest.startswith(data) else b""
         self.banned = self._find_banned()
+
+    def _add_to_opening(self, token: int, cumulative_logprob: float) -> None:
+        """The grammar and the start marker each drop out when a token does not fit them."""
+        data = self._masks.bytes_of(token)
+        rest = self._rest_of_start
+        self._rest_of_start = rest[len(data) :] if rest.startswith(data) else b""
+        is_thinking = self._phase is Phase.THINKING
+        if self._grammar and self._grammar.allows(token) and not is_thinking:
+            self._grammar.add(token)
+        else:
+            self._grammar = None
+        if is_thinking and self._first_grammar and cumulative_logprob < MIN_OPENING_LOGPROB:
+            self._budget = 0
+
+    def _add_to_thought(self) -> None:
+        if self._budget is not None:
+            self._budget -= 1
+        if self._phase is not Phase.THINKING and self._first_grammar:
+            self._grammar = self._first_grammar.copy()
+            self._may_add_blank = self._has_gap and not self._thought.pending
 
     def _find_banned(self) -> bytes | None:
         if self._phase is Phase.THINKING:

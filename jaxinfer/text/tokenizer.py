@@ -16,6 +16,7 @@ from jaxinfer.text.prompt_thought import PromptThought, read_prompt_thought
 from jaxinfer.text.reasoning_formats import find_reasoning_format
 from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
+from jaxinfer.text.tool_calls.markers import marker_ids
 from jaxinfer.text.tool_calls.template_probe import WITH_A_TOOL, ToolSupport, family_named
 from jaxinfer.text.vocabulary import Vocabulary
 
@@ -118,6 +119,10 @@ class Tokenizer:
     @property
     def tool_support(self) -> ToolSupport:
         return self._renderer(self._template).tool_support
+
+    @cached_property
+    def call_markers(self) -> dict[str, int]:
+        return marker_ids(self.tool_support.read_formats, self.reasoning_format, self.vocabulary)
 
     def thought_after(self, token_ids: list[int]) -> PromptThought | None:
         """Returns None if the output of this prompt cannot hold a thought."""

@@ -50,7 +50,7 @@ REQUEST_FEATURES = {
     "prompt logprobs",
     "cache salt",
     "thinking budget",
-    "shared context",
+    "logprobs of part of a prompt",
 }
 BEAMS = BeamSearchParams(3, 6, ignore_eos=True)
 LETTERS = StructuredOutputsParams(regex="[xyz]{100}")
@@ -169,7 +169,7 @@ def draw_requests(rng, subject, count):
             length = min(original - rng.randrange(4), longest)
         shared = rng.choice([0, length // 2, length, length])
         tokens = rng.choice(stems)[:shared] + rng.choices(words, k=length - shared)
-        thinks = length > len(OPENING) and rng.random() < 0.25
+        thinks = length > len(OPENING) and rng.random() < 0.3
         if thinks:
             tokens[-len(OPENING) :] = OPENING
         yield (
@@ -181,9 +181,9 @@ def draw_requests(rng, subject, count):
                 frequency_penalty=rng.choice([0, 0, -1]),
                 structured_outputs=LETTERS if rng.random() < 0.15 else None,
                 seed=rng.randrange(100),
-                max_tokens=rng.choice([1, rng.randint(1, 24), rng.randint(1, 24)]),
+                max_tokens=1 if rng.random() < 0.15 else rng.randint(1, 24),
                 thinking_token_budget=rng.randrange(8) if thinks else None,
-                prompt_logprobs_start=rng.choice([0, shared]),
+                prompt_logprobs_start=shared,
                 ignore_eos=True,
                 logprobs=2,
                 prompt_logprobs=rng.choice([None, None, 1]),
@@ -255,7 +255,7 @@ def check_requests(rng, subject, reference):
             "prompt logprobs": own.prompt_logprobs,
             "cache salt": prompt.cache_salt,
             "thinking budget": sample.reasoning is not None and not sample.reasoning_is_open,
-            "shared context": own.prompt_logprobs and request.num_cached_tokens,
+            "logprobs of part of a prompt": own.prompt_logprobs and own.prompt_logprobs_start,
             "sparse": subject.is_sparse(length),
             "extended_rope": extends_rope(length + len(sample.token_ids) - 1)
             > extends_rope(length),

@@ -56,6 +56,20 @@ def test_a_message_that_mentions_the_marker_opens_no_thought(llm):
     assert (sample.reasoning, sample.answer) == (None, sample.text) and sample.text
 
 
+def test_a_plain_prompt_that_mentions_the_marker_opens_no_thought(llm):
+    params = SamplingParams(temperature=0, max_tokens=1, logit_bias={40: 99})
+    (result,) = llm.generate("Is there a <think> tag? ", params, use_tqdm=False)
+    assert result.outputs[0].reasoning is None
+
+
+def test_a_model_that_never_thinks_still_gives_its_structured_answer(tmp_path):
+    folder = scripted.save_scripted(tmp_path, ["Fine."], other_pieces=["<think>", "</think>"])
+    params = SamplingParams(n=16, seed=0, structured_outputs={"choice": ["y", "n"]}, max_tokens=9)
+    (result,) = LLM(folder, **models.ENGINE).chat(HI, params, use_tqdm=False)
+    assert {sample.answer for sample in result.outputs} == {"y", "n"}
+    assert {sample.reasoning for sample in result.outputs} == {None, ""}
+
+
 def test_the_prompt_may_open_the_thought_or_close_it(llm):
     template = scripted.OPENS_THOUGHT.replace("<think>\n", "<think>").replace("k>\n", "k>")
     opened = ask(llm, template=template)
@@ -99,6 +113,15 @@ def test_a_thought_in_the_prompt_counts_against_the_budget(llm):
     assert result.outputs[0].text.startswith("\n\n</think>")
 
 
+def test_a_marker_of_several_tokens_is_forced_in_its_longest_pieces(tmp_path):
+    folder = scripted.save_scripted(tmp_path, ["t", "h"], other_pieces=["</", "think"])
+    llm = LLM(folder, reasoning_parser="think", **models.ENGINE)
+    params = SamplingParams(temperature=0, thinking_token_budget=0, max_tokens=3)
+    (result,) = llm.generate("<think>", params, use_tqdm=False)
+    tokens = llm.get_tokenizer().convert_ids_to_tokens(result.outputs[0].token_ids)
+    assert tokens == ["</", "think", ">"]
+
+
 def test_beams_are_split_too(llm):
     (result,) = llm.beam_search(llm.tokenize(HI), BeamSearchParams(1, 12), use_tqdm=False)
     (beam,) = result.sequences
@@ -121,12 +144,13 @@ MARKERS = {
 }
 
 
-def expected_split(text, start, end, is_open):
+def expected_split(text, start, end, prompt):
     """The plain way to do it, on the whole text with its special tokens."""
+    is_open = start in prompt
     if not is_open and not text.lstrip().startswith(start):
         return None, text
     thought, _, answer = (text if is_open else text.partition(start)[2]).partition(end)
-    return thought.strip(), answer.lstrip()
+    return thought.rstrip() if "so" in prompt else thought.strip(), answer.lstrip()
 
 
 @pytest.mark.parametrize("kind", MARKERS)
@@ -178,7 +202,7 @@ def test_streams_add_up_under_speculation_and_preemption(kind, tiny_model, tmp_p
 def check_sample(tokenizer, prompt, params, sample, start, end):
     """Compares the split with the plain one, and returns what kind of sample it was."""
     tokens = [token for token in sample.token_ids if token not in (tokenizers.EOS, END_OF_TURN)]
-    thought, answer = expected_split(tokenizer.decode(tokens), start, end, start in prompt)
+    thought, answer = expected_split(tokenizer.decode(tokens), start, end, prompt)
     answer = answer.partition(*params.stop)[0] if params.stop else answer
     # A further special token would be in these, but hidden in the sample.
     if not re.search(r"THINK|<\||<s>|<unk>", f"{thought}{answer}"):

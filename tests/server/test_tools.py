@@ -106,5 +106,7 @@ def test_a_forced_tool_takes_what_pydantic_writes_unless_it_is_strict(server):
     answer = server.answer(body | {"tools": [{"type": "function", "function": function}]})
     (call,) = answer["choices"][0]["message"]["tool_calls"]
     assert Home.model_validate_json(call["function"]["arguments"])
+    assert list(json.loads(call["function"]["arguments"])["pet"]) == ["kind"]
     strict = [{"type": "function", "function": function | {"strict": True}}]
-    assert server.post(body | {"tools": strict}).json()["error"]["param"] == "tools"
+    error = server.post(body | {"tools": strict}).json()["error"]
+    assert error["param"] == "tools" and "%json" not in error["message"], error

@@ -31,6 +31,8 @@ TOOLS = {name: Tool(name, PARAMETERS) for name in ("get-it", "add")}
 OPTIONS = {"tools": [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]}
 USER = {"role": "user", "content": "hi"}
 CALL = '{"name": "add", "arguments": {"x": 1}}'
+XML = "<tool_call><function=add><parameter=x>1</parameter></function></tool_call>"
+QUOTED = "<tool_call>{'name': 'add', 'arguments': {'x': 1}}</tool_call>"
 LLAMA = '{"name": "add", "parameters": {"x": 2}}'
 
 
@@ -98,6 +100,8 @@ def test_what_a_template_writes_is_read_back_at_every_split(name, tmp_path):
         ('{"name": "add", "arguments": {"x": NaN}}', ..., []),
         ("[add(x=open('f'))]", ..., []),
         ("[add(1)]", ..., []),
+        (r'{"name": "add", "arguments": {"x": "\ud83d"}}', ..., []),
+        (XML.replace("1</parameter>", "a<parameter=y>1</parameter>"), ..., []),
         ("[add(x=(1, true))]", "", [[1, True]]),
         ("[1, 2] ", ..., []),
         ("[]", ..., []),
@@ -105,22 +109,52 @@ def test_what_a_template_writes_is_read_back_at_every_split(name, tmp_path):
         (f"So. <think><tool_call>{CALL}</tool_call></think> No.", ..., []),
         (f"I might <tool_call>{CALL}</tool_call></think>No.", ..., []),
         (f"A<think>b</think><tool_call>{CALL}", "A<think>b</think>", [1]),
+        (f"The <think> tag.\n<tool_call>{CALL}", "The <think> tag.", [1]),
+        (f"In <tool_call></tool_call>: <tool_call>{CALL}", "In <tool_call></tool_call>:", [1]),
+        (f'[{{"name": "b", "arguments": {{}}}}, {CALL}]', '[{"name": "b", "arguments": {}}', [1]),
+        # These quote a call inside an answer, or inside another call.
+        (f'{{"summary": "it says {QUOTED} here"}}', ..., []),
+        (f'{{"summary": "it says {QUOTED}', ..., []),
+        (f'<tool_call>{{"name": "add", "arguments": {{"x": "see {QUOTED}', ..., []),
+        (f'[{CALL}, {{"name": "{QUOTED}', f', {{"name": "{QUOTED}', [1]),
+        (f"<tool_call><function=add><parameter=x>see {XML}", ..., []),
+        (XML.replace("add", "other").replace("1", XML), ..., []),
+        (XML.replace("1", f"see {XML} and {XML}"), "", [f"see {XML} and {XML}"]),
+        # Python would read these, but as other values than were meant.
+        (r'<tool_call>{"name": "add", "arguments": {"x": "C:\new\data"}}', ..., []),
+        ('<tool_call>{"name": "add", "arguments": {"x": "say "" hi"}}', ..., []),
+        (r"[add(x=r'\d')]", "", [r"\d"]),
+        (XML.replace("1", "1,000"), "", ["1,000"]),
+        (XML.replace("1", "NaN"), "", ["NaN"]),
+        (XML.replace("1", '["</parameter></function>"]\n'), "", [["</parameter></function>"]]),
     ],
     ids=lambda value: repr(value)[:30],
 )
 def test_only_whole_calls_outside_a_thought_are_read(text, content, xs):
     for cuts in every_split(text):
-        found, calls = read([*COMMON, *FAMILIES["pythonic"]], text, cuts)
+        found, calls = read([*COMMON, *FAMILIES["pythonic"], *FAMILIES["qwen3_xml"]], text, cuts)
         assert found == (text if content is ... else content)
         assert [call.arguments["x"] for call in calls] == xs
 
 
 @pytest.mark.parametrize(
-    "piece", ["[", "{", "[add(x=(", "<tool_call>{'", "<tool_call><function=a>"]
+    "piece", ["[", "{", "[add(x=(", '{\\"', "<tool_call>{'", "<tool_call><function=a>"]
 )
 def test_a_model_that_loops_on_an_opening_makes_no_call(piece):
     formats = [form for family in FAMILIES.values() for form in family]
     assert read(formats, piece * 5000) == (piece * 5000, [])
+
+
+def test_after_a_thought_its_end_marker_is_only_text():
+    reader = CallReader(COMMON, TOOLS, reasoning=FORMATS[0])
+    reader.add(f"<tool_call>{CALL}</tool_call> finds </think>")
+    assert reader.finish(follows_thought=True) == (" finds </think>", [Call("add", {"x": 1})])
+
+
+def test_a_small_schema_cannot_make_a_vast_grammar():
+    tool = Tool("add", {"properties": {f"x{n}": SMALL for n in range(1000)}})
+    with pytest.raises(ValueError, match="exceed the limit"):
+        ForcedCalls([tool], False, None, " ?" * 9999).grammar(FAMILIES["qwen3_xml"][0], {})
 
 
 def test_plain_text_is_not_held_back():
@@ -142,7 +176,8 @@ SCHEMAS = {
     },
     "all optional": {"properties": {"a": SMALL, "b": SMALL}},
     "no arguments": {},
-    # Only JSON can hold these two.
+    # Only JSON can hold these three.
+    "a short enum": {"properties": {"a": {"enum": ["x", "yy"], "maxLength": 1}}, "required": ["a"]},
     "a pattern": {"properties": {"a": {"type": "string", "pattern": "^x{2}$"}}, "required": ["a"]},
     "an odd name": {"properties": {"a b": SMALL}, "required": ["a b"]},
 }
@@ -183,7 +218,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, tmp_path):
             content, calls = read(support.read_formats, text, tools=tools)
             assert calls and not content, text
             assert all(jsonschema_rs.is_valid(schema, call.arguments) for call in calls), text
-            if kind not in ("a pattern", "an odd name"):
+            if kind not in ("a short enum", "a pattern", "an odd name"):
                 assert text.startswith(support.written_format.marker)
             counts.add(len(calls))
     assert len(counts) > 1

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jaxinfer.text.lark import Lark
 from jaxinfer.text.tool_calls.formats import PLAIN_JSON, CallFormat
-from jaxinfer.text.tool_calls.lark import Lark
 from jaxinfer.text.tool_calls.syntax import Inexpressible, Json, Tool
 
 

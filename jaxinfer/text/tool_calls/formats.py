@@ -19,6 +19,7 @@ class CallFormat:
     after: str = ""
     separator: str = ""
     end: str = ""
+    optional_markup: str = ""  # The model may write it, though `write` does not.
 
     @property
     def marker(self) -> str:
@@ -29,7 +30,7 @@ class CallFormat:
     @property
     def markup(self) -> str:
         """All of the format's own text, in which its special tokens can be found."""
-        return self.write([Call("", {"": 0})] * 2) + getattr(self.syntax, "id_marker", "")
+        return self.write([Call("", {"": 0})] * 2) + self.optional_markup
 
     def write(self, calls: Iterable[Call]) -> str:
         written = (self.before + self.syntax.write(call) + self.after for call in calls)
@@ -55,7 +56,9 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
     "mistral": (
         _list(JsonObject(), "[TOOL_CALLS] "),
         _list(JsonObject(), "[TOOL_CALLS]"),
-        CallFormat(NameThenJson("[ARGS]", id_marker="[CALL_ID]"), before="[TOOL_CALLS]"),
+        CallFormat(
+            NameThenJson("[ARGS]", "[CALL_ID]"), before="[TOOL_CALLS]", optional_markup="[CALL_ID]"
+        ),
     ),
     "phi4_mini_json": (
         _list(JsonObject(), "functools"),

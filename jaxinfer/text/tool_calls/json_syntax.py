@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer.text.tool_calls.lark import Lark, literal
+from jaxinfer.text.lark import Lark, literal
 from jaxinfer.text.tool_calls.schemas import arguments_schema
 from jaxinfer.text.tool_calls.syntax import NAME, Call, Json, Tool, expect, loosely, plain_name
 from jaxinfer.text.tool_calls.values import as_json, read_bracketed, read_whole

@@ -4,7 +4,7 @@ import ast
 import keyword
 from collections.abc import Mapping
 
-from jaxinfer.text.tool_calls.lark import Lark, literal
+from jaxinfer.text.lark import Lark, literal
 from jaxinfer.text.tool_calls.schemas import Argument, listed_arguments
 from jaxinfer.text.tool_calls.syntax import NAME, Call, Inexpressible, Tool, expect, plain_name
 from jaxinfer.text.tool_calls.values import end_of_brackets, evaluate, parse_python

@@ -1,5 +1,7 @@
 """Taking a tool's JSON schema apart, for formats that write each argument by itself."""
 
+import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxinfer.text.tool_calls.syntax import Inexpressible, Json, Tool
@@ -30,10 +32,34 @@ class Argument(NamedTuple):
 
 
 def arguments_schema(tool: Tool) -> Json:
-    schema: Json = {"type": "object"} | (tool.parameters or {"properties": {}})
-    if "properties" in schema and not _COMBINING_KEYWORDS & schema.keys():
-        schema.setdefault("additionalProperties", False)  # A function takes no others.
+    """Closes the schema's objects. Left open, they tempt a model to invent keys without end."""
+    schema: Json = copy.deepcopy({"type": "object"} | (tool.parameters or {"properties": {}}))
+    parts = list(_subschemas(schema))
+    # Where several schemas describe one object, none of them lists all of its keys.
+    if any("allOf" in part or _is_extended(part) for part in parts):
+        parts = [schema]
+    for part in parts:
+        lists_keys = part.get("properties") or (part is schema and "properties" in part)
+        if lists_keys and not _COMBINING_KEYWORDS & part.keys():
+            part.setdefault("additionalProperties", False)
     return schema
+
+
+def _is_extended(schema: Json) -> bool:
+    return "properties" in schema and bool(_COMBINING_KEYWORDS & schema.keys())
+
+
+def _subschemas(schema: Any) -> Iterator[Json]:
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for keyword, value in schema.items():
+        if keyword in ("properties", *_DEFINITIONS) and isinstance(value, dict):
+            value = list(value.values())
+        elif keyword not in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf"):
+            continue
+        for part in value if isinstance(value, list) else [value]:
+            yield from _subschemas(part)
 
 
 def listed_arguments(tool: Tool) -> list[Argument]:
@@ -41,17 +67,16 @@ def listed_arguments(tool: Tool) -> list[Argument]:
     schema = arguments_schema(tool)
     properties = schema.get("properties")
     required = schema.get("required", [])
-    is_plain = (
+    if not (
         schema.keys() <= {*_PLAIN_OBJECT, *ANNOTATIONS, *_DEFINITIONS}
         and schema.get("additionalProperties") is False
         and isinstance(properties, dict)
-        and all(isinstance(own, dict) for own in properties.values())
+        and all(isinstance(part, dict) for part in properties.values())
         and isinstance(required, list)
         and all(isinstance(name, str) and name in properties for name in required)
-    )
-    if not is_plain or not isinstance(properties, dict):
+    ):
         raise Inexpressible
-    texts = {name: as_json(own) for name, own in properties.items()}
+    texts = {name: as_json(part) for name, part in properties.items()}
     referring = {name for name, text in texts.items() if '"$ref"' in text}
     if len(referring) > MAX_ARGUMENTS_WITH_REFERENCES or _refers_to_its_root(schema):
         raise Inexpressible
@@ -61,7 +86,7 @@ def listed_arguments(tool: Tool) -> list[Argument]:
         return {key: schema[key] for key in keys if key in schema}
 
     return [
-        Argument(name, own | shared(name), name in required) for name, own in properties.items()
+        Argument(name, part | shared(name), name in required) for name, part in properties.items()
     ]
 
 
@@ -75,15 +100,17 @@ def branches(schema: Any, root: Json) -> list[Json]:
     for _ in range(MAX_BRANCHES):
         if not unread:
             return found
-        own = unread.pop()
-        if not isinstance(own, dict):
+        part = unread.pop()
+        if not isinstance(part, dict):
             found.append({})
-        elif isinstance(reference := own.get("$ref"), str):
+        elif isinstance(reference := part.get("$ref"), str):
             unread.append(_definition(reference, root))
-        elif isinstance(union := own.get("anyOf", own.get("oneOf")), list):
+        elif isinstance(union := part.get("anyOf", part.get("oneOf")), list):
             unread += union
+        elif isinstance(parts := part.get("allOf"), list) and len(parts) == 1:
+            unread += parts  # Older pydantic wraps a reference like this.
         else:
-            found.append(own)
+            found.append(part)
     return [{}]
 
 

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from jaxinfer.text.tool_calls.lark import Lark
+from jaxinfer.text.lark import Lark
 
 Json = dict[str, Any]
 # Outside of JSON, a tool's name ends at white space or at a bracket.
@@ -35,7 +34,7 @@ class Syntax(Protocol):
 
     def write(self, call: Call) -> str: ...
 
-    def force(self, tool: Tool, lark: "Lark") -> str:
+    def force(self, tool: Tool, lark: Lark) -> str:
         """Returns a Lark expression for any valid call of the tool, or raises Inexpressible."""
 
 

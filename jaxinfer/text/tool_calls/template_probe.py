@@ -152,7 +152,7 @@ def _find_formats(written: str | None, instructions: str, clues: str) -> tuple[C
         return _announced_in(instructions) or _announced_in(clues) or plain
     candidates = [formats for formats in _each_first() if _reads_back(formats[0], written)]
     # Reading is loose, so the format that would write the very same opening is the best.
-    found = min(candidates, key=lambda own: _opening(own[0]) not in written, default=())
+    found = min(candidates, key=lambda formats: _opening(formats[0]) not in written, default=())
     if found and not found[0].marker:
         # Phi-4-mini's template writes bare JSON, though it teaches a marker.
         return _announced_in(instructions) or found
@@ -172,7 +172,9 @@ def _each_first() -> Iterator[tuple[CallFormat, ...]]:
 
 def _announced_in(text: str) -> tuple[CallFormat, ...]:
     """Of formats that share a marker, the text must have all that precedes the tool's name."""
-    candidates = [own for own in _each_first() if own[0].marker and own[0].marker in text]
+    candidates = [
+        formats for formats in _each_first() if formats[0].marker and formats[0].marker in text
+    ]
 
     def evidence(formats: tuple[CallFormat, ...]) -> bool:
         words = _opening(formats[0]).partition(_TOOL.name)[0].split()

@@ -5,10 +5,20 @@ import json
 import re
 from typing import Any
 
-_STRING_OR_BRACKET = re.compile(
-    r'''"""(?:\\.|[^\\])*?"""|\'\'\'(?:\\.|[^\\])*?\'\'\'|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[][(){}]''',
-    re.DOTALL,
+_DOUBLE_QUOTED = r'"(?:\\.|[^"\\])*+"'
+_STRING = "|".join(
+    [
+        r'"""(?:\\.|[^\\])*?"""',
+        r"'''(?:\\.|[^\\])*?'''",
+        rf'(?!"""){_DOUBLE_QUOTED}',
+        r"(?!''')'(?:\\.|[^'\\])*+'",
+    ]
 )
+# A quote that matches by itself is never closed. Scanning past it would take quadratic time.
+_PYTHON_PIECE = re.compile(rf"""(?P<string>r?(?:{_STRING}))|[][(){{}}"']""", re.DOTALL)
+_JSON_PIECE = re.compile(rf'{_DOUBLE_QUOTED}|[][{{}}"]', re.DOTALL)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_OPENING = ("[", "(", "{")
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 # Models often leave a line break in a string unescaped.
 _JSON = json.JSONDecoder(strict=False)
@@ -27,26 +37,56 @@ def read_whole(text: str) -> Any:
     try:
         return _JSON.decode(text)
     except ValueError:
-        return evaluate(parse_python(text.strip()))
+        source = text.strip()
+        # Python would also read `1,000` as a pair.
+        if source not in ("True", "False", "None") and end_of_brackets(source, 0) < len(source):
+            raise
+        return evaluate(parse_python(source))
 
 
 def end_of_brackets(text: str, start: int) -> int:
-    if not text.startswith(("[", "(", "{"), start):
-        raise ValueError("expected a bracket")
+    end = _closing(_PYTHON_PIECE, text, start) if text.startswith(_OPENING, start) else None
+    if end is None:
+        raise ValueError("expected a pair of brackets")
+    return end
+
+
+def end_of_json(text: str, start: int) -> int:
+    """Returns where the bracket at `start` closes, or else where the text ends."""
+    return _closing(_JSON_PIECE, text, start) or len(text)
+
+
+def _closing(pieces: re.Pattern[str], text: str, start: int) -> int | None:
     depth = 0
-    for match in _STRING_OR_BRACKET.finditer(text, start):
-        depth += (match[0] in "[({") - (match[0] in "])}")
+    for piece in pieces.finditer(text, start):
+        if piece[0] in ('"', "'"):
+            break
+        depth += (piece[0] in _OPENING) - (piece[0] in ("]", ")", "}"))
         if not depth:
-            return match.end()
-    raise ValueError("a bracket is not closed")
+            return piece.end()
+    return None
 
 
 def parse_python(source: str) -> ast.expr:
     """Only parses. Nothing that a model writes is ever run."""
+    _refuse_misquoted_strings(source)
     try:
         return ast.parse(source, mode="eval").body
     except (SyntaxError, MemoryError) as error:
         raise ValueError(str(error)) from None
+
+
+def _refuse_misquoted_strings(source: str) -> None:
+    """Python accepts a string whose backslashes or quotes were left unescaped, and changes it."""
+    previous_end = None
+    for piece in _PYTHON_PIECE.finditer(source):
+        if not (string := piece["string"]):
+            continue
+        is_adjacent = previous_end is not None and not source[previous_end : piece.start()].strip()
+        escapes = set() if string[0] == "r" else set(_ESCAPE.findall(string))
+        if is_adjacent or not escapes <= set("\\'\"nrtxuU"):
+            raise ValueError("a string is not properly escaped")
+        previous_end = piece.end()
 
 
 def evaluate(node: ast.expr) -> Any:

@@ -1,10 +1,11 @@
 """Calls whose arguments stand between tags, where a string has no quotes and no escapes."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.text.tool_calls.lark import Lark, literal
+from jaxinfer.text.lark import Lark, literal
 from jaxinfer.text.tool_calls.schemas import (
     ANNOTATIONS,
     Argument,
@@ -23,13 +24,19 @@ from jaxinfer.text.tool_calls.syntax import (
     expect,
     plain_name,
 )
-from jaxinfer.text.tool_calls.values import as_json, read_whole
+from jaxinfer.text.tool_calls.values import as_json, end_of_json, read_whole
 
 _END = "</parameter>"
-# A value may mention the closing tag, so it ends only where another tag of the call follows.
-_PARAMETER = re.compile(
-    rf"\s*<parameter=([^>\n]+)>\n?(.*?)\n?{_END}(?=\s*(?:<parameter=|</function>))", re.DOTALL
+_OPENING = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
+# A value may mention the closing tag, so that counts only where another tag of a call follows.
+_TAG = re.compile(
+    rf"(?P<opening><parameter=[^>\n]{{1,256}}>)|{_END}(?=\s*(?:<parameter=|</function>))"
 )
+# Any other keyword would put a condition on text without quotes, which `%json` cannot check.
+_TEXT_KEYWORDS = {
+    *ANNOTATIONS,
+    *("type", "enum", "const", "anyOf", "$ref", "$defs", "definitions", "x-guidance"),
+}
 
 
 class XmlParameters:
@@ -40,10 +47,11 @@ class XmlParameters:
         schema = tools[head[1]].parameters if head[1] in tools else {}
         arguments = {}
         position = head.end()
-        while parameter := _PARAMETER.match(text, position):
-            name, value = parameter.groups()
-            arguments[name] = _typed(value, name, schema)
-            position = parameter.end()
+        while opening := _OPENING.match(text, position):
+            end = _end_of_value(text, opening.end())
+            value = text[opening.end() : end].removesuffix("\n")
+            arguments[opening[1]] = _typed(value, opening[1], schema)
+            position = end + len(_END)
         return Call(head[1], arguments), expect(r"\s*</function>", text, position).end()
 
     def write(self, call: Call) -> str:
@@ -62,6 +70,28 @@ class XmlParameters:
         return f'{opening} {lark.in_order(parameters, "")} "</function>"'
 
 
+def _end_of_value(text: str, start: int) -> int:
+    """A value may itself quote a call, or be JSON whose strings have tags."""
+    if text.startswith(("[", "{"), start):
+        end = end_of_json(text, start)
+        if text.startswith(f"\n{_END}", end) and _is_json(text[start:end]):
+            return end + 1
+    depth = 1
+    for tag in _TAG.finditer(text, start):
+        depth += 1 if tag["opening"] else -1
+        if not depth:
+            return tag.start()
+    raise ValueError("a parameter is not closed")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 def _typed(text: str, name: str, root: Json) -> Any:
     """Only the schema can tell the number 7 from the string "7"."""
     properties = root.get("properties")
@@ -70,15 +100,15 @@ def _typed(text: str, name: str, root: Json) -> Any:
         return text
     try:
         value = read_whole(text)
+        json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text
-    types = list(map(types_of, alternatives))
-    if None in types:
-        return text if isinstance(value, str) else value
-    allowed = {name for own in types for name in own or ()}
-    if "number" in allowed:
-        allowed.add("integer")
-    return value if "string" not in allowed or type_name(value) in allowed - {"string"} else text
+    kind = type_name(value)
+    fitting = {kind, "number"} if kind in ("integer", "number") else {kind}
+    if kind == "number" and value.is_integer():
+        fitting.add("integer")
+    is_allowed = any(types is None or types & fitting for types in map(types_of, alternatives))
+    return value if is_allowed and kind != "string" else text
 
 
 def _bare(value: Any) -> str:
@@ -89,21 +119,16 @@ def _force_parameter(argument: Argument, is_strict: bool, lark: Lark) -> str:
     opening = literal(f"<parameter={plain_name(argument.name)}>\n")
     closing = literal(f"\n{_END}\n")
     alternatives = branches(argument.schema, argument.schema)
-    types = list(map(types_of, alternatives))
-    if all(own is not None and "string" not in own for own in types):
+    if all("string" not in (types_of(branch) or {"string"}) for branch in alternatives):
         return f"{opening} {lark.json(argument.schema, is_strict)} {closing}"
-    listed = list(map(listed_values, alternatives))
-    if all(values or own == {"null"} for values, own in zip(listed, types, strict=True)):
-        texts = [f"{_bare(value)}\n{_END}\n" for values in listed for value in values or [None]]
+    if not all(schema.keys() <= _TEXT_KEYWORDS for schema in (argument.schema, *alternatives)):
+        raise Inexpressible
+    listed = [
+        [None] if types_of(branch) == {"null"} else listed_values(branch) for branch in alternatives
+    ]
+    if all(listed):
+        texts = [f"{_bare(value)}\n{_END}\n" for values in listed for value in values or ()]
         return f"{opening} ({' | '.join(map(literal, texts))})"
-    if _allows_any_text(argument.schema, alternatives):
+    if all((types_of(branch) or {"any"}) <= {"string", "null"} for branch in alternatives):
         return f'{opening} {lark.text_until(_END)} "\\n"'
     raise Inexpressible
-
-
-def _allows_any_text(schema: Json, alternatives: list[Json]) -> bool:
-    """Whether the value is a string without conditions, or else null."""
-    keywords = {*ANNOTATIONS, "type", "anyOf", "x-guidance"}
-    return all(own.keys() <= keywords for own in (schema, *alternatives)) and all(
-        (types_of(own) or {"any"}) <= {"string", "null"} for own in alternatives
-    )

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxinfer.text.tool_calls.syntax import Json
-
 # Free whitespace would let a model write it forever.
 ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Each rule for JSON repeats its options and definitions, so a small schema can make a vast grammar.
+MAX_CHARACTERS = 1 << 20
 # These make llguidance enforce what it can of a schema, and not refuse the rest.
 _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 
@@ -25,11 +25,15 @@ class Lark:
         if whitespace_pattern is not None:
             self._spacing = {"whitespace_pattern": whitespace_pattern}
         self._rules: list[str] = []
+        self._size = 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
 
     def rule(self, expression: str, options: str = "") -> str:
+        self._size += len(expression)
+        if self._size > MAX_CHARACTERS:
+            raise ValueError(f"the grammar would exceed the limit of {MAX_CHARACTERS} characters")
         name = f"r{len(self._rules)}"
         self._rules.append(f"{name}{options}: {expression}")
         return name
@@ -43,11 +47,11 @@ class Lark:
     def text_until(self, end: str) -> str:
         return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
 
-    def json(self, schema: Json, is_strict: bool = True) -> str:
-        own = schema.get("x-guidance", {})
-        if not isinstance(own, dict):
+    def json(self, schema: dict[str, Any], is_strict: bool = True) -> str:
+        given = schema.get("x-guidance", {})
+        if not isinstance(given, dict):
             raise ValueError("x-guidance should be an object")
-        options = self._spacing | ({} if is_strict else _BEST_EFFORT) | own
+        options = self._spacing | ({} if is_strict else _BEST_EFFORT) | given
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def in_order(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
