@@ -193,7 +193,7 @@ class Task(Settings, abc.ABC):
         """Returns the fields that the task adds to a sample's line, or replaces there."""
         return {}
 
-    def rescored(self, prediction: Prediction) -> Prediction:
+    def upgraded(self, prediction: Prediction) -> Prediction:
         """Returns a prediction that an older release stored, with the score that it gets now."""
         return prediction
 
@@ -227,6 +227,7 @@ class Task(Settings, abc.ABC):
             fields["ground_truth"] = references
         if references or self._scores_without_references:
             scored_row = dataclasses.replace(row, ground_truth=references)
+            # A config's metric outranks the scoring that a subclass defines.
             score = Task.score if self.metric else type(self).score
             fields["score"] = 0.0 if answer is None else _checked(score(self, scored_row, answer))
         return fields
@@ -259,7 +260,8 @@ class Task(Settings, abc.ABC):
                 raise ValueError(f"reference_extract finds nothing in the reference {brief(given)}")
         if self._metric is None:
             return found
-        readable = self._metric.extract(str(found)) if self._metric.extract else str(found)
+        read = self._metric.read_reference or self._metric.extract
+        readable = read(str(found)) if read else str(found)
         if readable is None:
             advice = "set task.reference_extract to take the answer out of it"
             if self.metric == "choice":

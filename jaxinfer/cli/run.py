@@ -95,9 +95,10 @@ def require_scores(result: "Result") -> None:
         return
     for prediction in result.folder.predictions():
         if error := prediction.get("score_error"):
+            trust = "" if result.manifest.code == {} else " trust_code=true"
             raise ValueError(
                 f"the scorer failed, first on row {prediction['id']!r}: {error}. Every output is "
-                f"kept, and `jaxinfer score {result.folder.path}` scores them again"
+                f"kept, and `jaxinfer score {result.folder.path}{trust}` scores them again"
             )
 
 

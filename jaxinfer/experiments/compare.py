@@ -42,7 +42,7 @@ class StoredRun:
             raise ValueError(f"'{self.path}' holds a split run whose parts are not merged yet")
         self.manifest = read_manifest(self.path / MANIFEST)
         self._folder = RunFolder(self.path)
-        self._rescored = _scorer(self.manifest)
+        self._rescored = _upgrader(self.manifest)
 
     @cached_property
     def offsets(self) -> dict[SampleKey, int]:
@@ -114,10 +114,10 @@ def compare_runs(a: StoredRun, b: StoredRun) -> Comparison:
     return comparison
 
 
-def _scorer(run: Manifest) -> Callable[[Prediction], Prediction]:
+def _upgrader(run: Manifest) -> Callable[[Prediction], Prediction]:
     """An older run is scored anew, or a change in the scorer would look like one in the model."""
     if run.scoring_version < SCORING_VERSION:
-        return make_task(run.config["task"]).rescored
+        return make_task(run.config["task"]).upgraded
     return lambda prediction: prediction
 
 

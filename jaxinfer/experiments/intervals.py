@@ -61,7 +61,7 @@ class RunningMean:
         from scipy.special import betaincinv  # slow to import
 
         span = limit - farthest
-        if span == 0:
+        if abs(span) < 1e-9:  # Nearer than this, rounding would make the quantile NaN.
             return float(limit)
         rows = self.count + 1
         gap = (limit - self.mean) / span

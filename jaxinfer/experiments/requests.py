@@ -1,6 +1,8 @@
 """Turns a task's rows into requests for the engine."""
 
 import dataclasses
+import logging
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,8 @@ from jaxinfer.experiments.tasks.multiple_choice import MultipleChoice
 from jaxinfer.experiments.thinking import for_a_thinking_model
 from jaxinfer.outputs import Prompt
 from jaxinfer.tasks import Encoder, Model, Row
+
+logger = logging.getLogger(__name__)
 
 # Without a budget, a task that cuts its prompts keeps this share of the context for a thought.
 THINKING_SHARE = 0.25
@@ -46,6 +50,11 @@ class RequestBuilder:
         thinks = config.task.generates and model.config.reasoning_parser != "none"
         if thinks:
             sampling = for_a_thinking_model(sampling)
+        elif (sampling.max_tokens or 0) > (sampling.max_answer_tokens or math.inf):
+            logger.warning(
+                "warning: outputs end at sampling.max_answer_tokens, which is %d; raise that too",
+                sampling.max_answer_tokens,
+            )
         self.sampling = sampling.model_copy(update={"seed": self._seed})
         self._caps_the_answer = not sampling.max_tokens and (thinks or sampling.max_answer_tokens)
         if self._caps_the_answer and self._encoder.thinks:

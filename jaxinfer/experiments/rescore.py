@@ -5,10 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from jaxinfer.experiments.records.fields import Columns
-from jaxinfer.experiments.scorer import SCORE_FIELDS, Scorer, given_references
+from jaxinfer.experiments.scorer import COLUMN_FIELDS, SCORE_FIELDS, Scorer, given_references
 from jaxinfer.tasks import Prediction, Row
 
 LABELS = ("subset", "length", "depth")
+_NO_LABELS = {
+    *SCORE_FIELDS,
+    *COLUMN_FIELDS,
+    *("id", "index", "prediction", "token_ids", "finish_reason", "looping", "prompt_tokens"),
+    *("reasoning", "reasoning_tokens", "reasoning_ended", "logprobs", "prompt_logprobs", "error"),
+}
 
 
 def rescored(
@@ -23,12 +29,21 @@ def rescored(
             continue
         row = stored_row(samples[0])
         if found := next((each for each in remaining if str(each.id) == row_id), None):
-            # A generated task has no record, and knows its answer only once it is tokenized.
-            is_known = found.ground_truth or found.columns
-            row = found if is_known else dataclasses.replace(found, ground_truth=row.ground_truth)
+            row = _as_encoded(found, samples[0], is_users="name" in scorer.task.imports)
+        stale = (*SCORE_FIELDS, *COLUMN_FIELDS)
         for sample in samples:
-            kept = {key: value for key, value in sample.items() if key not in SCORE_FIELDS}
+            kept = {key: value for key, value in sample.items() if key not in stale}
             yield scorer.scored(row, kept)
+
+
+def _as_encoded(row: Row, prediction: Prediction, is_users: bool) -> Row:
+    """Adds what only the task's `encode` knew, which is in the line and not in the input."""
+    if is_users:
+        labels = {key: value for key, value in prediction.items() if key not in _NO_LABELS}
+        return dataclasses.replace(row, ground_truth=given_references(prediction), labels=labels)
+    if row.ground_truth or row.columns:
+        return row
+    return dataclasses.replace(row, ground_truth=given_references(prediction))
 
 
 def stored_row(prediction: Prediction) -> Row:

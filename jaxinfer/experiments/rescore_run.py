@@ -1,7 +1,6 @@
 """Makes a new run folder from a finished one, with other scoring. It is `jaxinfer score`."""
 
 import copy
-import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -22,8 +21,6 @@ from jaxinfer.tasks import Prediction, Task
 from jaxinfer.utils.dotted_keys import Values
 from jaxinfer.utils.errors import closest
 
-logger = logging.getLogger(__name__)
-
 _SCORING_KEYS = ("task.metric", "task.extract", "task.reference_extract", "task.scorer_timeout")
 _INPUT_KEYS = ("task.input", "task.few_shot.input")  # These say where the input is now.
 _REFERENCE_KEYS = ("task.reference_field", "task.reference_is")
@@ -39,8 +36,8 @@ def score_run(path: Path, overrides: Iterable[str]) -> Result:
     if not take_trust_code(values):
         refuse_imports(values, manifest, typed=changes)
     task = _make_task(values)
-    target = _new_folder(source, values.get("output_dir"))
-    input_hash = _checked_input_hash(task, manifest, changes)
+    target = _new_folder(source, manifest, values.get("output_dir"))
+    input_hash, warnings = _checked_input_hash(task, manifest, changes)
 
     with locked(target.path), Scorer(task, manifest.setting("sampling.n")) as scorer:
         if set(target.path.iterdir()) - {target.path / LOCK, *target.drafts()}:
@@ -50,7 +47,7 @@ def score_run(path: Path, overrides: Iterable[str]) -> Result:
         if input_hash:
             require_columns(task)
         rows = task.read() if input_hash else map(stored_row, source.predictions())
-        warnings = check_references(scorer, rows)
+        warnings += check_references(scorer, rows)
         predictions = rescored(source.predictions(), scorer, task.read() if input_hash else ())
         target.write_predictions(_all_of(predictions, source, manifest))
         target.write_json(MANIFEST, new_manifest.model_dump())
@@ -89,24 +86,28 @@ def _make_task(values: Values) -> Task:
     return make_task(values["task"], trust_code=True)
 
 
-def _new_folder(source: RunFolder, output_dir: str | None) -> RunFolder:
+def _new_folder(source: RunFolder, manifest: Manifest, output_dir: str | None) -> RunFolder:
     run = source.path.resolve()
     path = Path(output_dir).expanduser() if output_dir else Path(f"{run}-rescored")
     if path.resolve().is_relative_to(run):
         raise FolderError(path, "is the run's own, which scoring never alters")
     if (path.resolve().parent / SWEEP).exists():
         raise FolderError(path, "would be taken for a run of the sweep beside it")
+    if path.resolve().parent == run.parent and manifest.config.get("shard"):
+        raise FolderError(path, "would be taken for a part of the split run beside it")
     return RunFolder(path)
 
 
-def _checked_input_hash(task: Task, manifest: Manifest, changes: Values) -> str | None:
-    """Returns the hash of the new task's rows, or None if the input is not needed or is gone."""
+def _checked_input_hash(
+    task: Task, manifest: Manifest, changes: Values
+) -> tuple[str | None, list[str]]:
+    """Returns the hash of the task's rows, or None if they are not needed or gone, and warnings."""
     moves = {key: value for key, value in changes.items() if key in _INPUT_KEYS}
     # This task only reads, so a scorer that the manifest names is not imported.
     as_run = _make_task(_changed_config(manifest, moves))
     is_required = "name" in task.imports or not changes.keys().isdisjoint(_KEYS_THAT_READ_THE_INPUT)
     if not (is_required or task.reads_columns or as_run.reads_columns):
-        return None
+        return None, []
     try:
         if hash_input(as_run) != manifest.experiment[INPUT]:
             raise ValueError("it has changed since")
@@ -114,9 +115,8 @@ def _checked_input_hash(task: Task, manifest: Manifest, changes: Values) -> str 
         problem = f"the run's input cannot be read again ({error})"
         if is_required:
             raise ValueError(f"{problem}; name a copy of it with task.input=FILE") from None
-        logger.warning("warning: %s, so a scorer's `row` has only the kept columns", problem)
-        return None
-    return hash_input(task)
+        return None, [f"{problem}, so a scorer's `row` has only the kept columns"]
+    return hash_input(task), []
 
 
 def _new_manifest(

@@ -176,7 +176,7 @@ class Run:
                 )
             logger.info("%s is already finished", folder.path)
             if manifest.scoring_version < SCORING_VERSION:
-                predictions = map(self._config.task.rescored, folder.predictions())
+                predictions = map(self._config.task.upgraded, folder.predictions())
                 metrics = _metrics(predictions, manifest, metrics["speed"])
                 metrics["warnings"].append(
                     "these figures are scored anew, and the folder's files keep an older "

@@ -64,7 +64,7 @@ class Scorer:
         except CallFailed as failure:
             self._failures += 1
             if self._failures <= LOGGED_FAILURES:
-                logger.warning("warning: the scorer failed on row %r: %s", row.id, failure)
+                logger.warning("warning: the scorer failed on row %r: %r", row.id, str(failure))
             references = row.ground_truth
             with suppress(CallFailed):
                 references = self.references(row)

@@ -17,8 +17,9 @@ logger = logging.getLogger(__name__)
 SWEEP_CSV = "sweep.csv"
 _FIRST_COLUMN = "run_folder"
 # A spreadsheet runs a cell that starts with one of these signs, even after blanks or quotes. Where
-# the decimal sign is a comma, it also starts a new cell after a semicolon.
-_BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
+# the decimal sign is a comma, it also starts a new cell after a semicolon, and a new row after a
+# line break.
+_BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=[;\r\n]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
 
 
 def write_sweep_csv(folder: RunFolder, entries: Sequence[dict[str, Any]]) -> None:

@@ -4,12 +4,14 @@ One process serves every call. It is replaced only after a call that hung or kil
 """
 
 import importlib
+import logging
 import multiprocessing
 import os
 import signal
 import threading
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -22,6 +24,8 @@ from jaxinfer.utils.errors import first_line
 
 MAX_MESSAGE_CHARACTERS = 500
 EXIT_SECONDS = 2
+_SAFE_PATH = "PYTHONSAFEPATH"
+_SET_HERE = "jaxinfer"
 
 
 class CallFailed(ValueError):
@@ -80,7 +84,8 @@ class TaskProcess:
         context = multiprocessing.get_context("spawn")  # A fork of JAX's threads can deadlock.
         connection, other_end = context.Pipe()
         process = context.Process(target=_serve, args=(self._task.model_dump(), other_end))
-        process.start()
+        with _without_the_working_directory():
+            process.start()
         other_end.close()
         self._running = process, connection
         try:
@@ -99,7 +104,22 @@ class TaskProcess:
         return self._running
 
 
+@contextmanager
+def _without_the_working_directory() -> Iterator[None]:
+    """A new process would import from there first, and it may be someone else's run folder."""
+    is_set = _SAFE_PATH in os.environ
+    os.environ.setdefault(_SAFE_PATH, _SET_HERE)
+    try:
+        yield
+    finally:
+        if not is_set:
+            del os.environ[_SAFE_PATH]
+
+
 def _serve(values: dict[str, Any], connection: Connection) -> None:
+    if os.environ.get(_SAFE_PATH) == _SET_HERE:  # The programs that a scorer starts run as usual.
+        del os.environ[_SAFE_PATH]
+    logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # It would print outputs raw.
     os.setsid()
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     try:

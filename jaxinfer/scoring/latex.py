@@ -10,7 +10,9 @@ from jaxinfer.scoring.benchmarks import References
 TIME_LIMIT_SECONDS = 5
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]+))")
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[A-Za-z]+|\\.")
-_PROSE = re.compile(r"[A-Za-z]{2}(?::| +[-\w])|\$")
+# In `xy - 3`, an operator follows the letters, so they are no word.
+_PROSE = re.compile(r"[A-Za-z]{2}(?::| +\w)|\$")
+_DELIMITED = re.compile(r"\$+([^$]+)\$+|\\[(\[](.+)\\[)\]]", re.DOTALL)
 
 
 def boxed(text: str) -> str | None:
@@ -51,12 +53,18 @@ def canonical_math(text: str) -> str:
     from sympy import Float, Rational
 
     parsed = next(iter(_expression(text)), text)
-    return str(Rational(str(parsed)) if isinstance(parsed, Float) else parsed)
+    try:
+        return str(Rational(str(parsed)) if isinstance(parsed, Float) else parsed)
+    except (TypeError, ValueError):  # Python refuses to convert a number with thousands of digits.
+        return text
 
 
 def _expression(text: str) -> list[Any]:
+    """Parses an answer that has been extracted, though perhaps with a box or dollars round it."""
+    delimited = _DELIMITED.fullmatch(text.strip())
+    whole = boxed(text) or (delimited[1] or delimited[2] if delimited else text)
     # math-verify would take the 2 out of a bare `2\sqrt{3}`, but it reads a box whole.
-    return _parse(rf"\boxed{{{final_expression(text) or text}}}")
+    return _parse(rf"\boxed{{{whole}}}")
 
 
 @functools.lru_cache(maxsize=256)

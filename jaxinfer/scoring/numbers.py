@@ -14,10 +14,12 @@ _CURRENCY = r"(?:\\?\p{Sc})"
 _SEPARATOR = r"(?:,(?:\\!)?|\{,\}|\\,|[\u00a0\u2009\u202f]|[ ](?=0[0-9]{2}))"
 _WHOLE = rf"(?:[1-9][0-9]{{0,2}}(?:,[0-9]{{2}}){{0,4}}(?:{_SEPARATOR}[0-9]{{3}})+(?![0-9])|[0-9]+)"
 _DECIMAL = rf"(?:{_WHOLE}(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
+_NAME_OR_POWER = r"(?:[A-Za-z](?<!\\[a-z]+|\b(?:USD|EUR|GBP|INR|Rs?))|[A-Za-z0-9}]_|\^\{?-?)"
 _NUMBER = regex.compile(
     rf"""
     (?: (?<! [\w)\]}}%-] (?<! \p{{Han}} ) ) (?P<minus> {_MINUS} ) {_CURRENCY}? )?  # not in 16-3
-    (?<! [A-Za-z0-9_] | \^\{{?-? )                                       # not in CO2 or m^2
+    # The digits in CO2, x_1.5 or m^2 are passed over whole.
+    (?: (?<= {_NAME_OR_POWER} ) {_DECIMAL} (*SKIP)(*FAIL) | (?<! [0-9] | {_NAME_OR_POWER} ) )
     (?:
         (?: (?P<whole> [0-9]+ ) [ ]? )? \\[dt]?frac
         (?: \{{ (?P<top> -?{_DECIMAL} ) \}} | (?P<top> [0-9] ) )
@@ -33,16 +35,22 @@ _NUMBER = regex.compile(
 _NOT_THE_WHOLE_VALUE = regex.compile(
     r"""
     [√π∞] | \\ (?: pi|sqrt|infty|pm|log|ln|sin|cos|tan ) \b
-    | [0-9] \^ \{? -? [0-9] | [A-Za-z] / [0-9]
+    | [0-9] \^ \{? -? [0-9] | [0-9] [ ]? \p{No} | \p{Sc} [0-9.,]+ [kKMB] \b
+    | [A-Za-z] / [0-9] | \\[dt]?frac (?: \{ [^{}]* \} )? \{ [^{}]* [A-Za-z]
     | ^ \( .* \) $ | [0-9] - $  # Spreadsheets may write -5 as (5) or as 5-.
     """,
     regex.VERBOSE,
 )
+# A number next to these is only a part of an expression, whose value is another.
+_PART_BEFORE = regex.compile(r"(?<=(?:√|\\sqrt)[{(]?)")
+_PART_AFTER = regex.compile(r"\^\{?-?[0-9]|\p{No}|π|\\pi\b")
 
 
 def last_number(text: str) -> str | None:
     last = deque(_NUMBER.finditer(text), maxlen=1)
-    return last[0][0] if last else None
+    if not last or _PART_BEFORE.match(text, last[0].start()):
+        return None
+    return None if _PART_AFTER.match(text, last[0].end()) else last[0][0]
 
 
 def only_number(text: str) -> str | None:

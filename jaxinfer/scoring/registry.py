@@ -21,6 +21,7 @@ class Metric(NamedTuple):
     canonical: Callable[[str], str] | None = None
     # This finds the answer in an output or a reference, unless the task names an extractor.
     extract: Extractor | None = None
+    read_reference: Extractor | None = None  # It replaces `extract` for references.
 
 
 METRICS = {
@@ -29,7 +30,12 @@ METRICS = {
     "f1": Metric(matching.f1),
     "number": Metric(numbers.same_number, numbers.canonical_number, numbers.only_number),
     "math": Metric(latex.same_math, latex.canonical_math, latex.final_expression),
-    "choice": Metric(choices.same_choice, choices.canonical_choice, choices.chosen_letter),
+    "choice": Metric(
+        choices.same_choice,
+        choices.canonical_choice,
+        choices.chosen_letter,
+        choices.reference_letter,
+    ),
 }
 EXTRACTORS: dict[str, Extractor] = {
     "last_number": numbers.last_number,

@@ -235,7 +235,7 @@ def test_a_template_may_not_show_the_reference(tmp_path, field, record, settings
     with pytest.raises(ValueError, match=r"line 1: .* the reference into the prompt") as refusal:
         read(path, prompt_template=r"{question} \boxed{" + field + "}", **settings)
     escaped = "{{" + field.lower() + "}}"
-    assert escaped in str(refusal.value)
+    assert escaped in str(refusal.value).lower()
     (row,) = read(path, prompt_template=r"{question} \boxed" + escaped, **settings)
     assert row.content == r"6 x 7? \boxed{" + field.lower() + "}"
 

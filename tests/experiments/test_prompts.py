@@ -81,7 +81,7 @@ def test_templates_index_and_lay_out_lists(choices):
     [
         ("b", None, "B"),
         ("blue", None, "B"),
-        ("2", None, "C"),
+        ("2", "text", "C"),
         (2, "index_from_1", "B"),
         ("0.0", "index_from_0", "A"),
     ],

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from jaxinfer.experiments.intervals import RunningMean
 from jaxinfer.experiments.run import Models
 from tests.support.runs import contents, predictions, read_json, write_predictions
 from tests.support.scripted import save_scripted
@@ -260,3 +261,74 @@ def test_no_command_imports_a_manifests_code_unasked(jaxinfer, tmp_path, key):
         assert f"task.{key} would import and run" in jaxinfer(*command)[2]
     jaxinfer("compare", "old", "old")
     assert not (tmp_path / "imported").exists()
+
+
+LATE_TRUTH = """
+import dataclasses
+from jaxinfer.tasks import Row, Task
+
+class Late(Task):
+    def read(self):
+        yield Row(0, "q", columns={"level": 1})
+
+    def encode(self, row, encoder, seed):
+        row = dataclasses.replace(row, ground_truth=["3"], labels={"unit": "boxes"})
+        return row, encoder.prompt(row.content)
+
+    def score(self, row, text):
+        return f"{row.ground_truth[0]} {row.labels['unit']}" in text
+"""
+
+
+def test_scoring_again_keeps_what_a_tasks_encode_found(run, jaxinfer, tmp_path):
+    (tmp_path / "configs/late.py").write_text(LATE_TRUTH)
+    assert run({"name": "late:Late", "group_by": "level"})[0] == 0
+    assert jaxinfer("score", "out", "trust_code=true", "task.group_by=null")[0] == 0
+    (line,) = predictions(tmp_path / "out-rescored")
+    assert (line["score"], line["ground_truth"], "groups" in line) == (1, ["3"], False)
+
+
+def test_a_module_in_the_working_directory_is_not_run_by_accident(run, jaxinfer, tmp_path):
+    assert run(NUMBERS)[0] == 0
+    Path("signal.py").write_text("open('ran', 'w')")
+    assert jaxinfer("score", "out", "task.extract.regex=[0-9]")[0] == 0
+    assert not Path("ran").exists()
+
+
+def test_a_part_is_not_scored_into_its_runs_folder(run, jaxinfer):
+    assert run(NUMBERS, "shard=1/2")[0] == 0
+    assert "would be taken for a part" in jaxinfer("score", "out/parts/1-of-2")[2]
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (
+            {"prompt_template": "{q} {a[text][0]}", "reference_field": "a[text]"},
+            "would put the reference into the prompt",
+        ),
+        (
+            {"choices": ["yes", "no"], "reference_field": "b", "few_shot": {"count": 1}},
+            "does not show the choices",
+        ),
+        ({"choices": ["1", "2"], "reference_field": "c"}, "could be the choice A or B"),
+    ],
+)
+def test_references_that_would_mislead_are_refused(run, no_model, task, message):
+    no_model()
+    record = {"q": "what", "a": {"text": ["Paris"]}, "b": "yes", "c": 1}
+    assert (
+        message
+        in run(
+            {
+                "name": "generate",
+                "prompts": [record, record | {"q": "who"}],
+                "prompt_template": "{q}",
+            }
+            | task
+        )[2]
+    )
+
+
+def test_scores_that_differ_by_rounding_have_an_interval():
+    assert RunningMean([1.0, 0.7 + 0.2 + 0.1, 1.0]).interval[1] == 1

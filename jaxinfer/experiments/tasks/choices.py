@@ -41,9 +41,13 @@ def letter_of(reference: str, choices: Sequence[str], reference_is: ReferenceIs 
             letter for index, letter in indices if re.fullmatch(rf"{index}(\.0)?", reference)
         ]
     found = readings[reference_is] if reference_is else readings["letter"] + readings["text"]
+    if not reference_is and readings["text"]:  # Among the choices 1, 2 and 3, "1" may be an index.
+        found += readings["index_from_0"] + readings["index_from_1"]
     if len(set(found)) == 1:
         return found[0]
-    problem = f"could be the choice {' or '.join(found)}" if found else "names no choice"
+    problem = (
+        f"could be the choice {' or '.join(sorted(set(found)))}" if found else "names no choice"
+    )
     raise ValueError(
         f"the reference {brief(reference)} {problem} of {brief(choices)}; task.reference_is says "
         f"how to read it: {', '.join(readings)}"

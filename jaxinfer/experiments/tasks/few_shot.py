@@ -69,7 +69,9 @@ class Examples:
         asked = _folded(question)
         others = (example for example in candidates if _folded(example.question) != asked)
         chosen = list(islice(others, settings.count))
-        if len(chosen) < settings.count:
+        # MMLU has just five examples of a subject, so one that repeats a question costs an example.
+        is_apart = bool(settings.input or settings.split)
+        if (len(pool) if is_apart else len(chosen)) < settings.count:
             within = f" whose {settings.match} is {group!r}" if settings.match else ""
             raise ValueError(
                 f"task.few_shot.count is {settings.count}, but there are only {len(chosen)} "

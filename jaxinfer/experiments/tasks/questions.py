@@ -25,6 +25,7 @@ from jaxinfer.experiments.tasks.template import (
     fill,
     look_up,
     template_fields,
+    template_paths,
 )
 from jaxinfer.tasks import Content, Row, as_text
 from jaxinfer.utils.errors import brief, suggest
@@ -180,9 +181,9 @@ class Questions(Source, WordedTask):
 
     def _refuse_leak(self, fields: dict[str, Any], references: list[str]) -> None:
         """Refuses a template that shows the reference. It may show an `answer` that differs."""
-        for name in template_fields(self.prompt_template or ""):
-            is_reference = name in map(field_name, self._reference_names)
-            if is_reference and set(references) & set(_references(fields.get(name)) or ()):
+        for name in template_paths(self.prompt_template or ""):
+            is_reference = any(_is_within(name, path) for path in self._reference_names)
+            if is_reference and set(references) & set(_references(look_up(fields, name)) or ()):
                 raise ValueError(
                     f"prompt_template's {{{name}}} would put the reference into the prompt; "
                     f"{escape_hint(name)}, or name another field with task.reference_field"
@@ -210,6 +211,10 @@ def _naming(where: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
+
+
+def _is_within(path: str, outer: str) -> bool:
+    return f"{field_name(path)}[".startswith(f"{field_name(outer)}[")
 
 
 def _message(where: str, given: dict[str, Any]) -> dict[str, Any]:

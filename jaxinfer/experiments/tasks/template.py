@@ -34,7 +34,11 @@ class _Part(NamedTuple):
 
 
 def template_fields(template: str) -> list[str]:
-    return [column_of(part.path) for part in _parse(template) if part.path]
+    return list(map(column_of, template_paths(template)))
+
+
+def template_paths(template: str) -> list[str]:
+    return [part.path for part in _parse(template) if part.path]
 
 
 @functools.lru_cache
