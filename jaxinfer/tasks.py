@@ -287,6 +287,8 @@ def score(
     reference_extract: str | dict[str, str] | None = None,
 ) -> float:
     """Scores one output as a run would, in this process. The names are those of a config."""
+    if not isinstance(prediction, str):
+        raise ValueError(f"a prediction is text, not {brief(prediction)}")
     require_packages(metric)
     task = _Scoring(name="", metric=metric, extract=extract, reference_extract=reference_extract)
     references = list(reference) if isinstance(reference, list | tuple) else [reference]

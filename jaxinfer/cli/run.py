@@ -14,7 +14,7 @@ from jaxinfer.cli.terminal import print_table, printable
 from jaxinfer.config.base import Settings
 from jaxinfer.experiments import formatting
 from jaxinfer.experiments.config_file import load_plan
-from jaxinfer.experiments.config_keys import TOP_KEYS, sections_with
+from jaxinfer.experiments.config_keys import TOP_KEYS, homes_of
 from jaxinfer.experiments.input_hash import INPUT, describe_rows
 from jaxinfer.experiments.metrics import FAILURES
 from jaxinfer.experiments.report import label_of
@@ -77,7 +77,7 @@ def parse_with_overrides(command: str, model: type[Arguments], arguments: list[s
         key = field_name(flag)
         if not flag.startswith("--") or key in model.model_fields:
             continue
-        keys = [f"{section}.{key}" for section in sections_with(key)]
+        keys = homes_of(key)
         if key.partition(".")[0] in TOP_KEYS:
             keys = [key]
         if keys:

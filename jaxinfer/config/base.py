@@ -44,7 +44,9 @@ class Settings(BaseModel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A copy is validated first, since pydantic keeps a value that a model validator refuses.
-        type(self)(**self.__dict__ | {name: value})
+        if not name.startswith("_"):
+            fields = {key: self.__dict__[key] for key in type(self).model_fields}
+            type(self)(**fields | {name: value})
         super().__setattr__(name, value)
 
     @model_validator(mode="before")

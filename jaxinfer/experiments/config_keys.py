@@ -17,6 +17,14 @@ _SECTION_KEYS = {
     "engine": set(EngineConfig.model_fields),
     "task": {key for task in TASKS.values() for key in task.model_fields},
 }
+# These are lm-eval's and transformers' names for our keys.
+_OTHER_SPELLINGS = {
+    "limit": "task.samples",
+    "num_fewshot": "task.few_shot.count",
+    "max_new_tokens": "sampling.max_tokens",
+    "max_gen_toks": "sampling.max_tokens",
+    "dataset_path": "task.input",
+}
 _ONE_TASKS_KEYS = {"prompt_template", "answer_prefix", "metric", "extract", "reference_extract"}
 
 
@@ -86,8 +94,11 @@ def _source_conflicts(new: Values, has_hub_keys: bool) -> set[str]:
     return conflicts
 
 
-def sections_with(key: str) -> list[str]:
-    return [section for section, keys in _SECTION_KEYS.items() if key in keys]
+def homes_of(key: str) -> list[str]:
+    """Returns the dotted keys that a bare one may stand for."""
+    if key in _OTHER_SPELLINGS:
+        return [_OTHER_SPELLINGS[key]]
+    return [f"{section}.{key}" for section, keys in _SECTION_KEYS.items() if key in keys]
 
 
 def refuse_misplaced(parents: list[str], key: str, section: Values) -> None:
@@ -96,7 +107,7 @@ def refuse_misplaced(parents: list[str], key: str, section: Values) -> None:
     # A user's own task may have any key.
     if len(parents) > 1 or not known or key in known or is_code(section.get("name")):
         return
-    homes = [f"{home}.{key}" for home in sections_with(key)]
+    homes = ["--dry-run"] if key == "dry_run" else homes_of(key)
     if parents and key in TOP_KEYS:
         homes = [key]
     if homes:

@@ -26,8 +26,9 @@ def find_config(name: str, folder: Path, extended_by: Path | None = None) -> Pat
     hint = (
         f"did you mean '{match}'?" if match else f"give a YAML file or one of: {', '.join(shipped)}"
     )
-    if not given.suffix and not (folder / given).exists():
-        hint = lm_eval_advice(name) or hint
+    is_bare_name = not given.suffix and not (folder / given).exists()
+    if is_bare_name and (advice := lm_eval_advice(name)):
+        hint = f"{hint} If not, {advice}" if match and str(match).startswith(name) else advice
     raise ValueError(f"there is no config '{name}'; {hint}")
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from jaxinfer.experiments.hashes import hash_of
 from jaxinfer.tasks import Row, Task
+from jaxinfer.utils.errors import brief
 
 INPUT = "the input"  # a key of a manifest's `experiment`
 
@@ -21,6 +22,8 @@ class HashedInput:
     def __iter__(self) -> Iterator[Row]:
         reads_columns = self._task.reads_columns
         for row in self._task.read():
+            if not isinstance(row, Row):
+                raise ValueError(f"a task's `read` yields jaxinfer.tasks.Row, not {brief(row)}")
             content = [row.id, row.content, row.ground_truth, row.labels]
             if reads_columns and row.columns:
                 content.append(row.columns)

@@ -239,7 +239,7 @@ def check_and_hash_input(config: RunConfig) -> str:
     for row in rows:
         if str(row.id) in seen:
             raise ValueError(
-                f"{row.where}: the id {row.id!r:.60} is used twice (a row without one gets its "
+                f"{row.place}: the id {row.id!r:.60} is used twice (a row without one gets its "
                 "number, from 0)"
             )
         seen.add(str(row.id))

@@ -53,7 +53,9 @@ class RunFolder:
         return sorted(path for pattern in patterns for path in self.path.glob(pattern))
 
     def different(self, what: str) -> FolderError:
-        return FolderError(self.path, f"holds a different experiment ({what} differs)")
+        is_scoring = what in ("task.metric", "task.extract", "task.reference_extract")
+        hint = ", which `jaxinfer score` can change without generating" if is_scoring else ""
+        return FolderError(self.path, f"holds a different experiment ({what} differs{hint})")
 
     def has_all_predictions(self, manifest: Manifest) -> bool:
         """The report is written once the predictions are in input order, so it vouches for that."""

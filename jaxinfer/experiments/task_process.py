@@ -4,6 +4,7 @@ One process serves every call. It is replaced only after a call that hung or kil
 """
 
 import importlib
+import inspect
 import logging
 import multiprocessing
 import os
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.experiments.tasks import make_task
-from jaxinfer.scoring.user_code import source_hashes
+from jaxinfer.scoring.user_code import import_code, source_hashes
 from jaxinfer.tasks import Task
 from jaxinfer.utils.errors import first_line
 
@@ -126,6 +127,8 @@ def _serve(values: dict[str, Any], connection: Connection) -> None:
         task = make_task(values, trust_code=True)
         if task.metric == "math":
             importlib.import_module("math_verify")  # The first sample has no time for this.
+        if "metric" in task.imports:
+            _check_signature(task.imports["metric"])
         connection.send(source_hashes(task.imports.values()))
     except ValueError as error:
         connection.send(ValueError(str(error)))
@@ -138,6 +141,15 @@ def _serve(values: dict[str, Any], connection: Connection) -> None:
             except BaseException as error:  # A scorer may even call `sys.exit`.
                 result = CallFailed(_explained(error))
             connection.send(result)
+
+
+def _check_signature(name: str) -> None:
+    """A wrong one would otherwise show only after the model has loaded."""
+    try:
+        with suppress(ValueError):  # Some compiled functions do not tell theirs.
+            inspect.signature(import_code(name)).bind("", [], {})
+    except TypeError as error:
+        raise ValueError(f"a scorer takes (prediction, references, row): {error}") from None
 
 
 def _end_with_the_parent() -> None:

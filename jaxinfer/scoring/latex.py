@@ -12,6 +12,8 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]+))")
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[A-Za-z]+|\\.")
 # In `xy - 3`, an operator follows the letters, so they are no word.
 _PROSE = re.compile(r"[A-Za-z]{2}(?::| +\w)|\$")
+_WORD = re.compile(r"[A-Z][A-Za-z]{2,}")
+_BASE = re.compile(r"[0-9]_\{?([0-9]+)")
 _DELIMITED = re.compile(r"\$+([^$]+)\$+|\\[(\[](.+)\\[)\]]", re.DOTALL)
 
 
@@ -44,7 +46,7 @@ def same_math(text: str, references: References) -> float:
     from math_verify import verify  # It is optional, and slow to import.
 
     answer = _expression(text)
-    golds = map(_expression, references)
+    golds = [_expression(gold) for gold in references if not _differ_in_spelling(text, gold)]
     return float(any(verify(gold, answer, timeout_seconds=_time_limit()) for gold in golds))
 
 
@@ -57,6 +59,15 @@ def canonical_math(text: str) -> str:
         return str(Rational(str(parsed)) if isinstance(parsed, Float) else parsed)
     except (TypeError, ValueError):  # Python refuses to convert a number with thousands of digits.
         return text
+
+
+def _differ_in_spelling(text: str, reference: str) -> bool:
+    """math-verify takes "Amy" and "May" for one product, and ignores the base in `52_8`."""
+    words = [_WORD.fullmatch(each.strip()) for each in (text, reference)]
+    if words[0] and words[1]:
+        return words[0][0].lower() != words[1][0].lower()
+    bases = [_BASE.findall(each) for each in (text, reference)]
+    return all(bases) and bases[0] != bases[1]
 
 
 def _expression(text: str) -> list[Any]:

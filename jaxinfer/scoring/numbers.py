@@ -15,6 +15,7 @@ _SEPARATOR = r"(?:,(?:\\!)?|\{,\}|\\,|[\u00a0\u2009\u202f]|[ ](?=0[0-9]{2}))"
 _WHOLE = rf"(?:[1-9][0-9]{{0,2}}(?:,[0-9]{{2}}){{0,4}}(?:{_SEPARATOR}[0-9]{{3}})+(?![0-9])|[0-9]+)"
 _DECIMAL = rf"(?:{_WHOLE}(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
 _NAME_OR_POWER = r"(?:[A-Za-z](?<!\\[a-z]+|\b(?:USD|EUR|GBP|INR|Rs?))|[A-Za-z0-9}]_|\^\{?-?)"
+_TIMES_TEN = r"[ ]?(?:\\times|\\cdot|[x*\u00d7])[ ]?10\^\{?"
 _NUMBER = regex.compile(
     rf"""
     (?: (?<! [\w)\]}}%-] (?<! \p{{Han}} ) ) (?P<minus> {_MINUS} ) {_CURRENCY}? )?  # not in 16-3
@@ -25,7 +26,7 @@ _NUMBER = regex.compile(
         (?: \{{ (?P<top> -?{_DECIMAL} ) \}} | (?P<top> [0-9] ) )
         (?: \{{ (?P<bottom> -?{_DECIMAL} ) \}} | (?P<bottom> [0-9] ) )
       | (?P<whole> [0-9]+ ) [ ] (?P<top> [0-9]{{1,2}} ) / (?P<bottom> [0-9]{{1,2}} ) (?! [0-9] )
-      | (?P<top> {_DECIMAL} ) (?: [eE] (?P<exponent> [-+]?[0-9]{{1,3}} ) \b )?
+      | (?P<top> {_DECIMAL} ) (?: (?: [eE] | {_TIMES_TEN} ) (?P<exponent> [-+]?[0-9]{{1,3}} ) \b )?
         (?: / (?P<bottom> {_DECIMAL} ) )?
     )
     (?: [ ] (?P<scale> (?i: {"|".join(_SCALES)} ) ) \b )?
@@ -72,7 +73,11 @@ def canonical_number(text: str) -> str:
 def _only_match(text: str) -> regex.Match[str] | None:
     matches = _NUMBER.finditer(text)
     first = next(matches, None)
-    return None if next(matches, None) or _NOT_THE_WHOLE_VALUE.search(text) else first
+    if not first or next(matches, None):
+        return None
+    # The number's own power of ten is a part of its value.
+    rest = f"{text[: first.start()]}0{text[first.end() :]}"
+    return None if _NOT_THE_WHOLE_VALUE.search(rest) else first
 
 
 def _value(text: str) -> Fraction | None:

@@ -11,6 +11,11 @@ from typing import Any, NamedTuple, TypeGuard
 
 from jaxinfer.utils.errors import brief, first_line
 
+_WHERE_TO_PUT_IT = (
+    "put the module beside the config that you run, in the working directory or on PYTHONPATH, or "
+    "name it as FOLDER/FILE.py:NAME"
+)
+
 
 class CodeName(NamedTuple):
     folder: str  # It is empty for a module on Python's path.
@@ -65,7 +70,7 @@ def import_code(text: str) -> Any:
         return pkgutil.resolve_name(f"{name.module}:{name.attribute}")
     except Exception as error:  # Importing runs the user's module, which may raise anything.
         is_missing = isinstance(error, ModuleNotFoundError) and error.name == name.package
-        hint = "; put the module beside the config, or on PYTHONPATH" if is_missing else ""
+        hint = f"; {_WHERE_TO_PUT_IT}" if is_missing else ""
         raise ValueError(
             f"cannot import {brief(str(name._replace(folder='')))} "
             f"({type(error).__name__}: {first_line(error)}){hint}"

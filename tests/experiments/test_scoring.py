@@ -77,6 +77,8 @@ def test_a_line_records_what_was_scored_and_the_columns_that_were_asked_for(run,
         ({"group_by": "grade_levl"}, "did you mean 'grade_level'?"),
         ({"metric": "absent:score"}, "put the module beside the config"),
         ({"metric": "os:score"}, "has that name already, so rename your file"),
+        ({"metric": "math:floor"}, "a scorer takes (prediction, references, row)"),
+        ({"num_fewshot": 2}, "did you mean 'task.few_shot.count'?"),
         ({"name": "json:loads"}, "should be a subclass of jaxinfer.tasks.Task"),
     ],
 )
@@ -269,6 +271,7 @@ from jaxinfer.tasks import Row, Task
 
 class Late(Task):
     def read(self):
+        self._state = 1
         yield Row(0, "q", columns={"level": 1})
 
     def encode(self, row, encoder, seed):

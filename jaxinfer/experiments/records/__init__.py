@@ -23,5 +23,6 @@ def read_records(path: Path, needed: Collection[str], optional: Collection[str] 
         lines = enumerate(read_lines(path, MAX_RECORD_CHARACTERS), start=1)
         return ((f"{path}, line {n}", line.rstrip()) for n, line in lines if line.strip())
     raise ValueError(
-        f"{path}: the input must be a .jsonl, .json, .csv, .tsv, .parquet or .txt file"
+        f"{path}: the input must be a .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a data "
+        "set on the hub, as hf://datasets/OWNER/NAME"
     )

@@ -153,8 +153,11 @@ class Questions(Source, WordedTask):
         if not self.few_shot or not self.few_shot.count:
             return None
         source = self.few_shot.source(self)
-        with _naming("task.few_shot"):
+        try:
             source.check_source()
+        except ValueError as error:
+            advice = "task.few_shot.input=FILE names the examples, and count=0 drops them"
+            raise ValueError(f"task.few_shot: {error}. {advice}") from None
         questions = self._questions(source, "task.few_shot")
         return Examples(self.few_shot, filter(None, map(self._example, questions)))
 
