@@ -156,6 +156,7 @@ def test_the_shipped_sweep_asks_prefill_for_the_key_and_has_a_setting_that_canno
     blind, tokenizer = config.engine.sparse_attention, tokenizers.byte_level()
     encoder = SimpleNamespace(
         is_chat=True,
+        thinks=False,
         max_length=8192,
         tokenizer=tokenizer,
         text=lambda text: tokenizer.encode(text, add_special_tokens=False),
