@@ -42,7 +42,7 @@ def test_with_thinking_on_the_model_opens_the_thought(server):
     )["prompt"]  # fmt: skip
     message = server.answer(body)["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == ("Hmm", "Four")
-    assert server.llm.tool_support.written_format.marker == "<tool_call>"
+    assert server.llm.tokenizer.tool_support.written_format.marker == "<tool_call>"
 
 
 @pytest.mark.parametrize(
