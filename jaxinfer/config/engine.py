@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from jaxinfer.config.base import Name, Positive, Seed, Settings, Size
+from jaxinfer.config.paths import GENERATION_CONFIG_NAMES
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.config.speculation import Speculation
 
@@ -137,7 +138,7 @@ class EngineConfig(Settings):
 
     @property
     def generation_config_folder(self) -> str | None:
-        return None if self.generation_config in ("auto", "vllm") else self.generation_config
+        return None if self.generation_config in GENERATION_CONFIG_NAMES else self.generation_config
 
     @model_validator(mode="after")
     def _check_room_for_a_segment(self) -> Self:

@@ -6,6 +6,8 @@ from typing import Any
 from jaxinfer.utils.text_files import is_template_text
 
 HUB_DATA_PREFIX = "hf://"
+# Any other value of `generation_config` is a folder.
+GENERATION_CONFIG_NAMES = ("auto", "vllm")
 _FILES = (
     "task.input",
     "task.few_shot.input",
@@ -38,7 +40,7 @@ def with_absolute_paths(dotted: str, value: Any, folder: Path) -> Any:
         return value
     if dotted == "engine.chat_template" and is_template_text(value):
         return value
-    if dotted == "engine.generation_config" and value in ("auto", "vllm"):
+    if dotted == "engine.generation_config" and value in GENERATION_CONFIG_NAMES:
         return value
     path = folder / Path(value).expanduser()
     if dotted in _FOLDERS_OR_HUB_NAMES and not (value.startswith(".") or path.exists()):

@@ -141,7 +141,9 @@ class InputProcessor:
     def vocabulary(self) -> Vocabulary | None:
         return self._tokenizer.vocabulary if self._tokenizer else None
 
-    def eos_ids(self, prompt: Prompt) -> frozenset[int]:
+    def eos_ids(self, prompt: Prompt, ignore_eos: bool = False) -> frozenset[int]:
+        if ignore_eos:
+            return frozenset()
         return frozenset(t for t in self._eos_ids | prompt.stop_ids if 0 <= t < self._vocab_size)
 
     def longest_output(self, prompt: Prompt) -> int:
@@ -160,7 +162,7 @@ class InputProcessor:
         self, request_id: str, prompt: Prompt, params: BeamSearchParams, caller: Caller
     ) -> BeamSearchRequest:
         """It also refuses what cannot be searched."""
-        stop_ids = frozenset() if params.ignore_eos else self.eos_ids(prompt)
+        stop_ids = self.eos_ids(prompt, params.ignore_eos)
         # So many of a beam's tokens may be needed, if its likeliest ones all end it.
         num_top = params.beam_width + len(stop_ids)
         if num_top > MAX_LOGPROBS:
@@ -183,7 +185,7 @@ class InputProcessor:
         return OutputRules(
             prompt,
             self.vocabulary,
-            eos_ids=frozenset() if ignore_eos else self.eos_ids(prompt),
+            eos_ids=self.eos_ids(prompt, ignore_eos),
             stop_words=() if ignore_eos else prompt.stop_words,
             grammar=grammar,
             thinking=self._tokenizer.thought_after(prompt.token_ids) if self._tokenizer else None,
@@ -218,7 +220,7 @@ class InputProcessor:
     def _grammar(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> "Grammar | None":
         if not (form := prompt.call_grammar or params.structured_outputs):
             return None
-        ends = frozenset() if params.ignore_eos else self.eos_ids(prompt)
+        ends = self.eos_ids(prompt, params.ignore_eos)
         owner = caller.client, prompt.cache_salt
         return self.grammars.start(form, ends, owner)
 

@@ -6,8 +6,8 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.engine.startup import load_tokenizer
 from jaxinfer.outputs import Prompt
+from jaxinfer.text.messages import Conversation
 from jaxinfer.text.prompt_thought import PromptThought
-from jaxinfer.text.tokenizer import Conversation
 
 
 class WeightlessModel:

@@ -9,9 +9,9 @@ from jaxinfer.experiments.scorer import COLUMN_FIELDS, SCORE_FIELDS, Scorer, giv
 from jaxinfer.tasks import Prediction, Row
 
 LABELS = ("subset", "length", "depth")
+_SCORERS_FIELDS = {*SCORE_FIELDS, *COLUMN_FIELDS}
 _NO_LABELS = {
-    *SCORE_FIELDS,
-    *COLUMN_FIELDS,
+    *_SCORERS_FIELDS,
     *("id", "index", "prediction", "token_ids", "finish_reason", "looping", "prompt_tokens"),
     *("reasoning", "reasoning_tokens", "reasoning_ended", "logprobs", "prompt_logprobs", "error"),
 }
@@ -30,9 +30,8 @@ def rescored(
         row = stored_row(samples[0])
         if found := next((each for each in remaining if str(each.id) == row_id), None):
             row = _as_encoded(found, samples[0], is_users="name" in scorer.task.imports)
-        stale = (*SCORE_FIELDS, *COLUMN_FIELDS)
         for sample in samples:
-            kept = {key: value for key, value in sample.items() if key not in stale}
+            kept = {key: value for key, value in sample.items() if key not in _SCORERS_FIELDS}
             yield scorer.scored(row, kept)
 
 

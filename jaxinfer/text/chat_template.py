@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -67,12 +68,16 @@ def read_chat_template(value: str) -> ChatTemplate:
 
 def check_template_variables(field: str, names: Iterable[str]) -> None:
     """Refuses names that, as keywords, would steer the renderer or replace the template."""
+    if found := _reserved_names().intersection(names):
+        raise ValueError(f"{field}.{min(found)}: this is not a variable of the template")
+
+
+@cache
+def _reserved_names() -> frozenset[str]:
     from transformers import PreTrainedTokenizerBase  # It is slow to import.
 
     arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-    reserved = {"messages", "conversations", *arguments} - {"documents"}
-    if found := reserved.intersection(names):
-        raise ValueError(f"{field}.{min(found)}: this is not a variable of the template")
+    return frozenset({"messages", "conversations", *arguments} - {"documents"})
 
 
 def _from_lmdeploy(text: str) -> ChatTemplate:

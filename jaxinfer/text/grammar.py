@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.text.grammar_precheck import require_tractable
 from jaxinfer.text.grammar_tokens import GrammarTokens
-from jaxinfer.text.lark import ONE_LINE, literal
+from jaxinfer.text.lark import json_spacing, literal
 
 MASK_SECONDS = 0.5  # the CPU time allowed for one mask, which the whole batch waits for
 MAX_CACHED_GRAMMARS = 32
@@ -110,9 +110,7 @@ def _definition(params: StructuredOutputsParams | str) -> str:
     if params.choice is not None:
         texts = " | ".join(map(literal, params.choice))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {texts}")
-    spacing: Any = ONE_LINE
-    if params.whitespace_pattern is not None:
-        spacing = {"whitespace_pattern": params.whitespace_pattern}
+    spacing = json_spacing(params.whitespace_pattern)
     schema = {"type": "object"} if params.json is None else params.json
     try:
         return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=spacing)

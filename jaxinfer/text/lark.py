@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 # Free whitespace would let a model write it forever.
-ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Each rule for JSON repeats its options and definitions, so a small schema can make a vast grammar.
 MAX_CHARACTERS = 1 << 20
 # These make llguidance enforce what it can of a schema, and not refuse the rest.
@@ -19,11 +19,8 @@ class Lark:
     def __init__(self, marker_ids: Mapping[str, int], whitespace_pattern: str | None) -> None:
         """`marker_ids` has the tokens that a grammar can only name by their id."""
         self._marker_ids = marker_ids
-        longest_first = sorted(marker_ids, key=len, reverse=True)
-        self._markers = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._spacing = ONE_LINE
-        if whitespace_pattern is not None:
-            self._spacing = {"whitespace_pattern": whitespace_pattern}
+        self._markers = any_marker(marker_ids)
+        self._spacing = json_spacing(whitespace_pattern)
         self._rules: list[str] = []
         self._size = 0
 
@@ -70,3 +67,14 @@ class Lark:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def json_spacing(whitespace_pattern: str | None) -> Any:
+    """Returns llguidance's options for the white space in JSON."""
+    return _ONE_LINE if whitespace_pattern is None else {"whitespace_pattern": whitespace_pattern}
+
+
+def any_marker(markers: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest marker that fits, in a group so that `split` keeps it."""
+    longest_first = sorted(markers, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -28,7 +28,7 @@ class Thought:
     def __init__(self, prompt: PromptThought, has_gap: bool) -> None:
         """Without `has_gap`, white space after the thought belongs to the answer."""
         self._form = prompt.form
-        self._has_gap = has_gap
+        self.has_gap = has_gap
         self.phase = Phase.THINKING if prompt.is_open else Phase.UNDECIDED
         self.exists = prompt.is_open
         self.pending = ""  # The text that later tokens will show to be a marker or not.
@@ -115,7 +115,7 @@ class Thought:
         self.phase = Phase.GAP
 
     def _look_for_answer(self) -> None:
-        num_blank = len(self.pending) - len(self.pending.lstrip()) if self._has_gap else 0
+        num_blank = len(self.pending) - len(self.pending.lstrip()) if self.has_gap else 0
         if num_blank < len(self.pending) or num_blank > MAX_BLANK_CHARACTERS:
             self._begin_answer(num_blank)
 

@@ -4,6 +4,7 @@ its budget closes the thought."""
 import math
 import sys
 from collections.abc import Collection
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,7 +40,6 @@ class ThoughtConstraint:
         self._thought = thought
         self._masks = masks
         self._first_grammar = grammar
-        self._has_gap = allows_gap(grammar, masks)
         self._budget = budget
         self._stop_ids = stop_ids
         self._phase = thought.phase
@@ -93,7 +93,7 @@ class ThoughtConstraint:
             self._budget -= 1
         if self._phase is not Phase.THINKING and self._first_grammar:
             self._grammar = self._first_grammar.copy()
-            self._may_add_blank = self._has_gap and not self._thought.pending
+            self._may_add_blank = self._thought.has_gap and not self._thought.pending
 
     def _find_banned(self) -> bytes | None:
         if self._phase is Phase.THINKING:
@@ -115,7 +115,11 @@ class ThoughtConstraint:
         if not self._first_grammar:
             return None
         # An output that stops has the form that was asked for, so it cannot stop in its thought.
-        return (masks.running_past_end(begun, self._has_gap) | masks.of(self._stop_ids)).tobytes()
+        return (masks.running_past_end(begun, self._thought.has_gap) | self._stops).tobytes()
+
+    @cached_property
+    def _stops(self) -> np.ndarray:
+        return self._masks.of(self._stop_ids)
 
 
 def _allowed_by(grammar: "Grammar") -> np.ndarray:

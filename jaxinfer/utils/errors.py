@@ -70,3 +70,9 @@ def is_deeper(value: Any, levels: int) -> bool:
         groups = (parent.values() if type(parent) is dict else parent for parent in level)
         level = [item for group in groups for item in group if type(item) in (dict, list)]
     return bool(level)
+
+
+def missing_file(path: Path) -> ValueError:
+    similar = similar_path(path)
+    hint = f"did you mean '{similar}'?" if similar else "check the path"
+    return ValueError(f"there is no file '{path}'; {hint}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.utils.errors import similar_path
+from jaxinfer.utils.errors import missing_file
 
 PIECE_CHARACTERS = 1 << 20
 # Bytes that do not decode become surrogates, so that the error can name their line.
@@ -42,9 +42,7 @@ def read_pieces(path: Path, max_characters: int) -> Iterator[str]:
     except UnicodeError:
         raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     except FileNotFoundError:
-        similar = similar_path(path)
-        hint = f"did you mean '{similar}'?" if similar else "check the path"
-        raise ValueError(f"there is no file '{path}'; {hint}") from None
+        raise missing_file(path) from None
     except OSError as error:
         raise ValueError(f"cannot read '{path}': {error.strerror}") from None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.experiments.records.fields import Records
-from jaxinfer.utils.errors import first_line, similar_path
+from jaxinfer.utils.errors import first_line, missing_file
 
 BATCH_ROWS = 256
 
@@ -22,9 +22,7 @@ def parquet_records(path: Path) -> Records:
     import pyarrow.parquet
 
     if not path.exists():
-        similar = similar_path(path)
-        hint = f"did you mean '{similar}'?" if similar else "check the path"
-        raise ValueError(f"there is no file '{path}'; {hint}")
+        raise missing_file(path)
     try:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
             yield from batch_records(str(path), file.iter_batches(BATCH_ROWS))

@@ -13,7 +13,7 @@ from jaxinfer.config.base import Name, Positive
 from jaxinfer.experiments.records import read_records
 from jaxinfer.experiments.records.fields import Columns, fields_of
 from jaxinfer.experiments.tasks.base import WordedTask, row_id, truncate_middle
-from jaxinfer.experiments.tasks.template import fill, require_fields, template_fields
+from jaxinfer.experiments.tasks.template import fill, lettered, require_fields, template_fields
 from jaxinfer.outputs import Prompt
 from jaxinfer.scoring import benchmarks
 from jaxinfer.tasks import Encoder, Row
@@ -155,7 +155,7 @@ class InfiniteBench(WordedTask):
             options = _options(where, fields.get("options"), answers[0])
             answers = [answers[0], benchmarks.LETTERS[options.index(answers[0])]]
             content |= dict(zip(OPTION_FIELDS, options, strict=False))
-            content["options"] = "\n".join(map("{}. {}".format, benchmarks.LETTERS, options))
+            content["options"] = lettered(options)
         for name in template_fields(self._template):
             if name not in content:
                 raise ValueError(f"{where}: the record gives nothing for the prompt's {{{name}}}")

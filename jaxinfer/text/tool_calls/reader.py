@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from jaxinfer.text.lark import any_marker
 from jaxinfer.text.reasoning_formats import ReasoningFormat
 from jaxinfer.text.thought import partial_match
 from jaxinfer.text.tool_calls.formats import CallFormat
@@ -45,8 +46,7 @@ class CallReader:
         self._markers = {form.marker for form in formats} - {""}
         if reasoning:
             self._markers |= {reasoning.start, reasoning.end}
-        longest_first = sorted(self._markers, key=len, reverse=True)
-        self._any_marker = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._any_marker = any_marker(self._markers)
         self._buffer = ""
         self._at_start = True
         self._is_holding = False
