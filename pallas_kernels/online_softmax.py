@@ -12,14 +12,24 @@ from pallas_kernels.options import MASKED, AttentionOptions
 class SoftmaxState(NamedTuple):
     """The running state of an online softmax, as in FlashAttention."""
 
-    acc: Array  # [..., rows, head_size], the weighted sum of values, not yet normalized
+    acc: Array  # [..., rows, value_size], the weighted sum of values, not yet normalized
     row_max: Array  # [..., rows, 1]
     row_sum: Array  # [..., rows, 1]
 
 
-def init_softmax(queries: Array) -> SoftmaxState:
-    row_zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    return SoftmaxState(jnp.zeros(queries.shape, jnp.float32), row_zeros + MASKED, row_zeros)
+def init_softmax(
+    queries: Array, options: AttentionOptions, sinks: Array | None = None
+) -> SoftmaxState:
+    """Return the state before any key. `sinks` must broadcast to [..., rows, 1].
+
+    A sink is a score with no value, so a row that has one starts as if it had seen such a key.
+    """
+    *rows, head_size = queries.shape
+    acc = jnp.zeros((*rows, options.value_size or head_size), jnp.float32)
+    row_zeros = jnp.zeros((*rows, 1), jnp.float32)
+    if sinks is None:
+        return SoftmaxState(acc, row_zeros + MASKED, row_zeros)
+    return SoftmaxState(acc, row_zeros + sinks, row_zeros + 1)
 
 
 def attention_scores(

@@ -32,6 +32,8 @@ class AttentionOptions:
     soft_cap: float | None = None
     # Batch invariance: a query's sums run in one order in prefill and decode, in any batch.
     batch_invariant: bool = False
+    # In a latent cache (MLA), the values are the first `value_size` columns of the keys.
+    value_size: int | None = None
 
 
 def is_visible(distance: Array, window: int | None) -> Array:

@@ -23,6 +23,11 @@ def max_tiles(max_total: int, num_groups: int, tile_size: int) -> int:
     return (max_total + num_groups * (tile_size - 1)) // tile_size
 
 
+def with_columns(array: Array, num_columns: int | None) -> jax.ShapeDtypeStruct:
+    """Return the array's type with another size for its last axis, or the same for None."""
+    return jax.ShapeDtypeStruct((*array.shape[:-1], num_columns or array.shape[-1]), array.dtype)
+
+
 def zeros_after(source: Array, like: jax.ShapeDtypeStruct | None = None) -> Array:
     """Return zeros shaped like `source` (or `like`) that XLA cannot create before `source`.
 

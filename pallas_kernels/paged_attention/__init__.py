@@ -6,6 +6,10 @@ Both operations read pages that already hold the new tokens (see `write_pages`):
     page_table  [sequences, max_pages]  every entry a valid page id, used or not
     lengths     [sequences]             keys per sequence, the new ones included; 0 for padding
 
+`sinks`, float32[heads], gives each head a logit that joins the softmax's denominator, unscaled, and
+has no value. With `options.value_size`, the pages are a latent cache that holds only keys, and the
+output has that many columns.
+
 Slots that a sequence cannot see may hold anything, NaN included. Padding gives unspecified output.
 """
 
@@ -16,6 +20,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.options import AttentionOptions, Backend, why_no_kernels_for
 from pallas_kernels.paged_attention import xla
+from pallas_kernels.paged_attention.pages import is_latent
 
 KERNEL_HEAD_SIZES = (64, 96, 128, 256)
 
@@ -29,20 +34,24 @@ def prefill_attention(
     options: AttentionOptions,
     backend: Backend = "xla",
     decoding: Array | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """Attend the [tokens, heads, head_size] queries of a ragged batch.
 
     Rows `query_starts[s]` to `query_starts[s + 1]` are the last tokens of sequence s. `decoding`
     marks sequences of one token that XLA may give a cheaper path; by default, all such sequences.
     """
+    _check_value_size(pages, options)
     if backend == "xla":
         decoding = jnp.diff(query_starts) == 1 if decoding is None else decoding
-        arrays = queries, pages, page_table, lengths, query_starts, decoding
+        arrays = queries, pages, page_table, lengths, query_starts, decoding, sinks
         with jax.named_scope("attention_xla"):
             return xla.for_platform(xla.prefill, *arrays, options=options)
     require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 
+    if sinks is not None or options.value_size:
+        raise NotImplementedError("the kernels take neither sinks nor a latent cache")
     return mosaic.prefill(queries, pages, page_table, lengths, query_starts, options, backend)
 
 
@@ -54,19 +63,23 @@ def decode_attention(
     options: AttentionOptions,
     backend: Backend = "xla",
     splits: int | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """Attend [sequences, tokens, heads, head_size] queries: each sequence's last few tokens.
 
     The kernel splits a long context among thread blocks, as FlashDecoding does. `splits` overrides
     the maximum number of splits.
     """
+    _check_value_size(pages, options)
     if backend == "xla":
-        arrays = queries, pages, page_table, lengths
+        arrays = queries, pages, page_table, lengths, sinks
         with jax.named_scope("attention_xla"):
             return xla.for_platform(xla.decode, *arrays, options=options)
     require_kernel(pages)
     from pallas_kernels.paged_attention import mosaic
 
+    if sinks is not None or options.value_size:
+        raise NotImplementedError("the kernels take neither sinks nor a latent cache")
     return mosaic.decode(queries, pages, page_table, lengths, options, backend, splits)
 
 
@@ -84,3 +97,8 @@ def why_no_kernel(dtype: DTypeLike, head_size: int, page_size: int) -> str | Non
 def require_kernel(pages: Array) -> None:
     if reason := why_no_kernel(pages.dtype, pages.shape[4], pages.shape[3]):
         raise ValueError(reason)
+
+
+def _check_value_size(pages: Array, options: AttentionOptions) -> None:
+    if is_latent(pages) != (options.value_size is not None):
+        raise ValueError("a latent cache needs a value_size, and any other cache takes none")

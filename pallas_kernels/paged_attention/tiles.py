@@ -44,6 +44,13 @@ def fold_heads(queries: Array, num_kv_heads: int) -> Array:
     return grouped.swapaxes(1, 2).reshape(batch, num_kv_heads, -1, head_size)
 
 
+def fold_sinks(sinks: Array | None, num_tokens: int, num_kv_heads: int) -> Array | None:
+    """Return the sink of each row that `fold_heads` makes: [heads] -> [kv_heads, rows, 1]."""
+    if sinks is None:
+        return None
+    return jnp.tile(sinks.reshape(num_kv_heads, -1, 1), (1, num_tokens, 1))
+
+
 def unfold_heads(rows: Array, num_tokens: int) -> Array:
     """Undo `fold_heads`."""
     batch, num_kv_heads, _, head_size = rows.shape

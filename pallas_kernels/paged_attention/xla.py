@@ -13,8 +13,13 @@ from pallas_kernels.online_softmax import SoftmaxState, attend_block, init_softm
 from pallas_kernels.options import AttentionOptions, is_visible
 from pallas_kernels.paged_attention import xla_balanced
 from pallas_kernels.paged_attention.pages import read_pages
-from pallas_kernels.paged_attention.tiles import cut_into_tiles, fold_heads, unfold_heads
-from pallas_kernels.utils import zeros_after
+from pallas_kernels.paged_attention.tiles import (
+    cut_into_tiles,
+    fold_heads,
+    fold_sinks,
+    unfold_heads,
+)
+from pallas_kernels.utils import with_columns, zeros_after
 
 
 class Tiling(NamedTuple):
@@ -51,7 +56,7 @@ def gpu_tiling() -> Tiling:
 
 
 def for_platform(
-    operation: Callable[..., Array], *arrays: Array, options: AttentionOptions
+    operation: Callable[..., Array], *arrays: Array | None, options: AttentionOptions
 ) -> Array:
     """Call `prefill` or `decode` with the tiling that suits the default device."""
     if for_cpu():
@@ -70,6 +75,7 @@ def decode(
     pages: Array,
     page_table: Array,
     lengths: Array,
+    sinks: Array | None,
     options: AttentionOptions,
     tiling: Tiling,
 ) -> Array:
@@ -79,6 +85,7 @@ def decode(
             pages,
             page_table,
             lengths,
+            sinks,
             options,
             tiling.decode_sequences,
             tiling.decode_keys,
@@ -92,6 +99,7 @@ def decode(
             lax.dynamic_slice_in_dim(queries, first, batch_size),
             pages,
             page_table,
+            sinks,
             rows=first + jnp.arange(batch_size),
             first_positions=ends - num_tokens,
             ends=ends,
@@ -109,7 +117,8 @@ def decode(
 
     num_live = jnp.max(jnp.where(lengths > 0, jnp.arange(num_sequences) + 1, 0))
     num_groups = -(-num_live // batch_size)  # rounded up
-    return lax.fori_loop(0, num_groups, attend_group, zeros_after(queries))
+    outputs = zeros_after(queries, with_columns(queries, options.value_size))
+    return lax.fori_loop(0, num_groups, attend_group, outputs)
 
 
 def prefill(
@@ -119,6 +128,7 @@ def prefill(
     lengths: Array,
     query_starts: Array,
     is_decode: Array,
+    sinks: Array | None,
     options: AttentionOptions,
     tiling: Tiling,
 ) -> Array:
@@ -140,6 +150,7 @@ def prefill(
             lax.dynamic_slice_in_dim(padded, start, tile_size)[None],
             pages,
             page_table,
+            sinks,
             rows=sequence[None],
             first_positions=first_position[None],
             ends=jnp.minimum(first_position + tile_size, lengths[sequence])[None],
@@ -150,7 +161,8 @@ def prefill(
         # What spills past the sequence's end is overwritten by the tiles that follow.
         return lax.dynamic_update_slice_in_dim(outputs, result[0], start, 0)
 
-    outputs = lax.fori_loop(0, tiles.used, attend_tile, zeros_after(padded))[:num_tokens]
+    outputs = zeros_after(padded, with_columns(padded, options.value_size))
+    outputs = lax.fori_loop(0, tiles.used, attend_tile, outputs)[:num_tokens]
     if not tiling.decodes_apart:
         return outputs
     decode_outputs = decode(
@@ -158,6 +170,7 @@ def prefill(
         pages,
         page_table,
         jnp.where(is_decode, lengths, 0),
+        sinks,
         options,
         tiling,
     )
@@ -170,6 +183,7 @@ def _attend(
     queries: Array,
     pages: Array,
     page_table: Array,
+    sinks: Array | None,
     *,
     rows: Array,
     first_positions: Array,
@@ -204,7 +218,7 @@ def _attend(
         block = (first_blocks + step)[:, None]
         columns = block * block_pages + jnp.arange(block_pages)
         page_ids = page_table.at[rows[:, None], columns].get(mode="clip")
-        keys, values = read_pages(pages, page_ids, queries.dtype)
+        keys, values = read_pages(pages, page_ids, queries.dtype, options.value_size)
         key_positions = block * block_keys + jnp.arange(block_keys)
         visible = is_visible(positions - key_positions[:, None, None, :], options.window)
         written = ((key_positions >= begins[:, None]) & (key_positions < ends[:, None]))[:, None]
@@ -212,5 +226,6 @@ def _attend(
 
     end_blocks = -(-ends // block_keys)  # rounded up
     num_steps = jnp.max(end_blocks - first_blocks)
-    softmax = lax.fori_loop(0, num_steps, attend_step, init_softmax(folded))
+    initial = init_softmax(folded, options, fold_sinks(sinks, num_tokens, num_kv_heads))
+    softmax = lax.fori_loop(0, num_steps, attend_step, initial)
     return unfold_heads(normalize(softmax)[:, :, :num_rows], num_tokens).astype(queries.dtype)

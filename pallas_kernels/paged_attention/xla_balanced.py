@@ -11,8 +11,8 @@ from jax import Array, lax
 from pallas_kernels.online_softmax import SoftmaxState, attend_block, init_softmax, normalize
 from pallas_kernels.options import MASKED, AttentionOptions, is_visible
 from pallas_kernels.paged_attention.pages import read_pages
-from pallas_kernels.paged_attention.tiles import fold_heads, unfold_heads
-from pallas_kernels.utils import cdiv, zeros_after
+from pallas_kernels.paged_attention.tiles import fold_heads, fold_sinks, unfold_heads
+from pallas_kernels.utils import cdiv, with_columns, zeros_after
 
 # A value for the compiler option `xla_gpu_enable_command_buffer`. The default lacks `WHILE`, and
 # then the host reads each loop's condition back before every iteration.
@@ -28,6 +28,7 @@ def decode(
     pages: Array,
     page_table: Array,
     lengths: Array,
+    sinks: Array | None,
     options: AttentionOptions,
     max_items: int,
     block_keys: int,
@@ -54,7 +55,7 @@ def decode(
         block = (end_blocks - item_ends)[sequence] + item
         columns = block[:, None] * block_pages + jnp.arange(block_pages)
         page_ids = page_table.at[sequence[:, None], columns].get(mode="clip")
-        keys, values = read_pages(pages, page_ids, queries.dtype)
+        keys, values = read_pages(pages, page_ids, queries.dtype, options.value_size)
 
         key_positions = block[:, None] * block_keys + jnp.arange(block_keys)
         positions = (lengths[sequence] - num_tokens)[:, None] + row_tokens
@@ -64,12 +65,15 @@ def decode(
             key_positions < lengths[sequence, None]
         )
         rows = folded[sequence]
+        fresh = init_softmax(rows, options)
         partials = attend_block(
-            init_softmax(rows), rows, keys, values, visible, written[:, None], options, rows.dtype
+            fresh, rows, keys, values, visible, written[:, None], options, rows.dtype
         )
         return _merge(softmax, partials, is_owner, sequence)
 
-    initial = init_softmax(folded)._replace(acc=zeros_after(folded).astype(jnp.float32))
+    initial = init_softmax(folded, options, fold_sinks(sinks, num_tokens, num_kv_heads))
+    acc = zeros_after(folded, with_columns(folded, options.value_size))
+    initial = initial._replace(acc=acc.astype(jnp.float32))
     softmax = lax.fori_loop(0, cdiv(item_ends[-1], items_per_iteration), attend_items, initial)
     return unfold_heads(normalize(softmax), num_tokens).astype(queries.dtype)
 

@@ -4,6 +4,7 @@ from jax import Array
 
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.paged_attention import require_kernel
+from pallas_kernels.paged_attention.pages import is_latent
 from pallas_kernels.sparse_attention import xla
 from pallas_kernels.sparse_attention.index import Span, SparseIndex
 
@@ -16,15 +17,20 @@ def sparse_prefill_attention(
     index: SparseIndex,
     options: AttentionOptions,
     backend: Backend = "xla",
+    sinks: Array | None = None,
 ) -> Array:
     """Attend [query_blocks * 64, heads, head_size] queries to the keys that `index` names.
 
     `page_table` is the sequence's own row, and its pages already hold the segment. Rows past the
-    span's end give unspecified output.
+    span's end give unspecified output. `sinks` is as in `prefill_attention`.
     """
+    if is_latent(pages):
+        raise ValueError("sparse attention does not take a latent cache")
     if backend == "xla":
-        return xla.attend(queries, pages, page_table, span, index, options)
+        return xla.attend(queries, pages, page_table, span, index, sinks, options)
     require_kernel(pages)
     from pallas_kernels.sparse_attention import mosaic
 
+    if sinks is not None:
+        raise NotImplementedError("the kernels take no sinks")
     return mosaic.attend_segment(queries, pages, page_table, span, index, options, backend)

@@ -45,10 +45,11 @@ def attend(
     page_table: Array,
     span: Span,
     index: SparseIndex,
+    sinks: Array | None,
     options: AttentionOptions,
 ) -> Array:
     tiling = CPU_TILING if for_cpu() else gpu_tiling()
-    return _attend(queries, pages, page_table, span, index, options=options, tiling=tiling)
+    return _attend(queries, pages, page_table, span, index, sinks, options=options, tiling=tiling)
 
 
 def _attend(
@@ -57,6 +58,7 @@ def _attend(
     page_table: Array,
     span: Span,
     index: SparseIndex,
+    sinks: Array | None,
     options: AttentionOptions,
     tiling: Tiling,
 ) -> Array:
@@ -121,9 +123,9 @@ def _attend(
         def num_steps(counts: Array) -> Array:
             return -(-counts[head, tile].max() // tiling.blocks)  # rounded up
 
-        softmax = lax.fori_loop(
-            0, num_steps(block_counts), visit_blocks, init_softmax(tile_queries)
-        )
+        tile_sinks = None if sinks is None else sinks[head, None, None]
+        softmax = init_softmax(tile_queries, options, tile_sinks)
+        softmax = lax.fori_loop(0, num_steps(block_counts), visit_blocks, softmax)
         softmax = lax.fori_loop(0, num_steps(column_blocks), visit_columns, softmax)
         return outputs.at[head, tile].set(normalize(softmax).astype(queries.dtype))
 

@@ -65,7 +65,9 @@ def check_prefill(case, backend, lengths, sizes):
     starts = np.cumsum([0, *sizes], dtype=np.int32)
     output = run(
         backend,
-        lambda backend, *arrays: prefill_attention(*arrays, case.options, backend),
+        lambda backend, *arrays: prefill_attention(
+            *arrays, case.options, backend, sinks=case.sinks
+        ),
         *(padded, pages, table, np.int32(lengths), starts),
     )
     np.testing.assert_allclose(output[: len(queries)], expected, atol=TOLERANCE[case.dtype])
@@ -78,7 +80,9 @@ def check_decode(case, backend, lengths, tokens=1, splits=None):
     padded[live] = queries.reshape(-1, *padded.shape[1:])
     output = run(
         backend,
-        lambda backend, *arrays: decode_attention(*arrays, case.options, backend, splits),
+        lambda backend, *arrays: decode_attention(
+            *arrays, case.options, backend, splits, case.sinks
+        ),
         *(padded, pages, table, np.int32(lengths)),
     )
     output = output[live].reshape(expected.shape)
@@ -164,6 +168,15 @@ def test_xla_version_with_the_tiles_of_a_gpu(case, monkeypatch):
     check_decode(case, "xla", lengths=[5000, 0, 3, 257], tokens=3)  # one row in several turns
 
 
+@pytest.mark.parametrize("tiling", ["cpu", "invariant", "gpu"])
+def test_xla_version_with_sinks_and_a_latent_cache(tiling, monkeypatch):
+    tilings = {"cpu": xla.CPU_TILING, "invariant": xla.INVARIANT_CPU_TILING}
+    monkeypatch.setattr(xla, "CPU_TILING", tilings.get(tiling, xla.gpu_tiling()))
+    case = Case(3, 2, head_size=24, value_size=16, has_sinks=True, dtype="float32")
+    check_prefill(case, "xla", lengths=[600, 30, 700, 0], sizes=[140, 30, 1, 0])
+    check_decode(case, "xla", lengths=[2100, 0, *range(2, 10)], tokens=2)
+
+
 def test_xla_decode_on_a_gpu_keeps_a_nan_within_its_sequence(monkeypatch):
     monkeypatch.setattr(xla, "CPU_TILING", xla.gpu_tiling())
     case = Case()
@@ -203,6 +216,19 @@ def test_write_pages_fills_the_named_slots_and_drops_padding(stored):
     expected[0, :, 0, 3] = 2
     expected[0, :, 1, 3] = -2
     np.testing.assert_array_equal(np.asarray(pages).view(jnp.bfloat16).astype(float), expected)
+
+
+def test_a_latent_cache_stores_only_keys():
+    keys = jnp.full((1, 1, 8), 5, jnp.bfloat16)
+    empty = jnp.zeros(pages_shape(2, 1, 4, 8, has_values=False), jnp.bfloat16)
+    slot = jnp.array([1]), jnp.array([2])
+    np.testing.assert_array_equal(
+        write_pages(empty, keys, None, *slot), empty.at[1, 0, 0, 2].set(5)
+    )
+    with pytest.raises(ValueError, match="takes no values"):
+        write_pages(empty, keys, keys, *slot)
+    with pytest.raises(ValueError, match="needs a value_size"):
+        decode_attention(keys[None], empty, jnp.array([[1]]), jnp.array([3]), AttentionOptions(1.0))
 
 
 def test_write_pages_takes_equal_writes_to_one_slot():

@@ -25,10 +25,19 @@ class Case:
     window: int | None = None
     soft_cap: float | None = None
     dtype: str = "bfloat16"
+    has_sinks: bool = False
+    value_size: int | None = None
 
     @property
     def options(self):
-        return AttentionOptions(self.head_size**-0.5, self.window, self.soft_cap)
+        scale = self.head_size**-0.5
+        return AttentionOptions(scale, self.window, self.soft_cap, value_size=self.value_size)
+
+    @property
+    def sinks(self):
+        """They range from a negligible share of a long row's softmax to most of it."""
+        sinks = np.linspace(9, -2, self.group * self.kv_heads, dtype=np.float32)
+        return sinks if self.has_sinks else None
 
 
 def make_batch(case, lengths, sizes, seed=0):
@@ -38,13 +47,14 @@ def make_batch(case, lengths, sizes, seed=0):
     heads = case.group * case.kv_heads
     width = cdiv(max(lengths), case.page_size)
     table = rng.permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
-    shape = pages_shape(table.size, case.kv_heads, case.page_size, case.head_size)
+    has_values = case.value_size is None
+    shape = pages_shape(table.size, case.kv_heads, case.page_size, case.head_size, has_values)
     pages = np.full(shape, np.nan, dtype)
     queries = []
     expected = []
     for row, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
         q = (2 * rng.standard_normal((size, heads, case.head_size))).astype(dtype)
-        kv = rng.standard_normal((length, case.kv_heads, 2, case.head_size)).astype(dtype)
+        kv = rng.standard_normal((length, case.kv_heads, shape[2], case.head_size)).astype(dtype)
         for key in range(max(0, length - size - (case.window or length) + 1), length):
             pages[table[row, key // case.page_size], :, :, key % case.page_size] = kv[key]
         queries.append(q)
@@ -53,7 +63,7 @@ def make_batch(case, lengths, sizes, seed=0):
 
 
 def plain_attention(case, queries, kv):
-    output = np.zeros_like(queries)
+    output = np.zeros_like(queries[..., : case.value_size])
     kv = kv.repeat(case.group, axis=1)
     for row, query in enumerate(queries):
         end = len(kv) - len(queries) + row + 1
@@ -61,9 +71,16 @@ def plain_attention(case, queries, kv):
         scores = np.einsum("hd,khd->hk", query, seen[:, :, 0]) / np.sqrt(case.head_size)
         if case.soft_cap:
             scores = case.soft_cap * np.tanh(scores / case.soft_cap)
-        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        output[row] = np.einsum("hk,khd->hd", weights / weights.sum(1)[:, None], seen[:, :, 1])
+        values = seen[:, :, -1, : case.value_size]
+        output[row] = np.einsum("hk,khd->hd", softmax(scores, case.sinks), values)
     return output
+
+
+def softmax(scores, sinks):
+    """The probabilities of [heads, keys] scores, where a head's sink takes its share."""
+    logits = scores if sinks is None else np.column_stack([scores, sinks])
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return weights[:, : scores.shape[1]] / weights.sum(axis=1, keepdims=True)
 
 
 def run(version, function, *arguments):
