@@ -3,6 +3,9 @@
 Every operation has one entry point, whose `backend` argument picks the version.
 """
 
+from pallas_kernels.gated_delta import delta_decode, delta_prefill, delta_sequences
+from pallas_kernels.gated_delta.inputs import DeltaInputs
+from pallas_kernels.gated_delta.pool import NO_STATE
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.line_masses import LineMasses, compute_line_masses
 from pallas_kernels.matmuls import grouped_matmul, matmul
@@ -40,10 +43,12 @@ __all__ = [
     "GRAPHS_WITH_LOOPS",
     "MASKED",
     "MAX_GROUP_SIZE",
+    "NO_STATE",
     "SIZE_MULTIPLE",
     "AttentionOptions",
     "Backend",
     "Coding",
+    "DeltaInputs",
     "Groups",
     "LineMasses",
     "Matrices",
@@ -56,6 +61,9 @@ __all__ = [
     "choose_tile_rows",
     "compute_line_masses",
     "decode_attention",
+    "delta_decode",
+    "delta_prefill",
+    "delta_sequences",
     "for_cpu",
     "grouped_matmul",
     "in_fixed_blocks",
