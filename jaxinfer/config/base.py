@@ -1,5 +1,6 @@
 """The base class of all settings, and the kinds of value that they share."""
 
+import datetime
 import os
 import re
 from collections.abc import Iterator
@@ -26,6 +27,15 @@ def _expand_size(value: Any) -> Any:
     return value
 
 
+def _date_as_text(value: Any) -> str:
+    """Takes a `date` too. Settings hold text, since they are stored and sent as JSON."""
+    try:
+        return datetime.date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError(f"should be a date like 2026-01-31, not {brief(value)}") from None
+
+
+Date = Annotated[str, BeforeValidator(_date_as_text)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Size = Annotated[int, BeforeValidator(_expand_size)]
 ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from jaxinfer.config.base import Name, Positive, Seed, Settings, Size
+from jaxinfer.config.base import Date, Name, Positive, Seed, Settings, Size
 from jaxinfer.config.paths import GENERATION_CONFIG_NAMES
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.config.speculation import Speculation
@@ -56,6 +56,9 @@ class EngineConfig(Settings):
     )
     default_chat_template_kwargs: dict[str, Any] | None = Field(
         default=None, description="the template's variables, where a call does not set them"
+    )
+    chat_template_date: Date | None = Field(
+        default=None, description="the date that a template writes as today's, like 2026-01-31"
     )
     reasoning_parser: Name = Field(
         default="auto", description="the markers of a thought: a name of vLLM's, or none"

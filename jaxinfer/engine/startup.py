@@ -116,6 +116,7 @@ def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | 
         config.default_chat_template_kwargs,
         config.reasoning_parser,
         config.tool_call_parser,
+        config.chat_template_date,
     )
 
 

@@ -32,11 +32,13 @@ MAX_ROWS = 5_000_000
 DETERMINISTIC = "engine.deterministic"
 SPECIAL_TOKENS = "engine.special_tokens_in_messages"
 REASONING_PARSER = "engine.reasoning_parser"
+PROMPT_DATE = "engine.chat_template_date"
 # What runs did before each of these settings existed.
 BEFORE_THE_SETTING = {
     SPECIAL_TOKENS: True,
     "engine.enable_expert_parallel": False,
     REASONING_PARSER: "none",
+    PROMPT_DATE: None,
     "engine.tool_call_parser": "auto",
     "engine.generation_config": "auto",
     "sampling.stop_in_reasoning": True,
@@ -87,6 +89,11 @@ class Manifest(BaseModel, extra="allow"):
     def thinks(self) -> bool:
         return self.setting(REASONING_PARSER) != "none"
 
+    @property
+    def prompt_date(self) -> str | None:
+        """None if the template writes no date, or if the run is older than the setting."""
+        return self.setting(PROMPT_DATE)
+
     def setting(self, dotted: str) -> Any:
         value = value_at(self.config, dotted)
         return BEFORE_THE_SETTING.get(dotted, MISSING) if value is MISSING else value
@@ -97,6 +104,8 @@ class Manifest(BaseModel, extra="allow"):
         for key in ("engine.dtype", REASONING_PARSER, *sampling_keys):
             if self.setting(key) != other.setting(key):
                 return key
+        if self.prompt_date and other.prompt_date and self.prompt_date != other.prompt_date:
+            return PROMPT_DATE
         if self.original_rope_length != other.original_rope_length:
             return "RoPE for short sequences, which an older jaxinfer got wrong,"
         return None
@@ -117,6 +126,8 @@ class Manifest(BaseModel, extra="allow"):
         for key in experiment | self.experiment:
             if key == MODEL_CONTENT and key not in self.experiment:
                 continue  # An older folder knows its model by MODEL_SAMPLE alone.
+            if key == PROMPT_DATE and not self.prompt_date:
+                continue  # An older run resumes with the date that gives it the same prompts.
             if key == "sampling.max_tokens" and key not in experiment and not self.setting(key):
                 continue  # The task's cap became `max_answer_tokens`, which a repeat names.
             if experiment.get(key, "default") not in (

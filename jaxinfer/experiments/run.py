@@ -12,6 +12,7 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.folder_lock import FolderBusy, FolderError, locked
 from jaxinfer.experiments.input_hash import INPUT
 from jaxinfer.experiments.manifest import (
+    PROMPT_DATE,
     REASONING_PARSER,
     SCORING_VERSION,
     SPECIAL_TOKENS,
@@ -22,6 +23,7 @@ from jaxinfer.experiments.metrics import Metrics, compute_metrics
 from jaxinfer.experiments.model_hashes import MODEL_CONTENT, file_stamps, model_hashes
 from jaxinfer.experiments.parts import Parts, part_folder
 from jaxinfer.experiments.progress import Progress
+from jaxinfer.experiments.prompt_date import with_date
 from jaxinfer.experiments.report import write_run_report
 from jaxinfer.experiments.rescore import rescored
 from jaxinfer.experiments.run_config import RunConfig
@@ -67,9 +69,13 @@ class Models:
 
 
 class Run:
-    def __init__(self, config: RunConfig) -> None:
-        """Refuses bad input, and a folder that holds something else, without loading the model."""
+    def __init__(self, config: RunConfig, date: str) -> None:
+        """Refuses bad input, and a folder that holds something else, without loading the model.
+
+        The chat template takes `date` for today, unless the config has a date of its own.
+        """
         self._config = config
+        self._date = date
         self._experiment = identify(config)
         self._scorer = Scorer(config.task, config.sampling.n if config.sampling else 1)
         with self._scorer:
@@ -143,7 +149,7 @@ class Run:
         """Refuses a model that is not the one that was hashed, perhaps hours ago in a sweep."""
         engine = self._config.engine
         stamps = file_stamps(engine)
-        llm = models.load(engine)
+        llm = models.load(with_date(engine, self._date))
         for key, digest in model_hashes(engine).items():
             if digest != self._experiment.get(key):
                 raise _changed(key)
@@ -233,11 +239,18 @@ class Run:
                     f"hold special tokens, add {SPECIAL_TOKENS}=true, or else choose another "
                     "output_dir"
                 )
+            if now.prompt_date and not earlier.prompt_date:
+                raise ValueError(
+                    f"the run in '{self._folder.path}' began with other prompts, and its chat "
+                    f"template writes the date; set {PROMPT_DATE} to the day on which it began, "
+                    "or else choose another output_dir"
+                )
             raise self._folder.different("the tokenized input")
         if difference := earlier.difference_in_model(now):
             raise self._folder.different(difference)
         if changed := earlier.changes_in(now):
             logger.warning("warning: not as when this run began: %s", ", ".join(changed))
+        earlier.config["engine"]["chat_template_date"] = now.prompt_date
         earlier.note_environment(now)
         earlier.note_code(now)
         earlier.experiment.setdefault(MODEL_CONTENT, now.experiment[MODEL_CONTENT])

@@ -12,6 +12,7 @@ from jaxinfer.experiments.folder_lock import FolderError, locked
 from jaxinfer.experiments.manifest import FORMAT_VERSION, Manifest
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.parts import PARTS
+from jaxinfer.experiments.prompt_date import date_of
 from jaxinfer.experiments.report import write_sweep_report
 from jaxinfer.experiments.run import Models, Result, Run
 from jaxinfer.experiments.run_folder import (
@@ -35,7 +36,8 @@ def execute(plan: Plan) -> Iterator[tuple[PlannedRun, Result]]:
     if top := plan.sweep_folder:
         _require_same_sweep(top, plan.points)
     planned_runs = _as_begun(plan.points)
-    runs = [Run(planned.config) for planned in planned_runs]
+    date = date_of(_stored_manifests(planned_runs))
+    runs = [Run(planned.config, date) for planned in planned_runs]
     models = Models()
     reported: dict[Path, Metrics] = {}
     for number, (planned, run) in enumerate(zip(planned_runs, runs, strict=True), start=1):
@@ -57,7 +59,7 @@ def _as_begun(planned_runs: list[PlannedRun]) -> list[PlannedRun]:
     Its parts and swept runs that have not started keep it off too, so that their rows compare.
     """
     defaulted = [planned for planned in planned_runs if not planned.sets_deterministic]
-    if not any(_predates_deterministic_default(planned.config.folder) for planned in defaulted):
+    if not any(stored.predates_deterministic_default for stored in _stored_manifests(defaulted)):
         return planned_runs
     logger.info("this run began with engine.deterministic=false, and keeps that")
     return [
@@ -66,13 +68,12 @@ def _as_begun(planned_runs: list[PlannedRun]) -> list[PlannedRun]:
     ]
 
 
-def _predates_deterministic_default(folder: Path) -> bool:
-    for path in (folder / MANIFEST, *folder.glob(f"{PARTS}/*/{MANIFEST}")):
-        # A missing manifest is normal, and `Run` reports a damaged one.
-        with suppress(ValueError):
-            if read_manifest(path).predates_deterministic_default:
-                return True
-    return False
+def _stored_manifests(planned_runs: list[PlannedRun]) -> Iterator[Manifest]:
+    for folder in (planned.config.folder for planned in planned_runs):
+        for path in (folder / MANIFEST, *folder.glob(f"{PARTS}/*/{MANIFEST}")):
+            # A missing manifest is normal, and `Run` reports a damaged one.
+            with suppress(ValueError):
+                yield read_manifest(path)
 
 
 def _not_deterministic(planned: PlannedRun) -> PlannedRun:

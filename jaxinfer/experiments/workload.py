@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 from tqdm import tqdm
 
+from jaxinfer.experiments import prompt_date
 from jaxinfer.experiments.hashes import add_hashes, hash_of
 from jaxinfer.experiments.input_hash import HashedInput
 from jaxinfer.experiments.likelihood import stream_choices
@@ -75,7 +76,7 @@ class Workload:
         return ((row_id, index) for row_id in self._ids for index in range(self.sampling.n))
 
     def manifest(self, experiment: Experiment, code: dict[str, str]) -> Manifest:
-        engine = self._llm.config
+        engine = prompt_date.as_recorded(self._llm, self._config.engine)
         stats = self._llm.stats()
         decided = {"engine": engine, "sampling": self.sampling, "task": self._config.task.pinned()}
         resolved = self._config.model_copy(update=decided)

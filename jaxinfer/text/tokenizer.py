@@ -14,6 +14,7 @@ from jaxinfer.text.message_mask import MessageMask
 from jaxinfer.text.messages import Conversation, plain_messages
 from jaxinfer.text.prompt_thought import PromptThought, read_prompt_thought
 from jaxinfer.text.reasoning_formats import find_reasoning_format
+from jaxinfer.text.template_date import on_date
 from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.tool_calls.markers import marker_ids
@@ -35,6 +36,7 @@ class Tokenizer:
         default_options: Mapping[str, Any] | None = None,
         reasoning_parser: str = "auto",
         tool_call_parser: str = "auto",
+        date: str | None = None,
     ) -> None:
         self.hf = load_tokenizer(folder)
         self.vocabulary = Vocabulary(self.hf)
@@ -49,6 +51,8 @@ class Tokenizer:
         )
         if self._template:
             self.hf.chat_template = self._template.jinja
+        self._date = date
+        self.hf.chat_template = on_date(self.hf.chat_template, date)
         self.reasoning_format = find_reasoning_format(
             reasoning_parser, str(self.hf.chat_template), set(self.vocabulary.added.values())
         )
@@ -191,7 +195,7 @@ class Tokenizer:
         return re.sub(f"^(?:{bos}(?={bos}))++", "", text)
 
     def _new_renderer(self, template: ChatTemplate | None) -> ChatRenderer:
-        jinja = template.jinja if template else None
+        jinja = on_date(template.jinja, self._date) if template else None
         return ChatRenderer(self.hf, jinja, self.reasoning_format, self._call_family)
 
     def end_of_turn(self, template: ChatTemplate | None = None) -> frozenset[int]:
