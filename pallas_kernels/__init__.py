@@ -6,6 +6,7 @@ Every operation has one entry point, whose `backend` argument picks the version.
 from pallas_kernels.gated_delta import delta_decode, delta_prefill, delta_sequences
 from pallas_kernels.gated_delta.inputs import DeltaInputs
 from pallas_kernels.gated_delta.pool import NO_STATE
+from pallas_kernels.gated_delta.sizes import why_no_delta_kernel
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.line_masses import LineMasses, compute_line_masses
 from pallas_kernels.matmuls import grouped_matmul, matmul
@@ -80,6 +81,7 @@ __all__ = [
     "sort_into_tiles",
     "sparse_prefill_attention",
     "sum_rows",
+    "why_no_delta_kernel",
     "why_no_kernel",
     "why_no_kernels_for",
     "why_not_on",

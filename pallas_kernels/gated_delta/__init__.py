@@ -12,7 +12,8 @@ for `NO_STATE`, and a destination of `NO_STATE` stores nothing. Rows may share a
 row's destination may be another row's source or destination. Padding gives unspecified output.
 
 With `batch_invariant`, every token takes the stepwise form. Its output and its state then have the
-same bits in prefill and decode, in any batch.
+same bits in prefill and decode, in any batch. `backend` picks the version of the stepwise form, if
+the kernel takes the state's sizes. The chunked form is always XLA's.
 """
 
 import jax
@@ -22,7 +23,11 @@ from jax import Array
 from pallas_kernels.gated_delta import chunked, stepwise
 from pallas_kernels.gated_delta.inputs import DeltaInputs, Rows
 from pallas_kernels.gated_delta.pool import NO_STATE
+from pallas_kernels.gated_delta.sizes import why_no_delta_kernel
 from pallas_kernels.options import Backend
+
+# Up to this many tokens, a row costs less a token at a time than padded to a chunk.
+MAX_STEPWISE_TOKENS = 16
 
 
 def delta_decode(
@@ -68,10 +73,10 @@ def delta_prefill(
     last_tokens = jnp.where(lengths > 0, query_starts[1:] - 1, num_tokens)
     by_token = jnp.full(num_tokens, NO_STATE).at[last_tokens].set(destinations, mode="drop")
     rows = Rows(query_starts[:-1], lengths, sources)
-    if batch_invariant:
+    if batch_invariant or num_tokens <= MAX_STEPWISE_TOKENS:
         return _advance_stepwise(inputs, states, rows, by_token, backend, batch_invariant)
 
-    short_rows = rows._replace(lengths=jnp.where(lengths == 1, lengths, 0))
+    short_rows = rows._replace(lengths=jnp.where(lengths <= MAX_STEPWISE_TOKENS, lengths, 0))
     long_rows = rows._replace(lengths=lengths - short_rows.lengths)
     output, states = _advance_stepwise(
         inputs, states, short_rows, by_token, backend, batch_invariant
@@ -94,5 +99,9 @@ def _advance_stepwise(
     backend: Backend,
     batch_invariant: bool,
 ) -> tuple[Array, Array]:
-    with jax.named_scope("delta_stepwise"):
-        return stepwise.advance_rows(inputs, states, rows, destinations, batch_invariant)
+    if backend == "xla" or why_no_delta_kernel(*states.shape[2:]):
+        with jax.named_scope("delta_stepwise"):
+            return stepwise.advance_rows(inputs, states, rows, destinations, batch_invariant)
+    from pallas_kernels.gated_delta import mosaic
+
+    return mosaic.advance_rows(inputs, states, rows, destinations, backend)

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.gated_delta.chunks import CHUNK_SIZE, Chunk, apply_chunk, prepare_chunks
+from pallas_kernels.gated_delta.chunks import Chunk, apply_chunk, prepare_chunks
 from pallas_kernels.gated_delta.inputs import DeltaInputs, Rows
 from pallas_kernels.gated_delta.pool import NO_STATE, read_states, write_states
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.utils import cdiv
 
+CPU_CHUNK_SIZE = 32
+GPU_CHUNK_SIZE = 64
 # A GPU solves this many chunks at once, to fill its multiprocessors. A CPU's cache holds only one.
 GPU_GROUP_CHUNKS = 16
 
@@ -23,8 +25,9 @@ def advance_rows(
     holds tokens of two rows, which keeps a NaN within its own.
     """
     num_tokens = len(output)
-    group_chunks = 1 if for_cpu() else min(GPU_GROUP_CHUNKS, cdiv(num_tokens, CHUNK_SIZE))
-    row_chunks = cdiv(rows.lengths, CHUNK_SIZE)
+    chunk_size = _choose_chunk_size(num_tokens)
+    group_chunks = 1 if for_cpu() else min(GPU_GROUP_CHUNKS, cdiv(num_tokens, chunk_size))
+    row_chunks = cdiv(rows.lengths, chunk_size)
     chunk_ends = jnp.cumsum(row_chunks)
 
     def continue_row(
@@ -42,7 +45,7 @@ def advance_rows(
         # Chunks beyond the last one fall to the last row, past its end.
         row = jnp.searchsorted(chunk_ends[:-1], chunk_ids, side="right", method="compare_all")
         chunk_in_row = chunk_ids - (chunk_ends - row_chunks)[row]
-        offsets = chunk_in_row[:, None] * CHUNK_SIZE + jnp.arange(CHUNK_SIZE)
+        offsets = chunk_in_row[:, None] * chunk_size + jnp.arange(chunk_size)
         is_live = offsets < rows.lengths[row, None]
         tokens = jnp.where(is_live, rows.starts[row, None] + offsets, num_tokens)
         chunks = prepare_chunks(
@@ -62,7 +65,7 @@ def advance_rows(
 def run_sequences(inputs: DeltaInputs) -> Array:
     """Return the output of [batch, length] inputs, from states of zeros."""
     batch, length, value_heads, value_size = inputs.values.shape
-    chunk_size = min(CHUNK_SIZE, length)
+    chunk_size = _choose_chunk_size(length)
 
     def cut_into_chunks(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -length % chunk_size)] + [(0, 0)] * (x.ndim - 2))
@@ -77,3 +80,7 @@ def run_sequences(inputs: DeltaInputs) -> Array:
     zeros = jnp.zeros_like(inputs.values, shape=state_shape)
     _, outputs = lax.scan(advance, zeros, jax.tree.map(cut_into_chunks, inputs))
     return outputs.swapaxes(0, 1).reshape(batch, -1, value_heads, value_size)[:, :length]
+
+
+def _choose_chunk_size(num_tokens: int) -> int:
+    return min(num_tokens, CPU_CHUNK_SIZE if for_cpu() else GPU_CHUNK_SIZE)

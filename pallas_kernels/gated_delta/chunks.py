@@ -13,8 +13,6 @@ from jax import Array
 
 from pallas_kernels.gated_delta.inputs import DeltaInputs
 
-CHUNK_SIZE = 64
-
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
 

@@ -52,6 +52,14 @@ def test_kernels_for_other_shapes(card):
     check(card, "kernel: .*,", count=25)
 
 
+@needs_compiler
+@pytest.mark.parametrize("card", ci_runs(["h100"], CARDS))
+def test_the_gated_delta_kernel_keeps_its_heads_in_registers(card):
+    (row,) = rows_apart(card, "kernel: gated delta")
+    assert (row["architecture"], row["spilled bytes"]) == (CARDS[card].architecture, 0)
+    assert row["blocks a multiprocessor"] >= 3
+
+
 @needs_kernels
 @pytest.mark.parametrize("columns", [32, 64])
 def test_accumulators_and_left_operands_order_a_threads_elements_alike(columns):

@@ -15,6 +15,7 @@ from tests.pallas_kernels.test_matmul import check as check_matmul
 from tests.pallas_kernels.test_matmul import check_grouped, check_row_invariance
 from tests.pallas_kernels.test_paged_attention import check_decode, check_prefill
 from tests.pallas_kernels.test_sparse_attention import check as check_sparse
+from tests.support import delta
 from tests.support.attention import Case, make_batch
 from tests.support.gpus import needs_compiler
 
@@ -60,6 +61,9 @@ KERNELS = {
     "experts, int4": partial(check_grouped, "int4", "float16"),
     "experts, float8": partial(check_grouped, "float8", "bfloat16", result_dtype="bfloat16"),
     "experts, mxfp4": partial(check_grouped, "mxfp4", "bfloat16"),
+    "delta decode": partial(delta.check_decode, delta.REAL_SIZE),
+    "delta prefill": partial(delta.check_prefill, delta.Heads()),
+    "delta invariant": partial(delta.check_invariance, delta.REAL_SIZE),
     "invariant": partial(check_row_invariance, None),
     "invariant, float8": partial(check_row_invariance, "float8"),
     "invariant, int4": partial(check_row_invariance, "int4"),
@@ -74,6 +78,7 @@ IN_CI = {
         "int4",
         "experts",
         "mxfp4",
+        "delta decode",
         "invariant",
     ],
     "b200": ["prefill", "int8"],

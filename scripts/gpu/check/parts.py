@@ -27,6 +27,7 @@ PARTS = {
     "products": _check("scripts.gpu.check.matmuls:against_xla", 120),
     "grouped-matmul": _check("scripts.gpu.check.matmuls:grouped", 120),
     "invariant-matmul": _check("scripts.gpu.check.matmuls:invariant", 90),
+    "gated-delta": _check("scripts.gpu.check.gated_delta:check", 90),
     "gemma": _check("scripts.gpu.check.engine:gemma", 120),
     "mixtral": _check("scripts.gpu.check.engine:mixtral", 120),
     "float32": _check("scripts.gpu.check.engine:float32", 90),
@@ -43,6 +44,7 @@ PARTS = {
     "sparse-speed": Part("scripts.gpu.check.sparse_speed:measure", 90),
     "deterministic": Part("scripts.gpu.check.engine_speed:deterministic", 200),
     "experts": Part("scripts.gpu.check.engine_speed:experts", 260),
+    "gated-delta-speed": Part("scripts.gpu.check.gated_delta:measure", 90),
     "ragged-dot": Part("scripts.gpu.check.expert_speed:against_ragged_dot", 70),
     "tiles": Part("scripts.gpu.check.tiles:measure", 270),
 }

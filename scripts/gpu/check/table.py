@@ -78,6 +78,20 @@ LINES = [
         "{times_ragged_dot:.2f} times",
     ),
     Line(
+        "Gated delta decode, 1 / 32 / 256 sequences",
+        "85% of copy bandwidth",
+        "gated-delta-speed",
+        "decode",
+        "{of_copy_bandwidth:.0%}",
+    ),
+    Line(
+        "Gated delta prefill, 64 / 512 / 8,192 tokens, chunked (stepwise)",
+        "",
+        "gated-delta-speed",
+        "prefill",
+        "{ms:.2f} ms ({stepwise_ms:.2f})",
+    ),
+    Line(
         "Llama-3.1-8B decode, one sequence",
         "80% of the bandwidth limit",
         "engine-speed",

@@ -18,12 +18,14 @@ from pallas_kernels import (
     BITS,
     AttentionOptions,
     Coding,
+    DeltaInputs,
     PackedMatrices,
     RowTiles,
     Span,
     SparseIndex,
     compute_line_masses,
     decode_attention,
+    delta_decode,
     grouped_matmul,
     matmul,
     pages_shape,
@@ -181,6 +183,18 @@ def _experts(coding: Coding | None, tile_rows: int, width: int, group_size: int 
     )
 
 
+def _gated_delta() -> Kernel:
+    """Returns a decode of 32 rows, for a layer of Qwen3.5-9B."""
+    shaped: Any = jax.ShapeDtypeStruct
+    shapes = (16, 128), (16, 128), (32, 128), (32,), (32,)
+    return partial(delta_decode, backend="mosaic"), (
+        DeltaInputs(*(shaped((32, 1, *shape), "float32") for shape in shapes)),
+        shaped((64, 32, 128, 128), "float32"),
+        shaped((32,), "int32"),
+        shaped((32, 1), "int32"),
+    )
+
+
 def _named(suffix: str, kernels: dict[str, Kernel]) -> dict[str, Kernel]:
     return {f"{name}, {suffix}": kernel for name, kernel in kernels.items()}
 
@@ -205,5 +219,6 @@ KERNELS = (
         "experts, 8 rows": _experts(None, 8, 2048),
         "experts, 48 rows, FP8": _experts("float8", 48, 2048),
         "experts, 64 rows, MXFP4, width 2880": _experts("mxfp4", 64, 2880, 32),
+        "gated delta": _gated_delta(),
     }
 )
