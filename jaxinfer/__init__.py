@@ -17,6 +17,7 @@ from jaxinfer.outputs import (
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
+    from jaxinfer.modeling import register_family
 
 __all__ = [
     "LLM",
@@ -30,6 +31,7 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",
+    "register_family",
 ]
 
 # Without torch, transformers would warn that models are not available.
@@ -42,4 +44,8 @@ def __getattr__(name: str) -> Any:
         from jaxinfer.llm import LLM
 
         return LLM
+    if name == "register_family":
+        from jaxinfer.modeling import register_family
+
+        return register_family
     raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")

@@ -175,7 +175,7 @@ class LLM:
         with self._engine.checking_input(), plain_jax():
             if self._checkpoint.quantization:
                 raise ValueError("update_weights needs a model that is not quantized")
-            sources = read_pytree(params, layout.spec, self._checkpoint.tensor_names, layout.meshes)
+            sources = read_pytree(params, layout.spec, self._checkpoint.family, layout.meshes)
         self._engine.update_weights(sources)
 
     def stats(self) -> Stats:

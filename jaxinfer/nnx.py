@@ -56,7 +56,7 @@ class Decoder(nnx.Module):
         weights = jax.tree.map(
             lambda param: param[...], self.weights, is_leaf=lambda x: isinstance(x, nnx.Variable)
         )
-        contexts = dict.fromkeys(spec.windows, DenseContext(length))
+        contexts = dict.fromkeys((cache.pool for cache in spec.caches), DenseContext(length))
         positions = jnp.arange(tokens.size) % length
         inputs = TokenInputs(tokens.ravel(), positions, spec.extends_rope(length))
         no_caches = [None] * len(spec.layers)

@@ -13,7 +13,8 @@ import numpy as np
 from jaxinfer.bench.machine import Ceilings
 from jaxinfer.bench.workloads import Workload
 from jaxinfer.config import EngineConfig
-from jaxinfer.model.mlps.experts import MixtureOfExperts
+from jaxinfer.model.mlps.experts import experts_in
+from jaxinfer.model.sharding import tensor_parallel
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import describe_weights
 from jaxinfer.utils.rounding import cdiv
@@ -59,7 +60,12 @@ class Limits:
         num_decoded = int(outputs.sum()) - len(outputs)  # Prefill gives each first token.
         num_steps = max(int(outputs.max()) - 1, num_decoded / self._max_sequences)
         pairs = self._attended_pairs(prompts + outputs - 1) - self._attended_pairs(prompts)
-        cache_bytes = float(pairs @ [cache.bytes_per_token for cache in self._spec.caches])
+        cache_bytes = float(pairs @ [cache.bytes_per_token for cache in self._spec.paged_caches])
+        # Each token reads its recurrent states and writes them again.
+        states = (
+            cache.bytes_per_state(tensor_parallel(1)) for cache in self._spec.recurrent_caches
+        )
+        cache_bytes += 2 * num_decoded * sum(states)
         bytes_read = num_steps * self._num_replicas * self._step_bytes + cache_bytes
         compute_seconds = self._flops(num_decoded, num_decoded, pairs) / self._flops_per_second
         decode_seconds = max(bytes_read / self._bytes_per_second, compute_seconds)
@@ -84,7 +90,7 @@ class Limits:
 
     def _flops(self, num_tokens: int, num_sampled: int, pairs: np.ndarray) -> float:
         """Counts two FLOPs for each multiply-add. Attention has two matmuls for each pair."""
-        query_sizes = [cache.num_heads * cache.head_size for cache in self._spec.caches]
+        query_sizes = [cache.num_heads * cache.head_size for cache in self._spec.paged_caches]
         attention = 2 * float(pairs @ query_sizes)
         matmuls = num_tokens * self._active_parameters + num_sampled * self._head_parameters
         return 2 * (matmuls + attention)
@@ -92,7 +98,7 @@ class Limits:
     def _attended_pairs(self, lengths: np.ndarray) -> np.ndarray:
         """Counts, for each layer, the pairs of a query and a key that it can see."""
         pairs = []
-        for cache in self._spec.caches:
+        for cache in self._spec.paged_caches:
             window = np.minimum(lengths, cache.window or lengths).astype(float)
             pairs.append((window * (window + 1) / 2 + (lengths - window) * window).sum())
         return np.array(pairs)
@@ -105,8 +111,8 @@ def _count_layer_parameters(spec: ModelSpec) -> tuple[int, float]:
     for layer, tensors in zip(spec.layers, describe_weights(spec).layers, strict=True):
         for tensor in jax.tree.leaves(tensors):
             active_fraction = 1.0
-            if isinstance(layer.mlp, MixtureOfExperts) and tensor.has_experts:
-                active_fraction = layer.mlp.top_k / layer.mlp.num_experts
+            if (experts := experts_in(layer.mlp)) and tensor.has_experts:
+                active_fraction = experts.top_k / experts.num_experts
             total += math.prod(tensor.shape)
             active += active_fraction * math.prod(tensor.shape)
     return total, active

@@ -32,9 +32,11 @@ from jaxinfer.checkpoint.safetensors_files import list_tensors
 from jaxinfer.checkpoint.sources import StoredTensor, WeightSources, build_weights
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.model.families import register_family
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
+from jaxinfer.scoring.user_code import import_code
 from jaxinfer.utils.text_files import read_json
 
 logger = logging.getLogger(__name__)
@@ -51,9 +53,11 @@ class Checkpoint:
     def __init__(
         self, config: EngineConfig, has_bfloat16: bool = True, group_size: int | None = None
     ) -> None:
+        if config.family:
+            register_family(import_code(config.family))
         self.files = ModelFiles(config.model, config.revision, config.download_dir)
         self.hf_config = read_config(self.files, config.hf_overrides)  # The content of config.json.
-        self.tensor_names = family_of(self.hf_config).tensor_names
+        self.family = family_of(self.hf_config)
         self.spec = make_spec(self.hf_config, config.dtype, config.max_model_len)
         if config.dtype == "auto" and self.spec.dtype == "bfloat16" and not has_bfloat16:
             logger.warning("this GPU has no bfloat16, so the model runs in float16")
@@ -62,11 +66,13 @@ class Checkpoint:
             self.spec = dataclasses.replace(self.spec, expert_parallel=True)
         self._generation_config = self.files.read_json("generation_config.json") or {}
         self._recommended = _recommended_sampling(config, self._generation_config)
-        self._is_dummy = config.load_format == "dummy"
+        self.is_dummy = config.load_format == "dummy"
         # This is a `quantization_config` if dense weights are to be quantized as they load.
         self.rounding: dict[str, Any] | None = None
         if config.quantization in ROUNDING_BITS:
-            self.rounding = rounding_settings(config.quantization, self.spec, group_size)
+            self.rounding = rounding_settings(
+                config.quantization, self.spec, self.family, group_size
+            )
         self.quantization = self._resolve_quantization(config.quantization)
 
     @property
@@ -98,9 +104,9 @@ class Checkpoint:
 
         The spec is returned too, since the weights can show that the LM head is not tied after all.
         """
-        if self._is_dummy:
+        if self.is_dummy:
             return self.spec, dummy_weights(
-                self.spec, self.tensor_names, self.quantization, mesh, outputs_first
+                self.spec, self.family, self.quantization, mesh, outputs_first
             )
         sources = self.sources()
         return sources.spec, sources.load(mesh, outputs_first)
@@ -108,9 +114,9 @@ class Checkpoint:
     def load_in_float32(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
         """Loads every weight as a plain float32 array, on a mesh of one device."""
         quantized: Any
-        if self._is_dummy:
+        if self.is_dummy:
             spec = self.spec
-            quantized = dummy_sources(spec, self.tensor_names, self.quantization)
+            quantized = dummy_sources(spec, self.family, self.quantization)
             make_dense = dummy_maker(spec, mesh)
         else:
             sources = self.sources()
@@ -130,9 +136,12 @@ class Checkpoint:
         """Matches the stored tensors to the model's weights, and checks their shapes."""
         if format_version(self.files) == NATIVE_LAYOUT:
             return read_native_layout(self.tensors(), self.spec)
-        return in_transformers_layout(
-            self.tensors(), self.spec, self.tensor_names, self.quantization
-        )
+        sources = in_transformers_layout(self.tensors(), self.spec, self.family, self.quantization)
+        if self.quantization and not sources.quantized:
+            logger.warning(
+                "the model has quantization settings, but none of its weights is quantized"
+            )
+        return sources
 
     def tensors(self) -> list[StoredTensor]:
         """Lists the stored tensors, or their quantized forms if they are quantized on loading."""
@@ -142,8 +151,8 @@ class Checkpoint:
         if not self.rounding:
             return tensors
         # The originals are checked first, so that errors name what is in the files.
-        in_transformers_layout(tensors, self.spec, self.tensor_names)
-        return list(quantize_tensors(tensors, self.rounding, self.spec.dtype))
+        in_transformers_layout(tensors, self.spec, self.family)
+        return list(quantize_tensors(tensors, self.rounding, self.spec, self.family))
 
     def _resolve_quantization(self, requested: str | None) -> Quantization | None:
         """Checks the `quantization` argument against the checkpoint's settings."""

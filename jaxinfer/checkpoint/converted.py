@@ -91,14 +91,16 @@ def write_native_layout(files: ModelFiles, sources: WeightSources, folder: Path)
     """Writes a dense model in format version 1."""
     tensors = tensors_by_name(sources.spec)
     dtype = sources.spec.dtype
+    dtypes = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
 
     def read(name: str) -> np.ndarray:
         source = sources.by_name[name]
         order = [source.axes.index(axis) for axis in tensors[name].axes]
-        return np.ascontiguousarray(source.read().transpose(order), jax.numpy.dtype(dtype))
+        return np.ascontiguousarray(source.read().transpose(order), jax.numpy.dtype(dtypes[name]))
 
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    _write(files, {"format_version": NATIVE_LAYOUT, "dtype": dtype}, shapes, read, folder)
+    metadata = {"format_version": NATIVE_LAYOUT, "dtype": dtype, "dtypes": dtypes}
+    _write(files, metadata, shapes, read, folder)
 
 
 def write_transformers_layout(files: ModelFiles, tensors: list[StoredTensor], folder: Path) -> None:
@@ -131,7 +133,7 @@ def _write(
 
 def _item_of(name: str) -> str:
     """Returns the name of the Orbax item that holds a tensor."""
-    layer = re.search(r"\blayers\.(\d+)\.", name)
+    layer = re.search(r"\b(?:layers|h)\.(\d+)\.", name)
     return f"layer_{layer[1]}" if layer else re.sub(r"\W", "_", name)
 
 

@@ -17,7 +17,7 @@ from jaxinfer.checkpoint.quantized.methods import Quantization, Scheme
 from jaxinfer.checkpoint.quantized.packing import QuantizedSource
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.checkpoint.transformers_layout import quantized_sources
-from jaxinfer.model.family import TensorNames
+from jaxinfer.model.family import Family
 from jaxinfer.model.sharding import EXPERT_AXES, INTERMEDIATE_AXES, sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
@@ -27,12 +27,12 @@ from pallas_kernels import middle_code
 
 def dummy_weights(
     spec: ModelSpec,
-    tensor_names: TensorNames,
+    family: Family,
     quantization: Quantization | None,
     mesh: Mesh,
     outputs_first: bool,
 ) -> Weights:
-    quantized = dummy_sources(spec, tensor_names, quantization)
+    quantized = dummy_sources(spec, family, quantization)
     make_dense = dummy_maker(spec, mesh)
 
     def make(name: str, tensor: Tensor) -> Any:
@@ -49,8 +49,11 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
     @functools.cache
     def program_for(tensor: Tensor, is_norm: bool) -> Any:
         def make(seed: jax.Array) -> jax.Array:
-            if is_norm:
-                return jnp.full(tensor.shape, 1 - spec.norm_offset, spec.dtype)
+            dtype = tensor.dtype or spec.dtype
+            constant = 1 - spec.norm_offset if is_norm else tensor.dummy_value
+            if constant is not None:
+                values = jnp.full(tensor.shape, constant, dtype)
+                return spread(values, tensor.axes, tensor.heads, mesh.shape)
             bound = spec.hidden_size**-0.5  # This keeps activations in range at any depth.
             # The values are drawn in one order of axes, so that they do not depend on the layout.
             axes = sorted(tensor.axes, key=_drawing_order)
@@ -58,7 +61,7 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
             shape = [tensor.shape[axis] for axis in order]
             values = jax.random.uniform(jax.random.key(seed), shape, "float32", -bound, bound)
             values = values.transpose(np.argsort(order))
-            return spread(values.astype(spec.dtype), tensor.axes, tensor.heads, mesh.shape)
+            return spread(values.astype(dtype), tensor.axes, tensor.heads, mesh.shape)
 
         return jax.jit(make, out_shardings=sharding(mesh, *tensor.axes))
 
@@ -66,7 +69,7 @@ def dummy_maker(spec: ModelSpec, mesh: Mesh) -> Callable[[str, Tensor], jax.Arra
 
 
 def dummy_sources(
-    spec: ModelSpec, tensor_names: TensorNames, quantization: Quantization | None
+    spec: ModelSpec, family: Family, quantization: Quantization | None
 ) -> dict[str, QuantizedSource]:
     """Returns random quantized weights for the linear layers that the settings quantize."""
     if not quantization:
@@ -88,7 +91,7 @@ def dummy_sources(
         )
         return Matrix(module, scheme, num_outputs, group_ids, read, has_group_index)
 
-    return quantized_sources(spec, tensor_names, make_matrix)
+    return quantized_sources(spec, family, make_matrix)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

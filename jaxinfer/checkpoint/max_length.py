@@ -6,12 +6,25 @@ from typing import Any
 from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.model.family import HFConfig
 
+_YARN_KEYS = (
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "mscale",
+    "mscale_all_dim",
+    "llama_4_scaling_beta",
+)
+
+
+def declared_length(config: HFConfig, ropes: list[RopeSettings]) -> int:
+    return min((rope.declared_length() for rope in ropes), default=config.max_position_embeddings)
+
 
 def resolve_max_length(
     config: HFConfig, ropes: list[RopeSettings], max_model_len: int | None
 ) -> int:
     """Returns `max_model_len` if the model allows it, and the model's limit if it is None."""
-    declared = min(rope.declared_length() for rope in ropes)
+    declared = declared_length(config, ropes)
     dual_chunk = getattr(config, "dual_chunk_attention_config", None) or {}
     without_chunks = dual_chunk.get("original_max_position_embeddings", declared)
     if without_chunks < declared:
@@ -24,6 +37,10 @@ def resolve_max_length(
     if max_model_len is None or max_model_len <= declared:
         return max_model_len or declared
 
+    if not ropes:
+        raise ValueError(
+            f"max_model_len {max_model_len} exceeds the {declared} positions that the model has"
+        )
     overrides = _rope_scaling_overrides(config, ropes, max_model_len)
     advice = "to extend it, at some cost in quality"
     if overrides is None:
@@ -52,5 +69,7 @@ def _rope_scaling_overrides(
             "factor": factor,
             "original_max_position_embeddings": rope.original,
         }
+        # These belong to how the model was trained, and a new `rope_scaling` would drop them.
+        scaling |= {key: rope.values[key] for key in _YARN_KEYS if key in rope.values}
         return {"max_position_embeddings": length, "rope_scaling": scaling}
     return None

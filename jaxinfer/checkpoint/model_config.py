@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from jaxinfer.checkpoint.hf_config import family_of, parse_config, require_positive
+from jaxinfer.checkpoint.hf_config import family_of, parse_config, require_positive, text_model_of
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.max_length import resolve_max_length
 from jaxinfer.checkpoint.overrides import apply_overrides
@@ -11,22 +11,22 @@ from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.model.family import Family, HFConfig
 from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.gated import Activation, GatedMLP
-from jaxinfer.model.rope import Rope
 from jaxinfer.model.spec import ModelSpec
+from jaxinfer.utils.errors import first_line
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _POSITIVE_KEYS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings", "num_experts_per_tok",
-)  # fmt: skip
-_KEYS_OUTSIDE_TEXT_CONFIG = (
-    "eos_token_id", "dtype", "torch_dtype", "quantization_config", "compression_config",
+    "moe_intermediate_size", "n_shared_experts", "n_group", "topk_group", "top_k_experts",
+    "kv_lora_rank", "qk_rope_head_dim", "v_head_dim", "n_embd", "n_head", "n_layer", "n_positions",
 )  # fmt: skip
 
 
@@ -43,9 +43,8 @@ def read_config(files: ModelFiles, overrides: dict[str, Any] | None) -> dict[str
         files.refuse_model_in_subfolder()
         raise ValueError(f"{files.name} has no config.json; name a model in transformers' format")
     overrides = copy.deepcopy(overrides or {})
-    if values.get("model_type") == "gemma3":  # Its text model is nested beside a vision tower.
-        outer = {key: values[key] for key in _KEYS_OUTSIDE_TEXT_CONFIG if key in values}
-        values = values.get("text_config", {}) | outer | {"model_type": "gemma3_text"}
+    if text_model := text_model_of(values):
+        values = text_model
         overrides |= overrides.pop("text_config", {})
     return apply_overrides(values, overrides)
 
@@ -56,56 +55,93 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
     for key in _POSITIVE_KEYS:
         require_positive(key, values.get(key))
     config = parse_config(values)
-    kinds = _layer_kinds(config, family)
-    mlp = _default_mlp(config)
-    attention_by_kind, max_length = _default_attention(config, family, kinds, max_model_len)
-    spec = ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        layers=tuple(
-            family.make_layer(config, index, attention_by_kind[kind], mlp)
-            for index, kind in enumerate(kinds)
-        ),
-        max_length=max_length,
-        dtype=_stored_dtype(values) if dtype == "auto" else dtype,
-        norm_epsilon=config.rms_norm_eps,
-        tied_head=config.tie_word_embeddings,
-    )
-    return family.adjust_model(config, spec)
+    dtype = _stored_dtype(values) if dtype == "auto" else dtype
+    try:
+        spec = _make_spec(config, family, dtype, max_model_len)
+    except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise ValueError(
+            f"config.json lacks a setting that {family.architecture} needs, or has a wrong one "
+            f"({type(error).__name__}: {first_line(error)})"
+        ) from error
+    if not spec.paged_caches:
+        raise ValueError("a model with no attention layer is not supported")
+    return spec
 
 
 def rope_settings(values: dict[str, Any]) -> list[RopeSettings]:
     """Returns the RoPE settings of each kind of layer that the model has."""
-    config = parse_config(values)
-    return list(_rope_by_kind(config, _layer_kinds(config, family_of(values))).values())
+    return _distinct_ropes(_layer_configs(parse_config(values), family_of(values)))
 
 
-def _head_size(config: HFConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+class _LayerConfig:
+    """The config as one layer sees it, under Llama's keys."""
+
+    def __init__(self, config: HFConfig, family: Family, index: int, kind: str) -> None:
+        self._config = config
+        self._own = family.common_keys(config, index)
+        self.kind = kind
+
+    def __getattr__(self, key: str) -> Any:
+        return self._own[key] if key in self._own else getattr(self._config, key)
+
+    def head_size(self) -> int:
+        return getattr(self, "head_dim", None) or self.hidden_size // self.num_attention_heads
+
+    def rope(self) -> RopeSettings | None:
+        if not (settings := self.rope_parameters):
+            return None
+        own = settings.get(self.kind, settings)
+        return RopeSettings(own, self.head_size(), self.max_position_embeddings)
 
 
-def _layer_kinds(config: HFConfig, family: Family) -> list[str]:
-    """Returns "full_attention" or "sliding_attention" for each layer."""
-    has_window = family.has_window and config.sliding_window
+def _make_spec(
+    config: HFConfig, family: Family, dtype: str, max_model_len: int | None
+) -> ModelSpec:
+    layers = _layer_configs(config, family)
+    ropes = _distinct_ropes(layers)
+    if any(rope.rotary_dim != rope.head_size for rope in ropes) and not family.has_partial_rope:
+        raise ValueError(
+            f"config.json: partial_rotary_factor is not supported for {family.architecture}, nor "
+            "by transformers; if the model was trained without it, remove it from that file"
+        )
+    max_length = resolve_max_length(config, ropes, max_model_len)
+    spec = ModelSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=tuple(
+            family.make_layer(config, index, _default_attention(own, max_length), _default_mlp(own))
+            for index, own in enumerate(layers)
+        ),
+        max_length=max_length,
+        dtype=dtype,
+        norm_epsilon=layers[0].rms_norm_eps,
+        tied_head=config.tie_word_embeddings,
+    )
+    if len({rope.original_length for rope in spec.ropes} - {None}) > 1:
+        raise ValueError(
+            "config.json: layers that extend RoPE at different lengths are not supported"
+        )
+    return family.adjust_model(config, spec)
+
+
+def _layer_configs(config: HFConfig, family: Family) -> list[_LayerConfig]:
+    has_window = family.has_window and getattr(config, "sliding_window", None)
     default = "sliding_attention" if has_window else "full_attention"
     kinds = getattr(config, "layer_types", None) or [default] * config.num_hidden_layers
-    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+    if unknown := set(kinds) - {"sliding_attention", "full_attention", *family.own_layer_types}:
         raise ValueError(f"layer type {unknown.pop()!r} is not supported")
-    return kinds
+    if not family.has_window:
+        kinds = ["full_attention" if kind == "sliding_attention" else kind for kind in kinds]
+    return [_LayerConfig(config, family, index, kind) for index, kind in enumerate(kinds)]
 
 
-def _rope_by_kind(config: HFConfig, kinds: list[str]) -> dict[str, RopeSettings]:
-    return {
-        kind: RopeSettings(
-            config.rope_parameters.get(kind, config.rope_parameters),
-            _head_size(config),
-            config.max_position_embeddings,
-        )
-        for kind in sorted(set(kinds))
-    }
+def _distinct_ropes(layers: list[_LayerConfig]) -> list[RopeSettings]:
+    by_kind = {layer.kind: layer.rope() for layer in layers}
+    ropes = [rope for _, rope in sorted(by_kind.items()) if rope]
+    return [rope for number, rope in enumerate(ropes) if rope not in ropes[:number]]
 
 
-def _default_mlp(config: HFConfig) -> GatedMLP:
+def _default_mlp(config: _LayerConfig) -> GatedMLP:
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
@@ -113,53 +149,27 @@ def _default_mlp(config: HFConfig) -> GatedMLP:
     return GatedMLP(config.intermediate_size, _ACTIVATIONS[activation])
 
 
-def _default_attention(
-    config: HFConfig, family: Family, kinds: list[str], max_model_len: int | None
-) -> tuple[dict[str, Attention], int]:
-    """Returns the attention of each kind of layer, and the longest sequence that RoPE allows."""
+def _default_attention(config: _LayerConfig, max_length: int) -> Attention:
     num_heads = config.num_attention_heads
     num_kv_heads = config.num_key_value_heads or num_heads
     if num_heads % num_kv_heads:
         raise ValueError(
             f"config.json: {num_kv_heads} KV heads do not divide {num_heads} attention heads"
         )
-    window = config.sliding_window if family.has_window else None
+    window = config.sliding_window if config.kind == "sliding_attention" else None
     require_positive("sliding_window", window)
-    ropes, max_length = _resolve_ropes(config, family, kinds, max_model_len)
     if window is not None and window >= max_length:
         window = None
-    head_size = _head_size(config)
-    attention_by_kind = {
-        kind: Attention(
-            num_heads,
-            num_kv_heads,
-            head_size,
-            rope,
-            score_scale=head_size**-0.5,
-            window=window if kind == "sliding_attention" else None,
-        )
-        for kind, rope in ropes.items()
-    }
-    return attention_by_kind, max_length
-
-
-def _resolve_ropes(
-    config: HFConfig, family: Family, kinds: list[str], max_model_len: int | None
-) -> tuple[dict[str, Rope], int]:
-    settings = _rope_by_kind(config, kinds)
-    is_partial = any(rope.rotary_dim != rope.head_size for rope in settings.values())
-    if is_partial and not family.has_partial_rope:
-        raise ValueError(
-            f"config.json: partial_rotary_factor is not supported for {family.architecture}, nor "
-            "by transformers; if the model was trained without it, remove it from that file"
-        )
-    max_length = resolve_max_length(config, list(settings.values()), max_model_len)
-    ropes = {kind: rope.resolve(max_length) for kind, rope in settings.items()}
-    if len({rope.original_length for rope in ropes.values()} - {None}) > 1:
-        raise ValueError(
-            "config.json: layers that extend RoPE at different lengths are not supported"
-        )
-    return ropes, max_length
+    rope = config.rope()
+    head_size = config.head_size()
+    return Attention(
+        num_heads,
+        num_kv_heads,
+        head_size,
+        rope.resolve(max_length) if rope else None,
+        score_scale=head_size**-0.5,
+        window=window,
+    )
 
 
 def _stored_dtype(values: dict[str, Any]) -> str:

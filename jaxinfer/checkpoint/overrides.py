@@ -19,6 +19,7 @@ _LAYER_TYPE_SOURCES = {
     "use_sliding_window",
     "max_window_layers",
     "sliding_window_pattern",
+    "full_attention_interval",
     "num_hidden_layers",
 }
 
@@ -30,8 +31,11 @@ def apply_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[s
     if "layer_types" not in overrides and overrides.keys() & _LAYER_TYPE_SOURCES:
         merged.pop("layer_types", None)  # It was derived from the old values.
     if overrides.keys() & _ROPE_KEYS:
+        old = getattr(parse_config(values), "rope_parameters", None)
+        if not old:
+            raise ValueError("hf_overrides: this model has no RoPE to change")
         merged = {key: value for key, value in merged.items() if key not in _ROPE_KEYS}
-        merged["rope_parameters"] = _override_rope(parse_config(values).rope_parameters, overrides)
+        merged["rope_parameters"] = _override_rope(old, overrides)
     _warn_of_unknown_keys(values, overrides)
     return merged
 

@@ -1,5 +1,6 @@
 """Reads the weights that a program passes in, as a pytree or as a Flax NNX state or module."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,13 @@ from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.sources import StoredTensor, WeightSources, dotted_path, in_native_layout
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
-from jaxinfer.model.family import TensorNames
+from jaxinfer.model.family import Family
 from jaxinfer.model.spec import ModelSpec
 
+_ONLY_IN_TRANSFORMERS = re.compile(r"\.(self_attn|mlp)\.")
 
-def read_pytree(
-    tree: Any, spec: ModelSpec, tensor_names: TensorNames, meshes: list[Mesh]
-) -> WeightSources:
+
+def read_pytree(tree: Any, spec: ModelSpec, family: Family, meshes: list[Mesh]) -> WeightSources:
     """Matches the tree's arrays to the weights, by jaxinfer's native names or by transformers'."""
     stored = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -27,9 +28,9 @@ def read_pytree(
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError(f"{name} has been deleted or donated")
         stored[name] = StoredTensor(name, leaf.shape, leaf.dtype.name, _reader(name, leaf, meshes))
-    if not any(".self_attn." in name for name in stored):
+    if not any(_ONLY_IN_TRANSFORMERS.search(name) for name in stored):
         return in_native_layout(stored, spec)
-    sources = in_transformers_layout(stored.values(), spec, tensor_names)
+    sources = in_transformers_layout(stored.values(), spec, family)
     if sources.spec != spec:
         raise ValueError("lm_head.weight differs from the embedding, but this model ties them")
     return sources

@@ -36,6 +36,8 @@ class RopeSettings:
 
     @property
     def rotary_dim(self) -> int:
+        if self.values["rope_type"] == "proportional":  # Its pairs span the whole head.
+            return self.head_size
         return int(self.head_size * self.values.get("partial_rotary_factor", 1.0))
 
     @property
@@ -130,6 +132,13 @@ def _longrope(rope: RopeSettings, max_length: int) -> Scaled:
     return rope.frequencies() / np.array(factors, np.float32), scale
 
 
+def _proportional(rope: RopeSettings, _: int) -> Scaled:
+    """Gemma 4 turns only the first pairs, at the frequencies that they have in a whole head."""
+    frequencies = rope.frequencies() / rope.values.get("factor", 1.0)
+    frequencies[int(rope.values.get("partial_rotary_factor", 1.0) * rope.head_size // 2) :] = 0
+    return frequencies, 1.0
+
+
 _KINDS: dict[str, Callable[[RopeSettings, int], Scaled]] = {
     "default": lambda rope, _: (rope.frequencies(), 1.0),
     "linear": lambda rope, _: (rope.frequencies() / rope.factor, 1.0),
@@ -137,4 +146,5 @@ _KINDS: dict[str, Callable[[RopeSettings, int], Scaled]] = {
     "yarn": _yarn,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from jaxinfer.checkpoint.sources import FLOAT_DTYPES, StoredTensor
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn", "I64": "int64", "I32": "int32", "U32": "uint32", "I8": "int8",
-    "U8": "uint8",
+    "U8": "uint8", "BOOL": "bool",
 }  # fmt: skip
 MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
 FILE_BYTES = 2 << 30  # A shard is held in memory while it is written.
@@ -42,10 +43,15 @@ def list_tensors(paths: list[Path]) -> list[StoredTensor]:
     return tensors
 
 
-def write_tensors(tensors: list[StoredTensor], float_type: str, folder: Path) -> None:
-    """Writes shards and their index as transformers does, with floats cast to `float_type`."""
+def write_tensors(
+    tensors: list[StoredTensor], float_type: Callable[[str], str], folder: Path
+) -> None:
+    """Writes shards and an index as transformers does, with floats cast to `float_type(name)`."""
     by_name = {tensor.name: tensor for tensor in tensors}
-    dtypes = {t.name: np.dtype(float_type if t.dtype in FLOAT_DTYPES else t.dtype) for t in tensors}
+    dtypes = {
+        t.name: np.dtype(float_type(t.name) if t.dtype in FLOAT_DTYPES else t.dtype)
+        for t in tensors
+    }
     shards = split_state_dict_into_shards_factory(
         by_name,
         get_storage_size=lambda tensor: math.prod(tensor.shape) * dtypes[tensor.name].itemsize,

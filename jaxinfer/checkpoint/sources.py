@@ -56,12 +56,12 @@ class WeightSources:
     quantized: Mapping[str, PackedSource] = field(default_factory=dict)
 
     def load(self, mesh: Mesh, outputs_first: bool = False) -> Weights:
-        def make(name: str, tensor: Tensor) -> Any:
-            if name in self.quantized:
-                return self.quantized[name].place(mesh)
-            return self.place(name, tensor, mesh)
+        return build_weights(self.spec, functools.partial(self.make, mesh=mesh), outputs_first)
 
-        return build_weights(self.spec, make, outputs_first)
+    def make(self, name: str, tensor: Tensor, mesh: Mesh) -> Any:
+        if name in self.quantized:
+            return self.quantized[name].place(mesh)
+        return self.place(name, tensor, mesh)
 
     def place(self, name: str, tensor: Tensor, mesh: Mesh) -> jax.Array:
         """Reads one dense weight and sends each device its shard.
@@ -82,7 +82,8 @@ class WeightSources:
             placed = jax.make_array_from_callback(
                 array.shape, sharding(mesh, *source.axes), lambda index: array[index]
             )
-        convert = _converter(source.axes, tensor, self.spec.dtype, mesh, needs_spread=is_on_devices)
+        dtype = tensor.dtype or self.spec.dtype
+        convert = _converter(source.axes, tensor, dtype, mesh, needs_spread=is_on_devices)
         # Waiting bounds how many unconverted arrays are alive at once.
         return jax.block_until_ready(convert(placed))
 

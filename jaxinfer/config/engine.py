@@ -21,7 +21,7 @@ _DTYPE_ALIASES = {
 # The first two round at load. The rest are vLLM's names, and only confirm what is stored.
 Quantization = Literal[
     "int4", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8",
-    "fbgemm_fp8", "modelopt",
+    "fbgemm_fp8", "modelopt", "mxfp4",
 ]  # fmt: skip
 
 
@@ -65,6 +65,9 @@ class EngineConfig(Settings):
     )
     tool_call_parser: Name = Field(
         default="auto", description="the format of tool calls, by vLLM's name for it"
+    )
+    family: Annotated[str, Field(pattern=r"^.+:[\w.]+$")] | None = Field(
+        default=None, description="your own architecture, as module:NAME or FILE.py:NAME"
     )
     hf_overrides: dict[str, Any] | None = Field(
         default=None, description="values that replace config.json's"

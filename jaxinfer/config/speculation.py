@@ -9,7 +9,7 @@ from jaxinfer.config.base import Name, Settings
 MAX_DRAFT_TOKENS = 16
 DEFAULT_DRAFT_TOKENS = 4
 
-Method = Literal["ngram", "draft_model", "mlp_speculator"]
+Method = Literal["ngram", "draft_model", "mlp_speculator", "mtp"]
 Count = Annotated[int, Field(ge=1)]
 
 
@@ -27,18 +27,22 @@ class Speculation(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _ngram_may_be_the_model(cls, values: Any) -> Any:
+    def _take_other_spellings(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("model") in ("ngram", "[ngram]"):
             return {"method": "ngram"} | values | {"model": None}
+        if isinstance(values, dict) and values.get("method") in ("qwen3_next_mtp", "qwen3_5_mtp"):
+            return values | {"method": "mtp"}
         return values
 
     @model_validator(mode="after")
     def _check_the_methods_keys(self) -> Self:
-        if self.method != "ngram" and not self.model:
-            raise ValueError("name a `model` that drafts, or set `method` to 'ngram'")
+        if self.method not in ("ngram", "mtp") and not self.model:
+            raise ValueError("name a `model` that drafts, or set `method` to 'ngram' or 'mtp'")
         foreign: tuple[str, ...] = ("prompt_lookup_min", "prompt_lookup_max")
         if self.method == "ngram":
             foreign = ("model", "revision", "draft_tensor_parallel_size")
+        elif self.method == "mtp":
+            foreign += ("model", "revision", "draft_tensor_parallel_size")
         if given := [key for key in foreign if getattr(self, key)]:
             raise ValueError(f"{given[0]} does not apply to {self.method or 'a draft model'}")
         if not self.lookup_sizes:

@@ -20,6 +20,7 @@ from jaxinfer.model.sharding import on_cpu
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner.attention_backend import choose_backend
+from jaxinfer.runner.delta_backend import choose_delta_backend
 from jaxinfer.runner.devices import hosts_of, make_meshes
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
@@ -36,12 +37,17 @@ logger = logging.getLogger(__name__)
 
 
 Runners = dict[int, Runner]  # Those on this host's devices, by the number of their replica.
-PagesByWindow = dict[int | None, int]
+
+
+class _PoolSizes(NamedTuple):
+    pages_by_window: dict[int | None, int]
+    num_states: int
 
 
 class _Backends(NamedTuple):
     attention: Backend = "xla"
     matmul: Backend = "xla"  # For experts, quantized weights and deterministic engines.
+    delta: Backend = "xla"  # For recurrent layers.
 
 
 @dataclass
@@ -73,19 +79,19 @@ class EngineBuilder:
                 self.proposer_factory.checkpoint, shapes, is_sparse=False, deterministic=False
             )
         if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
-            self._pages_within(config.kv_cache_memory_bytes, shapes)
+            self._sizes_within(config.kv_cache_memory_bytes, shapes)
 
         models = {
             number: self._load(mesh)
             for number, mesh in enumerate(self._meshes)
             if jax.process_index() in hosts_of(mesh)
         }
-        runners, pages = self._make_runners(models, shapes)
+        runners, sizes = self._make_runners(models, shapes)
         if config.deterministic and (safer := self._safer_shapes(runners, shapes)):
             shapes = safer
             runners.clear()  # Their pools must be freed first.
-            runners, pages = self._make_runners(models, shapes)
-        return self._make_engine(runners, shapes, pages)
+            runners, sizes = self._make_runners(models, shapes)
+        return self._make_engine(runners, shapes, sizes)
 
     def _safer_shapes(self, runners: Runners, shapes: StepShapes) -> StepShapes | None:
         """Returns smaller steps, if the probe finds that these cannot be deterministic."""
@@ -117,7 +123,12 @@ class EngineBuilder:
         is_plain_cpu = on_cpu(mesh) and backend == "xla"
         spec, weights = self.checkpoint.load(mesh, outputs_first=is_plain_cpu)
         batch_invariant = self.config.deterministic and not is_plain_cpu
-        spec = dataclasses.replace(spec, matmul_backend=backend, batch_invariant=batch_invariant)
+        spec = dataclasses.replace(
+            spec,
+            matmul_backend=backend,
+            delta_backend=self._backends.delta,
+            batch_invariant=batch_invariant,
+        )
         return spec, weights
 
     def _checked_shapes(self) -> StepShapes:
@@ -125,7 +136,9 @@ class EngineBuilder:
         config = self.config
         spec = self.checkpoint.spec
         meshes = self._meshes
-        shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
+        shapes = StepShapes.from_config(
+            config, spec.max_length, on_cpu(meshes[0]), has_states=bool(spec.recurrent_caches)
+        )
         if on_cpu(meshes[0]):
             pool_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
             copies = len(meshes) / jax.process_count() if self.hosts else len(meshes)
@@ -154,11 +167,12 @@ class EngineBuilder:
         attention = self._on_all_hosts(attention)
         forms = forms_for(spec, bool(checkpoint.quantization), deterministic)
         matmul = choose_matmul_backend(requested, forms, spec.dtype, device)
-        return _Backends(attention, self._on_all_hosts(matmul))
+        delta = choose_delta_backend(attention, spec, device, deterministic)
+        return _Backends(attention, self._on_all_hosts(matmul), self._on_all_hosts(delta))
 
     def _make_runners(
         self, models: dict[int, tuple[ModelSpec, Weights]], shapes: StepShapes
-    ) -> tuple[Runners, PagesByWindow]:
+    ) -> tuple[Runners, _PoolSizes]:
         """The pool's size is known only once the weights and the proposers have their memory."""
         config = self.config
         vocab_size = self.checkpoint.spec.vocab_size
@@ -173,19 +187,19 @@ class EngineBuilder:
             )
             if self.proposer_factory:
                 runner.proposer = self.proposer_factory.make(
-                    runner, real_ids, *self._draft_backends
+                    runner, real_ids, self._draft_backends.attention, self._draft_backends.matmul
                 )
             runners[number] = runner
         budget = config.kv_cache_memory_bytes
         if budget is None:
             budgets = self._from_every_host([runner.pool_budget() for runner in runners.values()])
             budget = min(chain.from_iterable(budgets))
-        pages = self._pages_within(budget, shapes)
+        sizes = self._sizes_within(budget, shapes)
         for runner in runners.values():
-            runner.allocate(pages)
-        return runners, pages
+            runner.allocate(*sizes)
+        return runners, sizes
 
-    def _make_engine(self, runners: Runners, shapes: StepShapes, pages: PagesByWindow) -> Engine:
+    def _make_engine(self, runners: Runners, shapes: StepShapes, sizes: _PoolSizes) -> Engine:
         most_here = max((runner.weight_bytes for runner in runners.values()), default=0)
         weight_bytes = max(self._from_every_host(most_here))
         # A runner's spec knows whether the weights turned out to have a head of their own.
@@ -203,17 +217,19 @@ class EngineBuilder:
             shapes,
             self._backends.attention,
             self._meshes,
-            pages,
+            sizes.pages_by_window,
             weight_bytes,
             left_unquantized,
+            sizes.num_states,
         )
         if not self.hosts:
             return Engine(layout, runners)
         engine_class = Leader if self.hosts.index == LEADER else Follower
         return engine_class(layout, runners, self.hosts)
 
-    def _pages_within(self, budget: int, shapes: StepShapes) -> PagesByWindow:
-        return PoolSizer(self.checkpoint.spec, shapes, self._meshes[0].shape).pages(budget)
+    def _sizes_within(self, budget: int, shapes: StepShapes) -> _PoolSizes:
+        sizer = PoolSizer(self.checkpoint.spec, shapes, self._meshes[0].shape)
+        return _PoolSizes(sizer.pages(budget), sizer.num_states(budget))
 
     def _on_all_hosts(self, backend: Backend) -> Backend:
         """A kernel runs on every host or on none."""

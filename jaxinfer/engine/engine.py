@@ -147,7 +147,8 @@ class Engine:
                 matmul_backend="xla" if layout.spec.matmul_backend == "xla" else "pallas",
                 devices=tuple(d.device_kind for mesh in layout.meshes for d in mesh.devices.flat),
                 weight_bytes_per_device=layout.weight_bytes,
-                pages_total=len(schedulers) * sum(layout.pages_by_window.values()),
+                pages_total=len(schedulers)
+                * (sum(layout.pages_by_window.values()) + layout.num_states),
                 pages_in_use=sum(scheduler.cache.pages_in_use for scheduler in schedulers),
                 prefill_seconds=sum(replica.prefill_seconds for replica in self.replicas),
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),

@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.counts import Counts
+from jaxinfer.scheduler.hybrid_cache import HybridCache
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.policies.speculation import DraftLimits
 from jaxinfer.scheduler.scheduler import Scheduler
@@ -22,6 +23,7 @@ class Layout:
     pages_by_window: dict[int | None, int]
     weight_bytes: int  # On each device.
     left_unquantized: tuple[str, ...] = ()  # See `Stats`.
+    num_states: int = 0  # Of a hybrid model.
 
     def make_scheduler(self, counts: Counts | None = None) -> Scheduler:
         """For one replica, with all of its pages free."""
@@ -32,10 +34,15 @@ class Layout:
                 shapes.draft_tokens, shapes.drafting_sequences, shapes.max_length
             )
         return Scheduler(
-            KVCache(self.pages_by_window, shapes.page_size, shapes.segment),
+            self._make_cache(),
             shapes.max_sequences,
             shapes.step_size,
             draft_limits,
             self.spec.original_rope_length,
             counts,
         )
+
+    def _make_cache(self) -> KVCache:
+        if self.num_states:
+            return HybridCache(self.pages_by_window, self.shapes.page_size, self.num_states)
+        return KVCache(self.pages_by_window, self.shapes.page_size, self.shapes.segment)

@@ -21,6 +21,7 @@ from jaxinfer.model.sharding import on_cpu
 from jaxinfer.runner.compilation_cache import use_compilation_cache
 from jaxinfer.runner.devices import configure_jax, has_bfloat16, plain_jax
 from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.scoring.user_code import source_hashes
 from jaxinfer.sparse.plan import SparsePlan, make_plan
 from jaxinfer.speculation.from_config import ProposerFactory
 from jaxinfer.text.tokenizer import Tokenizer
@@ -54,7 +55,7 @@ def start(config: EngineConfig) -> Started:
         proposer_factory = None
         if config.speculative_config:
             proposer_factory = ProposerFactory(
-                config, checkpoint.spec, tokenizer, jax.default_backend() == "cpu"
+                config, checkpoint, tokenizer, jax.default_backend() == "cpu"
             )
         if hosts:
             hosts.agree(_fingerprint(config, checkpoint, tokenizer, sparse))
@@ -150,6 +151,7 @@ def _fingerprint(
         "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),
         "the pattern's source": config.sparse_attention
         and config.sparse_attention.custom_pattern_hash(),
+        "the family's source": config.family and source_hashes([config.family]),
         "the version of JAX": jax.__version__,
     }
 

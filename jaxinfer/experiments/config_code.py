@@ -9,14 +9,20 @@ from jaxinfer.tasks import CODE_KEYS
 from jaxinfer.utils.dotted_keys import Values, value_at
 from jaxinfer.utils.errors import brief
 
-_IMPORTING_KEYS = ("engine.sparse_attention.pattern", *(f"task.{key}" for key in CODE_KEYS))
+_IMPORTING_KEYS = (
+    "engine.family",
+    "engine.sparse_attention.pattern",
+    *(f"task.{key}" for key in CODE_KEYS),
+)
 
 
 def locate_code(values: Values, folders: Sequence[Path]) -> None:
-    """Adds its folder to each `module:name` of the task, so that a manifest finds it again."""
+    """Adds its folder to each `module:name`, so that a manifest finds it again."""
     for key in CODE_KEYS:
         if is_code(name := value_at(values, f"task.{key}")):
             values["task"][key] = located(name, folders)
+    if is_code(name := value_at(values, "engine.family")):
+        values["engine"]["family"] = located(name, folders)
 
 
 def take_trust_code(values: Values) -> bool:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxinfer.model.cache import PagedCacheSpec, Pool
 from jaxinfer.model.linear import PackedWeight
 from jaxinfer.model.matmul import library_matmul
-from jaxinfer.model.norms import rms_norm
+from jaxinfer.model.norms import norm
 from jaxinfer.model.spec import HiddenStates, LayerSpec, ModelSpec, TokenInputs
 from jaxinfer.model.weights import LayerWeights, Weights
 
@@ -34,25 +35,31 @@ def forward(
     mesh: Mesh,
     weights: Weights,
     inputs: TokenInputs,
-    contexts: Mapping[int | None, Any],
+    contexts: Mapping[Pool, Any],
     caches: Sequence[Any],
     layer_outputs: Sequence[LayerOutput] = (),
 ) -> DecoderOutputs:
     """Runs a flat list of tokens, which may belong to several sequences.
 
-    `contexts` says, for each window, which tokens see which and where their keys go. `caches` has
-    an entry for each layer. The decoder only hands both to the mixers.
+    `contexts` says, for each pool, which tokens see which and where their keys or states go.
+    `caches` has an entry for each layer. The decoder only hands both to the mixers.
     """
     scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # It is rounded, as it was in training.
     with jax.named_scope("embedding"):
         x = weights.embedding[inputs.token_ids].astype(jnp.float32) * scale
+    layer_inputs = None
+    if spec.prologue:
+        x, layer_inputs = spec.prologue.forward(spec, mesh, weights.prologue, x, inputs)
     mixers = dict.fromkeys(layer.mixer for layer in spec.layers)
     prepared = {mixer: mixer.prepare(inputs) for mixer in mixers}
 
-    new_caches = []
+    new_caches = list(caches)
     found: dict[str, list[Any]] = {name: [] for name, _ in layer_outputs}
     for index, layer in enumerate(spec.layers):
-        context = contexts[spec.caches[index].window]
+        cache_spec = spec.caches[index]
+        owner = cache_spec.owner if isinstance(cache_spec, PagedCacheSpec) else None
+        if layer_inputs is not None:
+            inputs = inputs._replace(layer_input=layer_inputs[:, index])
         x, cache = _layer(
             spec,
             layer,
@@ -61,13 +68,14 @@ def forward(
             x,
             inputs,
             prepared[layer.mixer],
-            context,
-            caches[index],
+            contexts[cache_spec.pool],
+            new_caches[index if owner is None else owner],
         )
-        new_caches.append(cache)
+        if owner is None:
+            new_caches[index] = cache
         for name, function in layer_outputs:
             found[name].append(function(x))
-    return DecoderOutputs(rms_norm(spec, weights.final_norm, x), tuple(new_caches), found)
+    return DecoderOutputs(norm(spec, weights.final_norm, x), tuple(new_caches), found)
 
 
 def head_of(weights: Weights) -> Float[Array, "vocab hidden"]:
@@ -82,7 +90,7 @@ def logits(
         scores = head.multiply(spec, hidden)
     else:
         scores = library_matmul(spec, hidden, head, (1,))
-    scores = scores[:, : spec.vocab_size]
+    scores = scores[:, : spec.vocab_size] * spec.logit_scale
     return scores if spec.logit_cap is None else spec.logit_cap * jnp.tanh(scores / spec.logit_cap)
 
 
@@ -98,13 +106,16 @@ def _layer(
     context: Any,
     cache: Any,
 ) -> tuple[HiddenStates, Any]:
-    normed = rms_norm(spec, weights.attention_norm, x)
+    normed = norm(spec, weights.attention_norm, x)
     mixed, cache = layer.mixer.forward(
         spec, mesh, weights.attention, normed, prepared, context, cache
     )
-    x += rms_norm(spec, weights.attention_output_norm, mixed)
+    after_mixer = x + layer.residual_scale * norm(spec, weights.attention_output_norm, mixed)
 
-    normed = rms_norm(spec, weights.feed_forward_norm, x)
+    normed = norm(spec, weights.feed_forward_norm, x if layer.parallel else after_mixer)
     with jax.named_scope("mlp"):
         output = layer.mlp.forward(spec, mesh, weights.feed_forward, normed, inputs)
-    return x + rms_norm(spec, weights.feed_forward_output_norm, output), cache
+    x = after_mixer + layer.residual_scale * norm(spec, weights.feed_forward_output_norm, output)
+    if layer.epilogue:
+        x = layer.epilogue.forward(spec, mesh, weights.epilogue, x, inputs)
+    return x, cache

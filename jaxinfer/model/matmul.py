@@ -39,6 +39,21 @@ def library_matmul(
     return in_fixed_blocks(multiply, x) if spec.batch_invariant else multiply(x)
 
 
+def matmul_by_head(spec: ModelSpec, subscripts: str, x: Array, weight: Array) -> Array:
+    """An einsum of [tokens, heads, size] activations with a matrix for each head."""
+
+    def multiply(rows: Array) -> Array:
+        precision = "highest" if weight.dtype == jnp.float32 else None
+        # XLA sums the matmul of a lone row in another order.
+        padded = jnp.concatenate([rows, rows]) if len(rows) == 1 else rows
+        return jnp.einsum(
+            subscripts, padded, weight, precision=precision, preferred_element_type="float32"
+        )[: len(rows)]
+
+    x = x.astype(weight.dtype)
+    return in_fixed_blocks(multiply, x) if spec.batch_invariant else multiply(x)
+
+
 def matmul(
     x: Array,
     weight: Array,

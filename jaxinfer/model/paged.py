@@ -5,7 +5,7 @@ import dataclasses
 import jax
 from flax import struct
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.model.cache import PAGE_AXES
 from jaxinfer.model.mixers.attention import Heads
@@ -36,7 +36,13 @@ class PagedContext:
     batch_invariant: bool = struct.field(pytree_node=False)
 
     def attend(
-        self, cache: Array, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
+        self,
+        cache: Array,
+        queries: Heads,
+        keys: Heads | None,
+        values: Heads | None,
+        options: AttentionOptions,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Heads, Array]:
         options = dataclasses.replace(options, batch_invariant=self.batch_invariant)
         heads = partition("tokens", "heads")
@@ -44,25 +50,38 @@ class PagedContext:
         return jax.shard_map(
             lambda context, *arrays: context._attend_on_device(*arrays, options),
             mesh=self.mesh,
-            in_specs=(partition(), pages, heads, heads, heads),
+            in_specs=(partition(), pages, heads, heads, heads, partition("heads")),
             out_specs=(heads, pages),
             check_vma=False,
-        )(self, cache, queries, keys, values)
+        )(self, cache, queries, keys, values, sinks)
 
-    def write(self, pages: Array, keys: Heads, values: Heads) -> Array:
+    def write(self, pages: Array, keys: Heads, values: Heads | None) -> Array:
         """Stores the step's keys and values in one device's pages."""
         return write_pages(pages, keys, values, self.write_page_ids, self.write_offsets)
 
     def _attend_on_device(
-        self, pages: Array, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
+        self,
+        pages: Array,
+        queries: Heads,
+        keys: Heads | None,
+        values: Heads | None,
+        sinks: Array | None,
+        options: AttentionOptions,
     ) -> tuple[Heads, Array]:
-        pages = self.write(pages, keys, values)
+        if keys is not None:
+            pages = self.write(pages, keys, values)
         cached = (pages, self.page_table, self.lengths)
         if self.query_starts is None:
             by_sequence = queries.reshape(len(self.lengths), -1, *queries.shape[1:])
-            output = decode_attention(by_sequence, *cached, options, self.backend)
+            output = decode_attention(by_sequence, *cached, options, self.backend, sinks=sinks)
         else:
             output = prefill_attention(
-                queries, *cached, self.query_starts, options, self.backend, self.decoding
+                queries,
+                *cached,
+                self.query_starts,
+                options,
+                self.backend,
+                self.decoding,
+                sinks=sinks,
             )
-        return output.reshape(queries.shape), pages
+        return output.reshape(*queries.shape[:2], -1), pages

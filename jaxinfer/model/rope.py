@@ -33,7 +33,10 @@ def rotation_at(
 
 
 @jax.named_scope("rope")
-def rotate(x: Float[Array, "tokens heads size"], rotation: Rotation) -> Array:
+def rotate(x: Float[Array, "tokens heads size"], rotation: Rotation | None) -> Array:
+    """Without a rotation, the layer has no RoPE."""
+    if rotation is None:
+        return x
     cos, sin = rotation
     pairs = cos.shape[-1]
     first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)

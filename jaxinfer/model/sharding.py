@@ -19,12 +19,23 @@ SHARDING_RULES = {
     "vocab": MODEL_AXIS,
     "heads": MODEL_AXIS,
     "kv_heads": MODEL_AXIS,
-    "qkv_heads": MODEL_AXIS,  # All query heads, then the keys' and then the values'.
+    "qk_heads": MODEL_AXIS,
+    "qkv_heads": MODEL_AXIS,
+    "gated_qkv_heads": MODEL_AXIS,
+    "state_heads": MODEL_AXIS,  # A recurrent layer's key heads, each with its value heads.
     "intermediate": MODEL_AXIS,
     # Devices share an expert layer either by slices of every expert, or by whole experts.
     "expert_slices": MODEL_AXIS,
     "parallel_experts": MODEL_AXIS,
     "shards": MODEL_AXIS,  # A quantized weight is a stack of whole matrices, one for each device.
+}
+# An axis of heads joins these kinds, one after the other. Gates are counted as queries are.
+HEAD_AXES = {
+    "heads": ("heads",),
+    "kv_heads": ("kv_heads",),
+    "qk_heads": ("heads", "kv_heads"),
+    "qkv_heads": ("heads", "kv_heads", "kv_heads"),
+    "gated_qkv_heads": ("heads", "heads", "kv_heads", "kv_heads"),
 }
 EXPERT_AXES = ("experts", "parallel_experts")
 INTERMEDIATE_AXES = ("intermediate", "expert_slices", "whole_intermediate")
@@ -38,12 +49,21 @@ class HeadCounts(NamedTuple):
     num_heads: int
     num_kv_heads: int
 
+    def along(self, axis: str) -> list[int]:
+        """The number of heads of each kind that the axis joins."""
+        return [
+            self.num_heads if kind == "heads" else self.num_kv_heads for kind in HEAD_AXES[axis]
+        ]
+
 
 class HeadLayout(NamedTuple):
     """For each device, the model's heads that it holds, or PADDING."""
 
     queries: np.ndarray  # [devices, heads each]
     kv: np.ndarray  # [devices, KV heads each]
+
+    def along(self, axis: str) -> list[np.ndarray]:
+        return [self.queries if kind == "heads" else self.kv for kind in HEAD_AXES[axis]]
 
 
 def tensor_parallel(size: int) -> MeshShape:
@@ -96,7 +116,7 @@ def source_indices(
     axis: str, size: int, heads: HeadCounts | None, mesh_shape: MeshShape
 ) -> np.ndarray:
     """Where each entry of a spread axis comes from in the plain one."""
-    if axis not in ("heads", "kv_heads", "qkv_heads"):
+    if axis not in HEAD_AXES:
         multiple = num_shards(axis, mesh_shape)
         if axis == "expert_slices" and size % SIZE_MULTIPLE == 0:
             multiple *= SIZE_MULTIPLE  # The kernel then takes each slice, as it takes the whole.
@@ -104,16 +124,10 @@ def source_indices(
         return np.pad(np.arange(size), (0, padding), constant_values=PADDING)
     if heads is None:
         raise ValueError(f"a tensor with the axis {axis!r} needs its `heads`")
-    layout = head_layout(heads, mesh_shape)
-    if axis == "heads":
-        return layout.queries.ravel()
-    if axis == "kv_heads":
-        return layout.kv.ravel()
-    first_key = heads.num_heads
-    first_value = first_key + heads.num_kv_heads
-    keys = np.where(layout.kv == PADDING, PADDING, layout.kv + first_key)
-    values = np.where(layout.kv == PADDING, PADDING, layout.kv + first_value)
-    return np.concatenate([layout.queries, keys, values], axis=1).ravel()
+    firsts = np.cumsum([0, *heads.along(axis)[:-1]])
+    kinds = zip(firsts, head_layout(heads, mesh_shape).along(axis), strict=True)
+    by_device = [np.where(held == PADDING, PADDING, first + held) for first, held in kinds]
+    return np.concatenate(by_device, axis=1).ravel()
 
 
 def spread(

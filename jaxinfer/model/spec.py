@@ -1,7 +1,7 @@
 """Everything about a model except its weights. A spec is hashable, so it can be a static argument.
 
 Each layer names a mixer, which moves information between tokens, and an MLP, which treats each
-token alone. The two protocols here are all that the decoder knows of them.
+token alone. The protocols here are all that the decoder knows of them.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.model.cache import PagedCacheSpec
+from jaxinfer.model.cache import CacheSpec, PagedCacheSpec, RecurrentCacheSpec
 from jaxinfer.model.rope import Rope
 from pallas_kernels import Backend
 
@@ -25,6 +25,10 @@ class TokenInputs(NamedTuple):
     positions: Int[Array, " tokens"]  # In the sequence. They say nothing of where keys are kept.
     extended_rope: Bool[Array, " tokens"] | bool = False
     is_real: Bool[Array, " tokens"] | bool = True  # The results of padding are never read.
+    # What a model's prologue made for the running layer, such as Gemma 4's per-layer embedding.
+    layer_input: Float[Array, "tokens size"] | None = None
+    # An MTP head reads the hidden states from which its tokens were sampled.
+    previous_hidden: HiddenStates | None = None
 
 
 class Mixer(Protocol):
@@ -33,7 +37,7 @@ class Mixer(Protocol):
     @property
     def rope(self) -> Rope | None: ...
 
-    def cache_spec(self, dtype: str) -> PagedCacheSpec:
+    def cache_spec(self, dtype: str) -> CacheSpec:
         """What the layer keeps of earlier tokens."""
 
     def describe_weights(self, spec: "ModelSpec", outputs_first: bool) -> Any:
@@ -67,11 +71,29 @@ class MLP(Protocol):
         """Returns what to add to the residual stream."""
 
 
+class Prologue(Protocol):
+    """What a model does to its embeddings before the first layer. GPT-2 adds its positions."""
+
+    def describe_weights(self, spec: "ModelSpec", outputs_first: bool) -> Any:
+        """A pytree with a `Tensor` for each array that `forward` takes."""
+
+    def forward(
+        self, spec: "ModelSpec", mesh: Mesh, weights: Any, x: HiddenStates, inputs: TokenInputs
+    ) -> tuple[HiddenStates, Float[Array, "tokens layers size"] | None]:
+        """Returns the first layer's residual stream, and each layer's `layer_input` if any."""
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: Mixer
     mlp: MLP
     output_norms: bool = False  # Whether both outputs are normalized too, as in Gemma.
+    mixer_norm: bool = True  # Whether the mixer's input is normalized.
+    mlp_norm: bool = True
+    parallel: bool = False  # Whether the MLP reads the layer's input, as the mixer does.
+    residual_scale: float = 1.0  # It multiplies both outputs.
+    # It has an MLP's methods, runs last, and returns the whole new residual stream.
+    epilogue: MLP | None = None
 
 
 @dataclass(frozen=True)
@@ -84,24 +106,36 @@ class ModelSpec:
     norm_epsilon: float
     tied_head: bool = False
     norm_offset: float = 0.0  # It is added to every norm's weight.
+    layer_norms: bool = False  # Whether the stream has LayerNorm with a bias, and not RMSNorm.
     embedding_scale: float = 1.0
+    prologue: Prologue | None = None
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     # The rest say how the model is run. They change only its rounding.
     expert_parallel: bool = False  # Each device has whole experts, and not a slice of every one.
     matmul_backend: Backend = "xla"  # For experts, quantized weights and batch-invariant matmuls.
+    delta_backend: Backend = "xla"  # For recurrent layers.
     # Whether each sum has an order that the batch cannot change. On a CPU, XLA's options do that.
     batch_invariant: bool = False
 
     @cached_property
-    def caches(self) -> list[PagedCacheSpec]:
+    def caches(self) -> list[CacheSpec]:
         """One for each layer."""
         return [layer.mixer.cache_spec(self.dtype) for layer in self.layers]
+
+    @cached_property
+    def paged_caches(self) -> list[PagedCacheSpec]:
+        return [cache for cache in self.caches if isinstance(cache, PagedCacheSpec)]
+
+    @cached_property
+    def recurrent_caches(self) -> list[RecurrentCacheSpec]:
+        return [cache for cache in self.caches if isinstance(cache, RecurrentCacheSpec)]
 
     @cached_property
     def windows(self) -> list[int | None]:
         """The distinct windows, in order of appearance. Layers with one window drop the same
         tokens, so they share a page table and a pool of page numbers."""
-        return list(dict.fromkeys(cache.window for cache in self.caches))
+        return list(dict.fromkeys(cache.window for cache in self.paged_caches))
 
     @property
     def widest_window(self) -> int | None:

@@ -4,7 +4,7 @@ The fields' names are stored in converted checkpoints, such as `layers.0.attenti
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -27,6 +27,9 @@ class Tensor:
     shape: tuple[int, ...]
     input_axes: tuple[str, ...] = ()  # A matmul sums over these. Torch stores them last.
     heads: HeadCounts | None = None  # An axis of heads cannot be sharded without them.
+    quantizable: bool = False  # Whether `quantization="int4"` or "int8" rounds it.
+    dtype: str | None = None  # It is set for the few values that 16 bits would spoil.
+    dummy_value: float | None = None  # Dummy weights have this in place of random values.
 
     @classmethod
     def of(cls, **axes: int) -> "Tensor":
@@ -36,6 +39,11 @@ class Tensor:
     def has_experts(self) -> bool:
         """Whether the first axis stacks experts."""
         return self.axes[0] in EXPERT_AXES
+
+    @property
+    def output_axes(self) -> tuple[str, ...]:
+        """Those of one expert, if there are several."""
+        return tuple(axis for axis in self.axes[self.has_experts :] if axis not in self.input_axes)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -54,13 +62,20 @@ class Linear:
 
 
 @struct.dataclass
+class LayerNorm:
+    weight: Leaf
+    bias: Leaf
+
+
+@struct.dataclass
 class LayerWeights:
-    attention_norm: Leaf
+    attention_norm: Leaf | None  # An RMSNorm is one array, and the other kind is a `LayerNorm`.
     attention: Any  # The mixer's weights.
-    feed_forward_norm: Leaf
+    feed_forward_norm: Leaf | None
     feed_forward: Any  # The MLP's weights.
     attention_output_norm: Leaf | None = None
     feed_forward_output_norm: Leaf | None = None
+    epilogue: Any = None
 
 
 @struct.dataclass
@@ -69,6 +84,7 @@ class Weights:
     layers: tuple[LayerWeights, ...]
     final_norm: Leaf
     head: Leaf | None = None  # It is None when the head is tied to the embedding.
+    prologue: Any = None
 
 
 def describe_weights(spec: ModelSpec, outputs_first: bool = False) -> Weights:
@@ -77,8 +93,9 @@ def describe_weights(spec: ModelSpec, outputs_first: bool = False) -> Weights:
     return Weights(
         embedding=table,
         layers=tuple(_describe_layer(spec, layer, outputs_first) for layer in spec.layers),
-        final_norm=Tensor.of(hidden=spec.hidden_size),
+        final_norm=_describe_norm(spec),
         head=None if spec.tied_head else table,
+        prologue=spec.prologue and spec.prologue.describe_weights(spec, outputs_first),
     )
 
 
@@ -89,10 +106,11 @@ def describe_linear(
     *,
     bias: bool = False,
     heads: HeadCounts | None = None,
+    quantizable: bool = True,
 ) -> Linear:
     axes = {**outputs, **inputs} if outputs_first else {**inputs, **outputs}
     return Linear(
-        weight=Tensor(tuple(axes), tuple(axes.values()), tuple(inputs), heads),
+        weight=Tensor(tuple(axes), tuple(axes.values()), tuple(inputs), heads, quantizable),
         bias=Tensor(tuple(outputs), tuple(outputs.values()), (), heads) if bias else None,
         outputs_first=outputs_first,
         input_axes=tuple(inputs),
@@ -106,12 +124,18 @@ def has_outputs_first(weights: Weights) -> bool:
 
 
 def _describe_layer(spec: ModelSpec, layer: LayerSpec, outputs_first: bool) -> LayerWeights:
-    norm = Tensor.of(hidden=spec.hidden_size)
+    norm = _describe_norm(spec)
     return LayerWeights(
-        attention_norm=norm,
+        attention_norm=norm if layer.mixer_norm else None,
         attention=layer.mixer.describe_weights(spec, outputs_first),
-        feed_forward_norm=norm,
+        feed_forward_norm=norm if layer.mlp_norm else None,
         feed_forward=layer.mlp.describe_weights(spec, outputs_first),
         attention_output_norm=norm if layer.output_norms else None,
         feed_forward_output_norm=norm if layer.output_norms else None,
+        epilogue=layer.epilogue and layer.epilogue.describe_weights(spec, outputs_first),
     )
+
+
+def _describe_norm(spec: ModelSpec) -> Tensor | LayerNorm:
+    vector = Tensor.of(hidden=spec.hidden_size)
+    return LayerNorm(replace(vector, dummy_value=1.0), vector) if spec.layer_norms else vector

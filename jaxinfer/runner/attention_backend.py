@@ -49,7 +49,9 @@ def choose_backend(
     if requested == "xla":
         return "xla"
     on_cpu = device.platform == "cpu"
-    obstacles = (why_no_kernel(spec.dtype, cache.head_size, page_size) for cache in spec.caches)
+    obstacles = (
+        why_no_kernel(spec.dtype, cache.head_size, page_size) for cache in spec.paged_caches
+    )
     obstacle = next(filter(None, obstacles), None)
     if not obstacle and not on_cpu:
         obstacle = why_not_on(device)
@@ -86,7 +88,7 @@ def kernel_fault(
     """
     faults = (
         _layer_fault(cache, score_cap, page_size, backend, device, sparse, deterministic)
-        for cache in dict.fromkeys(spec.caches)
+        for cache in dict.fromkeys(spec.paged_caches)
         for score_cap in score_caps(spec)
     )
     return next(filter(None, faults), None)

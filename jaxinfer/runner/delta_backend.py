@@ -1,12 +1,14 @@
-"""The start-up check of the gated delta rule's kernel."""
+"""Choosing between the Pallas kernel and the XLA version of the gated delta rule."""
 
 import functools
+import logging
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.attention_backend import fault_against_xla
 from jaxinfer.utils.errors import first_line
 from pallas_kernels import (
@@ -18,6 +20,8 @@ from pallas_kernels import (
     why_no_delta_kernel,
 )
 
+logger = logging.getLogger(__name__)
+
 # The tolerance is made for 16-bit results near 1. Values this large make it one for float32.
 MAGNITUDE = 100
 TOKENS = 3
@@ -26,6 +30,23 @@ SOURCES = np.array([1, 2, NO_STATE, NO_STATE])
 DESTINATIONS = np.array([[1, 3, 4], [NO_STATE, NO_STATE, 5], [NO_STATE, 6, 7], [NO_STATE] * TOKENS])
 LIVE_ROWS = 3
 NUM_STATES = 9
+
+
+def choose_delta_backend(
+    attention: Backend, spec: ModelSpec, device: Any, deterministic: bool
+) -> Backend:
+    """The kernel runs wherever attention's do, unless it fails its own check."""
+    if attention != "mosaic":
+        return attention
+    for cache in set(spec.recurrent_caches):
+        sizes = cache.key_size, cache.value_size
+        obstacle = why_no_delta_kernel(*sizes) or delta_fault(
+            cache.num_key_heads, cache.num_value_heads, *sizes, "mosaic", device, deterministic
+        )
+        if obstacle:
+            logger.warning("recurrent layers run on XLA, not on the Pallas kernel: %s", obstacle)
+            return "xla"
+    return "mosaic"
 
 
 def delta_fault(

@@ -21,7 +21,7 @@ from jaxinfer.model.decoder import head_of
 from jaxinfer.runner import step_inputs
 from jaxinfer.runner.model_step import StepState
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.probe import DISTINCT_TOKENS, Probe, ProbeStep, probe_length
+from jaxinfer.runner.probe import DISTINCT_TOKENS, PROBE_STATES, Probe, ProbeStep, probe_length
 from jaxinfer.runner.programs import Call
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.slot_table import PendingUpdates, table_with_pages
@@ -38,10 +38,14 @@ class _NotFinite(Exception):
 class InvariantRunner(Runner):
     """The probe has pages of its own after the scheduler's, so it can run between any two steps."""
 
-    def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
-        self._probe = Probe(self.spec, self.shapes.max_length)
+    def allocate(self, pages_by_window: Mapping[int | None, int], num_states: int = 0) -> None:
+        self._make_probe = partial(Probe, self.spec, self.shapes.max_length, num_states)
+        self._probe = self._make_probe()
         count = self._num_probe_pages
-        super().allocate({window: size + count for window, size in pages_by_window.items()})
+        super().allocate(
+            {window: size + count for window, size in pages_by_window.items()},
+            num_states + PROBE_STATES,
+        )
         sizes = [pages_by_window[window] for window in self.spec.windows]
         self._probe_pages = [range(size, size + count) for size in sizes]
         self._verdicts = Verdicts(self.compiler, f"{self.config.model} {self.config.load_format}")
@@ -52,9 +56,8 @@ class InvariantRunner(Runner):
     @property
     def bytes_without_pool(self) -> int:
         pages = dict.fromkeys(self.spec.windows, self._num_probe_pages)
-        return super().bytes_without_pool + PoolSizer(
-            self.spec, self.shapes, self.mesh.shape
-        ).bytes_of(pages)
+        sizer = PoolSizer(self.spec, self.shapes, self.mesh.shape)
+        return super().bytes_without_pool + sizer.bytes_of(pages) + PROBE_STATES * sizer.state_bytes
 
     def reference_holds(self) -> bool:
         """Whether a token gets the same bits in every row of the reference. Nothing else can."""
@@ -98,7 +101,13 @@ class InvariantRunner(Runner):
     @property
     def _reference(self) -> StepShape:
         shapes = self.shapes
-        bucket = Bucket("prefill", shapes.reference_tokens, shapes.reference_rows, shapes.max_pages)
+        bucket = Bucket(
+            "prefill",
+            shapes.reference_tokens,
+            shapes.reference_rows,
+            shapes.max_pages,
+            shapes.has_states,
+        )
         return StepShape(bucket, decodes_apart=False)
 
     def _shape_for(self, bucket: Bucket) -> StepShape:
@@ -124,7 +133,7 @@ class InvariantRunner(Runner):
         ]
         buckets.sort(key=lambda larger: larger.tokens)
         row_size = bucket.tokens // bucket.rows
-        if bucket.kind == "decode" and row_size <= self._probe.length:
+        if bucket.kind == "decode" and row_size < self._probe.length:
             for larger in buckets:
                 if larger.kind == "decode" and larger.tokens == larger.rows * row_size:
                     yield StepShape(larger)
@@ -170,15 +179,20 @@ class InvariantRunner(Runner):
         # A shape that disagrees leaves other keys in the probe's pages.
         expected = self._expected_hidden
         self._expected_hidden = None
+
+        def agrees(shape: StepShape, step: ProbeStep) -> bool:
+            return self._hidden_states(shape, step).tobytes() == expected[step.positions].tobytes()
+
         for step in self._probe.at_random(shape.bucket):
-            if self._hidden_states(shape, step).tobytes() != expected[step.positions].tobytes():
+            sequel = self._probe.after(step)
+            if not agrees(shape, step) or (sequel and not agrees(self._reference, sequel)):
                 return False
         self._expected_hidden = expected
         return True
 
     def _compute_finite_probe(self) -> np.ndarray:
         for attempt in range(len(DISTINCT_TOKENS)):
-            self._probe = Probe(self.spec, self.shapes.max_length, attempt)
+            self._probe = self._make_probe(attempt)
             steps = self._probe.from_the_start(self._reference.bucket)
             with suppress(_NotFinite):
                 return np.concatenate(

@@ -73,7 +73,7 @@ class LaunchedStep:
         num_keys = np.arange(chunk.start, chunk.end) + 1  # For each query, without a window.
         dense_pairs = sum(
             cache.num_heads * np.minimum(num_keys, cache.window or chunk.end).sum()
-            for cache in self.spec.caches
+            for cache in self.spec.paged_caches
         )
         mass = None
         if measures.mass is not None:

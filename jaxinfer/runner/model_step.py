@@ -6,7 +6,7 @@ KV cache, and leaves the hidden states for the sampler.
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.model import decoder
+from jaxinfer.model.cache import STATE_POOL, PagedCacheSpec, Pool
 from jaxinfer.model.decoder import LayerOutput
 from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec, TokenInputs
+from jaxinfer.model.states import StateContext
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner.programs import Compiler, Program, named
 from jaxinfer.runner.shapes import StepShapes
@@ -34,11 +36,13 @@ from jaxinfer.sparse.attention import Measures
 from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend
 
+NO_PAGE = 2**30  # It is past the end of any pool.
+
 
 class StepState(NamedTuple):
     """It is donated to every step, and so is updated in place."""
 
-    caches: tuple[Array, ...]  # One for each layer.
+    caches: tuple[Any, ...]  # One for each layer.
     # It has one shape for every bucket, so that the sampler compiles apart from the step.
     hidden: Float[Array, "largest_step hidden"]
     slot_table: SlotTable
@@ -81,12 +85,18 @@ class _Tokens(NamedTuple):
 
 
 def describe_state(
-    spec: ModelSpec, mesh: Mesh, shapes: StepShapes, pages_by_window: Mapping[int | None, int]
+    spec: ModelSpec,
+    mesh: Mesh,
+    shapes: StepShapes,
+    pages_by_window: Mapping[int | None, int],
+    num_states: int = 0,
 ) -> StepState:
     """A state with `ShapeDtypeStruct`s in place of its arrays."""
     replicated = partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
     caches = tuple(
         cache.describe(pages_by_window[cache.window], shapes.page_size, mesh)
+        if isinstance(cache, PagedCacheSpec)
+        else cache.describe(num_states, mesh)
         for cache in spec.caches
     )
     hidden = replicated((shapes.largest_step, spec.hidden_size), "float32")
@@ -95,7 +105,7 @@ def describe_state(
 
 
 def state_shardings(spec: ModelSpec, mesh: Mesh, shapes: StepShapes) -> StepState:
-    state = describe_state(spec, mesh, shapes, dict.fromkeys(spec.windows, 1))
+    state = describe_state(spec, mesh, shapes, dict.fromkeys(spec.windows, 1), 1)
     return jax.tree.map(lambda array: array.sharding, state)
 
 
@@ -133,7 +143,11 @@ def _step(
         slot_table = apply_updates(state.slot_table, inputs.updates)
         tokens = _locate_tokens(inputs)
         token_inputs = _token_inputs(inputs, tokens, slot_table, last_tokens)
-        contexts = _paged_contexts(settings, inputs, tokens, slot_table, state.caches)
+        # Only an MTP head reads these, and XLA drops them for any other model.
+        token_inputs = token_inputs._replace(previous_hidden=state.hidden[: settings.bucket.tokens])
+        contexts = _paged_contexts(settings, inputs, tokens, slot_table)
+        if settings.bucket.has_states:
+            contexts[STATE_POOL] = _state_context(settings, inputs, tokens)
 
     run_decoder = partial(
         decoder.forward,
@@ -190,15 +204,13 @@ def _paged_contexts(
     inputs: StepInputs,
     tokens: _Tokens,
     slot_table: SlotTable,
-    caches: tuple[Array, ...],
-) -> dict[int | None, PagedContext]:
+) -> dict[Pool, Any]:
     """One for each window, with the rows' page tables and the place of each token's key."""
     bucket = settings.bucket
     windows = settings.spec.windows
     query_starts = jnp.asarray(inputs.query_starts)
     page_tables = read_page_tables(slot_table, jnp.asarray(inputs.slots), len(windows))
     column, offsets = jnp.divmod(tokens.cache_index, settings.page_size)
-    no_page = max(map(len, caches))
     decoding = (jnp.arange(bucket.rows) < inputs.num_decodes) & (jnp.diff(query_starts) == 1)
     return {
         window: PagedContext(
@@ -206,7 +218,7 @@ def _paged_contexts(
             lengths=jnp.asarray(inputs.lengths),
             query_starts=None if bucket.kind == "decode" else query_starts,
             decoding=decoding,
-            write_page_ids=jnp.where(tokens.is_real, table[tokens.row, column], no_page),
+            write_page_ids=jnp.where(tokens.is_real, table[tokens.row, column], NO_PAGE),
             write_offsets=offsets,
             mesh=settings.mesh,
             backend=settings.backend,
@@ -214,3 +226,17 @@ def _paged_contexts(
         )
         for window, table in zip(windows, page_tables[:, :, : bucket.pages], strict=True)
     }
+
+
+def _state_context(settings: _StepSettings, inputs: StepInputs, tokens: _Tokens) -> StateContext:
+    states = jnp.asarray(inputs.states)
+    return StateContext(
+        sources=states[:, 0],
+        destinations=states[:, 1:],
+        query_starts=jnp.asarray(inputs.query_starts),
+        row_of_token=tokens.row,
+        is_decode=settings.bucket.kind == "decode",
+        mesh=settings.mesh,
+        backend=settings.spec.delta_backend,
+        batch_invariant=settings.batch_invariant,
+    )

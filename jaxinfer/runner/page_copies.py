@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxinfer.model.cache import PagedCacheSpec
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.runner.model_step import state_shardings
+from jaxinfer.runner.model_step import NO_PAGE, state_shardings
 from jaxinfer.runner.programs import Compiler, Program, named
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.batch import PageCopy
 
 COPIES_PER_CALL = 8  # In each pool. Padding is read too, so a call is kept small.
-_NO_PAGE = 2**30
 
 # For each pool, the sources and then the destinations.
 PackedCopies = Int[np.ndarray | Array, "pools 2 copies"]
@@ -31,7 +31,7 @@ def copy_program(compiler: Compiler, spec: ModelSpec, shapes: StepShapes) -> Pro
 def no_copies(num_pools: int) -> np.ndarray:
     """Padding has distinct destinations past any pool's end, as the scatter is promised."""
     packed = np.zeros((num_pools, 2, COPIES_PER_CALL), np.int32)
-    packed[:, 1] = _NO_PAGE + np.arange(COPIES_PER_CALL)
+    packed[:, 1] = NO_PAGE + np.arange(COPIES_PER_CALL)
     return packed
 
 
@@ -52,5 +52,7 @@ def _copy_pages(
     by_window = dict(zip(spec.windows, jnp.asarray(packed), strict=True))
     return tuple(
         cache.copy_pages(pages, *by_window[cache.window])
+        if isinstance(cache, PagedCacheSpec) and cache.owner is None
+        else pages
         for cache, pages in zip(spec.caches, caches, strict=True)
     )

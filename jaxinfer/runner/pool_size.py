@@ -1,4 +1,4 @@
-"""How many pages the KV pool gets."""
+"""How many pages the KV pool gets, and how many states a hybrid model has beside them."""
 
 import bisect
 import logging
@@ -10,12 +10,14 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.devices import FRACTION_VARIABLES, allocator_fraction
 from jaxinfer.runner.host_memory import GIB, host_memory
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.hybrid_cache import MIN_STATES
 from jaxinfer.scheduler.kv_cache import pages_for_window
 
 logger = logging.getLogger(__name__)
 
 # Offsets into one array are 32-bit in places, and would wrap silently.
 MAX_ELEMENTS = 2**31 - 1
+STATES_PER_SEQUENCE = 3  # Its own, and snapshots of its prompt's last page and of its end.
 
 
 class PoolSizer:
@@ -26,15 +28,21 @@ class PoolSizer:
         self._widest_window = spec.widest_window
         # A page number stands for a page in every layer that has its window.
         self._page_bytes: Counter[int | None] = Counter()
-        for cache in spec.caches:
+        for cache in spec.paged_caches:
             self._page_bytes[cache.window] += cache.bytes_per_page(shapes.page_size, mesh_shape)
-        elements = (cache.elements_per_page(shapes.page_size, mesh_shape) for cache in spec.caches)
+        elements = (
+            cache.elements_per_page(shapes.page_size, mesh_shape) for cache in spec.paged_caches
+        )
         self._max_pages = MAX_ELEMENTS // max(elements)
+        recurrent = spec.recurrent_caches
+        self.state_bytes = sum(cache.bytes_per_state(mesh_shape) for cache in recurrent)
+        elements = (cache.elements_per_state(mesh_shape) for cache in recurrent)
+        self._max_states = MAX_ELEMENTS // max(elements, default=1)
 
     def bytes_for(self, sequences: int) -> int:
         """What this many sequences of the full length need."""
         pages = {window: self._pages_for_one(window) for window in self._page_bytes}
-        return sequences * self.bytes_of(pages)
+        return sequences * self.bytes_of(pages) + self._useful_states(sequences) * self.state_bytes
 
     def bytes_of(self, pages: Mapping[int | None, int]) -> int:
         target = sum(size * pages[window] for window, size in self._page_bytes.items())
@@ -45,13 +53,33 @@ class PoolSizer:
         budget = min(max(GIB, self.bytes_for(1)), host_memory() // 4)
         return min(budget, self.bytes_for(self._shapes.max_sequences))
 
+    def num_states(self, budget: int) -> int:
+        """States get up to half of the budget, and less if one sequence's pages need more."""
+        if not self.state_bytes:
+            return 0
+        shapes = self._shapes
+        for_one = self.bytes_of(
+            {window: self._pages_for_one(window) for window in self._page_bytes}
+        )
+        share = budget // 2 if for_one > budget else min(budget // 2, budget - for_one)
+        # Pages that even a full batch could not fill are better spent on states.
+        share = max(share, budget - shapes.max_sequences * for_one)
+        most = min(self._useful_states(shapes.max_sequences), self._max_states)
+        return max(MIN_STATES, min(share // self.state_bytes, most))
+
     def pages(self, budget: int) -> dict[int | None, int]:
+        """For what the states leave of the budget."""
+        total = budget
+        budget -= self.num_states(total) * self.state_bytes
         # A draft model's pages come out of the budget too, so the target's part is searched for.
         parts = range(self._page_bytes.total(), budget + 1)
         fitting = bisect.bisect(parts, budget, key=lambda part: self.bytes_of(self._split(part)))
         if not fitting:
             least = self.bytes_of(dict.fromkeys(self._page_bytes, 1))
-            raise ValueError(f"a KV pool of {budget} bytes is too small: one page takes {least}")
+            needs = f"one page takes {least}"
+            if self.state_bytes:
+                needs += f", beside {MIN_STATES} recurrent states of {self.state_bytes} each"
+            raise ValueError(f"a KV pool of {total} bytes is too small: {needs}")
         pages = self._split(parts[fitting - 1])
         if max(pages.values()) > self._max_pages:
             logger.warning(
@@ -76,6 +104,10 @@ class PoolSizer:
         pages = dict.fromkeys(page_bytes, each)
         pages[None] = (budget - windowed_bytes * each) // page_bytes[None]
         return pages
+
+    def _useful_states(self, sequences: int) -> int:
+        drafting = min(sequences, self._shapes.drafting_sequences)
+        return STATES_PER_SEQUENCE * sequences + drafting * self._shapes.draft_tokens
 
     def _pages_for_one(self, window: int | None) -> int:
         shapes = self._shapes

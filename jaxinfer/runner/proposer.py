@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
+from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.scheduler.batch import Batch
 
 
@@ -21,7 +22,9 @@ class Proposer:
         """
         raise NotImplementedError
 
-    def observe(self, batch: Batch, hidden: Float[Array, "rows hidden"], num_drafts: int) -> None:
+    def observe(
+        self, batch: Batch, hidden: Float[Array, "rows hidden"], drafts: Drafts | None
+    ) -> None:
         """Follows each step. In `hidden`, a decode's row is followed by those of its drafts."""
 
     def allocate(self, pages: int) -> None:

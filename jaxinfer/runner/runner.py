@@ -105,9 +105,9 @@ class Runner:
             memory, self.config.gpu_memory_utilization, self.bytes_without_pool, working
         )
 
-    def allocate(self, pages_by_window: Mapping[int | None, int]) -> None:
+    def allocate(self, pages_by_window: Mapping[int | None, int], num_states: int = 0) -> None:
         self._empty_state = model_step.describe_state(
-            self.spec, self.mesh, self.shapes, pages_by_window
+            self.spec, self.mesh, self.shapes, pages_by_window, num_states
         )
         self.state: StepState = zeros(self._empty_state)
         if self.proposer:
@@ -131,20 +131,27 @@ class Runner:
         self.proposer.on_batch(batch)
         drafts = self._propose(self.proposer, batch)
         step = self.launch_with(batch, drafts)
-        self.proposer.observe(batch, self.state.hidden, self.shapes.draft_tokens if drafts else 0)
+        self.proposer.observe(batch, self.state.hidden, drafts)
         return step
 
     def launch_with(self, batch: Batch, drafts: Drafts | None = None) -> LaunchedStep:
         """With drafts, every row is a decode and has room for a full set."""
-        self.update_slots(batch)
-        if batch.page_copies:
-            for packed in page_copies.pack_copies(batch.page_copies, len(self.spec.windows)):
-                self._run_page_copies(packed)
-        outputs = self._run_model(step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts)
+        return self.sample(batch, drafts, self.compute(batch, drafts))
+
+    def sample(self, batch: Batch, drafts: Drafts | None, outputs: StepOutputs) -> LaunchedStep:
+        """Samples and scores from the hidden states that `compute` has just left."""
         head = head_of(self.weights)
         sampled = self.sampler.sample(head, self.state, batch, drafts, self._sampled_rows_for)
         targets = self.sampler.score(head, self.state.hidden, batch)
         return LaunchedStep(self.spec, batch, drafts, outputs, sampled, targets)
+
+    def compute(self, batch: Batch, drafts: Drafts | None = None) -> StepOutputs:
+        """Runs the model, and samples nothing."""
+        self.update_slots(batch)
+        if batch.page_copies:
+            for packed in page_copies.pack_copies(batch.page_copies, len(self.spec.windows)):
+                self._run_page_copies(packed)
+        return self._run_model(step_inputs.bucket_for(self.shapes, batch, drafts), batch, drafts)
 
     def update_slots(self, batch: Batch) -> None:
         """Takes the batch's new sequences and pages, which go to the device with the next step."""
@@ -183,13 +190,20 @@ class Runner:
             self.proposer.reset()
 
     def _propose(self, proposer: Proposer, batch: Batch) -> Drafts | None:
-        if not batch.draft_rows:
+        if not batch.draft_rows or not self._can_check_drafts(len(batch.decodes)):
             return None
         slots = [batch.decodes.slots[row] for row in batch.draft_rows]
         positions = [batch.decodes.positions[row] for row in batch.draft_rows]
         proposed = proposer.propose(slots, positions, self.shapes.draft_tokens)
         by_slot = dict(zip(slots, proposed, strict=True))
         return [by_slot.get(slot, []) for slot in batch.decodes.slots] if any(proposed) else None
+
+    def _can_check_drafts(self, num_rows: int) -> bool:
+        """Only a decode step keeps a state after each draft."""
+        if not self.shapes.has_states:
+            return True
+        bucket = step_inputs.decode_bucket(self.shapes, num_rows, self.shapes.draft_tokens)
+        return self._shape_for(bucket).bucket.kind == "decode"
 
     def _run_page_copies(self, packed: page_copies.PackedCopies) -> None:
         self.state = self.state._replace(caches=self._copy_pages(self.state.caches, packed))
@@ -238,7 +252,7 @@ class Runner:
         """Compiles the largest steps over a token pool, to read off their temporaries."""
         shapes = self.shapes
         pages = dict.fromkeys(self.spec.windows, 2)
-        state = model_step.describe_state(self.spec, self.mesh, shapes, pages)
+        state = model_step.describe_state(self.spec, self.mesh, shapes, pages, num_states=2)
         buckets = [step_inputs.prefill_bucket(shapes, shapes.max_tokens)]
         if shapes.segment:
             buckets.append(step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length))

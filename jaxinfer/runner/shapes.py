@@ -53,12 +53,15 @@ class StepShapes:
     draft_tokens: int = 0  # A step checks so many for each sequence.
     drafting_sequences: int = 0  # The most sequences in such a step.
     draft_page_bytes: int = 0  # A draft model adds these to each page of the widest pool.
+    has_states: bool = False  # Whether the model has recurrent layers.
     # A deterministic engine's reference step.
     reference_tokens: int = 0
     reference_rows: int = 0
 
     @classmethod
-    def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
+    def from_config(
+        cls, config: EngineConfig, max_length: int, on_cpu: bool, has_states: bool = False
+    ) -> "StepShapes":
         sequences, tokens, page_size = (64, 512, 16) if on_cpu else (256, 8192, 64)
         sequences = config.max_num_seqs or sequences
         segment = config.sparse_attention.segment if config.sparse_attention else 0
@@ -68,7 +71,15 @@ class StepShapes:
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
         page_size = config.block_size or page_size
-        shapes = cls(sequences, tokens, page_size, max_length, on_cpu, segment=segment or None)
+        shapes = cls(
+            sequences,
+            tokens,
+            page_size,
+            max_length,
+            on_cpu,
+            segment=segment or None,
+            has_states=has_states,
+        )
         if not config.deterministic:
             return shapes
         if on_cpu:
@@ -102,8 +113,10 @@ class StepShapes:
         )
 
     def plain(self) -> "StepShapes":
-        """The shapes of a draft model, which has neither segments nor drafts."""
-        return dataclasses.replace(self, segment=None, draft_tokens=0, drafting_sequences=0)
+        """The shapes of a draft model, which has no segments, drafts or states."""
+        return dataclasses.replace(
+            self, segment=None, draft_tokens=0, drafting_sequences=0, has_states=False
+        )
 
     @property
     def max_pages(self) -> int:

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.slot_table import HEADER_COLUMNS, PendingUpdates, Updates
 from jaxinfer.scheduler.batch import ON_DEVICE, Batch
+from pallas_kernels import NO_STATE
 
 HostOrDevice = np.ndarray | Array
 StepKind = Literal["prefill", "decode", "sparse"]
@@ -24,6 +25,14 @@ class Bucket(NamedTuple):
     tokens: int
     rows: int
     pages: int  # The step sees so many entries of a row's page table.
+    has_states: bool = False
+
+    @property
+    def state_columns(self) -> int:
+        """A row names its source, and a destination for its end or, in decode, for each token."""
+        if not self.has_states:
+            return 0
+        return 1 + (self.tokens // self.rows if self.kind == "decode" else 1)
 
 
 class StepShape(NamedTuple):
@@ -39,20 +48,21 @@ class StepInputs(NamedTuple):
     lengths: HostOrDevice  # [rows] with this step's tokens; 0 for padding
     query_starts: HostOrDevice  # [rows + 1]
     num_decodes: HostOrDevice  # [1] they are the first rows
+    states: HostOrDevice  # [rows, state columns]
     updates: Updates  # The changes to the slot table.
 
 
 def prefill_bucket(shapes: StepShapes, tokens: int) -> Bucket:
     size = shapes.tokens_for(tokens)
     rows = shapes.only_size or min(size, shapes.max_sequences)
-    return Bucket("prefill", size, rows, shapes.max_pages)
+    return Bucket("prefill", size, rows, shapes.max_pages, shapes.has_states)
 
 
 def decode_bucket(shapes: StepShapes, sequences: int, drafts: int = 0) -> Bucket:
     if shapes.only_size:
         return prefill_bucket(shapes, sequences)
     rows = shapes.rows_for(sequences)
-    return Bucket("decode", rows * (1 + drafts), rows, shapes.max_pages)
+    return Bucket("decode", rows * (1 + drafts), rows, shapes.max_pages, shapes.has_states)
 
 
 def sparse_bucket(shapes: StepShapes, tokens: int, end: int) -> Bucket:
@@ -119,7 +129,18 @@ def make_inputs(
     query_starts = np.zeros(bucket.rows + 1, np.int32)
     sizes.cumsum(out=query_starts[1:])
     num_apart = np.array([num_decodes if shape.decodes_apart else 0], np.int32)
-    return StepInputs(tokens, slots, starts + sizes, query_starts, num_apart, updates)
+    states = _state_ids(batch, bucket)
+    return StepInputs(tokens, slots, starts + sizes, query_starts, num_apart, states, updates)
+
+
+def _state_ids(batch: Batch, bucket: Bucket) -> np.ndarray:
+    """States that were kept for drafts go unused if the proposer had none."""
+    ids = np.full((bucket.rows, bucket.state_columns), NO_STATE, np.int32)
+    if bucket.has_states:
+        for row, (source, destinations) in zip(ids, batch.states, strict=False):
+            named = [NO_STATE if source is None else source, *destinations][: len(row)]
+            row[: len(named)] = named
+    return ids
 
 
 def pack(inputs: StepInputs) -> np.ndarray:
@@ -133,6 +154,10 @@ def packed_padding(shapes: StepShapes, bucket: Bucket, num_pools: int) -> np.nda
 
 
 def unpack(packed: Array, bucket: Bucket) -> StepInputs:
-    ends = accumulate([bucket.tokens, bucket.rows, bucket.rows, bucket.rows + 1, 1])
-    tokens, slots, lengths, query_starts, num_decodes, updates = jnp.split(packed, list(ends))
-    return StepInputs(tokens, slots, lengths, query_starts, num_decodes, updates.reshape(2, -1))
+    rows = bucket.rows
+    ends = accumulate([bucket.tokens, rows, rows, rows + 1, 1, rows * bucket.state_columns])
+    inputs = StepInputs(*jnp.split(packed, list(ends)))
+    return inputs._replace(
+        states=inputs.states.reshape(rows, bucket.state_columns),
+        updates=inputs.updates.reshape(2, -1),
+    )

@@ -104,7 +104,7 @@ class Admission:
         """A parent that has lost its pages has none to share, and the child just waits."""
         child.num_cached_tokens = parent.num_committed_tokens
         child.admitted_at = parent.admitted_at
-        if parent.page_tables:
+        if self._cache.can_fork(parent):
             child.extended_rope = parent.extended_rope
             self._cache.fork(parent, child)
             self.parked[child] = None

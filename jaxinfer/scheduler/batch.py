@@ -59,6 +59,14 @@ class PageCopy(NamedTuple):
     destination: int
 
 
+class RowStates(NamedTuple):
+    """The recurrent states that a row reads and writes."""
+
+    source: int | None  # A sequence's first tokens have none.
+    # The first is for after the row's tokens, and each further one for after a draft.
+    destinations: tuple[int, ...]
+
+
 @dataclass(slots=True)
 class Decodes:
     """Rows that each compute one token of output, and sample the next."""
@@ -103,6 +111,7 @@ class Batch:
     new_sequences: list[NewSequence] = field(default_factory=list)
     new_pages: list[NewPages] = field(default_factory=list)
     page_copies: list[PageCopy] = field(default_factory=list)
+    states: list[RowStates] = field(default_factory=list)  # A hybrid model has one for each row.
     # By slot, what a grammar bans: a bit for each token, as `numpy.packbits` lays them out.
     masks: dict[int, bytes] = field(default_factory=dict)
     # By slot, the tokens that the proposer has not had. It is empty without a proposer.

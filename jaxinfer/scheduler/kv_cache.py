@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from jaxinfer.scheduler.batch import PageCopy
 from jaxinfer.scheduler.pages import PagePool
-from jaxinfer.scheduler.prefix_cache import hash_pages, num_cached_pages
+from jaxinfer.scheduler.policies.policy import Policy
+from jaxinfer.scheduler.prefix_cache import hash_pages, resumable_pages
 from jaxinfer.scheduler.sequence import PageTable, Sequence
 from jaxinfer.utils.rounding import cdiv
 
@@ -56,11 +57,18 @@ class KVCache:
     def pages_in_use(self) -> int:
         return sum(pool.size - pool.num_free for pool in self.pools)
 
+    def policies(self) -> list[Policy]:
+        """What this kind of cache needs to add to each step. They run after all others."""
+        return []
+
     def admit(self, sequence: Sequence) -> bool:
         """Gives the sequence what is computed already, if the rest of its tokens would fit too."""
         if sequence.page_tables:
             return self._admit_fork(sequence)
         return self._admit_with_cached_prefix(sequence)
+
+    def can_fork(self, parent: Sequence) -> bool:
+        return bool(parent.page_tables)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """The child shares every page with a committed token of the parent's.
@@ -109,6 +117,13 @@ class KVCache:
             table.pages += [pool.allocate() for _ in range(num_pages - len(table.pages))]
         return end - start
 
+    def reserve_drafts(self, sequence: Sequence, count: int) -> bool:
+        """Finds room for so many drafts after a decode that is scheduled."""
+        return self.reserve(sequence, count) == count
+
+    def accept_drafts(self, sequence: Sequence, count: int) -> None:
+        """Follows the commits of the drafts that were right. Pages need nothing more."""
+
     def commit(self, sequence: Sequence, end: int) -> None:
         """Publishes the pages that are now full, and frees those now behind the window."""
         filled = range(sequence.num_committed_tokens // self.page_size, end // self.page_size)
@@ -147,7 +162,7 @@ class KVCache:
         if refusal and refusal.pool.supply < refusal.supply:
             return False
         self._refusals.pop(sequence, None)
-        num_cached = num_cached_pages(sequence, self.pools, self.page_size)
+        num_cached = self._num_cached_pages(sequence)
         num_missing = self._num_pages(len(sequence.token_ids)) - num_cached
         tables = []
         for pool in self.pools:
@@ -164,6 +179,9 @@ class KVCache:
         sequence.page_tables = tables
         self._share_pages(sequence, num_cached * self.page_size)
         return True
+
+    def _num_cached_pages(self, sequence: Sequence) -> int:
+        return resumable_pages(sequence, self.pools, self.page_size)[-1]
 
     def _admit_fork(self, sequence: Sequence) -> bool:
         """Finds a page in each pool for the fork's next token."""

@@ -35,7 +35,7 @@ class PagePool:
 
     def allocate(self) -> int:
         page, _ = self._free.popitem(last=False)
-        self._forget(page)
+        self.forget(page)
         self.ref_counts[page] = 1
         return page
 
@@ -57,7 +57,7 @@ class PagePool:
     def publish(self, page: int, content_hash: bytes) -> None:
         """Makes a full page findable. It replaces a twin, which might be evicted sooner."""
         if (twin := self.find(content_hash)) is not None:
-            self._forget(twin)
+            self.forget(twin)
         self._page_by_hash[content_hash] = page
         self._hash_by_page[page] = content_hash
         self.num_claimed += 1
@@ -66,6 +66,6 @@ class PagePool:
         self._page_by_hash.clear()
         self._hash_by_page.clear()
 
-    def _forget(self, page: int) -> None:
+    def forget(self, page: int) -> None:
         if (content_hash := self._hash_by_page.pop(page, None)) is not None:
             del self._page_by_hash[content_hash]

@@ -35,8 +35,8 @@ def reusable_tokens(sequence: Sequence) -> int:
     return max(0, first_needed - 1)
 
 
-def num_cached_pages(sequence: Sequence, pools: list[PagePool], page_size: int) -> int:
-    """The longest run of pages that every pool can resume from.
+def resumable_pages(sequence: Sequence, pools: list[PagePool], page_size: int) -> list[int]:
+    """The lengths of the runs of pages that every pool can resume from, from 0 up.
 
     A pool with a window needs only the pages that are still in sight at the run's end.
     """
@@ -52,7 +52,7 @@ def num_cached_pages(sequence: Sequence, pools: list[PagePool], page_size: int) 
             if pool.find(sequence.page_hashes[count - 1]) is None:
                 last_miss = count - 1
             usable[count] &= last_miss < pool.first_visible(count * page_size, page_size)
-    return max(count for count in range(most + 1) if usable[count])
+    return [count for count in range(most + 1) if usable[count]]
 
 
 def _can_resume_at(sequence: Sequence, position: int) -> bool:

@@ -54,6 +54,7 @@ class Scheduler:
         self._policies: list[Policy] = [TokenMasks(), shared_contexts, self.sparse]
         if self.speculation:
             self._policies.append(self.speculation)
+        self._policies += cache.policies()
         self.admission = Admission(
             cache, max_sequences, self._policies, self.counts, original_rope_length
         )
@@ -208,6 +209,8 @@ class Scheduler:
             return
         wanted = budget.limits.get(sequence, sequence.num_uncomputed_tokens)
         wanted = min(wanted, budget.tokens_left)
+        for policy in self._policies:
+            wanted = policy.limit_chunk(sequence, wanted)
         count = self.admission.make_room(sequence, wanted)
         budget.chunk_sizes[sequence] = count
         budget.tokens_left -= count

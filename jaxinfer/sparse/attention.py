@@ -55,6 +55,7 @@ class Sparse:
         span: Span,
         options: AttentionOptions,
         backend: Backend,
+        sinks: Array | None = None,
     ) -> tuple[Heads, Measures]:
         with jax.named_scope("sparse_selection"):
             segment = read_segment(queries, pages, page_table, span, options.window)
@@ -64,7 +65,9 @@ class Sparse:
                     queries, pages, page_table, span, options, backend
                 )
             index = select(self.selector, segment, heads, options, line_masses)
-        output = sparse_prefill_attention(queries, pages, page_table, span, index, options, backend)
+        output = sparse_prefill_attention(
+            queries, pages, page_table, span, index, options, backend, sinks=sinks
+        )
         mass = mass_kept(segment, index, options) if self.measures_mass else None
         pairs = attended_pairs(index, span, options.window)
         return output, Measures(pairs, mass, index if self.keeps_index else None)
@@ -88,6 +91,7 @@ class SparseContext:
         keys: Heads,
         values: Heads,
         options: AttentionOptions,
+        sinks: Array | None = None,
     ) -> tuple[Heads, tuple[Array, Measures]]:
         heads_spec = partition("tokens", "heads")
         pages_spec = partition(*PAGE_AXES)
@@ -95,10 +99,18 @@ class SparseContext:
         return jax.shard_map(
             lambda context, *arrays: context._attend_on_device(*arrays, options),
             mesh=self.paged.mesh,
-            in_specs=(partition(), pages_spec, per_head_spec, heads_spec, heads_spec, heads_spec),
+            in_specs=(
+                partition(),
+                pages_spec,
+                per_head_spec,
+                heads_spec,
+                heads_spec,
+                heads_spec,
+                per_head_spec,
+            ),
             out_specs=(heads_spec, (pages_spec, per_head_spec)),
             check_vma=False,
-        )(self, *cache, queries, keys, values)
+        )(self, *cache, queries, keys, values, sinks)
 
     def _attend_on_device(
         self,
@@ -107,6 +119,7 @@ class SparseContext:
         queries: Heads,
         keys: Heads,
         values: Heads,
+        sinks: Array | None,
         options: AttentionOptions,
     ) -> tuple[Heads, tuple[Array, Measures]]:
         paged = self.paged
@@ -114,6 +127,6 @@ class SparseContext:
         pages = paged.write(pages, keys, values)
         span = Span(paged.lengths[0] - paged.query_starts[1], paged.lengths[0])
         output, measures = self.method(
-            heads, queries, pages, paged.page_table[0], span, options, paged.backend
+            heads, queries, pages, paged.page_table[0], span, options, paged.backend, sinks
         )
         return output, (pages, measures)

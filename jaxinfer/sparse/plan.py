@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxinfer.config.sparse import SparseAttention
+from jaxinfer.model.cache import Pool
 from jaxinfer.model.decoder import DecoderOutputs
 from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import PADDING, HeadCounts, head_layout
@@ -73,7 +74,7 @@ class SparsePlan:
         run_decoder: Callable[..., DecoderOutputs],
         spec: ModelSpec,
         mesh: Mesh,
-        contexts: Mapping[int | None, PagedContext],
+        contexts: Mapping[Pool, PagedContext],
         caches: tuple[Array, ...],
     ) -> tuple[DecoderOutputs, Measures]:
         """Calls `run_decoder(contexts, caches)` with sparse attention in every layer.
@@ -102,9 +103,17 @@ class SparsePlan:
 
 def head_counts(spec: ModelSpec) -> HeadCounts:
     """Returns the head counts, which all layers must share, so that budgets form a table."""
-    if len({cache.heads for cache in spec.caches}) > 1:
+    caches = spec.paged_caches
+    obstacles = {
+        "recurrent layers": spec.recurrent_caches,
+        "a latent cache": any(cache.value_size for cache in caches),
+        "layers that share keys and values": any(cache.owner is not None for cache in caches),
+    }
+    if found := [name for name, is_present in obstacles.items() if is_present]:
+        raise ValueError(f"sparse_attention is not supported for a model with {found[0]}")
+    if len({(cache.heads, cache.head_size) for cache in caches}) > 1:
         raise ValueError("sparse_attention needs a model with the same heads in every layer")
-    return spec.caches[0].heads
+    return caches[0].heads
 
 
 def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
@@ -138,7 +147,7 @@ def check_custom_pattern(
     max_pages: int,
 ) -> None:
     """Traces a user's pattern for each segment size, so that mistakes show before weights load."""
-    head_size = spec.caches[0].head_size
+    head_size = spec.paged_caches[0].head_size
 
     def trace(size: int, context_length: int) -> Any:
         queries = jnp.zeros((size, 1, head_size), spec.dtype)

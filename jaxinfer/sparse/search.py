@@ -59,6 +59,7 @@ class Trials:
         span: Span,
         options: AttentionOptions,
         backend: Backend,
+        sinks: Array | None = None,
     ) -> tuple[Heads, Measures]:
         segment = read_segment(queries, pages, page_table, span, options.window)
         masses = compute_line_masses(queries, pages, page_table, span, options, backend)
@@ -73,7 +74,7 @@ class Trials:
         lengths = span.end[None]
         query_starts = jnp.array([0, span.end - span.start])
         output = prefill_attention(
-            queries, pages, page_tables, lengths, query_starts, options, backend
+            queries, pages, page_tables, lengths, query_starts, options, backend, sinks=sinks
         )
         return output, Measures(pairs.T, mass.T)
 

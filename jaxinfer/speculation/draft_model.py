@@ -18,6 +18,7 @@ from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.programs import Call
 from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.runner import Runner
+from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.scheduler.batch import (
     NOT_FINITE,
     ON_DEVICE,
@@ -110,15 +111,12 @@ class DraftModelProposer(Proposer):
             decodes = Decodes(slots, draft_positions, [ON_DEVICE] * len(slots))
             steps.append(self._runner.launch_with(Batch(decodes)))
 
-        drafts: dict[int, list[int]] = {slot: [] for slot in slots}
-        for step in steps:
-            for slot, token_id in _sampled_tokens(step):
-                drafts[slot].append(token_id)
+        drafts = sampled_drafts(slots, steps)
         for slot, token_ids in drafts.items():
             self._slots[slot].computed_drafts = token_ids[:-1]  # The last was only sampled.
         return list(drafts.values())
 
-    def observe(self, batch: Batch, hidden: Array, num_drafts: int) -> None:
+    def observe(self, batch: Batch, hidden: Array, drafts: Drafts | None) -> None:
         self._launch([self._catch_up(chunk.slot, chunk.start, chunk.end) for chunk in batch.chunks])
 
     def calls(self, hidden: Array) -> Iterator[Call]:
@@ -218,10 +216,13 @@ def _add_to_batch(batch: Batch, chunk: Chunk) -> None:
     batch.decodes.token_ids.append(chunk.token_ids[0])
 
 
-def _sampled_tokens(step: LaunchedStep) -> Iterator[tuple[int, int]]:
-    """Waits for a step, and yields each slot that sampled with its token id."""
-    batch = step.batch
-    slots = batch.decodes.slots + [chunk.slot for chunk in batch.chunks if chunk.samples]
-    for slot, token_id in zip(slots, step.wait().sampled.token_ids, strict=True):
-        # Where the draft model has overflowed, any token will do, since the target checks it.
-        yield slot, 0 if token_id == NOT_FINITE else token_id
+def sampled_drafts(slots: list[int], steps: list[LaunchedStep]) -> dict[int, list[int]]:
+    """Waits for the steps, and returns the tokens that each slot sampled in them."""
+    drafts: dict[int, list[int]] = {slot: [] for slot in slots}
+    for step in steps:
+        batch = step.batch
+        sampling = batch.decodes.slots + [chunk.slot for chunk in batch.chunks if chunk.samples]
+        for slot, token_id in zip(sampling, step.wait().sampled.token_ids, strict=True):
+            # Where the draft model has overflowed, any token will do, since the target checks it.
+            drafts[slot].append(0 if token_id == NOT_FINITE else token_id)
+    return drafts

@@ -20,6 +20,8 @@ from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.speculation.draft_model import DraftModelProposer, limit_windows
 from jaxinfer.speculation.mlp_checkpoint import load_speculator, speculator_spec
 from jaxinfer.speculation.mlp_proposer import MlpProposer
+from jaxinfer.speculation.mtp_head import head_spec, load_head
+from jaxinfer.speculation.mtp_proposer import MtpProposer
 from jaxinfer.speculation.ngram import NgramProposer
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer_files import has_tokenizer
@@ -29,6 +31,7 @@ from pallas_kernels import Backend
 # is not measured.
 LARGE_BATCH_ON_CPU = 5
 LARGE_BATCH_ON_GPU = 33
+MTP_DRAFT_TOKENS = 2  # A head is trained to look only a few tokens ahead.
 
 
 class ProposerFactory:
@@ -38,23 +41,28 @@ class ProposerFactory:
     """
 
     def __init__(
-        self, config: EngineConfig, target: ModelSpec, tokenizer: Tokenizer | None, on_cpu: bool
+        self, config: EngineConfig, target: Checkpoint, tokenizer: Tokenizer | None, on_cpu: bool
     ) -> None:
         requested = config.speculative_config
         assert requested
         self._config = config
-        self._target = target
+        self._target_checkpoint = target
+        self._target = target.spec
+        self._paged_spec: ModelSpec | None = None  # That of a draft model or an MTP head.
         self.checkpoint: Checkpoint | None = None  # Only a draft model has one.
         defaults: dict[str, Any] = {
             "num_speculative_tokens": DEFAULT_DRAFT_TOKENS,
             "disable_by_batch_size": LARGE_BATCH_ON_CPU if on_cpu else LARGE_BATCH_ON_GPU,
         }
-        if requested.model:
-            try:
+        try:
+            if requested.model:
                 defaults |= self._open_model(requested, requested.model, tokenizer)
-            except ValueError as error:
-                raise ValueError(f"speculative_config: {error}") from None
-            defaults["revision"] = self._files.revision
+                defaults["revision"] = self._files.revision
+            elif requested.method == "mtp":
+                self._paged_spec = head_spec(target)
+                defaults["num_speculative_tokens"] = MTP_DRAFT_TOKENS
+        except ValueError as error:
+            raise ValueError(f"speculative_config: {error}") from None
         # The commit replaces a requested branch, so that a run's manifest pins the draft model.
         explicit = requested.model_dump(exclude_none=True, exclude={"revision"})
         self.settings = Speculation(**defaults | explicit)
@@ -73,8 +81,7 @@ class ProposerFactory:
                 f"draft_tensor_parallel_size={target_tp_size}"
             )
         page_bytes = 0
-        if self.checkpoint:
-            spec = self.checkpoint.spec
+        if spec := self._paged_spec:
             sizer = PoolSizer(spec, shapes, tensor_parallel(draft_tp_size))
             page_bytes = sizer.bytes_of(dict.fromkeys(spec.windows, 1))
         return shapes.with_drafts(num_drafts, disable_by_batch_size - 1, page_bytes)
@@ -85,6 +92,8 @@ class ProposerFactory:
         """Builds the proposer for one of the target's runners, and loads its weights."""
         if self.settings.method == "ngram":
             return NgramProposer(self.settings.lookup_sizes)
+        if self.settings.method == "mtp":
+            return self._make_mtp(target, real_ids)
         mesh = target.mesh
         if self.settings.draft_tensor_parallel_size != tensor_parallel_size(mesh.shape):
             mesh = Mesh(mesh.devices[:1], mesh.axis_names)
@@ -101,6 +110,23 @@ class ProposerFactory:
             self._config, spec, draft_weights, mesh, shapes, backend, real_ids, None, compiler
         )
         return DraftModelProposer(runner, self._target)
+
+    def _make_mtp(self, target: Runner, real_ids: Iterable[int]) -> Proposer:
+        assert self._paged_spec
+        mesh = target.mesh
+        spec = dataclasses.replace(
+            self._paged_spec,
+            tied_head=target.spec.tied_head,
+            matmul_backend=target.spec.matmul_backend,
+            expert_parallel=target.spec.expert_parallel,
+        )
+        weights = load_head(self._target_checkpoint, spec, mesh, on_cpu(mesh))
+        shapes = dataclasses.replace(target.shapes, has_states=False, segment=None)
+        compiler = target.compiler.for_helper(mesh)
+        runner = Runner(
+            self._config, spec, weights, mesh, shapes, target.backend, real_ids, None, compiler
+        )
+        return MtpProposer(runner, target)
 
     def _open_model(
         self, requested: Speculation, model: str, tokenizer: Tokenizer | None
@@ -126,6 +152,7 @@ class ProposerFactory:
             defaults["num_speculative_tokens"] = min(self._speculator.stages, DEFAULT_DRAFT_TOKENS)
         else:
             self.checkpoint = self._open_draft_model(requested, tokenizer)
+            self._paged_spec = self.checkpoint.spec
         return defaults
 
     def _open_draft_model(self, requested: Speculation, tokenizer: Tokenizer | None) -> Checkpoint:
@@ -136,6 +163,11 @@ class ProposerFactory:
             "load_format": self._config.load_format,
         }
         checkpoint = Checkpoint(EngineConfig(**settings))
+        if checkpoint.spec.recurrent_caches:
+            raise ValueError(
+                f"{requested.model} has recurrent layers, which a draft model cannot have; use "
+                "method 'mtp' or 'ngram'"
+            )
         _require_same_vocab_size(self._files, checkpoint.spec.vocab_size, self._target)
         if tokenizer and has_tokenizer(self._files.folder):
             _require_same_tokens(self._files, self._target, tokenizer)

@@ -70,7 +70,7 @@ def largest_decode_batch(subject: Subject) -> int:
     """Returns how many of the short prompts a replica can decode at once."""
     shapes = subject.layout.shapes
     longest_prompt = max(end - start for start, end in pairwise(SHORT_PROMPT_BOUNDS))
-    num_rows = shapes.max_sequences
+    num_rows = min(shapes.max_sequences, subject.layout.num_states or shapes.max_sequences)
     for window, num_pages in subject.layout.pages_by_window.items():
         pages_per_row = cdiv(longest_prompt + TOKENS_AFTER - 1, shapes.page_size)
         if window:

@@ -3,10 +3,9 @@
 import bisect
 
 from jaxinfer.model.mixers.attention import score_caps
-from jaxinfer.model.mlps.experts import MixtureOfExperts
-from jaxinfer.model.mlps.gated import GatedMLP
+from jaxinfer.model.mlps.experts import experts_in
 from jaxinfer.model.sharding import on_cpu
-from jaxinfer.model.spec import MLP
+from jaxinfer.model.spec import MLP, ModelSpec
 from jaxinfer.model.weights import describe_weights
 from jaxinfer.runner.host_memory import GIB, count_weights, host_memory
 from jaxinfer.verify.subject import Subject
@@ -14,6 +13,11 @@ from pallas_kernels import BLOCK
 
 MIN_LENGTH = 128
 USABLE_FRACTION = 0.9
+
+
+def needs_eager_attention(spec: ModelSpec) -> bool:
+    """Whether transformers must hold all scores, since its sdpa has no soft cap and no sinks."""
+    return any(score_caps(spec)) or any(cache.has_sinks for cache in spec.paged_caches)
 
 
 def longest_affordable(subject: Subject) -> int:
@@ -42,16 +46,15 @@ def _working_bytes(subject: Subject, length: int) -> float:
     spec = subject.layout.spec
     mlps = (layer.mlp for layer in spec.layers)
     intermediate_size = max(map(_activations_per_token, mlps))
-    num_heads = max(cache.num_heads for cache in spec.caches)
-    has_soft_cap = any(score_caps(spec))
+    num_heads = max(cache.num_heads for cache in spec.paged_caches)
     bytes_per_token = 4 * (2 * spec.vocab_size + 4 * intermediate_size)
-    bytes_per_query_key_pair = 12.0 * (num_heads if has_soft_cap else 1)
+    bytes_per_query_key_pair = 12.0 * (num_heads if needs_eager_attention(spec) else 1)
     if subject.is_sparse(length):
         bytes_per_query_key_pair += num_heads * (6 + len(spec.layers) / BLOCK)
     return length * bytes_per_token + length**2 * bytes_per_query_key_pair
 
 
 def _activations_per_token(mlp: MLP) -> int:
-    if isinstance(mlp, MixtureOfExperts):
-        return mlp.top_k * mlp.expert.intermediate_size
-    return mlp.intermediate_size if isinstance(mlp, GatedMLP) else 0
+    if experts := experts_in(mlp):
+        return experts.top_k * experts.expert.intermediate_size
+    return getattr(mlp, "intermediate_size", 0)

@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from jaxinfer.checkpoint.hf_config import parse_config
+from jaxinfer.checkpoint.max_length import declared_length
 from jaxinfer.checkpoint.model_config import rope_settings
 from jaxinfer.outputs import Prompt
 from jaxinfer.text.vocabulary import Vocabulary
@@ -82,7 +84,7 @@ def check_model(subject: Subject) -> Iterator[Finding]:
     if vocabulary := subject.input_processor.vocabulary:
         yield _check_vocabulary(vocabulary, spec.vocab_size)
 
-    windows = [cache.window for cache in spec.caches]
+    windows = [cache.window for cache in spec.paged_caches]
     layers = Counter(windows)
     detail = "; ".join(f"{size or 'none'} in {count} layers" for size, count in layers.items())
     yield _finding("window", "note", detail, {"windows": windows})
@@ -91,7 +93,7 @@ def check_model(subject: Subject) -> Iterator[Finding]:
     for rope in ropes:
         detail = ", ".join(f"{k} {v}" for k, v in rope.values.items() if not isinstance(v, list))
         yield _finding("RoPE", "note", detail, rope.values)
-    yield _check_length(subject, min(rope.declared_length() for rope in ropes))
+    yield _check_length(subject, declared_length(parse_config(subject.checkpoint.hf_config), ropes))
 
     if given := [name for name in SHARED_WITH_REFERENCE if getattr(subject.config, name)]:
         detail = (

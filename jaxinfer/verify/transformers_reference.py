@@ -10,12 +10,21 @@ import transformers
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.hf_config import parse_config
-from jaxinfer.model.mixers.attention import score_caps
+from jaxinfer.verify.memory import needs_eager_attention
 from jaxinfer.verify.reference import ReferenceOutput, SparseMasks
 from jaxinfer.verify.sketch import sketch
 from pallas_kernels import BLOCK
 
-_HEAD_PROJECTIONS = ("q_proj", "k_proj", "v_proj")  # "v_proj" also matches "qkv_proj".
+# These are the ends of modules' names, so "v_proj" also matches "qkv_proj".
+_HEAD_PROJECTIONS = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "q_b_proj",
+    "kv_b_proj",
+    "c_attn",
+    "query_key_value",
+)
 
 
 class TransformersReference:
@@ -23,13 +32,12 @@ class TransformersReference:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._spec = checkpoint.spec
-        has_soft_cap = any(score_caps(self._spec))
         transformers.utils.logging.disable_progress_bar()
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.files.folder,
             config=_config(checkpoint.hf_config),
             dtype=torch.float32,
-            attn_implementation="eager" if has_soft_cap else "sdpa",  # sdpa has no soft cap.
+            attn_implementation="eager" if needs_eager_attention(self._spec) else "sdpa",
             use_safetensors=True,
             output_loading_info=True,
         )
@@ -64,13 +72,12 @@ class TransformersReference:
             for name, module in model.named_modules():
                 if name.endswith(_HEAD_PROJECTIONS):
                     hooks.enter_context(module.register_forward_hook(record_heads))
-            for number, layer in enumerate(model.model.layers):
+            for number, layer in enumerate(_child(model.base_model, "layers", "h")):
                 hooks.enter_context(layer.register_forward_hook(record_layer))
                 if masks:
                     hook = partial(_narrow_mask, masks[number])
-                    hooks.enter_context(
-                        layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True)
-                    )
+                    attention = _child(layer, "self_attn", "attention", "attn")
+                    hooks.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True))
             # Dynamic NTK follows the largest position, while the engine's extended frequencies are
             # those of max_model_len. An extra token at that position makes the two agree.
             last = self._spec.max_length - 1 if self._spec.extends_rope(num_tokens) else 0
@@ -91,6 +98,11 @@ class TransformersReference:
         )
 
 
+def _child(module: Any, *names: str) -> Any:
+    """Older families have other names for the same parts."""
+    return next(getattr(module, name) for name in names if hasattr(module, name))
+
+
 def _config(settings: dict[str, Any]) -> Any:
     # AutoConfig makes the same exception.
     if settings["model_type"] == "mistral" and settings.get("layer_types"):
@@ -101,7 +113,7 @@ def _config(settings: dict[str, Any]) -> Any:
 def _narrow_mask(sparse_mask: np.ndarray, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A forward pre-hook that hides from an attention layer the keys that the engine skipped."""
     num_heads, _, prompt_length = sparse_mask.shape
-    length = kwargs["hidden_states"].shape[1]
+    length = (args[0] if args else kwargs["hidden_states"]).shape[1]
     allowed = torch.ones((1, num_heads, length, length), dtype=torch.bool)
     by_query = sparse_mask.repeat(BLOCK, axis=1)[:, :prompt_length]
     allowed[0, :, :prompt_length, :prompt_length] = torch.from_numpy(by_query)

@@ -33,12 +33,19 @@ ENGINE = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
 
 
 def random_model(model_type="llama", seed=0, **config):
+    """A value of ... leaves a key of `SHAPE` out."""
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config))
+    values = {key: value for key, value in (SHAPE | config).items() if value is not ...}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(values))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("e_score_correction_bias", "layer_scalar", "_proj_bias")):
+            tensor += 0.2 * torch.randn_like(tensor)
+        elif name.endswith("A_log"):  # At first a state forgets within a token or two.
+            tensor -= 4
     return model.eval()
 
 

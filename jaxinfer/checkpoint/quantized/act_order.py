@@ -28,8 +28,9 @@ def sort_mlp_units(
         if not any(matrix.has_group_index for (matrix,) in down.experts):
             continue
         order = functools.partial(_order_by_group, down)
-        gate_up = name.replace(".down.weight", ".gate_up")
-        for key in (name, f"{gate_up}.weight", f"{gate_up}.bias"):
+        mlp = name.removesuffix(".down.weight")
+        ups = (f"{mlp}.{up}.{param}" for up in ("gate_up", "up") for param in ("weight", "bias"))
+        for key in (name, *ups):
             if key in quantized:
                 quantized[key] = dataclasses.replace(quantized[key], unit_order=order)
             elif source := dense.get(key):

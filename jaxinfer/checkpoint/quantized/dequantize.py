@@ -14,8 +14,9 @@ def dequantize(source: QuantizedSource, tensor: Tensor) -> np.ndarray:
     """Returns the weight in float32, with the axes and shape that `tensor` describes."""
     axes = source.inputs.axes + source.outputs.axes
     shape = source.inputs.shape + source.outputs.shape
+    columns = slice(None) if source.output_order is None else source.output_order
     experts = [
-        np.hstack([_dequantize_matrix(matrix) for matrix in matrices]).reshape(shape)
+        np.hstack([_dequantize_matrix(matrix) for matrix in matrices])[:, columns].reshape(shape)
         for matrices in source.experts
     ]
     if source.unit_order:  # The MLP's other weights are in this order too.

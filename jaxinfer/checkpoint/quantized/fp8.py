@@ -18,7 +18,8 @@ class Fp8(Quantization):
     """This also reads `fbgemm_fp8`, which has the same tensors, with a scale for each output."""
 
     fmt: Annotated[str, one_of("e4m3")] = "e4m3"
-    scale_fmt: Annotated[str | None, one_of("float", None)] = None
+    # With "ue8m0", as in DeepSeek V3.1, the scales are floats that are powers of two.
+    scale_fmt: Annotated[str | None, one_of("float", "ue8m0", None)] = None
     kv_cache_scheme: Any = None
     weight_block_size: Tile | None = None
     ignored_layers: Names = Field(default=[])

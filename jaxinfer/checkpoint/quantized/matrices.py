@@ -29,6 +29,7 @@ _INDEX_DTYPES = ("int32", "int64")
 _AWQ_LANES = (0, 4, 1, 5, 2, 6, 3, 7)  # The place in a word of each of eight consecutive outputs.
 _ACTIVATION_SCALES = (
     "input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point",
+    "activation_scale",
 )  # fmt: skip
 # ModelOpt keeps these under the projections, and its `k_bias` is a zero point by another name.
 _KV_CACHE_SCALE = re.compile(

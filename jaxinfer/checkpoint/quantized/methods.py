@@ -4,10 +4,12 @@ The subclasses have the field names that their libraries write. Their validation
 is not implemented, so that no checkpoint is read wrongly.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from jaxinfer.checkpoint.quantized.fields import Section
+from jaxinfer.checkpoint.sources import StoredTensor
 from pallas_kernels import Coding
 
 # "gptq" and "autogptq" are GPTQ's version 1, as GPTQModel and AutoGPTQ write its zero points.
@@ -38,6 +40,10 @@ class Quantization(Section):
     def scheme(self, module: str) -> Scheme | None:
         """Returns how a module is stored, or None if the settings leave it unquantized."""
         raise NotImplementedError
+
+    def by_module(self, tensors: Iterable[StoredTensor]) -> Iterable[StoredTensor]:
+        """Gives each module tensors of its own, where the format stacks those of several."""
+        return tensors
 
     def is_called(self, name: str) -> bool:
         """Whether `quantization=name` is a right name for this checkpoint."""

@@ -49,6 +49,7 @@ class QuantizedSource:
     outputs: Tensor  # Its output axes.
     # Each expert has a list of modules whose outputs are fused. Other weights count as one expert.
     experts: Sequence[Sequence[Matrix]]
+    output_order: np.ndarray | None = None  # Each output's column among the joined modules.
     unit_order: Callable[[], np.ndarray] | None = None  # See act_order.py.
     expert_parallel: bool = False  # Each device has only some of the experts.
 
@@ -88,6 +89,8 @@ class QuantizedSource:
         output_shape = columns.shape[2:]
         rows = rows.reshape(*rows.shape[:2], -1)
         columns = columns.reshape(*columns.shape[:2], -1)
+        if self.output_order is not None:
+            columns = np.where(columns == PADDING, PADDING, self.output_order[columns])
 
         module_starts = np.cumsum([0] + [matrix.num_outputs for matrix in self.experts[0]])
         parts = []
@@ -96,6 +99,9 @@ class QuantizedSource:
             end = module_starts[modules.stop]
             # The first device has no padding, and the others have each module where it does.
             is_in_part = (start <= columns[0, 0]) & (columns[0, 0] < end)
+            if np.ptp(np.flatnonzero(is_in_part)) >= is_in_part.sum():
+                names = " and ".join(matrix.name for matrix in self.experts[0])
+                raise ValueError(f"{names} are interleaved, and so must be quantized alike")
             part_columns = columns[..., is_in_part]
             part_columns = np.where(part_columns == PADDING, PADDING, part_columns - start)
             parts.append(

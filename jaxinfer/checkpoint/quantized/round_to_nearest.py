@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,27 +9,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.checkpoint.parts import Parts, ways_to_store
 from jaxinfer.checkpoint.quantized.matrices import num_words
 from jaxinfer.checkpoint.quantized.methods import LM_HEAD
-from jaxinfer.checkpoint.sources import StoredTensor, require_floats
+from jaxinfer.checkpoint.quantized.unstack import Unstacker
+from jaxinfer.checkpoint.sources import StoredTensor, tensors_by_name
+from jaxinfer.checkpoint.transformers_layout import stored_uses, unused_names
+from jaxinfer.model.family import Family
 from jaxinfer.model.mlps.experts import has_experts
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import describe_weights
 
 ROUNDING_BITS = {"int4": 4, "int8": 8}
 DEFAULT_GROUP_SIZE = 128
-# Routers are small and choose by narrow margins. A vision tower is not run.
-_LEFT_OUT = r".*(\.gate$|vision_tower|multi_modal_projector)"
-_LINEAR = re.compile(r".*layers\.\d+\..*(_proj|\.w[123])\.weight")
 
 
-def rounding_settings(name: str, spec: ModelSpec, group_size: int | None = None) -> dict[str, Any]:
+def rounding_settings(
+    name: str, spec: ModelSpec, family: Family, group_size: int | None = None
+) -> dict[str, Any]:
     """Returns the `quantization_config`, whose group size divides every module's inputs."""
-    tensors = jax.tree.leaves(describe_weights(spec).layers)
+    tensors = jax.tree.leaves(describe_weights(spec))
     input_sizes = {
         math.prod(tensor.sizes[axis] for axis in tensor.input_axes)
         for tensor in tensors
-        if tensor.input_axes
+        if tensor.quantizable
     }
     if group_size and (uneven := [size for size in input_sizes if size % group_size]):
         raise ValueError(
@@ -50,18 +52,43 @@ def rounding_settings(name: str, spec: ModelSpec, group_size: int | None = None)
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": [LM_HEAD, f"re:{_LEFT_OUT}"],
+        "ignore": [LM_HEAD, f"re:{_left_out(spec, family)}"],
     }
 
 
+def _left_out(spec: ModelSpec, family: Family) -> str:
+    """Returns a regular expression for the modules that stay as they are, such as routers."""
+    modules = {
+        part.removesuffix(".weight").rpartition(".")[2]
+        for name, tensor in tensors_by_name(spec).items()
+        if tensor.input_axes and not tensor.quantizable
+        for parts in ways_to_store(name, tensor, spec, family)
+        for part in parts.names
+    }
+    patterns = [*(f"{module}$" for module in sorted(modules)), *unused_names(spec, family)]
+    return rf"(.*\.)?({'|'.join(patterns)})"
+
+
+def require_plain_matrices(tensors: list[StoredTensor], spec: ModelSpec, family: Family) -> None:
+    """Refuses to write what transformers would not find again, and would leave at random."""
+    for name, (tensor, parts) in stored_uses(tensors, spec, family).items():
+        if tensor.quantizable and (parts.is_stacked or parts.inputs_first):
+            form = "holds all experts" if parts.is_stacked else "is stored transposed"
+            raise ValueError(
+                f"{name} {form}, and compressed-tensors needs a linear module for each matrix; "
+                "round this model as it loads, with quantization='int4' or 'int8'"
+            )
+
+
 def quantize_tensors(
-    tensors: list[StoredTensor], settings: dict[str, Any], dtype: str
+    tensors: list[StoredTensor], settings: dict[str, Any], spec: ModelSpec, family: Family
 ) -> Iterator[StoredTensor]:
     """Replaces each linear weight by its compressed-tensors parts, which are computed when read."""
     scheme = settings["config_groups"]["group_0"]["weights"]
     bits = scheme["num_bits"]
     group_size = scheme["group_size"]
     symmetric = scheme["symmetric"]
+    dtype = spec.dtype
 
     # A weight's parts are read one after another, so one cached result serves them all.
     @functools.lru_cache(maxsize=1)
@@ -71,17 +98,8 @@ def quantize_tensors(
     def read(weight: StoredTensor, suffix: str) -> np.ndarray:
         return quantize(weight)[suffix]
 
-    for tensor in tensors:
-        if tensor.name.endswith("experts.gate_up_proj"):
-            raise ValueError(
-                f"{tensor.name} holds all experts, and compressed-tensors needs a tensor for each; "
-                "save the model again with transformers' save_pretrained"
-            )
-        if not _LINEAR.fullmatch(tensor.name) or re.match(_LEFT_OUT, tensor.name):
-            yield tensor
-            continue
-        require_floats(tensor)
-        num_outputs, num_inputs = tensor.shape
+    def quantized_parts(matrix: StoredTensor) -> Iterator[StoredTensor]:
+        num_outputs, num_inputs = matrix.shape
         num_groups = num_inputs // group_size
         parts = {
             "packed": ((num_outputs, num_words(num_inputs, bits)), "int32"),
@@ -91,8 +109,31 @@ def quantize_tensors(
         if not symmetric:
             parts["zero_point"] = ((num_words(num_outputs, bits), num_groups), "int32")
         for suffix, (shape, part_dtype) in parts.items():
-            name = f"{tensor.name}_{suffix}"
-            yield StoredTensor(name, shape, part_dtype, functools.partial(read, tensor, suffix))
+            name = f"{matrix.name}_{suffix}"
+            yield StoredTensor(name, shape, part_dtype, functools.partial(read, matrix, suffix))
+
+    uses = stored_uses(tensors, spec, family)
+    to_round = {name: parts for name, (weight, parts) in uses.items() if weight.quantizable}
+    unstacker = Unstacker()
+    for tensor in tensors:
+        if tensor.name not in to_round:
+            yield tensor
+            continue
+        for matrix in _matrices_in(tensor, to_round[tensor.name], unstacker):
+            yield from quantized_parts(matrix)
+
+
+def _matrices_in(tensor: StoredTensor, parts: Parts, unstacker: Unstacker) -> list[StoredTensor]:
+    """Returns the tensor's matrices as linear modules would store them."""
+    matrices = [tensor]
+    if parts.is_stacked:
+        experts, _, module = tensor.name.rpartition(".")
+        matrices = list(unstacker.split(tensor, f"{experts}.{{expert}}.{module}.weight"))
+    return list(map(_transposed, matrices)) if parts.inputs_first else matrices
+
+
+def _transposed(matrix: StoredTensor) -> StoredTensor:
+    return StoredTensor(matrix.name, matrix.shape[::-1], matrix.dtype, lambda: matrix.read().T)
 
 
 def _quantize(

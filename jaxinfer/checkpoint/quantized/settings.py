@@ -7,6 +7,7 @@ from jaxinfer.checkpoint.quantized.compressed_tensors import CompressedTensors
 from jaxinfer.checkpoint.quantized.fp8 import Fp8, ModelOpt
 from jaxinfer.checkpoint.quantized.gptq_awq import Awq, Gptq
 from jaxinfer.checkpoint.quantized.methods import Quantization
+from jaxinfer.checkpoint.quantized.mxfp4 import Mxfp4
 from jaxinfer.utils.errors import brief
 
 METHODS: dict[str, type[Quantization]] = {
@@ -16,6 +17,7 @@ METHODS: dict[str, type[Quantization]] = {
     "fp8": Fp8,
     "fbgemm_fp8": Fp8,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 
 

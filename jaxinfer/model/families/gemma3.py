@@ -21,4 +21,11 @@ def make_layer(config: HFConfig, index: int, attention: Attention, mlp: GatedMLP
     return LayerSpec(attention, mlp, output_norms=True)
 
 
-FAMILY = Family("gemma3_text", "Gemma3ForCausalLM", TENSOR_NAMES, make_layer, gemma2.adjust_model)
+FAMILY = Family(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    TENSOR_NAMES,
+    make_layer,
+    gemma2.adjust_model,
+    wrappers=("gemma3",),
+)

@@ -6,6 +6,7 @@ from jaxinfer.model.family import Family, HFConfig, TensorNames
 from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.gated import GatedMLP
 from jaxinfer.model.spec import LayerSpec
+from jaxinfer.model.stored_names import mlp_names
 
 # Some checkpoints, such as Phi-3's, store the joined matrices as one tensor.
 TENSOR_NAMES: TensorNames = {
@@ -17,11 +18,7 @@ TENSOR_NAMES: TensorNames = {
     ],
     "attention.output": ["self_attn.o_proj.{param}"],
     "feed_forward_norm": ["post_attention_layernorm.weight"],
-    "feed_forward.gate_up": [
-        ("mlp.gate_proj.{param}", "mlp.up_proj.{param}"),
-        "mlp.gate_up_proj.{param}",
-    ],
-    "feed_forward.down": ["mlp.down_proj.{param}"],
+    **mlp_names("feed_forward", "mlp"),
     "final_norm": ["norm.weight"],
     "head": ["lm_head.weight"],
 }

@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral, and Mistral Small's text model: Llama with a sliding window."""
 
 from jaxinfer.model.families import llama
 from jaxinfer.model.family import Family, HFConfig
@@ -11,4 +11,6 @@ def make_layer(config: HFConfig, index: int, attention: Attention, mlp: GatedMLP
     return LayerSpec(attention, mlp)
 
 
-FAMILY = Family("mistral", "MistralForCausalLM", llama.TENSOR_NAMES, make_layer)
+FAMILY = Family(
+    "mistral", "MistralForCausalLM", llama.TENSOR_NAMES, make_layer, wrappers=("mistral3",)
+)

@@ -6,23 +6,23 @@ from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.experts import MixtureOfExperts
 from jaxinfer.model.mlps.gated import GatedMLP
 from jaxinfer.model.spec import LayerSpec
+from jaxinfer.model.stored_names import expert_names
 
 # It was published with `block_sparse_moe`, and transformers 5 calls the same module `mlp`.
+_NEWER = expert_names("feed_forward")
 TENSOR_NAMES: TensorNames = {
     **llama.TENSOR_NAMES,
     "feed_forward.router": ["mlp.gate.weight", "block_sparse_moe.gate.weight"],
     "feed_forward.gate_up": [
-        ("mlp.experts.{expert}.gate_proj.weight", "mlp.experts.{expert}.up_proj.weight"),
+        *_NEWER["feed_forward.gate_up"],
         (
             "block_sparse_moe.experts.{expert}.w1.weight",
             "block_sparse_moe.experts.{expert}.w3.weight",
         ),
-        "mlp.experts.gate_up_proj",
     ],
     "feed_forward.down": [
-        "mlp.experts.{expert}.down_proj.weight",
+        *_NEWER["feed_forward.down"],
         "block_sparse_moe.experts.{expert}.w2.weight",
-        "mlp.experts.down_proj",
     ],
 }
 

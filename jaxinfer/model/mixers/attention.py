@@ -1,7 +1,8 @@
 """Grouped-query attention with rotary positions."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import accumulate
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,15 @@ from jaxtyping import Array, Float
 from jaxinfer.model.cache import PagedCacheSpec
 from jaxinfer.model.linear import project
 from jaxinfer.model.matmul import all_reduce_dtype
-from jaxinfer.model.norms import rms_norm
-from jaxinfer.model.rope import Rope, Rotation, rotate, rotation_at
+from jaxinfer.model.norms import norm
+from jaxinfer.model.rope import Rope, rotate, rotation_at
 from jaxinfer.model.sharding import HeadCounts, head_layout
 from jaxinfer.model.spec import HiddenStates, ModelSpec, TokenInputs
 from jaxinfer.model.weights import Leaf, Linear, Tensor, describe_linear
 from pallas_kernels import AttentionOptions
 
 Heads = Float[Array, "tokens heads head_size"]
+QKV = tuple[Heads, Heads | None, Heads | None]
 
 
 class AttentionContext(Protocol):
@@ -29,31 +31,49 @@ class AttentionContext(Protocol):
     """
 
     def attend(
-        self, cache: Any, queries: Heads, keys: Heads, values: Heads, options: AttentionOptions
+        self,
+        cache: Any,
+        queries: Heads,
+        keys: Heads | None,
+        values: Heads | None,
+        options: AttentionOptions,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Heads, Any]:
-        """Stores the keys and values, and returns attention's output with the updated cache."""
+        """Stores the keys and values, and returns attention's output with the updated cache.
+
+        A latent cache gets no values, and a layer that reads another's cache gives neither.
+        """
 
 
 @struct.dataclass
 class AttentionWeights:
     qkv: Linear
     output: Linear
-    query_norm: Leaf | None = None
-    key_norm: Leaf | None = None
+    query_norm: Leaf = None
+    key_norm: Leaf = None
+    sinks: Leaf = None
 
 
 @dataclass(frozen=True)
 class Attention:
+    """A variant overrides `projected_axis`, `make_qkv` or `finish_heads`."""
+
     num_heads: int
     num_kv_heads: int
     head_size: int
-    rope: Rope
+    rope: Rope | None
     score_scale: float
     window: int | None = None
     score_cap: float | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norms: bool = False  # Whether each head's queries and keys are normalized before RoPE.
+    sinks: bool = False  # Whether each head has a logit that joins its softmax, with no value.
+
+    @classmethod
+    def like(cls, other: "Attention", **changes: Any) -> Self:
+        """Makes a variant with the settings of a plain attention."""
+        return cls(**vars(other) | changes)
 
     @property
     def heads(self) -> HeadCounts:
@@ -63,25 +83,33 @@ class Attention:
     def options(self) -> AttentionOptions:
         return AttentionOptions(self.score_scale, self.window, self.score_cap)
 
+    @property
+    def projected_axis(self) -> str:
+        """It says which heads the input is projected to. See `sharding.HEAD_AXES`."""
+        return "qkv_heads"
+
     def cache_spec(self, dtype: str) -> PagedCacheSpec:
-        return PagedCacheSpec(self.heads, self.head_size, dtype, self.window)
+        return PagedCacheSpec(self.heads, self.head_size, dtype, self.window, has_sinks=self.sinks)
 
     def describe_weights(self, spec: ModelSpec, outputs_first: bool) -> AttentionWeights:
         hidden = {"hidden": spec.hidden_size}
-        qkv = {"qkv_heads": self.num_heads + 2 * self.num_kv_heads, "head_size": self.head_size}
+        axis = self.projected_axis
+        qkv = {axis: sum(self.heads.along(axis)), "head_size": self.head_size}
         attended = {"heads": self.num_heads, "head_size": self.head_size}
-        norm = Tensor.of(head_size=self.head_size) if self.qk_norms else None
+        head_norm = Tensor.of(head_size=self.head_size) if self.qk_norms else None
+        sinks = Tensor(("heads",), (self.num_heads,), heads=self.heads, dtype="float32")
         return AttentionWeights(
             qkv=describe_linear(hidden, qkv, outputs_first, bias=self.qkv_bias, heads=self.heads),
             output=describe_linear(
                 attended, hidden, outputs_first, bias=self.output_bias, heads=self.heads
             ),
-            query_norm=norm,
-            key_norm=norm,
+            query_norm=head_norm,
+            key_norm=head_norm,
+            sinks=sinks if self.sinks else None,
         )
 
-    def prepare(self, inputs: TokenInputs) -> Rotation:
-        return rotation_at(self.rope, inputs.positions, inputs.extended_rope)
+    def prepare(self, inputs: TokenInputs) -> Any:
+        return self.rope and rotation_at(self.rope, inputs.positions, inputs.extended_rope)
 
     def forward(
         self,
@@ -89,29 +117,47 @@ class Attention:
         mesh: Mesh,
         weights: AttentionWeights,
         x: HiddenStates,
-        rotation: Rotation,
+        prepared: Any,
         context: AttentionContext,
         cache: Any,
     ) -> tuple[HiddenStates, Any]:
-        queries, keys, values = self._project_qkv(spec, mesh, weights.qkv, x)
-        queries = rotate(rms_norm(spec, weights.query_norm, queries), rotation)
-        keys = rotate(rms_norm(spec, weights.key_norm, keys), rotation)
-        queries, keys, values = (heads.astype(spec.dtype) for heads in (queries, keys, values))
+        projected = self._project(spec, mesh, weights.qkv, x)
+        qkv = self.make_qkv(spec, mesh, weights, projected, prepared)
+        queries, keys, values = jax.tree.map(lambda heads: heads.astype(spec.dtype), qkv)
         with jax.named_scope("attention"):
-            attended, cache = context.attend(cache, queries, keys, values, self.options)
+            attended, cache = context.attend(
+                cache, queries, keys, values, self.options, weights.sinks
+            )
+        attended = self.finish_heads(attended, projected)
         with jax.named_scope("output_projection"):
             dtype = all_reduce_dtype(spec, mesh)
             return project(spec, mesh, weights.output, attended, dtype), cache
 
-    def _project_qkv(
-        self, spec: ModelSpec, mesh: Mesh, qkv: Linear, x: HiddenStates
-    ) -> list[Heads]:
-        layout = head_layout(self.heads, mesh.shape)
-        devices, query_heads = layout.queries.shape
+    def make_qkv(
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        weights: AttentionWeights,
+        projected: list[Heads],
+        prepared: Any,
+    ) -> QKV:
+        """Normalizes and rotates the projected heads."""
+        queries, keys, values = projected
+        queries = rotate(norm(spec, weights.query_norm, queries), prepared)
+        keys = rotate(norm(spec, weights.key_norm, keys), prepared)
+        return queries, keys, values
+
+    def finish_heads(self, attended: Heads, projected: list[Heads]) -> Heads:
+        """Returns what the output projection reads."""
+        return attended
+
+    def _project(self, spec: ModelSpec, mesh: Mesh, qkv: Linear, x: HiddenStates) -> list[Heads]:
+        kinds = head_layout(self.heads, mesh.shape).along(self.projected_axis)
+        devices = len(kinds[0])
         # Each device's queries, keys and values lie together, so that none of this communicates.
         with jax.named_scope("qkv"):
             fused = project(spec, mesh, qkv, x).reshape(len(x), devices, -1, self.head_size)
-        parts = jnp.split(fused, [query_heads, query_heads + layout.kv.shape[1]], axis=2)
+        parts = jnp.split(fused, list(accumulate(held.shape[1] for held in kinds[:-1])), axis=2)
         return [part.reshape(len(x), -1, self.head_size) for part in parts]
 
 

@@ -18,8 +18,8 @@ from jaxinfer.model.matmul import all_reduce_dtype, transfer_dtype
 from jaxinfer.model.mlps.gated import GatedMLP, GatedWeights, excess_over_float16
 from jaxinfer.model.mlps.stacked_linear import StackedLinear
 from jaxinfer.model.sharding import MODEL_AXIS, partition, tensor_parallel_size
-from jaxinfer.model.spec import HiddenStates, ModelSpec, TokenInputs
-from jaxinfer.model.weights import Linear, Tensor, describe_linear
+from jaxinfer.model.spec import MLP, HiddenStates, ModelSpec, TokenInputs
+from jaxinfer.model.weights import Leaf, Linear, Tensor, describe_linear
 from pallas_kernels import choose_tile_rows, sort_into_tiles, sum_rows
 
 NO_EXPERT = -1
@@ -32,6 +32,7 @@ class ExpertWeights:
     gate_up: Linear
     down: Linear
     router: Linear
+    choice_bias: Leaf = None  # See `GroupedExperts`.
 
 
 class Routing(NamedTuple):
@@ -45,6 +46,7 @@ class MixtureOfExperts:
     num_experts: int
     top_k: int
     renormalize: bool  # Whether the router's weights for a token's experts are made to sum to 1.
+    router_bias: bool = False
 
     def __post_init__(self) -> None:
         if self.top_k > self.num_experts:
@@ -58,15 +60,23 @@ class MixtureOfExperts:
             return tuple(units if axis == "intermediate" else axis for axis in axes)
 
         def stack(tensor: Tensor) -> Tensor:
-            shape = (self.num_experts, *tensor.shape)
-            return Tensor((experts, *rename(tensor.axes)), shape, rename(tensor.input_axes))
+            return dataclasses.replace(
+                tensor,
+                axes=(experts, *rename(tensor.axes)),
+                shape=(self.num_experts, *tensor.shape),
+                input_axes=rename(tensor.input_axes),
+            )
 
         def stack_linear(linear: Linear) -> Linear:
             return Linear(stack(linear.weight), linear.bias and stack(linear.bias))
 
         one = self.expert.describe_weights(spec, outputs_first=False)
         hidden = {"hidden": spec.hidden_size}
-        router = describe_linear(hidden, {"scores": self.num_experts}, outputs_first)
+        scores = {"scores": self.num_experts}
+        # A router is small and chooses by narrow margins, so it is never rounded.
+        router = describe_linear(
+            hidden, scores, outputs_first, bias=self.router_bias, quantizable=False
+        )
         return ExpertWeights(stack_linear(one.gate_up), stack_linear(one.down), router)
 
     def forward(
@@ -77,7 +87,30 @@ class MixtureOfExperts:
         x: HiddenStates,
         inputs: TokenInputs,
     ) -> HiddenStates:
-        routing = self._route(spec, project(spec, mesh, weights.router, x), inputs)
+        routing = self.route(spec, weights, project(spec, mesh, weights.router, x))
+        return self.mix(spec, mesh, weights, x, inputs, routing)
+
+    @jax.named_scope("router")
+    def route(self, spec: ModelSpec, weights: ExpertWeights, scores: Array) -> Routing:
+        best_scores, experts = lax.top_k(scores, self.top_k)
+        largest = best_scores[:, :1]
+        rivals = best_scores if self.renormalize else scores
+        total = sum_rows(jnp.exp(rivals - largest), spec.batch_invariant)
+        return Routing(experts, jnp.exp(best_scores - largest) / total)
+
+    def mix(
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        weights: ExpertWeights,
+        x: HiddenStates,
+        inputs: TokenInputs,
+        routing: Routing,
+    ) -> HiddenStates:
+        """Returns the weighted sum of each token's experts."""
+        # Padding would otherwise make a small step read experts that no real token needs.
+        is_real = jnp.asarray(inputs.is_real)[..., None]
+        routing = routing._replace(experts=jnp.where(is_real, routing.experts, NO_EXPERT))
         experts = GatedWeights(weights.gate_up, weights.down)
         # No `shard_map` for one device, since the NNX module's arrays may be on any mesh.
         if tensor_parallel_size(mesh.shape) == 1:
@@ -92,17 +125,6 @@ class MixtureOfExperts:
             out_specs=partition(),
             check_vma=False,
         )(experts, x, routing)
-
-    @jax.named_scope("router")
-    def _route(self, spec: ModelSpec, scores: Array, inputs: TokenInputs) -> Routing:
-        best_scores, experts = lax.top_k(scores, self.top_k)
-        largest = best_scores[:, :1]
-        rivals = best_scores if self.renormalize else scores
-        total = sum_rows(jnp.exp(rivals - largest), spec.batch_invariant)
-        router_weights = jnp.exp(best_scores - largest) / total
-        # Padding would otherwise make a small step read experts that no real token needs.
-        is_real = jnp.asarray(inputs.is_real)[..., None]
-        return Routing(jnp.where(is_real, experts, NO_EXPERT), router_weights)
 
     def _run_share(
         self, spec: ModelSpec, dtype: str, weights: GatedWeights, x: HiddenStates, routing: Routing
@@ -150,5 +172,11 @@ def _partition_of(tensor: Tensor, weight: Array | PackedWeight) -> jax.P:
     return partition("shards") if isinstance(weight, PackedWeight) else partition(*tensor.axes)
 
 
+def experts_in(mlp: MLP) -> MixtureOfExperts | None:
+    """An MLP that runs something beside its experts keeps those in its field `routed`."""
+    routed = getattr(mlp, "routed", mlp)
+    return routed if isinstance(routed, MixtureOfExperts) else None
+
+
 def has_experts(spec: ModelSpec) -> bool:
-    return any(isinstance(layer.mlp, MixtureOfExperts) for layer in spec.layers)
+    return any(experts_in(layer.mlp) for layer in spec.layers)

@@ -19,7 +19,7 @@ from jaxinfer.model.weights import Linear, describe_linear
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
-_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
@@ -49,7 +49,7 @@ class GatedMLP:
         )
 
     def gate(self, gate: Array, up: Array) -> Array:
-        return _ACTIVATIONS[self.activation](gate) * up
+        return ACTIVATIONS[self.activation](gate) * up
 
     @property
     def gate_fits_kernel(self) -> bool:
@@ -65,13 +65,15 @@ class GatedMLP:
         inputs: TokenInputs,
     ) -> HiddenStates:
         gate_up = project(spec, mesh, weights.gate_up, x, transfer_dtype(spec))
-        gated = self.gate(gate_up[:, 0], gate_up[:, 1])
-        if spec.dtype != "float16":
-            return project(spec, mesh, weights.down, gated, all_reduce_dtype(spec, mesh))
-        excess = excess_over_float16(gated)
-        unbiased = dataclasses.replace(weights.down, bias=None)
-        output = project(spec, mesh, unbiased, gated / excess) * excess
-        return output if weights.down.bias is None else output + weights.down.bias
+        return project_down(spec, mesh, weights.down, self.gate(gate_up[:, 0], gate_up[:, 1]))
+
+
+def project_down(spec: ModelSpec, mesh: Mesh, down: Linear, units: Array) -> HiddenStates:
+    if spec.dtype != "float16":
+        return project(spec, mesh, down, units, all_reduce_dtype(spec, mesh))
+    excess = excess_over_float16(units)
+    output = project(spec, mesh, dataclasses.replace(down, bias=None), units / excess) * excess
+    return output if down.bias is None else output + down.bias
 
 
 def excess_over_float16(gated: Array) -> Array:

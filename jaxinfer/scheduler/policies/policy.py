@@ -35,5 +35,9 @@ class Policy:
         """Whether the waiting sequences are to stay in their queues for now."""
         return False
 
+    def limit_chunk(self, sequence: Sequence, wanted: int) -> int:
+        """How many of the sequence's next `wanted` tokens one step may compute: at least one."""
+        return wanted
+
     def extend_batch(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
         """Adds what the feature needs to a batch whose rows are settled."""

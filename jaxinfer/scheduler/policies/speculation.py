@@ -82,6 +82,7 @@ class Speculation(Policy):
                 if sequence.is_finished:
                     num_drafts = num_accepted  # The rest were neither right nor wrong.
                     break
+            self._cache.accept_drafts(sequence, num_accepted)
             self._counts.drafted_tokens += num_drafts
             self._counts.accepted_tokens += num_accepted
             state.back_off.record(num_drafts, num_accepted)
@@ -138,5 +139,5 @@ class Speculation(Policy):
             host_knows_token
             and self._may_have_drafts(sequence)
             and sequence.num_computed_tokens + num_tokens <= limit
-            and self._cache.reserve(sequence, num_tokens) == num_tokens
+            and self._cache.reserve_drafts(sequence, num_tokens)
         )

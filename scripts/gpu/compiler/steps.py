@@ -129,11 +129,17 @@ def compile_step(
     checkpoint = Checkpoint(config)
     num_gpus = config.tensor_parallel_size
     spec = dataclasses.replace(
-        checkpoint.spec, matmul_backend=backend, batch_invariant=config.deterministic
+        checkpoint.spec,
+        matmul_backend=backend,
+        delta_backend=backend,
+        batch_invariant=config.deterministic,
     )
-    quantized = dummy_sources(spec, checkpoint.tensor_names, checkpoint.quantization)
-    shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
-    pages = PoolSizer(spec, shapes, tensor_parallel(num_gpus)).pages(pool_bytes)
+    quantized = dummy_sources(spec, checkpoint.family, checkpoint.quantization)
+    shapes = StepShapes.from_config(
+        config, spec.max_length, on_cpu=False, has_states=bool(spec.recurrent_caches)
+    )
+    sizer = PoolSizer(spec, shapes, tensor_parallel(num_gpus))
+    pages = sizer.pages(pool_bytes)
     assert min(pages.values()) >= shapes.max_pages
     bucket = step_inputs.prefill_bucket(shapes, rows or shapes.max_tokens)
     if decode:
@@ -149,6 +155,8 @@ def compile_step(
             shape = (num_gpus * shard.shape[0], *shard.shape[1:])
             return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=sharding(mesh, "shards"))
 
+        first_alike: dict[Any, str] = {}
+
         @functools.cache
         def packed(name: str) -> Any:
             (shard,) = jax.eval_shape(lambda: quantized[name].shards(num_gpus, [0]))
@@ -156,15 +164,17 @@ def compile_step(
 
         def describe(name: str, tensor: Any) -> Any:
             if name in quantized:
-                return packed(re.sub(r"\d+", "0", name))
+                return packed(first_alike.setdefault((re.sub(r"\d+", "", name), tensor), name))
             axes = zip(tensor.axes, tensor.shape, strict=True)
             shape = [
                 len(source_indices(axis, size, tensor.heads, mesh.shape)) for axis, size in axes
             ]
-            return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding(mesh, *tensor.axes))
+            return jax.ShapeDtypeStruct(
+                shape, tensor.dtype or spec.dtype, sharding=sharding(mesh, *tensor.axes)
+            )
 
         weights = build_weights(spec, describe)
-        state = model_step.describe_state(spec, mesh, shapes, pages)
+        state = model_step.describe_state(spec, mesh, shapes, pages, sizer.num_states(pool_bytes))
         compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
         compiler.options["xla_dump_to"] = folder
         lowered = model_step.step_program(compiler, spec, shapes, backend, bucket, sparse).lower(
@@ -176,7 +186,12 @@ def compile_step(
         compiled = lowered.compile()
         # The sequence "after_thunk_passes" sorts last, and is written only if they changed it.
         thunks = max(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
-    return Step(compiled, _shards(state.caches), set(_shards(jax.tree.leaves(weights))), thunks)
+    return Step(
+        compiled,
+        _shards(jax.tree.leaves(state.caches)),
+        set(_shards(jax.tree.leaves(weights))),
+        thunks,
+    )
 
 
 def _shards(arrays: Sequence[Any]) -> list[Shape]:

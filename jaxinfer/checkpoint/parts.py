@@ -1,0 +1,118 @@
+"""Which stored tensors make up a weight, by a family's `tensor_names`.
+
+One weight may be fused from several stored tensors, its parts: q_proj, k_proj and v_proj, for
+example, or a tensor for each expert.
+"""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.checkpoint.sources import DenseSource, StoredTensor, require_floats
+from jaxinfer.model.family import Family, Rearranged
+from jaxinfer.model.sharding import HEAD_AXES
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.model.weights import Tensor
+
+_ARRAY = re.compile(r"(?:layers\.(\d+)\.)?(.*?)(?:\.(weight|bias))?")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """One way in which a checkpoint may store a weight."""
+
+    names: list[str]  # They are listed expert by expert.
+    num_rows: list[int]  # Of each part of one expert.
+    # For each of the weight's outputs, its row among the joined parts. None means the same row.
+    order: np.ndarray | None
+    inputs_first: bool
+    is_stacked: bool  # Whether each tensor holds all experts.
+
+
+def ways_to_store(name: str, tensor: Tensor, spec: ModelSpec, family: Family) -> list[Parts]:
+    """`name` is the weight's path, such as "layers.0.attention.qkv.weight"."""
+    match = _ARRAY.fullmatch(name)
+    assert match
+    layer, array, param = match.groups()
+    ways = family.tensor_names.get(f"{array}.{param}") or family.tensor_names.get(array)
+    if not ways:
+        raise ValueError(f"the family's tensor names lack {array!r}")
+    if callable(ways):
+        ways = ways(spec.layers[int(layer)] if layer else spec)
+    prefix = f"{family.layer_prefix}.{layer}." if layer else ""
+    found = [_parts_of(way, tensor, prefix, param) for way in ways]
+    return sorted(found, key=lambda parts: parts.is_stacked)
+
+
+def dense_source(parts: Parts, stored: list[StoredTensor], tensor: Tensor) -> DenseSource:
+    """Checks the shapes of the tensors that make up a weight, and returns how to read it."""
+    sizes = tensor.sizes
+    # Torch flattens the input axes into one, and the output axes too. Stacked experts keep theirs.
+    inputs = [math.prod(sizes[axis] for axis in tensor.input_axes)] if tensor.input_axes else []
+    experts = tensor.shape[:1] if parts.is_stacked else ()
+    is_transposed = parts.inputs_first and bool(inputs)
+    for part, num_rows in zip(stored, cycle(parts.num_rows)):
+        require_floats(part)
+        expected = [*experts, *inputs, num_rows] if is_transposed else [*experts, num_rows, *inputs]
+        if _without_ones(part.shape) != _without_ones(expected):
+            raise ValueError(
+                f"{part.name} has the shape {list(part.shape)}, but config.json implies {expected}"
+            )
+    axes = (*tensor.axes[: tensor.has_experts], *tensor.output_axes, *tensor.input_axes)
+    num_experts = tensor.shape[0] if tensor.has_experts else 1
+
+    def read() -> Any:
+        arrays = [part.read() for part in stored]
+        if len({array.dtype for array in arrays}) > 1:
+            arrays = [array.astype(np.float32) for array in arrays]
+        if is_transposed:
+            arrays = [array.swapaxes(-1, -2) for array in arrays]
+        numpy = arrays[0].__array_namespace__()  # JAX's arrays stay on their devices.
+        joined = numpy.concatenate(arrays, axis=len(experts)) if len(arrays) > 1 else arrays[0]
+        if parts.order is not None:
+            joined = joined.reshape(num_experts, sum(parts.num_rows), -1)[:, parts.order]
+        return joined.reshape([sizes[axis] for axis in axes])
+
+    return DenseSource(axes, read)
+
+
+def _parts_of(
+    way: str | tuple[str, ...] | Rearranged, tensor: Tensor, prefix: str, param: str | None
+) -> Parts:
+    if not isinstance(way, Rearranged):
+        way = Rearranged((way,) if isinstance(way, str) else way)
+    is_by_expert = tensor.has_experts and "{expert}" in way.names[0]
+    names = [
+        prefix + name.format(expert=expert, param=param)
+        for expert in range(tensor.shape[0] if is_by_expert else 1)
+        for name in way.names
+    ]
+    shape = [tensor.sizes[axis] for axis in tensor.output_axes]
+    num_outputs = math.prod(shape)
+    order = None
+    if way.rows:
+        held = way.rows(np.arange(num_outputs).reshape(shape))
+        num_rows = [rows.size for rows in held]
+        order = np.argsort(np.concatenate(held, axis=None))[-num_outputs:]  # NOT_OURS sorts first.
+    else:
+        num_rows = _rows_in_order(num_outputs, len(way.names), tensor)
+    return Parts(names, num_rows, order, way.inputs_first, tensor.has_experts and not is_by_expert)
+
+
+def _rows_in_order(num_outputs: int, num_parts: int, tensor: Tensor) -> list[int]:
+    """The parts are equal, unless each is one kind of heads."""
+    ratios = [1] * num_parts
+    axis = tensor.output_axes[0]
+    if tensor.heads and len(HEAD_AXES.get(axis, ())) == num_parts:
+        ratios = tensor.heads.along(axis)
+    return [num_outputs * ratio // sum(ratios) for ratio in ratios]
+
+
+def _without_ones(shape: Iterable[int]) -> list[int]:
+    """An axis of one entry, such as a depthwise convolution has, says nothing about the layout."""
+    return [size for size in shape if size != 1]
