@@ -13,6 +13,7 @@ from jaxinfer.experiments import thinking
 from jaxinfer.experiments.hashes import hash_of
 from jaxinfer.experiments.input_hash import INPUT, HashedInput
 from jaxinfer.experiments.model_hashes import (
+    FAMILY_SOURCE,
     MODEL_CONTENT,
     MODEL_SAMPLE,
     PATTERN_SOURCE,
@@ -144,6 +145,7 @@ class Manifest(BaseModel, extra="allow"):
             "model_files": MODEL_CONTENT if MODEL_CONTENT in both else MODEL_SAMPLE,
             "per_head_file": PER_HEAD_FILE,
             "pattern_source": PATTERN_SOURCE,
+            "family_source": FAMILY_SOURCE,
         }
         different = {
             name: (self.experiment[key], other.experiment[key])
@@ -183,6 +185,7 @@ def identify(config: RunConfig) -> Experiment:
             "tokenizer_revision",
             "download_dir",
             "chat_template",
+            "family",
             "sparse_attention",
             "speculative_config",
         },

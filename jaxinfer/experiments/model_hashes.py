@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.hashes import FileStamp, content_hash, hash_of, sampled_hash
-from jaxinfer.scoring.user_code import source_hashes
+from jaxinfer.scoring.user_code import CodeName, source_hashes
 from jaxinfer.utils.text_files import is_template_text, read_text
 
 # These are keys of a manifest's `experiment`. Older manifests lack MODEL_CONTENT.
@@ -27,7 +27,9 @@ def model_hashes(engine: EngineConfig) -> dict[str, str]:
         MODEL_CONTENT: _hash_contents(models, engine.chat_template),
     }
     if engine.family:
-        hashes[FAMILY_SOURCE] = hash_of(repr(source_hashes([engine.family])))
+        hashes[FAMILY_SOURCE] = hash_of(
+            [CodeName.parse(engine.family).attribute, source_hashes([engine.family])]
+        )
     if sparse := engine.sparse_attention:
         if sparse.config:
             hashes[PER_HEAD_FILE] = hash_of(read_text(Path(sparse.config).expanduser()))
