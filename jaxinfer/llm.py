@@ -24,6 +24,7 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.scheduler.sequence import Caller
+from jaxinfer.text.harmony.prompt import PromptChannel
 from jaxinfer.text.messages import Conversation
 from jaxinfer.text.prompt_thought import PromptThought
 from jaxinfer.utils.errors import brief, check_each
@@ -154,7 +155,7 @@ class LLM:
         """
         return self._input_processor.tokenizer.encode_any(prompt, answer_prefix)
 
-    def thought_after(self, prompt: Prompt) -> PromptThought | None:
+    def thought_after(self, prompt: Prompt) -> PromptThought | PromptChannel | None:
         """None if no thought can follow the prompt. Else `is_open` says whether it starts one."""
         return self._input_processor.tokenizer.thought_after(prompt.token_ids)
 

@@ -41,7 +41,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float = 0.0
     reasoning: str | None = None  # The thought, without its markers.
-    answer: str = ""  # What follows the thought. Without one, it is all of `text`.
+    answer: str = ""  # The text without its thought, and without Harmony's headers.
     num_reasoning_tokens: int = 0  # So far, with the markers.
     reasoning_is_open: bool = False  # In a finished sample, this means that it never ended.
     finish_reason: FinishReason | None = None
@@ -138,12 +138,11 @@ def join(earlier: CompletionOutput | None, later: CompletionOutput) -> Completio
         earlier.token_ids += later.token_ids
         if earlier.logprobs is not None:
             earlier.logprobs += later.logprobs or ()
+        is_all_answer = earlier.answer == earlier.text and later.answer == later.text
         later.text = earlier.text + later.text
-        if later.reasoning is None:
-            later.answer = later.text
-        else:
+        later.answer = later.text if is_all_answer else earlier.answer + later.answer
+        if later.reasoning is not None:
             later.reasoning = (earlier.reasoning or "") + later.reasoning
-            later.answer = earlier.answer + later.answer
         later.token_ids = earlier.token_ids
         later.logprobs = earlier.logprobs
     return later

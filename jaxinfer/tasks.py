@@ -112,6 +112,12 @@ class Encoder:
         return self.is_chat and self._model.thought_after(self._any_chat()) is not None
 
     @functools.cached_property
+    def answer_header(self) -> str:
+        """What a chat model writes before any answer, such as Harmony's final channel."""
+        thought = self._model.thought_after(self._any_chat()) if self.is_chat else None
+        return thought.form.answer_header if thought else ""
+
+    @functools.cached_property
     def _opens_thoughts(self) -> bool:
         return self.leaves_thought_open(self._any_chat())
 

@@ -22,7 +22,7 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.scheduler.batch import ScoredTokens
 from jaxinfer.scheduler.sequence import Sequence
-from jaxinfer.text.thought import Thought
+from jaxinfer.text.thought import Splitter
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class BeamSearchRequest(Request):
             return True
         return bool(self.rules.stop_words) and self._decode(hypothesis)[1]
 
-    def _decode(self, hypothesis: _Hypothesis, thought: Thought | None = None) -> tuple[str, bool]:
+    def _decode(self, hypothesis: _Hypothesis, thought: Splitter | None = None) -> tuple[str, bool]:
         """Returns the text, and whether it reaches one of the chat template's stop words."""
         shows_stop = self.params.include_stop_str_in_output
         text = self.rules.new_text(SamplingParams(include_stop_str_in_output=shows_stop), thought)

@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.outputs import Prompt
+from jaxinfer.text.harmony.channels import Channels
+from jaxinfer.text.harmony.constraint import ChannelConstraint
+from jaxinfer.text.harmony.prompt import PromptChannel
 from jaxinfer.text.marker_masks import MarkerMasks
 from jaxinfer.text.output_text import OutputText
 from jaxinfer.text.prompt_thought import PromptThought
-from jaxinfer.text.thought import Thought
+from jaxinfer.text.thought import Splitter, Thought
 from jaxinfer.text.thought_constraint import ThoughtConstraint, allows_gap
 from jaxinfer.text.vocabulary import Vocabulary
 
@@ -25,16 +28,18 @@ class OutputRules:
     eos_ids: frozenset[int]  # There are none with `ignore_eos`.
     stop_words: tuple[str, ...]  # The chat template's, which end a turn as those tokens do.
     grammar: "Grammar | None" = None
-    thinking: PromptThought | None = None
+    thinking: PromptThought | PromptChannel | None = None
     marker_masks: MarkerMasks | None = None
 
-    def new_thought(self) -> Thought | None:
+    def new_thought(self) -> Splitter | None:
         if not (self.thinking and self.marker_masks):
             return None
+        if isinstance(self.thinking, PromptChannel):
+            return Channels(self.thinking)
         has_gap = allows_gap(self.grammar, self.marker_masks)
         return Thought(self.thinking, has_gap)
 
-    def new_text(self, params: SamplingParams, thought: Thought | None) -> OutputText:
+    def new_text(self, params: SamplingParams, thought: Splitter | None) -> OutputText:
         answer_stops = []
         if self.thinking and not params.stop_in_reasoning:
             # A stop that names the end marker can only be meant for the thought.
@@ -45,8 +50,8 @@ class OutputRules:
         return OutputText(self.vocabulary, params, thought, answer_stops, self.prompt.visible_ids)
 
     def new_constraint(
-        self, params: SamplingParams, thought: Thought | None
-    ) -> "Grammar | ThoughtConstraint | None":
+        self, params: SamplingParams, thought: Splitter | None
+    ) -> "Grammar | ThoughtConstraint | ChannelConstraint | None":
         budget = params.thinking_token_budget
         if not (thought and self.thinking and self.marker_masks):
             return self.grammar and self.grammar.copy()
@@ -54,4 +59,8 @@ class OutputRules:
             budget -= self.thinking.num_tokens
         elif not self.grammar:
             return None
-        return ThoughtConstraint(thought, self.marker_masks, self.grammar, budget, self.eos_ids)
+        limits = self.marker_masks, self.grammar, budget, self.eos_ids
+        if isinstance(thought, Channels):
+            return ChannelConstraint(thought, *limits, self.prompt.call_grammar is not None)
+        assert isinstance(thought, Thought)
+        return ThoughtConstraint(thought, *limits)

@@ -9,6 +9,7 @@ from jaxinfer.engine.request import Request
 from jaxinfer.outputs import CompletionOutput, FinishReason, RequestOutput
 from jaxinfer.scheduler.batch import ScoredTokens
 from jaxinfer.scheduler.sequence import Sequence
+from jaxinfer.text.harmony.constraint import ChannelConstraint
 from jaxinfer.text.repetition import LoopDetector
 from jaxinfer.text.thought import Phase
 from jaxinfer.text.thought_constraint import ThoughtConstraint
@@ -78,8 +79,11 @@ class Sample:
         self._loops = LoopDetector(self.output.token_ids)
         self._eos_ids = rules.eos_ids
         self._stop_ids = self._eos_ids.union(params.stop_token_ids)
-        self._may_end_early = bool(
+        may_end_early = (
             rules.grammar or rules.stop_words or params.stop or params.stop_on_repetition
+        )
+        self._reads_every_token = bool(
+            may_end_early or (self._thought and self._thought.reads_whole_output)
         )
         self._max_length = sequence.max_length
         self._awaits_answer = self._thought is not None
@@ -105,7 +109,7 @@ class Sample:
             if sequence.params.include_stop_str_in_output:
                 self._text.add(token, may_stop=False)
             self.finish("stop", stop_reason=None if token in self._eos_ids else token)
-        elif self._may_end_early or self._awaits_answer:
+        elif self._reads_every_token or self._awaits_answer:
             self._add_and_look_for_an_end(token)
         if len(sequence.token_ids) >= self._max_length and not output.finish_reason:
             self.finish("length")
@@ -174,7 +178,7 @@ class Sample:
     def _look_for_the_answer(self) -> None:
         if self._thought and self._thought.phase is Phase.ANSWER:
             self._awaits_answer = False
-            self._limit_answer(len(self.output.token_ids) - 1 if self._thought.exists else 0)
+            self._limit_answer(len(self.output.token_ids) - 1 if self._thought.has_lead_in else 0)
 
     def _limit_answer(self, num_earlier_tokens: int) -> None:
         if limit := self.sequence.params.max_answer_tokens:
@@ -185,7 +189,7 @@ class Sample:
         """Returns whether a grammar allows nothing more."""
         if not self._constraint:
             return False
-        if isinstance(self._constraint, ThoughtConstraint):
+        if isinstance(self._constraint, ThoughtConstraint | ChannelConstraint):
             self._constraint.add(token, self.output.cumulative_logprob)
         else:
             self._constraint.add(token)

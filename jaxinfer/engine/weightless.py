@@ -6,6 +6,7 @@ from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.engine.startup import load_tokenizer
 from jaxinfer.outputs import Prompt
+from jaxinfer.text.harmony.prompt import PromptChannel
 from jaxinfer.text.messages import Conversation
 from jaxinfer.text.prompt_thought import PromptThought
 
@@ -29,7 +30,7 @@ class WeightlessModel:
     def tokenize(self, prompt: str | Conversation, *, answer_prefix: str = "") -> Prompt:
         return self._tokenizer.encode_any(prompt, answer_prefix)
 
-    def thought_after(self, prompt: Prompt) -> PromptThought | None:
+    def thought_after(self, prompt: Prompt) -> PromptThought | PromptChannel | None:
         return self._tokenizer.thought_after(prompt.token_ids)
 
     def get_tokenizer(self) -> Any:

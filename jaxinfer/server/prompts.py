@@ -68,7 +68,7 @@ class PromptEncoder:
         with as_bad_request("chat_template_kwargs", ConversationRequest.model_fields):
             check_template_variables("chat_template_kwargs", request.chat_template_kwargs)
         continues = request.continue_final_message
-        options = _effort_variables(request.reasoning_effort) | request.chat_template_kwargs
+        options = self._effort_variables(request.reasoning_effort) | request.chat_template_kwargs
         options |= {
             "add_generation_prompt": request.add_generation_prompt and not continues,
             "continue_final_message": continues,
@@ -107,10 +107,11 @@ class PromptEncoder:
                 raise ValueError(f"there are {len(request.tokens)}, and the limit is {limit}")
             return {"prompt": self._llm.decode(request.tokens)}
 
-
-def _effort_variables(effort: str | None) -> Json:
-    """Templates that can turn thinking off call the switch by one of two names."""
-    if effort is None:
-        return {}
-    thinks = effort != "none"
-    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
+    def _effort_variables(self, effort: str | None) -> Json:
+        """Templates that can turn thinking off call the switch by one of two names."""
+        if effort is None:
+            return {}
+        thinks = effort != "none"
+        if self._llm.vocabulary and (form := self._llm.tokenizer.reasoning_format):
+            effort = form.effort(effort)
+        return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}

@@ -1,14 +1,18 @@
 """Rendering a conversation as text, with one chat template."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from jaxinfer.text.messages import Message
+from jaxinfer.text.messages import Message, with_thought_chunk
 from jaxinfer.text.reasoning_formats import ReasoningFormat
-from jaxinfer.text.tool_calls.history import adapt_history, has_tool_turns, with_calls_in_content
+from jaxinfer.text.tool_calls.history import (
+    adapt_history,
+    has_tool_turns,
+    with_descriptions,
+    written_calls,
+)
 from jaxinfer.text.tool_calls.template_probe import ToolSupport, probe_template
 from jaxinfer.utils.errors import first_line
 
@@ -33,6 +37,15 @@ class ChatRenderer:
         clues = "\n".join([str(self._jinja or self._tokenizer.chat_template), *added])
         return probe_template(self.try_to_render, clues, self._call_family)
 
+    @cached_property
+    def _reads_thought_chunks(self) -> bool:
+        user = {"role": "user", "content": "a"}
+        turn = with_thought_chunk({"role": "assistant", "reasoning": "b", "content": "c"})
+        form = self._reasoning
+        return bool(
+            form and f"{form.start}b{form.end}" in self.try_to_render([user, turn, user], {})
+        )
+
     def render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
         last = messages[-1]
         is_continued = options.get("continue_final_message") and last["role"] == "assistant"
@@ -55,11 +68,18 @@ class ChatRenderer:
     def _render_turns(self, messages: list[Message], options: Mapping[str, Any]) -> str:
         if has_tool_turns(messages):
             messages = adapt_history(messages, self.tool_support)
+        if self._reads_thought_chunks:
+            messages = list(map(with_thought_chunk, messages))
+        if options.get("tools") and self.tool_support.needs_descriptions:
+            options = {**options, "tools": with_descriptions(options["tools"])}
         return self._apply(messages, options)
 
     def _apply(self, messages: list[Message], options: Mapping[str, Any]) -> str:
         if not self._jinja and not self._tokenizer.chat_template:
-            raise ValueError("this model has no chat template; pass one as `chat_template`")
+            raise ValueError(
+                "this model has no chat template, so it may be a base model that only continues "
+                "text; give it a plain prompt, or pass a template as `chat_template`"
+            )
         options = {"add_generation_prompt": True, **options}
         try:
             return self._tokenizer.apply_chat_template(
@@ -77,17 +97,7 @@ class ChatRenderer:
 
     def _continue(self, prompt: str, turn: Message) -> str:
         """Writes the turn as the model did. Templates drop its thought, or close it too early."""
-        if turn.get("tool_calls"):
-            turn = with_calls_in_content(turn, self.tool_support)
-        content = turn["content"]
-        if not (form := self._reasoning):
-            return prompt + content
-        if thought := turn.get("reasoning"):
-            ending = f"\n{form.end}\n\n{content}" if content else ""
-            content = f"{form.start}\n{thought}{ending}"
-        opening = re.search(rf"{re.escape(form.start)}\s*({re.escape(form.end)}\s*)?\Z", prompt)
-        if opening and content.lstrip().startswith(form.start):
-            return prompt[: opening.start()] + content
-        if opening and not opening[1] and content and form.end not in content:
-            return f"{prompt}{form.end}\n\n{content}"  # It is an answer, and not the thought.
-        return prompt + content
+        calls = written_calls(turn, self.tool_support) if turn.get("tool_calls") else ""
+        if form := self._reasoning:
+            return form.continue_turn(prompt, turn.get("reasoning") or "", turn["content"], calls)
+        return prompt + "\n".join(filter(None, [turn["content"], calls]))

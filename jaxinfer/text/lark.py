@@ -42,7 +42,12 @@ class Lark:
         return " ".join(f"<[{ids[part]}]>" if part in ids else literal(part) for part in parts)
 
     def text_until(self, end: str) -> str:
-        return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
+        """Any text that does not spell `end`, and then `end`."""
+        if end not in self._marker_ids:
+            return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
+        name = f"T{len(self._rules)}"
+        self._rules.append(f"{name}: /(?s:.*)/ & ~(/(?s:.*)/ {literal(end)} /(?s:.*)/)")
+        return f"{name} {self.markup(end)}"
 
     def json(self, schema: dict[str, Any], is_strict: bool = True) -> str:
         given = schema.get("x-guidance", {})

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxinfer.text.reasoning_formats import ReasoningFormat
 from jaxinfer.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from jaxinfer.text.grammar import Grammar
 
 
 class MarkerMasks:
@@ -19,7 +23,7 @@ class MarkerMasks:
         self._end = form.end.encode()
         self._end_is_a_token = form.end in vocabulary.added.values()
         self.spelling = cache(self._spelling)
-        self.closing = cache(self._closing)
+        self.longest_spelling = cache(self._longest_spelling)
         self.running_past_end = cache(self._running_past_end)
 
     def bytes_of(self, token: int) -> bytes:
@@ -38,13 +42,13 @@ class MarkerMasks:
     def starting_blank(self) -> np.ndarray:
         return self._where(lambda data: data.decode(errors="ignore")[:1].isspace())
 
-    def _closing(self, begun: bytes) -> np.ndarray:
-        """The next token of the end marker, of which the text has `begun` so far.
+    def closing(self, begun: bytes) -> np.ndarray:
+        """The next token of the end marker, of which the text has `begun` so far."""
+        return self.longest_spelling(self._end if self._end_is_a_token else self._end[len(begun) :])
 
-        It is the longest that fits, since a model would not know the marker in smaller pieces.
-        """
-        rest = self._end if self._end_is_a_token else self._end[len(begun) :]
-        fitting = np.flatnonzero(np.unpackbits(self.spelling(rest))).tolist()
+    def _longest_spelling(self, text: bytes) -> np.ndarray:
+        """The longest token that `text` starts with. A model would not know smaller pieces."""
+        fitting = np.flatnonzero(np.unpackbits(self.spelling(text))).tolist()
         longest = max((len(self.bytes_of(token)) for token in fitting), default=0)
         return self.of(token for token in fitting if len(self.bytes_of(token)) == longest)
 
@@ -69,3 +73,13 @@ class MarkerMasks:
     def _where(self, is_member: Callable[[bytes], bool]) -> np.ndarray:
         pieces = map(self.bytes_of, range(self._vocab_size))
         return self.of(token for token, data in enumerate(pieces) if data and is_member(data))
+
+
+def allowed_by(grammar: "Grammar") -> np.ndarray:
+    return ~np.frombuffer(grammar.banned, np.uint8)
+
+
+def all_but(allowed: np.ndarray) -> bytes:
+    if not allowed.any():
+        raise ValueError("the tokenizer has no token for the next part of the thought's marker")
+    return (~allowed).tobytes()

@@ -46,6 +46,15 @@ def _plain_text(value: Any, key: str) -> str:
     return value
 
 
+def with_thought_chunk(message: Message) -> Message:
+    """Moves a past turn's thought into its content, where Mistral's templates look for it."""
+    if message["role"] != "assistant" or not message.get("reasoning"):
+        return message
+    thought = {"type": "thinking", "thinking": message["reasoning"]}
+    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    return rest | {"content": [thought, {"type": "text", "text": message["content"]}]}
+
+
 def function_of(call: Any) -> Any:
     """transformers also takes a call without OpenAI's wrapper."""
     return call.get("function", call) if isinstance(call, Mapping) else None

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.text.stop_strings import StopMatch, StopStrings
-from jaxinfer.text.thought import Phase, Thought
+from jaxinfer.text.thought import Phase, Splitter
 from jaxinfer.text.vocabulary import Vocabulary
 
 
@@ -19,7 +19,7 @@ class OutputText:
         self,
         vocabulary: Vocabulary | None,
         params: SamplingParams,
-        thought: Thought | None = None,
+        thought: Splitter | None = None,
         answer_stops: list[str] | None = None,
         visible_ids: Container[int] = (),
     ) -> None:
@@ -37,7 +37,7 @@ class OutputText:
         self._after_added_token = False
         self._stops = StopStrings(params.stop) if params.stop else None
         self._answer_stops = StopStrings(answer_stops) if answer_stops else None
-        self._answer_has_begun = False
+        self._answer_start: int | None = None
         self._holders = [part for part in (self._stops, self._answer_stops, thought) if part]
         self._plain_text = vocabulary.plain_text if vocabulary else {}
 
@@ -110,10 +110,10 @@ class OutputText:
         if not (self._answer_stops and self._thought) or self._thought.answer_start is None:
             return None
         start = self._thought.answer_start
-        if self._answer_has_begun:
+        if start == self._answer_start:
             return self._answer_stops.find(piece, offset, is_hidden)
         # The answer may begin inside this piece, or in earlier ones that looked like a marker.
-        self._answer_has_begun = True
+        self._answer_start = start
         shown = "".join(self._pieces)[start - self._num_chars_taken :]
         match = self._answer_stops.find(shown, start, is_hidden=False)
         return match or (self._answer_stops.find(piece, offset, True) if is_hidden else None)

@@ -1,9 +1,10 @@
 """The markers that models write around a thought, and which of them a model uses."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 
+from jaxinfer.text.harmony import markup
 from jaxinfer.utils.errors import brief, suggest
 
 _THOUGHT_FOLLOWS = re.compile(r"[\w\n<]|\s*\Z")
@@ -17,6 +18,32 @@ class ReasoningFormat:
     start: str
     end: str
     aliases: tuple[str, ...] = ()  # vLLM has a name for each family that writes these markers.
+    answer_header: str = ""  # What the model writes before an answer, even without a thought.
+
+    def is_used_by(self, known: Container[str]) -> bool:
+        """Takes a template's source, or a tokenizer's added tokens."""
+        return self.start in known or self.end in known
+
+    def effort(self, level: str) -> str:
+        """Returns the model's own word for a `reasoning_effort`."""
+        return level
+
+    def begin_answer(self, prompt: str, prefix: str) -> str:
+        """Returns a prompt for the model to go on from `prefix`."""
+        return prompt + prefix
+
+    def continue_turn(self, prompt: str, thought: str, content: str, calls: str) -> str:
+        """Writes an unfinished turn as the model did, after the prompt that asks for it."""
+        content = "\n".join(filter(None, [content, calls]))
+        if thought:
+            ending = f"\n{self.end}\n\n{content}" if content else ""
+            content = f"{self.start}\n{thought}{ending}"
+        opening = re.search(rf"{re.escape(self.start)}\s*({re.escape(self.end)}\s*)?\Z", prompt)
+        if opening and content.lstrip().startswith(self.start):
+            return prompt[: opening.start()] + content
+        if opening and not opening[1] and content and self.end not in content:
+            return f"{prompt}{self.end}\n\n{content}"  # It is an answer, and not the thought.
+        return prompt + content
 
     def opens_thought(self, text: str, index: int) -> bool:
         """Whether the start marker is at `index`, and is not just mentioned in a sentence."""
@@ -29,6 +56,30 @@ class ReasoningFormat:
         return token in self.start or token in self.end
 
 
+class HarmonyFormat(ReasoningFormat):
+    """The thought, the answer and a call are each a message with a header of its own."""
+
+    def is_used_by(self, known: Container[str]) -> bool:
+        return all(marker in known for marker in (markup.START, markup.CHANNEL, markup.MESSAGE))
+
+    def effort(self, level: str) -> str:
+        return {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}.get(level, level)
+
+    def begin_answer(self, prompt: str, prefix: str) -> str:
+        needs_header = prompt.endswith(markup.ROLE) and prefix and markup.CHANNEL not in prefix
+        return prompt + (self.answer_header if needs_header else "") + prefix
+
+    def continue_turn(self, prompt: str, thought: str, content: str, calls: str) -> str:
+        if content and markup.CHANNEL not in content:
+            content = (markup.COMMENTARY + markup.MESSAGE if calls else markup.FINAL) + content
+        messages = [thought and self.start + thought, content, calls]
+        return prompt + (self.end + markup.ROLE).join(filter(None, messages))
+
+    def is_part_of_marker(self, token: str) -> bool:
+        return token in (markup.START, markup.CONSTRAIN) or super().is_part_of_marker(token)
+
+
+HARMONY = HarmonyFormat("openai_gptoss", markup.ANALYSIS, markup.END, answer_header=markup.FINAL)
 FORMATS = (
     ReasoningFormat(
         "think",
@@ -43,6 +94,7 @@ FORMATS = (
     ReasoningFormat("seed_oss", "<seed:think>", "</seed:think>"),
     ReasoningFormat("gemma4", "<|channel>thought", "<channel|>"),
     ReasoningFormat("granite", "Here is my thought process:", "Here is my response:"),
+    HARMONY,
 )
 _BY_NAME = {name: form for form in FORMATS for name in (form.name, *form.aliases)}
 
@@ -59,10 +111,17 @@ def find_reasoning_format(
     if name == "auto":
         for known in (template_source, added_tokens):
             for form in FORMATS:
-                if form.start in known or form.end in known:
+                if form.is_used_by(known) and _can_write(form, added_tokens):
                     return form
         return None
     if name not in _BY_NAME:
         hint = suggest(name, ["auto", "none", *_BY_NAME])
         raise ValueError(f"reasoning_parser: {brief(name)} is not implemented; {hint}")
+    if not _can_write(_BY_NAME[name], added_tokens):
+        raise ValueError(f"reasoning_parser: the tokenizer lacks the special tokens of {name}")
     return _BY_NAME[name]
+
+
+def _can_write(form: ReasoningFormat, added_tokens: Collection[str]) -> bool:
+    """Other formats' markers may be spelled in several tokens, but not Harmony's."""
+    return form is not HARMONY or form.is_used_by(added_tokens)

@@ -1,6 +1,7 @@
 """Following an output through its thought, and splitting its text into reasoning and answer."""
 
 from enum import Enum, auto
+from typing import Protocol
 
 from jaxinfer.outputs import CompletionOutput
 from jaxinfer.text.prompt_thought import PromptThought
@@ -19,11 +20,45 @@ class Phase(Enum):
     ANSWER = auto()
 
 
-class Thought:
-    """Only a thought that opens the output counts. Later markers are text of the answer.
+class Splitter(Protocol):
+    """Splits one output's text into reasoning and answer, as the text grows.
 
     Offsets are those of the shown text, in which a hidden special token takes no room.
     """
+
+    reads_whole_output: bool  # Otherwise it needs no token after the answer's first.
+
+    @property
+    def phase(self) -> Phase: ...
+
+    @property
+    def has_lead_in(self) -> bool:
+        """Whether tokens that are not part of the answer come before it."""
+
+    @property
+    def held_from(self) -> int | None:
+        """The offset from which it is not yet known where the text belongs."""
+
+    @property
+    def answer_start(self) -> int | None:
+        """The offset from which the answer's stop strings apply, or None while they do not."""
+
+    def add(self, piece: str, is_hidden: bool, num_tokens: int = 1) -> None:
+        """Takes the text of the next token."""
+
+    def finish(self) -> None: ...
+
+    def describe(self, delta: CompletionOutput) -> None:
+        """Takes a delta with the next stretch of settled text, and splits that text."""
+
+
+class Thought:
+    """The `Splitter` for a thought between two markers.
+
+    Only a thought that opens the output counts. Later markers are text of the answer.
+    """
+
+    reads_whole_output = False
 
     def __init__(self, prompt: PromptThought, has_gap: bool) -> None:
         """Without `has_gap`, white space after the thought belongs to the answer."""
@@ -42,8 +77,11 @@ class Thought:
         self._num_described = 0
 
     @property
+    def has_lead_in(self) -> bool:
+        return self.exists
+
+    @property
     def held_from(self) -> int | None:
-        """The offset from which it is not yet known where the text belongs."""
         if self.phase is Phase.ANSWER:
             return None
         if self.phase is Phase.THINKING and self._reasoning_start is not None:
@@ -51,7 +89,6 @@ class Thought:
         return self._offsets[0] if self._offsets else None
 
     def add(self, piece: str, is_hidden: bool, num_tokens: int = 1) -> None:
-        """Takes the text of the next token."""
         if self.phase is Phase.ANSWER:
             return
         if self.phase is not Phase.GAP:
@@ -78,7 +115,6 @@ class Thought:
             self._extend_reasoning(len(self.pending))
 
     def describe(self, delta: CompletionOutput) -> None:
-        """Takes a delta with the next stretch of settled text, and splits that text."""
         first = self._num_described
         self._num_described += len(delta.text)
         if not self.exists:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxinfer.text.marker_masks import MarkerMasks
+from jaxinfer.text.marker_masks import MarkerMasks, all_but, allowed_by
 from jaxinfer.text.thought import Phase, Thought
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ MIN_OPENING_LOGPROB = math.log(0.01)
 
 def allows_gap(grammar: "Grammar | None", masks: MarkerMasks) -> bool:
     """White space after the thought is dropped, unless the grammar's own text may start with it."""
-    return not grammar or not (_allowed_by(grammar) & masks.starting_blank).any()
+    return not grammar or not (allowed_by(grammar) & masks.starting_blank).any()
 
 
 class ThoughtConstraint:
@@ -100,18 +100,18 @@ class ThoughtConstraint:
             return self._banned_in_thought()
         if not self._first_grammar:
             return None
-        allowed = _allowed_by(self._grammar) if self._grammar else self._masks.of(())
+        allowed = allowed_by(self._grammar) if self._grammar else self._masks.of(())
         if self._phase is Phase.UNDECIDED and self._rest_of_start:
             allowed |= self._masks.spelling(self._rest_of_start)
         if self._may_add_blank:  # Models are used to an empty line before the answer.
             allowed |= self._masks.blank
-        return _all_but(allowed)
+        return all_but(allowed)
 
     def _banned_in_thought(self) -> bytes | None:
         masks = self._masks
         begun = self._thought.pending.encode()
         if self._budget is not None and self._budget <= 0:
-            return _all_but(masks.closing(begun))
+            return all_but(masks.closing(begun))
         if not self._first_grammar:
             return None
         # An output that stops has the form that was asked for, so it cannot stop in its thought.
@@ -120,13 +120,3 @@ class ThoughtConstraint:
     @cached_property
     def _stops(self) -> np.ndarray:
         return self._masks.of(self._stop_ids)
-
-
-def _allowed_by(grammar: "Grammar") -> np.ndarray:
-    return ~np.frombuffer(grammar.banned, np.uint8)
-
-
-def _all_but(allowed: np.ndarray) -> bytes:
-    if not allowed.any():
-        raise ValueError("the tokenizer has no token for the next part of the thought's marker")
-    return (~allowed).tobytes()

@@ -10,15 +10,17 @@ from jaxinfer.outputs import Prompt
 from jaxinfer.text.chat_renderer import ChatRenderer
 from jaxinfer.text.chat_template import ChatTemplate, check_template_variables, read_chat_template
 from jaxinfer.text.control_tokens import ControlTokens
+from jaxinfer.text.harmony.prompt import PromptChannel, read_prompt_channel
 from jaxinfer.text.message_mask import MessageMask
 from jaxinfer.text.messages import Conversation, plain_messages
 from jaxinfer.text.prompt_thought import PromptThought, read_prompt_thought
-from jaxinfer.text.reasoning_formats import find_reasoning_format
+from jaxinfer.text.reasoning_formats import HARMONY, find_reasoning_format
 from jaxinfer.text.template_date import on_date
 from jaxinfer.text.token_count import require_room
 from jaxinfer.text.tokenizer_files import load_tokenizer
 from jaxinfer.text.tool_calls.markers import marker_ids
 from jaxinfer.text.tool_calls.template_probe import WITH_A_TOOL, ToolSupport, family_named
+from jaxinfer.text.turn_ends import find_turn_ends
 from jaxinfer.text.vocabulary import Vocabulary
 
 MAX_CACHED_TEMPLATES = 8
@@ -90,18 +92,18 @@ class Tokenizer:
         render = self._renderer(template).render
         messages = plain_messages(messages)
         options = {**self._default_options, **(options or {})}
-        text = render(messages, options) + answer_prefix
+        text = self._begin_answer(render(messages, options), answer_prefix)
         self._check_text(text, any_length)
         if self._special_tokens_in_messages:
             return self._parsed_prompt(text, template)
 
         # A second rendering, with the messages masked, shows which control tokens are meant.
-        controls = self._control_tokens(template.jinja if template else str(self.hf.chat_template))
+        controls = self._control_tokens(self._source(template))
         mask = MessageMask(controls, text)
         masked_messages, masked_options = mask.hide(messages, options)
         masked = text
         if mask.stand_ins:
-            masked = render(masked_messages, masked_options) + answer_prefix
+            masked = self._begin_answer(render(masked_messages, masked_options), answer_prefix)
         intended = controls.pattern.findall(masked)
         if controls.pattern.findall(text) == intended:
             prompt = self._parsed_prompt(text, template)
@@ -128,10 +130,12 @@ class Tokenizer:
     def call_markers(self) -> dict[str, int]:
         return marker_ids(self.tool_support.read_formats, self.reasoning_format, self.vocabulary)
 
-    def thought_after(self, token_ids: list[int]) -> PromptThought | None:
+    def thought_after(self, token_ids: list[int]) -> PromptThought | PromptChannel | None:
         """Returns None if the output of this prompt cannot hold a thought."""
         if not (form := self.reasoning_format):
             return None
+        if form is HARMONY:
+            return read_prompt_channel(form, token_ids, self.vocabulary)
         return read_prompt_thought(form, token_ids, self.vocabulary, self._turn_ids)
 
     @cached_property
@@ -199,21 +203,19 @@ class Tokenizer:
         return ChatRenderer(self.hf, jinja, self.reasoning_format, self._call_family)
 
     def end_of_turn(self, template: ChatTemplate | None = None) -> frozenset[int]:
-        """Return the id of the added token that the template writes after an answer, if any."""
+        """Return the ids of the added tokens with which the template ends an assistant's turn."""
         template = template or self._template
         if template not in self._end_of_turn_ids:
-            answer = "jaxinfer0answer"
-            chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
-            render = self._renderer(template).try_to_render
-            options = {"add_generation_prompt": False}
-            text = render(chat, options) or render(chat, options | WITH_A_TOOL)
-            after = text.partition(answer)[2].lstrip()
-            candidates = [
-                (len(content), token)
-                for token, content in self.vocabulary.added.items()
-                if content.strip() and after.startswith(content)
-            ]
-            self._end_of_turn_ids[template] = frozenset(
-                token for _, token in sorted(candidates)[-1:]
+            self._end_of_turn_ids[template] = find_turn_ends(
+                self._source(template),
+                self._renderer(template).try_to_render,
+                self.vocabulary.added,
             )
         return self._end_of_turn_ids[template]
+
+    def _source(self, template: ChatTemplate | None) -> str:
+        return template.jinja if template else str(self.hf.chat_template)
+
+    def _begin_answer(self, prompt: str, prefix: str) -> str:
+        form = self.reasoning_format
+        return form.begin_answer(prompt, prefix) if form else prompt + prefix

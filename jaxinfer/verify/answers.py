@@ -39,6 +39,19 @@ def _are_suspiciously_alike(samples: list[Comparison]) -> bool:
     return are_identical and len(others) * first.cumulative_logprob < MIN_COINCIDENCE_LOGPROB
 
 
+def _unexpected_special_ids(subject: Subject, token_ids: list[int]) -> list[int]:
+    """The markers of a thought are special tokens in some models, and rightly end no turn."""
+    if not (vocabulary := subject.input_processor.vocabulary):
+        return []
+    form = subject.input_processor.tokenizer.reasoning_format
+    return [
+        token
+        for token in token_ids
+        if token in vocabulary.special
+        and not (form and form.is_part_of_marker(vocabulary.name_of(token)))
+    ]
+
+
 def _check_answer(subject: Subject, sample: Comparison, all_agree: bool) -> Finding:
     params = sample.probe.params
     (output,) = sample.probe.result.outputs
@@ -50,9 +63,7 @@ def _check_answer(subject: Subject, sample: Comparison, all_agree: bool) -> Find
         detail = f"sample {output.index + 1}: {detail}"
 
     vocabulary = subject.input_processor.vocabulary
-    special_ids = [
-        token for token in output.token_ids[:-1] if vocabulary and token in vocabulary.special
-    ]
+    special_ids = _unexpected_special_ids(subject, output.token_ids[:-1])
     status: Status = "ok"
     if vocabulary and special_ids and not params.ignore_eos:
         status = "warning"

@@ -24,6 +24,26 @@ def _deepseek(marker):
     return f"<\uff5c{marker.replace(' ', '▁')}\uff5c>"
 
 
+def _glm(gap):
+    call = (
+        "<tool_call>{{ c.function.name }}~{% for k, v in c.function.arguments.items() %}"
+        "<arg_key>{{ k }}</arg_key>~<arg_value>{{ v if v is string else v | tojson }}</arg_value>~"
+        "{% endfor %}</tool_call>"
+    )
+    tags = [f"<{end}{tag}>" for tag in ("tool_call", "arg_key", "arg_value") for end in ("", "/")]
+    return template(call.replace("~", "{{ " + repr(gap) + " }}"), separator=gap), tags
+
+
+# Given the arguments as text, it puts them inside a second pair of braces.
+_GEMMA = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
+    "{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | lower if v is boolean else v }}{% endif %}{% endmacro %}"
+) + template(
+    "{% set a = c.function.arguments %}<|tool_call>call:{{ c.function.name }}"
+    "{{ value(a) if a is mapping else '{' + a + '}' }}<tool_call|>"
+)
 HERMES = template(f"<tool_call>\n{_OBJECT}\n</tool_call>", separator="\n")
 # Each comes with the special tokens of its model.
 TEMPLATES = {
@@ -80,5 +100,20 @@ TEMPLATES = {
         ),
         [_deepseek(x) for x in ("tool calls begin", "tool call begin", "tool sep")],
     ),
+    "deepseek v3.1": (
+        template(
+            _deepseek("tool call begin")
+            + "{{ c.function.name }}"
+            + _deepseek("tool sep")
+            + _ARGUMENTS
+            + _deepseek("tool call end"),
+            _deepseek("tool calls begin"),
+            end=_deepseek("tool calls end"),
+        ),
+        [_deepseek(x) for x in ("tool calls begin", "tool call begin", "tool sep")],
+    ),
+    "glm 4.5": _glm("\n"),
+    "glm 4.7": _glm(""),
+    "gemma 4": (_GEMMA, ["<|tool_call>", "<tool_call|>", '<|"|>']),
 }
 UNKNOWN = template("<|action|>" + _OBJECT)

@@ -183,6 +183,10 @@ SCHEMAS = {
 }
 
 
+# How text without JSON's quotes starts and ends.
+RAW_TEXT = {">\n": "\n</parameter>", "<arg_value>": "</arg_value>", '<|"|>': '<|"|>'}
+
+
 def random_walk(grammar, tokenizer, rng):
     """Picks allowed tokens at random, but keeps free text short."""
     tokens = []
@@ -190,8 +194,9 @@ def random_walk(grammar, tokenizer, rng):
         allowed = [token for token in range(len(tokenizer.hf)) if grammar.allows(token)]
         chosen = [rng.choice(allowed)]
         if len(allowed) > 150:
-            is_raw = tokenizer.hf.decode(tokens).endswith(">\n")
-            chosen = tokenizer.encode("a\n</parameter>" if is_raw else 'a"', False)
+            text = tokenizer.hf.decode(tokens)
+            end = next((end for start, end in RAW_TEXT.items() if text.endswith(start)), '"')
+            chosen = tokenizer.encode("a" + end, False)
         if chosen == [tokenizers.EOS]:
             return tokenizer.hf.decode(tokens)
         for token in chosen:

@@ -39,7 +39,7 @@ class MultipleChoice(Questions):
         content = self._with_system(row.content.context, encoder.is_chat)
         if isinstance(content, str) and not encoder.is_chat:
             return row, encoder.prompt((content + self.answer_prefix).rstrip())
-        return row, encoder.prompt(content, self.answer_prefix.rstrip())
+        return row, encoder.prompt(content, self.answer_prefix.rstrip() or encoder.answer_header)
 
     def continuations(self, row: Row, context: Prompt, encoder: Encoder) -> list[Continuation]:
         """As in lm-eval, each choice is tokenized with its context, which is then cut off."""

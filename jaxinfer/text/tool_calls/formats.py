@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jaxinfer.text.tool_calls.json_syntax import JsonObject, NameThenJson
+from jaxinfer.text.harmony.markup import CHANNEL, CONSTRAIN, FINAL, MESSAGE
+from jaxinfer.text.tool_calls.gemma_syntax import QUOTE, GemmaCall
+from jaxinfer.text.tool_calls.glm_syntax import KeysAndValues
+from jaxinfer.text.tool_calls.json_syntax import HarmonyCall, JsonObject, NameThenJson
 from jaxinfer.text.tool_calls.python_syntax import PythonCall
 from jaxinfer.text.tool_calls.syntax import Call, Syntax
 from jaxinfer.text.tool_calls.xml_syntax import XmlParameters
@@ -20,6 +23,8 @@ class CallFormat:
     separator: str = ""
     end: str = ""
     optional_markup: str = ""  # The model may write it, though `write` does not.
+    ends_turn: bool = False  # Whether a call ends the turn, so that a turn has only one.
+    text_header: str = ""  # It precedes whatever the model writes in place of a call.
 
     @property
     def marker(self) -> str:
@@ -45,6 +50,15 @@ def _tagged(syntax: Syntax) -> CallFormat:
     return CallFormat(syntax, before="<tool_call>\n", after="\n</tool_call>", separator="\n")
 
 
+def _harmony(before_recipient: str, after_name: str) -> CallFormat:
+    return CallFormat(
+        HarmonyCall(after_name + MESSAGE),
+        before=f"{before_recipient} to=functions.",
+        ends_turn=True,
+        text_header=FINAL,
+    )
+
+
 def _deepseek(marker: str) -> str:
     return f"<\uff5c{marker.replace(' ', '▁')}\uff5c>"
 
@@ -64,6 +78,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
         _list(JsonObject(), "functools"),
         _list(JsonObject(), "<|tool_call|>", "<|/tool_call|>"),
     ),
+    "granite": (_list(JsonObject(), "<|tool_call|>"),),
     "deepseek_v3": (
         CallFormat(
             NameThenJson("\n```json\n"),
@@ -73,6 +88,29 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             separator="\n",
             end=_deepseek("tool calls end"),
         ),
+    ),
+    "deepseek_v31": (
+        CallFormat(
+            NameThenJson(_deepseek("tool sep")),
+            begin=_deepseek("tool calls begin"),
+            before=_deepseek("tool call begin"),
+            after=_deepseek("tool call end"),
+            end=_deepseek("tool calls end"),
+        ),
+    ),
+    "glm45": (
+        CallFormat(KeysAndValues("\n"), before="<tool_call>", after="</tool_call>", separator="\n"),
+    ),
+    "glm47": (CallFormat(KeysAndValues(""), before="<tool_call>", after="</tool_call>"),),
+    "gemma4": (
+        CallFormat(
+            GemmaCall(), before="<|tool_call>call:", after="<tool_call|>", optional_markup=QUOTE
+        ),
+    ),
+    "openai": (
+        _harmony(f"{CHANNEL}commentary", f" {CONSTRAIN}json"),
+        _harmony(f"{CHANNEL}analysis", f" {CONSTRAIN}json"),
+        _harmony("", f"{CHANNEL}commentary json"),
     ),
     "olmo3": (
         CallFormat(PythonCall(), "<function_calls>", separator="\n", end="</function_calls>"),
@@ -90,7 +128,14 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
         _list(JsonObject(needs_arguments=True)),
     ),
 }
-ALIASES = {"qwen3_coder": "qwen3_xml", "llama4_json": "llama3_json", "llama4_pythonic": "pythonic"}
+ALIASES = {
+    "qwen3_coder": "qwen3_xml",
+    "llama4_json": "llama3_json",
+    "llama4_pythonic": "pythonic",
+    "granite4": "hermes",
+}
+# These have the markers of an older family, so they count only where a template writes their calls.
+LOOKALIKES = (*FAMILIES["deepseek_v31"], *FAMILIES["glm45"], *FAMILIES["glm47"])
 # Any model can be made to write this, and it can hold any schema.
 PLAIN_JSON = FAMILIES["json"][0]
 # Small models fall back on these, whatever their template teaches, so they are always read.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxinfer.text.harmony.markup import CHANNEL, CONSTRAIN, MESSAGE
 from jaxinfer.text.lark import Lark, literal
 from jaxinfer.text.tool_calls.schemas import arguments_schema
 from jaxinfer.text.tool_calls.syntax import NAME, Call, Json, Tool, expect, loosely, plain_name
@@ -59,6 +60,16 @@ class NameThenJson:
         call_id = f"({lark.markup(self.id_marker)} /[a-zA-Z0-9]{{9}}/)?" if self.id_marker else ""
         arguments = lark.json(arguments_schema(tool), tool.is_strict)
         return f"{literal(plain_name(tool.name))} {call_id} {lark.markup(self.between)} {arguments}"
+
+
+class HarmonyCall(NameThenJson):
+    """`add <|constrain|>json<|message|>{"x": 1}`. What is left of the header varies."""
+
+    def read(self, text: str, start: int, tools: Mapping[str, Tool]) -> tuple[Call, int]:
+        header = rf"(?:[\w\s]|{re.escape(CHANNEL)}|{re.escape(CONSTRAIN)})*+{re.escape(MESSAGE)}"
+        head = expect(rf"((?>{NAME})){header}\s*", text, start)
+        arguments, end = read_bracketed(text, head.end())
+        return _checked(head[1], arguments), end
 
 
 def _checked(name: Any, arguments: Any) -> Call:

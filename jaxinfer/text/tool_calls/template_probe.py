@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-from jaxinfer.text.tool_calls.formats import ALIASES, COMMON, FAMILIES, PLAIN_JSON, CallFormat
+from jaxinfer.text.messages import REASONING_KEYS
+from jaxinfer.text.tool_calls.formats import (
+    ALIASES,
+    COMMON,
+    FAMILIES,
+    LOOKALIKES,
+    PLAIN_JSON,
+    CallFormat,
+)
 from jaxinfer.text.tool_calls.reader import CallReader
 from jaxinfer.text.tool_calls.syntax import Call, Json, Tool
 from jaxinfer.text.tool_calls.values import as_json
@@ -25,6 +33,8 @@ _PARAMETERS = {
 _TOOL = Tool("jaxinfer0tool", _PARAMETERS)
 _FUNCTION = {"name": _TOOL.name, "description": "a", "parameters": _PARAMETERS}
 WITH_A_TOOL = {"tools": [{"type": "function", "function": _FUNCTION}]}
+_BARE_FUNCTION = {"name": _TOOL.name, "parameters": _PARAMETERS}
+_WITH_A_BARE_TOOL = {"tools": [{"type": "function", "function": _BARE_FUNCTION}]}
 _CALLS = [Call(_TOOL.name, {"x": f"jaxinfer{number}value"}) for number in range(2)]
 _USER = {"role": "user", "content": "a"}
 _ANSWER = "jaxinfer0answer"
@@ -49,10 +59,17 @@ class ToolSupport:
     writes_calls_beside_text: bool = True
     writes_several_calls: bool = True
     shows_results: bool = True
+    # Whether text beside calls can follow a thought, and still come before the calls' results.
+    writes_text_before_results: bool = True
+    needs_descriptions: bool = False
 
     @property
     def written_format(self) -> CallFormat:
-        return self.own_formats[0] if self.own_formats else PLAIN_JSON
+        if not self.own_formats:
+            return PLAIN_JSON
+        # Harmony's template writes a call's header in another order than the model does.
+        is_harmony = self.own_formats[0] in FAMILIES["openai"]
+        return FAMILIES["openai"][0] if is_harmony else self.own_formats[0]
 
     @property
     def read_formats(self) -> tuple[CallFormat, ...]:
@@ -94,7 +111,18 @@ def probe_template(render: Render, clues: str, family: str | None) -> ToolSuppor
         writes_calls_beside_text=writes(_CALLS[:1], content=_ANSWER),
         writes_several_calls=writes(_CALLS),
         shows_results=_RESULT["content"] in render([_USER, turn, _RESULT], WITH_A_TOOL),
+        writes_text_before_results=not form or _writes_text_before_results(render, form),
+        needs_descriptions=not render([_USER], _WITH_A_BARE_TOOL),
     )
+
+
+def _writes_text_before_results(render: Render, form: ArgumentForm) -> bool:
+    """gpt-oss's template refuses text beside a thought, and Gemma 4's puts it after the result."""
+    turn = _assistant_turn(form, _CALLS[:1], _ANSWER)
+    if not render([_USER, turn, _RESULT], WITH_A_TOOL):
+        return True  # It fails for another reason, which the other probes deal with.
+    text = render([_USER, turn | dict.fromkeys(REASONING_KEYS, "a"), _RESULT], WITH_A_TOOL)
+    return bool(text) and _ANSWER not in text.partition(_RESULT["content"])[2]
 
 
 def _assistant_turn(form: ArgumentForm, calls: list[Call], content: str = "") -> Json:
@@ -118,12 +146,20 @@ def _render_turn(render: Render, turn: Json) -> str:
 
 
 def _find_argument_form(render: Render) -> ArgumentForm | None:
-    """A form that comes out as proper JSON is best, since the other may be escaped or Python."""
+    """The best form comes out as a call that can be read, and then as proper JSON.
+
+    The other may be escaped, printed as Python, or put inside a second pair of braces.
+    """
     arguments = _CALLS[0].arguments
     forms: tuple[ArgumentForm, ...] = "mapping", "text"
     texts = {form: _render_turn(render, _assistant_turn(form, _CALLS[:1])) for form in forms}
     shown = [form for form in forms if arguments["x"] in texts[form]]
-    return max(shown, key=lambda form: as_json(arguments) in texts[form], default=None)
+
+    def quality(form: ArgumentForm) -> tuple[bool, bool]:
+        written = _written_call(render, _assistant_turn(form, _CALLS[:1]))
+        return bool(_families_reading(written)), as_json(arguments) in texts[form]
+
+    return max(shown, key=quality, default=None)
 
 
 def _written_call(render: Render, turn: Json) -> str:
@@ -134,7 +170,9 @@ def _written_call(render: Render, turn: Json) -> str:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(text, plain, strict=False))
     shared = "".join(char for char, _ in pairs)
     # The two may also share the first characters of different markers.
-    return text[max(map(shared.rfind, " \n>]:")) + 1 :]
+    start = max(map(shared.rfind, " \n>]:")) + 1
+    prompt = render([_USER], WITH_A_TOOL)
+    return text[max(start, len(prompt) if shared.startswith(prompt) else 0) :]
 
 
 def _instructions(with_tools: str, without: str) -> str:
@@ -150,13 +188,17 @@ def _find_formats(written: str | None, instructions: str, clues: str) -> tuple[C
         asks_for_json = re.search(r"""\b(?:arguments|parameters)\\?["']\s*:""", instructions)
         plain = FAMILIES["json"] if only_lists_tools or asks_for_json else ()
         return _announced_in(instructions) or _announced_in(clues) or plain
-    candidates = [formats for formats in _each_first() if _reads_back(formats[0], written)]
+    candidates = _families_reading(written)
     # Reading is loose, so the format that would write the very same opening is the best.
     found = min(candidates, key=lambda formats: _opening(formats[0]) not in written, default=())
     if found and not found[0].marker:
         # Phi-4-mini's template writes bare JSON, though it teaches a marker.
         return _announced_in(instructions) or found
     return found
+
+
+def _families_reading(written: str) -> list[tuple[CallFormat, ...]]:
+    return [formats for formats in _each_first() if _reads_back(formats[0], written)]
 
 
 def _opening(form: CallFormat) -> str:
@@ -171,16 +213,20 @@ def _each_first() -> Iterator[tuple[CallFormat, ...]]:
 
 
 def _announced_in(text: str) -> tuple[CallFormat, ...]:
-    """Of formats that share a marker, the text must have all that precedes the tool's name."""
-    candidates = [
-        formats for formats in _each_first() if formats[0].marker and formats[0].marker in text
-    ]
+    """Of formats that share a marker, the text must have all that stands around the call."""
+    candidates = [formats for formats in _each_first() if _has_marker_of(formats[0], text)]
 
-    def evidence(formats: tuple[CallFormat, ...]) -> bool:
+    def evidence(formats: tuple[CallFormat, ...]) -> tuple[bool, bool]:
         words = _opening(formats[0]).partition(_TOOL.name)[0].split()
-        return all(word in text for word in words)
+        return all(word in text for word in words), formats[0].end.lstrip("]") in text
 
     return max(candidates, key=evidence, default=())
+
+
+def _has_marker_of(form: CallFormat, text: str) -> bool:
+    """A tag counts without the bracket that follows it in a call."""
+    marker = form.marker.replace(">[", ">")
+    return bool(marker) and marker in text and form not in LOOKALIKES
 
 
 def _reads_back(form: CallFormat, written: str) -> bool:

@@ -3,28 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from jaxinfer.text.lark import Lark, literal
-from jaxinfer.text.tool_calls.schemas import (
-    ANNOTATIONS,
-    Argument,
-    branches,
-    listed_arguments,
-    listed_values,
-    type_name,
-    types_of,
-)
-from jaxinfer.text.tool_calls.syntax import (
-    NAME,
-    Call,
-    Inexpressible,
-    Json,
-    Tool,
-    expect,
-    plain_name,
-)
-from jaxinfer.text.tool_calls.values import as_json, end_of_json, read_whole
+from jaxinfer.text.tool_calls.schemas import Argument, listed_arguments
+from jaxinfer.text.tool_calls.syntax import NAME, Call, Inexpressible, Tool, expect, plain_name
+from jaxinfer.text.tool_calls.unquoted import Text, read_unquoted, text_allowed_by, write_unquoted
+from jaxinfer.text.tool_calls.values import end_of_json
 
 _END = "</parameter>"
 _OPENING = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
@@ -32,11 +16,6 @@ _OPENING = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
 _TAG = re.compile(
     rf"(?P<opening><parameter=[^>\n]{{1,256}}>)|{_END}(?=\s*(?:<parameter=|</function>))"
 )
-# Any other keyword would put a condition on text without quotes, which `%json` cannot check.
-_TEXT_KEYWORDS = {
-    *ANNOTATIONS,
-    *("type", "enum", "const", "anyOf", "$ref", "$defs", "definitions", "x-guidance"),
-}
 
 
 class XmlParameters:
@@ -50,13 +29,13 @@ class XmlParameters:
         while opening := _OPENING.match(text, position):
             end = _end_of_value(text, opening.end())
             value = text[opening.end() : end].removesuffix("\n")
-            arguments[opening[1]] = _typed(value, opening[1], schema)
+            arguments[opening[1]] = read_unquoted(value, opening[1], schema)
             position = end + len(_END)
         return Call(head[1], arguments), expect(r"\s*</function>", text, position).end()
 
     def write(self, call: Call) -> str:
         parameters = "".join(
-            f"<parameter={name}>\n{_bare(value)}\n{_END}\n"
+            f"<parameter={name}>\n{write_unquoted(value)}\n{_END}\n"
             for name, value in call.arguments.items()
         )
         return f"<function={call.name}>\n{parameters}</function>"
@@ -92,43 +71,15 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _typed(text: str, name: str, root: Json) -> Any:
-    """Only the schema can tell the number 7 from the string "7"."""
-    properties = root.get("properties")
-    alternatives = branches(properties.get(name) if isinstance(properties, dict) else None, root)
-    if any(text in (listed_values(branch) or ()) for branch in alternatives):
-        return text
-    try:
-        value = read_whole(text)
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        return text
-    kind = type_name(value)
-    fitting = {kind, "number"} if kind in ("integer", "number") else {kind}
-    if kind == "number" and value.is_integer():
-        fitting.add("integer")
-    is_allowed = any(types is None or types & fitting for types in map(types_of, alternatives))
-    return value if is_allowed and kind != "string" else text
-
-
-def _bare(value: Any) -> str:
-    return value if isinstance(value, str) else as_json(value)
-
-
 def _force_parameter(argument: Argument, is_strict: bool, lark: Lark) -> str:
     opening = literal(f"<parameter={plain_name(argument.name)}>\n")
-    closing = literal(f"\n{_END}\n")
-    alternatives = branches(argument.schema, argument.schema)
-    if all("string" not in (types_of(branch) or {"string"}) for branch in alternatives):
-        return f"{opening} {lark.json(argument.schema, is_strict)} {closing}"
-    if not all(schema.keys() <= _TEXT_KEYWORDS for schema in (argument.schema, *alternatives)):
-        raise Inexpressible
-    listed = [
-        [None] if types_of(branch) == {"null"} else listed_values(branch) for branch in alternatives
-    ]
-    if all(listed):
-        texts = [f"{_bare(value)}\n{_END}\n" for values in listed for value in values or ()]
-        return f"{opening} ({' | '.join(map(literal, texts))})"
-    if all((types_of(branch) or {"any"}) <= {"string", "null"} for branch in alternatives):
-        return f'{opening} {lark.text_until(_END)} "\\n"'
+    closing = f"\n{_END}\n"
+    match text_allowed_by(argument.schema):
+        case Text.NONE:
+            return f"{opening} {lark.json(argument.schema, is_strict)} {literal(closing)}"
+        case Text.ANY:
+            return f'{opening} {lark.text_until(_END)} "\\n"'
+        case list(values):
+            texts = [write_unquoted(value) + closing for value in values]
+            return f"{opening} ({' | '.join(map(literal, texts))})"
     raise Inexpressible
