@@ -1,5 +1,6 @@
 """The scripts in examples/, with a small random model in place of the one that they name."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -110,3 +111,14 @@ def test_the_first_experiment_guide(jaxinfer, tiny_folder):
     )
     assert original.count('"ground_truth"') == 8
     assert original == repeated != sampled
+
+
+def test_own_architecture(monkeypatch, capsys, make_llm):
+    """`test_new_family.py` compares its numbers."""
+    monkeypatch.setattr("jaxinfer.model.families._registered", {})
+    monkeypatch.setattr("jaxinfer.LLM", lambda _, **settings: make_llm(max_num_seqs=1, **settings))
+    variables = runpy.run_path(str(EXAMPLES / "own_architecture.py"), run_name="__main__")
+    assert isinstance(
+        variables["llm"]._engine.layout.spec.layers[0].mixer, variables["ScalableAttention"]
+    )
+    assert len(ast.literal_eval(capsys.readouterr().out)) == 4

@@ -52,6 +52,7 @@ class Family:
     layer_prefix: str = "layers"  # What stands before a layer's index in the stored names.
     # Regular expressions for the start of stored names that the model is known not to use.
     unused_tensors: Callable[[ModelSpec], list[str]] = lambda spec: []
+    default_dtype: str = "float32"  # It is the dtype of a checkpoint whose config names none.
     config_class: Any = None  # It is needed if transformers does not know `model_type`.
     mtp_head: "Family | None" = None  # The multi-token prediction head that its checkpoints have.
 

@@ -107,7 +107,11 @@ def _config(settings: dict[str, Any]) -> Any:
     # AutoConfig makes the same exception.
     if settings["model_type"] == "mistral" and settings.get("layer_types"):
         return transformers.MinistralConfig.from_dict(settings | {"model_type": "ministral"})
-    return parse_config(settings)
+    config = parse_config(settings)
+    # A family of the user's own may borrow another's config class, and would be run as that one.
+    if type(config).model_type != settings["model_type"]:
+        raise ValueError(f"it has no model of the type {settings['model_type']!r}")
+    return config
 
 
 def _narrow_mask(sparse_mask: np.ndarray, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:

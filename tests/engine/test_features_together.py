@@ -23,6 +23,7 @@ from jaxinfer.verify.plain_reference import PlainReference
 from jaxinfer.verify.subject import Subject
 from tests.support import models, speculator, tokenizers
 from tests.support.families import DYNAMIC, FAMILIES
+from tests.support.mtp import MtpHead
 
 TOLERANCE = 3e-3
 SEED = int(os.environ.get("SEED", "0"))
@@ -92,28 +93,68 @@ def name_of(features):
 DRAWS = draw_features(random.Random(SEED))
 WITH_PARALLEL_EXPERTS = next(draw for draw in DRAWS if draw["experts"] and draw["tensor_parallel"])
 CHEAPEST = min(DRAWS, key=lambda features: sum(map(bool, features.values())))
+# These cannot pair up as switches do: sparse prefill is refused with them, and MTP needs its model.
+OWN_CACHES = [
+    "qwen 3.5",
+    "qwen 3.5 moe",
+    "qwen 3 next",
+    "deepseek v2",
+    "deepseek v3",
+    "glm 4.7 flash",
+    "gemma 4 with shared kv",
+    "gemma 4 with experts",
+    "gemma 4 unified",
+]
+
+
+def draw_with_own_cache(rng, family, proposer):
+    switches = ("quantization", "tensor_parallel", "data_parallel", "deterministic")
+    drawn = {name: name in switches and rng.random() < 0.5 for name in SWITCHES}
+    return drawn | {"family": family, "proposer": proposer}
+
+
+def own_cache_cases(rng):
+    in_ci = [("qwen 3.5", "mtp"), ("deepseek v3", "ngram"), ("gemma 4 with shared kv", None)]
+    others = [("qwen 3.5", "draft_model"), ("qwen 3.5 moe", "ngram"), ("qwen 3 next", "mtp")]
+    others += [(family, rng.choice(PROPOSERS)) for family in OWN_CACHES[1:]]
+    for case in in_ci + others:
+        features = draw_with_own_cache(rng, *case)
+        marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (case not in in_ci)
+        yield pytest.param(features, id=f"{case[0]}: {name_of(features)}", marks=marks)
 
 
 def draw_model(rng, features):
-    def fits(family):
-        has_experts = family["model_type"] in ("mixtral", "qwen3_moe")
-        takes_dynamic_rope = family["model_type"] not in ("phi3", "gemma3_text")
+    """Returns the arguments of `random_model`."""
+
+    def fits(name):
+        if "family" in features or name in OWN_CACHES:
+            return name == features.get("family")
+        family = FAMILIES[name]
+        has_experts = any("experts" in key for key in family)
+        takes_dynamic_rope = family["model_type"] not in (
+            "phi3",
+            "gemma3_text",
+            "olmo3",
+            "ministral3",
+            "gpt2",
+        )
         return (
             has_experts == features["experts"]
             and ("sliding_window" in family) == features["window"]
             and (takes_dynamic_rope or not features["extended_rope"])
         )
 
-    config = rng.choice(list(filter(fits, FAMILIES.values()))) | {"max_position_embeddings": 400}
+    config = FAMILIES[rng.choice(list(filter(fits, FAMILIES)))] | {"max_position_embeddings": 400}
     if features["extended_rope"]:
         original = 200 if features["sparse"] else 25
         rope = DYNAMIC | {"factor": 400 / original}
         config |= {"max_position_embeddings": original, "rope_parameters": rope}
-    return models.random_model(**config)
+    return config
 
 
 def draw_engine(rng, features, folder):
-    model, sparse = draw_model(rng, features), features["sparse"]
+    model_settings, sparse = draw_model(rng, features), features["sparse"]
+    model = models.random_model(**model_settings)
     settings = {
         "model": models.save(model, folder / "model"),
         "reasoning_parser": "think",  # Each marker takes several tokens.
@@ -135,7 +176,12 @@ def draw_engine(rng, features, folder):
         case "draft_model":
             draft = models.random_model(max_position_embeddings=400, num_hidden_layers=1)
             folders = [settings["model"], models.save(draft, folder / "draft")]
-            settings["speculative_config"] = drafts | {"model": rng.choice(folders)}
+            settings["speculative_config"] = drafts | {
+                "model": rng.choice(folders[hasattr(model.config, "linear_key_head_dim") :])
+            }
+        case "mtp":
+            MtpHead(model, model_settings).add_to(settings["model"])
+            settings["speculative_config"] = drafts | {"method": "mtp"}
         case "mlp_speculator":
             hidden_size = model.config.hidden_size
             tensors = speculator.random_tensors(models.VOCAB, hidden_size, 16, 3, False)
@@ -151,7 +197,10 @@ def draw_scheduler(rng, subject):
     tokens = rng.choice([272, 400, 2000] if shapes.segment else [16, 32, 48, 96, 1000])
     pages = {w: min(n, tokens // shapes.page_size) for w, n in layout.pages_by_window.items()}
     shapes = replace(shapes, max_tokens=rng.randint(shapes.max_sequences, shapes.max_tokens))
-    llm._engine = Engine(replace(layout, shapes=shapes, pages_by_window=pages), llm._engine.runners)
+    layout = replace(layout, shapes=shapes, pages_by_window=pages)
+    if layout.num_states:
+        layout = replace(layout, num_states=min(layout.num_states, rng.choice([2, 4, 100, 100])))
+    llm._engine = Engine(layout, llm._engine.runners)
     capacity = llm._engine.replicas[0].scheduler.cache.longest_sequence
     subject.input_processor._pool_capacity = capacity or shapes.max_length
     subject.input_processor._prefix_caching = rng.random() < 0.8
@@ -200,7 +249,8 @@ def test_the_draws_cover_every_pair_of_features():
     [
         pytest.param(own, id=name_of(own), marks=[pytest.mark.slow] if own != CHEAPEST else [])
         for own in DRAWS
-    ],
+    ]
+    + list(own_cache_cases(random.Random(SEED))),
 )
 def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_path):
     rng = random.Random(f"{SEED} {name_of(features)}")

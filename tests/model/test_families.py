@@ -1,17 +1,38 @@
 """Every family against transformers, past its window and its original length."""
 
 import json
+from dataclasses import replace
+from itertools import islice
 
 import pytest
 import transformers
 
+from jaxinfer.outputs import finished_samples
 from tests.support import models
 from tests.support.families import FAMILIES
 from tests.support.gpus import needs_kernels
 from tests.support.models import assert_matches, edit_json, greedy, random_prompt
+from tests.support.tiers import ci_runs
 
 TOLERANCE = 3e-3
-ALIKE = ("llama 2", "yi", "phi 4 mini", "mixtral")  # to another of them
+# CI runs each family in one of the two tests, and the least alike of them in both.
+ON_ONE_DEVICE = [
+    "llama 3",
+    "llama with biases",
+    "mistral",
+    "qwen 2",
+    "qwen 3",
+    "phi 3",
+    "gemma 2",
+    "gemma 3",
+    "qwen 3 moe",
+    "smollm3",
+    "granite",
+    "ministral 3",
+    "gpt-2",
+    "qwen 3.5",
+]
+ON_FOUR_DEVICES = [name for name in FAMILIES if name not in ON_ONE_DEVICE]
 
 
 def check(llm, model):
@@ -22,12 +43,32 @@ def check(llm, model):
         assert_matches(model, result, TOLERANCE)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", ci_runs(ON_ONE_DEVICE, FAMILIES))
 def test_family_matches_transformers(make_llm, tmp_path, family):
     model = models.random_model(**FAMILIES[family])
     check(make_llm(models.save(model, tmp_path), max_num_seqs=2), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ci_runs(ON_FOUR_DEVICES, FAMILIES))
+def test_family_matches_on_four_devices_when_cached_forked_and_preempted(
+    make_llm, tmp_path, family
+):
+    model = models.random_model(**FAMILIES[family])
+    llm = make_llm(models.save(model, tmp_path), max_num_seqs=2, tensor_parallel_size=4)
+    results = llm.generate(random_prompt(85), greedy(3, prompt_logprobs=1))
+    results += llm.generate(random_prompt(85), greedy(3, n=2))
+    assert results[-1].num_cached_tokens == 84
+
+    scheduler = llm._engine.replicas[0].scheduler
+    stream = llm.stream([random_prompt(40), random_prompt(3)], greedy(15))
+    deltas = list(islice(stream, 10))
+    scheduler.admission.preempt(scheduler.running[0])
+    for request, sample in finished_samples([*deltas, *stream]):
+        results.append(replace(request, outputs=[sample]))
+    assert (len(results), llm.stats().preemptions, llm.stats().pages_in_use) == (4, 1, 0)
+    for result in results:
+        assert_matches(model, result, TOLERANCE)
 
 
 def test_experts_stored_as_one_tensor(make_llm, tmp_path):
@@ -86,4 +127,26 @@ def test_kernels_take_the_wide_heads_windows_and_caps(make_llm, tmp_path, family
     settings = {"dtype": "float16", "block_size": 16, "max_num_batched_tokens": 64}
     llm = make_llm(models.save(model, tmp_path), attention_backend="pallas", **settings)
     (result,) = llm.generate(random_prompt(100), greedy(3, prompt_logprobs=1))
+    assert_matches(model, result, tolerance=0.01, is_greedy=False)
+
+
+WITH_KERNELS = {
+    "qwen 3.5": {"head_dim": 256, "linear_value_head_dim": 64},
+    "gpt-oss": {"head_dim": 64},
+    "gemma 4 with shared kv": {"head_dim": 256, "global_head_dim": 512},
+    "deepseek v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_key_value_heads": 2},
+}
+
+
+@needs_kernels
+@pytest.mark.parametrize("family", ci_runs(["qwen 3.5", "deepseek v3"], WITH_KERNELS))
+@pytest.mark.slow
+def test_kernels_take_states_sinks_and_latents(make_llm, tmp_path, family):
+    changes = WITH_KERNELS[family] | {"initializer_range": 0.05, "num_attention_heads": 2}
+    if family.startswith("gemma"):  # It does not scale its scores, and float16 would show that.
+        changes["final_logit_softcapping"] = 0.5
+    model = models.random_model(**FAMILIES[family] | changes)
+    settings = {"dtype": "float16", "block_size": 16, "max_num_batched_tokens": 32}
+    llm = make_llm(models.save(model, tmp_path), attention_backend="pallas", **settings)
+    (result,) = llm.generate(random_prompt(40), greedy(3, prompt_logprobs=1))
     assert_matches(model, result, tolerance=0.01, is_greedy=False)

@@ -258,3 +258,39 @@ def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
     sizes = [memory.argument_size_in_bytes + memory.temp_size_in_bytes for memory in memories]
     assert sizes[1] < 2 * GIB
     assert sum(sizes) < 0.9 * MEMORY_BYTES
+
+
+# Each shape's cards, its pool in GiB, and the first layers that hold every kind that it has.
+NEWER_SHAPES = {
+    "qwen3.5-9b": (1, 44, 4),
+    "qwen3.5-35b-a3b-fp8": (1, 28, 4),
+    "gpt-oss-20b": (1, 48, 2),
+    "gpt-oss-120b": (1, 5, 2),
+    "gemma-4-26b-a4b": (1, 18, 6),
+    "deepseek-v3": (16, 20, 4),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
+@pytest.mark.parametrize("whole", ci_runs([False], [False, True]), ids=["first layers", "whole"])
+@pytest.mark.parametrize(
+    "name",
+    ci_runs(["qwen3.5-35b-a3b-fp8", "gpt-oss-20b", "gemma-4-26b-a4b", "deepseek-v3"], NEWER_SHAPES),
+)
+def test_newer_families_fit_and_copy_no_weight_pool_or_state(name, whole, decode):
+    gpus, pool_gib, num_layers = NEWER_SHAPES[name]
+    settings = {
+        "max_model_len": 65536,
+        "hf_overrides": {} if whole else {"num_hidden_layers": num_layers},
+    }
+    step = compile_step(name, gpus, decode, (pool_gib if whole else 4) * GIB, **settings)
+    memory = step.compiled.memory_analysis()
+    print(name, memory.argument_size_in_bytes / GIB, memory.temp_size_in_bytes / GIB)
+    assert memory.alias_size_in_bytes > 0.99 * step.pool_bytes
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * MEMORY_BYTES
+    assert step.moved_arrays() == []
+    assert step.packed_weight_readers() == []
+    assert step.copied_pools() == []
+    if decode and gpus == 1 and jax.__version_info__ >= (0, 12):
+        assert (step.graphs(), step.outside_graphs()) == (1, 0)

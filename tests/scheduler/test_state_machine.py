@@ -16,6 +16,7 @@ from jaxinfer.scheduler.batch import (
     ScoredTokens,
     SparseStats,
 )
+from jaxinfer.scheduler.hybrid_cache import HybridCache
 from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.policies.speculation import DraftLimits
 from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
@@ -53,9 +54,14 @@ class Scheduling(RuleBasedStateMachine):
         segment=st.sampled_from([None, None, 4, 8]),
         drafts=st.sampled_from([False, False, True]),
         rope_length=st.sampled_from([None, None, 8, 11]),
+        states=st.sampled_from([0, 0, 0, 2, 3, 5, 12]),
     )
-    def start(self, windows, pages, page_size, slots, budget, segment, drafts, rope_length):
+    def start(self, windows, pages, page_size, slots, budget, segment, drafts, rope_length, states):
         self.cache = KVCache(dict.fromkeys(windows, pages), page_size, segment)
+        if states:
+            segment = None
+            self.cache = HybridCache(dict.fromkeys(windows, pages), page_size, states)
+        self.has_states, self.states = bool(states), {}
         self.segment, budget = segment, max(budget, segment or 0)
         step_size = StepSize([size for size in (2, 6) if size < budget] + [budget], step_cost=1)
         drafting = DraftLimits(DRAFTS, max_sequences=2, max_length=1000) if drafts else None
@@ -268,6 +274,8 @@ class Scheduling(RuleBasedStateMachine):
                 self.memory[place] = origin(sequence, text, position)
             rows.append((sequence, chunk, text))
 
+        if self.has_states:
+            self.update_states(rows, batch.states)
         sampled = []
         for sequence, chunk, text in rows:
             for number, position, page in self.places(chunk.slot, chunk.start, len(text), True):
@@ -286,6 +294,20 @@ class Scheduling(RuleBasedStateMachine):
                 tokens.append(next_token(text, owner.sample_index + offset))
             sampled.append(tokens)
         return sampled
+
+    def update_states(self, rows, states):
+        """A state records the text that it has seen. The rows of a step run in any order."""
+        written = {}
+        for row, ((sequence, chunk, text), (source, destinations)) in enumerate(
+            zip(rows, states, strict=True)
+        ):
+            seen = ((), sequence.extended_rope) if source is None else self.states[source]
+            assert seen == (text[: chunk.start], sequence.extended_rope), "it reads a wrong state"
+            others_read = {other.source for other in states[:row] + states[row + 1 :]}
+            for end, state in zip(range(chunk.end, len(text) + 1), destinations, strict=True):
+                assert state not in others_read | written.keys()
+                written[state] = text[:end], sequence.extended_rope
+        self.states |= written
 
     def copy_pages(self, copies):
         sources = {(pool, source) for pool, source, _ in copies}
@@ -317,7 +339,7 @@ class Scheduling(RuleBasedStateMachine):
 
 TestScheduling = Scheduling.TestCase
 TestScheduling.settings = settings(
-    max_examples=400, stateful_step_count=40, deadline=None, database=None
+    max_examples=600, stateful_step_count=40, deadline=None, database=None
 )
 
 

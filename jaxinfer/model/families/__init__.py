@@ -17,7 +17,7 @@ def all_families() -> dict[str, Family]:
 def register_family(family: Family) -> None:
     """Lets this process load checkpoints whose config.json has the family's `model_type`."""
     if not isinstance(family, Family):
-        raise TypeError(f"register_family takes a jaxinfer.modeling.Family, not {family!r}")
+        raise ValueError(f"register_family takes a jaxinfer.modeling.Family, not {family!r}")
     if family.model_type in _built_in():
         # Any later model of that type would silently be run as the changed one.
         raise ValueError(

@@ -60,4 +60,4 @@ def make_layer(config: HFConfig, index: int, attention: Attention, mlp: GatedMLP
     return LayerSpec(replace(llama.with_biases(config, attention), sinks=True), experts)
 
 
-FAMILY = Family("gpt_oss", "GptOssForCausalLM", TENSOR_NAMES, make_layer)
+FAMILY = Family("gpt_oss", "GptOssForCausalLM", TENSOR_NAMES, make_layer, default_dtype="bfloat16")

@@ -19,7 +19,7 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding, source_indices, tensor_parallel
 from jaxinfer.runner import model_step, step_inputs
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.programs import Compiler
+from jaxinfer.runner.programs import Compiler, bytes_per_device
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.sparse.plan import make_plan
 from pallas_kernels import Backend
@@ -38,6 +38,13 @@ class Step(NamedTuple):
     pool: list[Shape]  # There is one shape for each layer.
     weights: set[Shape]
     thunks: str  # This is XLA's dump of what it launches, in order.
+    pool_bytes: int
+
+    def copied_pools(self) -> list[str]:
+        """Returns the copies of a layer's pages or states, in any dtype and even inside a loop."""
+        shapes = "|".join(",".join(map(str, shape)) for shape in set(self.pool))
+        copy = rf"%(\S+) = \w+\[(?:{shapes})\]\S* (?:copy|transpose)\("
+        return re.findall(copy, self.compiled.as_text())
 
     def launches(self) -> list[str]:
         return re.findall(r"^ *\d+: k(?!CommandBuffer).*", self.thunks, re.MULTILINE)
@@ -186,12 +193,9 @@ def compile_step(
         compiled = lowered.compile()
         # The sequence "after_thunk_passes" sorts last, and is written only if they changed it.
         thunks = max(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
-    return Step(
-        compiled,
-        _shards(jax.tree.leaves(state.caches)),
-        set(_shards(jax.tree.leaves(weights))),
-        thunks,
-    )
+    pool = _shards(jax.tree.leaves(state.caches))
+    weight_shapes = set(_shards(jax.tree.leaves(weights)))
+    return Step(compiled, pool, weight_shapes, thunks, bytes_per_device(state.caches))
 
 
 def _shards(arrays: Sequence[Any]) -> list[Shape]:

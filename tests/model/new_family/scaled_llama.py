@@ -4,23 +4,29 @@ from dataclasses import dataclass
 
 from flax import struct
 from jax.sharding import Mesh
+from transformers import LlamaConfig
 
-from jaxinfer.model.families import llama
-from jaxinfer.model.family import Family, HFConfig, TensorNames
-from jaxinfer.model.mixers.attention import Attention
-from jaxinfer.model.mlps.gated import GatedMLP, GatedWeights
-from jaxinfer.model.spec import HiddenStates, LayerSpec, ModelSpec, TokenInputs
-from jaxinfer.model.weights import Leaf, Tensor
+from jaxinfer.modeling import (
+    LLAMA_TENSOR_NAMES,
+    Family,
+    GatedMLP,
+    GatedWeights,
+    HiddenStates,
+    LayerSpec,
+    ModelSpec,
+    Tensor,
+    TokenInputs,
+)
 
-TENSOR_NAMES: TensorNames = {
-    **llama.TENSOR_NAMES,
+TENSOR_NAMES = {
+    **LLAMA_TENSOR_NAMES,
     "feed_forward.output_scale": ["mlp.output_scale"],
 }
 
 
 @struct.dataclass
 class ScaledWeights(GatedWeights):
-    output_scale: Leaf
+    output_scale: Tensor
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,15 @@ class ScaledMLP(GatedMLP):
         return super().forward(spec, mesh, weights, x, inputs) * weights.output_scale
 
 
-def make_layer(config: HFConfig, index: int, attention: Attention, mlp: GatedMLP) -> LayerSpec:
+def make_layer(config, index, attention, mlp):
     return LayerSpec(attention, ScaledMLP(mlp.intermediate_size, mlp.activation))
 
 
 FAMILY = Family(
-    "scaled_llama", "ScaledLlamaForCausalLM", TENSOR_NAMES, make_layer, has_window=False
+    "scaled_llama",
+    "ScaledLlamaForCausalLM",
+    TENSOR_NAMES,
+    make_layer,
+    has_window=False,
+    config_class=LlamaConfig,
 )
