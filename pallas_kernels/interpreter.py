@@ -134,6 +134,9 @@ def _inline_code() -> Iterator[None]:
     def gather(ref: Any, rows: jax.Array, columns: jax.Array, _: Any) -> jax.Array:
         return ref[...].at[rows, columns].get(mode="fill", wrap_negative_indices=False)
 
+    def look_up(table: Any, index: jax.Array, _: Any) -> jax.Array:
+        return table[...].at[index].get(mode="fill", wrap_negative_indices=False)
+
     def scatter(ref: Any, rows: jax.Array, columns: jax.Array, values: jax.Array, _: Any) -> None:
         # Rows are stored one at a time, so that race detection sees exactly what is written.
         @pl.loop(0, len(values))
@@ -153,7 +156,12 @@ def _inline_code() -> Iterator[None]:
 
     with (
         mock.patch.multiple(
-            "pallas_kernels.gpu.indexed", indices=indices, gather=gather, scatter=scatter
+            "pallas_kernels.gpu.indexed",
+            indices=indices,
+            gather=gather,
+            keep_branches_apart=lambda: None,
+            look_up=look_up,
+            scatter=scatter,
         ),
         mock.patch.multiple(
             "pallas_kernels.gpu.bit_fields", _assemble=assemble, small_floats=small_floats

@@ -1,5 +1,6 @@
 """Choosing between the Pallas kernels and the XLA version of attention."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -50,11 +51,13 @@ def choose_backend(
         return "xla"
     on_cpu = device.platform == "cpu"
     obstacles = (
-        why_no_kernel(spec.dtype, cache.head_size, page_size) for cache in spec.paged_caches
+        why_no_kernel(spec.dtype, cache.head_size, page_size, cache.value_size)
+        for cache in spec.paged_caches
     )
     obstacle = next(filter(None, obstacles), None)
     if not obstacle and not on_cpu:
-        obstacle = why_not_on(device)
+        largest_head = max((cache.head_size for cache in spec.paged_caches), default=0)
+        obstacle = why_not_on(device, largest_head)
     if requested == "pallas":
         if obstacle:
             raise ValueError(f"attention_backend='pallas' cannot run: {obstacle}")
@@ -86,9 +89,11 @@ def kernel_fault(
 
     For a deterministic engine it runs the batch-invariant kernels, and also compares their bits.
     """
+    # A layer that reads another layer's pages runs the same kernels.
+    caches = (dataclasses.replace(cache, owner=None) for cache in spec.paged_caches)
     faults = (
         _layer_fault(cache, score_cap, page_size, backend, device, sparse, deterministic)
-        for cache in dict.fromkeys(spec.paged_caches)
+        for cache in dict.fromkeys(caches)
         for score_cap in score_caps(spec)
     )
     return next(filter(None, faults), None)
@@ -112,11 +117,14 @@ def _layer_fault(
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape).astype(jax.numpy.dtype(cache.dtype))
 
-    pages = normal(*pages_shape(table.size, 2, page_size, cache.head_size))
+    has_values = cache.value_size is None
+    num_kv_heads = 2 if has_values else 1
+    num_heads = num_kv_heads * cache.num_heads // cache.heads.num_kv_heads
+    pages = normal(*pages_shape(table.size, num_kv_heads, page_size, cache.head_size, has_values))
     for row, length in enumerate(lengths):  # Stale pages may hold NaN.
         unused = np.arange(length, table.shape[1] * page_size)
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
-    queries = 3 * normal(100, 2 * cache.num_heads // cache.heads.num_kv_heads, cache.head_size)
+    queries = 3 * normal(100, num_heads, cache.head_size)
     queries = queries.astype(pages.dtype)
     with_drafts = queries[:15].reshape(3, 5, *queries.shape[1:])
     cases: list[tuple[Callable[..., jax.Array], tuple[Any, ...]]] = [
@@ -124,18 +132,19 @@ def _layer_fault(
         (decode_attention, (queries[:3, None], pages, table, lengths)),
         (decode_attention, (with_drafts, pages, table, lengths)),
     ]
-    if sparse:
+    if sparse and has_values:
         cases.append((line_masses, (queries[:64], pages, table[0])))
-        choice = (
-            rng.random((queries.shape[1], 1, 11)) < 0.3,
-            rng.integers(700, size=(queries.shape[1], 90)),
-        )
+        choice = rng.random((num_heads, 1, 11)) < 0.3, rng.integers(700, size=(num_heads, 90))
         cases.append((sparse_prefill, (queries[:64], pages, table[1], *choice)))
     window = cache.window and min(cache.window, 600)
-    options = AttentionOptions(cache.head_size**-0.5, window, score_cap, deterministic)
+    options = AttentionOptions(
+        cache.head_size**-0.5, window, score_cap, deterministic, cache.value_size
+    )
+    # These range from most of a row's softmax to none of it.
+    sinks = np.linspace(12, 0, num_heads, dtype=np.float32) if cache.has_sinks else None
     for operation, arguments in cases:
         jitted = jax.jit(operation, static_argnames=("options", "backend"))
-        run = functools.partial(jitted, options=options)
+        run = functools.partial(jitted, options=options, sinks=sinks)
         if fault := fault_against_xla(run, jax.device_put(arguments, device), backend):
             return f"the {operation.__name__} kernel {fault}"
     return invariance_fault(cache, score_cap, page_size, backend, device) if deterministic else None
@@ -161,10 +170,12 @@ def sparse_prefill(
     columns: jax.Array,
     options: AttentionOptions,
     backend: Backend,
+    sinks: jax.Array | None,
 ) -> jax.Array:
     span = Span(*jax.numpy.array([640, 700]))
     index = make_index(blocks, columns, columns[:, None] >= 0, span, options.window)
-    return sparse_prefill_attention(queries, pages, table, span, index, options, backend)[:60]
+    output = sparse_prefill_attention(queries, pages, table, span, index, options, backend, sinks)
+    return output[:60]
 
 
 def line_masses(
@@ -173,7 +184,9 @@ def line_masses(
     table: jax.Array,
     options: AttentionOptions,
     backend: Backend,
+    sinks: jax.Array | None,
 ) -> jax.Array:
+    del sinks  # The masses only rank keys, so they leave the sinks out.
     span = Span(*jax.numpy.array([640, 700]))
     return jax.numpy.stack(compute_line_masses(queries, pages, table, span, options, backend))
 

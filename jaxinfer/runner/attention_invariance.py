@@ -30,7 +30,12 @@ def invariance_fault(
 ) -> str | None:
     """Compares a prefill that folds every segment with a decode whose later ones are merged."""
     window = cache.window and 4 * SEGMENT_KEYS
-    options = AttentionOptions(cache.head_size**-0.5, window, score_cap, batch_invariant=True)
+    options = AttentionOptions(
+        cache.head_size**-0.5, window, score_cap, batch_invariant=True, value_size=cache.value_size
+    )
+    group_size = cache.num_heads // cache.heads.num_kv_heads
+    sinks = np.linspace(6, 0, group_size, dtype=np.float32) if cache.has_sinks else None
+    settings: dict[str, Any] = {"options": options, "backend": backend, "sinks": sinks}
     tuning = current_tuning()._replace(segment_keys=SEGMENT_KEYS)
 
     @jax.jit
@@ -38,9 +43,9 @@ def invariance_fault(
         starts = jax.numpy.array([0, TOKENS])
         pages, table, lengths = arrays
         with tuned(tuning._replace(max_splits=1)):
-            prefilled = prefill_attention(queries, pages, table, lengths, starts, options, backend)
+            prefilled = prefill_attention(queries, pages, table, lengths, starts, **settings)
         with tuned(tuning._replace(max_splits=2)):
-            decoded = decode_attention(queries[None], pages, table, lengths, options, backend)
+            decoded = decode_attention(queries[None], pages, table, lengths, **settings)
         return prefilled, decoded[0]
 
     try:
@@ -61,10 +66,14 @@ def _canceling_input(cache: PagedCacheSpec, page_size: int) -> tuple[np.ndarray,
     rng = np.random.default_rng(0)
     dtype = jax.numpy.dtype(cache.dtype)
     num_pages = cdiv(LENGTH, page_size)
-    pages = rng.standard_normal(pages_shape(num_pages, 1, page_size, cache.head_size))
+    has_values = cache.value_size is None
+    pages = rng.standard_normal(pages_shape(num_pages, 1, page_size, cache.head_size, has_values))
     segment = np.arange(num_pages * page_size).reshape(num_pages, 1, page_size, 1) // SEGMENT_KEYS
-    pages[:, :, 1] += 64 * (-1) ** segment
+    pages[:, :, -1, :, : cache.value_size] += 64 * (-1) ** segment
     group_size = cache.num_heads // cache.heads.num_kv_heads
     queries = 0.02 * rng.standard_normal((TOKENS, group_size, cache.head_size))
+    if not has_values:
+        # The large values are also columns of the keys, and must not decide the scores.
+        queries[..., : cache.value_size] = 0
     table = np.arange(num_pages, dtype=np.int32)[None]
     return queries.astype(dtype), pages.astype(dtype), table, np.array([LENGTH], np.int32)

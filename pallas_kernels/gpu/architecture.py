@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from jax.extend.backend import get_default_device
 
 AMPERE = 8  # the first generation with cp.async and bf16 matmuls
+ROWS = 64  # the rows of one warpgroup's matmul
+# The compute capabilities whose thread blocks get 99 KiB of shared memory. Others get 163 or more.
+SMALL_SHARED_MEMORY = ("8.6", "8.9", "12.")
 
 
 class Gpu(NamedTuple):
@@ -49,11 +52,13 @@ def generation_of(device: Any) -> int | None:
     return int(major) if major.isdigit() else None
 
 
-def why_not_on(device: Any) -> str | None:
-    """Return why the kernels cannot run on this device, or None if they can."""
-    if (generation_of(device) or 0) >= AMPERE:
-        return None
-    return f"the kernels are for NVIDIA GPUs from Ampere on, and this is {device.device_kind}"
+def why_not_on(device: Any, head_size: int = 0) -> str | None:
+    """Return why the kernels cannot run on this device with such heads, or None if they can."""
+    if (generation_of(device) or 0) < AMPERE:
+        return f"the kernels are for NVIDIA GPUs from Ampere on, and this is {device.device_kind}"
+    if head_size > 256 and device.compute_capability.startswith(SMALL_SHARED_MEMORY):
+        return f"{device.device_kind} has too little shared memory for heads of {head_size}"
+    return None
 
 
 def current_gpu() -> Gpu:

@@ -16,6 +16,7 @@ from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.mma_attention import MmaBlock
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
+from pallas_kernels.gpu.wide_wgmma_attention import WideWgmmaBlock
 from pallas_kernels.options import AttentionOptions, Backend
 
 
@@ -36,8 +37,8 @@ def attend(
     (see `Schedule`). It gets a ref for each argument and each output. The last grid axis runs
     fastest.
     """
-    block_class = WgmmaBlock if current_gpu().has_wgmma else MmaBlock
-    _, _, _, page_size, head_size = pages.shape
+    wgmma_class = WideWgmmaBlock if pages.shape[4] > 128 else WgmmaBlock
+    block_class = wgmma_class if current_gpu().has_wgmma else MmaBlock
 
     def kernel(*refs: Ref) -> None:
         *arrays, shared = refs
@@ -50,7 +51,7 @@ def attend(
         arguments,
         interpret=backend == "interpret",
         out_type=tuple(outputs),
-        scratch_types=[block_class.scratch(schedule, page_size, head_size, pages.dtype)],
+        scratch_types=[block_class.scratch(schedule, pages, options)],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         kernel_name="attention",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,8 +14,10 @@ from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.copies import await_copies, fence, start_copy, store_unoptimized
 from pallas_kernels.gpu.layouts import ROWS, Ref, gmem_copy_layout
+from pallas_kernels.gpu.sinks import apply_sinks
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
+from pallas_kernels.paged_attention.pages import is_latent
 
 KEYS = 0
 VALUES = 1
@@ -30,7 +32,8 @@ class AttentionJob(Protocol):
 
     A job is built inside the kernel, from the refs. It says where data is and what is masked, and a
     `ThreadBlock` does the arithmetic. Each consumer warpgroup takes 64 rows, from `first_row` on,
-    and has a `staging` buffer in shared memory for them.
+    and has a `staging` buffer in shared memory for them. If the schedule cuts the values into
+    parts, the job that a warpgroup builds stores only that warpgroup's columns.
     """
 
     num_steps: Array  # key blocks to visit, at least one
@@ -72,10 +75,12 @@ class ThreadBlock(Generic[Scratch]):
 
 
 class ContiguousTileIO:
-    """A mixin for jobs whose queries and output are [64, head_size] slices in global memory."""
+    """A mixin for jobs whose queries and output are slices of 64 rows in global memory."""
 
     queries: Ref
-    output: Ref
+    output: Ref  # the columns from `first_column` on
+    first_column: Array | int
+    sink: Array | None  # of all the rows
     num_steps: Array
 
     def has_rows(self, first_row: Array | int) -> bool:
@@ -88,21 +93,29 @@ class ContiguousTileIO:
         await_copies(barrier)
 
     def attend_and_store(self, attend: AttendSteps, first_row: Array | int, staging: Ref) -> None:
-        pieces, _ = attend(0, self.num_steps)
-        stage_output(pieces, staging)
-        if current_gpu().has_wgmma:
+        pieces, lse = attend(0, self.num_steps)
+        if self.sink is not None:
+            pieces = apply_sinks(pieces, lse, jnp.broadcast_to(self.sink, lse.shape))
+        staged = stage_output(pieces, staging, self.first_column)
+        # TMA cannot read a part of a buffer's columns.
+        if current_gpu().has_wgmma and staged.shape == staging.shape:
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staging, self.output)
+            plgpu.copy_smem_to_gmem(staged, self.output)
             plgpu.wait_smem_to_gmem(0)
         else:
-            store_unoptimized(self.output, plgpu.load(staging, layout=gmem_copy_layout(staging)))
+            store_unoptimized(self.output, plgpu.load(staged, layout=gmem_copy_layout(staged)))
 
 
-def stage_output(pieces: list[Array], staging: Ref) -> None:
-    """Write the output to shared memory, from where it can be stored in whole cache lines."""
+def stage_output(pieces: list[Array], staging: Ref, first_column: Array | int) -> Ref:
+    """Write the output to shared memory, from where it can be stored in whole cache lines.
+
+    Return the columns of `staging` that hold it.
+    """
     width = pieces[0].shape[1]
+    staging = staging.at[:, pl.ds(first_column, width * len(pieces))]
     for i, piece in enumerate(pieces):
         staging[:, pl.ds(i * width, width)] = piece.astype(staging.dtype)
+    return staging
 
 
 def load_pages(
@@ -114,8 +127,11 @@ def load_pages(
     k_or_v: int,
     stage: Ref,
     barrier: Ref | None,
+    first_value_column: Array | int = 0,
 ) -> None:
     """Start copying a block of paged keys or values. Past `length`, the last page is repeated."""
+    columns = stage_columns(k_or_v, stage, pages.shape[4], first_value_column)
+    k_or_v = KEYS if is_latent(pages) else k_or_v
     page_size = pages.shape[3]
     block_keys = stage.shape[0]
     copy_size = min(page_size, block_keys)
@@ -123,18 +139,28 @@ def load_pages(
         key = first_key + offset
         page = page_table[lax.div(jnp.minimum(key, length - 1), page_size)]
         part = lax.rem(lax.div(key, copy_size), page_size // copy_size)
-        source = pages.at[page, kv_head, k_or_v, pl.ds(part * copy_size, copy_size)]
+        source = pages.at[page, kv_head, k_or_v, pl.ds(part * copy_size, copy_size), columns]
         start_copy(source, stage.at[pl.ds(offset, copy_size)], barrier)
+
+
+def stage_columns(k_or_v: int, stage: Ref, head_size: int, first_value_column: Array | int) -> Any:
+    """Return the columns of a head that go into a stage, which may hold a part of the values."""
+    is_part = k_or_v == VALUES and stage.shape[1] < head_size
+    return pl.ds(first_value_column if is_part else 0, stage.shape[1])
 
 
 def zero_unwritten_values(values: Ref, begin: Array, end: Array) -> None:
     """Zero the values outside [begin, end). They may be NaN, and 0 * NaN is NaN."""
     # This takes a piece at a time, since the accumulators leave few registers free.
+    height = min(ROWS, values.shape[0])
     width = math.gcd(64, values.shape[1])
-    for first_row in range(0, values.shape[0], ROWS):
-        slot = first_row + indexed.indices((ROWS, width), 0)
+    # The accumulators' layout needs 64 rows. This one fits fewer, in tiles of any width.
+    by_eight_rows = plgpu.Layout.SMEM_GMEM_COPY((height, width), values.dtype, swizzle=16)
+    layout = plgpu.Layout.WGMMA if height == ROWS else by_eight_rows
+    for first_row in range(0, values.shape[0], height):
+        slot = first_row + indexed.indices((height, width), 0, layout)
         for first_column in range(0, values.shape[1], width):
-            piece = values.at[first_row : first_row + ROWS, first_column : first_column + width]
+            piece = values.at[first_row : first_row + height, first_column : first_column + width]
             loaded = piece[...]
             piece[...] = jnp.where((slot >= begin) & (slot < end), loaded, jnp.zeros_like(loaded))
     fence()

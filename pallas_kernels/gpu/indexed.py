@@ -67,6 +67,26 @@ def gather(ref: Ref, rows: Array, columns: Array, layout: Any) -> Array:
     return load(ref, rows, columns)
 
 
+def look_up(table: Ref, index: Array, layout: Any) -> Array:
+    """Return `table[index]` for a vector `table`. A thread's vector must hold equal indices."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(_read_only(), layout),
+        return_type=plgpu.ShapeDtypeStruct(index.shape, table.dtype, layout),
+    )
+    def load(_: Any, table: Any, index: Any) -> mgpu.FragmentedArray:
+        element_type = ir.MemRefType(table.type).element_type
+        vector_type = ir.VectorType.get(index.registers.flat[0].type.shape, element_type)
+        start = mgpu.utils.memref_ptr(table)
+        registers = index.registers.copy()
+        for i, offset in enumerate(_first_indices(index)):
+            address = mgpu.utils.getelementptr(start, [offset], element_type)
+            registers.flat[i] = vector.broadcast(vector_type, llvm.load(element_type, address))
+        return mgpu.FragmentedArray(_registers=registers, _layout=index.layout, _is_signed=None)
+
+    return load(table, index)
+
+
 def scatter(ref: Ref, rows: Array, columns: Array, values: Array, layout: Any) -> None:
     """Set `ref[rows, columns] = values`, except where the row is negative.
 
@@ -83,6 +103,11 @@ def scatter(ref: Ref, rows: Array, columns: Array, values: Array, layout: Any) -
                 llvm.store(value, address, alignment=mgpu.bytewidth(value.type))
 
     store(ref, rows, columns, values)
+
+
+def keep_branches_apart() -> None:
+    """Keep the compilers from joining the branches before and after, which test one condition."""
+    plgpu.inline_mgpu()(lambda _: mgpu.utils.warp_barrier())()
 
 
 def _read_only() -> Any:

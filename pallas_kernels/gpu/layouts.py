@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu.architecture import ROWS as ROWS
 from pallas_kernels.gpu.architecture import current_gpu
 
 Ref = Any
-ROWS = 64  # the rows of one warpgroup's matmul
 # `mma` takes this many columns of a head at a time, so that they fit in registers.
 MMA_COLUMNS = 32
 

@@ -34,17 +34,22 @@ class MmaBlock(ThreadBlock[SharedMemory]):
     """Runs a job in one warpgroup, which loads values while it multiplies keys, and vice versa."""
 
     @staticmethod
-    def scratch(
-        schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype
-    ) -> SharedMemory:
-        def tile(rows: int, rows_per_copy: int) -> Ref:
+    def scratch(schedule: Schedule, pages: Array, options: AttentionOptions) -> SharedMemory:
+        _, _, _, page_size, head_size = pages.shape
+        value_columns = (options.value_size or head_size) // schedule.value_parts
+
+        def tile(rows: int, columns: int, rows_per_copy: int) -> Ref:
             # cp.async divides a copy among four warps, in tiles of eight rows.
             is_narrow = rows_per_copy < 32 and not current_gpu().has_tma
-            return swizzled((rows, head_size), dtype, 8 if is_narrow else MMA_COLUMNS)
+            return swizzled((rows, columns), pages.dtype, 8 if is_narrow else MMA_COLUMNS)
 
-        stage = tile(schedule.block_keys, page_size)
-        filled = copy_barriers(pl.cdiv(schedule.block_keys, page_size), num_barriers=2)
-        return SharedMemory(tile(ROWS, ROWS), stage, stage, copy_barriers(1), filled)
+        return SharedMemory(
+            queries=tile(ROWS, head_size, ROWS),
+            keys=tile(schedule.block_keys, head_size, page_size),
+            values=tile(schedule.block_keys, value_columns, page_size),
+            queries_ready=copy_barriers(1),
+            filled=copy_barriers(pl.cdiv(schedule.block_keys, page_size), num_barriers=2),
+        )
 
     @classmethod
     def run_all(
@@ -60,7 +65,7 @@ class MmaBlock(ThreadBlock[SharedMemory]):
         job = self.job
         shared = self.shared
         pieces = [
-            pl.ds(column, MMA_COLUMNS) for column in range(0, shared.queries.shape[1], MMA_COLUMNS)
+            pl.ds(column, MMA_COLUMNS) for column in range(0, shared.values.shape[1], MMA_COLUMNS)
         ]
 
         def attend_block(

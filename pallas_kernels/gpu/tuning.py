@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
-from pallas_kernels.gpu.architecture import current_gpu
+from pallas_kernels.gpu.architecture import ROWS, current_gpu
 
 
 class Schedule(NamedTuple):
@@ -19,12 +19,38 @@ class Schedule(NamedTuple):
 
     consumers: int  # warpgroups that compute, each on 64 rows of the tile and the same keys
     block_keys: int  # keys that are loaded and attended at a time
-    stages: int  # buffers for keys and for values: at least two for wgmma, and one for mma
+    stages: int  # buffers for keys and for values: at least two in `WgmmaBlock`, and one for mma
     producer: bool = False  # whether an extra warpgroup loads the keys and values
     # A team is a set of consumers and their producer, which run one job. A thread block can hold
     # several teams. Two thread blocks with producers cannot share a multiprocessor instead, since
     # the assembler gives each all of the registers.
     teams: int = 1
+    # A warpgroup has registers for 256 columns of output, so wider values are cut into parts, each
+    # of which repeats Q @ K. A part goes to each consumer, or with only one, to a job of its own.
+    value_parts: int = 1
+
+    @property
+    def consumers_share_rows(self) -> bool:
+        return self.consumers > 1 and self.value_parts > 1
+
+    @property
+    def tile_rows(self) -> int:
+        return ROWS if self.consumers_share_rows else ROWS * self.consumers
+
+    @property
+    def jobs_per_head(self) -> int:
+        return 1 if self.consumers_share_rows else self.value_parts
+
+    def first_row(self, consumer: Array | int) -> Array | int:
+        return 0 if self.consumers_share_rows else consumer * ROWS
+
+    def head_and_part(self, job: Array) -> tuple[Array, Array | int]:
+        """Split a job's index into that of its head, and the running warpgroup's value part."""
+        if self.consumers_share_rows:
+            return job, lax.axis_index("warpgroup")
+        if self.value_parts == 1:
+            return job, 0
+        return lax.div(job, self.value_parts), lax.rem(job, self.value_parts)
 
     @property
     def team(self) -> Array | int:
@@ -32,12 +58,28 @@ class Schedule(NamedTuple):
         return 0 if self.teams == 1 else lax.rem(lax.axis_index("warpgroup"), self.teams)
 
 
+# A wide head's accumulator leaves `mma` registers for the scores and operands of only 32 keys.
+_WIDE_MMA = Schedule(consumers=1, block_keys=32, stages=1)
+
+
+class WideSchedules(NamedTuple):
+    """The schedules for heads of more than 128. Prefill and decode take the same blocks of keys."""
+
+    prefill: Schedule = _WIDE_MMA  # These three are for heads of 256.
+    decode: Schedule = _WIDE_MMA
+    sparse: Schedule = _WIDE_MMA
+    head_512: Schedule = _WIDE_MMA._replace(value_parts=2)
+    latent: Schedule = _WIDE_MMA._replace(value_parts=2)
+    blocks: int = 2  # thread blocks for each multiprocessor
+
+
 class Tuning(NamedTuple):
     """The tile sizes and thresholds of one GPU architecture."""
 
     prefill: Schedule
     decode: Schedule
-    sparse: Schedule  # `block_keys` must be the sparse index's block size, 64
+    sparse: Schedule  # `block_keys` must divide the sparse index's block size, 64
+    wide: WideSchedules = WideSchedules()
     # Thread blocks that dense attention launches for each multiprocessor: as many as fit it.
     prefill_blocks: int = 2
     decode_blocks: int = 2
@@ -69,8 +111,7 @@ class Tuning(NamedTuple):
     matmul_min_split_steps: int = 4  # enough to pay for filling a split's pipeline
 
 
-# K and V take turns to be loaded while the other is multiplied, so each needs one stage. That
-# leaves room for heads of 256 in the 99 KiB of an Ada or a GeForce Blackwell.
+# K and V take turns to be loaded while the other is multiplied, so each needs one stage.
 _MMA = Schedule(consumers=1, block_keys=64, stages=1)
 
 # The key is the major compute capability.
@@ -81,6 +122,15 @@ TUNINGS = {
         prefill=Schedule(consumers=2, block_keys=128, stages=2, producer=True),
         decode=Schedule(consumers=1, block_keys=64, stages=2),
         sparse=Schedule(consumers=1, block_keys=64, stages=2, producer=True, teams=2),
+        wide=WideSchedules(
+            prefill=Schedule(consumers=2, block_keys=64, stages=2, producer=True),
+            decode=Schedule(consumers=1, block_keys=64, stages=2),
+            sparse=Schedule(consumers=1, block_keys=64, stages=1),  # Two fit a multiprocessor.
+            # Shared memory holds three tiles of these: the queries and two stages in all.
+            head_512=Schedule(consumers=2, block_keys=64, stages=1, producer=True, value_parts=2),
+            latent=Schedule(consumers=2, block_keys=64, stages=2, producer=True, value_parts=2),
+            blocks=1,
+        ),
         prefill_blocks=1,
         matmul_tile_rows=128,
         matmul_packed_tile_rows=96,

@@ -34,32 +34,32 @@ Carry = tuple[SoftmaxState, Array, Array]
 class SharedMemory(NamedTuple):
     queries: Ref  # holds the output at the end
     keys: Ref
-    values: Ref
+    values: Ref | None  # A latent cache has none.
     queries_ready: Ref
     filled: Ref  # a stage's copies have arrived; for each team, stage, and K or V
     emptied: Ref  # every consumer has finished reading a stage
-    cleared: Ref  # the unwritten values of a stage have been zeroed
+    synced: Ref  # every consumer of a team has come this far
 
 
 class WgmmaBlock(ThreadBlock[SharedMemory]):
     """Runs a job as FlashAttention-3 does, with an optional producer warpgroup for the loads."""
 
     @staticmethod
-    def scratch(
-        schedule: Schedule, page_size: int, head_size: int, dtype: jnp.dtype
-    ) -> SharedMemory:
-        consumers, block_keys, stages, _, teams = schedule
-        ring = swizzled((teams * stages, block_keys, head_size), dtype)
+    def scratch(schedule: Schedule, pages: Array, options: AttentionOptions) -> SharedMemory:
+        _, _, _, page_size, head_size = pages.shape
+        consumers, block_keys, stages, _, teams, _ = schedule
+        ring = swizzled((teams * stages, block_keys, head_size), pages.dtype)
+        query_slots = teams * schedule.tile_rows // ROWS
         num_copies = pl.cdiv(block_keys, page_size)
         num_barriers = 2 * teams * stages
         return SharedMemory(
-            queries=swizzled((teams * consumers, ROWS, head_size), dtype),
+            queries=swizzled((query_slots, ROWS, head_size), pages.dtype),
             keys=ring,
-            values=ring,
-            queries_ready=plgpu.Barrier(num_barriers=teams * consumers),
+            values=None if options.value_size else ring,
+            queries_ready=plgpu.Barrier(num_barriers=query_slots),
             filled=plgpu.Barrier(num_arrivals=num_copies, num_barriers=num_barriers),
             emptied=plgpu.Barrier(num_arrivals=consumers, num_barriers=num_barriers),
-            cleared=plgpu.Barrier(num_arrivals=consumers, num_barriers=teams),
+            synced=plgpu.Barrier(num_arrivals=consumers, num_barriers=teams),
         )
 
     @classmethod
@@ -92,7 +92,7 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
 
     def _load_and_consume(self) -> None:
         for step in range(self.schedule.stages):
-            for k_or_v in (KEYS, VALUES):
+            for k_or_v in self._rings:
                 self._load(jnp.int32(step), k_or_v)
         self._consume(0)
 
@@ -100,7 +100,7 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
         if self.schedule.consumers == 1:
             self._consume(0)
             return
-        has_rows = self.job.has_rows(consumer * ROWS)
+        has_rows = self.job.has_rows(self.schedule.first_row(consumer))
         lax.cond(has_rows, lambda: self._consume(consumer), lambda: self._idle(consumer))
 
     def _idle(self, consumer: Array) -> None:
@@ -108,7 +108,7 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
 
         @pl.loop(0, self.job.num_steps)
         def _(step: Array) -> None:
-            for k_or_v in (KEYS, VALUES):
+            for k_or_v in self._rings:
                 self._await(step, k_or_v, consumer)
                 self._release(step, k_or_v)
 
@@ -117,20 +117,25 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
 
         @pl.loop(0, self.job.num_steps + stages)
         def _(step: Array) -> None:
-            for k_or_v in (KEYS, VALUES):
+            for k_or_v in self._rings:
                 emptied = self._barrier(self.shared.emptied, step, k_or_v)
                 pl.when(step >= stages)(partial(plgpu.barrier_wait, emptied))
                 self._load(step, k_or_v)
 
     def _consume(self, consumer: Array | int) -> None:
+        query_slot = self.schedule.team * self.schedule.consumers + consumer
+        queries = self.shared.queries.at[query_slot]
+        ready = self.shared.queries_ready.at[query_slot]
+        attend_steps = partial(self._attend_steps, consumer, queries)
+        self.job.prefetch_queries(queries, ready)
+        self.job.load_queries(consumer * ROWS, queries, ready)
+        self.job.attend_and_store(attend_steps, consumer * ROWS, queries)
+
+    def _attend_steps(
+        self, consumer: Array | int, queries: Ref, begin: Array | int, end: Array
+    ) -> tuple[list[Array], Array]:
         """Attend 64 rows. A block's softmax overlaps the previous block's P @ V matmul."""
-        job = self.job
-        shared = self.shared
-        schedule = self.schedule
-        query_slot = schedule.team * schedule.consumers + consumer
-        queries = shared.queries.at[query_slot]
-        ready = shared.queries_ready.at[query_slot]
-        qk_type = plgpu.ACC((ROWS, schedule.block_keys), jnp.float32)
+        qk_type = plgpu.ACC((ROWS, self.schedule.block_keys), jnp.float32)
         acc_type = plgpu.ACC(queries.shape, jnp.float32)
 
         def start_qk_matmul(step: Array, qk: Ref) -> None:
@@ -141,7 +146,7 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
         ) -> tuple[SoftmaxState, Array, Array]:
             self._release(step, KEYS)
             scores, log2_scale = apply_soft_cap(qk, self.options)
-            scores = job.mask(step, scores, consumer * ROWS)
+            scores = self.job.mask(step, scores, consumer * ROWS)
             return update_softmax(softmax, scores, log2_scale, self.options.batch_invariant)
 
         def first_block(step: Array, qk: Ref) -> Carry:
@@ -172,30 +177,32 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
 
             return pl.run_scoped(multiply, qk_type, acc_type)
 
-        def attend_steps(begin: Array | int, end: Array) -> tuple[list[Array], Array]:
-            initial = pl.run_scoped(partial(first_block, jnp.int32(begin)), qk_type)
-            softmax, probs, previous_acc = lax.fori_loop(begin + 1, end, next_block, initial)
+        initial = pl.run_scoped(partial(first_block, jnp.int32(begin)), qk_type)
+        softmax, probs, previous_acc = lax.fori_loop(begin + 1, end, next_block, initial)
 
-            def last_block(acc: Ref) -> Array:
-                acc[...] = previous_acc
-                plgpu.wgmma(acc, probs, self._stage(end - 1, VALUES))
-                return acc[...]
+        def last_block(acc: Ref) -> Array:
+            acc[...] = previous_acc
+            plgpu.wgmma(acc, probs, self._stage(end - 1, VALUES))
+            return acc[...]
 
-            acc = pl.run_scoped(last_block, acc_type)
-            self._release(end - 1, VALUES)
-            output = acc * broadcast_rows(1 / softmax.row_sum, acc)
-            return [output], softmax.row_max + jnp.log2(softmax.row_sum)
+        acc = pl.run_scoped(last_block, acc_type)
+        self._release(end - 1, VALUES)
+        output = acc * broadcast_rows(1 / softmax.row_sum, acc)
+        return [output], softmax.row_max + jnp.log2(softmax.row_sum)
 
-        job.prefetch_queries(queries, ready)
-        job.load_queries(consumer * ROWS, queries, ready)
-        job.attend_and_store(attend_steps, consumer * ROWS, queries)
+    @property
+    def _rings(self) -> tuple[int, ...]:
+        return (KEYS,) if self.shared.values is None else (KEYS, VALUES)
 
     def _slot(self, step: Array) -> Array:
         return self.schedule.team * self.schedule.stages + lax.rem(step, self.schedule.stages)
 
     def _stage(self, step: Array, k_or_v: int) -> Ref:
-        ring = (self.shared.keys, self.shared.values)[k_or_v]
-        return ring.at[self._slot(step)]
+        if k_or_v == KEYS:
+            return self.shared.keys.at[self._slot(step)]
+        if self.shared.values is None:
+            return self.shared.keys.at[self._slot(step), :, : self.options.value_size]
+        return self.shared.values.at[self._slot(step)]
 
     def _barrier(self, barriers: Ref, step: Array, k_or_v: int) -> Ref:
         return barriers.at[2 * self._slot(step) + k_or_v]
@@ -208,7 +215,7 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
 
     def _await(self, step: Array, k_or_v: int, consumer: Array | int) -> None:
         plgpu.barrier_wait(self._barrier(self.shared.filled, step, k_or_v))
-        if k_or_v == VALUES:
+        if k_or_v == self._rings[-1]:  # That ring holds the values.
             self._clear_unwritten(step, consumer)
 
     def _release(self, step: Array, k_or_v: int) -> None:
@@ -226,5 +233,8 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
             pl.when(consumer == 0)(
                 lambda: zero_unwritten_values(self._stage(step, VALUES), begin, end)
             )
-            plgpu.barrier_arrive(self.shared.cleared.at[self.schedule.team])
-            plgpu.barrier_wait(self.shared.cleared.at[self.schedule.team])
+            self._sync_consumers()
+
+    def _sync_consumers(self) -> None:
+        plgpu.barrier_arrive(self.shared.synced.at[self.schedule.team])
+        plgpu.barrier_wait(self.shared.synced.at[self.schedule.team])

@@ -22,7 +22,8 @@ from pallas_kernels.options import AttentionOptions, Backend, why_no_kernels_for
 from pallas_kernels.paged_attention import xla
 from pallas_kernels.paged_attention.pages import is_latent
 
-KERNEL_HEAD_SIZES = (64, 96, 128, 256)
+KERNEL_HEAD_SIZES = (64, 96, 128, 256, 512)
+KERNEL_LATENT_SIZES = (576, 512)  # of its keys and of its values
 
 
 def prefill_attention(
@@ -47,12 +48,12 @@ def prefill_attention(
         arrays = queries, pages, page_table, lengths, query_starts, decoding, sinks
         with jax.named_scope("attention_xla"):
             return xla.for_platform(xla.prefill, *arrays, options=options)
-    require_kernel(pages)
+    require_kernel(pages, options)
     from pallas_kernels.paged_attention import mosaic
 
-    if sinks is not None or options.value_size:
-        raise NotImplementedError("the kernels take neither sinks nor a latent cache")
-    return mosaic.prefill(queries, pages, page_table, lengths, query_starts, options, backend)
+    return mosaic.prefill(
+        queries, pages, page_table, lengths, query_starts, sinks, options, backend
+    )
 
 
 def decode_attention(
@@ -75,27 +76,31 @@ def decode_attention(
         arrays = queries, pages, page_table, lengths, sinks
         with jax.named_scope("attention_xla"):
             return xla.for_platform(xla.decode, *arrays, options=options)
-    require_kernel(pages)
+    require_kernel(pages, options)
     from pallas_kernels.paged_attention import mosaic
 
-    if sinks is not None or options.value_size:
-        raise NotImplementedError("the kernels take neither sinks nor a latent cache")
-    return mosaic.decode(queries, pages, page_table, lengths, options, backend, splits)
+    return mosaic.decode(queries, pages, page_table, lengths, sinks, options, backend, splits)
 
 
-def why_no_kernel(dtype: DTypeLike, head_size: int, page_size: int) -> str | None:
+def why_no_kernel(
+    dtype: DTypeLike, head_size: int, page_size: int, value_size: int | None = None
+) -> str | None:
     """Return why the attention kernels cannot take this case, or None if they can."""
     if reason := why_no_kernels_for(dtype):
         return reason
-    if head_size not in KERNEL_HEAD_SIZES:
+    if value_size is not None and (head_size, value_size) != KERNEL_LATENT_SIZES:
+        return (
+            f"the kernels take latent caches of {KERNEL_LATENT_SIZES}, not {head_size, value_size}"
+        )
+    if value_size is None and head_size not in KERNEL_HEAD_SIZES:
         return f"the kernels take head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
     if page_size not in (8, 16, 32) and page_size % 64:
         return f"the kernels take pages of 8, 16, 32 or a multiple of 64 tokens, not {page_size}"
     return None
 
 
-def require_kernel(pages: Array) -> None:
-    if reason := why_no_kernel(pages.dtype, pages.shape[4], pages.shape[3]):
+def require_kernel(pages: Array, options: AttentionOptions) -> None:
+    if reason := why_no_kernel(pages.dtype, pages.shape[4], pages.shape[3], options.value_size):
         raise ValueError(reason)
 
 

@@ -1,5 +1,6 @@
 """What a thread block does for one KV head of a work item."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,10 +12,13 @@ from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.attention_job import AttendSteps, load_pages, stage_output
 from pallas_kernels.gpu.copies import fence
 from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows
+from pallas_kernels.gpu.sinks import apply_sinks
 from pallas_kernels.gpu.softmax import apply_causal_mask, init_softmax
 from pallas_kernels.paged_attention.fold import fold_lse, fold_output
 from pallas_kernels.paged_attention.plan import UNSPLIT, PlanShape, WorkItems
 from pallas_kernels.paged_attention.rows import LSE_COLUMNS, TileRows
+
+FOLD_COLUMNS = 128  # of the running output that fit in registers beside the accumulator
 
 
 class KernelRefs(NamedTuple):
@@ -25,17 +29,21 @@ class KernelRefs(NamedTuple):
     page_table: Ref
     num_items: Ref
     items: WorkItems
+    sinks: Ref | None
     output: Ref
     partials: Ref | None = None  # if any tile can be split
     running: Ref | None = None  # with batch invariance
 
 
 class PagedAttentionJob:
-    """One KV head of a work item."""
+    """One KV head of a work item, whose output it computes from `first_column` on."""
 
-    def __init__(self, shape: PlanShape, refs: KernelRefs, job_index: Array) -> None:
+    def __init__(
+        self, shape: PlanShape, refs: KernelRefs, job_index: Array, first_column: Array | int
+    ) -> None:
         self._shape = shape
         self._refs = refs
+        self._first_column = first_column
         self._item = lax.div(job_index, shape.num_kv_heads)
         self._kv_head = lax.rem(job_index, shape.num_kv_heads)
         self._first_block = refs.items.first_block[self._item]
@@ -59,7 +67,15 @@ class PagedAttentionJob:
         first_key = self._first_key(step)
         pages = self._refs.pages
         load_pages(
-            pages, self._page_table, self._kv_head, first_key, self._length, k_or_v, stage, barrier
+            pages,
+            self._page_table,
+            self._kv_head,
+            first_key,
+            self._length,
+            k_or_v,
+            stage,
+            barrier,
+            self._first_column,
         )
 
     def written_range(self, step: Array) -> tuple[Array, Array]:
@@ -90,22 +106,37 @@ class PagedAttentionJob:
         rows = self._rows()
 
         def store_output() -> None:
-            stage_output(pieces, staging)
-            rows.store(self._refs.output, first_row, staging)
+            output = pieces
+            if self._refs.sinks is not None:
+                output = apply_sinks(pieces, lse, self._row_sinks(rows, first_row))
+            staged = stage_output(output, staging, self._first_column)
+            rows.store(self._refs.output, first_row, staged)
 
-        if self._refs.partials is None:
+        partials = self._refs.partials
+        if partials is None:
             store_output()
             return
         slot = self._refs.items.partial[self._item]
 
         def store_partial() -> None:
             partial = rows.nth_partial(slot, index)
-            first_column = 0
-            for piece in [*pieces, lax.broadcast_in_dim(lse, (ROWS, LSE_COLUMNS), [0])]:
-                rows.store_partial(self._refs.partials, partial, first_row, first_column, piece)
-                first_column += piece.shape[1]
+            for i, piece in enumerate(pieces):
+                first_column = self._first_column + i * piece.shape[1]
+                rows.store_partial(partials, partial, first_row, first_column, piece)
+
+            # Every part of the values has the same logsumexp, and the first one stores it.
+            @pl.when(self._first_column == 0)
+            def _() -> None:
+                repeated = lax.broadcast_in_dim(lse, (ROWS, LSE_COLUMNS), [0])
+                lse_column = partials.shape[1] - LSE_COLUMNS
+                rows.store_partial(partials, partial, first_row, lse_column, repeated)
 
         lax.cond(slot == UNSPLIT, store_output, store_partial)
+
+    def _row_sinks(self, rows: TileRows, first_row: Array | int) -> Array:
+        layout = plgpu.Layout.WGMMA.reduce(1)
+        row = first_row + indexed.indices((ROWS,), 0, layout)
+        return indexed.look_up(self._refs.sinks, rows.query_head(row), layout)
 
     def _first_key(self, step: Array) -> Array:
         return (self._first_block + step) * self._shape.block_keys
@@ -113,9 +144,9 @@ class PagedAttentionJob:
     def _rows(self) -> TileRows:
         """Reread the tile's rows from the plan, since the key loop needs the registers."""
         items = self._refs.items
-        return TileRows(
-            self._shape, self._kv_head, items.query_row[self._item], items.num_rows[self._item]
-        )
+        query_row = items.query_row[self._item]
+        num_rows = items.num_rows[self._item]
+        return TileRows(self._shape, self._kv_head, query_row, num_rows, self._first_column)
 
 
 class InvariantAttentionJob(PagedAttentionJob):
@@ -137,10 +168,8 @@ class InvariantAttentionJob(PagedAttentionJob):
 
             first_visible_key, _ = self.written_range(jnp.int32(0))
             is_first_item = (self._first_block == 0) | (first_visible_key >= 0)
-            pieces, lse = lax.cond(
-                is_first_item & (index > 0),
-                lambda: self._fold(first_row, running_lse, pieces, lse),
-                lambda: (pieces, lse),
+            pieces, lse = self._fold_if(
+                is_first_item & (index > 0), first_row, running_lse, pieces, lse
             )
             lax.cond(
                 is_first_item & (end < self.num_steps),
@@ -154,11 +183,43 @@ class InvariantAttentionJob(PagedAttentionJob):
         initial = jnp.int32(0), jnp.int32(0), init_softmax().row_max
         lax.while_loop(lambda carry: carry[0] < self.num_steps, attend_segment, initial)
 
+    def _fold_if(
+        self,
+        condition: Array,
+        first_row: Array | int,
+        running_lse: Array,
+        pieces: list[Array],
+        lse: Array,
+    ) -> tuple[list[Array], Array]:
+        """Fold a segment into the running result, in a branch for each `FOLD_COLUMNS` of it.
+
+        Within one branch, the assembler would load all of a wide running output first, and spill.
+        """
+        width = pieces[0].shape[1]
+        pieces_per_branch = FOLD_COLUMNS // width
+        folded = []
+        for first in range(0, len(pieces), pieces_per_branch):
+            if first > 0:
+                indexed.keep_branches_apart()
+            fold = functools.partial(self._fold, first_row, first * width, running_lse)
+            group = pieces[first : first + pieces_per_branch]
+            group, joint_lse = lax.cond(condition, fold, lambda *unchanged: unchanged, group, lse)
+            folded += group
+        return folded, joint_lse
+
     def _fold(
-        self, first_row: Array | int, running_lse: Array, pieces: list[Array], lse: Array
+        self,
+        first_row: Array | int,
+        first_column: int,
+        running_lse: Array,
+        pieces: list[Array],
+        lse: Array,
     ) -> tuple[list[Array], Array]:
         lse, running_weight, weight = fold_lse(running_lse, lse)
-        running_pieces = self._rows().load_running(self._running(first_row), first_row, pieces)
+        rows = self._rows()
+        running_pieces = rows.load_running(
+            self._running(first_row), first_row, first_column, pieces
+        )
         folded = [
             fold_output(
                 running,

@@ -15,6 +15,7 @@ from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import Ref
+from pallas_kernels.gpu.sinks import share_of_keys
 from pallas_kernels.options import MASKED, Backend
 from pallas_kernels.paged_attention.fold import fold_lse, fold_output
 from pallas_kernels.paged_attention.plan import Merges, Plan, PlanShape
@@ -30,16 +31,21 @@ UNROLL = 8
 
 
 def merge_splits(
-    shape: PlanShape, plan: Plan, partials: Array, output: Array, backend: Backend
+    shape: PlanShape,
+    plan: Plan,
+    partials: Array,
+    sinks: Array | None,
+    output: Array,
+    backend: Backend,
 ) -> Array:
-    """Return `output`, [tokens * heads, head_size], with the rows of split tiles filled in."""
+    """Return `output`, [tokens * heads, value_size], with the rows of split tiles filled in."""
     num_chunks = cdiv(shape.tile_rows * output.shape[1], RUNS * RUN)
     max_jobs = num_chunks * shape.max_split_tiles * shape.num_kv_heads
     num_thread_blocks = min(max_jobs, current_gpu().blocks_to_fill)
     merged = jax.new_ref(output)
     launch(
         partial(_kernel, shape, num_chunks, num_thread_blocks),
-        (plan.num_merges, plan.merges, partials, merged),
+        (plan.num_merges, plan.merges, partials, sinks, merged),
         interpret=backend == "interpret",
         out_type=(),
         grid=(num_thread_blocks,),
@@ -57,6 +63,7 @@ def _kernel(
     num_merges: Ref,
     merges: Merges,
     partials: Ref,
+    sinks: Ref | None,
     output: Ref,
 ) -> None:
     jobs_per_chunk = num_merges[0] * shape.num_kv_heads
@@ -73,7 +80,7 @@ def _kernel(
         def _() -> None:
             first_partial = merges.first_partial[tile]
             num_partials = merges.num_partials[tile]
-            _merge_chunk(rows, chunk, first_partial, num_partials, partials, output)
+            _merge_chunk(rows, chunk, first_partial, num_partials, partials, sinks, output)
 
 
 def _merge_chunk(
@@ -82,16 +89,17 @@ def _merge_chunk(
     first_partial: Array,
     num_partials: Array,
     partials: Ref,
+    sinks: Ref | None,
     output: Ref,
 ) -> None:
     """Average the splits' outputs, each weighted by its softmax sum."""
-    head_size = output.shape[1]
+    value_size = output.shape[1]
     layout = plgpu.Layout.WG_STRIDED((RUNS, RUN), vec_size=VECTOR)
     run = chunk * RUNS + plgpu.broadcasted_iota(jnp.int32, (RUNS, RUN), 0, layout=layout)
     column_in_run = plgpu.broadcasted_iota(jnp.int32, (RUNS, RUN), 1, layout=layout)
-    row = lax.div(run, head_size // RUN)
-    column = lax.rem(run, head_size // RUN) * RUN + column_in_run
-    lse_column = head_size + (column_in_run & (VECTOR - 1))
+    row = lax.div(run, value_size // RUN)
+    column = lax.rem(run, value_size // RUN) * RUN + column_in_run
+    lse_column = value_size + (column_in_run & (VECTOR - 1))
     read_row = jnp.minimum(row, rows.num_rows - 1)
 
     def load_splits(iteration: Array) -> list[tuple[Array, Array]]:
@@ -130,9 +138,13 @@ def _merge_chunk(
     zero = plgpu.layout_cast(jnp.zeros((RUNS, RUN), jnp.float32), layout)
     num_iterations = lax.div(num_partials + UNROLL - 1, UNROLL)
     if rows.shape.segments:
-        _, merged = lax.fori_loop(0, num_iterations, fold_segments, (zero - jnp.inf, zero))
+        lse, merged = lax.fori_loop(0, num_iterations, fold_segments, (zero - jnp.inf, zero))
     else:
-        _, row_sum, acc = lax.fori_loop(0, num_iterations, add_splits, (zero + MASKED, zero, zero))
+        initial = zero + MASKED, zero, zero
+        row_max, row_sum, acc = lax.fori_loop(0, num_iterations, add_splits, initial)
+        lse = row_max + jnp.log2(row_sum)
         merged = acc / row_sum
+    if sinks is not None:
+        merged *= share_of_keys(indexed.look_up(sinks, rows.query_head(row), layout), lse, layout)
     row_indices = jnp.where(row < rows.num_rows, rows.row_index(row), DROPPED)
     indexed.scatter(output, row_indices, column, merged.astype(output.dtype), layout)

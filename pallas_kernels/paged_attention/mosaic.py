@@ -12,7 +12,7 @@ from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention import attend
 from pallas_kernels.gpu.attention_job import AttentionJob
 from pallas_kernels.gpu.layouts import ROWS, Ref
-from pallas_kernels.gpu.tuning import Schedule, current_tuning
+from pallas_kernels.gpu.tuning import Schedule, Tuning, WideSchedules, current_tuning
 from pallas_kernels.options import AttentionOptions, Backend
 from pallas_kernels.paged_attention.jobs import InvariantAttentionJob, KernelRefs, PagedAttentionJob
 from pallas_kernels.paged_attention.merge import merge_splits
@@ -32,12 +32,13 @@ def prefill(
     page_table: Array,
     lengths: Array,
     query_starts: Array,
+    sinks: Array | None,
     options: AttentionOptions,
     backend: Backend,
 ) -> Array:
     schedule, shape = configure(queries.shape, pages.shape, page_table.shape, options)
     return _attend(
-        schedule, shape, queries, pages, page_table, lengths, query_starts, options, backend
+        schedule, shape, queries, pages, page_table, lengths, query_starts, sinks, options, backend
     )
 
 
@@ -46,6 +47,7 @@ def decode(
     pages: Array,
     page_table: Array,
     lengths: Array,
+    sinks: Array | None,
     options: AttentionOptions,
     backend: Backend,
     splits: int | None,
@@ -54,7 +56,7 @@ def decode(
     num_sequences, num_tokens, _, _ = queries.shape
     query_starts = jnp.arange(num_sequences + 1) * num_tokens
     return _attend(
-        schedule, shape, queries, pages, page_table, lengths, query_starts, options, backend
+        schedule, shape, queries, pages, page_table, lengths, query_starts, sinks, options, backend
     )
 
 
@@ -75,26 +77,19 @@ def configure(
     group_size = num_heads // num_kv_heads
     tuning = current_tuning()
 
-    def fit_to_shapes(schedule: Schedule) -> Schedule:
-        # Only a thread block with one warpgroup has enough registers for such a head.
-        if head_size > 128:
-            return tuning.decode._replace(block_keys=64)
-        straddles_pages = page_size > schedule.block_keys and page_size % schedule.block_keys
-        return schedule._replace(block_keys=64) if straddles_pages else schedule
+    is_prefill = len(queries_shape) == 3
+    if head_size > 128:
+        schedule = _wide_schedule(tuning.wide, is_prefill, head_size, options)
+        blocks_per_multiprocessor = tuning.wide.blocks
+    else:
+        schedule, blocks_per_multiprocessor = _schedule(
+            tuning, is_prefill, head_size, page_size, options
+        )
 
-    if len(queries_shape) == 3:
-        schedule = fit_to_shapes(tuning.prefill)
-        blocks_per_multiprocessor = tuning.prefill_blocks
-        tile_rows = ROWS * schedule.consumers
+    if is_prefill:
+        tile_rows = schedule.tile_rows
         num_tiles = max_tiles(num_tokens * group_size, min(num_sequences, num_tokens), tile_rows)
     else:
-        schedule = fit_to_shapes(tuning.decode)
-        blocks_per_multiprocessor = tuning.decode_blocks
-        prefill_keys = fit_to_shapes(tuning.prefill).block_keys
-        if options.batch_invariant and schedule.block_keys != prefill_keys:
-            schedule = schedule._replace(block_keys=prefill_keys)
-            if head_size == 128:  # Prefill's stages then take as much shared memory as in prefill.
-                blocks_per_multiprocessor = tuning.prefill_blocks
         tile_rows = min(ROWS, num_tokens * group_size)
         num_tiles = num_sequences * cdiv(num_tokens * group_size, tile_rows)
 
@@ -110,14 +105,43 @@ def configure(
         block_keys=schedule.block_keys,
         window=options.window,
         resident_blocks=blocks_per_multiprocessor * current_gpu().multiprocessors,
-        # The loop over jobs takes registers, which a wider head would have to spill.
-        is_persistent=head_size <= 128,
         max_splits=max_splits,
         tuning=tuning,
+        jobs_per_head=schedule.jobs_per_head,
     )
     if options.batch_invariant:
         shape = _with_segments(shape, max_keys, math.prod(queries_shape[:-1]))
     return schedule, shape
+
+
+def _schedule(
+    tuning: Tuning, is_prefill: bool, head_size: int, page_size: int, options: AttentionOptions
+) -> tuple[Schedule, int]:
+    """Return the schedule for heads of up to 128, and the thread blocks for each multiprocessor."""
+
+    def fit_to_pages(schedule: Schedule) -> Schedule:
+        straddles_pages = page_size > schedule.block_keys and page_size % schedule.block_keys
+        return schedule._replace(block_keys=64) if straddles_pages else schedule
+
+    prefill = fit_to_pages(tuning.prefill)
+    decode = fit_to_pages(tuning.decode)
+    if is_prefill:
+        return prefill, tuning.prefill_blocks
+    if not options.batch_invariant or decode.block_keys == prefill.block_keys:
+        return decode, tuning.decode_blocks
+    # With heads of 128, prefill's stages take as much shared memory here as they do in prefill.
+    blocks = tuning.prefill_blocks if head_size == 128 else tuning.decode_blocks
+    return decode._replace(block_keys=prefill.block_keys), blocks
+
+
+def _wide_schedule(
+    wide: WideSchedules, is_prefill: bool, head_size: int, options: AttentionOptions
+) -> Schedule:
+    if options.value_size:
+        return wide.latent
+    if head_size == 512:
+        return wide.head_512
+    return wide.prefill if is_prefill else wide.decode
 
 
 def _with_segments(shape: PlanShape, max_keys: int, num_rows: int) -> PlanShape:
@@ -140,6 +164,7 @@ def _attend(
     page_table: Array,
     lengths: Array,
     query_starts: Array,
+    sinks: Array | None,
     options: AttentionOptions,
     backend: Backend,
 ) -> Array:
@@ -149,22 +174,23 @@ def _attend(
 
     head_size = queries.shape[-1]
     rows = queries.reshape(-1, head_size)
-    outputs = {"output": jax.ShapeDtypeStruct(rows.shape, rows.dtype)}
+    value_size = options.value_size or head_size
+    outputs = {"output": jax.ShapeDtypeStruct((len(rows), value_size), rows.dtype)}
     if shape.max_partials:
-        partials_shape = shape.partial_rows * shape.num_kv_heads, head_size + LSE_COLUMNS
+        partials_shape = shape.partial_rows * shape.num_kv_heads, value_size + LSE_COLUMNS
         outputs["partials"] = jax.ShapeDtypeStruct(partials_shape, "float32")
     if shape.segments:
-        running_shape = shape.thread_blocks, shape.tile_rows, head_size
+        running_shape = shape.thread_blocks, shape.tile_rows, value_size
         outputs["running"] = jax.ShapeDtypeStruct(running_shape, "float32")
 
     def for_each_job(run: Callable[[AttentionJob], None], *refs: Ref) -> None:
         output_refs = dict(zip(outputs, refs[-len(outputs) :], strict=True))
-        _for_each_job(shape, run, KernelRefs(*refs[: -len(outputs)], **output_refs))
+        _for_each_job(schedule, shape, run, KernelRefs(*refs[: -len(outputs)], **output_refs))
 
     with jax.named_scope("attention_kernel"):
         output, *scratch = attend(
             for_each_job,
-            (rows, pages, page_table, plan.num_items, plan.items),
+            (rows, pages, page_table, plan.num_items, plan.items, sinks),
             list(outputs.values()),
             {"block": shape.thread_blocks},
             pages=pages,
@@ -174,21 +200,22 @@ def _attend(
         )
     if shape.max_partials:
         with jax.named_scope("attention_merge"):
-            output = merge_splits(shape, plan, scratch[0], output, backend)
-    return output.reshape(queries.shape)
+            output = merge_splits(shape, plan, scratch[0], sinks, output, backend)
+    return output.reshape(*queries.shape[:-1], value_size)
 
 
-def _for_each_job(shape: PlanShape, run: Callable[[AttentionJob], None], refs: KernelRefs) -> None:
+def _for_each_job(
+    schedule: Schedule, shape: PlanShape, run: Callable[[AttentionJob], None], refs: KernelRefs
+) -> None:
     """Call `run` on each job that the plan assigns to the running thread block."""
     job_class = InvariantAttentionJob if shape.segments else PagedAttentionJob
-    num_jobs = refs.num_items[0] * shape.num_kv_heads
+    num_jobs = refs.num_items[0] * shape.jobs_per_item
+    part_columns = refs.output.shape[1] // schedule.value_parts
     block = lax.axis_index("block")
-    if not shape.is_persistent:
-        pl.when(block < num_jobs)(lambda: run(job_class(shape, refs, block)))
-        return
     num_full_turns = lax.div(num_jobs, shape.thread_blocks)
     has_one_more = job_for_turn(num_full_turns, block, shape.thread_blocks) < num_jobs
 
     @pl.loop(0, num_full_turns + has_one_more.astype(jnp.int32))
     def _(turn: Array) -> None:
-        run(job_class(shape, refs, job_for_turn(turn, block, shape.thread_blocks)))
+        job, part = schedule.head_and_part(job_for_turn(turn, block, shape.thread_blocks))
+        run(job_class(shape, refs, job, part * part_columns))

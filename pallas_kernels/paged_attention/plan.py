@@ -4,7 +4,7 @@
   `r % group_size` of its token `r // group_size`.
 - Tile: consecutive rows of one sequence.
 - Work item: a tile with a range of key blocks.
-- Job: one KV head of a work item.
+- Job: one KV head of a work item, or one part of that head's value columns.
 
 The items are listed longest first. In each turn, each of a fixed number of thread blocks takes one
 job, in forward order on even turns and in reverse order on odd ones. A tile with more keys than a
@@ -48,11 +48,15 @@ class PlanShape(NamedTuple):
     block_keys: int
     window: int | None
     resident_blocks: int  # thread blocks that the card runs at once
-    is_persistent: bool  # if not, each job has a thread block of its own
     max_splits: int  # of one tile
     tuning: Tuning
+    jobs_per_head: int = 1
     segments: Segments | None = None  # with batch invariance
     segment_partial_rows: int = 0  # the room for their partial results, for each KV head
+
+    @property
+    def jobs_per_item(self) -> int:
+        return self.num_kv_heads * self.jobs_per_head
 
     @property
     def items_per_block(self) -> tuple[float, ...]:
@@ -83,8 +87,7 @@ class PlanShape(NamedTuple):
 
     @property
     def thread_blocks(self) -> int:
-        max_jobs = self.max_items * self.num_kv_heads
-        return min(self.resident_blocks, max_jobs) if self.is_persistent else max_jobs
+        return min(self.resident_blocks, self.max_items * self.jobs_per_item)
 
 
 class Tiles(NamedTuple):
@@ -181,7 +184,7 @@ def make_plan(shape: PlanShape, lengths: Array, query_starts: Array) -> Plan:
 
 
 def job_for_turn(turn: Array, block: Array, thread_blocks: int) -> Array:
-    """Return a thread block's job in this turn. Job j belongs to item `j // num_kv_heads`."""
+    """Return a thread block's job in this turn. Job j belongs to item `j // jobs_per_item`."""
     index_in_turn = jnp.where(lax.rem(turn, 2) == 0, block, thread_blocks - 1 - block)
     return turn * thread_blocks + index_in_turn
 
@@ -252,13 +255,13 @@ def _busiest_block_cost(
     cost = (end - begin) * shape.block_keys + shape.tuning.setup_keys + merge_cost
     cost = jnp.where(is_live, cost, 0)
 
-    turns = jnp.arange(cdiv(shape.max_items * shape.num_kv_heads, shape.resident_blocks))
+    turns = jnp.arange(cdiv(shape.max_items * shape.jobs_per_item, shape.resident_blocks))
     jobs = job_for_turn(turns[:, None], jnp.arange(shape.resident_blocks), shape.resident_blocks)
-    return cost.at[jobs // shape.num_kv_heads].get(mode="fill", fill_value=0).sum(axis=0).max()
+    return cost.at[jobs // shape.jobs_per_item].get(mode="fill", fill_value=0).sum(axis=0).max()
 
 
 def _target_items(shape: PlanShape, items_per_block: float) -> int:
-    return max(1, math.floor(items_per_block * shape.resident_blocks / shape.num_kv_heads))
+    return max(1, math.floor(items_per_block * shape.resident_blocks / shape.jobs_per_item))
 
 
 def _split_range(

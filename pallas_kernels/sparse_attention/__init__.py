@@ -28,9 +28,7 @@ def sparse_prefill_attention(
         raise ValueError("sparse attention does not take a latent cache")
     if backend == "xla":
         return xla.attend(queries, pages, page_table, span, index, sinks, options)
-    require_kernel(pages)
+    require_kernel(pages, options)
     from pallas_kernels.sparse_attention import mosaic
 
-    if sinks is not None:
-        raise NotImplementedError("the kernels take no sinks")
-    return mosaic.attend_segment(queries, pages, page_table, span, index, options, backend)
+    return mosaic.attend_segment(queries, pages, page_table, span, index, sinks, options, backend)

@@ -9,7 +9,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.attention import attend
-from pallas_kernels.gpu.attention_job import AttentionJob, ContiguousTileIO, load_pages
+from pallas_kernels.gpu.attention_job import (
+    AttentionJob,
+    ContiguousTileIO,
+    load_pages,
+    stage_columns,
+)
 from pallas_kernels.gpu.copies import start_copy
 from pallas_kernels.gpu.layouts import Ref, iota
 from pallas_kernels.gpu.softmax import MASKED_SCORE, apply_causal_mask
@@ -23,6 +28,7 @@ from pallas_kernels.sparse_attention.index import (
     gather_columns,
     listed_blocks,
 )
+from pallas_kernels.utils import cdiv
 
 WORD = 32  # the bits in each word of a packed column mask
 
@@ -33,16 +39,17 @@ def attend_segment(
     page_table: Array,
     span: Span,
     index: SparseIndex,
+    sinks: Array | None,
     options: AttentionOptions,
     backend: Backend,
 ) -> Array:
     num_heads, num_query_blocks, _ = index.blocks.shape
     bits = index.column_mask.reshape(num_heads, num_query_blocks, -1, WORD).astype(jnp.int32)
     tiled = queries.reshape(num_query_blocks, BLOCK, -1)
-    schedule = current_tuning().sparse
-    # Only a thread block with one warpgroup has enough registers for such a head.
-    if pages.shape[4] > 128:
-        schedule = schedule._replace(producer=False, teams=1)
+    tuning = current_tuning()
+    schedule = {256: tuning.wide.sparse, 512: tuning.wide.head_512}.get(
+        pages.shape[4], tuning.sparse
+    )
     (output,) = attend(
         partial(_run_job, options.window, schedule),
         (
@@ -52,11 +59,15 @@ def attend_segment(
             jnp.stack(span),
             *listed_blocks(index),
             gather_columns(index, pages, page_table),
-            -(-column_counts(index) // BLOCK),  # blocks of columns, rounded up
+            cdiv(column_counts(index), schedule.block_keys),
             (bits << jnp.arange(WORD)).sum(axis=3),
+            sinks,
         ),
         [jax.ShapeDtypeStruct(tiled.shape, tiled.dtype)],
-        {"head": num_heads, "tile": pl.cdiv(num_query_blocks, schedule.teams)},
+        {
+            "head": num_heads * schedule.jobs_per_head,
+            "tile": pl.cdiv(num_query_blocks, schedule.teams),
+        },
         pages=pages,
         schedule=schedule,
         options=options,
@@ -73,7 +84,10 @@ def _run_job(
 
 
 class _SparseAttentionJob(ContiguousTileIO):
-    """One head's block of queries. It visits the listed blocks, then the gathered columns."""
+    """One head's block of queries. It visits the listed blocks, then the gathered columns.
+
+    A listed block takes one step, or several if the schedule takes fewer keys at a time.
+    """
 
     def __init__(
         self,
@@ -88,15 +102,21 @@ class _SparseAttentionJob(ContiguousTileIO):
         columns: Ref,
         column_steps: Ref,
         column_words: Ref,
+        sinks: Ref | None,
         output: Ref,
     ) -> None:
         # Later queries have more keys, so they start first.
         query_block = queries.shape[0] - 1 - lax.axis_index("tile") * schedule.teams - schedule.team
-        head = lax.axis_index("head")
+        head, part = schedule.head_and_part(lax.axis_index("head"))
         tile = jnp.maximum(query_block, 0)
-        head_columns = pl.ds(head * pages.shape[4], pages.shape[4])
-        self.queries = queries.at[tile, :, head_columns]
-        self.output = output.at[tile, :, head_columns]
+        head_size = pages.shape[4]
+        part_columns = head_size // schedule.value_parts
+        self.first_column = part * part_columns
+        self.queries = queries.at[tile, :, pl.ds(head * head_size, head_size)]
+        self.output = output.at[tile, :, pl.ds(head * head_size + self.first_column, part_columns)]
+        self.sink = None if sinks is None else sinks[head]
+        self._step_keys = schedule.block_keys
+        self._steps_per_block = BLOCK // schedule.block_keys
         self._window = window
         self._pages = pages
         self._page_table = page_table
@@ -104,10 +124,11 @@ class _SparseAttentionJob(ContiguousTileIO):
         self._first_query = span[0] + tile * BLOCK
         self._end = span[1]
         self._blocks = blocks.at[head, tile]
-        self._block_count = block_counts[head, tile]
+        self._num_blocks = block_counts[head, tile]
+        self._block_steps = self._num_blocks * self._steps_per_block
         self._columns = columns.at[head]
         self._words = column_words.at[head, tile]
-        self.num_steps = jnp.where(query_block < 0, 0, self._block_count + column_steps[head, tile])
+        self.num_steps = jnp.where(query_block < 0, 0, self._block_steps + column_steps[head, tile])
 
     def load_kv(self, step: Array, k_or_v: int, stage: Ref, barrier: Ref | None) -> None:
         def block() -> None:
@@ -121,31 +142,36 @@ class _SparseAttentionJob(ContiguousTileIO):
                 k_or_v,
                 stage,
                 barrier,
+                self.first_column,
             )
 
         def columns() -> None:
             # This starts as many copies as a block does, since the barrier counts them.
-            copy_size = min(self._pages.shape[3], BLOCK)
-            for offset in range(0, BLOCK, copy_size):
-                rows = pl.ds((step - self._block_count) * BLOCK + offset, copy_size)
-                start_copy(
-                    self._columns.at[k_or_v, rows], stage.at[pl.ds(offset, copy_size)], barrier
-                )
+            copy_size = min(self._pages.shape[3], self._step_keys)
+            first_row = (step - self._block_steps) * self._step_keys
+            wanted = stage_columns(k_or_v, stage, self._pages.shape[4], self.first_column)
+            for offset in range(0, self._step_keys, copy_size):
+                source = self._columns.at[k_or_v, pl.ds(first_row + offset, copy_size), wanted]
+                start_copy(source, stage.at[pl.ds(offset, copy_size)], barrier)
 
-        lax.cond(step < self._block_count, block, columns)
+        lax.cond(step < self._block_steps, block, columns)
 
     def written_range(self, step: Array) -> tuple[Array, Array]:
         # The last block is the diagonal one, and only it can reach past the end.
-        end = jnp.where(step == self._block_count - 1, self._end - self._first_query, BLOCK)
+        is_diagonal = lax.div(step, self._steps_per_block) == self._num_blocks - 1
+        keys_left = self._end - self._first_query - self._offset_in_block(step)
+        end = jnp.where(is_diagonal, keys_left, self._step_keys)
         if self._window is None:
             return jnp.int32(0), end
         return self._first_query - self._window + 1 - self._first_key(step), end
 
     def mask(self, step: Array, scores: Array, first_row: Array | int) -> Array:
         def columns() -> Array:
-            word = 2 * (step - self._block_count)
+            words_per_step = self._step_keys // WORD  # one or two
+            first_word = words_per_step * (step - self._block_steps)
+            last_word = first_word + words_per_step - 1
             slot = iota(scores.shape, 1)
-            words = jnp.where(slot < WORD, self._words[word], self._words[word + 1])
+            words = jnp.where(slot < WORD, self._words[first_word], self._words[last_word])
             return jnp.where((words >> (slot & (WORD - 1))) & 1 == 1, scores, MASKED_SCORE)
 
         def block() -> Array:
@@ -154,14 +180,19 @@ class _SparseAttentionJob(ContiguousTileIO):
             )
 
         if self._window is not None:
-            return lax.cond(step < self._block_count, block, columns)
+            return lax.cond(step < self._block_steps, block, columns)
         # Most blocks need no mask, and can skip reading their place in the list.
         return lax.cond(
-            step < self._block_count - 1,
+            step < self._block_steps - self._steps_per_block,
             lambda: scores,
-            lambda: lax.cond(step < self._block_count, block, columns),
+            lambda: lax.cond(step < self._block_steps, block, columns),
         )
 
     def _first_key(self, step: Array) -> Array:
-        """Return a block's first key. For a step among the columns, it is the last block's."""
-        return self._blocks[jnp.minimum(step, self._block_count - 1)] * BLOCK
+        """Return a step's first key. For a step among the columns, it is the last block's."""
+        step = jnp.minimum(step, self._block_steps - 1)
+        block = self._blocks[lax.div(step, self._steps_per_block)]
+        return block * BLOCK + self._offset_in_block(step)
+
+    def _offset_in_block(self, step: Array) -> Array:
+        return lax.rem(step, self._steps_per_block) * self._step_keys

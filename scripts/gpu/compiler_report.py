@@ -24,7 +24,7 @@ def rows(card: str, only: str) -> Iterator[dict[str, Any]]:
     from scripts.gpu.compiler.kernels import KERNELS, compile_kernel
 
     for name, kernel in KERNELS.items():
-        if re.search(only, f"kernel: {name}"):
+        if re.search(only, f"kernel: {name}") and _has_room(card, name):
             code = compile_kernel(CARDS[card], *kernel)
             yield {
                 "kernel": name,
@@ -52,6 +52,11 @@ def rows(card: str, only: str) -> Iterator[dict[str, Any]]:
                 "temporaries, MiB": round(temporaries / 2**20),
                 "copies of weights or pool": len(step.moved_arrays()),
             }
+
+
+def _has_room(card: str, kernel: str) -> bool:
+    """The widest attention kernels need more than 100 KiB of shared memory."""
+    return CARDS[card].shared_memory_kib > 100 or not re.search("head 512|latent", kernel)
 
 
 def rows_apart(card: str, only: str = "") -> list[dict[str, Any]]:

@@ -1,9 +1,11 @@
 """The kernels compiled for each architecture. Nothing here runs on a GPU."""
 
-import jax
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from pallas_kernels import why_not_on
 from scripts.gpu.compiler.gpus import CARDS
 from scripts.gpu.compiler_report import rows_apart
 from tests.support.gpus import needs_compiler, needs_kernels
@@ -13,6 +15,12 @@ ALIKE = ("a100", "b200")  # to their generations' cards with less shared memory
 LLAMA = r"kernel: \w+$"
 
 
+def has_producer(name):
+    if name.startswith("decode"):
+        return "head 512" in name or "latent" in name
+    return name.startswith("prefill") or (name.startswith("sparse") and "head 256" not in name)
+
+
 def check(card, only, count):
     rows = rows_apart(card, only)
     (generation, _) = CARDS[card].capability
@@ -20,17 +28,14 @@ def check(card, only, count):
     for row in rows:
         name = row["kernel"]
         assert row["architecture"] == CARDS[card].architecture
-        # Known shortfalls with heads of 256: with mma, and with wgmma on the older compiler.
-        known = {"a100": 488, "l4": 488, "rtx5090": 1024, "b200": 1504}.get(card, 0)
-        known = known if jax.__version_info__ >= (0, 12) else 2 * known + 48
-        assert row["spilled bytes"] <= (known if "head 256" in name else 0), name
+        assert row["spilled bytes"] == 0, name
         assert row["blocks a multiprocessor"] >= (2 if name == "W4A16" else 1), name
         assert not row["serialized"], name
         expected = [
             "HGMMA" if generation == 9 else "HMMA",
             "UTMALDG" if generation > 8 else "LDGSTS",
         ]
-        if generation == 9 and name.startswith(("prefill", "sparse")) and "256" not in name:
+        if generation == 9 and has_producer(name):
             expected.append("USETMAXREG")
             # With fewer, a warpgroup would wait for ever for the registers that it asks for.
             assert row["registers"] == {384: 168, 512: 128}[row["threads"]]
@@ -50,6 +55,34 @@ def test_kernels_for_llamas_heads(card):
 @pytest.mark.parametrize("card", ci_runs(["h100"], CARDS))
 def test_kernels_for_other_shapes(card):
     check(card, "kernel: .*,", count=25)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_the_forms_with_the_fewest_registers_to_spare():
+    check("h100", r"kernel: prefill \((latent|sinks) \+ invariant", count=2)
+
+
+@needs_compiler
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("card", CARDS)
+def test_kernels_with_sinks_or_a_head_of_256(card):
+    check(card, r"kernel: .* \((sinks|head 256)", count=13)
+
+
+@needs_compiler
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("card", [card for card in CARDS if CARDS[card].shared_memory_kib > 100])
+def test_kernels_for_a_head_of_512_or_a_latent_cache(card):
+    check(card, r"kernel: .* \((head 512|latent)", count=10)
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_the_widest_kernels_are_refused_on_cards_with_little_shared_memory(card):
+    capability = ".".join(map(str, card.capability))
+    device = SimpleNamespace(device_kind=card.name, compute_capability=capability)
+    assert why_not_on(device, 256) is None
+    assert (why_not_on(device, 512) is None) == (card.shared_memory_kib > 100)
 
 
 @needs_compiler

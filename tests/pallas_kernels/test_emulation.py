@@ -1,6 +1,7 @@
 """The third gate: each kernel's compiled PTX, run in the emulator against float64 NumPy."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,7 +17,7 @@ from tests.pallas_kernels.test_matmul import check_grouped, check_row_invariance
 from tests.pallas_kernels.test_paged_attention import check_decode, check_prefill
 from tests.pallas_kernels.test_sparse_attention import check as check_sparse
 from tests.support import delta
-from tests.support.attention import Case, make_batch
+from tests.support.attention import HEAD_512, LATENT, SINKS, Case, make_batch
 from tests.support.gpus import needs_compiler
 
 pytestmark = needs_compiler
@@ -34,22 +35,42 @@ KERNELS = {
     "decode, head 64": partial(check_decode, HEAD_64, lengths=[600, 37]),
     "decode, head 96": partial(check_decode, HEAD_96, lengths=[600, 37]),
     "decode, head 256": partial(check_decode, HEAD_256, lengths=[600, 37]),
+    "decode, head 256, pages of 8": partial(
+        check_decode, Case(head_size=256, page_size=8), lengths=[300, 37]
+    ),
+    "decode, head 512": partial(check_decode, HEAD_512, lengths=[600, 37]),
+    "decode, latent": partial(check_decode, LATENT, lengths=[600, 37]),
+    "decode, latent, 128 heads": partial(
+        check_decode, replace(LATENT, group=128, page_size=16), lengths=[100, 37]
+    ),
+    "decode, sinks": partial(check_decode, replace(SINKS, window=None), lengths=[1100, 37]),
     "decode, drafts": partial(check_decode, LLAMA, lengths=[514, 5], tokens=5),
     "decode, many rows": partial(check_decode, Case(kv_heads=4), lengths=MANY_LENGTHS),
     "prefill": partial(check_prefill, LLAMA, lengths=[430, 37], sizes=[70, 37]),
     "prefill, head 64": partial(check_prefill, HEAD_64, lengths=[430, 37], sizes=[70, 37]),
     "prefill, head 96": partial(check_prefill, HEAD_96, lengths=[430, 37], sizes=[70, 37]),
     "prefill, head 256": partial(check_prefill, HEAD_256, lengths=[430, 37], sizes=[70, 37]),
+    "prefill, head 512": partial(check_prefill, HEAD_512, lengths=[230, 37], sizes=[20, 37]),
+    "prefill, latent": partial(check_prefill, LATENT, lengths=[230, 7], sizes=[10, 7]),
+    # These are more jobs than any card has resident thread blocks.
+    "prefill, latent, many tiles": partial(
+        check_prefill, replace(LATENT, group=128), lengths=[80], sizes=[80]
+    ),
+    "prefill, sinks": partial(check_prefill, SINKS, lengths=[430, 37], sizes=[70, 37]),
     "mixed, long rows": partial(check_prefill, LLAMA, lengths=[2500, 90, 700], sizes=[1, 40, 1]),
     "mixed, many rows": partial(
         check_prefill, Case(kv_heads=4), lengths=MANY_LENGTHS, sizes=[1, 3] * 40
     ),
     "sparse": partial(check_sparse, LLAMA, start=256, size=100),
     "sparse, head 96": partial(check_sparse, HEAD_96, start=256, size=150),
+    "sparse, head 256": partial(check_sparse, HEAD_256, start=256, size=150),
+    "sparse, head 512": partial(check_sparse, Case(group=2, head_size=512), start=256, size=100),
+    "sparse, sinks": partial(check_sparse, Case(group=3, has_sinks=True), start=256, size=100),
     "line masses": partial(check_line_masses, LLAMA, start=1024, size=100),
     "line masses, head 64": partial(check_line_masses, HEAD_64, start=256, size=100),
     "line masses, head 96": partial(check_line_masses, HEAD_96, start=256, size=9),
     "line masses, head 256": partial(check_line_masses, HEAD_256, start=256, size=100),
+    "line masses, head 512": partial(check_line_masses, HEAD_512, start=256, size=100),
     "int4": partial(check_matmul, "int4", 3, 2304, 128, 128, False, "bfloat16", splits=2),
     "int4, many tokens": partial(check_matmul, "int4", 130, 384, 64, 16, True, "float16"),
     "int8": partial(check_matmul, "int8", 20, 640, 192, 64, True, "bfloat16"),
@@ -72,6 +93,8 @@ IN_CI = {
     "a100": ["decode", "int4", "experts, float8"],
     "h100": [
         "decode",
+        "decode, latent",
+        "decode, sinks",
         "mixed, long rows",
         "sparse",
         "line masses",

@@ -22,6 +22,10 @@ CASES = {
     "window": Case(group=3, kv_heads=2, page_size=32, window=333, dtype="float16"),
     "head 96, short window": Case(group=1, head_size=96, page_size=16, window=70),
     "head 256, soft cap": Case(group=2, head_size=256, soft_cap=2.0, dtype="float16"),
+    "sinks": Case(group=3, has_sinks=True, dtype="float16"),
+    "sinks, window": Case(group=3, kv_heads=2, window=128, has_sinks=True, dtype="float16"),
+    "head 512": Case(group=1, head_size=512, dtype="float16"),
+    "latent": Case(group=2, head_size=576, value_size=512, dtype="float16"),
 }
 
 
@@ -53,7 +57,7 @@ class Sequence:
     def __init__(self, case):
         self.case = case
         self.queries, self.pages, (self.table,), _ = make_batch(case, [LENGTH], [CHUNK])
-        if case.window is None:
+        if case.window is None and case.value_size is None:
             # Two segments' large values cancel two others'. That leaves the fold's last bits in the
             # output, where rounding to 16 bits would otherwise hide them.
             first, second = np.split(self.table[: 512 // case.page_size], 2)
@@ -67,6 +71,7 @@ class Sequence:
 
     def attend(self, step, version):
         options = dataclasses.replace(self.case.options, batch_invariant=True)
+        sinks = self.case.sinks
         num_sequences = len(step.lengths)
         queries = self.queries[step.positions - LENGTH]
         cache = self.pages, np.tile(self.table, (num_sequences, 1)), np.int32(step.lengths)
@@ -75,11 +80,11 @@ class Sequence:
             with tuned(current_tuning()._replace(**SHORT_SEGMENTS, max_splits=step.max_splits)):
                 if step.is_decode:
                     by_sequence = queries.reshape(num_sequences, -1, *queries.shape[1:])
-                    return decode_attention(by_sequence, *cache, options, backend)
+                    return decode_attention(by_sequence, *cache, options, backend, sinks=sinks)
                 starts = step.tokens * jnp.arange(num_sequences + 1)
-                return prefill_attention(queries, *cache, starts, options, backend)
+                return prefill_attention(queries, *cache, starts, options, backend, sinks=sinks)
 
-        return run(version, operation, queries, *cache).reshape(queries.shape)
+        return run(version, operation, queries, *cache).reshape(*queries.shape[:2], -1)
 
 
 def exhaustive(*values, **settings):
@@ -115,7 +120,7 @@ def test_a_query_has_the_same_bits_as_in_a_chunk_of_300(card, case, steps):
     ("case", "step"),
     [
         ("head 128", Step(False, [790, 650], 25, max_splits=2)),
-        exhaustive("window", DRAFTS),
+        *(exhaustive(case, DRAFTS) for case in ("window", "sinks", "head 512", "latent")),
     ],
 )
 def test_interpreted_folds_and_merges_have_no_race(case, step, form, monkeypatch):

@@ -16,8 +16,18 @@ from pallas_kernels import (
 )
 from pallas_kernels.gpu.tuning import TUNINGS
 from pallas_kernels.paged_attention import xla
-from tests.support.attention import BACKENDS, TOLERANCE, Case, make_batch, run
+from tests.support.attention import (
+    BACKENDS,
+    HEAD_512,
+    LATENT,
+    SINKS,
+    TOLERANCE,
+    Case,
+    make_batch,
+    run,
+)
 from tests.support.gpus import FORMS, GPUS, OTHER_FORMS, needs_kernels
+from tests.support.tiers import ci_runs
 
 CASES = {
     "group 3, two kv heads": Case(group=3, kv_heads=2),
@@ -28,8 +38,14 @@ CASES = {
     "large pages": Case(page_size=192, group=2),
     "head 96": Case(head_size=96, group=1, window=100, page_size=16),
     "head 256, soft cap": Case(head_size=256, group=2, soft_cap=2.0),
+    "sinks": SINKS,
+    "head 512": HEAD_512,
+    "latent": LATENT,
+    "head 512, window, small pages": Case(group=1, head_size=512, window=70, page_size=16),
+    "latent, group 5, small pages": dataclasses.replace(LATENT, group=5, page_size=8),
 }
-ALIKE = ("no grouping, small pages", "window")  # to "head 96" and "window within a page"
+# CI runs others that take the same paths.
+ALIKE = ("no grouping, small pages", "window", "head 512", "latent")
 each_case = pytest.mark.parametrize(
     "case",
     [
@@ -117,6 +133,13 @@ def test_decode_of_several_tokens_or_tiles(case, tokens, splits, backend):
 def test_a_mixed_batch_with_a_split_decode_row_and_a_split_chunk(form):
     case = Case(group=3, head_size=96)
     check_prefill(case, form, lengths=[400, 200, 0, 9], sizes=[1, 25, 0, 9])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("case", ci_runs([SINKS], [SINKS, HEAD_512, LATENT]))
+@pytest.mark.usefixtures("finest_splits")
+def test_merged_splits_count_a_sink_once_and_have_every_value_column(case, form):
+    check_decode(case, form, lengths=[200], tokens=2)
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS)
@@ -242,7 +265,13 @@ def test_write_pages_takes_equal_writes_to_one_slot():
 @needs_kernels
 @pytest.mark.parametrize(
     ("case", "cause"),
-    [(Case(dtype="float32"), "float32"), (Case(head_size=80), "80"), (Case(page_size=4), "not 4")],
+    [
+        (Case(dtype="float32"), "float32"),
+        (Case(head_size=80), "80"),
+        (Case(page_size=4), "not 4"),
+        (Case(value_size=32), r"latent.*not \(64, 32\)"),
+        (Case(head_size=576), "not 576"),
+    ],
 )
 def test_kernels_refuse_what_they_cannot_do(case, cause):
     queries, pages, table, _ = make_batch(case, [3], [1])

@@ -14,6 +14,7 @@ CASES = {
     "group 2, two kv heads": Case(group=2, kv_heads=2),
     "window, small pages, fp16": Case(group=1, window=200, page_size=32, dtype="float16"),
     "head 256, soft cap, large pages": Case(group=1, head_size=256, soft_cap=2.0, page_size=128),
+    "sinks": Case(group=2, has_sinks=True),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -46,14 +47,18 @@ def check(case, backend, start, size, **choices):
     queries, pages, table, span, index = arguments
     output = run(
         backend,
-        lambda backend, *arrays: sparse_prefill_attention(*arrays, case.options, backend),
+        lambda backend, *arrays: sparse_prefill_attention(
+            *arrays, case.options, backend, case.sinks
+        ),
         *arguments,
     )
     kv = unpaged(pages, table, span.end)
     for head, mask in enumerate(masks):
         np.testing.assert_array_equal(sparse.mask_of(index, head, *span, case.window), mask)
         keys, values = kv[head // case.group]
-        weights = sparse.probabilities(np.float64(queries[:size, head]), keys, mask, case.soft_cap)
+        sink = case.sinks[head] if case.has_sinks else -np.inf
+        head_queries = np.float64(queries[:size, head])
+        weights = sparse.probabilities(head_queries, keys, mask, case.soft_cap, sink)
         np.testing.assert_allclose(
             output[:size, head], weights @ values, atol=TOLERANCE[case.dtype]
         )
@@ -65,6 +70,12 @@ def check(case, backend, start, size, **choices):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_any_index_gives_dense_attention_under_its_mask(case, backend):
     check(case, backend, start=320, size=100)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_head_of_512_is_attended_in_two_parts(backend):
+    check(Case(group=1, head_size=512, window=200, page_size=16), backend, start=320, size=100)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

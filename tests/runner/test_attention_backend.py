@@ -8,6 +8,8 @@ import pytest
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
+from jaxinfer.model.cache import PagedCacheSpec
+from jaxinfer.model.sharding import HeadCounts
 from jaxinfer.runner import attention_backend
 from jaxinfer.runner.attention_backend import choose_backend, kernel_fault
 from tests.support.gpus import needs_kernels
@@ -62,6 +64,46 @@ def test_check_names_a_kernel_that_skips_a_part(spec, monkeypatch, part, page_si
     )
     fault = kernel_fault(spec, page_size, "interpret", jax.devices()[0])
     assert fault.startswith("the prefill_attention kernel differs from XLA by")
+
+
+def with_cache(**changes):
+    """Stands in for a model that has one kind of attention layer."""
+    cache = PagedCacheSpec(HeadCounts(2, 1), **{"head_size": 64, "dtype": "bfloat16"} | changes)
+    layer = SimpleNamespace(mixer=None)
+    return SimpleNamespace(dtype=cache.dtype, paged_caches=[cache], layers=[layer])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("changes", "form"),
+    [
+        ({"has_sinks": True}, "sparse"),
+        ({"has_sinks": True, "window": 128}, "deterministic"),
+        ({"head_size": 512}, "sparse"),
+        ({"head_size": 576, "value_size": 512}, "deterministic"),
+    ],
+)
+def test_check_passes_sound_kernels_with_sinks_or_wide_heads(changes, form):
+    device = jax.devices()[0]
+    assert kernel_fault(with_cache(**changes), 64, "interpret", device, **{form: True}) is None
+
+
+@pytest.mark.exhaustive
+def test_check_sees_a_kernel_that_ignores_the_sinks(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.paged_attention.merge.share_of_keys", lambda *_: 1)
+    fault = kernel_fault(with_cache(has_sinks=True), 64, "interpret", jax.devices()[0])
+    assert fault.startswith("the prefill_attention kernel differs from XLA by")
+
+
+def test_a_latent_cache_runs_on_xla_where_its_kernel_cannot(monkeypatch, caplog):
+    attention_backend._warn_once.cache_clear()
+    monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: None)
+    latent = with_cache(head_size=576, value_size=512)
+    assert choose_backend("auto", latent, gpu("H100", "9.0"), 64) == "mosaic"
+    assert choose_backend("auto", latent, gpu("L4", "8.9"), 64) == "xla"
+    assert "L4 has too little shared memory for heads of 576" in caplog.text
+    assert choose_backend("auto", with_cache(value_size=32), gpu("H100", "9.0"), 64) == "xla"
+    assert "not (64, 32)" in caplog.text
 
 
 def test_check_reports_a_kernel_that_does_not_run(spec):

@@ -40,6 +40,11 @@ class Case:
         return sinks if self.has_sinks else None
 
 
+SINKS = Case(group=8, kv_heads=2, window=128, has_sinks=True)
+HEAD_512 = Case(group=4, kv_heads=2, head_size=512)
+LATENT = Case(group=20, head_size=576, value_size=512)
+
+
 def make_batch(case, lengths, sizes, seed=0):
     """Returns queries, pages, page table and the expected output."""
     rng = np.random.default_rng(seed)

@@ -14,11 +14,12 @@ def visible(start, end, window=None):
     return (distance >= 0) & (distance < (window or end))
 
 
-def probabilities(queries, keys, mask, soft_cap=None):
+def probabilities(queries, keys, mask, soft_cap=None, sink=-np.inf):
     scores = queries @ keys.T / np.sqrt(keys.shape[1])
     if soft_cap:
         scores = soft_cap * np.tanh(scores / soft_cap)
-    return softmax(np.where(mask, scores, -np.inf), axis=1)
+    logits = np.column_stack([np.where(mask, scores, -np.inf), np.full(len(scores), sink)])
+    return softmax(logits, axis=1)[:, :-1]
 
 
 def line_masses(queries, keys, start, window=None, soft_cap=None):

@@ -22,10 +22,19 @@ class Heads(NamedTuple):
     soft_cap: float | None = None
     dtype: str = "bfloat16"
     batch_invariant: bool = False
+    value_size: int | None = None  # of a latent cache
+    has_sinks: bool = False
 
     @property
     def options(self) -> AttentionOptions:
-        return AttentionOptions(self.size**-0.5, self.window, self.soft_cap, self.batch_invariant)
+        return AttentionOptions(
+            self.size**-0.5, self.window, self.soft_cap, self.batch_invariant, self.value_size
+        )
+
+    @property
+    def sinks(self) -> np.ndarray | None:
+        sinks = np.linspace(9, -2, self.group * self.kv_heads, dtype=np.float32)
+        return sinks if self.has_sinks else None
 
 
 class Batch(NamedTuple):
@@ -59,7 +68,8 @@ def random_batch(heads: Heads, lengths: Sequence[int], query_lengths: Sequence[i
 
     @jax.jit
     def fill(is_visible: jax.Array) -> tuple[jax.Array, jax.Array]:
-        shape = pages_shape(len(is_visible), heads.kv_heads, heads.page_size, heads.size)
+        has_values = heads.value_size is None
+        shape = pages_shape(num_pages, heads.kv_heads, heads.page_size, heads.size, has_values)
         pages = jax.random.normal(jax.random.key(0), shape).astype(heads.dtype)
         shape = sum(query_lengths), heads.group * heads.kv_heads, heads.size
         queries = (2 * jax.random.normal(jax.random.key(1), shape)).astype(heads.dtype)

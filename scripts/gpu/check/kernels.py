@@ -16,6 +16,7 @@ from pallas_kernels import (
     make_index,
     prefill_attention,
     sparse_prefill_attention,
+    why_not_on,
 )
 from scripts.gpu.check import Rows
 from scripts.gpu.check.batches import Batch, Heads, kernel_backend, random_batch
@@ -26,6 +27,10 @@ CASES = {
     "head 64, pages of 16": Heads(3, 3, 64, 16),
     "head 96, window, pages of 8": Heads(1, 4, 96, 8, window=700),
     "head 256, soft cap, pages of 128": Heads(2, 2, 256, 128, window=1500, soft_cap=2.0),
+    "sinks": Heads(8, 8, 64, has_sinks=True),
+    "sinks, window": Heads(8, 8, 64, window=128, has_sinks=True),
+    "head 512": Heads(8, 2, 512),
+    "latent": Heads(20, 1, 576, value_size=512),
 }
 TOY_CASES = {"toy": Heads(2, 1, 64)}
 LENGTHS = [9000, 37, 2500, 64, 4097, 1]
@@ -35,7 +40,7 @@ MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # It is relative to the norm of
 
 def decode(toy: bool) -> Rows:
     lengths = [130, 9] if toy else LENGTHS
-    for name, heads in (TOY_CASES if toy else CASES).items():
+    for name, heads in _cases(toy):
         queries, *cache, _ = random_batch(heads, lengths, [1] * len(lengths))
         yield {"name": name} | _compare(heads, toy, decode_attention, queries[:, None], *cache)
 
@@ -43,13 +48,13 @@ def decode(toy: bool) -> Rows:
 def prefill(toy: bool) -> Rows:
     lengths = [130, 9] if toy else LENGTHS
     query_lengths = [20, 1] if toy else [1, 37, 2100, 2, 300, 1]
-    for name, heads in (TOY_CASES if toy else CASES).items():
+    for name, heads in _cases(toy):
         batch = random_batch(heads, lengths, query_lengths)
         yield {"name": name} | _compare(heads, toy, prefill_attention, *batch)
 
 
 def invariant(toy: bool) -> Rows:
-    for name, heads in (TOY_CASES if toy else CASES).items():
+    for name, heads in _cases(toy):
         heads = heads._replace(batch_invariant=True)
         # A chunk of so many tiles is not split, while a few decodes are. It crosses the position
         # where segments first double in length.
@@ -61,24 +66,36 @@ def invariant(toy: bool) -> Rows:
 
 
 def sparse(toy: bool) -> Rows:
-    for name, heads in (TOY_CASES if toy else CASES).items():
-        yield {"name": name} | _compare(heads, toy, _sparse_attention, *_segment(heads, toy))
+    for name, heads in _cases(toy):
+        if heads.value_size is None:
+            yield {"name": name} | _compare(heads, toy, _sparse_attention, *_segment(heads, toy))
 
 
 def line_masses(toy: bool) -> Rows:
-    def by_head(*arrays: Any, **settings: Any) -> jax.Array:
+    def by_head(*arrays: Any, sinks: None, **settings: Any) -> jax.Array:
         return jax.numpy.concatenate(compute_line_masses(*arrays, **settings))
 
-    for name, heads in (TOY_CASES if toy else CASES).items():
-        *arrays, _ = _segment(heads, toy)
-        yield {"name": name} | _compare(heads, toy, by_head, *arrays)
+    for name, heads in _cases(toy):
+        if heads.value_size is None and not heads.has_sinks:
+            *arrays, _ = _segment(heads, toy)
+            yield {"name": name} | _compare(heads, toy, by_head, *arrays)
+
+
+def _cases(toy: bool) -> list[tuple[str, Heads]]:
+    """Returns the cases for which this GPU has enough shared memory."""
+    if toy:
+        return list(TOY_CASES.items())
+    device = jax.devices()[0]
+    # A GPU that takes no kernel at all runs every case, so that the failures say so.
+    reason = why_not_on(device)
+    return [case for case in CASES.items() if why_not_on(device, case[1].size) == reason]
 
 
 def _has_the_same_bits_in_small_steps(heads: Heads, toy: bool, batch: Batch) -> bool:
     """Computes tokens of the batch's one chunk again, as decodes, with drafts, and in chunks."""
     settings: dict[str, Any] = {"options": heads.options, "backend": kernel_backend(toy)}
-    prefill = jax.jit(partial(prefill_attention, **settings))
-    decode = jax.jit(partial(decode_attention, **settings))
+    prefill = jax.jit(partial(prefill_attention, sinks=heads.sinks, **settings))
+    decode = jax.jit(partial(decode_attention, sinks=heads.sinks, **settings))
     whole = np.asarray(prefill(*batch))
     length = int(batch.lengths[0])
     rng = np.random.default_rng(0)
@@ -119,12 +136,13 @@ def _compare(
     heads: Heads, toy: bool, operation: Callable[..., jax.Array], *arrays: Any
 ) -> dict[str, Any]:
     """Return the kernel's worst relative error, and whether its repeats gave the same bits."""
+    operation = partial(operation, options=heads.options, sinks=heads.sinks)
 
     def exact(queries: jax.Array, pages: jax.Array, *rest: Any) -> jax.Array:
         floats = queries.astype("float32"), pages.astype("float32")
-        return operation(*floats, *rest, options=heads.options, backend="xla")
+        return operation(*floats, *rest, backend="xla")
 
-    kernel = jax.jit(partial(operation, options=heads.options, backend=kernel_backend(toy)))
+    kernel = jax.jit(partial(operation, backend=kernel_backend(toy)))
     output, *repeats = (np.asarray(kernel(*arrays)) for _ in range(2 if toy else 10))
     expected = np.asarray(jax.jit(exact)(*arrays)).reshape(len(output), -1)
     errors = np.linalg.norm(np.float32(output).reshape(expected.shape) - expected, axis=1)

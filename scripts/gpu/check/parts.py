@@ -20,9 +20,9 @@ def _check(function: str, seconds: int) -> Part:
 
 PARTS = {
     "llama": _check("scripts.gpu.check.engine:llama", 120),
-    "decode-kernel": _check("scripts.gpu.check.kernels:decode", 90),
-    "prefill-kernel": _check("scripts.gpu.check.kernels:prefill", 90),
-    "sparse-kernel": _check("scripts.gpu.check.kernels:sparse", 90),
+    "decode-kernel": _check("scripts.gpu.check.kernels:decode", 150),
+    "prefill-kernel": _check("scripts.gpu.check.kernels:prefill", 150),
+    "sparse-kernel": _check("scripts.gpu.check.kernels:sparse", 130),
     "line-mass-kernel": _check("scripts.gpu.check.kernels:line_masses", 90),
     "products": _check("scripts.gpu.check.matmuls:against_xla", 120),
     "grouped-matmul": _check("scripts.gpu.check.matmuls:grouped", 120),
@@ -33,7 +33,7 @@ PARTS = {
     "float32": _check("scripts.gpu.check.engine:float32", 90),
     "sparse": _check("scripts.gpu.check.engine:sparse", 180),
     "invariance": _check("scripts.gpu.check.engine:invariance", 200),
-    "invariant-kernel": _check("scripts.gpu.check.kernels:invariant", 150),
+    "invariant-kernel": _check("scripts.gpu.check.kernels:invariant", 260),
     "attention-speed": Part("scripts.gpu.check.attention_speed:measure", 70),
     "expert-speed": Part("scripts.gpu.check.expert_speed:measure", 70),
     "product-speed": Part("scripts.gpu.check.matmul_speed:measure", 100),

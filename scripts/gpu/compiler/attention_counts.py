@@ -94,7 +94,7 @@ def balance(lengths: list[int], new_tokens: list[int], batch_invariant: bool) ->
 
 def keys_by_thread_block(shape: PlanShape, plan: Plan) -> np.ndarray:
     """Counts the keys that each thread block loads, over all of its jobs."""
-    job_keys = np.repeat(plan.items.num_blocks, shape.num_kv_heads) * shape.block_keys
+    job_keys = np.repeat(plan.items.num_blocks, shape.jobs_per_item) * shape.block_keys
     turns = np.arange(len(job_keys) // shape.thread_blocks + 1, dtype=np.int32)
     blocks = np.arange(shape.thread_blocks, dtype=np.int32)
     jobs = job_for_turn(jax.numpy.asarray(turns[:, None]), jax.numpy.asarray(blocks), len(blocks))

@@ -110,13 +110,20 @@ def _listing(build: Callable[[], Any]) -> tuple[Any, str]:
 
 
 def _attention(
-    head_size: int, page_size: int, group: int, dtype: str = "bfloat16", **changes: Any
+    head_size: int,
+    page_size: int,
+    group: int,
+    dtype: str = "bfloat16",
+    kv_heads: int = 8,
+    has_sinks: bool = False,
+    **changes: Any,
 ) -> dict[str, Kernel]:
-    """Returns each attention kernel, with arguments for eight KV heads."""
+    """Returns each attention kernel that takes these options, with its arguments."""
     shaped: Any = jax.ShapeDtypeStruct
-    num_heads = 8 * group
-    settings = {"options": AttentionOptions(head_size**-0.5, **changes), "backend": "mosaic"}
-    pages = shaped(pages_shape(1024, 8, page_size, head_size), dtype)
+    num_heads = kv_heads * group
+    options = AttentionOptions(head_size**-0.5, **changes)
+    has_values = options.value_size is None
+    pages = shaped(pages_shape(1024, kv_heads, page_size, head_size, has_values), dtype)
     max_pages = 8192 // page_size
     queries = shaped((512, num_heads, head_size), dtype)
 
@@ -128,15 +135,23 @@ def _attention(
         shaped((num_heads, 8, 128), bool), integers(num_heads, 64), shaped((num_heads, 8, 64), bool)
     )
     segment = queries, pages, integers(max_pages), Span(integers(), integers()), index
-    return {
-        "decode": (
-            partial(decode_attention, **settings),
-            (shaped((4, 1, num_heads, head_size), dtype), *cache),
-        ),
-        "prefill": (partial(prefill_attention, **settings), (queries, *cache, integers(5))),
-        "sparse": (partial(sparse_prefill_attention, **settings), segment),
-        "lines": (partial(compute_line_masses, **settings), segment[:-1]),
+    settings: dict[str, Any] = {"options": options, "backend": "mosaic"}
+
+    def kernel(operation: Callable[..., Any], *arguments: Any) -> Kernel:
+        def attend(sinks: Any, *arrays: Any) -> Any:
+            return operation(*arrays, sinks=sinks, **settings)
+
+        return attend, (shaped((num_heads,), "float32") if has_sinks else None, *arguments)
+
+    kernels = {
+        "decode": kernel(decode_attention, shaped((4, 1, num_heads, head_size), dtype), *cache),
+        "prefill": kernel(prefill_attention, queries, *cache, integers(5)),
     }
+    if has_values and not options.batch_invariant:
+        kernels["sparse"] = kernel(sparse_prefill_attention, *segment)
+        if not has_sinks:
+            kernels["lines"] = partial(compute_line_masses, **settings), segment[:-1]
+    return kernels
 
 
 def _matrices(
@@ -200,13 +215,33 @@ def _named(suffix: str, kernels: dict[str, Kernel]) -> dict[str, Kernel]:
 
 
 LLAMA = _attention(128, 64, 4) | {"W4A16": _matmul("int4", 16)}
-_INVARIANT = _attention(128, 64, 4, batch_invariant=True)
+_GPT_OSS = partial(_attention, 64, 64, 8, has_sinks=True)
+_GEMMA_4 = partial(_attention, 512, 64, 8, kv_heads=2)
+_DEEPSEEK = partial(_attention, 576, 64, 16, kv_heads=1, value_size=512)
+_FORMS = {
+    "sinks + window": _GPT_OSS(window=128),
+    "sinks + invariant": _GPT_OSS(batch_invariant=True),
+    "head 256 + pages of 16": _attention(256, 16, 4, kv_heads=4),
+    "head 256 + invariant": _attention(256, 64, 4, kv_heads=4, batch_invariant=True),
+    "head 256 + invariant + soft cap": _attention(
+        256, 16, 2, window=4096, soft_cap=50.0, batch_invariant=True
+    ),
+    "head 512": _GEMMA_4(),
+    "head 512 + invariant": _GEMMA_4(batch_invariant=True),
+    "latent": _DEEPSEEK(),
+    "latent + invariant": _DEEPSEEK(batch_invariant=True),
+}
 KERNELS = (
     LLAMA
     | _named("head 64, pages of 16, fp16", _attention(64, 16, 3, "float16"))
     | _named("head 96, pages of 8, window", _attention(96, 8, 1, window=700))
     | _named("head 256, soft cap", _attention(256, 64, 2, window=4096, soft_cap=50.0))
-    | _named("invariant", {name: _INVARIANT[name] for name in ("decode", "prefill")})
+    | {
+        f"{operation} ({form})": kernel
+        for form, kernels in _FORMS.items()
+        for operation, kernel in kernels.items()
+    }
+    | _named("invariant", _attention(128, 64, 4, batch_invariant=True))
     | {
         "W4A16, 256 rows, zeros, fp16": _matmul("int4", 256, 32, True, "float16"),
         "W4A16, 32 rows, groups of 16": _matmul("int4", 32, 16, True, "bfloat16"),
