@@ -107,6 +107,7 @@ def _lines() -> Iterator[str]:
 def _answer(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) -> str:
     """Prints the answer as it comes. Ctrl-C ends the answer, not the chat."""
     answer = ""
+    is_thinking = False
     ending = "interrupted"
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -114,7 +115,15 @@ def _answer(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) 
     ):
         for delta in deltas:
             (output,) = delta.outputs
-            print(printable(output.text), end="", flush=True)
+            # Every model's thought is shown alike, since some formats' markers are not readable.
+            shown = output.reasoning or ""
+            if shown and not is_thinking:
+                shown = f"<think>\n{shown}"
+                is_thinking = True
+            if output.answer and is_thinking:
+                shown += "\n</think>\n"
+                is_thinking = False
+            print(printable(shown + output.answer), end="", flush=True)
             answer += output.answer  # A model does not read its past thoughts.
             ending = output.error or output.finish_reason or ending
     print(flush=True)

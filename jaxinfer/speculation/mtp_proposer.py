@@ -33,6 +33,8 @@ class MtpProposer(Proposer):
         self._shapes = runner.shapes
         self._states = LastHiddenStates(runner.spec.hidden_size, target.shapes, target.compiler)
         self._token_ids: dict[int, list[int]] = {}
+        # The last key of these slots was computed with a draft, which may have been wrong.
+        self._unsettled: set[int] = set()
         self._feed = runner.compiler.program_family(
             lambda num_rows, source_rows: named("feed", _feed, num_rows), donate=(0,)
         )
@@ -51,6 +53,7 @@ class MtpProposer(Proposer):
         new_sequences = []
         for new in batch.new_sequences:
             self._token_ids[new.slot] = []
+            self._unsettled.discard(new.slot)
             # Penalties would count rejected drafts too, so the head samples without them.
             params = SamplingParams(**new.params.model_dump(include=_SAMPLING_SETTINGS))
             new_sequences.append(replace(new, params=params, history=None))
@@ -59,9 +62,7 @@ class MtpProposer(Proposer):
             self._token_ids[slot] += token_ids
 
     def propose(self, slots: list[int], positions: list[int], count: int) -> list[list[int]]:
-        num_rows = self._shapes.rows_for(len(slots))
-        self._take_hidden(self._states.before(slots, positions, num_rows), num_rows)
-        token_ids = [self._token_ids[slot][-1] for slot in slots]
+        token_ids = self._go_back(slots, positions)
         steps = []
         for offset in range(count):
             ahead = Decodes(slots, [position + offset for position in positions], token_ids)
@@ -75,10 +76,12 @@ class MtpProposer(Proposer):
 
     def observe(self, batch: Batch, hidden: Array, drafts: Drafts | None) -> None:
         """Runs the target's rows again, each with the token that follows it."""
+        self._settle(batch.decodes)
         self._states.store(batch, hidden, drafts)
         self._take_hidden(hidden, self._rows_to_feed(bool(batch.chunks)))
         decodes = replace(batch.decodes, token_ids=[ON_DEVICE] * len(batch.decodes))
-        if drafts:  # After a wrong one, `propose` computes that position again.
+        if drafts:
+            self._unsettled.update(decodes.slots)
             decodes.token_ids = [own[0] if own else ON_DEVICE for own in drafts]
             drafts = [own[1:] for own in drafts]
         chunks = [Chunk(chunk.slot, chunk.start, self._following(chunk)) for chunk in batch.chunks]
@@ -102,6 +105,23 @@ class MtpProposer(Proposer):
     @property
     def device_bytes(self) -> int:
         return self._runner.bytes_without_pool + self._states.device_bytes
+
+    def _go_back(self, slots: list[int], positions: list[int]) -> list[int]:
+        """Prepares a step at the positions before these, and returns its tokens."""
+        self._unsettled.difference_update(slots)
+        num_rows = self._shapes.rows_for(len(slots))
+        self._take_hidden(self._states.before(slots, positions, num_rows), num_rows)
+        return [self._token_ids[slot][-1] for slot in slots]
+
+    def _settle(self, decodes: Decodes) -> None:
+        """Computes the last key again for rows that `propose` has not done that for."""
+        rows = [row for row, slot in enumerate(decodes.slots) if slot in self._unsettled]
+        if rows:
+            slots = [decodes.slots[row] for row in rows]
+            positions = [decodes.positions[row] for row in rows]
+            token_ids = self._go_back(slots, positions)
+            behind = [position - 1 for position in positions]
+            self._runner.compute(Batch(Decodes(slots, behind, token_ids)))
 
     def _following(self, chunk: Chunk) -> list[int]:
         known = self._token_ids[chunk.slot][chunk.start + 1 : chunk.end + 1]

@@ -26,6 +26,13 @@ _HEAD_PROJECTIONS = (
     "query_key_value",
 )
 
+# It loads the text model alone, whose tensors a multimodal checkpoint has under other names.
+_OUT_OF_WRAPPER = {
+    r"^model\.language_model\.": "model.",
+    r"^language_model\.model\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+}
+
 
 class TransformersReference:
     """Loads the checkpoint's files with transformers, and reads its layers through hooks."""
@@ -38,6 +45,7 @@ class TransformersReference:
             config=_config(checkpoint.hf_config),
             dtype=torch.float32,
             attn_implementation="eager" if needs_eager_attention(self._spec) else "sdpa",
+            key_mapping=_OUT_OF_WRAPPER,
             use_safetensors=True,
             output_loading_info=True,
         )

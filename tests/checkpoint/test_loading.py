@@ -48,7 +48,7 @@ def test_config_saved_by_a_windows_editor(make_llm, tiny_model, copied_folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LM.* LlamaForCausalLM"),
+        ({"model_type": "opt", "architectures": ["OPTForCausalLM"]}, "OPTFor.* LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.* not supported"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported for Llama"),

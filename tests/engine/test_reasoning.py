@@ -219,3 +219,9 @@ def check_sample(tokenizer, prompt, params, sample, start, end):
     most = room + size[end] + (start not in prompt) * (size[start] + 16)
     assert sample.num_reasoning_tokens <= most
     return "budget" if sample.num_reasoning_tokens == most else "other"
+
+
+def test_the_chat_command_shows_the_thought_and_then_the_answer(jaxinfer, folder):
+    small = [f"engine.{key}={value}" for key, value in models.ENGINE.items()]
+    _, printed, _ = jaxinfer("chat", folder, "--temperature=0", *small, typed="hi\n")
+    assert printed == f"<think>\n{THOUGHT}\n</think>\n{ANSWER}\n"

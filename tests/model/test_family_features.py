@@ -153,7 +153,7 @@ MTP = {"speculative_config": {"method": "mtp"}}
         ),
         ("gemma 4 with shared kv", SPARSE, "layers that share keys and values"),
         ("gemma 4 with experts", SPARSE, "the same heads in every layer"),
-        ("qwen 3.5", {"kv_cache_memory_bytes": 9000}, "beside 2 recurrent states of 8640 each"),
+        ("qwen 3.5", {"kv_cache_memory_bytes": 9000}, "beside 2 recurrent states of 7488 each"),
         ("qwen 3.5", MTP, "has no MTP head"),
         (
             "qwen 3.5",

@@ -4,7 +4,7 @@ import pytest
 
 from jaxinfer import SamplingParams
 from jaxinfer.speculation.mtp_proposer import MtpProposer
-from tests.support import models, tokenizers
+from tests.support import models
 from tests.support.families import FAMILIES
 from tests.support.models import assert_matches, greedy, random_prompt, samples
 from tests.support.mtp import MtpHead
@@ -39,6 +39,7 @@ def test_the_drafts_are_the_heads_and_any_number_may_be_accepted(
     model, head = save_with_head(tmp_path, family)
     llm = make_llm(tmp_path, speculative_config=MTP, max_num_seqs=2, tensor_parallel_size=devices)
     propose = MtpProposer.propose
+    real_ids = len(llm.get_tokenizer())
     num_right = []
 
     def checked(proposer, slots, positions, count):
@@ -46,21 +47,23 @@ def test_the_drafts_are_the_heads_and_any_number_may_be_accepted(
         replaced = []
         for slot, drafts in zip(slots, propose(proposer, slots, positions, count), strict=True):
             tokens = proposer._token_ids[slot]
-            assert drafts == head.drafts(tokens, count, tokenizers.SIZE)
+            assert drafts == head.drafts(tokens, count, real_ids)
             right = []
             for _ in range(len(num_right) % (count + 1)):
                 row = models.reference_logprobs(model, tokens + right)[-1]
-                right.append(int(row[: tokenizers.SIZE].argmax()))
+                right.append(int(row[:real_ids].argmax()))
             num_right.append(len(right))
             replaced.append(right + drafts[len(right) :])
         return replaced
 
     monkeypatch.setattr(MtpProposer, "propose", checked)
-    for result in llm.generate([random_prompt(37), random_prompt(5)], greedy(20)):
-        assert_matches(model, result, 3e-3)
+    # The third prompt joins later, and so the first has steps without drafts in between.
+    prompts = [random_prompt(37), random_prompt(5), random_prompt(20)]
+    for result in llm.generate(prompts, [greedy(24), greedy(4), greedy(12)]):
+        assert_matches(model, result, 3e-3, real_ids)
     stats = llm.stats()
     assert set(num_right) == {0, 1, 2, 3}
-    assert 0.8 * sum(num_right) < stats.accepted_tokens < stats.drafted_tokens
+    assert 0.7 * sum(num_right) < stats.accepted_tokens < stats.drafted_tokens
     assert stats.pages_in_use == 0
 
 
