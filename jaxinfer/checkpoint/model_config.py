@@ -55,7 +55,7 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
     for key in _POSITIVE_KEYS:
         require_positive(key, values.get(key))
     config = parse_config(values)
-    dtype = _stored_dtype(values, family) if dtype == "auto" else dtype
+    dtype = _auto_dtype(values, family) if dtype == "auto" else dtype
     try:
         spec = _make_spec(config, family, dtype, max_model_len)
     except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
@@ -172,6 +172,6 @@ def _default_attention(config: _LayerConfig, max_length: int) -> Attention:
     )
 
 
-def _stored_dtype(values: dict[str, Any], family: Family) -> str:
+def _auto_dtype(values: dict[str, Any], family: Family) -> str:
     stored = values.get("dtype") or values.get("torch_dtype") or family.default_dtype
-    return stored if stored in ("bfloat16", "float16") else "float32"
+    return stored if stored in ("bfloat16", "float16") and not family.needs_float32 else "float32"

@@ -53,6 +53,7 @@ class Family:
     # Regular expressions for the start of stored names that the model is known not to use.
     unused_tensors: Callable[[ModelSpec], list[str]] = lambda spec: []
     default_dtype: str = "float32"  # It is the dtype of a checkpoint whose config names none.
+    needs_float32: bool = False  # Whether `dtype="auto"` is float32, whatever the config names.
     config_class: Any = None  # It is needed if transformers does not know `model_type`.
     mtp_head: "Family | None" = None  # The multi-token prediction head that its checkpoints have.
 

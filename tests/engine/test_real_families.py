@@ -26,14 +26,21 @@ def test_short_prompts_match_transformers(name):
     gc.collect()
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    # With logits over 1,000, transformers' own float32 is 3e-3 away from its float64 on Pythia.
+    tolerance = 1e-2 if "pythia" in name else 3e-3
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert result.prompt_token_ids == tokenizer.encode(prompt)
-        assert_matches(model, result, tolerance=3e-3, real_ids=None)
+        assert_matches(model, result, tolerance, real_ids=None)
 
 
 @pytest.mark.parametrize("name", ci_runs(SMALL[:1], SMALL))
 def test_verify_passes(jaxinfer, name):
     status, out, error = jaxinfer(
-        "verify", name, "--max-length=64", "--max-num-seqs=2", "--max-num-batched-tokens=32"
+        "verify",
+        name,
+        "--max-length=64",
+        "--max-tokens=8",
+        "--max-num-seqs=2",
+        "--max-num-batched-tokens=32",
     )
     assert status == 0, out + error

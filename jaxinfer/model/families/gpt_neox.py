@@ -53,6 +53,8 @@ FAMILY = Family(
     adjust_model,
     has_window=False,
     has_partial_rope=True,
+    # Pythia's queries reach 1,000, and in float16 its logprobs are off by up to 0.6.
+    needs_float32=True,
     common_keys=common_keys,
     unused_tensors=lambda spec: [r"layers\.\d+\.attention\.(masked_)?bias$"],  # Causal masks.
 )
