@@ -17,7 +17,6 @@ from pallas_kernels.gpu.layouts import ROWS, Ref, gmem_copy_layout
 from pallas_kernels.gpu.sinks import apply_sinks
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
-from pallas_kernels.paged_attention.pages import is_latent
 
 KEYS = 0
 VALUES = 1
@@ -131,7 +130,8 @@ def load_pages(
 ) -> None:
     """Start copying a block of paged keys or values. Past `length`, the last page is repeated."""
     columns = stage_columns(k_or_v, stage, pages.shape[4], first_value_column)
-    k_or_v = KEYS if is_latent(pages) else k_or_v
+    if pages.shape[2] == 1:  # The values of a latent cache are columns of its keys.
+        k_or_v = KEYS
     page_size = pages.shape[3]
     block_keys = stage.shape[0]
     copy_size = min(page_size, block_keys)

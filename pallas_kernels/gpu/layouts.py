@@ -42,3 +42,12 @@ def swizzled(shape: tuple[int, ...], dtype: jnp.dtype, columns: int | None = Non
     # The rows of the narrowest tile already lie in different banks.
     swizzling = [plgpu.SwizzleTransform(swizzle)] if swizzle > 16 else []  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, *swizzling))
+
+
+def unknown_zero(step: Array) -> Array:
+    """Return a zero that, for all the compilers know, changes from step to step.
+
+    They hoist the descriptors of a `wgmma` operand at a fixed address out of a loop. That takes two
+    registers for every 16 columns, which a wide head cannot spare.
+    """
+    return step >> 30

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.attention_job import KEYS, VALUES
-from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, zeros
+from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, unknown_zero, zeros
 from pallas_kernels.gpu.softmax import SoftmaxState, apply_soft_cap, init_softmax, update_softmax
 from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
 
@@ -48,7 +48,7 @@ class WideWgmmaBlock(WgmmaBlock):
         is_latent = self.options.value_size is not None
 
         def qk_matmul(step: Array, qk: Ref) -> Array:
-            rows = pl.ds(_unknown_zero(step) * ROWS, ROWS)
+            rows = pl.ds(unknown_zero(step) * ROWS, ROWS)
             plgpu.wgmma(qk, queries.at[rows], self._stage(step, KEYS).transpose((1, 0)))
             return qk[...]
 
@@ -86,19 +86,10 @@ class WideWgmmaBlock(WgmmaBlock):
         if schedule.consumers_share_rows:
             # The output may now overwrite the queries, so the other consumer must be done too.
             self._sync_consumers()
-        # The output goes in halves, since a job has no registers to fold all of it at once.
-        pieces = acc[:, : num_columns // 2], acc[:, num_columns // 2 :]
+        # The output goes in pieces, since a job has no registers to fold all of it at once.
+        pieces = [acc[:, column : column + 64] for column in range(0, num_columns, 64)]
         outputs = [piece * broadcast_rows(1 / softmax.row_sum, piece) for piece in pieces]
         return outputs, softmax.row_max + jnp.log2(softmax.row_sum)
 
     def _slot(self, step: Array) -> Array:
-        return super()._slot(step) + _unknown_zero(step)
-
-
-def _unknown_zero(step: Array) -> Array:
-    """Return a zero that, for all the compilers know, changes from step to step.
-
-    They hoist the descriptors of a fixed operand out of the loop, at two registers for every 16
-    columns, and then spill.
-    """
-    return step >> 30
+        return super()._slot(step) + unknown_zero(step)

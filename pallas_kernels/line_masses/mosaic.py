@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.attention_job import KEYS, load_pages
 from pallas_kernels.gpu.copies import (
@@ -25,7 +26,15 @@ from pallas_kernels.gpu.copies import (
     store_unoptimized,
 )
 from pallas_kernels.gpu.launch import launch
-from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, iota, swizzled, zeros
+from pallas_kernels.gpu.layouts import (
+    ROWS,
+    Ref,
+    broadcast_rows,
+    iota,
+    swizzled,
+    unknown_zero,
+    zeros,
+)
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.gpu.softmax import (
     MASKED_SCORE,
@@ -167,7 +176,7 @@ class _KeySplit:
 
         def step(tile: Array, carry: Carry) -> Carry:
             await_copies(barrier_at(self.shared.keys_ready, 0))
-            scores, log2_scale = apply_soft_cap(self._qk_matmul(queries), self.options)
+            scores, log2_scale = apply_soft_cap(self._qk_matmul(tile, queries), self.options)
             # The matmul has ended, so the next keys can arrive while the scores are used.
             pl.when(tile + 1 < self.end_tile)(lambda: self._load_keys(tile + 1))
             return visit(tile, self._mask(tile, scores), log2_scale, carry)
@@ -193,8 +202,10 @@ class _KeySplit:
             self.pages, self.page_table, kv_head, first_key, self.span.end, KEYS, stage, barrier
         )
 
-    def _qk_matmul(self, queries: list[Array]) -> Array:
+    def _qk_matmul(self, tile: Array, queries: list[Array]) -> Array:
         keys = self.shared.keys
+        if current_gpu().has_wgmma and keys.shape[1] > 256:
+            keys = keys.at[pl.ds(unknown_zero(tile) * TILE_KEYS, TILE_KEYS)]
 
         def with_wgmma(acc: Ref) -> Array:
             acc[...] = zeros((ROWS, TILE_KEYS))
@@ -209,9 +220,11 @@ class _KeySplit:
         return acc
 
     def _mask(self, tile: Array, scores: Array) -> Array:
+        # The queries of the widest head leave no registers to keep an iota in.
+        indices = indexed.indices if self.queries.shape[2] > 256 else iota
         # Rows before the segment's start are masked too, since their windows may hold NaN.
-        positions = self.span.end - ROWS + iota(scores.shape, 0)
-        distance = positions - tile * TILE_KEYS - iota(scores.shape, 1)
+        positions = self.span.end - ROWS + indices(scores.shape, 0)
+        distance = positions - tile * TILE_KEYS - indices(scores.shape, 1)
         is_seen = is_visible(distance, self.options.window) & (positions >= self.span.start)
         return jnp.where(is_seen, scores, MASKED_SCORE)
 

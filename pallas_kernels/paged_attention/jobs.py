@@ -18,7 +18,7 @@ from pallas_kernels.paged_attention.fold import fold_lse, fold_output
 from pallas_kernels.paged_attention.plan import UNSPLIT, PlanShape, WorkItems
 from pallas_kernels.paged_attention.rows import LSE_COLUMNS, TileRows
 
-FOLD_COLUMNS = 128  # of the running output that fit in registers beside the accumulator
+FOLD_COLUMNS = 64  # of the running output that fit in registers beside a wide accumulator
 
 
 class KernelRefs(NamedTuple):
@@ -191,12 +191,14 @@ class InvariantAttentionJob(PagedAttentionJob):
         pieces: list[Array],
         lse: Array,
     ) -> tuple[list[Array], Array]:
-        """Fold a segment into the running result, in a branch for each `FOLD_COLUMNS` of it.
+        """Fold a segment into the running result if `condition` holds.
 
-        Within one branch, the assembler would load all of a wide running output first, and spill.
+        A wide head takes a branch for each `FOLD_COLUMNS`. Within one branch, the assembler would
+        load all of the running output first, and spill.
         """
         width = pieces[0].shape[1]
-        pieces_per_branch = FOLD_COLUMNS // width
+        is_wide = width * len(pieces) > 128
+        pieces_per_branch = FOLD_COLUMNS // width if is_wide else len(pieces)
         folded = []
         for first in range(0, len(pieces), pieces_per_branch):
             if first > 0:
