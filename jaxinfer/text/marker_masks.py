@@ -22,6 +22,7 @@ class MarkerMasks:
         self.start = form.start.encode()
         self._end = form.end.encode()
         self._end_is_a_token = form.end in vocabulary.added.values()
+        self._ends_on_own_line = form.ends_on_own_line
         self.spelling = cache(self._spelling)
         self.longest_spelling = cache(self._longest_spelling)
         self.running_past_end = cache(self._running_past_end)
@@ -42,8 +43,10 @@ class MarkerMasks:
     def starting_blank(self) -> np.ndarray:
         return self._where(lambda data: data.decode(errors="ignore")[:1].isspace())
 
-    def closing(self, begun: bytes) -> np.ndarray:
+    def closing(self, begun: bytes, is_at_line_start: bool = True) -> np.ndarray:
         """The next token of the end marker, of which the text has `begun` so far."""
+        if self._ends_on_own_line and not (begun or is_at_line_start):
+            return self.longest_spelling(b"\n")
         return self.longest_spelling(self._end if self._end_is_a_token else self._end[len(begun) :])
 
     def _longest_spelling(self, text: bytes) -> np.ndarray:

@@ -19,6 +19,8 @@ class ReasoningFormat:
     end: str
     aliases: tuple[str, ...] = ()  # vLLM has a name for each family that writes these markers.
     answer_header: str = ""  # What the model writes before an answer, even without a thought.
+    # Whether the end marker starts a line. After a forced one that does not, SmolLM3 thinks anew.
+    ends_on_own_line: bool = False
 
     def is_used_by(self, known: Container[str]) -> bool:
         """Takes a template's source, or a tokenizer's added tokens."""
@@ -89,6 +91,7 @@ FORMATS = (
             *("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "holo2"),
             *("kimi_k2", "mimo", "minimax_m2", "nemotron_v3", "olmo3", "step3", "step3p5"),
         ),
+        ends_on_own_line=True,
     ),
     ReasoningFormat("mistral", "[THINK]", "[/THINK]"),
     ReasoningFormat("seed_oss", "<seed:think>", "</seed:think>"),

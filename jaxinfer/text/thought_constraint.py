@@ -47,6 +47,7 @@ class ThoughtConstraint:
         # The tokens so far may both fit the grammar and spell part of the start marker.
         self._rest_of_start = masks.start
         self._may_add_blank = False
+        self._is_at_line_start = False
         self.banned = self._find_banned()
 
     @property
@@ -67,6 +68,7 @@ class ThoughtConstraint:
         before = self._phase
         self._phase = self._thought.phase
         self._may_add_blank = False
+        self._is_at_line_start = self._masks.bytes_of(token).endswith(b"\n")
         if before is Phase.UNDECIDED:
             self._add_to_opening(token, cumulative_logprob)
         elif before is Phase.THINKING:
@@ -111,7 +113,7 @@ class ThoughtConstraint:
         masks = self._masks
         begun = self._thought.pending.encode()
         if self._budget is not None and self._budget <= 0:
-            return all_but(masks.closing(begun))
+            return all_but(masks.closing(begun, self._is_at_line_start))
         if not self._first_grammar:
             return None
         # An output that stops has the form that was asked for, so it cannot stop in its thought.

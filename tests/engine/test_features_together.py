@@ -329,7 +329,7 @@ def check_sample(subject, reference, request, params, sample):
     if request.prompt_logprobs:
         assert all(request.prompt_logprobs[max(1, params.prompt_logprobs_start) :])
     if params.thinking_token_budget is not None:
-        assert sample.num_reasoning_tokens <= params.thinking_token_budget + len("</think>")
+        assert sample.num_reasoning_tokens <= params.thinking_token_budget + len("\n</think>")
         assert not params.structured_outputs or set(sample.answer) <= set("xyz")
     elif params.structured_outputs:
         assert set(sample.text) <= set("xyz") or "<think>".startswith(sample.text[:7])

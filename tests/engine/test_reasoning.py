@@ -105,6 +105,7 @@ def test_white_space_that_a_regex_asks_for_stays_in_the_answer(llm):
 def test_a_budget_closes_the_thought_and_the_model_answers(llm, budget, thought):
     sample = ask(llm, thinking_token_budget=budget)
     assert (sample.reasoning, sample.answer) == (thought, ANSWER)
+    assert "\n</think>" in sample.text
 
 
 def test_a_thought_in_the_prompt_counts_against_the_budget(llm):
@@ -116,10 +117,10 @@ def test_a_thought_in_the_prompt_counts_against_the_budget(llm):
 def test_a_marker_of_several_tokens_is_forced_in_its_longest_pieces(tmp_path):
     folder = scripted.save_scripted(tmp_path, ["t", "h"], other_pieces=["</", "think"])
     llm = LLM(folder, reasoning_parser="think", **models.ENGINE)
-    params = SamplingParams(temperature=0, thinking_token_budget=0, max_tokens=3)
+    params = SamplingParams(temperature=0, thinking_token_budget=0, max_tokens=4)
     (result,) = llm.generate("<think>", params, use_tqdm=False)
     tokens = llm.get_tokenizer().convert_ids_to_tokens(result.outputs[0].token_ids)
-    assert tokens == ["</", "think", ">"]
+    assert tokens == ["Ċ", "</", "think", ">"]
 
 
 def test_beams_are_split_too(llm):
@@ -216,7 +217,7 @@ def check_sample(tokenizer, prompt, params, sample, start, end):
         return "open" if sample.reasoning_is_open else "other"
     size = {x: len(tokenizer.encode(x, add_special_tokens=False)) for x in (start, end, "\nso")}
     room = max(0, params.thinking_token_budget - size["\nso"] * ("so" in prompt))
-    most = room + size[end] + (start not in prompt) * (size[start] + 16)
+    most = room + (end == "</think>") + size[end] + (start not in prompt) * (size[start] + 16)
     assert sample.num_reasoning_tokens <= most
     return "budget" if sample.num_reasoning_tokens == most else "other"
 
