@@ -72,6 +72,7 @@ def start(config: EngineConfig) -> Started:
                 "tensor_parallel_size, lower kv_cache_memory_bytes, or free the devices"
             ) from None
 
+    _warn_of_few_states(config, engine.layout)
     spec = engine.layout.spec
     shapes = engine.layout.shapes
     sparse_settings = _with_min_tokens(config.sparse_attention, sparse, engine.layout)
@@ -154,6 +155,17 @@ def _fingerprint(
         "the family's source": config.family and source_hashes([config.family]),
         "the version of JAX": jax.__version__,
     }
+
+
+def _warn_of_few_states(config: EngineConfig, layout: Layout) -> None:
+    """Each running sequence of a hybrid model needs a state, and so does each of its drafts."""
+    wanted = max(config.max_num_seqs or 0, 1 + layout.shapes.draft_tokens)
+    if 0 < layout.num_states < wanted:
+        logger.warning(
+            "the KV pool holds %d recurrent states, and max_num_seqs or speculation needs %d; "
+            "raise kv_cache_memory_bytes, or lower max_model_len",
+            layout.num_states, wanted,
+        )  # fmt: skip
 
 
 def _pool_capacity(engine: Engine) -> int | None:

@@ -12,6 +12,7 @@ from jaxinfer.runner.host_memory import GIB, host_memory
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.hybrid_cache import MIN_STATES
 from jaxinfer.scheduler.kv_cache import pages_for_window
+from jaxinfer.utils.rounding import cdiv
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +42,11 @@ class PoolSizer:
 
     def bytes_for(self, sequences: int) -> int:
         """What this many sequences of the full length need."""
-        pages = {window: self._pages_for_one(window) for window in self._page_bytes}
-        return sequences * self.bytes_of(pages) + self._useful_states(sequences) * self.state_bytes
+        pages = sequences * self._page_bytes_for_one()
+        # States take a quarter of any budget, until there are as many as can be used.
+        states = max(self._useful_states(sequences) * self.state_bytes, cdiv(pages, 3))
+        most = self._useful_states(max(sequences, self._shapes.max_sequences)) * self.state_bytes
+        return pages + min(states, most)
 
     def bytes_of(self, pages: Mapping[int | None, int]) -> int:
         target = sum(size * pages[window] for window, size in self._page_bytes.items())
@@ -54,14 +58,12 @@ class PoolSizer:
         return min(budget, self.bytes_for(self._shapes.max_sequences))
 
     def num_states(self, budget: int) -> int:
-        """States get up to half of the budget, and less if one sequence's pages need more."""
+        """States get half of the budget, or down to a quarter if one sequence needs the pages."""
         if not self.state_bytes:
             return 0
         shapes = self._shapes
-        for_one = self.bytes_of(
-            {window: self._pages_for_one(window) for window in self._page_bytes}
-        )
-        share = budget // 2 if for_one > budget else min(budget // 2, budget - for_one)
+        for_one = self._page_bytes_for_one()
+        share = max(budget // 4, min(budget // 2, budget - for_one))
         # Pages that even a full batch could not fill are better spent on states.
         share = max(share, budget - shapes.max_sequences * for_one)
         most = min(self._useful_states(shapes.max_sequences), self._max_states)
@@ -104,6 +106,9 @@ class PoolSizer:
         pages = dict.fromkeys(page_bytes, each)
         pages[None] = (budget - windowed_bytes * each) // page_bytes[None]
         return pages
+
+    def _page_bytes_for_one(self) -> int:
+        return self.bytes_of({window: self._pages_for_one(window) for window in self._page_bytes})
 
     def _useful_states(self, sequences: int) -> int:
         drafting = min(sequences, self._shapes.drafting_sequences)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.step_inputs import Bucket, Drafts
 from jaxinfer.scheduler.batch import Batch, Chunk, Decodes, RowStates
+from pallas_kernels import NO_STATE
 
 # This spans several blocks of keys, on a CPU and in the kernels.
 PROBE_TOKENS = 300
@@ -73,7 +74,11 @@ class Probe:
         if not self._has_states:
             return None
         batch = step.batch
-        start = batch.decodes.positions[0] + 1 if batch.decodes else batch.chunks[0].end
+        start = (
+            batch.decodes.positions[0] + len(batch.states[0].destinations)
+            if batch.decodes
+            else batch.chunks[0].end
+        )
         if start == self.length:
             return None
         return self._continuing(range(start, start + 1), self._scratch, keeps_state=False)
@@ -99,7 +104,11 @@ class Probe:
         starts = [self._resumable(start, first=1) for start in starts]
         drafts = [self._tokens[start + 1 : start + size] for start in starts]
         positions = [start + ahead for start in starts for ahead in range(size)]
-        return ProbeStep(self._step(starts, []).batch, drafts if size > 1 else None, positions)
+        batch = self._step(starts, []).batch
+        if self._has_states:  # The state after any draft may be the one that is kept.
+            skipped = (NO_STATE,) * int(rng.integers(size))
+            batch.states[0] = batch.states[0]._replace(destinations=(*skipped, self._scratch))
+        return ProbeStep(batch, drafts if size > 1 else None, positions)
 
     def _mixed_step(self, bucket: Bucket, rng: np.random.Generator) -> ProbeStep:
         # A step of one row must be tried with a decode and with a chunk.

@@ -47,6 +47,8 @@ class HybridCache(KVCache, Policy):
     ) -> None:
         super().__init__(pages_by_window, page_size)
         self.states = PagePool(num_states, window=None)
+        # New prompts leave these free, or a full batch would have no room for any snapshot.
+        self._num_spare = max(num_states // 8, min(2, num_states // 3))
         self._held: dict[Sequence, _Held] = {}
 
     @property
@@ -59,7 +61,8 @@ class HybridCache(KVCache, Policy):
     def admit(self, sequence: Sequence) -> bool:
         if sequence.page_tables:
             return self._admit_fork_with_state(sequence)
-        if not self.states.num_free or not super().admit(sequence):
+        num_spare = self._num_spare if self._held else 0
+        if self.states.num_free <= num_spare or not super().admit(sequence):
             return False
         held = self._held[sequence] = _Held(checkpoints=self._checkpoints(sequence))
         if num_pages := sequence.num_computed_tokens // self.page_size:
@@ -82,8 +85,11 @@ class HybridCache(KVCache, Policy):
         self.states.share(source)
         self._held[child] = _Held(source=source)
 
+    def may_fit_drafts(self, count: int) -> bool:
+        return self.states.num_free >= count
+
     def reserve_drafts(self, sequence: Sequence, count: int) -> bool:
-        if self.states.num_free < count or not super().reserve_drafts(sequence, count):
+        if not self.may_fit_drafts(count) or not super().reserve_drafts(sequence, count):
             return False
         self._held[sequence].for_drafts = [self.states.allocate() for _ in range(count)]
         return True
@@ -157,8 +163,9 @@ class HybridCache(KVCache, Policy):
         """The state after the committed tokens, if nothing will overwrite it."""
         held = self._held[sequence]
         position = sequence.num_committed_tokens
-        has_last_token = position == sequence.num_computed_tokens == sequence.max_length - 1
-        return held.snapshots.get(position, held.own if has_last_token else None)
+        # A sequence that has sampled its last token, as a beam has, never runs again.
+        is_final = position == sequence.num_computed_tokens == sequence.max_length - 1
+        return held.snapshots.get(position, held.own if is_final else None)
 
     def _admit_fork_with_state(self, sequence: Sequence) -> bool:
         held = self._held[sequence]

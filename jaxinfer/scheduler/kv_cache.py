@@ -117,6 +117,10 @@ class KVCache:
             table.pages += [pool.allocate() for _ in range(num_pages - len(table.pages))]
         return end - start
 
+    def may_fit_drafts(self, count: int) -> bool:
+        """If it is false, no step should wait for drafts that would then find no room."""
+        return True
+
     def reserve_drafts(self, sequence: Sequence, count: int) -> bool:
         """Finds room for so many drafts after a decode that is scheduled."""
         return self.reserve(sequence, count) == count

@@ -3,6 +3,9 @@
 The head has a runner and keys of its own, under the target's page ids. It follows every step of the
 target, since the hidden states that its keys need are not kept. For each further draft it reads its
 own output in their place.
+
+A key depends on the token after it, so the last key that a fork or a prefix hit inherits may be for
+another token. That can only make a draft worse.
 """
 
 import weakref

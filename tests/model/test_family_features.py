@@ -60,7 +60,7 @@ def test_the_nnx_module_has_transformers_logits_and_gradients(model, folder):
 @ci_families("gpt-2", "qwen 3.5 moe", "deepseek v3")
 def test_a_converted_checkpoint_has_the_same_weights(jaxinfer, folder, tmp_path):
     assert jaxinfer("convert", folder, "out", "--dtype", "bfloat16")[0] == 0
-    found = load(tmp_path / "out")
+    found = load(tmp_path / "out", dtype="bfloat16")
     jax.tree.map(np.testing.assert_array_equal, found, load(folder, dtype="bfloat16"))
     spec = Checkpoint(EngineConfig(model=tmp_path / "out")).spec
     dtypes = [tensor.dtype or "bfloat16" for tensor in tensors_by_name(spec).values()]

@@ -64,3 +64,17 @@ def test_engine_sizes_its_pool_from_a_device_that_reports_memory(make_llm, monke
     monkeypatch.setattr("jaxinfer.runner.runner.gpu_memory", lambda mesh: memory)
     stats = make_llm(gpu_memory_utilization=0.5).stats()
     assert 3 << 20 < stats.pages_total * 2048 + stats.weight_bytes_per_device < 4 << 20
+
+
+def test_more_memory_never_gives_a_hybrid_model_fewer_states():
+    spec = Checkpoint(EngineConfig(model="qwen3.5-9b", max_model_len=131072)).spec
+    sizer = PoolSizer(spec, SHAPES, tensor_parallel(1))
+    assert sizer.state_bytes == 24 * 4 * (32 * 128 * 128 + 3 * 8192)
+    budgets = range(GIB, 50 * GIB, GIB // 8)
+    states = [sizer.num_states(budget) for budget in budgets]
+    assert states == sorted(states)
+    for budget, count in zip(budgets, states, strict=True):
+        in_pages = sizer.bytes_of(sizer.pages(budget))
+        assert 0.99 * budget < in_pages + count * sizer.state_bytes <= budget
+        assert budget / 4 < (count + 1) * sizer.state_bytes <= budget / 2 + sizer.state_bytes
+    assert sizer.pages(sizer.bytes_for(1))[None] >= SHAPES.max_pages

@@ -110,6 +110,8 @@ class Speculation(Policy):
     def _wants_drafts(self, sequence: Sequence, running: list[Sequence]) -> bool:
         if len(running) > self._limits.max_sequences:
             return False
+        if not self._cache.may_fit_drafts(self._limits.num_tokens):
+            return False
         has_use = sequence.num_computed_tokens + 1 < sequence.max_length
         is_paused = self._states[sequence].back_off.pause
         return has_use and self._may_have_drafts(sequence) and not is_paused
