@@ -123,7 +123,7 @@ def _attend(
         def num_steps(counts: Array) -> Array:
             return -(-counts[head, tile].max() // tiling.blocks)  # rounded up
 
-        tile_sinks = None if sinks is None else sinks[head, None, None]
+        tile_sinks = None if sinks is None else jnp.take(sinks, head)[:, None, None]
         softmax = init_softmax(tile_queries, options, tile_sinks)
         softmax = lax.fori_loop(0, num_steps(block_counts), visit_blocks, softmax)
         softmax = lax.fori_loop(0, num_steps(column_blocks), visit_columns, softmax)

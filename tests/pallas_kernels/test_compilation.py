@@ -15,6 +15,10 @@ ALIKE = ("a100", "b200")  # to their generations' cards with less shared memory
 LLAMA = r"kernel: \w+$"
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def has_producer(name):
     if name.startswith("decode"):
         return "head 512" in name or "latent" in name
@@ -59,22 +63,16 @@ def test_kernels_for_other_shapes(card):
 
 @needs_compiler
 @pytest.mark.slow
-def test_the_forms_with_the_fewest_registers_to_spare():
-    check("h100", r"kernel: prefill \((latent|sinks) \+ invariant", count=2)
-
-
-@needs_compiler
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("card", CARDS)
-def test_kernels_with_sinks_or_a_head_of_256(card):
-    check(card, r"kernel: .* \((sinks|head 256)", count=13)
-
-
-@needs_compiler
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("card", [card for card in CARDS if CARDS[card].shared_memory_kib > 100])
-def test_kernels_for_a_head_of_512_or_a_latent_cache(card):
-    check(card, r"kernel: .* \((head 512|latent)", count=10)
+@pytest.mark.parametrize(
+    ("card", "only", "count"),
+    [
+        ("h100", r"prefill \(latent \+ invariant", 1),  # It has the fewest registers to spare.
+        *(exhaustive(card, r".* \((sinks|head 256)", 13) for card in CARDS),
+        *(exhaustive(card, r".* \((head 512|latent)", 10) for card in ("a100", "h100", "b200")),
+    ],
+)
+def test_kernels_with_sinks_or_wide_heads(card, only, count):
+    check(card, f"kernel: {only}", count)
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)

@@ -94,7 +94,6 @@ IN_CI = {
     "h100": [
         "decode",
         "decode, latent",
-        "decode, sinks",
         "mixed, long rows",
         "sparse",
         "line masses",

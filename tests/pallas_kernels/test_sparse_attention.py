@@ -72,7 +72,6 @@ def test_any_index_gives_dense_attention_under_its_mask(case, backend):
     check(case, backend, start=320, size=100)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_head_of_512_is_attended_in_two_parts(backend):
     check(Case(group=1, head_size=512, window=200, page_size=16), backend, start=320, size=100)

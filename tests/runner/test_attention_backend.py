@@ -26,11 +26,32 @@ def gpu(kind, capability):
     return SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
 
 
+def with_cache(**changes):
+    """Stands in for a model that has one kind of attention layer."""
+    cache = PagedCacheSpec(HeadCounts(2, 1), **{"head_size": 64, "dtype": "bfloat16"} | changes)
+    layer = SimpleNamespace(mixer=None)
+    return SimpleNamespace(dtype=cache.dtype, paged_caches=[cache], layers=[layer])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "form", ["sparse", pytest.param("deterministic", marks=pytest.mark.exhaustive)]
+    ("form", "changes"),
+    [
+        ("sparse", None),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("deterministic", None),
+                ("sparse", {"has_sinks": True}),
+                ("deterministic", {"has_sinks": True, "window": 128}),
+                ("sparse", {"head_size": 512}),
+                ("deterministic", {"head_size": 576, "value_size": 512}),
+            ]
+        ),
+    ],
 )
-def test_check_passes_sound_kernels(spec, form):
+def test_check_passes_sound_kernels(spec, form, changes):
+    spec = with_cache(**changes) if changes else spec
     assert kernel_fault(spec, 64, "interpret", jax.devices()[0], **{form: True}) is None
 
 
@@ -66,35 +87,6 @@ def test_check_names_a_kernel_that_skips_a_part(spec, monkeypatch, part, page_si
     assert fault.startswith("the prefill_attention kernel differs from XLA by")
 
 
-def with_cache(**changes):
-    """Stands in for a model that has one kind of attention layer."""
-    cache = PagedCacheSpec(HeadCounts(2, 1), **{"head_size": 64, "dtype": "bfloat16"} | changes)
-    layer = SimpleNamespace(mixer=None)
-    return SimpleNamespace(dtype=cache.dtype, paged_caches=[cache], layers=[layer])
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("changes", "form"),
-    [
-        ({"has_sinks": True}, "sparse"),
-        ({"has_sinks": True, "window": 128}, "deterministic"),
-        ({"head_size": 512}, "sparse"),
-        ({"head_size": 576, "value_size": 512}, "deterministic"),
-    ],
-)
-def test_check_passes_sound_kernels_with_sinks_or_wide_heads(changes, form):
-    device = jax.devices()[0]
-    assert kernel_fault(with_cache(**changes), 64, "interpret", device, **{form: True}) is None
-
-
-@pytest.mark.exhaustive
-def test_check_sees_a_kernel_that_ignores_the_sinks(monkeypatch):
-    monkeypatch.setattr("pallas_kernels.paged_attention.merge.share_of_keys", lambda *_: 1)
-    fault = kernel_fault(with_cache(has_sinks=True), 64, "interpret", jax.devices()[0])
-    assert fault.startswith("the prefill_attention kernel differs from XLA by")
-
-
 def test_a_latent_cache_runs_on_xla_where_its_kernel_cannot(monkeypatch, caplog):
     attention_backend._warn_once.cache_clear()
     monkeypatch.setattr(attention_backend, "kernel_fault", lambda *_: None)
@@ -104,6 +96,13 @@ def test_a_latent_cache_runs_on_xla_where_its_kernel_cannot(monkeypatch, caplog)
     assert "L4 has too little shared memory for heads of 576" in caplog.text
     assert choose_backend("auto", with_cache(value_size=32), gpu("H100", "9.0"), 64) == "xla"
     assert "not (64, 32)" in caplog.text
+
+
+@pytest.mark.slow
+def test_check_sees_a_kernel_that_ignores_the_sinks(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.paged_attention.merge.share_of_keys", lambda *_: 1)
+    fault = kernel_fault(with_cache(has_sinks=True), 64, "interpret", jax.devices()[0])
+    assert fault.startswith("the prefill_attention kernel differs from XLA by")
 
 
 def test_check_reports_a_kernel_that_does_not_run(spec):
