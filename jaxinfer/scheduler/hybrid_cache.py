@@ -31,13 +31,14 @@ class _Held:
 
     own: int | None = None  # Its next step writes here. A waiting fork has none yet.
     source: int | None = None  # Its next step reads this snapshot, and not its own state.
+    for_forks: int | None = None  # It is set aside for the snapshot at the end of the prompt.
     for_drafts: list[int] = field(default_factory=list)
     # By their number of tokens, the snapshots that are not committed, and the last that was.
     snapshots: dict[int, int] = field(default_factory=dict)
     checkpoints: tuple[int, ...] = ()  # Its chunks end at these positions, to leave snapshots.
 
     def all(self) -> list[int]:
-        single = [state for state in (self.own, self.source) if state is not None]
+        single = [state for state in (self.own, self.source, self.for_forks) if state is not None]
         return [*single, *self.for_drafts, *self.snapshots.values()]
 
 
@@ -73,6 +74,8 @@ class HybridCache(KVCache, Policy):
             held.own = self.states.allocate()
         else:  # The snapshot was the last free state, so it stops being one.
             self._take_over_source(held)
+        if sequence.pending_forks and self.states.num_free:
+            held.for_forks = self.states.allocate()
         return True
 
     def can_fork(self, parent: Sequence) -> bool:
@@ -136,6 +139,9 @@ class HybridCache(KVCache, Policy):
         for sequence, chunk in zip(scheduled.prefilling, batch.chunks, strict=True):
             held = self._held[sequence]
             batch.states.append(self._next_row(held, is_first=chunk.start == 0))
+            if chunk.samples and held.for_forks is not None:
+                self.states.release(held.for_forks)
+                held.for_forks = None
             if self.states.num_free and self._wants_snapshot(sequence, chunk):
                 self._take_snapshot(held, chunk.end)
 

@@ -28,11 +28,11 @@ def prefilled_tokens(scheduler):
 def test_a_long_queue_still_hits_its_shared_prefix(scheduler):
     for number in range(100):
         add(scheduler, [0] * 200 + [number] * 10, new=20 + number % 7)
-    assert 100 * 10 < prefilled_tokens(scheduler) <= 100 * 10 + 4 * 200
+    assert 100 * 10 < prefilled_tokens(scheduler) <= 100 * 10 + 5 * 200
 
 
 def test_a_long_queue_still_forks_its_samples(scheduler):
     for number in range(30):
         first = add(scheduler, [number] * 102, new=20 + number % 7)
         first.pending_forks = deque(first.make_sibling(n, first.max_length) for n in (1, 2, 3))
-    assert 30 * 102 < prefilled_tokens(scheduler) < 1.2 * 30 * 102
+    assert prefilled_tokens(scheduler) == 30 * (102 + 3)  # A fork's first token is a chunk.

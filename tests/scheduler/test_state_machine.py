@@ -212,10 +212,10 @@ class Scheduling(RuleBasedStateMachine):
         if not hasattr(self, "scheduler"):
             return
         self.scheduler.admission.set_paused(set())
-        for _ in range(100 * len(self.sequences)):
+        for turn in range(100 * len(self.sequences)):
             if not self.live():
                 break
-            self.step(1)
+            self.step(1, accepted=turn % (1 + DRAFTS))
             for beam in self.suspended():
                 self.fork_beam(beam, [0, 1])
         assert not self.live(), "the scheduler is stuck"
