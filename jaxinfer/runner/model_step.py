@@ -214,7 +214,7 @@ def _paged_contexts(
     decoding = (jnp.arange(bucket.rows) < inputs.num_decodes) & (jnp.diff(query_starts) == 1)
     return {
         window: PagedContext(
-            page_table=table,
+            page_table=table[:, : bucket.pages],
             lengths=jnp.asarray(inputs.lengths),
             query_starts=None if bucket.kind == "decode" else query_starts,
             decoding=decoding,
@@ -224,7 +224,7 @@ def _paged_contexts(
             backend=settings.backend,
             batch_invariant=settings.batch_invariant,
         )
-        for window, table in zip(windows, page_tables[:, :, : bucket.pages], strict=True)
+        for window, table in zip(windows, page_tables, strict=True)
     }
 
 

@@ -48,10 +48,12 @@ def apply_updates(table: SlotTable, updates: Updates) -> SlotTable:
 
 def read_page_tables(
     table: SlotTable, slots: Int[Array, " rows"], num_pools: int
-) -> Int[Array, "pools rows max_pages"]:
+) -> list[Int[Array, "rows max_pages"]]:
     """Entries past a sequence's end are left from earlier owners, and so are valid page ids."""
-    rows = table.at[slots, HEADER_COLUMNS:].get(mode="clip")
-    return rows.reshape(len(slots), num_pools, -1).swapaxes(0, 1)
+    max_pages = (table.shape[1] - HEADER_COLUMNS) // num_pools
+    # Each is gathered by itself, since a kernel that takes a slice runs outside the CUDA graph.
+    firsts = range(HEADER_COLUMNS, table.shape[1], max_pages)
+    return [table.at[slots, first : first + max_pages].get(mode="clip") for first in firsts]
 
 
 def read_extended_rope(table: SlotTable, slots: Int[Array, " rows"]) -> Bool[Array, " rows"]:

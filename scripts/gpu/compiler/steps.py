@@ -107,15 +107,15 @@ class Step(NamedTuple):
         Writing to the cache in place does not count.
         """
         sizes = {math.prod(shape) for shape in [*self.weights, *self.pool] if len(shape) > 1}
-        derived: set[str] = set()
+        derived: dict[str, int] = {}  # Such arrays and their views, each with its size.
         moved = []
         for line in self.compiled.as_text().partition("\nENTRY")[2].splitlines():
             match = _INSTRUCTION.match(line)
-            if not match or math.prod(map(int, match["shape"].split(","))) not in sizes:
+            if not match or (size := math.prod(map(int, match["shape"].split(",")))) not in sizes:
                 continue
-            operands = set(re.findall(r"%([\w.-]+)", match["from"]))
-            if match["kind"] == "parameter" or derived & operands:
-                derived.add(match["name"])
+            operands = re.findall(r"%([\w.-]+)", match["from"])
+            if match["kind"] == "parameter" or size in map(derived.get, operands):
+                derived[match["name"]] = size
                 writes_array = match["kind"] in ("fusion", "copy", "transpose")
                 if writes_array and "scatter" not in match["name"]:
                     moved.append(match["name"])
