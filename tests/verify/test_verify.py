@@ -192,8 +192,7 @@ def test_a_page_table_cut_short(verify, tiny_folder, monkeypatch):
     read = model_step.read_page_tables
 
     def cut_short(*arguments):
-        tables = read(*arguments)
-        return tables.at[..., 7:].set(tables[..., 6:7])
+        return [table.at[:, 7:].set(table[:, 6:7]) for table in read(*arguments)]
 
     monkeypatch.setattr(model_step, "read_page_tables", cut_short)
     found = verify(tiny_folder, status=3)
