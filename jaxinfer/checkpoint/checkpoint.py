@@ -20,6 +20,7 @@ from jaxinfer.checkpoint.dummy import dummy_maker, dummy_sources, dummy_weights
 from jaxinfer.checkpoint.hf_config import family_of
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.model_config import make_spec, read_config
+from jaxinfer.checkpoint.own_family import import_family
 from jaxinfer.checkpoint.quantized.dequantize import dequantize
 from jaxinfer.checkpoint.quantized.methods import Quantization
 from jaxinfer.checkpoint.quantized.round_to_nearest import (
@@ -32,11 +33,9 @@ from jaxinfer.checkpoint.safetensors_files import list_tensors
 from jaxinfer.checkpoint.sources import StoredTensor, WeightSources, build_weights
 from jaxinfer.checkpoint.transformers_layout import in_transformers_layout
 from jaxinfer.config import EngineConfig, SamplingParams
-from jaxinfer.model.families import register_family
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
-from jaxinfer.scoring.user_code import import_code
 from jaxinfer.utils.text_files import read_json
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class Checkpoint:
         self, config: EngineConfig, has_bfloat16: bool = True, group_size: int | None = None
     ) -> None:
         if config.family:
-            register_family(import_code(config.family))
+            import_family(config.family)
         self.files = ModelFiles(config.model, config.revision, config.download_dir)
         self.hf_config = read_config(self.files, config.hf_overrides)  # The content of config.json.
         self.family = family_of(self.hf_config)

@@ -20,7 +20,10 @@ def family_of(values: dict[str, Any]) -> Family:
     if family is None or any(name.lower() != family.architecture.lower() for name in names):
         found = f"{', '.join(names)} (model_type {values.get('model_type')!r})".strip()
         supported = ", ".join(family.architecture for family in families.values())
-        raise ValueError(f"architecture {found} is not supported; these are: {supported}")
+        raise ValueError(
+            f"architecture {found} is not supported; these are: {supported}. To add one of "
+            "your own, use the setting `family`"
+        )
     if values.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise ValueError("use_bidirectional_attention is not supported: this model cannot generate")
     if values.get("is_causal") is False:
@@ -59,8 +62,10 @@ def parse_config(values: dict[str, Any]) -> HFConfig:
             "a family of your own a config_class"
         )
     config_class = family.config_class or CONFIG_MAPPING[family.model_type]
-    try:
-        return config_class.from_dict(copy.deepcopy(values))
+    try:  # A borrowed class would warn of a type that is not its own.
+        return config_class.from_dict(
+            copy.deepcopy(values) | {"model_type": config_class.model_type}
+        )
     except Exception as error:  # transformers' validators raise their own classes.
         raise ValueError(f"config.json: {first_line(error)}") from None
 

@@ -7,7 +7,9 @@ from jaxinfer.checkpoint.hf_config import family_of, parse_config, require_posit
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.max_length import resolve_max_length
 from jaxinfer.checkpoint.overrides import apply_overrides
+from jaxinfer.checkpoint.own_family import blame, check_family
 from jaxinfer.checkpoint.rope import RopeSettings
+from jaxinfer.model.families import is_built_in
 from jaxinfer.model.family import Family, HFConfig
 from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.mlps.gated import Activation, GatedMLP
@@ -59,12 +61,16 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
     try:
         spec = _make_spec(config, family, dtype, max_model_len)
     except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        if not is_built_in(family):
+            raise blame(family, error) from error
         raise ValueError(
             f"config.json lacks a setting that {family.architecture} needs, or has a wrong one "
             f"({type(error).__name__}: {first_line(error)})"
         ) from error
     if not spec.paged_caches:
         raise ValueError("a model with no attention layer is not supported")
+    if not is_built_in(family):
+        check_family(family, spec)
     return spec
 
 

@@ -44,6 +44,8 @@ def ways_to_store(name: str, tensor: Tensor, spec: ModelSpec, family: Family) ->
         raise ValueError(f"the family's tensor names lack {array!r}")
     if callable(ways):
         ways = ways(spec.layers[int(layer)] if layer else spec)
+    if isinstance(ways, str):
+        raise ValueError(f"the tensor names of {array!r} should be a list, as in [{ways!r}]")
     prefix = f"{family.layer_prefix}.{layer}." if layer else ""
     found = [_parts_of(way, tensor, prefix, param) for way in ways]
     return sorted(found, key=lambda parts: parts.is_stacked)
@@ -88,7 +90,7 @@ def _parts_of(
         way = Rearranged((way,) if isinstance(way, str) else way)
     is_by_expert = tensor.has_experts and "{expert}" in way.names[0]
     names = [
-        prefix + name.format(expert=expert, param=param)
+        prefix + name.replace("{expert}", str(expert)).replace("{param}", str(param))
         for expert in range(tensor.shape[0] if is_by_expert else 1)
         for name in way.names
     ]

@@ -66,7 +66,7 @@ class EngineConfig(Settings):
     tool_call_parser: Name = Field(
         default="auto", description="the format of tool calls, by vLLM's name for it"
     )
-    family: Annotated[str, Field(pattern=r"^.+:[\w.]+$")] | None = Field(
+    family: str | None = Field(
         default=None, description="your own architecture, as module:NAME or FILE.py:NAME"
     )
     hf_overrides: dict[str, Any] | None = Field(
@@ -124,6 +124,16 @@ class EngineConfig(Settings):
         if value is True:
             value = {}
         return validate(Cluster(**value) if isinstance(value, dict) else value)
+
+    @field_validator("family", mode="before")
+    @classmethod
+    def _family_names_code(cls, value: Any) -> Any:
+        if value is not None and not (isinstance(value, str) and ":" in value):
+            raise ValueError(
+                "write it as module:NAME or FILE.py:NAME, or pass a Family to "
+                "jaxinfer.register_family"
+            )
+        return value
 
     @field_validator("max_model_len", mode="before")
     @classmethod

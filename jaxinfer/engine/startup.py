@@ -4,6 +4,7 @@ import logging
 import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from jaxinfer.model.sharding import on_cpu
 from jaxinfer.runner.compilation_cache import use_compilation_cache
 from jaxinfer.runner.devices import configure_jax, has_bfloat16, plain_jax
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.scoring.user_code import source_hashes
+from jaxinfer.scoring.user_code import located, source_hashes
 from jaxinfer.sparse.plan import SparsePlan, make_plan
 from jaxinfer.speculation.from_config import ProposerFactory
 from jaxinfer.text.tokenizer import Tokenizer
@@ -152,7 +153,8 @@ def _fingerprint(
         "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),
         "the pattern's source": config.sparse_attention
         and config.sparse_attention.custom_pattern_hash(),
-        "the family's source": config.family and source_hashes([config.family]),
+        "the family's source": config.family
+        and source_hashes([located(config.family, [Path.cwd()])]),
         "the version of JAX": jax.__version__,
     }
 

@@ -14,7 +14,7 @@ MODEL_SAMPLE = "the model or a file of it"
 MODEL_CONTENT = "the content of the model or a file of it"
 PER_HEAD_FILE = "the per-head file"
 PATTERN_SOURCE = "the pattern's source file"
-FAMILY_SOURCE = "the family's source files"
+FAMILY_SOURCE = "the family's source"
 
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt", ".ocdbt")
 

@@ -38,7 +38,7 @@ class Probe:
     """Every row has slot 0. Rows may write to the same places, since their values should agree."""
 
     def __init__(
-        self, spec: ModelSpec, max_length: int, first_state: int, attempt: int = 0
+        self, spec: ModelSpec, max_length: int, first_state: int = 0, attempt: int = 0
     ) -> None:
         self.length = probe_length(max_length)
         rng = np.random.default_rng(attempt)

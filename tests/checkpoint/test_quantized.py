@@ -158,7 +158,7 @@ def ct(weights=None, group=None, **settings):
         ({"bits": 4, "is_marlin_format": True}, "is_marlin_format"),
         ({"quant_method": "awq", "version": "GEMV"}, "'gemv' is not supported"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "'llm-awq' is not supported"),
-        ({"quant_method": "fp8", "scale_fmt": "ue8m0"}, "'ue8m0' is not supported"),
+        ({"quant_method": "fp8", "scale_fmt": "ue4m3"}, "'ue4m3' is not supported"),
         (ct(format="marlin-24"), "format 'marlin-24'"),
         (
             ct({"num_bits": 8, "type": "float"}, format="mxfp8-quantized"),

@@ -1,6 +1,7 @@
 """Families from outside the package: one with an MLP of its own, and the example's own mixer."""
 
 import json
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import transformers
 import yaml
 
 import jaxinfer as package
+from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.config import EngineConfig
 from jaxinfer.model import families
 from jaxinfer.model.families import llama
 from jaxinfer.model.mixers.attention import Attention
@@ -97,6 +100,37 @@ def test_the_examples_mixer_matches_transformers_on_four_devices(make_llm, scala
     assert_matches(model, llm.generate(random_prompt(30), greedy(5, prompt_logprobs=1))[0], 3e-3)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("scales[..., None]", "scales", r"failed at .*mistaken_\d+\.py, line \d+ .*broadcast"),
+        ("@struct.dataclass\n", "@dataclass(frozen=True)\n", "needs flax's @struct.dataclass"),
+        ('("heads",)', '("heads")', "a tuple with a name for each axis"),
+        ('["self_attn.softmax_scale"]', '"self_attn.softmax_scale"', "should be a list"),
+        (".like(attention)", ".like(attention, score_cap=[1])", "score_cap is a list"),
+        (".like(attention)", ".like(attention, oops=1)", r"failed at .*mistaken.*oops"),
+    ],
+)
+def test_a_mistake_is_found_before_the_weights_load(
+    make_llm, scalable, tmp_path, monkeypatch, old, new, message
+):
+    monkeypatch.chdir(tmp_path)
+    name = f"mistaken_{zlib.crc32(new.encode())}.py"
+    (tmp_path / name).write_text(EXAMPLE.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        make_llm(scalable[1], family=f"{name}:FAMILY")
+
+
+def test_an_edited_file_never_runs_as_it_was(scalable, tmp_path):
+    source = tmp_path / "edited_family.py"
+    source.write_text(EXAMPLE.read_text())
+    config = EngineConfig(model=scalable[1], family=f"{source}:FAMILY")
+    Checkpoint(config)
+    source.write_text(EXAMPLE.read_text().replace("log1p", "sqrt"))
+    with pytest.raises(ValueError, match="was edited after this process imported it"):
+        Checkpoint(config)
+
+
 @pytest.mark.slow
 def test_verify_checks_it_and_does_not_take_it_for_a_llama(jaxinfer, scalable, tmp_path):
     small = ["--max-num-seqs=1", "--max-num-batched-tokens=16", "--block-size=4", "--max-tokens=4"]
@@ -136,7 +170,7 @@ def test_a_run_names_it_beside_its_config_and_a_manifest_needs_trust(jaxinfer, s
     source.write_text(EXAMPLE.read_text().replace("log1p", "sqrt"))
     status, _, error = jaxinfer("run", "configs/own.yaml")
     assert status != 0
-    assert "the family's source files" in error
+    assert "the family's source" in error
 
 
 @dataclass(frozen=True)

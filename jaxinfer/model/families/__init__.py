@@ -14,11 +14,15 @@ def all_families() -> dict[str, Family]:
     return _built_in() | _registered
 
 
+def is_built_in(family: Family) -> bool:
+    return family.model_type in _built_in()
+
+
 def register_family(family: Family) -> None:
     """Lets this process load checkpoints whose config.json has the family's `model_type`."""
     if not isinstance(family, Family):
         raise ValueError(f"register_family takes a jaxinfer.modeling.Family, not {family!r}")
-    if family.model_type in _built_in():
+    if is_built_in(family):
         # Any later model of that type would silently be run as the changed one.
         raise ValueError(
             f"model_type {family.model_type!r} is built in; give your family a type of its own, "
