@@ -136,9 +136,8 @@ class EngineBuilder:
         config = self.config
         spec = self.checkpoint.spec
         meshes = self._meshes
-        shapes = StepShapes.from_config(
-            config, spec.max_length, on_cpu(meshes[0]), has_states=bool(spec.recurrent_caches)
-        )
+        shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
+        shapes = dataclasses.replace(shapes, has_states=bool(spec.recurrent_caches))
         if on_cpu(meshes[0]):
             pool_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
             copies = len(meshes) / jax.process_count() if self.hosts else len(meshes)

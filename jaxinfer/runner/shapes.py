@@ -59,9 +59,7 @@ class StepShapes:
     reference_rows: int = 0
 
     @classmethod
-    def from_config(
-        cls, config: EngineConfig, max_length: int, on_cpu: bool, has_states: bool = False
-    ) -> "StepShapes":
+    def from_config(cls, config: EngineConfig, max_length: int, on_cpu: bool) -> "StepShapes":
         sequences, tokens, page_size = (64, 512, 16) if on_cpu else (256, 8192, 64)
         sequences = config.max_num_seqs or sequences
         segment = config.sparse_attention.segment if config.sparse_attention else 0
@@ -71,15 +69,7 @@ class StepShapes:
         sequences = min(sequences, tokens)
         tokens = min(tokens, sequences * max_length)
         page_size = config.block_size or page_size
-        shapes = cls(
-            sequences,
-            tokens,
-            page_size,
-            max_length,
-            on_cpu,
-            segment=segment or None,
-            has_states=has_states,
-        )
+        shapes = cls(sequences, tokens, page_size, max_length, on_cpu, segment=segment or None)
         if not config.deterministic:
             return shapes
         if on_cpu:

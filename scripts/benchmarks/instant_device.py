@@ -56,8 +56,8 @@ def instant_llm(model: str, pool_tokens: int, max_length: int, **settings: Any) 
     """Returns a tiny model with a GPU's buckets. Its steps must run inside `instant_device`."""
     from_config = StepShapes.from_config
 
-    def shapes_on_gpu(config: Any, max_length: int, on_cpu: bool, has_states: bool) -> StepShapes:
-        return from_config(config, max_length, on_cpu=False, has_states=has_states)
+    def shapes_on_gpu(config: Any, max_length: int, on_cpu: bool) -> StepShapes:
+        return from_config(config, max_length, on_cpu=False)
 
     with mock.patch.object(StepShapes, "from_config", shapes_on_gpu):
         return LLM(
