@@ -168,7 +168,7 @@ def test_a_partial_rope_override_keeps_the_rest():
         ({}, {"rope_theta": "1e6"}, "rope_theta should be a positive"),
         ({}, {"rope_scaling": "yarn"}, "should be a mapping"),
         ({}, {"num_hidden_layers": 0}, "num_hidden_layers should be a positive"),
-        ({"model_type": "gpt2"}, {"rope_theta": 1.0}, "'gpt2'.* is not supported"),
+        ({"model_type": "opt"}, {"rope_theta": 1.0}, "'opt'.* is not supported"),
         (
             {"dual_chunk_attention_config": {"original_max_position_embeddings": 64}},
             {},
