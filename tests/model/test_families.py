@@ -15,24 +15,16 @@ from tests.support.models import assert_matches, edit_json, greedy, random_promp
 from tests.support.tiers import ci_runs
 
 TOLERANCE = 3e-3
-# CI runs each family in one of the two tests, and the least alike of them in both.
-ON_ONE_DEVICE = [
-    "llama 3",
-    "llama with biases",
-    "mistral",
-    "qwen 2",
-    "qwen 3",
-    "phi 3",
-    "gemma 2",
-    "gemma 3",
-    "qwen 3 moe",
-    "smollm3",
-    "granite",
-    "ministral 3",
-    "gpt-2",
-    "qwen 3.5",
+# CI runs each family in one of the two tests. Those on four devices have a sharding of their own.
+ON_FOUR_DEVICES = [
+    "olmo 2",
+    "pythia",
+    "qwen 3 next",
+    "gpt-oss",
+    "gemma 4 with shared kv",
+    "deepseek v3",
 ]
-ON_FOUR_DEVICES = [name for name in FAMILIES if name not in ON_ONE_DEVICE]
+ON_ONE_DEVICE = [name for name in FAMILIES if name not in ON_FOUR_DEVICES]
 
 
 def check(llm, model):

@@ -38,7 +38,7 @@ def load(folder, devices=1, **settings):
     return Checkpoint(EngineConfig(model=folder, **settings)).load(mesh)[1]
 
 
-@ci_families("qwen 3.5", "gpt-oss", "gemma 4 with shared kv", "deepseek v3")
+@ci_families("qwen 3.5", "gpt-oss")
 @pytest.mark.slow
 def test_the_nnx_module_has_transformers_logits_and_gradients(model, folder):
     tokens = np.array([random_prompt(20, seed)["prompt_token_ids"] for seed in range(2)])
@@ -83,7 +83,7 @@ def test_weights_that_are_rounded_on_loading_match_transformers(make_llm, model,
     assert_matches(model, result, TOLERANCE)
 
 
-@ci_families("olmo 2", "qwen 3.5")
+@ci_families("qwen 3.5")
 @pytest.mark.slow
 def test_dummy_weights_give_the_same_logprobs_on_any_mesh(make_llm, folder):
     (folder / "model.safetensors").unlink()
@@ -98,7 +98,7 @@ def test_dummy_weights_give_the_same_logprobs_on_any_mesh(make_llm, folder):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-@ci_families("qwen 3.5", "deepseek v3")
+@ci_families("qwen 3.5")
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_a_deterministic_engine_gives_the_same_bits_in_any_batch(make_llm, model, folder, caplog):
@@ -118,7 +118,7 @@ def test_a_deterministic_engine_gives_the_same_bits_in_any_batch(make_llm, model
 
 
 @pytest.mark.parametrize("reference", ci_runs(["transformers"], ["transformers", "plain"]))
-@ci_families("qwen 3.5", "gemma 4 with shared kv")
+@ci_families("gemma 4 with shared kv")
 @pytest.mark.slow
 def test_verify_passes(jaxinfer, folder, reference):
     small = ["--max-num-seqs=2", "--max-num-batched-tokens=16", "--block-size=4", "--max-tokens=4"]

@@ -276,7 +276,7 @@ NEWER_SHAPES = {
 @pytest.mark.parametrize("whole", ci_runs([False], [False, True]), ids=["first layers", "whole"])
 @pytest.mark.parametrize(
     "name",
-    ci_runs(["qwen3.5-35b-a3b-fp8", "gpt-oss-20b", "gemma-4-26b-a4b", "deepseek-v3"], NEWER_SHAPES),
+    ci_runs(["qwen3.5-9b", "gpt-oss-20b"], NEWER_SHAPES),
 )
 def test_newer_families_fit_and_copy_no_weight_pool_or_state(name, whole, decode):
     gpus, pool_gib, num_layers = NEWER_SHAPES[name]
