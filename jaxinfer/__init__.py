@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.config.lora import LoRARequest
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.outputs import (
     BeamSearchOutput,
@@ -25,6 +26,7 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "Prompt",
     "RequestOutput",

@@ -4,7 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from jaxinfer.utils.float_arrays import Float32Array
+
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
+# By layer, a row for each token, or one vector if they are pooled.
+LayerStates = dict[int, Float32Array]
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Logprob:
-    """A token's log probability under the raw logits. The likeliest token has rank 1."""
+    """A token's log probability, as `logprobs_mode` defines it. The likeliest has rank 1."""
 
     logprob: float
     rank: int
@@ -48,6 +52,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     looping: bool = False
     error: str | None = None
+    hidden_states: LayerStates | None = None  # Those from which its tokens were sampled.
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -67,6 +72,7 @@ class RequestOutput:
     # The share of dense attention's (query, key) pairs in the prompt; None if it failed midway.
     attention_density: float | None = 1.0
     attention_mass: list[list[float]] | None = None  # By layer and head, with `measure_mass`.
+    prompt_hidden_states: LayerStates | None = None
 
 
 @dataclass
@@ -145,7 +151,16 @@ def join(earlier: CompletionOutput | None, later: CompletionOutput) -> Completio
             later.reasoning = (earlier.reasoning or "") + later.reasoning
         later.token_ids = earlier.token_ids
         later.logprobs = earlier.logprobs
+        later.hidden_states = _join_states(earlier.hidden_states, later.hidden_states)
     return later
+
+
+def _join_states(earlier: LayerStates | None, later: LayerStates | None) -> LayerStates | None:
+    if not (earlier and later):
+        return earlier or later
+    import numpy as np  # `jaxinfer --help` must not wait for it.
+
+    return {layer: np.concatenate([earlier[layer], later[layer]]) for layer in later}
 
 
 def merge(earlier: RequestOutput | None, later: RequestOutput) -> RequestOutput:

@@ -35,6 +35,12 @@ def _date_as_text(value: Any) -> str:
         raise ValueError(f"should be a date like 2026-01-31, not {brief(value)}") from None
 
 
+def name_of_code(value: Any) -> str:
+    """A function as `module:name`, since settings are stored and sent as JSON."""
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return value if isinstance(value, str) else f"{named.__module__}:{named.__qualname__}"
+
+
 Date = Annotated[str, BeforeValidator(_date_as_text)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Size = Annotated[int, BeforeValidator(_expand_size)]

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
-from jaxinfer.config.base import Date, Name, Positive, Seed, Settings, Size
+from jaxinfer.config.base import Date, Name, Positive, Seed, Settings, Size, name_of_code
 from jaxinfer.config.paths import GENERATION_CONFIG_NAMES
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.config.speculation import Speculation
@@ -23,6 +23,8 @@ Quantization = Literal[
     "int4", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8",
     "fbgemm_fp8", "modelopt", "mxfp4",
 ]  # fmt: skip
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
 class Cluster(Settings):
@@ -109,6 +111,25 @@ class EngineConfig(Settings):
     speculative_config: Speculation | None = Field(
         default=None, description="check drafts of several tokens in a step"
     )
+    enable_lora: bool = Field(default=False, description="let requests name LoRA adapters")
+    max_loras: Annotated[int, Field(ge=1, le=256)] = Field(
+        default=1, description="adapters in a step"
+    )
+    max_lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        default=None, description="the largest rank of an adapter"
+    )
+    max_cpu_loras: Positive | None = Field(
+        default=None, description="adapters that stay in the host's memory while not in use"
+    )
+    max_loras_with_embeddings: Annotated[int, Field(ge=1, le=256)] | None = Field(
+        default=None, description="adapters in a step that change the embedding or the head"
+    )
+    layer_hook: Any = Field(
+        default=None, description="a function of each layer's output, as module:NAME"
+    )
+    logprobs_mode: LogprobsMode = Field(
+        default="raw_logprobs", description="what an output's logprobs hold"
+    )
     deterministic: bool = Field(default=False, description="the same bits in any batch")
     enforce_eager: bool = Field(default=False, description="no CUDA graphs")
     seed: Seed | None = Field(default=0, description="for requests that have none")
@@ -134,6 +155,17 @@ class EngineConfig(Settings):
                 "jaxinfer.register_family"
             )
         return value
+
+    @field_validator("layer_hook")
+    @classmethod
+    def _hook_is_code(cls, value: Any) -> Any:
+        if value is None or callable(value) or (isinstance(value, str) and ":" in value):
+            return value
+        raise ValueError("should be a function, or name one as module:NAME or FILE.py:NAME")
+
+    @field_serializer("layer_hook", when_used="json-unless-none")
+    def _name_hook(self, value: Any) -> str:
+        return name_of_code(value)
 
     @field_validator("max_model_len", mode="before")
     @classmethod

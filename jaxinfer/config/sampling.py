@@ -1,17 +1,20 @@
 """What a user can set for a request."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
-from jaxinfer.config.base import Positive, Seed, Settings, Size
+from jaxinfer.config.base import Positive, Seed, Settings, Size, name_of_code
+from jaxinfer.config.steering import SteeringVector
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 
 MAX_LOGPROBS = 20
+ALL_LOGPROBS = -1  # As a count, it asks for the whole vocabulary.
 MAX_SAMPLES = 16384
 
 TokenId = Annotated[int, Field(ge=0)]
-TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TopCount = Annotated[int, Field(ge=ALL_LOGPROBS, le=MAX_LOGPROBS)]
 
 
 class SamplingParams(Settings):
@@ -28,6 +31,9 @@ class SamplingParams(Settings):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, gt=0)
     logit_bias: dict[TokenId, float] | None = None
+    allowed_token_ids: Annotated[list[TokenId], Field(min_length=1)] | None = None
+    bad_words: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
+    logits_processors: list[Callable[..., Any]] = Field(default=[])
     max_tokens: Positive | None = None
     min_tokens: Size = Field(default=0, ge=0)
     thinking_token_budget: Annotated[Size, Field(ge=-1)] | None = None
@@ -38,14 +44,28 @@ class SamplingParams(Settings):
     stop_on_repetition: bool = False
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
     prompt_logprobs_start: Size = Field(default=0, ge=0)
     structured_outputs: StructuredOutputsParams | None = None
+    hidden_states: list[int] = Field(default=[])
+    hidden_states_pooling: Literal["last", "mean"] | None = None
+    steering: list[SteeringVector] = Field(default=[])
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @field_validator("logits_processors", "steering", mode="before")
+    @classmethod
+    def _accept_one_object(cls, value: Any) -> Any:
+        is_one = callable(value) or isinstance(value, dict | SteeringVector)
+        return [] if value is None else [value] if is_one else value
+
+    @field_serializer("logits_processors", when_used="json")
+    def _name_processors(self, value: list[Any]) -> list[str]:
+        return list(map(name_of_code, value))
+
+    @field_validator("stop", "stop_token_ids", "bad_words", "hidden_states", mode="before")
     @classmethod
     def _accept_one_or_none(cls, value: Any) -> Any:
         return [] if value is None else [value] if isinstance(value, str | int) else value
@@ -65,10 +85,17 @@ class SamplingParams(Settings):
             )
         if self.best_of is not None and self.best_of < self.n:
             raise ValueError(f"best_of {self.best_of} is less than n {self.n}")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True; use stop_token_ids")
+        if self.hidden_states_pooling and not self.hidden_states:
+            raise ValueError("hidden_states_pooling needs hidden_states, which names the layers")
         return self
 
     def clone(self) -> Self:
-        return type(self)(**self.model_dump(exclude_defaults=True, warnings=False))
+        """The copy has the same logits processors and steering vectors, in lists of its own."""
+        shared = {"logits_processors": self.logits_processors, "steering": self.steering}
+        values = self.model_dump(exclude_defaults=True, exclude=set(shared), warnings=False)
+        return type(self)(**values, **{name: items for name, items in shared.items() if items})
 
 
 class BeamSearchParams(Settings):

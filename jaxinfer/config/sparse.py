@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from jaxinfer.config.base import Name, Settings, Size
+from jaxinfer.config.base import Name, Settings, Size, name_of_code
 from jaxinfer.utils.errors import brief, first_line, suggest
 
 SEGMENT_MULTIPLE = 128
@@ -55,8 +55,7 @@ class SparseAttention(Settings):
 
     @field_serializer("pattern", when_used="json-unless-none")
     def _name_pattern(self, value: Any) -> str:
-        named = value if hasattr(value, "__qualname__") else type(value)
-        return value if isinstance(value, str) else f"{named.__module__}:{named.__qualname__}"
+        return name_of_code(value)
 
     @model_validator(mode="after")
     def _fill_in_default_budgets(self) -> Self:

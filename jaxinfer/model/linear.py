@@ -1,7 +1,7 @@
 """A linear layer's matmul, whether its weight is an array or is quantized and packed."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +78,13 @@ class PackedWeight:
         return jnp.concatenate(outputs, axis=1).reshape(len(x), *self.output_shape)
 
 
+class LinearAdapter(Protocol):
+    """A pytree that changes a linear layer's output, as LoRA does."""
+
+    def apply(self, spec: ModelSpec, mesh: Mesh, x: Array, y: Array) -> Array:
+        """Takes the layer's input, and its output before the bias. Returns the new output."""
+
+
 def project(
     spec: ModelSpec,
     mesh: Mesh,
@@ -98,6 +105,8 @@ def project(
         y = _project_invariant(spec, mesh, linear, x.astype(spec.dtype), result_dtype)
     else:
         y = library_matmul(spec, x, linear.weight, tuple(range(x.ndim - 1)), result_dtype)
+    if linear.adapter is not None:
+        y = linear.adapter.apply(spec, mesh, x, y)
     return y if linear.bias is None else y + linear.bias
 
 

@@ -59,6 +59,8 @@ class Linear:
     # The logical axes of an unstacked weight, which say how a kernel's operands are sharded.
     input_axes: tuple[str, ...] = struct.field(pytree_node=False, default=())
     output_axes: tuple[str, ...] = struct.field(pytree_node=False, default=())
+    # A `linear.LinearAdapter`, which is attached for one forward pass and is never stored.
+    adapter: Any = None
 
 
 @struct.dataclass
