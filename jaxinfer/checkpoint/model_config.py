@@ -37,7 +37,8 @@ def read_config(files: ModelFiles, overrides: dict[str, Any] | None) -> dict[str
     values = files.read_json("config.json")
     if (files.folder / "adapter_config.json").exists():
         raise ValueError(
-            f"{files.name} is a LoRA adapter; merge it first, with peft: AutoPeftModelForCausalLM"
+            f"{files.name} is a LoRA adapter, and a whole model is needed here; merge it with "
+            "peft: AutoPeftModelForCausalLM"
             f".from_pretrained({files.name!r}).merge_and_unload().save_pretrained(FOLDER)"
             ", into a folder without adapter_config.json"
         )

@@ -99,6 +99,11 @@ def stored_uses(
     return uses
 
 
+def without_prefix(name: str) -> str:
+    """A stored name as a family's `tensor_names` has it, without "model." and the like."""
+    return _PREFIX.sub("", name)
+
+
 def unused_names(spec: ModelSpec, family: Family) -> list[str]:
     """Regular expressions for the start of those names, without a prefix, that are not read."""
     return [rf"({_TOWERS})\.", r".*rotary_emb\.inv_freq$", *family.unused_tensors(spec)]
@@ -129,7 +134,7 @@ def _index_by_name(
     unused = re.compile("|".join(unused_names(spec, family)))
     stored: dict[str, StoredTensor] = {}
     for tensor in tensors:
-        name = _PREFIX.sub("", tensor.name)
+        name = without_prefix(tensor.name)
         if unused.match(name):
             continue
         if name in stored:
