@@ -1,13 +1,15 @@
 """`LLM`'s arguments as flags and as a `--config` file, for `serve`, `bench` and `verify`."""
 
+import argparse
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.cli.parser import Parser, add_field, field_name, flag
-from jaxinfer.config import EngineConfig
+from jaxinfer.config import EngineConfig, vllm_arguments
 from jaxinfer.config.base import Settings
 from jaxinfer.config.merging import merged
 from jaxinfer.config.paths import with_absolute_paths
@@ -28,16 +30,6 @@ _ALIASES = {
     "server_name": "host",
     "server_port": "port",
     "tp": "tensor_parallel_size",
-}
-# These flags ask vLLM for what this engine always does, so they are accepted and dropped.
-_NO_EFFECT: dict[str, dict[str, Any]] = {
-    "enable_auto_tool_choice": {"action": "store_true"},
-    "enable_chunked_prefill": {"action": "store_true"},
-    "disable_log_requests": {"action": "store_true"},
-    "enable_reasoning": {"action": "store_true"},
-    "pipeline_parallel_size": {"choices": ["1"]},
-    "tokenizer_mode": {"choices": ["auto"]},
-    "kv_cache_dtype": {"choices": ["auto"]},
 }
 _SERVER_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 # These flags take a mapping, as JSON or YAML.
@@ -70,7 +62,7 @@ class EngineFlags:
             raise ValueError(f"two models are named: {brief(model)} and {brief(flags['model'])}")
         if file := flags.pop("config", None):
             values = merged(values, self._read_file(Path(file).expanduser()))
-        values = merged(values, _as_settings(flags))
+        values = merged(values, self._as_settings(flags))
         _use_token(values.pop("hf_token", None))
         if "model" not in values:
             raise ValueError(f"name a model: jaxinfer {self.command} MODEL")
@@ -84,6 +76,11 @@ class EngineFlags:
         fields = [*EngineConfig.model_fields, *self.command_settings.model_fields]
         aliases = [name for name, target in _ALIASES.items() if target.split(".")[0] in fields]
         return fields + aliases
+
+    @cached_property
+    def _vllm_flags(self) -> vllm_arguments.Table:
+        own = {*self._names, "hf_token"}
+        return {name: entry for name, entry in vllm_arguments.FLAGS.items() if name not in own}
 
     def _parser(self) -> Parser:
         description = f"{self.description} Flags take dashes or underscores."
@@ -108,8 +105,10 @@ class EngineFlags:
         for name in self._names:
             if name in _ALIASES:
                 group.add_argument(flag(name), metavar="VALUE", help=_ALIASES[name])
-        for name, options in _NO_EFFECT.items():
-            group.add_argument(flag(name), help="accepted, with no effect", **options)
+        for name, argument in self._vllm_flags.items():
+            action: Any = argparse.BooleanOptionalAction if argument.is_switch else "store"
+            group.add_argument(flag(name), action=action, help=argparse.SUPPRESS)
+        parser.epilog = "Flags of vLLM's that change nothing here are accepted too."
         return parser
 
     def _read_file(self, path: Path) -> Values:
@@ -125,7 +124,7 @@ class EngineFlags:
                     raise ValueError(f"{name} appears twice")
                 if value is not None or name == "seed":  # A null seed asks for a random one.
                     flags[name] = value
-            settings = _as_settings(flags)
+            settings = self._as_settings(flags)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         folder = path.parent.absolute()
@@ -139,35 +138,33 @@ class EngineFlags:
         if name.startswith("no_") and isinstance(value, bool):
             name = name.removeprefix("no_")
             value = not value
-        if name not in self._names and name not in (*_NO_EFFECT, "hf_token"):
+        if name not in self._names and name not in (*self._vllm_flags, "hf_token"):
             match = closest(name, self._names, cutoff=0.85)
             hint = f"did you mean {flag(match)[2:]}?" if match else f"see {self.command} --help"
             raise ValueError(f"unknown key {brief(key)}; {hint}")
-        choices = _NO_EFFECT.get(name, {}).get("choices")
-        if choices and str(value) not in choices:
-            raise ValueError(f"{key} can only be {' or '.join(choices)}")
         # A template whose variable was not set leaves the key empty, which must not open a server.
         if name in ("api_key", *_SERVER_FILES) and value is None:
             raise ValueError(f"{name} is empty")
         return name, value
+
+    def _as_settings(self, flags: Values) -> Values:
+        """Parses mappings, replaces aliases by their settings, and drops flags with no effect."""
+        values: Values = {}
+        for name, value in flags.items():
+            if argument := self._vllm_flags.get(name):
+                is_word = isinstance(value, str) and argument.accepted is not None
+                argument.check(name, parse_yaml(value, flag(name)) if is_word else value)
+                continue
+            target = _ALIASES.get(name, name)
+            if target != name and target in flags:
+                raise ValueError(f"{flag(name)} and {flag(target)} are one setting; give it once")
+            if name in _MAPPINGS and isinstance(value, str):
+                value = parse_yaml(value, flag(name))
+            values = merged(values, nested(target, value))
+        return values
 
 
 def _use_token(token: object) -> None:
     """The token is no setting, since settings are logged and stored. True means the stored one."""
     if isinstance(token, str) and token:
         os.environ["HF_TOKEN"] = token
-
-
-def _as_settings(flags: Values) -> Values:
-    """Parses mappings, replaces aliases by their settings, and drops flags that have no effect."""
-    values: Values = {}
-    for name, value in flags.items():
-        if name in _NO_EFFECT:
-            continue
-        target = _ALIASES.get(name, name)
-        if target != name and target in flags:
-            raise ValueError(f"{flag(name)} and {flag(target)} are one setting; give it once")
-        if name in _MAPPINGS and isinstance(value, str):
-            value = parse_yaml(value, flag(name))
-        values = merged(values, nested(target, value))
-    return values

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from jaxinfer.config import vllm_arguments
 from jaxinfer.utils.errors import brief, suggest
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([kmg])(?:i?b)?")
@@ -63,16 +64,25 @@ class Settings(BaseModel):
         if not name.startswith("_"):
             fields = {key: self.__dict__[key] for key in type(self).model_fields}
             type(self)(**fields | {name: value})
+            if name not in fields and name in vllm_arguments.SETTINGS.get(type(self).__name__, ()):
+                return
         super().__setattr__(name, value)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
-        strict = cls.model_config["extra"] == "forbid"
-        for key in values if strict and isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {brief(key)}; {suggest(key, cls.model_fields)}")
-        return values
+        """An argument of vLLM's that changes nothing is dropped, so it is never stored."""
+        if cls.model_config["extra"] != "forbid" or not isinstance(values, dict):
+            return values
+        from_vllm = vllm_arguments.SETTINGS.get(cls.__name__, {})
+        fields = cls.model_fields
+        for key, value in values.items():
+            if key in fields:
+                continue
+            if key not in from_vllm:
+                raise ValueError(f"unknown key {brief(key)}; {suggest(key, fields)}")
+            from_vllm[key].check(key, value)
+        return {key: value for key, value in values.items() if key in fields}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config import EngineConfig, SamplingParams, vllm_arguments
 from jaxinfer.config.merging import engine_conflicts, merged
 from jaxinfer.config.paths import is_hub_data
 from jaxinfer.experiments.run_config import RunConfig
@@ -16,6 +16,10 @@ _SECTION_KEYS = {
     "sampling": set(SamplingParams.model_fields),
     "engine": set(EngineConfig.model_fields),
     "task": {key for task in TASKS.values() for key in task.model_fields},
+}
+_VLLM_KEYS = {
+    "sampling": vllm_arguments.SETTINGS["SamplingParams"],
+    "engine": vllm_arguments.SETTINGS["EngineConfig"],
 }
 # These are lm-eval's and transformers' names for our keys.
 _OTHER_SPELLINGS = {
@@ -106,6 +110,8 @@ def refuse_misplaced(parents: list[str], key: str, section: Values) -> None:
     known = _SECTION_KEYS.get(parents[0]) if parents else set(RunConfig.model_fields)
     # A user's own task may have any key.
     if len(parents) > 1 or not known or key in known or is_code(section.get("name")):
+        return
+    if parents and key in _VLLM_KEYS.get(parents[0], ()):  # Validation drops or refuses it.
         return
     homes = ["--dry-run"] if key == "dry_run" else homes_of(key)
     if parents and key in TOP_KEYS:
