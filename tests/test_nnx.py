@@ -112,7 +112,7 @@ def test_a_refused_swap_changes_nothing(tiny_llm, tiny_model, other):
     good = nnx.to_pure_dict(nnx.state(other[1]))["weights"]
     theirs = FORMS["transformers"](*other)
     bad = {
-        "lack 1 arrays, such as head": {k: v for k, v in good.items() if k != "head"},
+        "no array that the model uses": {},
         "no array called extra": good | {"extra": np.ones(1)},
         r"head has the shape \(48, 320\), not \(320, 48\)": good | {"head": good["head"].T},
         "stored as int32": good | {"head": good["head"].astype("int32")},

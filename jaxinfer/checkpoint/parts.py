@@ -6,14 +6,21 @@ example, or a tensor for each expert.
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import accumulate, cycle
 from typing import Any
 
 import numpy as np
 
-from jaxinfer.checkpoint.sources import DenseSource, StoredTensor, require_floats
+from jaxinfer.checkpoint.sources import (
+    NOT_GIVEN,
+    DenseSource,
+    PartialSource,
+    StoredTensor,
+    require_floats,
+    tensor_row_axes,
+)
 from jaxinfer.model.family import Family, Rearranged
 from jaxinfer.model.sharding import HEAD_AXES
 from jaxinfer.model.spec import ModelSpec
@@ -53,34 +60,90 @@ def ways_to_store(name: str, tensor: Tensor, spec: ModelSpec, family: Family) ->
 
 def dense_source(parts: Parts, stored: list[StoredTensor], tensor: Tensor) -> DenseSource:
     """Checks the shapes of the tensors that make up a weight, and returns how to read it."""
-    sizes = tensor.sizes
-    # Torch flattens the input axes into one, and the output axes too. Stacked experts keep theirs.
-    inputs = [math.prod(sizes[axis] for axis in tensor.input_axes)] if tensor.input_axes else []
-    experts = tensor.shape[:1] if parts.is_stacked else ()
-    is_transposed = parts.inputs_first and bool(inputs)
     for part, num_rows in zip(stored, cycle(parts.num_rows)):
-        require_floats(part)
-        expected = [*experts, *inputs, num_rows] if is_transposed else [*experts, num_rows, *inputs]
-        if _without_ones(part.shape) != _without_ones(expected):
-            raise ValueError(
-                f"{part.name} has the shape {list(part.shape)}, but config.json implies {expected}"
-            )
-    axes = (*tensor.axes[: tensor.has_experts], *tensor.output_axes, *tensor.input_axes)
-    num_experts = tensor.shape[0] if tensor.has_experts else 1
+        _check_part(part, stored_shape(parts, tensor, num_rows))
+    axes = (*tensor_row_axes(tensor), *tensor.input_axes)
 
     def read() -> Any:
-        arrays = [part.read() for part in stored]
-        if len({array.dtype for array in arrays}) > 1:
-            arrays = [array.astype(np.float32) for array in arrays]
-        if is_transposed:
-            arrays = [array.swapaxes(-1, -2) for array in arrays]
-        numpy = arrays[0].__array_namespace__()  # JAX's arrays stay on their devices.
-        joined = numpy.concatenate(arrays, axis=len(experts)) if len(arrays) > 1 else arrays[0]
+        joined = _join(_read_parts(parts, stored, tensor), axis=int(parts.is_stacked))
         if parts.order is not None:
-            joined = joined.reshape(num_experts, sum(parts.num_rows), -1)[:, parts.order]
-        return joined.reshape([sizes[axis] for axis in axes])
+            joined = joined.reshape(_num_experts(tensor), sum(parts.num_rows), -1)[:, parts.order]
+        return joined.reshape([tensor.sizes[axis] for axis in axes])
 
     return DenseSource(axes, read)
+
+
+def partial_source(
+    parts: Parts, stored: Mapping[str, StoredTensor], tensor: Tensor
+) -> PartialSource:
+    """Like `dense_source`, for a weight of which `stored` has only some parts."""
+    rows = np.full((_num_experts(tensor), sum(parts.num_rows)), NOT_GIVEN)
+    given = []
+    num_given_rows = 0
+    for name, place in places_of_parts(parts).items():
+        if name in stored:
+            held = rows[place]
+            _check_part(stored[name], stored_shape(parts, tensor, held.shape[1]))
+            rows[place] = num_given_rows + np.arange(held.size).reshape(held.shape)
+            num_given_rows += held.size
+            given.append(stored[name])
+    if parts.order is not None:
+        rows = rows[:, parts.order]
+    inputs = [tensor.sizes[axis] for axis in tensor.input_axes]
+
+    def read() -> Any:
+        return _join([array.reshape(-1, *inputs) for array in _read_parts(parts, given, tensor)], 0)
+
+    rows = rows.reshape([tensor.sizes[axis] for axis in tensor_row_axes(tensor)])
+    return PartialSource(("rows", *tensor.input_axes), read, rows, num_given_rows)
+
+
+def places_of_parts(parts: Parts) -> dict[str, tuple[slice, slice]]:
+    """Where each stored tensor lies in the joined parts, which are [experts, rows]."""
+    ends = list(accumulate(parts.num_rows))
+    places = {}
+    for index, name in enumerate(parts.names):
+        expert, part = divmod(index, len(ends))
+        experts = slice(None) if parts.is_stacked else slice(expert, expert + 1)
+        places[name] = (experts, slice(ends[part] - parts.num_rows[part], ends[part]))
+    return places
+
+
+def stored_shape(parts: Parts, tensor: Tensor, num_rows: int) -> list[int]:
+    """Torch flattens the input axes into one, and the outputs too. Stacked experts keep theirs."""
+    experts = tensor.shape[:1] if parts.is_stacked else ()
+    if not tensor.input_axes:
+        return [*experts, num_rows]
+    num_inputs = math.prod(tensor.sizes[axis] for axis in tensor.input_axes)
+    matrix = [num_inputs, num_rows] if parts.inputs_first else [num_rows, num_inputs]
+    return [*experts, *matrix]
+
+
+def _check_part(part: StoredTensor, expected: list[int]) -> None:
+    require_floats(part)
+    if _without_ones(part.shape) != _without_ones(expected):
+        raise ValueError(
+            f"{part.name} has the shape {list(part.shape)}, but config.json implies {expected}"
+        )
+
+
+def _read_parts(parts: Parts, stored: list[StoredTensor], tensor: Tensor) -> list[Any]:
+    """Returns arrays of one dtype, with their rows before their inputs."""
+    arrays = [part.read() for part in stored]
+    if len({array.dtype for array in arrays}) > 1:
+        arrays = [array.astype(np.float32) for array in arrays]
+    if parts.inputs_first and tensor.input_axes:
+        arrays = [array.swapaxes(-1, -2) for array in arrays]
+    return arrays
+
+
+def _join(arrays: list[Any], axis: int) -> Any:
+    numpy = arrays[0].__array_namespace__()  # JAX's arrays stay on their devices.
+    return numpy.concatenate(arrays, axis=axis) if len(arrays) > 1 else arrays[0]
+
+
+def _num_experts(tensor: Tensor) -> int:
+    return tensor.shape[0] if tensor.has_experts else 1
 
 
 def _parts_of(

@@ -3,6 +3,7 @@
 A weight's source knows how to read it, whether from files or from a caller's arrays.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights, describe_weights
 
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
+NOT_GIVEN = -1
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ class DenseSource:
     read: Callable[[], Any]
 
 
+@dataclass(frozen=True)
+class PartialSource(DenseSource):
+    """Some rows of a weight, such as the queries of a fused qkv. It reads [rows, *input axes]."""
+
+    # For each expert and output of the weight, its row in what is read, or NOT_GIVEN.
+    rows: np.ndarray
+    num_rows: int
+
+
 class PackedSource(Protocol):
     """A quantized weight, which lays itself out on the devices."""
 
@@ -46,14 +57,21 @@ class PackedSource(Protocol):
 
 @dataclass(frozen=True)
 class WeightSources:
-    """The source of every weight of a model, already checked against the spec.
+    """The sources of a model's weights, already checked against the spec.
 
-    The keys are paths in the tree of weights, such as "layers.0.attention.qkv.weight".
+    A checkpoint has every weight, and an update may have only some. The keys are paths in the
+    tree of weights, such as "layers.0.attention.qkv.weight".
     """
 
     spec: ModelSpec
     by_name: Mapping[str, DenseSource]  # The weights that are not quantized.
     quantized: Mapping[str, PackedSource] = field(default_factory=dict)
+
+    @property
+    def whole_names(self) -> set[str]:
+        """The dense weights that are given in full, so that `replace` needs no old value."""
+        sources = self.by_name.items()
+        return {name for name, source in sources if not isinstance(source, PartialSource)}
 
     def load(self, mesh: Mesh, outputs_first: bool = False) -> Weights:
         return build_weights(self.spec, functools.partial(self.make, mesh=mesh), outputs_first)
@@ -87,6 +105,24 @@ class WeightSources:
         # Waiting bounds how many unconverted arrays are alive at once.
         return jax.block_until_ready(convert(placed))
 
+    def replace(self, name: str, tensor: Tensor, mesh: Mesh, old: jax.Array) -> jax.Array:
+        """Returns a new array for the weight, with `old`'s values in rows that are not given."""
+        source = self.by_name[name]
+        if not isinstance(source, PartialSource):
+            return self.place(name, tensor, mesh)
+        shape = (source.num_rows, *(tensor.sizes[axis] for axis in tensor.input_axes))
+        given = self.place(name, dataclasses.replace(tensor, axes=source.axes, shape=shape), mesh)
+        # `spread` pads with zeros, which must come to mean NOT_GIVEN.
+        rows = spread(source.rows - NOT_GIVEN, tensor_row_axes(tensor), tensor.heads, mesh.shape)
+        rows = (rows + NOT_GIVEN).astype(np.int32)
+        placed = jax.make_array_from_callback(rows.shape, sharding(mesh), lambda index: rows[index])
+        return jax.block_until_ready(_row_replacer(tensor, mesh)(old, given, placed))
+
+
+def tensor_row_axes(tensor: Tensor) -> tuple[str, ...]:
+    """The axes that torch stores before the inputs: the experts, if any, and the outputs."""
+    return tuple(axis for axis in tensor.axes if axis not in tensor.input_axes)
+
 
 def build_weights(
     spec: ModelSpec, make: Callable[[str, Tensor], Any], outputs_first: bool = False
@@ -107,9 +143,13 @@ def dotted_path(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def in_native_layout(stored: Mapping[str, StoredTensor], spec: ModelSpec) -> WeightSources:
+def in_native_layout(
+    stored: Mapping[str, StoredTensor], spec: ModelSpec, needs_all: bool = True
+) -> WeightSources:
     """Checks tensors that should already be named and shaped as `describe_weights` says."""
     tensors = tensors_by_name(spec)
+    if not needs_all:
+        tensors = {name: tensor for name, tensor in tensors.items() if name in stored}
     unknown = stored.keys() - tensors.keys()
     if missing := [name for name in tensors if name not in stored]:
         found = f"; they have {min(unknown)}" if unknown else ""
@@ -147,3 +187,15 @@ def _converter(
         return jnp.copy(jnp.transpose(array, order).astype(dtype))
 
     return jax.jit(convert, out_shardings=sharding(mesh, *tensor.axes))
+
+
+@functools.lru_cache(maxsize=256)
+def _row_replacer(tensor: Tensor, mesh: Mesh) -> Any:
+    axes = (*tensor_row_axes(tensor), *tensor.input_axes)
+    order = [axes.index(axis) for axis in tensor.axes]
+
+    def replace_rows(old: jax.Array, given: jax.Array, rows: jax.Array) -> jax.Array:
+        is_given = (rows != NOT_GIVEN).reshape(*rows.shape, *[1] * len(tensor.input_axes))
+        return jnp.where(is_given.transpose(order), given[rows].transpose(order), old)
+
+    return jax.jit(replace_rows, out_shardings=sharding(mesh, *tensor.axes))
