@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
 from jaxinfer.config.lora import LoRARequest
+from jaxinfer.config.prompts import TextPrompt, TokensPrompt
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.outputs import (
     BeamSearchOutput,
@@ -17,11 +18,13 @@ from jaxinfer.outputs import (
 )
 
 if TYPE_CHECKING:
+    from jaxinfer.async_llm import AsyncLLM
     from jaxinfer.llm import LLM
     from jaxinfer.modeling import register_family
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
@@ -33,6 +36,8 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "register_family",
 ]
 
@@ -46,6 +51,10 @@ def __getattr__(name: str) -> Any:
         from jaxinfer.llm import LLM
 
         return LLM
+    if name == "AsyncLLM":
+        from jaxinfer.async_llm import AsyncLLM
+
+        return AsyncLLM
     if name == "register_family":
         from jaxinfer.modeling import register_family
 

@@ -1,132 +1,235 @@
-"""The engine as the server uses it. Not public."""
+"""The Python API for asyncio programs."""
 
-import sys
-from collections.abc import AsyncGenerator, Mapping
+import asyncio
+import atexit
+import copy
+import dataclasses
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Self, get_args
 
-from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
-from jaxinfer.engine.background_loop import BackgroundLoop, EngineEnded, OnFinish
-from jaxinfer.engine.beam_search import BeamSearchRequest
-from jaxinfer.engine.cluster.engines import Follower
-from jaxinfer.engine.startup import start
-from jaxinfer.outputs import Prompt, RequestOutput, merge
-from jaxinfer.scheduler.sequence import ANYONE, Caller
+from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config.vllm_arguments import check_call_arguments
+from jaxinfer.engine.background_engine import BackgroundEngine
+from jaxinfer.engine.background_loop import EngineEnded
+from jaxinfer.engine.request import Request
+from jaxinfer.outputs import Prompt, RequestOutput, Stats, merge
+from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.text.messages import Conversation
-from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.utils.errors import check_each
+from jaxinfer.utils.errors import brief, suggest
 
-__all__ = ["AsyncLLM", "Caller", "Deltas", "EngineEnded", "OnFinish", "whole_outputs"]
+OutputKind = Literal["cumulative", "delta", "final_only"]
+Outputs = AsyncGenerator[RequestOutput, None]
 
-# Work starts when it is first read, and is aborted when it is closed.
-Deltas = AsyncGenerator[list[RequestOutput], None]
+
+@dataclasses.dataclass
+class _OpenRequest:
+    request: Request | None = None  # It is None while the prompt is being tokenized.
+    is_aborted: bool = False
 
 
 class AsyncLLM:
-    """One thread calls `run`. What checks or tokenizes blocks, and may run on any other."""
+    """A model on its devices, with a thread of its own. It takes the arguments of `LLM`."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        started = start(config)
-        self.config = started.config
-        self._input_processor = started.input_processor
-        self._engine = started.engine
-        self.default_sampling = started.checkpoint.default_sampling()
-        self.vocabulary = self._input_processor.vocabulary
-        one_token = SamplingParams(temperature=0, seed=0, max_tokens=1)
-        probe = partial(self._input_processor.make_request, "probe", Prompt([0]), one_token)
-        self.loop = BackgroundLoop(self._engine, probe)
-
-    @property
-    def is_follower(self) -> bool:
-        return isinstance(self._engine, Follower)
-
-    def warm_up(self) -> None:
-        self._engine.warm_up(use_tqdm=sys.stderr.isatty())  # A bar would litter a log file.
-        self.loop.stats = self._engine.stats()
-
-    def run(self) -> None:
-        """Until `loop.stop`, on host 0 if there are several."""
-        if isinstance(self._engine, Follower):
-            self._engine.follow()
-        else:
-            self.loop.run()
-
-    def encode(self, text: str, add_special_tokens: bool) -> Prompt:
-        return Prompt(self.tokenizer.encode(text, add_special_tokens), text)
-
-    def encode_chat(self, messages: Conversation, options: Mapping[str, Any]) -> Prompt:
-        return self.tokenizer.encode_chat(messages, None, options)
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        settings["model"] = model
+        config = EngineConfig(**settings)
+        if config.distributed:
+            raise ValueError("AsyncLLM runs on one host; use LLM or `jaxinfer serve` on several")
+        engine = BackgroundEngine(config)
+        self._live_engine: BackgroundEngine | None = engine
+        self._open: dict[str, _OpenRequest] = {}
+        self._request_numbers = itertools.count()
+        # With one worker, requests draw their seeds in the order of the calls, so a script repeats.
+        self._preparer = ThreadPoolExecutor(1, thread_name_prefix="jaxinfer-prepare")
+        self._thread = _start_thread(engine)
+        self._stop = weakref.finalize(self, engine.loop.stop)
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self._input_processor.tokenizer
-
-    def decode(self, tokens: list[int]) -> str:
-        self._input_processor.check_ids("the list", tokens)
-        return self.tokenizer.hf.backend_tokenizer.decode(tokens, skip_special_tokens=False)
-
-    def check_prompt(self, prompt: Prompt) -> None:
-        self._input_processor.check_prompt(prompt)
-
-    @property
-    def max_length(self) -> int:
-        """It is less than `max_model_len` if the KV cache cannot hold that many tokens."""
-        return self.longest_output(Prompt([]))
-
-    def longest_output(self, prompt: Prompt) -> int:
-        return self._input_processor.longest_output(prompt)
+    def config(self) -> EngineConfig:
+        """A copy of the settings in effect, with those that the model and the device decided."""
+        return self._engine.config.model_copy(deep=True)
 
     def generate(
         self,
-        prompts: list[Prompt],
-        params: SamplingParams,
-        each_token: bool,
-        caller: Caller = ANYONE,
-        on_finish: OnFinish | None = None,
-    ) -> Deltas:
-        check_each(self._input_processor.check_prompt, prompts)
-        params = self._input_processor.check(prompts[0], params, caller)
-        requests = [
-            self._input_processor.make_request("", prompt, params, caller=caller)
-            for prompt in prompts
-        ]
-        for request in requests:
-            request.reports_each_token = each_token
-        return self.loop.stream(requests, on_finish)
+        prompt: str | Mapping[str, Any] | list[int] | Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        output_kind: OutputKind = "cumulative",
+        **vllm_arguments: Any,
+    ) -> Outputs:
+        """Continues one prompt. It starts when it is first read, and is aborted when closed."""
+        check_call_arguments("generate", vllm_arguments)
+        read = partial(self._engine.read_prompt, prompt)
+        return self._outputs(read, sampling_params, request_id, priority, output_kind)
 
-    def beam_search(
+    def chat(
         self,
-        prompts: list[Prompt],
-        params: BeamSearchParams,
-        n: int,
-        caller: Caller = ANYONE,
-        on_finish: OnFinish | None = None,
-    ) -> Deltas:
-        """Each prompt's `n` best beams come as finished samples."""
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        output_kind: OutputKind = "cumulative",
+        chat_template: str | os.PathLike[str] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **vllm_arguments: Any,
+    ) -> Outputs:
+        """Answers one conversation, as `generate` continues a prompt."""
+        check_call_arguments("chat", vllm_arguments)
+        if not isinstance(chat_template, str | os.PathLike | None):
+            raise ValueError(f"chat_template should be text or a path, not {brief(chat_template)}")
+        template = None if chat_template is None else os.fspath(chat_template)
+        options = {
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        read = partial(self._engine.tokenizer.encode_chat, messages, template, options)
+        return self._outputs(read, sampling_params, request_id, priority, output_kind)
 
-        def make_search(prompt: Prompt) -> BeamSearchRequest:
-            return self._input_processor.make_beam_search("", prompt, params, caller)
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """The reader gets a last output, whose unfinished samples have the reason `abort`."""
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            if entry := self._open.get(name):
+                entry.is_aborted = True
+                if entry.request and self._live_engine:
+                    self._live_engine.loop.abort([entry.request])
 
-        return self._search(check_each(make_search, prompts), n, on_finish)
+    async def warmup(self) -> None:
+        """Compiles every step and sampler now, so that no later request waits for one."""
+        await asyncio.to_thread(self._engine.warm_up)
 
-    async def _search(
-        self, searches: list[BeamSearchRequest], n: int, on_finish: OnFinish | None
-    ) -> Deltas:
-        results = []
-        for wave in self._engine.in_waves(searches):
-            results += await whole_outputs(self.loop.stream(wave, on_finish))
-        for position, result in enumerate(results):
-            result.request_id = str(position)
-            result.outputs = result.outputs[:n]
-        yield results
+    def stats(self) -> Stats:
+        """They are as of the last step, so reading them never waits."""
+        return self._engine.loop.stats
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._engine.tokenizer.hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What generation_config.json recommends; used when a call has no SamplingParams."""
+        return self._engine.default_sampling.clone()
+
+    def shutdown(self) -> None:
+        """Ends the engine after its current step. It waits for that, except on an event loop."""
+        self._live_engine = None
+        self._stop()
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            self._thread.join()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.shutdown)
+
+    @property
+    def _engine(self) -> BackgroundEngine:
+        if self._live_engine is None:
+            raise EngineEnded("the engine has shut down")
+        return self._live_engine
+
+    async def _outputs(
+        self,
+        read: Callable[[], Prompt],
+        params: SamplingParams | None,
+        request_id: str | None,
+        priority: int,
+        kind: OutputKind,
+    ) -> Outputs:
+        engine = self._engine
+        _check_options(priority, kind)
+        request_id = self._free_id(request_id)
+        params = engine.default_sampling if params is None else params
+
+        def prepare() -> Request:
+            caller = Caller(priority=priority)
+            return engine.make_requests([read()], params, kind != "final_only", caller)[0]
+
+        entry = self._open[request_id] = _OpenRequest()
+        try:
+            events = asyncio.get_running_loop()
+            request = entry.request = await events.run_in_executor(self._preparer, prepare)
+            if entry.is_aborted:  # The stream below must first hand the request to the engine.
+                events.call_soon(engine.loop.abort, [request])
+            whole = None
+            async with aclosing(engine.loop.stream([request])) as batches:
+                async for (delta,) in batches:
+                    delta.request_id = request_id
+                    if delta.finished:  # The reader may use the id again, and never come back.
+                        del self._open[request_id]
+                    if kind == "delta":
+                        yield delta
+                        continue
+                    whole = merge(whole, delta)
+                    if whole.finished:
+                        yield whole
+                    elif kind == "cumulative":
+                        yield _snapshot(whole)
+        finally:
+            if self._open.get(request_id) is entry:
+                del self._open[request_id]
+
+    def _free_id(self, given: str | None) -> str:
+        if given is None:
+            names = (f"request-{number}" for number in self._request_numbers)
+            return next(name for name in names if name not in self._open)
+        if not isinstance(given, str):
+            raise ValueError(f"request_id should be text, not {brief(given)}")
+        if given in self._open:
+            raise ValueError(f"request_id {brief(given)} is in use by a request that is running")
+        return given
 
 
-async def whole_outputs(deltas: Deltas) -> list[RequestOutput]:
-    """Joins a stream's deltas, and returns the outputs in input order."""
-    results: dict[str, RequestOutput] = {}
-    async with aclosing(deltas):
-        async for batch in deltas:
-            for delta in batch:
-                results[delta.request_id] = merge(results.get(delta.request_id), delta)
-    return [results[str(position)] for position in range(len(results))]
+def _check_options(priority: object, kind: object) -> None:
+    if not isinstance(priority, int):
+        raise ValueError(f"priority should be an integer, not {brief(priority)}")
+    if kind not in (kinds := get_args(OutputKind)):
+        raise ValueError(f"output_kind: {brief(kind)} is not known; {suggest(kind, kinds)}")
+
+
+def _snapshot(whole: RequestOutput) -> RequestOutput:
+    """`merge` extends the lists in place, and an output that was handed out must not change."""
+    samples = [
+        dataclasses.replace(
+            sample, token_ids=list(sample.token_ids), logprobs=copy.copy(sample.logprobs)
+        )
+        for sample in whole.outputs
+    ]
+    return dataclasses.replace(whole, outputs=samples)
+
+
+def _start_thread(engine: BackgroundEngine) -> threading.Thread:
+    """The thread cannot keep the program alive, and is joined at exit, since XLA may crash if the
+    interpreter ends during a step."""
+
+    def run() -> None:
+        try:
+            engine.run()
+        finally:
+            atexit.unregister(stop_and_join)
+
+    def stop_and_join() -> None:
+        engine.loop.stop()
+        thread.join()
+
+    thread = threading.Thread(target=run, name="jaxinfer-engine", daemon=True)
+    atexit.register(stop_and_join)
+    thread.start()
+    return thread

@@ -1,9 +1,10 @@
-"""Runs an engine on one thread, for callers on an event loop."""
+"""Runs an engine on one thread, for callers on event loops."""
 
 import asyncio
 import itertools
 import logging
 import queue
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -29,6 +30,7 @@ class _Call:
     """What a caller has not read yet. It is merged, so a slow reader costs only its output."""
 
     def __init__(self, on_finish: OnFinish | None) -> None:
+        self.events = asyncio.get_running_loop()
         self.on_finish = on_finish
         self.unread: dict[int, RequestOutput] = {}
         self.has_unread = asyncio.Event()
@@ -44,7 +46,6 @@ class BackgroundLoop:
         self._make_probe = make_probe
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._inbox: Inbox = {}
-        self._events: asyncio.AbstractEventLoop | None = None
         self._callers: dict[str, tuple[_Call, int]] = {}  # Each request's call and position.
         self._ids = itertools.count()
 
@@ -52,7 +53,6 @@ class BackgroundLoop:
         self, requests: Sequence[Request], on_finish: OnFinish | None = None
     ) -> AsyncGenerator[list[RequestOutput], None]:
         """Yields what is new, with positions as ids. Closing it aborts what is unfinished."""
-        self._events = asyncio.get_running_loop()
         call = _Call(on_finish)
         unfinished = len(requests)
         for position, request in enumerate(requests):
@@ -74,11 +74,15 @@ class BackgroundLoop:
             for request in requests:
                 del self._callers[request.id]
             if unfinished:
-                self._orders.put(partial(self._engine.abort, requests))
+                self.abort(requests)
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        """A stream of these requests that is still read gets their last deltas."""
+        self._orders.put(partial(self._engine.abort, requests))
 
     def run(self) -> None:
         """Blocks until `stop`. A failed step costs its requests, and is fatal only if it recurs."""
-        reason = "the server has shut down"
+        reason = "the engine has shut down"
         try:
             self.stats = self._engine.stats()
             with self._engine.leading():
@@ -93,7 +97,8 @@ class BackgroundLoop:
             raise
         finally:
             self.ended = reason
-            self._on_event_loop(self._wake_all)
+            for call, _ in self._callers.copy().values():
+                _call_soon(call.events, call.has_unread.set)
 
     def stop(self) -> None:
         self._orders.put(None)
@@ -117,8 +122,12 @@ class BackgroundLoop:
     def _step(self) -> None:
         deltas = self._engine.step(self._inbox)
         self.stats = self._engine.stats()
-        if deltas:
-            self._on_event_loop(partial(self._deliver, deltas))
+        by_event_loop = defaultdict(list)
+        for delta in deltas:
+            if caller := self._callers.get(delta.request_id):
+                by_event_loop[caller[0].events].append(delta)
+        for events, its_deltas in by_event_loop.items():
+            _call_soon(events, partial(self._deliver, its_deltas))
 
     def _probe(self) -> None:
         """Raises unless the engine can still sample a token."""
@@ -127,11 +136,6 @@ class BackgroundLoop:
         self._engine.add([self._make_probe()], inbox)
         while not self._engine.step(inbox):
             pass
-
-    def _on_event_loop(self, action: Callable[[], None]) -> None:
-        if self._events:
-            with suppress(RuntimeError):  # The event loop has closed.
-                self._events.call_soon_threadsafe(action)
 
     def _deliver(self, deltas: list[RequestOutput]) -> None:
         for delta in deltas:
@@ -143,6 +147,7 @@ class BackgroundLoop:
                 if delta.finished and call.on_finish:
                     call.on_finish()
 
-    def _wake_all(self) -> None:
-        for call, _ in self._callers.values():
-            call.has_unread.set()
+
+def _call_soon(events: asyncio.AbstractEventLoop, action: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # The event loop has closed.
+        events.call_soon_threadsafe(action)

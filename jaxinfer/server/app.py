@@ -14,7 +14,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from jaxinfer.async_llm import EngineEnded
+from jaxinfer.engine.background_engine import EngineEnded
 from jaxinfer.server.errors import ApiError, ErrorBody, drop_tracebacks
 from jaxinfer.server.guard import METRICS_PATH, OPEN_PATH, GuardMiddleware, has_key
 from jaxinfer.server.protocol import (

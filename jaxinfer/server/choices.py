@@ -5,9 +5,10 @@ An unstreamed answer is built as a single delta, so it cannot differ from a stre
 
 from typing import Protocol
 
-from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.outputs import CompletionOutput, RequestOutput
 from jaxinfer.server import logprobs
+from jaxinfer.server.hidden_states import HiddenStates
 from jaxinfer.server.protocol import ChatRequest, CompletionRequest, Json
 from jaxinfer.server.tools import Tools
 
@@ -16,15 +17,16 @@ class Choice(Protocol):
     """The state of one choice in a response."""
 
     def add(self, result: RequestOutput, sample: CompletionOutput) -> Json | None:
-        """Return the JSON for a delta, or None if it has no text yet. Its logprobs then wait."""
+        """Return the JSON for a delta, or None if it has no text yet. The rest then waits."""
 
 
 class CompletionChoice:
     """A choice of /v1/completions."""
 
-    def __init__(self, llm: AsyncLLM, request: CompletionRequest) -> None:
+    def __init__(self, llm: BackgroundEngine, request: CompletionRequest) -> None:
         self._request = request
         self._extras: Json | None = None  # fields that only the first chunk carries
+        self._states = HiddenStates()
         self._logprobs = None
         if request.logprobs is not None:
             self._logprobs = logprobs.CompletionLogprobs(
@@ -39,9 +41,10 @@ class CompletionChoice:
                 text = self._echo(result) + text
         if self._logprobs:
             self._logprobs.add(sample.token_ids, sample.logprobs or [])
+        self._states.add(result, sample)
         if not text and not sample.finished():
             return None
-        extras = self._extras
+        extras = self._extras | self._states.take()
         self._extras = {}
         choice_logprobs = self._logprobs.take() if self._logprobs else None
         return {"text": text, "logprobs": choice_logprobs} | _finish_fields(sample) | extras
@@ -56,13 +59,16 @@ class CompletionChoice:
 class ChatChoice:
     """A choice of /v1/chat/completions, with its reasoning and its tool calls."""
 
-    def __init__(self, llm: AsyncLLM, request: ChatRequest, tools: Tools, echoed: str) -> None:
+    def __init__(
+        self, llm: BackgroundEngine, request: ChatRequest, tools: Tools, echoed: str
+    ) -> None:
         self._llm = llm
         self._request = request
         self._tools = tools
         self._reader = tools.new_reader() if tools.by_name else None
         self._echoed = echoed
         self._entries: list[Json] = []
+        self._states = HiddenStates()
         self._has_started = False
 
     def add(self, result: RequestOutput, sample: CompletionOutput) -> Json | None:
@@ -72,12 +78,13 @@ class ChatChoice:
                 logprobs.chat_entry(self._llm, token, entries, request.top_logprobs)
                 for token, entries in zip(sample.token_ids, sample.logprobs or [], strict=True)
             ]
+        self._states.add(result, sample)
         reasoning = sample.reasoning if request.include_reasoning else None
         text, calls = self._read_answer(sample)
         if not (text or reasoning or sample.finished()):
             return None
 
-        choice = _finish_fields(sample)
+        choice = _finish_fields(sample) | self._states.take()
         if not self._has_started:
             text = self._echoed + text
             self._has_started = True

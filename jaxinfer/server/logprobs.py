@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.config.sampling import ALL_LOGPROBS
+from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.outputs import Logprob
 from jaxinfer.server.protocol import Json
 
@@ -12,7 +13,7 @@ MIN_LOGPROB = -9999.0  # JSON has no infinity
 Entries = dict[int, Logprob]
 
 
-def chat_entry(llm: AsyncLLM, token: int, entries: Entries, num_top: int) -> Json:
+def chat_entry(llm: BackgroundEngine, token: int, entries: Entries, num_top: int) -> Json:
     """Return one token's entry in a chat choice's `logprobs.content`."""
 
     def describe(token_id: int) -> Json:
@@ -38,7 +39,7 @@ def by_id(rows: Sequence[Entries | None]) -> list[Json | None]:
 class CompletionLogprobs:
     """Collects the `logprobs` of a completion choice, until a chunk takes them."""
 
-    def __init__(self, llm: AsyncLLM, num_top: int, skip_special_tokens: bool) -> None:
+    def __init__(self, llm: BackgroundEngine, num_top: int, skip_special_tokens: bool) -> None:
         self._llm = llm
         self._num_top = num_top
         self._skip_special_tokens = skip_special_tokens
@@ -87,16 +88,17 @@ class CompletionLogprobs:
 
 
 def _likeliest(entries: Entries, count: int) -> list[int]:
-    return sorted(entries, key=lambda token: entries[token].rank)[:count]
+    ranked = sorted(entries, key=lambda token: entries[token].rank)
+    return ranked if count == ALL_LOGPROBS else ranked[:count]
 
 
 def _finite_logprob(entry: Logprob) -> float:
     return max(MIN_LOGPROB, entry.logprob)
 
 
-def _token_bytes(llm: AsyncLLM, token: int) -> bytes:
+def _token_bytes(llm: BackgroundEngine, token: int) -> bytes:
     return llm.vocabulary.bytes_of(token) if llm.vocabulary else b""
 
 
-def _token_name(llm: AsyncLLM, token: int) -> str:
+def _token_name(llm: BackgroundEngine, token: int) -> str:
     return llm.vocabulary.name_of(token) if llm.vocabulary else f"token_id:{token}"

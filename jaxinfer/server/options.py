@@ -47,7 +47,7 @@ def beam_params(request: GenerationRequest, overrides: Json, max_tokens: int) ->
         harmless = neutral.get(field, (SamplingParams.model_fields[field].default,))
         if field not in _BEAM_COMPATIBLE_FIELDS and value not in harmless:
             raise ValueError(f"{field}: use_beam_search cannot honour it; leave it out")
-    if (top := overrides["logprobs"] or 0) > request.samples:
+    if not 0 <= (top := overrides["logprobs"] or 0) <= request.samples:
         raise ValueError(f"logprobs: a search keeps only its width, {request.samples}, not {top}")
     return BeamSearchParams(
         beam_width=request.samples,

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from jaxinfer.async_llm import AsyncLLM, Caller, Deltas, OnFinish
+from jaxinfer.config.sampling import ALL_LOGPROBS
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
+from jaxinfer.engine.background_engine import BackgroundEngine, Caller, Deltas, OnFinish
 from jaxinfer.outputs import Prompt
 from jaxinfer.server import options
 from jaxinfer.server.choices import ChatChoice, Choice, CompletionChoice
-from jaxinfer.server.errors import ApiError, as_bad_request
+from jaxinfer.server.errors import as_bad_request
+from jaxinfer.server.output_size import OutputSize
 from jaxinfer.server.prompts import PromptEncoder
 from jaxinfer.server.protocol import ChatRequest, CompletionRequest, GenerationRequest, Json
-from jaxinfer.server.settings import MAX_OUTPUT_LOGPROBS, MAX_PROMPT_LOGPROBS, ServerSettings
+from jaxinfer.server.settings import ServerSettings
 from jaxinfer.server.tools import Tools
 
 logger = logging.getLogger(__name__)
@@ -40,9 +42,10 @@ class PreparedRequest:
 class RequestPreparer:
     """Tokenizes and checks requests. Its methods block, so they run off the event loop."""
 
-    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
+    def __init__(self, llm: BackgroundEngine, settings: ServerSettings) -> None:
         self.prompts = PromptEncoder(llm, settings.max_prompt_tokens)
         self._llm = llm
+        self._output_size = OutputSize(llm, settings.max_logprobs)
         self._logs_prompts = settings.enable_log_requests
 
     def completion(self, request: CompletionRequest, origin: RequestOrigin) -> PreparedRequest:
@@ -50,7 +53,8 @@ class RequestPreparer:
             constraint_field, constraint = options.output_constraint(request)
         prompt_logprobs = request.prompt_logprobs
         if request.echo and request.logprobs is not None:
-            prompt_logprobs = max(prompt_logprobs or 0, request.logprobs)
+            counts = prompt_logprobs or 0, request.logprobs
+            prompt_logprobs = ALL_LOGPROBS if ALL_LOGPROBS in counts else max(counts)
         overrides = {
             # The engine scores a prompt on the way to a token, so one is sampled and dropped.
             "max_tokens": 1 if request.max_tokens == 0 else request.max_tokens,
@@ -120,20 +124,6 @@ class RequestPreparer:
         visible_ids = frozenset(self._llm.tokenizer.call_markers.values())
         return replace(prompt, visible_ids=visible_ids, call_grammar=grammar)
 
-    def _check_logprobs(
-        self, request: GenerationRequest, prompts: list[Prompt], overrides: Json
-    ) -> None:
-        """Refuse a request for too many logprobs, since they stay in memory until it ends."""
-        max_tokens = options.max_tokens(request, self._llm.default_sampling, overrides)
-        if overrides["prompt_logprobs"] is not None:
-            num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
-            count = num_tokens * request.n * (1 + overrides["prompt_logprobs"])
-            _check_logprob_count(count, MAX_PROMPT_LOGPROBS, "send fewer prompt tokens")
-        if overrides["logprobs"] is not None:
-            num_tokens = sum(max_tokens or self._llm.longest_output(prompt) for prompt in prompts)
-            count = num_tokens * request.samples * (1 + overrides["logprobs"])
-            _check_logprob_count(count, MAX_OUTPUT_LOGPROBS, "lower max_tokens or n")
-
     def _start(
         self,
         request: GenerationRequest,
@@ -144,7 +134,7 @@ class RequestPreparer:
         origin: RequestOrigin,
     ) -> Deltas:
         """Hand the prompts to the engine. An error is about `field` unless it names another."""
-        self._check_logprobs(request, prompts, overrides)
+        self._output_size.check(request, prompts, overrides)
         if self._logs_prompts:
             logger.info("prompts: %r", [prompt.text or prompt.token_ids for prompt in prompts])
         renamed = {"structured_outputs": constraint_field}
@@ -160,15 +150,8 @@ class RequestPreparer:
                     prompts, beams, request.n, origin.caller, origin.on_finish
                 )
             params = options.sampling_params(request, defaults, overrides)
-            return self._llm.generate(
-                prompts, params, request.stream, origin.caller, origin.on_finish
-            )
-
-
-def _check_logprob_count(count: int, limit: int, advice: str) -> None:
-    if count > limit:
-        message = f"logprobs: that is up to {count}, and the limit is {limit}; {advice}"
-        raise ApiError(400, message, "logprobs")
+            requests = self._llm.make_requests(prompts, params, request.stream, origin.caller)
+            return self._llm.loop.stream(requests, origin.on_finish)
 
 
 def _echoed_text(request: ChatRequest) -> str:

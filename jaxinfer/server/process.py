@@ -12,8 +12,8 @@ from typing import Any
 
 import uvicorn
 
-from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config import EngineConfig
+from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.server.app import make_app
 from jaxinfer.server.connection import Connection
 from jaxinfer.server.service import Service
@@ -77,7 +77,7 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
     listener = None if engine.distributed else bind(settings)
     _log_with_times()
     logger.info("loading %s", engine.model)
-    llm = AsyncLLM(engine)
+    llm = BackgroundEngine(engine)
     if llm.is_follower:
         llm.warm_up()
         _on_first_signal(lambda: logger.info("this host ends when host 0 has drained"))

@@ -1,6 +1,6 @@
 """Tokenizing a request's prompts, and checking that they fit the context."""
 
-from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.outputs import Prompt
 from jaxinfer.server.errors import ApiError, as_bad_request
 from jaxinfer.server.protocol import (
@@ -18,7 +18,7 @@ from jaxinfer.utils.errors import InputError
 class PromptEncoder:
     """Turns the prompts or the messages of a request into token ids."""
 
-    def __init__(self, llm: AsyncLLM, max_prompt_tokens: int) -> None:
+    def __init__(self, llm: BackgroundEngine, max_prompt_tokens: int) -> None:
         self._llm = llm
         self._max_prompt_tokens = max_prompt_tokens
 

@@ -14,10 +14,12 @@ from pydantic import (
     StrictInt,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from jaxinfer.config import SamplingParams
 from jaxinfer.config.base import Settings
 from jaxinfer.config.sampling import TokenId, TopCount
+from jaxinfer.config.steering import SteeringVector
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
 from jaxinfer.server import settings as limits
 from jaxinfer.server.json_size import measure
@@ -27,13 +29,23 @@ Json = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 # Clients send these to ask for nothing, so they count as absent.
 _NO_OP_VALUES: Json = {
-    "bad_words": [],
+    "detokenize": True,
     "function_call": "none",
     "functions": [],
+    "logits_processors": [],
     "return_token_ids": False,
     "return_tokens_as_token_ids": False,
     "stop": "",
     "suffix": "",
+}
+# The server never runs code or reads a file that a request names.
+_REFUSED_FIELDS = {
+    "logits_processors": "the server takes no code; use logit_bias, allowed_token_ids or bad_words",
+    "detokenize": "a response holds text, so it cannot be turned off",
+    **dict.fromkeys(
+        ("lora_request", "lora_path", "lora_name", "lora_local_path"),
+        "the server takes no adapter from a request; put a name from --lora-modules in `model`",
+    ),
 }
 # This is a hint for other providers' caches, and clients put it on any object.
 _CACHE_HINT = "cache_control"
@@ -214,6 +226,12 @@ class StreamOptions(_StrictModel):
     include_obfuscation: Literal[False] = False
 
 
+class RequestedSteering(SteeringVector):
+    """Validation stops at the first bad number, and builds no error for each of the others."""
+
+    vector: tuple[float, ...] = Field(min_length=1, repr=False, fail_fast=True)
+
+
 class RequestBody(Settings):
     """The base of every request body. An unknown field is refused by name."""
 
@@ -227,6 +245,8 @@ class RequestBody(Settings):
         }
         known = type(self).model_fields
         for key in values:
+            if key in _REFUSED_FIELDS:
+                raise ValueError(f"{key}: {_REFUSED_FIELDS[key]}")
             if key not in known:
                 match = closest(key, known, 0.85)
                 hint = f"; did you mean {match!r}?" if match else ""
@@ -268,6 +288,19 @@ class GenerationRequest(RequestBody, SamplingParams):
     )
     stop_token_ids: Annotated[list[TokenId], _TOKEN_LIST_LIMIT] = Field([])
     logit_bias: Annotated[dict[TokenId, float] | None, _max_keys(limits.MAX_LISTED_TOKENS)] = None
+    allowed_token_ids: (
+        Annotated[
+            list[TokenId], Field(min_length=1, max_length=limits.MAX_ALLOWED_TOKENS, fail_fast=True)
+        ]
+        | None
+    ) = None
+    bad_words: list[Stop] = Field([], max_length=limits.MAX_BAD_WORDS, fail_fast=True)
+    steering: list[RequestedSteering] = Field(  # type: ignore[assignment]
+        [], max_length=limits.MAX_STEERING_VECTORS, fail_fast=True
+    )
+    hidden_states: list[int] = Field([], max_length=limits.MAX_HIDDEN_LAYERS, fail_fast=True)
+    logits_processors: SkipJsonSchema[list[Any]] = Field([])
+    detokenize: SkipJsonSchema[bool] = True
     structured_outputs: Annotated[
         StructuredOutputsParams | None, BeforeValidator(check_constraint_size)
     ] = None

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from jaxinfer.async_llm import EngineEnded, whole_outputs
+from jaxinfer.config.sampling import ALL_LOGPROBS
+from jaxinfer.engine.background_engine import EngineEnded, whole_outputs
 from jaxinfer.outputs import CompletionOutput, RequestOutput
 from jaxinfer.server.choices import Choice
 from jaxinfer.server.errors import ApiError
@@ -20,7 +21,7 @@ from jaxinfer.server.protocol import ChatRequest, Json
 logger = logging.getLogger(__name__)
 
 _CONSTRAINT_ERROR = "structured_outputs"
-# Past this many logprobs, a body is written off the event loop.
+# Past this many logprobs, or with hidden states, a body is written off the event loop.
 _MANY_LOGPROBS = 256
 
 
@@ -71,7 +72,7 @@ class Reply:
             choices = self._to_choices(results)
             return _dump(self._common_fields | {"choices": choices, "usage": self._usage()})
 
-        return await asyncio.to_thread(write) if _has_many_logprobs(results) else write()
+        return await asyncio.to_thread(write) if self._is_large(results) else write()
 
     async def events(self) -> AsyncGenerator[str, None]:
         """Yield server-sent events. The status has been sent, so a failure is an event too."""
@@ -86,7 +87,7 @@ class Reply:
                 async for new_outputs in deltas:
                     if not self._prompt_usage:
                         self._metrics.first_token.observe(time.monotonic() - self._arrival_time)
-                    if _has_many_logprobs(new_outputs, with_prompts=not self._completion_tokens):
+                    if self._is_large(new_outputs):
                         text = await asyncio.to_thread(self._outputs_as_events, new_outputs)
                     else:
                         text = self._outputs_as_events(new_outputs)
@@ -99,6 +100,13 @@ class Reply:
         except ApiError as error:
             yield _event(error.body())
         yield "data: [DONE]\n\n"
+
+    def _is_large(self, results: list[RequestOutput]) -> bool:
+        request = self._request
+        counts = request.logprobs, request.prompt_logprobs, getattr(request, "top_logprobs", 0)
+        if request.hidden_states or ALL_LOGPROBS in counts:
+            return True
+        return _has_many_logprobs(results, with_prompts=not self._completion_tokens)
 
     def _outputs_as_events(self, new_outputs: list[RequestOutput]) -> str:
         return self._choices_as_events(self._to_choices(new_outputs))
@@ -159,7 +167,7 @@ class Reply:
         }
 
 
-def _has_many_logprobs(results: list[RequestOutput], with_prompts: bool = True) -> bool:
+def _has_many_logprobs(results: list[RequestOutput], with_prompts: bool) -> bool:
     counts = (
         len(sample.logprobs or ()) + with_prompts * len(result.prompt_logprobs or ())
         for result in results

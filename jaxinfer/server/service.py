@@ -8,7 +8,7 @@ from functools import partial
 
 from fastapi.responses import Response, StreamingResponse
 
-from jaxinfer.async_llm import AsyncLLM, Caller
+from jaxinfer.engine.background_engine import BackgroundEngine, Caller
 from jaxinfer.server.clients import AdmissionQueue, Client
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.metrics import Metrics
@@ -33,7 +33,7 @@ class RequestContext:
 class Service:
     """The state that all routes share: the engine, the settings, the clients and the metrics."""
 
-    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
+    def __init__(self, llm: BackgroundEngine, settings: ServerSettings) -> None:
         self.llm = llm
         self.settings = settings
         self.names = settings.served_model_name or [llm.config.model]

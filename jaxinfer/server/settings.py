@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from jaxinfer.config.base import ONE_OR_MANY, Name, Positive, Seed, Settings
+from jaxinfer.config.sampling import MAX_LOGPROBS
 from jaxinfer.utils.yaml_text import parse_yaml
 
 DEFAULT_BODY_BYTES = 8 << 20
@@ -24,6 +25,11 @@ MAX_SEQUENCES = 1024  # prompts times samples
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+MAX_ALLOWED_TOKENS = 1 << 16
+MAX_BAD_WORDS = 256  # each as long as a stop string
+MAX_STEERING_VECTORS = 128
+MAX_HIDDEN_LAYERS = 256
+MAX_HIDDEN_VALUES = 1 << 21  # numbers in a response's hidden states, at their longest
 MAX_SCHEMA_CHARACTERS = 128 << 10
 MAX_STRICT_REFERENCES = 40  # in one tool; each pair can double the time to check a call
 MAX_STRICT_SECONDS = 0.2  # of CPU time to compile a request's strict tools, with the GIL held
@@ -59,6 +65,9 @@ class ServerSettings(Settings):
     max_body_bytes: Positive = Field(DEFAULT_BODY_BYTES, description="a larger request gets a 413")
     max_queued_requests: int = Field(
         2048, ge=0, description="samples of one API key that may wait; more get a 429"
+    )
+    max_logprobs: int = Field(
+        MAX_LOGPROBS, ge=-1, description="top logprobs for a token; -1 allows the whole vocabulary"
     )
     stall_timeout: float = Field(
         30, ge=0.001, le=86400, description="seconds after which a client that stalls is dropped"

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
+from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.protocol import ChatRequest, Json, check_constraint_size
 from jaxinfer.server.settings import MAX_DEPTH
@@ -22,7 +22,7 @@ _OTHERWISE = "Force a call with tool_choice, or start the server with"
 class Tools:
     """The tools that a request lets the model call, given its `tool_choice`."""
 
-    def __init__(self, request: ChatRequest, llm: AsyncLLM) -> None:
+    def __init__(self, request: ChatRequest, llm: BackgroundEngine) -> None:
         choice = request.tool_choice
         functions = {tool.function.name: tool.function for tool in request.tools}
         if len(functions) < len(request.tools):

@@ -249,7 +249,7 @@ def test_a_refusal_names_its_field_and_numbers(server, stream):
 
 @pytest.mark.parametrize("limit", ["MAX_PROMPT_LOGPROBS", "MAX_OUTPUT_LOGPROBS"])
 def test_the_logprobs_of_one_request_are_bounded(server, monkeypatch, limit):
-    monkeypatch.setattr(f"jaxinfer.server.prepare.{limit}", 12)
+    monkeypatch.setattr(f"jaxinfer.server.output_size.{limit}", 12)
     body = {"prompt": "a", "echo": True, "n": 2, "max_tokens": 2}
     assert server.answer(body | {"logprobs": 2})
     assert "up to 16, and the limit is 12" in server.post(body | {"logprobs": 3}).text

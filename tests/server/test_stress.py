@@ -8,8 +8,8 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config import EngineConfig
+from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.server import metrics
 from scripts.benchmarks.load_server import load
 from tests.support import models
@@ -110,7 +110,7 @@ def test_a_failed_step_costs_only_its_requests(server, monkeypatch):
 
 
 def test_health_follows_the_engine_and_alone_needs_no_key(served_folder):
-    llm = AsyncLLM(EngineConfig(model=served_folder, **models.ENGINE))
+    llm = BackgroundEngine(EngineConfig(model=served_folder, **models.ENGINE))
     server = Server(llm, api_key=["k1", "k2"])
     key = {"authorization": "Bearer k2"}
     for path in ("/v1/models", "/metrics", "/docs", "/openapi.json", "/tokenize", "/health/"):

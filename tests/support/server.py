@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import httpx
 import openai
 
-from jaxinfer.async_llm import AsyncLLM
 from jaxinfer.config import EngineConfig
+from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.server.process import HttpServer, bind
 from jaxinfer.server.service import Service
 from jaxinfer.server.settings import ServerSettings
@@ -123,7 +123,7 @@ class Server:
 
 @contextmanager
 def serving(folder, engine=None, **settings):
-    llm = AsyncLLM(EngineConfig(model=folder, **models.ENGINE | (engine or {})))
+    llm = BackgroundEngine(EngineConfig(model=folder, **models.ENGINE | (engine or {})))
     server = Server(llm, **settings)
     thread = threading.Thread(target=llm.run, daemon=True)
     thread.start()
