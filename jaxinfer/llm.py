@@ -3,15 +3,20 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
-from typing import Any, Self
+from functools import cache
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from jaxinfer.checkpoint.pytrees import read_pytree
+from jaxinfer.checkpoint.adapters.adapter import Adapter
+from jaxinfer.checkpoint.pytrees import read_pytree, split_adapter
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
+from jaxinfer.config.lora import LoRARequest
+from jaxinfer.config.vllm_arguments import check_call_arguments
 from jaxinfer.engine.beam_search import BeamSearchRequest, as_beam_search_output
 from jaxinfer.engine.input_processor import is_token_list
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.residency import TAGS, WEIGHTS
 from jaxinfer.engine.samples import SamplingRequest
 from jaxinfer.engine.startup import Started, start
 from jaxinfer.outputs import (
@@ -31,6 +36,8 @@ from jaxinfer.utils.errors import brief, check_each
 
 PromptInput = str | Mapping[str, Any] | list[int] | Prompt
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
 class LLM:
@@ -52,6 +59,7 @@ class LLM:
         self._checkpoint = started.checkpoint
         self._input_processor = started.input_processor
         self._engine = started.engine
+        self._adapters = started.adapters
 
     @property
     def config(self) -> EngineConfig:
@@ -64,12 +72,14 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Continues one prompt or several, and returns the outputs in input order."""
+        check_call_arguments("generate", vllm_arguments)
         items = _as_list(prompts, is_one=_is_prompt)
-        return self._run(
-            self._requests(items, self._input_processor.read_prompt, sampling_params), use_tqdm
-        )
+        read = self._input_processor.read_prompt
+        return self._run(self._requests(items, read, sampling_params, lora_request), use_tqdm)
 
     def chat(
         self,
@@ -82,8 +92,11 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequests = None,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, and returns the outputs in input order."""
+        check_call_arguments("chat", vllm_arguments)
         if not isinstance(chat_template, str | os.PathLike | None):
             raise ValueError(f"chat_template should be text or a path, not {brief(chat_template)}")
         template = None if chat_template is None else os.fspath(chat_template)
@@ -98,12 +111,14 @@ class LLM:
             return self._input_processor.tokenizer.encode_chat(conversation, template, options)
 
         items = _as_list(messages, is_one=lambda value: _is_chat(value) or _is_prompt(value))
-        return self._run(self._requests(items, read, sampling_params), use_tqdm)
+        return self._run(self._requests(items, read, sampling_params, lora_request), use_tqdm)
 
     def stream(
         self,
         prompts: PromptInput | Conversation | Iterable[PromptInput | Conversation],
         sampling_params: Params = None,
+        *,
+        lora_request: LoRARequests = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields what is new as it comes. `request_id` is the input's position, as text.
 
@@ -116,7 +131,8 @@ class LLM:
             return self._input_processor.read_prompt(item)
 
         items = _as_list(prompts, is_one=lambda value: _is_chat(value) or _is_prompt(value))
-        return self._engine.run(self._requests(items, read, sampling_params))
+        requests = self._requests(items, read, sampling_params, lora_request)
+        return self._engine.run(_by_adapter(requests))
 
     def beam_search(
         self,
@@ -124,19 +140,23 @@ class LLM:
         params: BeamSearchParams,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+        **vllm_arguments: Any,
     ) -> list[BeamSearchOutput]:
         """The likeliest continuations of one prompt or several, in input order."""
+        check_call_arguments("beam_search", vllm_arguments)
         items = _as_list(prompts, is_one=_is_prompt)
         caller = Caller()
 
-        def make_search(item: PromptInput) -> BeamSearchRequest:
+        def make_search(item: PromptInput, adapter: Adapter | None) -> BeamSearchRequest:
             prompt = self._input_processor.read_prompt(item)
-            return self._input_processor.make_beam_search("", prompt, params, caller)
+            return self._input_processor.make_beam_search("", prompt, params, caller, adapter)
 
         with self._engine.checking_input():
+            self._engine.residency.require_ready()
             if not isinstance(params, BeamSearchParams):
                 raise ValueError(f"expected BeamSearchParams, not {brief(params)}")
-            searches = check_each(make_search, items)
+            searches = check_each(make_search, items, self._adapters_for(lora_request, items))
         outputs = []
         with tqdm(total=len(items), unit="prompt", disable=not use_tqdm, smoothing=0) as progress:
             for wave in self._engine.in_waves(searches):
@@ -168,16 +188,52 @@ class LLM:
         self._engine.warm_up(use_tqdm)
 
     def update_weights(self, params: Any) -> None:
-        """Swaps in a pytree or a Flax NNX state, without compiling, and clears the prefix cache.
+        """Swaps in all or some of the weights, or an adapter, without compiling.
 
-        The arrays have the names and shapes of `jaxinfer.nnx.Decoder`, or of transformers.
+        The arrays of a pytree or a Flax NNX state have the names and shapes of
+        `jaxinfer.nnx.Decoder`, or of transformers. An adapter is a `Decoder`'s, or a folder that
+        PEFT saved, and applies to every later request that names none.
         """
         layout = self._engine.layout
+        adapter = self._adapters.default
+        sources = None
         with self._engine.checking_input(), plain_jax():
-            if self._checkpoint.quantization:
-                raise ValueError("update_weights needs a model that is not quantized")
-            sources = read_pytree(params, layout.spec, self._checkpoint.family, layout.meshes)
-        self._engine.update_weights(sources)
+            if isinstance(params, str | os.PathLike):
+                params, adapter = None, self._adapters.from_folder(os.fspath(params))
+            else:
+                params, arrays = split_adapter(params)
+                adapter = self._adapters.from_arrays(arrays) if arrays else adapter
+            if params is not None or not adapter:
+                if self._checkpoint.quantization:
+                    raise ValueError("update_weights can give a quantized model only an adapter")
+                sources = read_pytree(params, layout.spec, self._checkpoint.family, layout.meshes)
+                self._adapters.check_update(sources.by_name, adapter)
+        self._engine.agree({"the call": "update_weights", "adapter": adapter and adapter.digest})
+        if sources:
+            self._engine.wake_up([WEIGHTS], self._checkpoint.load)
+            self._engine.update_weights(sources)
+            self._adapters.on_update(sources.by_name)
+        self._adapters.default = adapter
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the KV cache. Level 1 moves the weights to the host, and level 2 drops them."""
+        with self._engine.checking_input():
+            if level not in (0, 1, 2):
+                raise ValueError(f"level should be 0, 1 or 2, not {brief(level)}")
+        self._engine.agree({"the call": "sleep", "level": level})
+        self._engine.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Undoes `sleep`, for the "weights", the "kv_cache" or both."""
+        tags = list(TAGS) if tags is None else [tags] if isinstance(tags, str) else list(tags)
+        with self._engine.checking_input():
+            if unknown := [tag for tag in tags if tag not in TAGS]:
+                raise ValueError(f"the tags are {' and '.join(TAGS)}, not {brief(unknown[0])}")
+        self._engine.agree({"the call": "wake_up", "tags": tags})
+        self._engine.wake_up(tags, self._checkpoint.load)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._engine.residency.asleep)
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -191,12 +247,28 @@ class LLM:
         return self._checkpoint.default_sampling()
 
     def _requests(
-        self, items: list[Any], read: Callable[[Any], Prompt], given: Params
+        self, items: list[Any], read: Callable[[Any], Prompt], given: Params, lora: LoRARequests
     ) -> list[SamplingRequest]:
         with self._engine.checking_input():
+            self._engine.residency.require_ready()
             checked = self._checked(items, read, given)
-        make_request = partial(self._input_processor.make_request, caller=Caller())
-        return [make_request(str(n), *pair) for n, pair in enumerate(checked)]
+            adapters = self._adapters_for(lora, items)
+        caller = Caller()
+        return [
+            self._input_processor.make_request(str(position), *pair, caller, adapter)
+            for position, (pair, adapter) in enumerate(zip(checked, adapters, strict=True))
+        ]
+
+    def _adapters_for(self, given: LoRARequests, items: list[Any]) -> list[Adapter | None]:
+        if not isinstance(given, list | tuple):
+            return [self._adapters.get(given)] * len(items)  # type: ignore[arg-type]
+        if len(given) != len(items):
+            raise ValueError(f"there are {len(given)} lora_requests for {len(items)} prompts")
+        get_once = cache(self._adapters.get)
+        return check_each(
+            lambda own: get_once(own) if isinstance(own, LoRARequest) else self._adapters.get(own),
+            given,
+        )
 
     def _checked(
         self, items: list[Any], read: Callable[[Any], Prompt], given: Params
@@ -219,7 +291,7 @@ class LLM:
         progress = tqdm(total=total, unit="sample", disable=not use_tqdm, smoothing=0)
         results: dict[str, RequestOutput] = {}
         samples: dict[tuple[str, int], CompletionOutput] = {}
-        with progress, closing(self._engine.run(requests)) as deltas:
+        with progress, closing(self._engine.run(_by_adapter(requests))) as deltas:
             for delta, sample in finished_samples(deltas):
                 results[delta.request_id] = delta
                 samples[delta.request_id, sample.index] = sample
@@ -227,6 +299,12 @@ class LLM:
         for request in requests:
             results[request.id].outputs = [samples[request.id, n] for n in range(request.params.n)]
         return [results[request.id] for request in requests]
+
+
+def _by_adapter(requests: list[AnyRequest]) -> list[AnyRequest]:
+    """Requests start in order, and one whose adapter finds no free slot holds up all the rest."""
+    first_seen: dict[object, int] = {}
+    return sorted(requests, key=lambda own: first_seen.setdefault(own.adapter, len(first_seen)))
 
 
 def _is_prompt(value: Any) -> bool:

@@ -19,6 +19,7 @@ from jaxinfer.checkpoint.converted import (
 from jaxinfer.checkpoint.dummy import dummy_maker, dummy_sources, dummy_weights
 from jaxinfer.checkpoint.hf_config import family_of
 from jaxinfer.checkpoint.hub import ModelFiles
+from jaxinfer.checkpoint.layer_hook import with_layer_hook
 from jaxinfer.checkpoint.model_config import make_spec, read_config
 from jaxinfer.checkpoint.own_family import import_family
 from jaxinfer.checkpoint.quantized.dequantize import dequantize
@@ -63,6 +64,8 @@ class Checkpoint:
             self.spec = dataclasses.replace(self.spec, dtype="float16")
         if config.enable_expert_parallel:
             self.spec = dataclasses.replace(self.spec, expert_parallel=True)
+        if config.layer_hook:
+            self.spec = with_layer_hook(self.spec, config.layer_hook)
         self._generation_config = self.files.read_json("generation_config.json") or {}
         self._recommended = _recommended_sampling(config, self._generation_config)
         self.is_dummy = config.load_format == "dummy"

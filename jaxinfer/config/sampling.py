@@ -93,9 +93,10 @@ class SamplingParams(Settings):
 
     def clone(self) -> Self:
         """The copy has the same logits processors and steering vectors, in lists of its own."""
-        shared = {"logits_processors": self.logits_processors, "steering": self.steering}
-        values = self.model_dump(exclude_defaults=True, exclude=set(shared), warnings=False)
-        return type(self)(**values, **{name: items for name, items in shared.items() if items})
+        shared = {"logits_processors", "steering"}
+        values = self.model_dump(exclude_defaults=True, exclude=shared, warnings=False)
+        values |= {name: items for name in shared if (items := getattr(self, name))}
+        return type(self)(**values)
 
 
 class BeamSearchParams(Settings):

@@ -18,10 +18,12 @@ from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.layout import Layout
 from jaxinfer.model.sharding import on_cpu
 from jaxinfer.model.spec import ModelSpec
-from jaxinfer.model.weights import Weights
+from jaxinfer.model.weights import Weights, has_outputs_first
 from jaxinfer.runner.attention_backend import choose_backend
 from jaxinfer.runner.delta_backend import choose_delta_backend
 from jaxinfer.runner.devices import hosts_of, make_meshes
+from jaxinfer.runner.extras.adapter_slots import AdapterSource
+from jaxinfer.runner.extras.step_extras import StepExtras, extras_limits
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
 from jaxinfer.runner.matmul_backend import choose_matmul_backend, forms_for
@@ -60,6 +62,7 @@ class EngineBuilder:
     sparse: SparsePlan | None
     proposer_factory: ProposerFactory | None
     hosts: Hosts | None
+    adapters: AdapterSource | None
 
     def build(self) -> Engine:
         config = self.config
@@ -182,7 +185,12 @@ class EngineBuilder:
         for number, (spec, weights) in models.items():
             mesh = self._meshes[number]
             runner = runner_class(
-                config, spec, weights, mesh, shapes, backend, real_ids, self.sparse
+                config, spec, weights, mesh, shapes, backend, real_ids, self.sparse,
+                logprobs_mode=config.logprobs_mode,
+            )  # fmt: skip
+            limits = extras_limits(config, spec, shapes)
+            runner.extras = StepExtras(
+                runner.compiler, spec, limits, self.adapters, has_outputs_first(weights)
             )
             if self.proposer_factory:
                 runner.proposer = self.proposer_factory.make(
@@ -218,6 +226,7 @@ class EngineBuilder:
             self._meshes,
             sizes.pages_by_window,
             weight_bytes,
+            extras_limits(self.config, spec, shapes),
             left_unquantized,
             sizes.num_states,
         )

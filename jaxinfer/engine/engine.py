@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from jaxinfer.engine.beam_search import BeamSearchRequest
 from jaxinfer.engine.layout import Layout
 from jaxinfer.engine.replica import Launched, Replica
 from jaxinfer.engine.request import Inbox, Request
+from jaxinfer.engine.residency import Reload, Residency
 from jaxinfer.outputs import RequestOutput, Stats
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.runner.runner import Runner, StepObserver
@@ -54,13 +55,14 @@ class Engine:
         self._aborted: deque[Request] = deque()
         self._calls: set[_Call] = set()
         self._needs_reset = False
+        self.residency = Residency(runners)
 
     def run(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
         """Yields deltas until every request has finished. Closing it aborts the rest."""
         return self._run(requests, self.step)
 
     def add(self, requests: Iterable[Request], inbox: Inbox) -> None:
-        with self._exclusive(inbox):
+        with self._exclusive(inbox, computes=True):
             for request in requests:
                 least_busy = min(self.replicas, key=lambda replica: len(replica.completions))
                 request.start(least_busy, inbox)
@@ -96,9 +98,10 @@ class Engine:
     def warm_up(self, use_tqdm: bool) -> None:
         # Compiling changes no state, so Ctrl-C can end it at once without harm to other calls.
         with self._lock, plain_jax():
+            self.residency.require_ready()
             calls = (call for runner in self.runners.values() for call in runner.calls())
             compile_all(calls, use_tqdm)
-        with self._exclusive():
+        with self._exclusive(computes=True):
             for runner in self.runners.values():
                 runner.warm_up()
 
@@ -129,11 +132,23 @@ class Engine:
         """Raises if one of them has gone."""
 
     def update_weights(self, sources: WeightSources) -> None:
-        with self._lock, plain_jax():
-            self._drop_aborted()
-            if self._is_busy():
-                raise ValueError("a request is still running; finish or close its stream first")
-            self._replace_weights(sources)
+        with self._while_idle():
+            self._forget_prefixes()
+            self.residency.replace_weights(sources)
+
+    def sleep(self, level: int) -> None:
+        with self._while_idle():
+            if level:
+                self._forget_prefixes()
+                self._needs_reset = False  # Waking up does that.
+                self.residency.sleep(keeps_weights=level == 1)
+
+    def wake_up(self, tags: Collection[str], reload: Reload) -> None:
+        with self._lock, plain_jax(), self._on_all_hosts():
+            self.residency.wake_up(tags, reload)
+
+    def agree(self, values: Mapping[str, object]) -> None:
+        """Raises unless every host has come here with the same values."""
 
     def stats(self) -> Stats:
         with self._lock:
@@ -208,12 +223,17 @@ class Engine:
         futures.wait(busy, REPLICA_WAIT_SECONDS, futures.FIRST_COMPLETED)
         return [replica for result, replica in busy.items() if result.done()]
 
-    def _replace_weights(self, sources: WeightSources) -> None:
-        self._forget_prefixes()
-        for runner in self.runners.values():
-            runner.weights_are_whole = False
-        for runner in self.runners.values():
-            runner.replace_weights(sources)
+    @contextmanager
+    def _while_idle(self) -> Iterator[None]:
+        with self._lock, plain_jax():
+            self._drop_aborted()
+            if self._is_busy():
+                raise ValueError("a request is still running; finish or close its stream first")
+            with self._on_all_hosts():
+                yield
+
+    def _on_all_hosts(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _forget_prefixes(self) -> None:
         for replica in self.replicas:
@@ -223,10 +243,12 @@ class Engine:
         return any(replica.completions for replica in self.replicas)
 
     @contextmanager
-    def _exclusive(self, inbox: Inbox | None = None) -> Iterator[None]:
+    def _exclusive(self, inbox: Inbox | None = None, computes: bool = False) -> Iterator[None]:
         """An exception in here fails the live requests but not the engine. So Ctrl-C waits for the
         end of the step, if there are requests of other calls."""
         with self._lock, plain_jax(), self._protecting_other_calls(inbox):
+            if computes:
+                self.residency.require_ready()
             try:
                 if self._needs_reset:
                     for runner in self.runners.values():

@@ -2,23 +2,29 @@
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import operator
 import random
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from itertools import count
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.config.engine import LogprobsMode
 from jaxinfer.config.sampling import MAX_LOGPROBS
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.engine.beam_search import BeamSearchRequest
+from jaxinfer.engine.extras_input import ExtrasInput, NamedAdapter, cache_key
 from jaxinfer.engine.output_rules import OutputRules
 from jaxinfer.engine.samples import SamplingRequest
 from jaxinfer.outputs import Prompt
+from jaxinfer.scheduler.batch import Extras
 from jaxinfer.scheduler.sequence import ANYONE, Caller, Sequence
+from jaxinfer.text.bad_words import TokenBans
 from jaxinfer.text.marker_masks import MarkerMasks
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
@@ -41,6 +47,9 @@ class InputProcessor:
         prefix_caching: bool,
         seed: int | None,
         sparse: SparseAttention | None,
+        extras: ExtrasInput,
+        logprobs_mode: LogprobsMode,
+        has_other_hosts: bool,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -50,6 +59,11 @@ class InputProcessor:
         self._prefix_caching = prefix_caching
         self._salts = count()
         self._sparse = sparse
+        self._extras = extras
+        self._logprobs_mode = logprobs_mode
+        self._has_other_hosts = has_other_hosts
+        # A call's prompts mostly share these, and each mask takes kilobytes.
+        self._cached_bans = lru_cache(maxsize=16)(TokenBans)
         self._seeds = random.Random(None if seed is None else seed % 2**64)
 
     @property
@@ -122,6 +136,13 @@ class InputProcessor:
         self.check_prompt(prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias or ())
+        self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
+        self._extras.check(params, self._segment_size(prompt))
+        self._bans(params)
+        if params.logits_processors and self._has_other_hosts:
+            raise ValueError("logits_processors are not implemented for an engine on several hosts")
+        for function in params.logits_processors:
+            _taking_prompt(function)
         if params.stop:
             _ = self.tokenizer
         if params.thinking_token_budget is not None and not self._marker_masks:
@@ -151,17 +172,32 @@ class InputProcessor:
         return min(self._max_length, self._pool_capacity + 1) - len(prompt.token_ids)
 
     def make_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, caller: Caller = ANYONE
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        caller: Caller = ANYONE,
+        adapter: NamedAdapter | None = None,
     ) -> SamplingRequest:
         """It takes the parameters that `check` returned."""
-        first = self._make_sequence(prompt, params, caller)
-        rules = self._output_rules(prompt, params.ignore_eos, self._grammar(prompt, params, caller))
-        return SamplingRequest(request_id, params, first, rules)
+        first = self._make_sequence(prompt, params, caller, adapter)
+        rules = self._output_rules(prompt, params, self._grammar(prompt, params, caller))
+        first.always_banned = rules.bans.always if rules.bans else None
+        request = SamplingRequest(request_id, params, first, rules)
+        request.adapter = adapter
+        return request
 
     def make_beam_search(
-        self, request_id: str, prompt: Prompt, params: BeamSearchParams, caller: Caller
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: BeamSearchParams,
+        caller: Caller,
+        adapter: NamedAdapter | None = None,
     ) -> BeamSearchRequest:
         """It also refuses what cannot be searched."""
+        if self._logprobs_mode.endswith("logits"):
+            raise ValueError(f"beam search needs logprobs, and the mode is {self._logprobs_mode}")
         stop_ids = self.eos_ids(prompt, params.ignore_eos)
         # So many of a beam's tokens may be needed, if its likeliest ones all end it.
         num_top = params.beam_width + len(stop_ids)
@@ -173,49 +209,70 @@ class InputProcessor:
         if prompt.stop_words and not params.ignore_eos:  # Any number of tokens might complete one.
             num_top = MAX_LOGPROBS
         self.check_prompt(prompt)
-        one_token = SamplingParams(temperature=0, seed=0, max_tokens=1, logprobs=num_top)
-        first = self._make_sequence(prompt, one_token, caller)
+        one_token = SamplingParams(
+            temperature=0, seed=0, max_tokens=1, logprobs=num_top, ignore_eos=params.ignore_eos
+        )
+        first = self._make_sequence(prompt, one_token, caller, adapter)
         max_tokens = min(params.max_tokens, self.longest_output(prompt))
-        rules = self._output_rules(prompt, params.ignore_eos)
-        return BeamSearchRequest(request_id, params.model_copy(), first, rules, max_tokens)
+        rules = self._output_rules(prompt, one_token)
+        request = BeamSearchRequest(request_id, params.model_copy(), first, rules, max_tokens)
+        request.adapter = adapter
+        return request
 
     def _output_rules(
-        self, prompt: Prompt, ignore_eos: bool, grammar: "Grammar | None" = None
+        self, prompt: Prompt, params: SamplingParams, grammar: "Grammar | None" = None
     ) -> OutputRules:
+        stop_words = () if params.ignore_eos else prompt.stop_words
+        thinking = self._tokenizer.thought_after(prompt.token_ids) if self._tokenizer else None
+        needs_text = params.detokenize or grammar or stop_words or thinking
         return OutputRules(
             prompt,
-            self.vocabulary,
-            eos_ids=self.eos_ids(prompt, ignore_eos),
-            stop_words=() if ignore_eos else prompt.stop_words,
+            self.vocabulary if needs_text else None,
+            eos_ids=self.eos_ids(prompt, params.ignore_eos),
+            stop_words=stop_words,
             grammar=grammar,
-            thinking=self._tokenizer.thought_after(prompt.token_ids) if self._tokenizer else None,
+            thinking=thinking,
             marker_masks=self._marker_masks,
+            bans=self._bans(params),
+            state_columns=self._extras.columns(params) if params.hidden_states else None,
         )
 
-    def _make_sequence(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> Sequence:
+    def _make_sequence(
+        self, prompt: Prompt, params: SamplingParams, caller: Caller, adapter: NamedAdapter | None
+    ) -> Sequence:
         prompt_length = len(prompt.token_ids)
         longest = self.longest_output(prompt)
-        sparse = self._sparse
-        if params.structured_outputs:  # A batch carries the parameters to the other hosts.
-            params = params.model_copy(update={"structured_outputs": None})
+        extras = self._extras.make(params, adapter)
         return Sequence(
             token_ids=list(prompt.token_ids),
             prompt_length=prompt_length,
             max_length=prompt_length + min(longest, params.max_tokens or longest),
-            params=params,
+            params=_for_the_runner(params),
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             stop_ids=self.eos_ids(prompt).union(params.stop_token_ids),
-            cache_salt=self._cache_salt(prompt, caller),
+            cache_salt=self._cache_salt(prompt, caller, extras),
             caller=caller,
-            segment_size=sparse.segment if sparse and sparse.applies_to(prompt_length) else None,
+            segment_size=self._segment_size(prompt),
+            extras=extras,
         )
 
-    def _cache_salt(self, prompt: Prompt, caller: Caller) -> bytes:
+    def _segment_size(self, prompt: Prompt) -> int | None:
+        sparse = self._sparse
+        return sparse.segment if sparse and sparse.applies_to(len(prompt.token_ids)) else None
+
+    def _cache_salt(self, prompt: Prompt, caller: Caller, extras: Extras | None) -> bytes:
         """Without prefix caching, each request has a salt of its own. Its sequences then still
         find their pages again after a preemption."""
         request_number = None if self._prefix_caching else next(self._salts)
-        parts = [caller.client, prompt.cache_salt, request_number]
+        parts = [caller.client, prompt.cache_salt, request_number, cache_key(extras)]
         return hashlib.sha256(json.dumps(parts).encode()).digest()
+
+    def _bans(self, params: SamplingParams) -> TokenBans | None:
+        if not (params.allowed_token_ids or params.bad_words):
+            return None
+        allowed = tuple(params.allowed_token_ids or ())
+        tokenizer = self.tokenizer if params.bad_words else None
+        return self._cached_bans(allowed, tuple(params.bad_words), tokenizer, self._vocab_size)
 
     def _grammar(self, prompt: Prompt, params: SamplingParams, caller: Caller) -> "Grammar | None":
         if not (form := prompt.call_grammar or params.structured_outputs):
@@ -231,6 +288,33 @@ class InputProcessor:
                     f"{where} has the token id {token}, outside the model's vocabulary of "
                     f"{self._vocab_size}"
                 )
+
+
+def _for_the_runner(params: SamplingParams) -> SamplingParams:
+    """A batch carries the parameters to the other hosts, so what has become a mask is left out."""
+    changes: dict[str, Any] = {
+        name: SamplingParams.model_fields[name].default
+        for name in ("structured_outputs", "allowed_token_ids", "bad_words", "steering")
+        if getattr(params, name)
+    }
+    if params.logits_processors:
+        changes["logits_processors"] = list(map(_taking_prompt, params.logits_processors))
+    return params.model_copy(update=changes) if changes else params
+
+
+def _taking_prompt(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As in vLLM, a logits processor may take the prompt's tokens before the output's."""
+    signature = inspect.signature(function)
+    with suppress(TypeError):
+        signature.bind("output", "logits")
+        return lambda prompt, output, logits: function(output, logits)
+    with suppress(TypeError):
+        signature.bind("prompt", "output", "logits")
+        return function
+    raise ValueError(
+        f"logits_processors: {brief(function)} should take (output_token_ids, logits), or "
+        "(prompt_token_ids, output_token_ids, logits)"
+    )
 
 
 def _token_list(tokens: Any) -> list[int]:

@@ -9,6 +9,7 @@ from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.counts import Counts
 from jaxinfer.scheduler.hybrid_cache import HybridCache
 from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.policies.extras_room import ExtrasLimits
 from jaxinfer.scheduler.policies.speculation import DraftLimits
 from jaxinfer.scheduler.scheduler import Scheduler
 from pallas_kernels import Backend
@@ -22,6 +23,7 @@ class Layout:
     meshes: list[Mesh]  # One for each replica.
     pages_by_window: dict[int | None, int]
     weight_bytes: int  # On each device.
+    extras_limits: ExtrasLimits
     left_unquantized: tuple[str, ...] = ()  # See `Stats`.
     num_states: int = 0  # Of a hybrid model.
 
@@ -40,6 +42,7 @@ class Layout:
             draft_limits,
             self.spec.original_rope_length,
             counts,
+            self.extras_limits,
         )
 
     def _make_cache(self) -> KVCache:

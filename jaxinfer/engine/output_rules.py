@@ -1,10 +1,13 @@
 """How the outputs of one request end, are constrained, and are turned into text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.engine.state_collector import StateCollector
 from jaxinfer.outputs import Prompt
+from jaxinfer.text.bad_words import TokenBans
 from jaxinfer.text.harmony.channels import Channels
 from jaxinfer.text.harmony.constraint import ChannelConstraint
 from jaxinfer.text.harmony.prompt import PromptChannel
@@ -30,6 +33,13 @@ class OutputRules:
     grammar: "Grammar | None" = None
     thinking: PromptThought | PromptChannel | None = None
     marker_masks: MarkerMasks | None = None
+    bans: TokenBans | None = None
+    state_columns: Mapping[int, int] | None = None  # See `StateCollector`.
+
+    def new_states(self, params: SamplingParams) -> StateCollector | None:
+        if not self.state_columns:
+            return None
+        return StateCollector(self.state_columns, params.hidden_states_pooling)
 
     def new_thought(self) -> Splitter | None:
         if not (self.thinking and self.marker_masks):

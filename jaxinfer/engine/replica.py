@@ -133,7 +133,9 @@ class Replica:
         for row, sequence in enumerate(scheduled.decoding):
             if epochs[row] != sequence.epoch:  # The row is stale.
                 continue
-            if sampled.token_ids[row] == NOT_FINITE:
+            if row in sampled.errors:
+                self.end(sequence, "error", sampled.errors[row])
+            elif sampled.token_ids[row] == NOT_FINITE:
                 self._fail_decode(sequence, had_drafts=bool(result.drafts))
             else:
                 self._deliver(sequence, sampled, row)
@@ -144,18 +146,21 @@ class Replica:
             self.scheduler.speculation.disable_for(sequence)
             self.scheduler.admission.preempt(sequence)
         else:
-            self._fail(sequence, sequence.num_committed_tokens + 1)
+            self.end(sequence, "error", self._not_finite(sequence.num_committed_tokens + 1))
 
     def _commit_chunk(
         self, sequence: Sequence, chunk: Chunk, result: ChunkResult, sampled: ScoredTokens
     ) -> None:
         if not result.finite:
             # The samples that would have forked from it have the same prompt.
+            error = next(filter(None, map(sampled.errors.get, result.sampled_rows)), None)
             for failed in [*(sequence.pending_forks or ()), sequence]:
-                self._fail(failed, chunk.end)
+                self.end(failed, "error", error or self._not_finite(chunk.end))
             return
         request = self.completions[sequence].request
         request.record_prompt_logprobs(chunk.first_target, result.targets)
+        if result.states is not None:
+            request.record_prompt_states(chunk.start, result.states)
         token_ids = [sampled.token_ids[row] for row in result.sampled_rows]
         extended = self.scheduler.commit_chunk(sequence, chunk, token_ids)
         if result.sparse_stats:
@@ -174,9 +179,9 @@ class Replica:
         elif request.reports_each_token:
             request.inbox[request] = None
 
-    def _fail(self, sequence: Sequence, num_tokens: int) -> None:
+    def _not_finite(self, num_tokens: int) -> str:
         advice = "the checkpoint may hold NaN or infinite weights"
         if self._dtype == "float16":
             advice = "float16 overflows easily, so try dtype='bfloat16' or 'float32'"
         problem = f"the model gave non-finite logits (NaN or inf) within {num_tokens} tokens"
-        self.end(sequence, "error", f"{problem}; {advice}")
+        return f"{problem}; {advice}"

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from jaxinfer.config import BeamSearchParams, SamplingParams
+from jaxinfer.config.sampling import ALL_LOGPROBS
+from jaxinfer.engine.extras_input import NamedAdapter
 from jaxinfer.engine.output_rules import OutputRules
-from jaxinfer.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from jaxinfer.outputs import CompletionOutput, FinishReason, LayerStates, Logprob, RequestOutput
 from jaxinfer.scheduler.batch import ScoredToken, ScoredTokens, SparseStats
 from jaxinfer.scheduler.sequence import Sequence
 
@@ -47,6 +49,9 @@ class Request(abc.ABC):
         self.inbox: Inbox = {}
         self.reports_each_token = True  # If not, it comes into its inbox only as samples finish.
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.adapter: NamedAdapter | None = None  # Holding it keeps it loaded.
+        self._prompt_states = rules.new_states(first.params)
+        self._prompt_hidden_states: LayerStates | None = None
         self._first = first
         self._attention_density: float | None = None if first.segment_size else 1.0
         self._attention_mass: list[list[float]] | None = None
@@ -69,6 +74,17 @@ class Request(abc.ABC):
             num_top = self._first.params.prompt_logprobs
             self.prompt_logprobs[position:] = [self.describe(scored, num_top) for scored in scores]
 
+    def record_prompt_states(self, position: int, states: np.ndarray) -> None:
+        """Takes consecutive tokens' states. A preempted prompt is computed again from its start."""
+        if not self._prompt_states:
+            return
+        if position == 0:
+            self._prompt_states.clear()
+        self._prompt_states.add(states)
+        if position + len(states) == len(self.prompt.token_ids):
+            self._prompt_hidden_states = self._prompt_states.take()
+            self._prompt_states = None
+
     def record_sparse_stats(self, stats: SparseStats) -> None:
         """Stores the prompt's attention density after its last segment."""
         self._attention_density = min(1.0, stats.pairs / stats.dense_pairs)
@@ -78,9 +94,12 @@ class Request(abc.ABC):
 
     def describe(self, scored: ScoredToken, num_top: int | None) -> dict[int, Logprob]:
         """The logprobs at one position: the token's own first, and then the likeliest tokens'."""
-        entries = {scored.token: Logprob(scored.logprob, scored.rank, self._text_of(scored.token))}
-        for rank, (token, logprob) in enumerate(scored.top[: num_top or 0], start=1):
-            entries.setdefault(token, Logprob(logprob, rank, self._text_of(token)))
+        offset = scored.offset
+        own = Logprob(scored.logprob + offset, scored.rank, self._text_of(scored.token))
+        entries = {scored.token: own}
+        top = scored.top if num_top == ALL_LOGPROBS else scored.top[: num_top or 0]
+        for rank, (token, logprob) in enumerate(top, start=1):
+            entries.setdefault(token, Logprob(logprob + offset, rank, self._text_of(token)))
         return entries
 
     def _text_of(self, token: int) -> str:
@@ -99,4 +118,5 @@ class Request(abc.ABC):
             self._first.num_cached_tokens or 0,
             self._attention_density,
             self._attention_mass,
+            self._prompt_hidden_states,
         )

@@ -1,11 +1,16 @@
 """A request for `n` samples: when each one stops, and its text and logprobs so far."""
 
 import dataclasses
+import sys
 from collections import deque
 
+import numpy as np
+
 from jaxinfer.config import SamplingParams
+from jaxinfer.engine.extras_input import needs_prompt_states
 from jaxinfer.engine.output_rules import OutputRules
 from jaxinfer.engine.request import Request
+from jaxinfer.engine.state_collector import StateCollector
 from jaxinfer.outputs import CompletionOutput, FinishReason, RequestOutput
 from jaxinfer.scheduler.batch import ScoredTokens
 from jaxinfer.scheduler.sequence import Sequence
@@ -31,6 +36,7 @@ class SamplingRequest(Request):
             num_unscored = min(max(1, params.prompt_logprobs_start), first.prompt_length)
             self.prompt_logprobs = [None] * num_unscored
             first.needs_prompt_logprobs = True
+        first.needs_prompt_states = needs_prompt_states(params)
         indices = range(1, self.num_unfinished)
         siblings = [first.make_sibling(index, first.max_length) for index in indices]
         first.pending_forks = deque(siblings) if siblings else None
@@ -75,6 +81,9 @@ class Sample:
         self._thought = rules.new_thought()
         self._text = rules.new_text(params, self._thought)
         self._constraint = rules.new_constraint(params, self._thought)
+        self._bans = rules.bans if rules.bans and rules.bans.depends_on_output else None
+        self._states = rules.new_states(params)
+        self._raw_logprob = 0.0  # The sum so far, if `cumulative_logprob` is of processed logits.
         self._set_mask()
         self._loops = LoopDetector(self.output.token_ids)
         self._eos_ids = rules.eos_ids
@@ -102,6 +111,12 @@ class Sample:
         output.cumulative_logprob += sampled.logprobs[row]
         if output.logprobs is not None:
             output.logprobs.append(self.request.describe(sampled.at(row), sequence.params.logprobs))
+        if sampled.raw_logprobs:
+            self._raw_logprob += sampled.raw_logprobs[row]
+        else:
+            self._raw_logprob = output.cumulative_logprob
+        if self._states:
+            self._add_states(self._states, sampled.states[row][None])
 
         if token in self._stop_ids:
             self._decode_until(len(output.token_ids) - 1)
@@ -113,6 +128,8 @@ class Sample:
             self._add_and_look_for_an_end(token)
         if len(sequence.token_ids) >= self._max_length and not output.finish_reason:
             self.finish("length")
+        if (self._constraint or self._bans) and not output.finish_reason:
+            self._set_mask()
         return output.finish_reason is not None
 
     def finish(
@@ -152,7 +169,17 @@ class Sample:
         delta.answer = text
         if self._thought:
             self._thought.describe(delta)
+        if self._states and (output.finish_reason or not self._states.is_pooled):
+            delta.hidden_states = self._states.take()
+        if not self.sequence.params.detokenize:  # A grammar or a budget may have needed the text.
+            delta.text = delta.answer = ""
+            delta.reasoning = None
         return delta
+
+    def _add_states(self, collector: StateCollector, states: np.ndarray) -> None:
+        collector.add(states)
+        if len(self.output.token_ids) == 1:  # It was sampled from the prompt's last token.
+            self.request.record_prompt_states(self.sequence.prompt_length - 1, states)
 
     def _decode_until(self, end: int) -> None:
         self._text.extend(self.output.token_ids[self._num_decoded : end])
@@ -190,14 +217,20 @@ class Sample:
         if not self._constraint:
             return False
         if isinstance(self._constraint, ThoughtConstraint | ChannelConstraint):
-            self._constraint.add(token, self.output.cumulative_logprob)
+            self._constraint.add(token, self._raw_logprob)
         else:
             self._constraint.add(token)
-        self._set_mask()
         return self._constraint.is_complete
 
     def _set_mask(self) -> None:
-        if self._constraint:
-            position = self.sequence.prompt_length + len(self.output.token_ids)
-            self.sequence.token_mask = self._constraint.banned
-            self.sequence.first_masked_position = position + self._constraint.num_free_tokens
+        sequence = self.sequence
+        constraint = self._constraint
+        mask = constraint.banned if constraint else None
+        num_free_tokens = constraint.num_free_tokens if constraint else sys.maxsize
+        if self._bans:
+            mask = self._bans.after(self.output.token_ids, mask)
+        if self._bans or sequence.params.logits_processors:
+            num_free_tokens = 0
+        position = sequence.prompt_length + len(self.output.token_ids)
+        sequence.token_mask = mask
+        sequence.first_masked_position = min(position + num_free_tokens, sys.maxsize)

@@ -9,20 +9,23 @@ from typing import Any
 
 import jax
 
+from jaxinfer.checkpoint.adapters.peft_files import split_off_adapter
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import Cluster, EngineConfig
 from jaxinfer.config.sparse import SparseAttention
+from jaxinfer.engine.adapters import Adapters
 from jaxinfer.engine.builder import EngineBuilder
 from jaxinfer.engine.cluster.hosts import join
 from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.extras_input import ExtrasInput
 from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.engine.layout import Layout
 from jaxinfer.model.sharding import on_cpu
 from jaxinfer.runner.compilation_cache import use_compilation_cache
 from jaxinfer.runner.devices import configure_jax, has_bfloat16, plain_jax
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.scoring.user_code import located, source_hashes
+from jaxinfer.scoring.user_code import is_code, located, source_hashes
 from jaxinfer.sparse.plan import SparsePlan, make_plan
 from jaxinfer.speculation.from_config import ProposerFactory
 from jaxinfer.text.tokenizer import Tokenizer
@@ -38,9 +41,11 @@ class Started:
     checkpoint: Checkpoint
     input_processor: InputProcessor
     engine: Engine
+    adapters: Adapters
 
 
-def start(config: EngineConfig) -> Started:
+def start(requested: EngineConfig) -> Started:
+    config, adapter_files = split_off_adapter(requested)
     configure_jax(config.gpu_memory_utilization)
     hosts = join(config.distributed)
     if not hosts:  # JAX caches on host 0 alone, and the others would wait for it to compile too.
@@ -50,6 +55,7 @@ def start(config: EngineConfig) -> Started:
             hosts.agree(config.model_dump(mode="json", exclude={"distributed"}))
         checkpoint = Checkpoint(config, has_bfloat16())
         tokenizer = load_tokenizer(config, checkpoint)
+        adapters = Adapters(config, checkpoint, adapter_files)
         sparse = (
             make_plan(config.sparse_attention, checkpoint.spec) if config.sparse_attention else None
         )
@@ -60,10 +66,11 @@ def start(config: EngineConfig) -> Started:
             )
         if hosts:
             hosts.agree(_fingerprint(config, checkpoint, tokenizer, sparse))
+            hosts.agree({"the adapter": adapters.default and adapters.default.digest})
             hosts.agree({"the draft": proposer_factory and proposer_factory.settings.model_dump()})
         try:
             engine = EngineBuilder(
-                config, checkpoint, tokenizer, sparse, proposer_factory, hosts
+                config, checkpoint, tokenizer, sparse, proposer_factory, hosts, adapters.source
             ).build()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -86,11 +93,16 @@ def start(config: EngineConfig) -> Started:
         config.enable_prefix_caching,
         config.seed,
         sparse_settings,
+        ExtrasInput(len(spec.layers), spec.hidden_size, engine.layout.extras_limits.hidden_states),
+        config.logprobs_mode,
+        has_other_hosts=bool(hosts and hosts.count > 1),
     )
     reasoning_format = tokenizer and tokenizer.reasoning_format
     decided: dict[str, Any] = {
         "reasoning_parser": reasoning_format.name if reasoning_format else "none",
-        "revision": checkpoint.files.revision,
+        "revision": (adapter_files or checkpoint.files).revision,
+        "enable_lora": config.enable_lora,
+        "max_lora_rank": adapters.source.max_rank if adapters.source else config.max_lora_rank,
         "dtype": spec.dtype,
         "max_model_len": spec.max_length,
         "max_num_seqs": shapes.max_sequences,
@@ -102,7 +114,8 @@ def start(config: EngineConfig) -> Started:
         "block_size": shapes.page_size,
         "distributed": hosts and Cluster(num_processes=hosts.count, process_id=hosts.index),
     }
-    return Started(config.model_copy(update=decided), checkpoint, input_processor, engine)
+    in_effect = requested.model_copy(update=decided)
+    return Started(in_effect, checkpoint, input_processor, engine, adapters)
 
 
 def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint) -> Tokenizer | None:
@@ -153,8 +166,11 @@ def _fingerprint(
         "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),
         "the pattern's source": config.sparse_attention
         and config.sparse_attention.custom_pattern_hash(),
-        "the family's source": config.family
-        and source_hashes([located(config.family, [Path.cwd()])]),
+        "the source of the family and the hook": source_hashes(
+            located(code, [Path.cwd()])
+            for code in (config.family, config.layer_hook)
+            if is_code(code)
+        ),
         "the version of JAX": jax.__version__,
     }
 

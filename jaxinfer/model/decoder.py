@@ -13,7 +13,7 @@ from jaxinfer.model.cache import PagedCacheSpec, Pool
 from jaxinfer.model.linear import PackedWeight
 from jaxinfer.model.matmul import library_matmul
 from jaxinfer.model.norms import norm
-from jaxinfer.model.spec import HiddenStates, LayerSpec, ModelSpec, TokenInputs
+from jaxinfer.model.spec import HiddenStates, LayerHook, LayerSpec, ModelSpec, TokenInputs
 from jaxinfer.model.weights import LayerWeights, Weights
 
 
@@ -38,21 +38,27 @@ def forward(
     contexts: Mapping[Pool, Any],
     caches: Sequence[Any],
     layer_outputs: Sequence[LayerOutput] = (),
+    hooks: Sequence[LayerHook] = (),
 ) -> DecoderOutputs:
     """Runs a flat list of tokens, which may belong to several sequences.
 
     `contexts` says, for each pool, which tokens see which and where their keys or states go.
     `caches` has an entry for each layer. The decoder only hands both to the mixers.
+    `hooks` follow each layer, after the model's own.
     """
     scale = jnp.asarray(spec.embedding_scale, spec.dtype)  # It is rounded, as it was in training.
     with jax.named_scope("embedding"):
-        x = weights.embedding[inputs.token_ids].astype(jnp.float32) * scale
+        rows = inputs.embeddings
+        rows = weights.embedding[inputs.token_ids] if rows is None else rows
+        x = rows.astype(jnp.float32) * scale
     layer_inputs = None
     if spec.prologue:
         x, layer_inputs = spec.prologue.forward(spec, mesh, weights.prologue, x, inputs)
     mixers = dict.fromkeys(layer.mixer for layer in spec.layers)
     prepared = {mixer: mixer.prepare(inputs) for mixer in mixers}
 
+    if spec.layer_hook:
+        hooks = (spec.layer_hook, *hooks)
     new_caches = list(caches)
     found: dict[str, list[Any]] = {name: [] for name, _ in layer_outputs}
     for index, layer in enumerate(spec.layers):
@@ -73,6 +79,8 @@ def forward(
         )
         if owner is None:
             new_caches[index] = cache
+        for hook in hooks:
+            x = hook(index, x, inputs)
         for name, function in layer_outputs:
             found[name].append(function(x))
     return DecoderOutputs(norm(spec, weights.final_norm, x), tuple(new_caches), found)

@@ -7,6 +7,7 @@ are fewer than devices. On one device nothing changes.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -128,6 +129,15 @@ def source_indices(
     kinds = zip(firsts, head_layout(heads, mesh_shape).along(axis), strict=True)
     by_device = [np.where(held == PADDING, PADDING, first + held) for first, held in kinds]
     return np.concatenate(by_device, axis=1).ravel()
+
+
+def describe_spread(
+    axes: tuple[str, ...], shape: tuple[int, ...], heads: HeadCounts | None, dtype: str, mesh: Mesh
+) -> jax.ShapeDtypeStruct:
+    """The shape and the sharding that an array has once it is spread over the mesh."""
+    sizes = zip(axes, shape, strict=True)
+    padded = [len(source_indices(axis, size, heads, mesh.shape)) for axis, size in sizes]
+    return jax.ShapeDtypeStruct(padded, dtype, sharding=sharding(mesh, *axes))
 
 
 def spread(

@@ -4,6 +4,7 @@ Each layer names a mixer, which moves information between tokens, and an MLP, wh
 token alone. The protocols here are all that the decoder knows of them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -29,6 +30,11 @@ class TokenInputs(NamedTuple):
     layer_input: Float[Array, "tokens size"] | None = None
     # An MTP head reads the hidden states from which its tokens were sampled.
     previous_hidden: HiddenStates | None = None
+    embeddings: HiddenStates | None = None  # They stand in for the rows of the model's table.
+
+
+# It takes a layer's index and output, and returns the output that the next layer is to read.
+LayerHook = Callable[[int, HiddenStates, TokenInputs], HiddenStates]
 
 
 class Mixer(Protocol):
@@ -111,6 +117,7 @@ class ModelSpec:
     prologue: Prologue | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    layer_hook: LayerHook | None = None
     # The rest say how the model is run. They change only its rounding.
     expert_parallel: bool = False  # Each device has whole experts, and not a slice of every one.
     matmul_backend: Backend = "xla"  # For experts, quantized weights and batch-invariant matmuls.

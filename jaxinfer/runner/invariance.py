@@ -3,6 +3,9 @@
 The reference is one prefill step and one size of the sampler, whatever the engine's settings are.
 Any other shape is compared with it before its first use. If a bit differs, the shape is dropped,
 and its batches are padded to the next one that agrees.
+
+Steps with adapters, steering or hidden states have a reference of their own. A row that uses none
+of these must get the same bits from that one as from the plain one.
 """
 
 import logging
@@ -16,17 +19,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.checkpoint.sources import WeightSources
 from jaxinfer.model.decoder import head_of
+from jaxinfer.model.weights import Weights
 from jaxinfer.runner import step_inputs
-from jaxinfer.runner.model_step import StepState
+from jaxinfer.runner.model_step import StepOutputs, StepState
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.probe import DISTINCT_TOKENS, PROBE_STATES, Probe, ProbeStep, probe_length
 from jaxinfer.runner.programs import Call
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.slot_table import PendingUpdates, table_with_pages
-from jaxinfer.runner.step_inputs import Bucket, StepShape
+from jaxinfer.runner.step_inputs import PLAIN, Bucket, Drafts, StepShape, Variant
 from jaxinfer.runner.verdicts import Verdicts
+from jaxinfer.scheduler.batch import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +53,10 @@ class InvariantRunner(Runner):
         sizes = [pages_by_window[window] for window in self.spec.windows]
         self._probe_pages = [range(size, size + count) for size in sizes]
         self._verdicts = Verdicts(self.compiler, f"{self.config.model} {self.config.load_format}")
-        self._agrees: dict[StepShape | int, bool] = {}
+        self._agrees: dict[StepShape | Variant | int, bool] = {}
         self._step_shapes: dict[Bucket, StepShape] = {}
-        self._expected_hidden: np.ndarray | None = None  # Set while the probe's pages are valid.
+        # It has one entry while the probe's pages are valid, for the variant that wrote them.
+        self._expected_hidden: dict[Variant, np.ndarray] = {}
 
     @property
     def bytes_without_pool(self) -> int:
@@ -64,7 +69,7 @@ class InvariantRunner(Runner):
         rows = self.shapes.reference_sampled_rows
         scoring = self.sampler.scoring_call(head_of(self.weights), self.state)
         return rows == 1 or (
-            self._step_agrees(self._reference)
+            self._step_agrees(self._reference())
             and self._sampler_agrees(rows)
             and self._verdict("scoring", [scoring], self._try_scoring)
         )
@@ -72,12 +77,13 @@ class InvariantRunner(Runner):
     def largest_step_holds(self) -> bool:
         """Whether every batch has a shape that agrees, even one too large for the reference."""
         largest = step_inputs.prefill_bucket(self.shapes, self.shapes.max_tokens)
-        if largest.tokens <= self._reference.bucket.tokens:
+        if largest.tokens <= self.shapes.reference_tokens:
             return True
         return any(map(self._step_agrees, self._shapes_that_hold(largest)))
 
     def calls(self) -> Iterator[Call]:
-        yield self._padding_call(self._reference.bucket, self.state)
+        for variant in self.extras.warm_variants if self.extras else [PLAIN]:
+            yield self._padding_call(self._reference(variant).bucket, self.state)
         yield self._sampler_call(self.shapes.reference_sampled_rows)
         yield from super().calls()
 
@@ -88,18 +94,17 @@ class InvariantRunner(Runner):
 
     def reset(self) -> None:
         super().reset()
-        self._expected_hidden = None
+        self._expected_hidden = {}
 
-    def replace_weights(self, sources: WeightSources) -> None:
-        self._expected_hidden = None
-        super().replace_weights(sources)
+    def set_weights(self, weights: Weights) -> None:
+        self._expected_hidden = {}
+        super().set_weights(weights)
 
     @property
     def _num_probe_pages(self) -> int:
         return math.ceil(probe_length(self.shapes.max_length) / self.shapes.page_size)
 
-    @property
-    def _reference(self) -> StepShape:
+    def _reference(self, variant: Variant = PLAIN) -> StepShape:
         shapes = self.shapes
         bucket = Bucket(
             "prefill",
@@ -107,18 +112,43 @@ class InvariantRunner(Runner):
             shapes.reference_rows,
             shapes.max_pages,
             shapes.has_states,
+            variant,
         )
         return StepShape(bucket, decodes_apart=False)
+
+    def _run_model(self, bucket: Bucket, batch: Batch, drafts: Drafts | None = None) -> StepOutputs:
+        has_extras = bucket.variant != PLAIN
+        is_mixed = has_extras and self.extras and self.extras.has_plain_rows(batch)
+        if is_mixed and not self._plain_rows_agree(bucket.variant):
+            raise RuntimeError(
+                "deterministic: on this machine, the base model rounds differently in a step that "
+                "has adapters, steering or hidden states; try another dtype, or "
+                "deterministic=False"
+            )
+        return super()._run_model(bucket, batch, drafts)
 
     def _shape_for(self, bucket: Bucket) -> StepShape:
         # A segment's shape follows from its prompt alone, so there is nothing to compare.
         if bucket.kind == "sparse":
             return StepShape(bucket)
         if bucket not in self._step_shapes:
+            reference = self._reference(bucket.variant)
             shapes = list(self._shapes_that_hold(bucket))
-            if bucket.tokens <= (most := self._reference.bucket.tokens):
-                shapes = [shape for shape in shapes if shape.bucket.tokens <= most]
-            self._step_shapes[bucket] = next(filter(self._step_agrees, shapes), self._reference)
+            fits_reference = bucket.tokens <= reference.bucket.tokens
+            if fits_reference:
+                shapes = [own for own in shapes if own.bucket.tokens <= reference.bucket.tokens]
+            shape = next(filter(self._step_agrees, shapes), reference)
+            # The plain reference was checked at start-up, when the shapes could still be changed.
+            is_checked = bucket.variant == PLAIN or self.shapes.only_size == 1
+            if shape == reference and not (
+                is_checked or (fits_reference and self._step_agrees(shape))
+            ):
+                raise RuntimeError(
+                    "deterministic: on this machine, the results of adapters, steering and hidden "
+                    "states depend on the batch; max_num_seqs=1 with a lower "
+                    "max_num_batched_tokens, another dtype or deterministic=False may help"
+                )
+            self._step_shapes[bucket] = shape
         return self._step_shapes[bucket]
 
     def _sampled_rows_for(self, count: int) -> int:
@@ -128,9 +158,8 @@ class InvariantRunner(Runner):
 
     def _shapes_that_hold(self, bucket: Bucket) -> Iterator[StepShape]:
         """Those that have room for the bucket's batches, the cheapest first."""
-        buckets = [
-            big for big in step_inputs.every_bucket(self.shapes) if big.tokens >= bucket.tokens
-        ]
+        every = step_inputs.every_bucket(self.shapes, bucket.variant)
+        buckets = [larger for larger in every if larger.tokens >= bucket.tokens]
         buckets.sort(key=lambda larger: larger.tokens)
         row_size = bucket.tokens // bucket.rows
         if bucket.kind == "decode" and row_size < self._probe.length:
@@ -144,10 +173,20 @@ class InvariantRunner(Runner):
 
     def _step_agrees(self, shape: StepShape) -> bool:
         if shape not in self._agrees:
-            buckets = shape.bucket, self._reference.bucket
+            buckets = shape.bucket, self._reference(shape.bucket.variant).bucket
             calls = [self._padding_call(bucket, self.state) for bucket in buckets]
-            self._agrees[shape] = self._verdict(repr(shape), calls, partial(self._try_step, shape))
+            probe = partial(self._try_step, shape, shape.bucket.variant)
+            self._agrees[shape] = self._verdict(repr(shape), calls, probe)
         return self._agrees[shape]
+
+    def _plain_rows_agree(self, variant: Variant) -> bool:
+        if variant not in self._agrees:
+            shape = self._reference(variant)
+            buckets = shape.bucket, self._reference().bucket
+            calls = [self._padding_call(bucket, self.state) for bucket in buckets]
+            probe = partial(self._try_step, shape, PLAIN)
+            self._agrees[variant] = self._verdict(f"plain rows in {variant}", calls, probe)
+        return self._agrees[variant]
 
     def _sampler_agrees(self, size: int) -> bool:
         if size not in self._agrees:
@@ -173,34 +212,41 @@ class InvariantRunner(Runner):
             logger.debug("deterministic: dropped %s, where a token's result changes", name)
         return agrees
 
-    def _try_step(self, shape: StepShape) -> bool:
-        if self._expected_hidden is None:
-            self._expected_hidden = self._compute_finite_probe()
+    def _try_step(self, shape: StepShape, variant: Variant) -> bool:
+        """Compares the shape with the variant's reference. With `PLAIN`, no row uses an extra."""
+        reference = self._reference(variant)
+        if self.extras and variant != PLAIN:
+            self.extras.prepare_probe()
+        expected = self._expected_hidden.get(variant)
         # A shape that disagrees leaves other keys in the probe's pages.
-        expected = self._expected_hidden
-        self._expected_hidden = None
+        self._expected_hidden = {}
+        if expected is None:
+            expected = self._compute_finite_probe(reference)
 
         def agrees(shape: StepShape, step: ProbeStep) -> bool:
-            return self._hidden_states(shape, step).tobytes() == expected[step.positions].tobytes()
+            found = self._hidden_states(shape, step, uses_extras=variant != PLAIN)
+            return found.tobytes() == expected[step.positions].tobytes()
 
         for step in self._probe.at_random(shape.bucket):
             sequel = self._probe.after(step)
-            if not agrees(shape, step) or (sequel and not agrees(self._reference, sequel)):
+            if not agrees(shape, step) or (sequel and not agrees(reference, sequel)):
                 return False
-        self._expected_hidden = expected
+        self._expected_hidden = {variant: expected}
         return True
 
-    def _compute_finite_probe(self) -> np.ndarray:
+    def _compute_finite_probe(self, reference: StepShape) -> np.ndarray:
+        uses_extras = reference.bucket.variant != PLAIN
         for attempt in range(len(DISTINCT_TOKENS)):
             self._probe = self._make_probe(attempt)
-            steps = self._probe.from_the_start(self._reference.bucket)
+            steps = self._probe.from_the_start(reference.bucket)
             with suppress(_NotFinite):
                 return np.concatenate(
-                    [self._hidden_states(self._reference, step) for step in steps]
+                    [self._hidden_states(reference, step, uses_extras) for step in steps]
                 )
         raise _NotFinite
 
-    def _hidden_states(self, shape: StepShape, step: ProbeStep) -> np.ndarray:
+    def _hidden_states(self, shape: StepShape, step: ProbeStep, uses_extras: bool) -> np.ndarray:
+        """Each token's final hidden state, and with extras also one layer's."""
         shapes = self.shapes
         num_pools = len(self.spec.windows)
         capacity = step_inputs.update_capacity(shapes, shape.bucket, num_pools)
@@ -208,11 +254,18 @@ class InvariantRunner(Runner):
         inputs = step_inputs.make_inputs(
             step.batch, step.drafts, shapes.draft_tokens, shape, no_updates
         )
+        extras = None
+        if self.extras and uses_extras:
+            extras = self.extras.probe_inputs(shape.bucket, self.weights, step.positions)
+        elif self.extras and shape.bucket.variant != PLAIN:
+            extras = self.extras.inputs(shape.bucket, self.weights, Batch(), [])
         slot_table = self.state.slot_table
         self.state = self.state._replace(slot_table=table_with_pages(shapes, self._probe_pages))
-        self._run_step(shape.bucket, inputs)
+        outputs = self._run_step(shape.bucket, inputs, extras)
         self.state = self.state._replace(slot_table=slot_table)
         hidden = np.array(self.state.hidden)[: len(step.positions)]
+        if uses_extras:
+            hidden = np.hstack([hidden, np.asarray(outputs.states)[: len(hidden)]])
         if not np.isfinite(hidden).all():
             raise _NotFinite
         return hidden

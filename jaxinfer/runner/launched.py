@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxinfer.model.spec import ModelSpec
+from jaxinfer.runner.extras.hidden_states import PendingStates
 from jaxinfer.runner.model_step import StepOutputs
-from jaxinfer.runner.sampler import PendingScores, wait_for_all
+from jaxinfer.runner.pending_scores import PendingScores, wait_for_all
 from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.scheduler.batch import (
     NOT_FINITE,
@@ -31,6 +32,7 @@ class LaunchedStep:
     outputs: StepOutputs
     sampled: list[PendingScores]
     targets: list[PendingScores]
+    states: PendingStates | None = None
 
     def __post_init__(self) -> None:
         if self._has_unsampled_tokens:
@@ -38,12 +40,24 @@ class LaunchedStep:
 
     def wait(self) -> BatchResult:
         sampled = wait_for_all(self.sampled)
+        states = self.states.wait() if self.states else {}
+        for part in self.sampled if states else ():
+            for row, index in zip(part.places, part.hidden_indices.tolist(), strict=True):
+                if index in states:
+                    sampled.states[row] = states[index].copy()
         if not self._has_unsampled_tokens:
             return BatchResult(sampled, [])
         finite = np.asarray(self.outputs.finite).tolist()
         if self.drafts:
             return BatchResult(sampled, [], _draft_results(self.drafts, sampled, finite))
-        return BatchResult(sampled, self._chunk_results(sampled, finite[len(self.batch.decodes) :]))
+        results = self._chunk_results(sampled, finite[len(self.batch.decodes) :])
+        first = len(self.batch.decodes)
+        for chunk, result in zip(self.batch.chunks, results, strict=True):
+            tokens = range(first, first + len(chunk.token_ids))
+            if chunk.returns_states:
+                result.states = np.stack([states[index] for index in tokens])
+            first = tokens.stop
+        return BatchResult(sampled, results)
 
     @property
     def _has_unsampled_tokens(self) -> bool:

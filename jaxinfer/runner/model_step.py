@@ -21,6 +21,7 @@ from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec, TokenInputs
 from jaxinfer.model.states import StateContext
 from jaxinfer.model.weights import Weights
+from jaxinfer.runner.extras.in_step import ExtraInputs, Inspector, States, apply_adapters
 from jaxinfer.runner.programs import Compiler, Program, named
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.slot_table import (
@@ -63,6 +64,7 @@ class StepOutputs(NamedTuple):
     finite: Bool[Array, " rows"]
     measures: Measures | None  # A sparse step has these, by layer and head.
     of_layers: dict[str, Array]  # Each `LayerOutput` by its name, stacked by layer.
+    states: States | None  # The hidden states that the rows asked for.
 
 
 class _StepSettings(NamedTuple):
@@ -118,7 +120,7 @@ def step_program(
     sparse: SparsePlan | None = None,
     extra: ExtraOutputs = NO_EXTRA_OUTPUTS,
 ) -> Program:
-    """(weights, state, last_tokens, packed inputs) -> (state, StepOutputs)"""
+    """(weights, state, last_tokens, packed inputs, extra inputs or None) -> (state, StepOutputs)"""
     mesh = compiler.mesh
     plan = sparse if bucket.kind == "sparse" else None
     if plan and extra.sparse_index:
@@ -135,7 +137,12 @@ def step_program(
 
 
 def _step(
-    settings: _StepSettings, weights: Weights, state: StepState, last_tokens: Array, packed: Array
+    settings: _StepSettings,
+    weights: Weights,
+    state: StepState,
+    last_tokens: Array,
+    packed: Array,
+    extras: ExtraInputs | None = None,
 ) -> tuple[StepState, StepOutputs]:
     spec = settings.spec
     with jax.named_scope("inputs"):
@@ -148,6 +155,13 @@ def _step(
         contexts = _paged_contexts(settings, inputs, tokens, slot_table)
         if settings.bucket.has_states:
             contexts[STATE_POOL] = _state_context(settings, inputs, tokens)
+        if extras and extras.adapters:
+            weights, token_inputs = apply_adapters(
+                extras.adapters, weights, token_inputs, tokens.row
+            )
+        inspector = None
+        if extras and extras.inspection:
+            inspector = Inspector(extras.inspection, tokens.row)
 
     run_decoder = partial(
         decoder.forward,
@@ -156,6 +170,7 @@ def _step(
         weights,
         token_inputs,
         layer_outputs=settings.layer_outputs,
+        hooks=[inspector] if inspector else [],
     )
     measures = None
     if settings.sparse:
@@ -174,7 +189,8 @@ def _step(
         index = jnp.arange(settings.bucket.tokens)
         hidden = state.hidden.at[index].set(result.hidden, unique_indices=True)
     of_layers = {name: jnp.stack(values) for name, values in result.layer_outputs.items()}
-    return StepState(result.caches, hidden, slot_table), StepOutputs(finite, measures, of_layers)
+    outputs = StepOutputs(finite, measures, of_layers, inspector.states if inspector else None)
+    return StepState(result.caches, hidden, slot_table), outputs
 
 
 def _locate_tokens(inputs: StepInputs) -> _Tokens:

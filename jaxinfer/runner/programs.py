@@ -165,6 +165,11 @@ def zeros(description: Any) -> Any:
     )
 
 
+def upload(array: np.ndarray, where: jax.sharding.Sharding) -> jax.Array:
+    """Every host has the whole array, so they need not compare theirs, as `device_put` would."""
+    return jax.make_array_from_callback(array.shape, where, lambda index: array[index])
+
+
 def bytes_per_device(tree: Any) -> int:
     return sum(
         math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

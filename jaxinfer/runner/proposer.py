@@ -30,8 +30,11 @@ class Proposer:
     def allocate(self, pages: int) -> None:
         """Takes the size of the target's widest pool, and allocates its own arrays."""
 
+    def release(self) -> None:
+        """Frees its KV cache, while the engine sleeps."""
+
     def reset(self) -> None:
-        """Replaces those arrays after a step has failed."""
+        """Replaces its arrays after that, or after a step has failed."""
 
     def calls(self, hidden: Float[Array, "rows hidden"]) -> Iterator[Any]:
         """Its programs and their arguments, for compiling ahead of time."""

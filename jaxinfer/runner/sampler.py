@@ -1,86 +1,99 @@
-"""Samples a step's tokens with one program: the shortest chain that its requests allow."""
+"""Samples a step's tokens with one program: the shortest chain that its requests allow.
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+Rows that need another LM head, or logits processors, are sampled apart. So the others keep their
+program, and their bits.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxinfer.config.engine import LogprobsMode
+from jaxinfer.config.sampling import ALL_LOGPROBS
+from jaxinfer.model.linear import PackedWeight
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner import sampling_step
+from jaxinfer.runner.banned_tokens import BannedTokens
+from jaxinfer.runner.logits_processors import run_processors
 from jaxinfer.runner.model_step import StepState
-from jaxinfer.runner.programs import Call, Compiler, named, zeros
+from jaxinfer.runner.pending_scores import PendingScores
+from jaxinfer.runner.programs import Call, Compiler, named, upload, zeros
 from jaxinfer.runner.sampling_rows import list_rows, pad_rows, unpack_rows
-from jaxinfer.runner.sampling_step import SamplerState
+from jaxinfer.runner.sampling_step import GivenLogits, SamplerState
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.sampling import logprobs, penalties
 from jaxinfer.sampling.chain import Stages, chains_for, cheapest_chain, stages_for
 from jaxinfer.sampling.settings import LARGEST
-from jaxinfer.scheduler.batch import Batch, History, NewSequence, ScoredTokens
+from jaxinfer.scheduler.batch import Batch, History, NewSequence
+
+Head = Array | PackedWeight
 
 
-class PendingScores(NamedTuple):
-    num_rows: int
-    scores: logprobs.Scores
-    top: logprobs.TopLogprobs | None
-
-    def wait(self) -> ScoredTokens:
-        token_ids, values, ranks, _ = np.asarray(self.scores)[:, : self.num_rows]
-        scored = ScoredTokens(token_ids.tolist(), values.view(np.float32).tolist(), ranks.tolist())
-        if self.top is not None:
-            top_ids, top_values = np.asarray(self.top)[:, : self.num_rows]
-            pairs = map(zip, top_ids.tolist(), top_values.view(np.float32).tolist())
-            scored.top = list(map(list, pairs))
-        return scored
+class Heads(NamedTuple):
+    base: Head
+    by_slot: Mapping[int, Array]  # An adapter may have its own.
 
 
-def wait_for_all(parts: list[PendingScores]) -> ScoredTokens:
-    """Joins the rows of consecutive parts. All have top logprobs, or none has."""
-    if not parts:
-        return ScoredTokens()
-    joined, *rest = (part.wait() for part in parts)
-    for scored in rest:
-        joined.token_ids += scored.token_ids
-        joined.logprobs += scored.logprobs
-        joined.ranks += scored.ranks
-        if joined.top and scored.top:
-            joined.top += scored.top
-    return joined
+class _Group(NamedTuple):
+    """Rows that one launch can take."""
+
+    head: Head
+    places: Sequence[int]
+    has_processors: bool = False
 
 
 class Sampler:
     """Keeps each slot's last token and penalty counts on the device."""
 
     def __init__(
-        self, compiler: Compiler, spec: ModelSpec, shapes: StepShapes, real_ids: Iterable[int]
+        self,
+        compiler: Compiler,
+        spec: ModelSpec,
+        shapes: StepShapes,
+        real_ids: Iterable[int],
+        mode: LogprobsMode,
     ) -> None:
         self._shapes = shapes
         self._vocab_size = spec.vocab_size
         self._replicated = sharding(compiler.mesh)
         is_real = np.isin(np.arange(spec.vocab_size), np.fromiter(real_ids, np.int64))
-        self._is_real = self._upload(is_real)
-        self._mask_bytes = math.ceil(spec.vocab_size / 8)
+        self._is_real = upload(is_real, self._replicated)
+        self._banned = BannedTokens(is_real, shapes.max_sequences)
         self._empty_masks: dict[int, Array] = {}
         self._chains = chains_for(shapes.on_cpu, compiler.deterministic)
+        self._reports_processed = mode.startswith("processed")
+        self._reports_logits = mode.endswith("logits")
 
-        # What the host must know of each slot's sequence, to choose a chain and to ban tokens.
+        # What the host must know of each slot's sequence, to choose its programs.
         self._stages = np.zeros(shapes.max_sequences, np.int32)
-        self._wants_top = np.zeros(shapes.max_sequences, bool)
-        self._wants_prompt_top = np.zeros(shapes.max_sequences, bool)
-        self._first_stop_position = np.zeros(shapes.max_sequences, np.int64)
-        self._stop_ids: dict[int, frozenset[int]] = {}
+        self._num_top = np.zeros(shapes.max_sequences, np.int32)
+        self._num_prompt_top = np.zeros(shapes.max_sequences, np.int32)
 
+        # The keys that a function ignores stand for the shapes of its arguments.
+        sample = partial(sampling_step.sample, reports_processed=self._reports_processed)
         self._sample = compiler.program_family(
-            lambda size, stages: named("sample", sampling_step.sample, spec, stages), donate=(0,)
+            lambda stages, *shapes: named("sample", sample, spec, stages), donate=(0,)
         )
-        self._top_logprobs = compiler.program_family(lambda size: logprobs.top_logprobs)
-        self._score = compiler.program(named("score", sampling_step.score, spec))
+        self._logits = compiler.program_family(
+            lambda *shapes: named("logits", sampling_step.logits_at, spec)
+        )
+        self._score = compiler.program_family(
+            lambda *shapes: named("score", sampling_step.score, spec)
+        )
+        self._top_logprobs = compiler.program_family(lambda *shapes: logprobs.top_logprobs)
         self._reset_slot = compiler.program(penalties.reset_slot, donate=(0,))
         self.reset()
+
+    def release(self) -> None:
+        for array in self._history:
+            array.delete()
 
     def reset(self) -> None:
         def per_slot(dtype: str, *shape: int) -> Array:
@@ -94,10 +107,9 @@ class Sampler:
     def add_sequence(self, new: NewSequence) -> None:
         params = new.params
         self._stages[new.slot] = stages_for(params)
-        self._wants_top[new.slot] = bool(params.logprobs)
-        self._wants_prompt_top[new.slot] = bool(params.prompt_logprobs)
-        self._first_stop_position[new.slot] = new.prompt_length + min(params.min_tokens, 2**31)
-        self._stop_ids[new.slot] = new.stop_ids
+        self._num_top[new.slot] = params.logprobs or 0
+        self._num_prompt_top[new.slot] = params.prompt_logprobs or 0
+        self._banned.add_sequence(new)
         if new.history:
             self.load_history(new.slot, new.history, params.logit_bias or {})
 
@@ -106,7 +118,7 @@ class Sampler:
 
     def sample(
         self,
-        head: Array,
+        heads: Heads,
         step: StepState,
         batch: Batch,
         drafts: Drafts | None,
@@ -114,107 +126,132 @@ class Sampler:
     ) -> list[PendingScores]:
         """Launches one program, or more if there are more rows than the largest has."""
         rows = list_rows(batch, drafts, self._shapes.draft_tokens)
-        with_top = bool(self._wants_top[unpack_rows(rows).slots].any())
-        most = self._shapes.sampling_buckets[-1]
+        slots = np.asarray(unpack_rows(rows).slots)
+        with_top = bool(self._num_top[slots].any())
+        groups = _in_groups(heads, slots, batch.processors, self._shapes.sampling_buckets[-1])
+        pending = []
         # The forks' rows come last and go first, before their parents' tokens count in penalties.
-        parts = [rows[:, start : start + most] for start in range(0, rows.shape[1], most)]
-        pending = [
-            self._sample_rows(head, step, part, size_for(part.shape[1]), batch.masks, with_top)
-            for part in reversed(parts)
-        ]
-        return pending[::-1]
+        for group in reversed(groups):
+            is_usual = type(group.head) is type(heads.base) and not group.has_processors
+            # A deterministic engine has compared only the usual program's sizes with each other.
+            size = 0 if is_usual else self._shapes.reference_sampled_rows
+            own_rows = rows if len(groups) == 1 else rows[:, group.places]
+            size = size or size_for(len(group.places))
+            pending.append(self._sample_rows(group, step, own_rows, size, batch, with_top))
+        return pending
 
-    def score(self, head: Array, hidden: Array, batch: Batch) -> list[PendingScores]:
+    def score(self, heads: Heads, hidden: Array, batch: Batch) -> list[PendingScores]:
         """Scores the chunks' targets, a few rows of logits at a time."""
-        indices: list[int] = []
-        tokens: list[int] = []
-        with_top = False
+        targets: list[tuple[int, int, int]] = []
         first = len(batch.decodes)
         for chunk in batch.chunks:
             # A token is scored from the hidden state of the one before it.
             row = first + chunk.first_target - 1 - chunk.start
-            indices += range(row, row + len(chunk.targets))
-            tokens += chunk.targets
-            with_top |= bool(chunk.targets and self._wants_prompt_top[chunk.slot])
+            targets += [
+                (index, token, chunk.slot) for index, token in enumerate(chunk.targets, row)
+            ]
             first += len(chunk.token_ids)
-        return self._score_tokens(head, hidden, indices, tokens, with_top)
+        if not targets:
+            return []
+        indices, tokens, slots = np.array(targets, np.int32).T
+        num_top = self._num_prompt_top[slots]
+        size = self._shapes.scored_rows
+        pending: list[PendingScores] = []
+        for head, places, _ in _in_groups(heads, slots, {}, size):
+            own = np.stack([padded(indices[places], size), padded(tokens[places], size)])
+            logits, scores = self._score(type(head))(head, hidden, own)
+            pending.append(PendingScores(places, indices[places], scores))
+            self._fetch(pending[-1], logits, num_top[places], with_top=bool(num_top.any()))
+            # Launching on would allocate every part's logits before the first is freed.
+            jax.block_until_ready([(part.scores, part.top) for part in pending[-2:-1]])
+        return pending
 
-    def calls(self, head: Array, step: StepState) -> Iterator[Call]:
-        """Every program that it can run."""
+    def calls(self, head: Head, step: StepState) -> Iterator[Call]:
+        """Every program that it runs for the model's own head."""
         shapes = self._shapes
         for size in shapes.sampling_buckets:
             for stages in self._chains:
                 yield self._padding_call(head, step, size, stages)
-        for size in {*shapes.sampling_buckets, shapes.scored_rows}:
-            logits = self._describe("float32", size, self._vocab_size)
-            yield self._top_logprobs(size), (logits, self._describe("int32", 4, size))
+        score_shapes = {(4 + self._reports_processed, size) for size in shapes.sampling_buckets}
+        for shape in sorted({*score_shapes, (4, shapes.scored_rows)}):
+            logits = self._describe("float32", shape[1], self._vocab_size)
+            yield self._top_logprobs(shape), (logits, self._describe("int32", *shape))
         yield self.scoring_call(head, step)
         yield self._reset_slot, self._history_arguments(0, History([], []), {})
 
-    def warm_up(self, head: Array, step: StepState) -> None:
+    def warm_up(self, head: Head, step: StepState) -> None:
         """Runs every chain at every size on padding, which leaves live sequences as they are."""
         for size in self._shapes.sampling_buckets:
             for stages in self._chains:
                 logits, scores = self._run(self._padding_call(head, step, size, stages))
-                self._pending(size, logits, scores, with_top=stages == Stages.ALL).wait()
-        self._score_tokens(head, step.hidden, [0], [0], with_top=True)
+            jax.block_until_ready(self._top_logprobs(scores.shape)(logits, scores))
+        program, arguments = self.scoring_call(head, step)
+        logits, scores = program(*arguments)
+        self._top_logprobs(scores.shape)(logits, scores)
 
-    def probe(self, head: Array, step: StepState, size: int) -> list[bytes]:
+    def probe(self, head: Head, step: StepState, size: int) -> list[bytes]:
         """Each row's logits and scores for the first hidden state. No sequence is changed."""
         return _bytes_by_row(*self._run(self.probe_call(head, step, size)))
 
-    def probe_scoring(self, head: Array, step: StepState) -> list[bytes]:
+    def probe_scoring(self, head: Head, step: StepState) -> list[bytes]:
         program, arguments = self.scoring_call(head, step)
         return _bytes_by_row(*program(*arguments))
 
-    def scoring_call(self, head: Array, step: StepState) -> Call:
-        return self._score, (head, step.hidden, np.zeros((2, self._shapes.scored_rows), np.int32))
+    def scoring_call(self, head: Head, step: StepState) -> Call:
+        targets = np.zeros((2, self._shapes.scored_rows), np.int32)
+        return self._score(type(head)), (head, step.hidden, targets)
 
-    def probe_call(self, head: Array, step: StepState, size: int) -> Call:
+    def probe_call(self, head: Head, step: StepState, size: int) -> Call:
         return self._padding_call(head, step, size, Stages.ALL)
 
     def _sample_rows(
         self,
-        head: Array,
+        group: _Group,
         step: StepState,
         rows: np.ndarray,
         size: int,
-        masks: Mapping[int, bytes],
+        batch: Batch,
         with_top: bool,
     ) -> PendingScores:
-        slots, positions = map(np.asarray, unpack_rows(rows)[1:3])
-        cannot_stop = positions < self._first_stop_position[slots]
+        hidden_indices, slots, positions = map(np.asarray, unpack_rows(rows)[:3])
         needed = Stages(int(np.bitwise_or.reduce(self._stages[slots])))
-        banned = None
-        if masks or cannot_stop.any():
+        banned = self._banned.of_rows(size, slots, positions, batch.masks)
+        given = None
+        errors: dict[int, str] = {}
+        if group.has_processors:
+            indices = padded(hidden_indices, size)
+            raw, finite = self._logits(size, type(group.head))(group.head, step.hidden, indices)
+            edited = np.array(raw)
+            for row, slot in enumerate(slots.tolist()):
+                try:
+                    # A row that the model has spoiled fails for that reason.
+                    if np.isfinite(edited[row]).all():
+                        edited[row] = run_processors(batch.processors[slot], edited[row])
+                except ValueError as error:
+                    errors[row] = str(error)
+            banned = self._banned.nothing(size) if banned is None else banned
+            banned |= np.packbits(edited == -np.inf, axis=1)
+            given = GivenLogits(raw, finite, edited.clip(-LARGEST, LARGEST))
+            needed = Stages.ALL
+        if banned is not None:
             needed |= Stages.ADJUST
-            banned = self._banned_tokens(size, slots, cannot_stop, masks)
+            errors = self._banned.errors(banned[: len(slots)]) | errors
         stages = cheapest_chain(self._chains, needed)
-        logits, scores = self._run(self._sample_call(head, step, rows, size, stages, banned))
-        return self._pending(len(slots), logits, scores, with_top)
-
-    def _score_tokens(
-        self, head: Array, hidden: Array, indices: list[int], tokens: list[int], with_top: bool
-    ) -> list[PendingScores]:
-        size = self._shapes.scored_rows
-        pending = []
-        for start in range(0, len(indices), size):
-            part = slice(start, start + size)
-            targets = np.stack([padded(indices[part], size), padded(tokens[part], size)])
-            logits, scores = self._score(head, hidden, targets)
-            pending.append(self._pending(len(indices[part]), logits, scores, with_top))
-            # Launching on would allocate every part's logits before the first is freed.
-            jax.block_until_ready(pending[-2:-1])
+        call = self._sample_call(group.head, step, rows, size, stages, banned, given)
+        logits, scores = self._run(call)
+        pending = PendingScores(group.places, hidden_indices, scores, errors=errors)
+        self._fetch(pending, logits, self._num_top[slots], with_top)
         return pending
 
     def _sample_call(
         self,
-        head: Array,
+        head: Head,
         step: StepState,
         rows: np.ndarray,
         size: int,
         stages: Stages,
-        banned: np.ndarray | None,
+        banned: np.ndarray | None = None,
+        given: GivenLogits | None = None,
     ) -> Call:
         state = SamplerState(self.last_tokens, None)
         mask: np.ndarray | Array | None = None
@@ -222,12 +259,12 @@ class Sampler:
             state = SamplerState(self.last_tokens, self._history)
             mask = self._nothing_banned(size) if banned is None else banned
         rows = pad_rows(rows, size, self._shapes.max_sequences)
-        arguments = state, head, step.hidden, step.slot_table, self._is_real, rows, mask
-        return self._sample(size, stages), arguments
+        arguments = state, head, step.hidden, step.slot_table, self._is_real, rows, mask, given
+        return self._sample(stages, size, type(head), given is None), arguments
 
-    def _padding_call(self, head: Array, step: StepState, size: int, stages: Stages) -> Call:
+    def _padding_call(self, head: Head, step: StepState, size: int, stages: Stages) -> Call:
         no_rows = list_rows(Batch(), None, self._shapes.draft_tokens)
-        return self._sample_call(head, step, no_rows, size, stages, banned=None)
+        return self._sample_call(head, step, no_rows, size, stages)
 
     def _run(self, call: Call) -> tuple[logprobs.Logits, logprobs.Scores]:
         program, arguments = call
@@ -239,21 +276,8 @@ class Sampler:
     def _nothing_banned(self, size: int) -> Array:
         """It stays on the device, since a full batch's mask takes megabytes."""
         if size not in self._empty_masks:
-            self._empty_masks[size] = self._upload(np.zeros((size, self._mask_bytes), np.uint8))
+            self._empty_masks[size] = upload(self._banned.nothing(size), self._replicated)
         return self._empty_masks[size]
-
-    def _banned_tokens(
-        self, size: int, slots: np.ndarray, cannot_stop: np.ndarray, masks: Mapping[int, bytes]
-    ) -> np.ndarray:
-        """A bit for each row and token."""
-        banned = np.zeros((size, self._mask_bytes), np.uint8)
-        for row, slot in enumerate(slots.tolist() if masks else ()):
-            if mask := masks.get(slot):
-                banned[row] = np.frombuffer(mask, np.uint8)
-        for row in np.flatnonzero(cannot_stop).tolist():
-            for token in self._stop_ids[slots[row]]:
-                banned[row, token // 8] |= 0x80 >> token % 8
-        return banned
 
     def _history_arguments(
         self, slot: int, history: History, logit_bias: Mapping[int, float]
@@ -265,21 +289,42 @@ class Sampler:
             biases[token] = min(max(bias, -LARGEST), LARGEST)
         return self._history, np.int32(slot), counts.astype(np.int32), biases
 
-    def _pending(
-        self, num_rows: int, logits: Array, scores: logprobs.Scores, with_top: bool
-    ) -> PendingScores:
-        scores.copy_to_host_async()
+    def _fetch(
+        self, pending: PendingScores, logits: Array, num_top: np.ndarray, with_top: bool
+    ) -> None:
+        """Starts the transfer of what the rows report."""
+        pending.reports_logits = self._reports_logits
+        pending.scores.copy_to_host_async()
         if not with_top:
-            return PendingScores(num_rows, scores, None)
-        top = self._top_logprobs(len(logits))(logits, scores)
-        top.copy_to_host_async()
-        return PendingScores(num_rows, scores, top)
-
-    def _upload(self, array: np.ndarray) -> Array:
-        return jax.make_array_from_callback(array.shape, self._replicated, lambda _: array)
+            return
+        pending.top = self._top_logprobs(pending.scores.shape)(logits, pending.scores)
+        pending.top.copy_to_host_async()
+        # This waits for the step, so that a long prompt's logits never pile up on the device.
+        for row in np.flatnonzero(num_top == ALL_LOGPROBS).tolist():
+            pending.whole_rows[row] = np.asarray(logits)[row].copy()
 
     def _describe(self, dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._replicated)
+
+
+def _in_groups(
+    heads: Heads, slots: np.ndarray, processors: Mapping[int, object], most: int
+) -> list[_Group]:
+    """A slot's rows stay in order, and no group has more than `most`."""
+    groups = [_Group(heads.base, range(len(slots)))]
+    if heads.by_slot or processors:
+        alike: dict[tuple[int, bool], list[int]] = defaultdict(list)
+        for place, slot in enumerate(slots.tolist()):
+            alike[id(heads.by_slot.get(slot)), slot in processors].append(place)
+        groups = [
+            _Group(heads.by_slot.get(slots[places[0]], heads.base), places, has_processors)
+            for (_, has_processors), places in alike.items()
+        ]
+    return [
+        group._replace(places=group.places[start : start + most])
+        for group in groups
+        for start in range(0, len(group.places), most)
+    ]
 
 
 def _bytes_by_row(logits: logprobs.Logits, scores: logprobs.Scores) -> list[bytes]:

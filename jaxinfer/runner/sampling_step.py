@@ -10,8 +10,9 @@ from jaxinfer.model import decoder
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.sampling_rows import NO_DRAFT, unpack_rows
 from jaxinfer.runner.slot_table import SlotTable, read_settings
+from jaxinfer.runner.step_inputs import HostOrDevice
 from jaxinfer.sampling import logprobs, penalties
-from jaxinfer.sampling.chain import Stages, choose_token
+from jaxinfer.sampling.chain import Stages, choose_token, processed_logits
 from jaxinfer.sampling.rows import by_row, select
 from jaxinfer.sampling.settings import SamplingSettings
 from jaxinfer.scheduler.batch import REJECTED
@@ -26,6 +27,14 @@ class SamplerState(NamedTuple):
     history: penalties.TokenHistory | None  # Only a chain that adjusts logits takes it.
 
 
+class GivenLogits(NamedTuple):
+    """The rows of requests with logits processors, whose logits have been to the host."""
+
+    raw: logprobs.Logits
+    finite: Bool[Array, " rows"]
+    edited: HostOrDevice
+
+
 def sample(
     spec: ModelSpec,
     stages: Stages,
@@ -36,12 +45,18 @@ def sample(
     is_real: Bool[Array, " vocab"],
     packed_rows: Int[Array, "_ rows"],
     banned: UInt8[Array, "rows vocab/8"] | None,
+    given: GivenLogits | None = None,
+    *,
+    reports_processed: bool = False,
 ) -> tuple[SamplerState, logprobs.Logits, logprobs.Scores]:
-    """Samples a token for each row, records it in its slot, and scores it."""
+    """Samples a token for each row, records it in its slot, and scores it.
+
+    The logits that it returns are those of the scores, raw or processed.
+    """
     hidden_indices, slots, positions, fork_offsets, drafts = map(
         jnp.asarray, unpack_rows(packed_rows)
     )
-    logits, finite = _logits(spec, head, hidden, hidden_indices)
+    logits, finite = given[:2] if given else logits_at(spec, head, hidden, hidden_indices)
 
     def sample_row(
         logits: Array,
@@ -50,7 +65,7 @@ def sample(
         drafts: Array,
         settings: SamplingSettings,
         banned: Array | None,
-    ) -> Array:
+    ) -> tuple[Array, Array | None]:
         adjusted = logits
         if (history := state.history) is not None and banned is not None:
             adjusted = select(
@@ -59,18 +74,26 @@ def sample(
                 lambda: logits,
             )
             adjusted = penalties.ban(adjusted, banned)
-        return choose_token(stages, adjusted, is_real, settings, position)
+        token = choose_token(stages, adjusted, is_real, settings, position)
+        if not reports_processed:
+            return token, None
+        return token, processed_logits(stages, adjusted, is_real, settings, token)
 
     with jax.named_scope("sample"):
         settings = read_settings(slot_table, slots)
         settings = settings._replace(sample_index=settings.sample_index + fork_offsets)
-        token_ids = by_row(sample_row, logits, slots, positions, drafts.T, settings, banned)
+        start = given.edited if given else logits
+        token_ids, processed = by_row(
+            sample_row, start, slots, positions, drafts.T, settings, banned
+        )
         is_accepted, is_last = _accept_drafts(slots, drafts, token_ids)
         # A fork's token must not change the slot that it borrowed.
         is_recorded = is_accepted & (fork_offsets == 0)
         state = _record(state, slots, token_ids, is_recorded, is_last, len(drafts) > 0)
     with jax.named_scope("logprobs"):
         scores = logprobs.score(logits, token_ids, finite)
+        if reports_processed:
+            logits, scores = logprobs.score_processed(scores, processed)
         if len(drafts):
             holds_token_ids = jnp.arange(len(scores))[:, None] == 0
             scores = jnp.where(holds_token_ids & ~is_accepted, REJECTED, scores)
@@ -81,12 +104,12 @@ def score(
     spec: ModelSpec, head: Array, hidden: Hidden, targets: Int[Array, "2 rows"]
 ) -> tuple[logprobs.Logits, logprobs.Scores]:
     """`targets` has indices of hidden states, and the token to score at each."""
-    logits, finite = _logits(spec, head, hidden, targets[0])
+    logits, finite = logits_at(spec, head, hidden, targets[0])
     with jax.named_scope("logprobs"):
         return logits, logprobs.score(logits, targets[1], finite)
 
 
-def _logits(spec: ModelSpec, head: Array, hidden: Hidden, indices: Array) -> tuple[Array, Array]:
+def logits_at(spec: ModelSpec, head: Array, hidden: Hidden, indices: Array) -> tuple[Array, Array]:
     """Also returns whether each row's hidden state is finite."""
     with jax.named_scope("lm_head"):
         rows = hidden[indices]

@@ -18,6 +18,16 @@ StepKind = Literal["prefill", "decode", "sparse"]
 Drafts = list[list[int]]
 
 
+class Variant(NamedTuple):
+    """The extra inputs that a step's program takes. See `runner/extras`."""
+
+    has_adapters: bool = False
+    is_inspected: bool = False  # Whether it adds steering vectors and returns hidden states.
+
+
+PLAIN = Variant()
+
+
 class Bucket(NamedTuple):
     """All that a step's program depends on. The steps of an engine come in a few of these."""
 
@@ -26,6 +36,7 @@ class Bucket(NamedTuple):
     rows: int
     pages: int  # The step sees so many entries of a row's page table.
     has_states: bool = False
+    variant: Variant = PLAIN
 
     @property
     def state_columns(self) -> int:
@@ -78,7 +89,7 @@ def bucket_for(shapes: StepShapes, batch: Batch, drafts: Drafts | None) -> Bucke
     return prefill_bucket(shapes, batch.num_tokens)
 
 
-def every_bucket(shapes: StepShapes) -> list[Bucket]:
+def every_bucket(shapes: StepShapes, variant: Variant = PLAIN) -> list[Bucket]:
     """The largest of each kind first, since they take longest to compile."""
     buckets = [
         *(prefill_bucket(shapes, size) for size in shapes.token_buckets),
@@ -90,7 +101,7 @@ def every_bucket(shapes: StepShapes) -> list[Bucket]:
             for end in shapes.context_buckets
         ),
     ]
-    return list(dict.fromkeys(reversed(buckets)))
+    return [bucket._replace(variant=variant) for bucket in dict.fromkeys(reversed(buckets))]
 
 
 def update_capacity(shapes: StepShapes, bucket: Bucket, num_pools: int) -> int:

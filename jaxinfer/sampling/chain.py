@@ -92,6 +92,37 @@ def choose_token(
     )
 
 
+def processed_logits(
+    stages: Stages,
+    logits: Float[Array, " vocab"],
+    is_real: Bool[Array, " vocab"],
+    settings: SamplingSettings,
+    token: Int[Array, ""],
+) -> Float[Array, " vocab"]:
+    """Return the logits of the distribution that `choose_token` has sampled `token` from.
+
+    A token that could not be sampled has -inf. A greedy row has no temperature and no filters.
+    """
+    logits = jnp.where(is_real, logits, -jnp.inf)
+    if Stages.RANDOM not in stages:
+        return logits
+
+    def filtered() -> Array:
+        gaps = _gaps_before_top_p(stages, logits, settings)
+        if Stages.FILTER in stages:
+            target_mass = settings.top_p * filters.relative_probs(gaps).sum()
+            cutoff = select(
+                settings.top_p < 1,
+                # The two ways to apply top-p may round a token at the very edge differently.
+                lambda: jnp.maximum(filters.top_p_cutoff(gaps, target_mass), gaps[token]),
+                lambda: jnp.float32(jnp.inf),
+            )
+            gaps = filters.drop_beyond(gaps, cutoff)
+        return jnp.where(gaps < jnp.inf, logits / settings.temperature, -jnp.inf)
+
+    return select(settings.temperature > 0, filtered, lambda: logits)
+
+
 def _sample_randomly(
     stages: Stages, logits: Array, settings: SamplingSettings, position: Array
 ) -> Array:
@@ -99,11 +130,15 @@ def _sample_randomly(
     key = choice.noise_key(
         settings.seed_high, settings.seed_low, settings.sample_index, output_position
     )
-    gaps = filters.apply_temperature(logits, settings.temperature)
-    gaps = filters.drop_beyond(gaps, _cutoff_before_top_p(stages, gaps, settings))
+    gaps = _gaps_before_top_p(stages, logits, settings)
     if Stages.FILTER not in stages:
         return choice.sample(gaps, key)
     return choice.sample_top_p(gaps, key, settings.top_p)
+
+
+def _gaps_before_top_p(stages: Stages, logits: Array, settings: SamplingSettings) -> filters.Gaps:
+    gaps = filters.apply_temperature(logits, settings.temperature)
+    return filters.drop_beyond(gaps, _cutoff_before_top_p(stages, gaps, settings))
 
 
 def _cutoff_before_top_p(stages: Stages, gaps: filters.Gaps, settings: SamplingSettings) -> Array:

@@ -1,4 +1,4 @@
-"""Logprobs of the raw logits. Each result is one int32 array, and so one transfer to the host."""
+"""Logprobs of rows of logits. Each result is one int32 array, and so one transfer to the host."""
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ from jaxinfer.scheduler.batch import NOT_FINITE
 
 Logits = Float[Array, "rows vocab"]
 # The four rows hold token ids, their logprobs, their ranks, and the logits' logsumexp. Floats are
-# stored as their bits.
-Scores = Int[Array, "4 rows"]
+# stored as their bits. Where those are of processed logits, a fifth row has the raw logprobs.
+Scores = Int[Array, "fields rows"]
+# It stands for -inf in processed logits, so that they can be scored as finite ones are.
+DROPPED = -3e38
 # The two halves hold token ids, and the bits of their logprobs.
 TopLogprobs = Int[Array, "2 rows count"]
 
@@ -36,6 +38,14 @@ def score(logits: Logits, token_ids: Int[Array, " rows"], finite: Bool[Array, " 
     # The barrier keeps these sums from fusing with other work, so that they round alike in every
     # program that holds them.
     return by_row(score_row, *lax.optimization_barrier((logits, token_ids)), finite).T
+
+
+def score_processed(raw: Scores, processed: Logits) -> tuple[Logits, Scores]:
+    """Score the same tokens again, under the logits that they were sampled from."""
+    token_ids, raw_logprobs = raw[:2]
+    logits = jnp.maximum(processed, DROPPED)
+    scores = score(logits, token_ids, token_ids != NOT_FINITE)
+    return logits, jnp.concatenate([scores, raw_logprobs[None]])
 
 
 def top_logprobs(logits: Logits, scores: Scores) -> TopLogprobs:

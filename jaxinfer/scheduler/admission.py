@@ -158,6 +158,10 @@ class Admission:
     def _admit(self, sequence: Sequence) -> bool:
         if self._original_rope_length:
             self._choose_rope(sequence, self._original_rope_length)
+        while not all(policy.may_admit(sequence) for policy in self._policies):
+            if not self.paused:
+                return False
+            self.preempt(self.paused[-1])
         while not (self._free_slots and self._cache.admit(sequence)):
             if self._free_slots and (victim := self._parked_in_the_way_of(sequence)):
                 self.evict(victim)

@@ -5,12 +5,14 @@ its last token. A batch carries only what has changed. It is plain data, and sha
 state with the scheduler.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.utils.float_arrays import Float32Array
 
 # Stands for the token that the slot sampled last, which the host may not know yet.
 ON_DEVICE = -1
@@ -27,6 +29,22 @@ class History(NamedTuple):
     output: list[int]
 
 
+class Extras(NamedTuple):
+    """What a request changes inside the model, and reads from there. Most have no such thing."""
+
+    adapter: str | None = None  # Its digest.
+    has_embeddings: bool = False  # Whether the adapter has an embedding or a head of its own.
+    steering: tuple[tuple[int, bytes], ...] = ()  # Layers, each with a vector in float32.
+    hidden_layers: tuple[int, ...] = ()  # It reads the outputs of these.
+
+
+class LogitsProcessors(NamedTuple):
+    """A row's processors, each as a function of the prompt's tokens, the output's, and logits."""
+
+    functions: list[Callable[..., Any]]
+    history: History
+
+
 @dataclass(slots=True)
 class NewSequence:
     """A sequence takes over a slot, when it first runs and again after a preemption."""
@@ -40,6 +58,8 @@ class NewSequence:
     stop_ids: frozenset[int] = frozenset()  # These are not sampled before `min_tokens`.
     history: History | None = None  # It is sent if there are penalties or biases.
     extended_rope: bool = False
+    always_banned: bytes | None = None  # It is laid out as a batch's masks are.
+    extras: Extras | None = None
 
 
 class NewPages(NamedTuple):
@@ -96,6 +116,7 @@ class Chunk:
     targets: list[int] = field(default_factory=list)  # The prompt's tokens that it scores.
     first_target: int = 0  # The position of the first of those.
     num_forks: int = 0  # The next token is also sampled for so many following sample indices.
+    returns_states: bool = False  # Whether all its tokens' hidden states are wanted.
 
     @property
     def end(self) -> int:
@@ -114,6 +135,8 @@ class Batch:
     states: list[RowStates] = field(default_factory=list)  # A hybrid model has one for each row.
     # By slot, what a grammar bans: a bit for each token, as `numpy.packbits` lays them out.
     masks: dict[int, bytes] = field(default_factory=dict)
+    # By slot. Code cannot travel, so an engine on several hosts never has any.
+    processors: dict[int, LogitsProcessors] = field(default_factory=dict)
     # By slot, the tokens that the proposer has not had. It is empty without a proposer.
     new_token_ids: dict[int, list[int]] = field(default_factory=dict)
     # The decodes that want drafts. If any does, every row is a decode and has room for them.
@@ -129,6 +152,7 @@ class ScoredToken(NamedTuple):
     logprob: float
     rank: int
     top: list[tuple[int, float]]  # The likeliest tokens, where a request asked for them.
+    offset: float = 0.0  # Where logits are reported, adding this to a logprob gives its logit.
 
 
 @dataclass(slots=True)
@@ -139,10 +163,16 @@ class ScoredTokens:
     logprobs: list[float] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
     top: list[list[tuple[int, float]]] | None = None
+    offsets: list[float] | None = None  # See `ScoredToken`.
+    raw_logprobs: list[float] | None = None  # They are there if `logprobs` are processed ones.
+    # By row, the [layers, hidden] states that its token was sampled from, if they are wanted.
+    states: dict[int, Float32Array] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)  # Such a row's token is `NOT_FINITE`.
 
     def at(self, row: int) -> ScoredToken:
         top = self.top[row] if self.top else []
-        return ScoredToken(self.token_ids[row], self.logprobs[row], self.ranks[row], top)
+        offset = self.offsets[row] if self.offsets else 0.0
+        return ScoredToken(self.token_ids[row], self.logprobs[row], self.ranks[row], top, offset)
 
 
 class SparseStats(NamedTuple):
@@ -163,6 +193,7 @@ class ChunkResult:
     sampled_rows: list[int] = field(default_factory=list)  # Its own, and then its forks'.
     targets: list[ScoredToken] = field(default_factory=list)
     sparse_stats: SparseStats | None = None
+    states: Float32Array | None = None  # [tokens, layers, hidden], if the chunk returns them.
 
 
 class DraftResult(NamedTuple):

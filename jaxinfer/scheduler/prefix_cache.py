@@ -28,7 +28,9 @@ def hash_pages(sequence: Sequence, count: int, page_size: int) -> None:
 
 
 def reusable_tokens(sequence: Sequence) -> int:
-    """Cached tokens have no logits, so those whose logits are needed must be computed."""
+    """Cached tokens have no logits or hidden states, so those that need them must be computed."""
+    if sequence.needs_prompt_states:
+        return 0
     first_needed = len(sequence.token_ids)
     if sequence.needs_prompt_logprobs:
         first_needed = min(first_needed, sequence.params.prompt_logprobs_start)

@@ -8,7 +8,6 @@ from jaxinfer.scheduler.batch import (
     Batch,
     Chunk,
     Decodes,
-    History,
     NewPages,
     NewSequence,
 )
@@ -57,21 +56,18 @@ class ScheduledBatch:
 
     def add_new_sequence(self, sequence: Sequence) -> None:
         """Tells the device who has taken over a slot."""
-        prompt_length = sequence.prompt_length
-        history = None
-        if adjusts_logits(sequence.params):
-            token_ids = sequence.token_ids
-            history = History(token_ids[:prompt_length], token_ids[prompt_length:])
         new = NewSequence(
             slot=sequence.slot,
             params=sequence.params,
-            prompt_length=prompt_length,
+            prompt_length=sequence.prompt_length,
             num_computed_tokens=sequence.num_computed_tokens,
             seed=sequence.seed,
             sample_index=sequence.index,
             stop_ids=sequence.stop_ids,
-            history=history,
+            history=sequence.history() if adjusts_logits(sequence.params) else None,
             extended_rope=sequence.extended_rope,
+            always_banned=sequence.always_banned,
+            extras=sequence.extras,
         )
         self.batch.new_sequences.append(new)
 

@@ -12,6 +12,7 @@ from jaxinfer.scheduler.batch import NOT_FINITE, Chunk
 from jaxinfer.scheduler.counts import Counts
 from jaxinfer.scheduler.fair_share import split_evenly
 from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.policies.extras_room import ExtrasLimits, ExtrasRoom
 from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.policies.shared_contexts import SharedContexts
 from jaxinfer.scheduler.policies.sparse_prefill import SparsePrefill
@@ -45,6 +46,7 @@ class Scheduler:
         draft_limits: DraftLimits | None = None,
         original_rope_length: int | None = None,
         counts: Counts | None = None,
+        extras_limits: ExtrasLimits | None = None,
     ) -> None:
         self.cache = cache
         self.counts = counts or Counts()
@@ -54,6 +56,8 @@ class Scheduler:
         self._policies: list[Policy] = [TokenMasks(), shared_contexts, self.sparse]
         if self.speculation:
             self._policies.append(self.speculation)
+        if extras_limits:
+            self._policies.append(ExtrasRoom(extras_limits))
         self._policies += cache.policies()
         self.admission = Admission(
             cache, max_sequences, self._policies, self.counts, original_rope_length
@@ -109,6 +113,7 @@ class Scheduler:
         self.counts.generated_tokens += len(token_ids)
         sequence.token_ids.append(token_ids[0])
         sequence.needs_prompt_logprobs = False
+        sequence.needs_prompt_states = False
         if not sequence.pending_forks:
             return [sequence]
         forks = [sequence.pending_forks.popleft() for _ in range(chunk.num_forks)]
@@ -244,6 +249,7 @@ class Scheduler:
             token_ids[start:end],
             samples=end == len(token_ids),
             sparse=sequence.next_segment_length > 0,
+            returns_states=sequence.needs_prompt_states,
         )
         if sequence.needs_prompt_logprobs:
             chunk.first_target = max(start + 1, sequence.params.prompt_logprobs_start)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.scheduler.batch import Extras, History
 
 NO_SLOT = -1
 
@@ -60,7 +61,10 @@ class Sequence:
     cache_salt: bytes = b""  # Only sequences with equal salts find each other's cached pages.
     caller: Caller = ANYONE
     segment_size: int | None = None  # If it is set, the prompt is sparse, and is cut so often.
+    extras: Extras | None = None
+    always_banned: bytes | None = None  # Unlike a mask, it does not depend on the output.
     needs_prompt_logprobs: bool = False
+    needs_prompt_states: bool = False
     # A grammar or a thinking budget bans these tokens next. No earlier position will have a mask.
     token_mask: bytes | None = None
     first_masked_position: int = sys.maxsize
@@ -100,6 +104,9 @@ class Sequence:
         """It is 0 if the next token is dense."""
         return max(0, min(self.segment_size or 0, self.prompt_length - self.num_computed_tokens))
 
+    def history(self) -> History:
+        return History(self.token_ids[: self.prompt_length], self.token_ids[self.prompt_length :])
+
     def make_sibling(self, index: int, max_length: int) -> "Sequence":
         """Another sequence for the same prompt. The two share one list of tokens for as long as
         they wait, since a long prompt takes megabytes."""
@@ -114,4 +121,6 @@ class Sequence:
             self.cache_salt,
             self.caller,
             self.segment_size,
+            self.extras,
+            self.always_banned,
         )

@@ -75,6 +75,9 @@ class DraftModelProposer(Proposer):
     def allocate(self, pages: int) -> None:
         self._runner.allocate(dict.fromkeys(self._runner.spec.windows, pages))
 
+    def release(self) -> None:
+        self._runner.release()
+
     def reset(self) -> None:
         self._written_pages.clear()
         self._runner.reset()
@@ -84,7 +87,10 @@ class DraftModelProposer(Proposer):
         for new in batch.new_sequences:
             params = new.params.model_copy(update={"logprobs": None})
             sequence = dataclasses.replace(
-                new, params=params, extended_rope=self._extends_rope(new)
+                new,
+                params=params,
+                extended_rope=self._extends_rope(new),
+                always_banned=None,  # The two vocabularies may be padded differently.
             )
             self._slots[new.slot] = _SlotState(sequence, new.num_computed_tokens)
             updates.new_sequences.append(sequence)

@@ -69,7 +69,7 @@ def head_spec(target: Checkpoint) -> ModelSpec:
         )
     one_layer = target.hf_config | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     spec = make_spec(one_layer, target.spec.dtype, target.spec.max_length)
-    return replace(spec, prologue=Fusion())
+    return replace(spec, prologue=Fusion(), layer_hook=None)
 
 
 def load_head(target: Checkpoint, spec: ModelSpec, mesh: Mesh, outputs_first: bool) -> Weights:

@@ -46,6 +46,9 @@ class MtpProposer(Proposer):
         self._runner.allocate({None: pages})
         self._states.reset()
 
+    def release(self) -> None:
+        self._runner.release()
+
     def reset(self) -> None:
         self._runner.reset()
         self._states.reset()

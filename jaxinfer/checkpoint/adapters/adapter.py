@@ -144,8 +144,8 @@ def _fuse(
     gain = np.zeros_like(bias)
     if not np.isnan(magnitude).all():
         merged = base.read(name, weight).reshape(target.num_inputs, -1).T.copy()
-        for part, own_a in enumerate(a):
-            outputs = target.part_of_output == part
+        for number, own_a in enumerate(a):
+            outputs = target.part_of_output == number
             merged[outputs] += b[outputs] @ own_a
         gain = np.where(np.isnan(magnitude), 0, magnitude / np.linalg.norm(merged, axis=1) - 1)
     return LinearUpdate(a, b, gain, bias)

@@ -73,7 +73,11 @@ def split_off_adapter(config: EngineConfig) -> tuple[EngineConfig, ModelFiles | 
             f"{files.name} is a LoRA adapter whose base_model_name_or_path is {brief(base)}; load "
             "its base with enable_lora=True, and pass the adapter as a LoRARequest"
         )
-    changes = {"model": base, "revision": values.get("revision"), "enable_lora": True}
+    changes: dict[str, Any] = {
+        "model": base,
+        "revision": values.get("revision"),
+        "enable_lora": True,
+    }
     try:
         ModelFiles(base, changes["revision"], config.download_dir)
     except ValueError as error:

@@ -9,7 +9,7 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -46,36 +46,38 @@ class _ClusterEngine(Engine, abc.ABC):
             yield
         except ValueError:
             with suppress(ValueError):
-                self._agree({"the call": "a refusal of its input"})
+                self.agree({"the call": "a refusal of its input"})
             raise
 
     def warm_up(self, use_tqdm: bool) -> None:
-        self._agree({"the call": "warmup"})
+        self.agree({"the call": "warmup"})
         with self._hosts.together():
             super().warm_up(use_tqdm)
 
     def update_weights(self, sources: WeightSources) -> None:
         with plain_jax():
             checksums = {name: _checksum(source.read()) for name, source in sources.by_name.items()}
-        self._agree({"the call": "update_weights"} | checksums)
+        self.agree({"the call": "update_weights"} | checksums)
         super().update_weights(sources)
 
     def _is_busy(self) -> bool:
         return self._hosts.gather(super()._is_busy())[LEADER]
 
-    def _replace_weights(self, sources: WeightSources) -> None:
-        with self._hosts.together():
-            super()._replace_weights(sources)
+    def _on_all_hosts(self) -> AbstractContextManager[None]:
+        return self._hosts.together()
 
     def _begin_call(self, requests: Sequence[Request]) -> int:
         digest = hashlib.sha256()
         for request in requests:
-            content = [request.prompt.token_ids, request.params.model_dump()]
+            adapter = request.adapter and request.adapter.digest
+            content = [request.prompt.token_ids, request.params.model_dump(), adapter]
             digest.update(json.dumps(content, sort_keys=True).encode())
-        self._agree({"the call": "generate", "the prompts and parameters": digest.hexdigest()})
+        self.agree({"the call": "generate", "the prompts and parameters": digest.hexdigest()})
+        # Host 0's last steps for these may reach this host only in its next call.
+        self._adapters_in_use = {request.adapter for request in requests}
         return next(self._call_numbers)
 
-    def _agree(self, values: Mapping[str, object]) -> None:
+    def agree(self, values: Mapping[str, object]) -> None:
         with self._hosts.together(mid_step=False):
             self._catch_up()
         self._hosts.agree(values)
@@ -153,6 +155,7 @@ class Follower(_ClusterEngine):
     def run(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
         call = self._begin_call(requests)
         unfinished = len(requests)
+        prompts = {request.id: request.prompt for request in requests}
         unread = self._deltas[call] = deque()
         try:
             while unfinished:
@@ -163,7 +166,7 @@ class Follower(_ClusterEngine):
                                 "host 0 has moved on from a stream that is read here"
                             )
                 delta = unread.popleft()
-                prompt = requests[int(delta.request_id)].prompt
+                prompt = prompts[delta.request_id]
                 delta.prompt = prompt.text
                 delta.prompt_token_ids = prompt.token_ids
                 unfinished -= delta.finished

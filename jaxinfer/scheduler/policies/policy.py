@@ -11,6 +11,10 @@ class Policy:
         """Whether the policy keeps a new sequence, to queue it later."""
         return False
 
+    def may_admit(self, sequence: Sequence) -> bool:
+        """Whether the sequence may run beside those that have a slot. A lone one always may."""
+        return True
+
     def on_admit(self, sequence: Sequence) -> None:
         """The sequence has a slot and its cached prefix, at first or after a preemption."""
 

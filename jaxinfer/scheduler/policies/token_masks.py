@@ -1,7 +1,9 @@
-"""Structured output and thinking budgets: a row is sent with the tokens that are banned next."""
+"""Rows whose sampling depends on their last token. Each is sent with the tokens that a grammar, a
+thinking budget or its bad words ban next, and with its logits processors."""
 
 import sys
 
+from jaxinfer.scheduler.batch import LogitsProcessors
 from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
 from jaxinfer.scheduler.sequence import NO_SLOT, Sequence
@@ -28,9 +30,9 @@ class TokenMasks(Policy):
         )
 
     def extend_batch(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
-        if self._constrained:
-            scheduled.batch.masks = {
-                sequence.slot: sequence.token_mask
-                for sequence in scheduled.sequences
-                if sequence.token_mask is not None
-            }
+        batch = scheduled.batch
+        for sequence in scheduled.sequences if self._constrained else ():
+            if sequence.token_mask is not None:
+                batch.masks[sequence.slot] = sequence.token_mask
+            if functions := sequence.params.logits_processors:
+                batch.processors[sequence.slot] = LogitsProcessors(functions, sequence.history())
