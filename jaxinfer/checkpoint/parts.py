@@ -98,6 +98,27 @@ def partial_source(
     return PartialSource(("rows", *tensor.input_axes), read, rows, num_given_rows)
 
 
+def stored_part(
+    parts: Parts, place: tuple[slice, slice], weight: np.ndarray, tensor: Tensor
+) -> np.ndarray:
+    """Undoes `dense_source` for one stored tensor. Rows that are another weight's are zero."""
+    experts, rows = place
+    axes = (*tensor_row_axes(tensor), *tensor.input_axes)
+    weight = weight.transpose([tensor.axes.index(axis) for axis in axes])
+    if tensor.has_experts:
+        weight = weight[experts]
+    num_outputs = math.prod(tensor.sizes[axis] for axis in tensor.output_axes)
+    weight = weight.reshape(len(weight) if tensor.has_experts else 1, num_outputs, -1)
+    if parts.order is None:
+        part = weight[:, rows]
+    else:
+        is_held = (rows.start <= parts.order) & (parts.order < rows.stop)
+        part = np.zeros((len(weight), rows.stop - rows.start, weight.shape[2]), weight.dtype)
+        part[:, parts.order[is_held] - rows.start] = weight[:, is_held]
+    part = part.swapaxes(1, 2) if parts.inputs_first else part
+    return part.reshape(stored_shape(parts, tensor, rows.stop - rows.start))
+
+
 def places_of_parts(parts: Parts) -> dict[str, tuple[slice, slice]]:
     """Where each stored tensor lies in the joined parts, which are [experts, rows]."""
     ends = list(accumulate(parts.num_rows))

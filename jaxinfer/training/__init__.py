@@ -1,0 +1,1 @@
+"""What `jaxinfer.nnx.Decoder` needs beyond the model: logprobs, trainable adapters and saving."""
