@@ -61,7 +61,8 @@ class DenseContext:
         """Builds all length x length scores at once."""
         positions = jnp.arange(self.length)
         visible = _visible(positions, positions, options.window) & allowed
-        output = _attend(*self._by_sequence((queries, keys, values)), visible, options, sinks)
+        keys, values = self._by_sequence((keys, values))
+        output = _attend(self._by_sequence(queries), keys, values, visible, options, sinks)
         return output.reshape(*queries.shape[:2], -1)
 
     def _attention_by_block(

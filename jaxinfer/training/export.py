@@ -3,7 +3,7 @@
 import functools
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +105,7 @@ def _torch_shape(
     return tuple(shape)
 
 
-def _add_up(readers: list[Callable[[], np.ndarray]], shape: tuple[int, ...]) -> np.ndarray:
+def _add_up(readers: Sequence[Callable[[], np.ndarray]], shape: tuple[int, ...]) -> np.ndarray:
     return functools.reduce(np.add, (read() for read in readers)).reshape(shape)
 
 
