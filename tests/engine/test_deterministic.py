@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxinfer import LLM, SamplingParams
+from jaxinfer import LLM, LoRARequest, SamplingParams
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
-from jaxinfer.model import decoder
+from jaxinfer.model import decoder, lora
 from jaxinfer.model.collectives import all_reduce
 from jaxinfer.model.sharding import MODEL_AXIS
 from jaxinfer.runner import programs, sampling_step
@@ -19,6 +19,7 @@ from jaxinfer.runner.probe import Probe
 from jaxinfer.runner.step_inputs import Bucket
 from pallas_kernels.paged_attention import xla
 from tests.support import models, tokenizers
+from tests.support.adapters import save_adapter
 from tests.support.families import FAMILIES
 from tests.support.models import assert_matches, greedy, random_prompt
 
@@ -99,6 +100,66 @@ def plant_in_steps(monkeypatch, is_wrong):
         return result._replace(hidden=jnp.where(wrong, result.hidden * (1 + 2**-20), result.hidden))
 
     monkeypatch.setattr(decoder, "forward", planted)
+
+
+@pytest.mark.slow
+def test_adapters_steering_and_states_have_the_same_bits_in_any_batch_and_slot(
+    make_llm, tiny_model, tmp_path
+):
+    kinds = [{}, {"use_dora": True, "r": 16}, {"target_modules": ["lm_head", "v_proj"]}]
+    adapters = [LoRARequest(str(n), n, tmp_path / str(n)) for n in range(len(kinds))]
+    for adapter, kind in zip(adapters, kinds, strict=True):
+        save_adapter(tiny_model, adapter.lora_path, adapter.lora_int_id, **kind)
+    steering = {"layer": 0, "vector": np.linspace(-1, 1, 48)}
+    settings = [
+        {},
+        {"steering": steering},
+        {"hidden_states": [0, 1], "hidden_states_pooling": "mean"},
+    ]
+    requests = [
+        (random_prompt(5 + 9 * n), greedy(3 + n, prompt_logprobs=1, **own), adapter)
+        for n, own in enumerate(settings)
+        for adapter in (None, *adapters)
+    ]
+    llm = make_llm(deterministic=True, dtype="bfloat16", enable_lora=True, max_loras=3)
+
+    def run(chosen):
+        prompts, params, lora_requests = zip(*chosen, strict=True)
+        results = llm.generate(prompts, params, lora_request=lora_requests)
+        return [(bits(x), x.prompt_hidden_states, x.outputs[0].hidden_states) for x in results]
+
+    alone = [run([request])[0] for request in requests]
+    llm.sleep()
+    llm.wake_up()  # The adapters then get other slots.
+    np.testing.assert_equal(run(requests[::-1])[::-1], alone)
+    assert ("decode", 4) in shapes_in_use(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("is_wrong", "message"),
+    [
+        (lambda slots: slots == 1, "depend on the batch"),
+        (lambda slots: slots == 2, "the base model rounds differently"),
+    ],
+    ids=["one slot", "no slot"],
+)
+def test_adapters_that_cannot_be_deterministic_are_an_error(
+    make_llm, tiny_model, tmp_path, monkeypatch, is_wrong, message
+):
+    apply = lora._TokenAdapters.apply
+
+    def planted(self, spec, mesh, x, y):
+        wrong = is_wrong(self.slots).reshape(-1, *[1] * (y.ndim - 1))
+        return apply(self, spec, mesh, x, y) * (1 + 2**-20 * wrong)
+
+    monkeypatch.setattr(lora._TokenAdapters, "apply", planted)
+    jax.clear_caches()
+    save_adapter(tiny_model, tmp_path)
+    llm = make_llm(deterministic=True, enable_lora=True, max_loras=2, max_num_seqs=2)
+    with pytest.raises(RuntimeError, match=message):
+        llm.generate(["a", "b"], greedy(2), lora_request=[None, LoRARequest("a", 1, tmp_path)])
+    jax.clear_caches()
 
 
 def test_float32_holds_where_each_kv_head_has_one_query_head(make_llm, tmp_path):

@@ -14,14 +14,16 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from jaxinfer import BeamSearchParams, Prompt, SamplingParams, StructuredOutputsParams
+from jaxinfer import BeamSearchParams, LoRARequest, Prompt, SamplingParams, StructuredOutputsParams
 from jaxinfer.config import EngineConfig
 from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.engine.engine import Engine
 from jaxinfer.outputs import finished_samples
-from jaxinfer.verify.plain_reference import PlainReference
+from jaxinfer.runner.step_inputs import Variant
 from jaxinfer.verify.subject import Subject
 from tests.support import models, speculator, tokenizers
+from tests.support.adapters import linear_modules, save_adapter
+from tests.support.edited_reference import EditedReference
 from tests.support.families import DYNAMIC, FAMILIES
 from tests.support.mtp import MtpHead
 
@@ -53,9 +55,20 @@ REQUEST_FEATURES = {
     "thinking budget",
     "logprobs of part of a prompt",
 }
+# Half of the engines have a layer hook, and requests with these.
+EXTRAS = {
+    "adapter",
+    "adapter with a head",
+    "steering",
+    "hidden states",
+    "pooled hidden states",
+    "logits processor",
+    "banned tokens",
+}
 BEAMS = BeamSearchParams(3, 6, ignore_eos=True)
 LETTERS = StructuredOutputsParams(regex="[xyz]{100}")
 OPENING = tokenizers.byte_level().encode("<|bot|><think>", add_special_tokens=False)
+POOLINGS = {None: lambda x: x, "last": lambda x: x[-1], "mean": lambda x: x.mean(axis=0)}
 PATTERNS = [
     {"pattern": "a_shape", "sinks": 1, "local": 1},
     {"pattern": "block_sparse", "blocks": 1},
@@ -86,6 +99,11 @@ def every_combination():
         yield dict(zip(ENGINE_FEATURES, values, strict=True))
 
 
+def has_extras(features):
+    """Eight engines can pair up only eight switches, so this one is the opposite of another."""
+    return features.get("extras", not features["data_parallel"])
+
+
 def name_of(features):
     return " ".join([name for name in SWITCHES if features[name]] + [features["proposer"] or ""])
 
@@ -110,7 +128,7 @@ OWN_CACHES = [
 def draw_with_own_cache(rng, family, proposer):
     switches = ("quantization", "tensor_parallel", "data_parallel", "deterministic")
     drawn = {name: name in switches and rng.random() < 0.5 for name in SWITCHES}
-    return drawn | {"family": family, "proposer": proposer}
+    return drawn | {"family": family, "proposer": proposer, "extras": proposer in ("mtp", None)}
 
 
 def own_cache_cases(rng):
@@ -188,7 +206,41 @@ def draw_engine(rng, features, folder):
             settings["speculative_config"] = drafts | {
                 "model": speculator.save(folder / "mlp", tensors)
             }
-    return EngineConfig(**settings)
+    if not has_extras(features):
+        return EngineConfig(**settings), [None]
+    settings |= {"enable_lora": True, "max_loras": 2, "layer_hook": shrink_odd_positions}
+    modules = {"target_modules": linear_modules(model)}
+    kinds = [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}]
+    adapters = [LoRARequest(str(n), n, folder / f"adapter {n}") for n in range(len(kinds))]
+    for adapter, kind in zip(adapters, kinds, strict=True):
+        save_adapter(model, adapter.lora_path, adapter.lora_int_id, **modules, **kind)
+    return EngineConfig(**settings), [None, *adapters]
+
+
+def shrink_odd_positions(layer, hidden, tokens):
+    return hidden if layer else hidden * (1 - 0.5 * (tokens.positions[:, None] % 2))
+
+
+def only_even_tokens(output, logits):
+    return logits.at[1::2].set(-np.inf)
+
+
+def draw_extras(rng, spec, params):
+    """Changes the parameters. There are few vectors, so that steered requests share prefixes."""
+    layers = range(len(spec.layers))
+    if rng.random() < 0.4:
+        vector = np.random.default_rng(rng.randrange(2)).standard_normal(spec.hidden_size)
+        params.steering = [{"layer": rng.choice(layers[:2]), "vector": vector, "scale": 0.5}]
+    if rng.random() < 0.4:
+        params.hidden_states = rng.sample(layers, rng.choice([1, 2]))
+        params.hidden_states_pooling = rng.choice([None, None, "mean", "last"])
+    if params.structured_outputs or params.thinking_token_budget is not None:
+        return
+    if rng.random() < 0.15:
+        params.logits_processors = [only_even_tokens]
+    if rng.random() < 0.2:
+        params.allowed_token_ids = list(range(60, 100))
+        params.bad_words = ["aa", "b"]
 
 
 def draw_scheduler(rng, subject):
@@ -254,30 +306,41 @@ def test_the_draws_cover_every_pair_of_features():
 )
 def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_path):
     rng = random.Random(f"{SEED} {name_of(features)}")
-    config = draw_engine(rng, features, tmp_path)
+    config, adapters = draw_engine(rng, features, tmp_path)
     print(config.model_dump(exclude_unset=True))
     subject = Subject(config)
-    reference = PlainReference(subject.checkpoint)
+    reference = EditedReference(subject.checkpoint)
     # An engine's feature counts only once it has been seen at work.
     unseen = REQUEST_FEATURES | {n for n in ("proposer", "sparse", "extended_rope") if features[n]}
+    if has_extras(features):
+        unseen |= EXTRAS
+        for runner in subject.llm._engine.runners.values() if not config.deterministic else ():
+            # The fullest variant of a step can run any batch, and one is quicker to compile.
+            runner.extras.variant_for = lambda batch: Variant(True, True)
     for _ in range(MAX_ROUNDS):
         draw_scheduler(rng, subject)
-        unseen -= check_requests(rng, subject, reference)
+        unseen -= check_requests(rng, subject, reference, adapters)
         if not unseen:
             break
     assert not unseen
 
 
-def check_requests(rng, subject, reference):
+def check_requests(rng, subject, reference, adapters):
     """Returns the features that it saw at work. One stream is paused and then aborted, and a
     beam search runs beside both."""
     llm = subject.llm
     prompts, params = zip(*draw_requests(rng, subject, 7), strict=True)
+    lora = [None] * len(prompts)
+    if subject.config.enable_lora:
+        lora = rng.choices(adapters, k=len(prompts))
+        for own in params:
+            draw_extras(rng, subject.layout.spec, own)
 
-    doomed, kept = llm.stream(prompts[4:], params[4:]), llm.stream(prompts[:6], params[:6])
+    doomed = llm.stream(prompts[4:], params[4:], lora_request=lora[4:])
+    kept = llm.stream(prompts[:6], params[:6], lora_request=lora[:6])
     next(doomed)
     deltas = list(islice(kept, rng.randrange(12)))
-    searched = llm.beam_search(prompts[6], BEAMS, use_tqdm=False)
+    searched = llm.beam_search(prompts[6], BEAMS, use_tqdm=False, lora_request=lora[6])
     doomed.close()
     finished = list(finished_samples([*deltas, *kept]))
     stats = llm.stats()
@@ -285,14 +348,16 @@ def check_requests(rng, subject, reference):
     assert len(finished) == sum(own.n for own in params[:6])
 
     seen = {"preemption": stats.preemptions, "proposer": stats.drafted_tokens}
-    check_beam(subject, reference, prompts[6], searched[0].sequences[-1])
+    check_beam(subject, reference, prompts[6], lora[6], searched[0].sequences[-1])
     extends_rope = subject.layout.spec.extends_rope
     for request, sample in finished:
-        prompt, own = prompts[int(request.request_id)], params[int(request.request_id)]
-        check_sample(subject, reference, request, own, sample)
+        prompt, own, adapter = (each[int(request.request_id)] for each in (prompts, params, lora))
+        check_sample(subject, reference, request, own, adapter, sample)
         if subject.config.deterministic:
-            (alone,) = subject.generate([prompt], own)
+            (alone,) = llm.generate(prompt, own, use_tqdm=False, lora_request=adapter)
             assert alone.outputs[sample.index].logprobs == sample.logprobs
+            np.testing.assert_equal(alone.outputs[sample.index].hidden_states, sample.hidden_states)
+            np.testing.assert_equal(alone.prompt_hidden_states, request.prompt_hidden_states)
         length = len(prompt.token_ids)
         used = {
             "prefix hit": request.num_cached_tokens,
@@ -306,6 +371,13 @@ def check_requests(rng, subject, reference):
             "cache salt": prompt.cache_salt,
             "thinking budget": sample.reasoning is not None and not sample.reasoning_is_open,
             "logprobs of part of a prompt": own.prompt_logprobs and own.prompt_logprobs_start,
+            "adapter": adapter,
+            "adapter with a head": adapter and adapter == adapters[-1],
+            "steering": own.steering,
+            "hidden states": own.hidden_states and not own.hidden_states_pooling,
+            "pooled hidden states": own.hidden_states_pooling,
+            "logits processor": own.logits_processors,
+            "banned tokens": own.allowed_token_ids,
             "sparse": subject.is_sparse(length),
             "extended_rope": extends_rope(length + len(sample.token_ids) - 1)
             > extends_rope(length),
@@ -314,11 +386,20 @@ def check_requests(rng, subject, reference):
     return {name for name, is_seen in seen.items() if is_seen}
 
 
-def check_sample(subject, reference, request, params, sample):
+def check_sample(subject, reference, request, params, adapter, sample):
     prompt = request.prompt_token_ids
     assert (sample.finish_reason, sample.error) == ("length", None)
     assert len(sample.token_ids) == min(params.max_tokens, subject.longest - len(prompt))
-    logits = reference_logits(subject, reference, prompt, prompt + sample.token_ids[:-1])
+    tokens = prompt + sample.token_ids[:-1]
+    logits, states = reference_pass(subject, reference, prompt, tokens, adapter, params.steering)
+    pool = POOLINGS[params.hidden_states_pooling]
+    for layer in params.hidden_states:
+        found = np.vstack([request.prompt_hidden_states[layer], sample.hidden_states[layer]])
+        rows = states[layer]
+        expected = np.vstack([pool(rows[: len(prompt)]), pool(rows[len(prompt) - 1 :])])
+        np.testing.assert_allclose(
+            found, expected, atol=TOLERANCE * max(1, np.abs(rows).max() / 10)
+        )
     reported = (request.prompt_logprobs or [None] * len(prompt))[1:] + sample.logprobs
     for position, (entries, row) in enumerate(zip(reported, log_softmax(logits, 1), strict=True)):
         if entries:
@@ -333,34 +414,43 @@ def check_sample(subject, reference, request, params, sample):
         assert not params.structured_outputs or set(sample.answer) <= set("xyz")
     elif params.structured_outputs:
         assert set(sample.text) <= set("xyz") or "<think>".startswith(sample.text[:7])
+    elif params.logits_processors or params.allowed_token_ids:
+        assert not params.logits_processors or not any(token % 2 for token in sample.token_ids)
+        if params.allowed_token_ids:
+            assert set(sample.token_ids) <= set(params.allowed_token_ids)
+            assert not any(word in sample.text for word in params.bad_words)
     elif not params.temperature and not adjusts_logits(params):
         real = logits[len(prompt) - 1 :, : tokenizers.SIZE]
         chosen = real[np.arange(len(real)), sample.token_ids]
         np.testing.assert_allclose(chosen, real.max(axis=1), atol=TOLERANCE)
 
 
-def check_beam(subject, reference, prompt, beam):
+def check_beam(subject, reference, prompt, adapter, beam):
     prompt = prompt.token_ids
     output = beam.tokens[len(prompt) :]
     assert len(output) == min(BEAMS.max_tokens, subject.longest - len(prompt))
-    logits = reference_logits(subject, reference, prompt, beam.tokens[:-1])[len(prompt) - 1 :]
-    expected = log_softmax(logits, 1)[np.arange(len(output)), output]
+    logits, _ = reference_pass(subject, reference, prompt, beam.tokens[:-1], adapter, [])
+    expected = log_softmax(logits[len(prompt) - 1 :], 1)[np.arange(len(output)), output]
     found = [entries[token].logprob for entries, token in zip(beam.logprobs, output, strict=True)]
     np.testing.assert_allclose(found, expected, atol=TOLERANCE)
 
 
-def reference_logits(subject, reference, prompt, tokens):
-    """A sequence that grows past RoPE's original length takes a pass for each side."""
+def reference_pass(subject, reference, prompt, tokens, adapter, steering):
+    """Returns the logits, and the layers' outputs. A sequence that grows past RoPE's original
+    length takes a pass for each side."""
     spec = subject.layout.spec
+    reference.edit(subject.llm._adapters.get(adapter), steering)
     crosses = spec.extends_rope(len(tokens)) > spec.extends_rope(len(prompt))
     first_masks = last_masks = None
     if subject.is_sparse(len(prompt)):
-        length = len(tokens) - len(prompt) + 1 if crosses else 1
+        params = models.greedy(len(tokens) - len(prompt) + 1 if crosses else 1, steering=steering)
         with subject.traced() as trace:
-            subject.generate([Prompt(prompt)], models.greedy(length))
+            subject.llm.generate(Prompt(prompt), params, use_tqdm=False, lora_request=adapter)
         first_masks, last_masks = trace.masks(first_pass=True), trace.masks()
-    logits = reference(tokens, last_masks).logits
-    if not crosses:
-        return logits
-    short = reference(tokens[: spec.original_rope_length], first_masks).logits
-    return np.vstack([short, logits[len(short) :]])
+    logits = np.array(reference(tokens, last_masks).logits)
+    states = np.stack(reference.layer_outputs)[:, : len(tokens)]
+    if crosses:
+        short = spec.original_rope_length
+        logits[:short] = reference(tokens[:short], first_masks).logits
+        states[:, :short] = np.stack(reference.layer_outputs)[:, :short]
+    return logits, states

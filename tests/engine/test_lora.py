@@ -12,7 +12,7 @@ from jaxinfer import LLM, BeamSearchParams, LoRARequest
 from jaxinfer.checkpoint.quantized.dequantize import _dequantize_matrix
 from jaxinfer.checkpoint.safetensors_files import list_tensors
 from tests.support import models, quantized
-from tests.support.adapters import save_adapter
+from tests.support.adapters import linear_modules, save_adapter
 from tests.support.families import FAMILIES
 from tests.support.models import assert_matches, greedy, random_prompt
 from tests.support.tiers import ci_runs
@@ -194,22 +194,11 @@ def test_adapters_match_peft_on_a_quantized_base(name, make_llm, tmp_path):
     assert_each_matches(llm, save_all(model, tmp_path, kinds))
 
 
-def linear_modules(model):
-    names = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | transformers.Conv1D)
-    }
-    return sorted(names - {"lm_head", "embed_out", "kv_b_proj"})
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ci_runs(["gpt-2", "qwen 3.5"], FAMILIES))
 def test_each_familys_linear_layers_can_be_adapted(family, make_llm, tmp_path):
     model = models.random_model(**FAMILIES[family])
-    # PEFT would take a name such as up_proj for the stacked experts too.
-    pattern = rf".*\.({'|'.join(linear_modules(model))})"
-    kinds = {"dora": {"use_dora": True, "target_modules": pattern}}
+    kinds = {"dora": {"use_dora": True, "target_modules": linear_modules(model)}}
     llm = make_llm(models.save(model, tmp_path / "base"), **LORA, tensor_parallel_size=2)
     assert_each_matches(llm, save_all(model, tmp_path, kinds))
 

@@ -13,6 +13,7 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, sharding
 from jaxinfer.runner.host_memory import GIB
 from jaxinfer.runner.programs import Compiler
+from jaxinfer.runner.step_inputs import Variant
 from jaxinfer.speculation.mlp import SpeculatorSpec
 from jaxinfer.speculation.mlp_checkpoint import build_speculator
 from jaxinfer.speculation.mlp_proposer import make_draft_function
@@ -63,6 +64,37 @@ def test_llama_8b_steps_move_no_weight_or_pool_and_decode_in_few_launches(decode
         assert 8 <= found.launches_per_layer <= (12 if rows == 256 else 14)
         if jax.__version_info__ >= (0, 12):
             assert (found.step.graphs(), found.step.outside_graphs()) == (1, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    "case",
+    ci_runs(["all extras"], ["all extras", "adapters, whole", "deterministic", "four gpus"]),
+)
+def test_a_step_with_adapters_is_one_graph_and_gathers_no_matrix(case, decode):
+    config = EngineConfig(
+        model="llama-3.1-8b",
+        hf_overrides={} if "whole" in case else {"num_hidden_layers": 2},
+        max_model_len=8192,
+        max_loras=4,
+        deterministic=case == "deterministic",
+        tensor_parallel_size=4 if case == "four gpus" else 1,
+    )
+    variant = Variant(has_adapters=True, is_inspected="whole" not in case)
+    step = steps.compile_step(config, decode, 2 * GIB, variant=variant)
+    code = step.compiled.as_text()
+    assert "lora" in code
+    assert step.moved_arrays() == step.copied_pools() == []
+    # A gather of A or B for each token would be sixteen times as large as any activation.
+    tokens = 256 if decode else 8192
+    gathered = re.findall(r"= \w+\[([\d,]+)\]\S* gather\(", code)
+    assert max(math.prod(map(int, own.split(","))) for own in gathered) <= tokens * 2 * 14336
+    temporaries = step.compiled.memory_analysis().temp_size_in_bytes
+    print(temporaries / GIB, step.launches_per_layer() if "whole" in case else "")
+    assert temporaries < (GIB // 8 if decode else 3 * GIB)
+    if decode and case != "four gpus" and jax.__version_info__ >= (0, 12):
+        assert (step.graphs(), step.outside_graphs()) == (1, 0)
 
 
 def test_a_copied_pool_is_noticed(monkeypatch):

@@ -5,6 +5,7 @@ import warnings
 
 import peft
 import torch
+import transformers
 
 
 def save_adapter(model, folder, seed=0, **lora_config):
@@ -18,3 +19,13 @@ def save_adapter(model, folder, seed=0, **lora_config):
                 parameter.data += 0.1 * torch.randn_like(parameter)
         adapted.save_pretrained(folder)
     return adapted.eval()
+
+
+def linear_modules(model):
+    """A regular expression, since PEFT would take a name such as up_proj for the experts too."""
+    names = {
+        name.rpartition(".")[2]
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D)
+    }
+    return rf".*\.({'|'.join(sorted(names - {'lm_head', 'embed_out', 'kv_b_proj'}))})"

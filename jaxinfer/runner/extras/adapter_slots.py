@@ -54,6 +54,7 @@ class AdapterSlots:
         self._mesh = compiler.mesh
         self._spec = spec
         self._source = source
+        self._embedding: Tensor = describe_weights(spec).embedding
         self._rank = round_up(source.max_rank, RANK_MULTIPLE)
 
         def describe(count: int) -> Tables:
@@ -80,7 +81,7 @@ class AdapterSlots:
 
     @property
     def device_bytes(self) -> int:
-        table = self._describe_array(describe_weights(self._spec).embedding)
+        table = self._describe_array(self._embedding)
         whole_tables = 2 * self._num_with_embeddings * bytes_per_device(table)
         return bytes_per_device(self.shapes) + whole_tables
 
@@ -129,15 +130,18 @@ class AdapterSlots:
     def head_of(self, digest: str) -> Array | None:
         return self._embeddings[digest].head if digest in self._embeddings else None
 
-    def tables(self, embedding: Array, abstract: bool = False) -> LoraTables:
-        """`embedding` is the model's. Abstract tables are enough to compile a step."""
+    def tables(self, embedding: Array) -> LoraTables:
+        """`embedding` is the model's."""
         whole = [own.embedding for own in self._embeddings.values()]
         whole += [None] * (self._num_with_embeddings - len(whole))
-        return LoraTables(
-            self.shapes if abstract else self._allocated(),
-            self._part_of_output,
-            tuple(embedding if table is None else table for table in whole),
-        )
+        embeddings = tuple(embedding if table is None else table for table in whole)
+        return LoraTables(self._allocated(), self._part_of_output, embeddings)
+
+    def describe_tables(self, embedding: Array) -> LoraTables:
+        """Their shapes are enough to compile a step."""
+        targets = self._source.targets
+        parts = {name: self._describe_array(_outputs_of(own)) for name, own in targets.items()}
+        return LoraTables(self.shapes, parts, (embedding,) * self._num_with_embeddings)
 
     def loading_call(self) -> Call:
         return self._write, (self.shapes, self._as_slot({}), np.int32(0))
@@ -180,24 +184,27 @@ class AdapterSlots:
 
     @cached_property
     def _part_of_output(self) -> dict[str, Array]:
-        def place(target: Target) -> Array:
-            weight = target.weight
-            shape = [weight.sizes[axis] for axis in weight.output_axes]
-            parts = target.part_of_output.astype(np.int8).reshape(shape)
-            parts = spread(parts, weight.output_axes, weight.heads, self._mesh.shape)
-            return upload(parts, sharding(self._mesh, *weight.output_axes))
-
-        return {name: place(target) for name, target in self._source.targets.items()}
+        targets = self._source.targets.items()
+        return {name: self._upload(own.part_of_output, _outputs_of(own)) for name, own in targets}
 
     def _upload_table(self, table: np.ndarray | None) -> Array | None:
-        if table is None:
-            return None
-        axes = describe_weights(self._spec).embedding.axes
-        return upload(spread(table, axes, None, self._mesh.shape), sharding(self._mesh, *axes))
+        return None if table is None else self._upload(table, self._embedding)
+
+    def _upload(self, array: np.ndarray, tensor: Tensor) -> Array:
+        array = array.reshape(tensor.shape).astype(tensor.dtype or self._spec.dtype, copy=False)
+        array = spread(array, tensor.axes, tensor.heads, self._mesh.shape)
+        return upload(array, sharding(self._mesh, *tensor.axes))
 
     def _describe_array(self, tensor: Tensor) -> Any:
         dtype = tensor.dtype or self._spec.dtype
         return describe_spread(tensor.axes, tensor.shape, tensor.heads, dtype, self._mesh)
+
+
+def _outputs_of(target: Target) -> Tensor:
+    """It describes an array with a small integer for each of the layer's outputs."""
+    weight = target.weight
+    shape = tuple(weight.sizes[axis] for axis in weight.output_axes)
+    return Tensor(weight.output_axes, shape, heads=weight.heads, dtype="int8")
 
 
 def _write_slot(described: Tables, tables: Tables, one_slot: Tables, slot: Array) -> Tables:

@@ -1,7 +1,9 @@
 """The host's side: what each slot's sequence asks for, and a batch's extra inputs."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -53,7 +55,9 @@ class StepExtras:
         self._spec = spec
         self._limits = limits
         self._is_deterministic = compiler.deterministic
-        self._replicated = sharding(compiler.mesh)
+        self._vectors_like: Any = jax.ShapeDtypeStruct(
+            (limits.steering_vectors, spec.hidden_size), "float32", sharding=sharding(compiler.mesh)
+        )
         self._adapters = adapters and AdapterSlots(
             compiler,
             spec,
@@ -116,7 +120,7 @@ class StepExtras:
         return self._inputs(bucket, weights, rows, spans)
 
     def padding(self, bucket: Bucket, weights: Weights) -> ExtraInputs:
-        """It is enough to compile a step, and allocates no adapter's table."""
+        """It is enough to compile a step, and allocates nothing."""
         return self._inputs(bucket, weights, [], [], abstract=True)
 
     def probe_inputs(self, bucket: Bucket, weights: Weights, positions: list[int]) -> ExtraInputs:
@@ -184,17 +188,20 @@ class StepExtras:
         if bucket.variant.has_adapters:
             assert self._adapters
             slots = np.array([self._adapters.places_of(own.adapter) for own in rows], np.int32)
-            tables = self._adapters.tables(weights.embedding, abstract)
-            adapters = AdapterInputs(tables, slots.T.copy())
-        inspection = self._inspection(bucket, rows, spans) if bucket.variant.is_inspected else None
+            tables = self._adapters.describe_tables if abstract else self._adapters.tables
+            adapters = AdapterInputs(tables(weights.embedding), slots.T.copy())
+        inspection = None
+        if bucket.variant.is_inspected:
+            wanted = [vector for own in rows for _, vector in own.steering]
+            vectors = self._vectors_like if abstract else self._load_vectors(wanted)
+            inspection = self._inspection(bucket, vectors, rows, spans)
         return ExtraInputs(adapters, inspection)
 
     def _inspection(
-        self, bucket: Bucket, rows: list[Extras], spans: list[Span]
+        self, bucket: Bucket, vectors: Array, rows: list[Extras], spans: list[Span]
     ) -> InspectionInputs:
         num_layers = len(self._spec.layers)
-        vectors = self._load_vectors([vector for own in rows for _, vector in own.steering])
-        vector_indices = np.full((num_layers, bucket.rows), len(vectors), np.int32)
+        vector_indices = np.full((num_layers, bucket.rows), vectors.shape[0], np.int32)
         for row, extras in enumerate(rows):
             for layer, vector in extras.steering:
                 vector_indices[layer, row] = self._vector_indices[vector]
@@ -206,10 +213,10 @@ class StepExtras:
         """The table is sent again only when a batch has a vector that it lacks."""
         if self._vectors is None or not self._vector_indices.keys() >= set(wanted):
             self._vector_indices = {vector: n for n, vector in enumerate(dict.fromkeys(wanted))}
-            table = np.zeros((self._limits.steering_vectors, self._spec.hidden_size), np.float32)
+            table = np.zeros(self._vectors_like.shape, np.float32)
             for vector, index in self._vector_indices.items():
                 table[index] = np.frombuffer(vector, np.float32)
-            self._vectors = upload(table, self._replicated)
+            self._vectors = upload(table, self._vectors_like.sharding)
         return self._vectors
 
 

@@ -12,15 +12,19 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.adapters.targets import find_targets
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.checkpoint.dummy import dummy_sources
 from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.config import EngineConfig
-from jaxinfer.model.sharding import MODEL_AXIS, sharding, source_indices, tensor_parallel
+from jaxinfer.model.sharding import MODEL_AXIS, describe_spread, sharding, tensor_parallel
 from jaxinfer.runner import model_step, step_inputs
+from jaxinfer.runner.extras.adapter_slots import AdapterSource
+from jaxinfer.runner.extras.step_extras import StepExtras, extras_limits
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.programs import Compiler, bytes_per_device
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.runner.step_inputs import PLAIN, Variant
 from jaxinfer.sparse.plan import make_plan
 from pallas_kernels import Backend
 from scripts.gpu.compiler.gpus import CARDS, Card, described
@@ -131,6 +135,7 @@ def compile_step(
     backend: Backend = "mosaic",
     rows: int | None = None,
     drafts: int = 0,
+    variant: Variant = PLAIN,
 ) -> Step:
     """Compiles a decode or prefill step without any weights. By default it is the largest."""
     checkpoint = Checkpoint(config)
@@ -153,6 +158,7 @@ def compile_step(
     sparse = make_plan(config.sparse_attention, spec) if config.sparse_attention else None
     if sparse:
         bucket = step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length)
+    bucket = bucket._replace(variant=variant)
 
     with described(card, num_gpus) as devices, tempfile.TemporaryDirectory() as folder:
         mesh = Mesh(devices, (MODEL_AXIS,))
@@ -171,23 +177,25 @@ def compile_step(
         def describe(name: str, tensor: Any) -> Any:
             if name in quantized:
                 return packed(first_alike.setdefault((re.sub(r"\d+", "", name), tensor), name))
-            axes = zip(tensor.axes, tensor.shape, strict=True)
-            shape = [
-                len(source_indices(axis, size, tensor.heads, mesh.shape)) for axis, size in axes
-            ]
-            return jax.ShapeDtypeStruct(
-                shape, tensor.dtype or spec.dtype, sharding=sharding(mesh, *tensor.axes)
-            )
+            dtype = tensor.dtype or spec.dtype
+            return describe_spread(tensor.axes, tensor.shape, tensor.heads, dtype, mesh)
 
         weights = build_weights(spec, describe)
         state = model_step.describe_state(spec, mesh, shapes, pages, sizer.num_states(pool_bytes))
         compiler = Compiler(mesh, not config.enforce_eager, config.deterministic)
         compiler.options["xla_dump_to"] = folder
+        extras = None
+        if variant != PLAIN:
+            targets = find_targets(spec, checkpoint.family)
+            adapters = AdapterSource(targets, config.max_lora_rank or 16, {})
+            limits = extras_limits(config, spec, shapes)
+            extras = StepExtras(compiler, spec, limits, adapters, False).padding(bucket, weights)
         lowered = model_step.step_program(compiler, spec, shapes, backend, bucket, sparse).lower(
             weights,
             state,
             jax.ShapeDtypeStruct((shapes.max_sequences,), "int32", sharding=sharding(mesh)),
             step_inputs.packed_padding(shapes, bucket, len(pages)),
+            extras,
         )
         compiled = lowered.compile()
         # The sequence "after_thunk_passes" sorts last, and is written only if they changed it.

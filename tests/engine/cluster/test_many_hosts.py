@@ -8,9 +8,11 @@ import sys
 import textwrap
 
 import pytest
+import torch
 import yaml
 
 from tests.support import models
+from tests.support.adapters import save_adapter
 from tests.support.models import greedy, random_prompt, samples
 
 PREAMBLE = f"""
@@ -67,11 +69,16 @@ def on_two_hosts(tiny_folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(on_two_hosts):
-    hosts = on_two_hosts("""
+def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(
+    on_two_hosts, tiny_model, tmp_path
+):
+    adapted = save_adapter(tiny_model, tmp_path / "adapter", modules_to_save=["embed_tokens"])
+    tokens = torch.tensor([random_prompt(5)["prompt_token_ids"]])
+    state = adapted(tokens, output_hidden_states=True).hidden_states[1][0, -1] + 1
+    hosts = on_two_hosts(f"""
         import jaxinfer.engine.cluster.broadcast
         jaxinfer.engine.cluster.broadcast.BLOCK = 4
-        llm = start(tensor_parallel_size=2, data_parallel_size=2)
+        llm = start(tensor_parallel_size=2, data_parallel_size=2, enable_lora=True)
         params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
         first, second = llm.generate([prompts[1]] * 2, params, use_tqdm=False)
         assert first.outputs[0].token_ids == second.outputs[0].token_ids
@@ -82,6 +89,17 @@ def test_replicas_on_two_hosts_answer_and_leave_few_messages_behind(on_two_hosts
         searches = llm.beam_search([prompts[1]] * 2, BeamSearchParams(2, 4), use_tqdm=False)
         assert searches[0] == searches[1]
         print("beams", [beam.tokens for beam in searches[0].sequences])
+
+        import numpy as np
+        from jaxinfer import LoRARequest
+        llm.sleep()
+        llm.wake_up()
+        steering = dict(layer=0, vector=np.ones(48))
+        params = SamplingParams(max_tokens=1, hidden_states=[0], steering=steering)
+        adapter = LoRARequest("a", 1, {str(tmp_path / "adapter")!r})
+        for result in llm.generate([prompts[1]] * 2, params, use_tqdm=False, lora_request=adapter):
+            for states in (result.prompt_hidden_states, result.outputs[0].hidden_states):
+                np.testing.assert_allclose(states[0][-1], {state.tolist()}, atol=1e-3)
     """)
     assert [code for code, _, _ in hosts] == [0, 0], [log[-2000:] for _, _, log in hosts]
     leaders, followers = (output.partition("beams")[2] for _, output, _ in hosts)
