@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, Literal, Self, get_args
 
 from jaxinfer.config import EngineConfig, SamplingParams
+from jaxinfer.config.lora import LoRARequest
 from jaxinfer.config.vllm_arguments import check_call_arguments
 from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.engine.background_loop import EngineEnded
@@ -62,6 +63,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         output_kind: OutputKind = "cumulative",
         **vllm_arguments: Any,
@@ -69,7 +71,7 @@ class AsyncLLM:
         """Continues one prompt. It starts when it is first read, and is aborted when closed."""
         check_call_arguments("generate", vllm_arguments)
         read = partial(self._engine.read_prompt, prompt)
-        return self._outputs(read, sampling_params, request_id, priority, output_kind)
+        return self._outputs(read, sampling_params, request_id, lora_request, priority, output_kind)
 
     def chat(
         self,
@@ -77,6 +79,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         output_kind: OutputKind = "cumulative",
         chat_template: str | os.PathLike[str] | None = None,
@@ -98,7 +101,7 @@ class AsyncLLM:
             **(chat_template_kwargs or {}),
         }
         read = partial(self._engine.tokenizer.encode_chat, messages, template, options)
-        return self._outputs(read, sampling_params, request_id, priority, output_kind)
+        return self._outputs(read, sampling_params, request_id, lora_request, priority, output_kind)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """The reader gets a last output, whose unfinished samples have the reason `abort`."""
@@ -150,17 +153,19 @@ class AsyncLLM:
         read: Callable[[], Prompt],
         params: SamplingParams | None,
         request_id: str | None,
+        lora_request: LoRARequest | None,
         priority: int,
         kind: OutputKind,
     ) -> Outputs:
         engine = self._engine
-        _check_options(priority, kind)
+        _check_options(lora_request, priority, kind)
         request_id = self._free_id(request_id)
         params = engine.default_sampling if params is None else params
 
         def prepare() -> Request:
             caller = Caller(priority=priority)
-            return engine.make_requests([read()], params, kind != "final_only", caller)[0]
+            adapter = engine.adapters.get(lora_request)
+            return engine.make_requests([read()], params, kind != "final_only", caller, adapter)[0]
 
         entry = self._open[request_id] = _OpenRequest()
         try:
@@ -197,7 +202,9 @@ class AsyncLLM:
         return given
 
 
-def _check_options(priority: object, kind: object) -> None:
+def _check_options(lora_request: object, priority: object, kind: object) -> None:
+    if not isinstance(lora_request, LoRARequest | None):
+        raise ValueError(f"lora_request should be one LoRARequest, not {brief(lora_request)}")
     if not isinstance(priority, int):
         raise ValueError(f"priority should be an integer, not {brief(priority)}")
     if kind not in (kinds := get_args(OutputKind)):

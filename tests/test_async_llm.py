@@ -5,11 +5,13 @@ import gc
 import threading
 import weakref
 from contextlib import aclosing, contextmanager
+from functools import partial
 
 import pytest
 
-from jaxinfer import AsyncLLM, SamplingParams, TextPrompt, TokensPrompt
+from jaxinfer import AsyncLLM, LoRARequest, SamplingParams, TextPrompt, TokensPrompt
 from tests.support import models
+from tests.support.adapters import save_adapter
 from tests.support.server import HI, wait_until
 
 PROMPT = TokensPrompt(**models.random_prompt(9))
@@ -172,6 +174,21 @@ def test_two_event_loops_share_an_engine(llm, tiny_model):
 def test_bad_input_is_named(llm, prompt, options, message):
     with pytest.raises(ValueError, match=message):
         asyncio.run(collect(llm.generate(prompt, **options)))
+
+
+def test_adapters_and_the_base_run_together_as_in_peft(tiny_folder, tiny_model, tmp_path):
+    adapted = save_adapter(tiny_model, tmp_path)
+
+    async def main():
+        async with AsyncLLM(tiny_folder, **models.ENGINE, enable_lora=True) as llm:
+            ask = partial(llm.generate, PROMPT, models.greedy(), output_kind="final_only")
+            with pytest.raises(ValueError, match="adapter 'gone'"):
+                await anext(ask(lora_request=LoRARequest("gone", 2, tmp_path / "gone")))
+            requests = LoRARequest("mine", 1, tmp_path), None
+            return await asyncio.gather(*(anext(ask(lora_request=own)) for own in requests))
+
+    for reference, result in zip((adapted, tiny_model), asyncio.run(main()), strict=True):
+        models.assert_matches(reference, result)
 
 
 def test_shutdown_ends_the_requests_and_frees_the_engine(tiny_folder):

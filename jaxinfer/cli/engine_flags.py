@@ -13,6 +13,7 @@ from jaxinfer.config import EngineConfig, vllm_arguments
 from jaxinfer.config.base import Settings
 from jaxinfer.config.merging import merged
 from jaxinfer.config.paths import with_absolute_paths
+from jaxinfer.server.settings import lora_modules_in_folder
 from jaxinfer.utils.dotted_keys import Values, nested
 from jaxinfer.utils.errors import brief, closest
 from jaxinfer.utils.yaml_text import parse_yaml, read_yaml
@@ -131,6 +132,8 @@ class EngineFlags:
         for name in _SERVER_FILES:
             if isinstance(file := settings.get(name), str) and file:
                 settings[name] = str(folder / Path(file).expanduser())
+        if "lora_modules" in settings:
+            settings["lora_modules"] = lora_modules_in_folder(settings["lora_modules"], folder)
         return with_absolute_paths("engine", settings, folder)
 
     def _read_entry(self, key: object, value: Any) -> tuple[str, Any]:

@@ -27,6 +27,7 @@ def read_flags(arguments: list[str]) -> tuple[EngineConfig, ServerSettings]:
     if key is not None and not values.setdefault("api_key", key):
         raise ValueError("JAXINFER_API_KEY is empty; unset it to serve without a key")
     settings = ServerSettings(**values)
+    settings.require_distinct_names(engine.model)
     # A random seed stays None here, because the hosts of a cluster must agree on their configs.
     engine.seed = settings.seed
     return engine, settings

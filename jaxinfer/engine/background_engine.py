@@ -6,7 +6,12 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from jaxinfer.checkpoint.adapters.adapter import Adapter
+from jaxinfer.checkpoint.adapters.modules import read_modules
+from jaxinfer.checkpoint.adapters.peft_files import read_adapter
+from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
+from jaxinfer.engine.adapters import DEFAULT_MAX_RANK
 from jaxinfer.engine.background_loop import BackgroundLoop, EngineEnded, OnFinish
 from jaxinfer.engine.beam_search import BeamSearchRequest
 from jaxinfer.engine.cluster.engines import Follower
@@ -18,7 +23,17 @@ from jaxinfer.text.messages import Conversation
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.utils.errors import check_each
 
-__all__ = ["BackgroundEngine", "Caller", "Deltas", "EngineEnded", "OnFinish", "whole_outputs"]
+__all__ = [
+    "DEFAULT_MAX_RANK",
+    "Adapter",
+    "BackgroundEngine",
+    "Caller",
+    "Deltas",
+    "EngineEnded",
+    "OnFinish",
+    "rank_needed_by",
+    "whole_outputs",
+]
 
 # Work starts when it is first read, and is aborted when it is closed.
 Deltas = AsyncGenerator[list[RequestOutput], None]
@@ -32,6 +47,7 @@ class BackgroundEngine:
         self.config = started.config
         self._input_processor = started.input_processor
         self._engine = started.engine
+        self.adapters = started.adapters
         self.default_sampling = started.checkpoint.default_sampling()
         self.vocabulary = self._input_processor.vocabulary
         self.vocab_size = started.checkpoint.spec.vocab_size
@@ -89,12 +105,13 @@ class BackgroundEngine:
         params: SamplingParams,
         each_token: bool,
         caller: Caller = ANYONE,
+        adapter: Adapter | None = None,
     ) -> list[SamplingRequest]:
         """Checks the input, and returns what `loop.stream` takes."""
         check_each(self._input_processor.check_prompt, prompts)
         params = self._input_processor.check(prompts[0], params, caller)
         requests = [
-            self._input_processor.make_request("", prompt, params, caller=caller)
+            self._input_processor.make_request("", prompt, params, caller=caller, adapter=adapter)
             for prompt in prompts
         ]
         for request in requests:
@@ -108,11 +125,14 @@ class BackgroundEngine:
         n: int,
         caller: Caller = ANYONE,
         on_finish: OnFinish | None = None,
+        adapter: Adapter | None = None,
     ) -> Deltas:
         """Each prompt's `n` best beams come as finished samples."""
 
         def make_search(prompt: Prompt) -> BeamSearchRequest:
-            return self._input_processor.make_beam_search("", prompt, params, caller)
+            return self._input_processor.make_beam_search(
+                "", prompt, params, caller, adapter=adapter
+            )
 
         return self._search(check_each(make_search, prompts), n, on_finish)
 
@@ -126,6 +146,12 @@ class BackgroundEngine:
             result.request_id = str(position)
             result.outputs = result.outputs[:n]
         yield results
+
+
+def rank_needed_by(adapter_path: str, config: EngineConfig) -> int:
+    """Returns an adapter's largest rank, and refuses a bad one without loading a model."""
+    modules = read_modules(read_adapter(ModelFiles(adapter_path, None, config.download_dir)))
+    return max((module.rank for module in modules.values()), default=0)
 
 
 async def whole_outputs(deltas: Deltas) -> list[RequestOutput]:

@@ -22,7 +22,6 @@ from jaxinfer.server.protocol import (
     CompletionRequest,
     DetokenizeRequest,
     Json,
-    RequestBody,
     TokenizeRequest,
 )
 from jaxinfer.server.routing import BodyRoute, ContextDep, ServiceDep
@@ -51,16 +50,20 @@ async def complete(body: CompletionRequest, service: ServiceDep, context: Contex
 
 @routes.get("/v1/models")
 async def list_models(service: ServiceDep) -> Json:
-    return {"object": "list", "data": [await get_model(name, service) for name in service.names]}
+    cards = [await get_model(name, service) for name in service.models.names]
+    return {"object": "list", "data": cards}
 
 
 @routes.get("/v1/models/{name:path}")
 async def get_model(name: str, service: ServiceDep) -> Json:
+    model = service.models.find(name)
     return {
-        "id": service.model_for(RequestBody(model=name)),
+        "id": model.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "jaxinfer",
+        "root": model.root,
+        "parent": model.parent,
         "max_model_len": service.llm.max_length,
     }
 
@@ -68,7 +71,7 @@ async def get_model(name: str, service: ServiceDep) -> Json:
 @routes.post("/tokenize")
 async def tokenize(body: TokenizeRequest, service: ServiceDep, context: ContextDep) -> Response:
     """The text and the ids that a prompt or a conversation would run as."""
-    service.model_for(body)
+    service.models.find(body.model)
     return await context.client.workers.run(
         lambda: JSONResponse(service.preparer.prompts.tokenize(body))
     )
@@ -76,7 +79,7 @@ async def tokenize(body: TokenizeRequest, service: ServiceDep, context: ContextD
 
 @routes.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, service: ServiceDep, context: ContextDep) -> Response:
-    service.model_for(body)
+    service.models.find(body.model)
     return await context.client.workers.run(
         lambda: JSONResponse(service.preparer.prompts.detokenize(body))
     )

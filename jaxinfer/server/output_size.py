@@ -1,4 +1,4 @@
-"""Limits on a request's logprobs and hidden states, which stay in memory until it ends."""
+"""Limits on the logprobs, hidden states and steering that a request keeps in memory."""
 
 from jaxinfer.config.sampling import ALL_LOGPROBS
 from jaxinfer.engine.background_engine import BackgroundEngine
@@ -6,11 +6,16 @@ from jaxinfer.outputs import Prompt
 from jaxinfer.server import options
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.protocol import GenerationRequest, Json
-from jaxinfer.server.settings import MAX_HIDDEN_VALUES, MAX_OUTPUT_LOGPROBS, MAX_PROMPT_LOGPROBS
+from jaxinfer.server.settings import (
+    MAX_HIDDEN_VALUES,
+    MAX_OUTPUT_LOGPROBS,
+    MAX_PROMPT_LOGPROBS,
+    MAX_STEERING_VALUES,
+)
 
 
 class OutputSize:
-    """Refuses a request whose outputs, at their longest, would exceed a limit."""
+    """Refuses a request that would exceed a limit if its outputs ran to their longest."""
 
     def __init__(self, llm: BackgroundEngine, max_logprobs: int) -> None:
         self._llm = llm
@@ -28,6 +33,9 @@ class OutputSize:
         _check_count("logprobs", count, MAX_PROMPT_LOGPROBS, "send fewer prompt tokens")
         count = output_tokens * self._entries_per_token(overrides["logprobs"])
         _check_count("logprobs", count, MAX_OUTPUT_LOGPROBS, "lower max_tokens or n")
+
+        count = len(prompts) * sum(len(steering.vector) for steering in request.steering)
+        _check_count("steering", count, MAX_STEERING_VALUES, "send fewer prompts or vectors")
 
         rows = prompt_tokens + output_tokens
         advice = "set hidden_states_pooling, or ask for fewer layers or tokens"

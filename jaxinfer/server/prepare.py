@@ -7,7 +7,7 @@ from functools import partial
 
 from jaxinfer.config.sampling import ALL_LOGPROBS
 from jaxinfer.config.structured_outputs import StructuredOutputsParams
-from jaxinfer.engine.background_engine import BackgroundEngine, Caller, Deltas, OnFinish
+from jaxinfer.engine.background_engine import Adapter, BackgroundEngine, Caller, Deltas, OnFinish
 from jaxinfer.outputs import Prompt
 from jaxinfer.server import options
 from jaxinfer.server.choices import ChatChoice, Choice, CompletionChoice
@@ -23,10 +23,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RequestOrigin:
-    """Who sent a request, and the callback for when each of its prompts finishes."""
+    """Who sent a request, the callback for when each of its prompts finishes, and its adapter."""
 
     caller: Caller
     on_finish: OnFinish
+    adapter: Adapter | None
 
 
 @dataclass
@@ -147,10 +148,12 @@ class RequestPreparer:
                 max_tokens = options.max_tokens(request, defaults, overrides) or room
                 beams = options.beam_params(request, overrides, max_tokens)
                 return self._llm.beam_search(
-                    prompts, beams, request.n, origin.caller, origin.on_finish
+                    prompts, beams, request.n, origin.caller, origin.on_finish, origin.adapter
                 )
             params = options.sampling_params(request, defaults, overrides)
-            requests = self._llm.make_requests(prompts, params, request.stream, origin.caller)
+            requests = self._llm.make_requests(
+                prompts, params, request.stream, origin.caller, origin.adapter
+            )
             return self._llm.loop.stream(requests, origin.on_finish)
 
 

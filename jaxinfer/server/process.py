@@ -16,6 +16,7 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.engine.background_engine import BackgroundEngine
 from jaxinfer.server.app import make_app
 from jaxinfer.server.connection import Connection
+from jaxinfer.server.models import ServedModels, with_room_for
 from jaxinfer.server.service import Service
 from jaxinfer.server.settings import ServerSettings
 from jaxinfer.server.tls import tls_context
@@ -76,9 +77,11 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
     # A taken port is found before the model loads. In a cluster, only host 0 needs one.
     listener = None if engine.distributed else bind(settings)
     _log_with_times()
+    engine = with_room_for(settings.lora_modules, engine)
     logger.info("loading %s", engine.model)
     llm = BackgroundEngine(engine)
     if llm.is_follower:
+        _held = ServedModels(llm, settings)  # Host 0's steps can use only adapters that are held.
         llm.warm_up()
         _on_first_signal(lambda: logger.info("this host ends when host 0 has drained"))
         llm.run()
@@ -98,7 +101,7 @@ def serve(engine: EngineConfig, settings: ServerSettings) -> None:
 
     _on_first_signal(drain)
     service.is_warm = True
-    logger.info("ready: %s/v1 serves %s", http.url, ", ".join(service.names))
+    logger.info("ready: %s/v1 serves %s", http.url, ", ".join(service.models.names))
     try:
         llm.run()
     except Exception as error:

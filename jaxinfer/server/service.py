@@ -12,11 +12,11 @@ from jaxinfer.engine.background_engine import BackgroundEngine, Caller
 from jaxinfer.server.clients import AdmissionQueue, Client
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.metrics import Metrics
+from jaxinfer.server.models import ServedModels
 from jaxinfer.server.prepare import PreparedRequest, RequestOrigin, RequestPreparer
-from jaxinfer.server.protocol import GenerationRequest, RequestBody
+from jaxinfer.server.protocol import GenerationRequest
 from jaxinfer.server.reply import Reply
 from jaxinfer.server.settings import ServerSettings
-from jaxinfer.utils.errors import brief
 
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -36,7 +36,7 @@ class Service:
     def __init__(self, llm: BackgroundEngine, settings: ServerSettings) -> None:
         self.llm = llm
         self.settings = settings
-        self.names = settings.served_model_name or [llm.config.model]
+        self.models = ServedModels(llm, settings)
         self.preparer = RequestPreparer(llm, settings)
         self.metrics = Metrics(lambda: llm.loop.stats)
         self.is_warm = False
@@ -54,13 +54,6 @@ class Service:
         if not self.is_warm:
             raise ApiError(503, "the engine is warming up")
 
-    def model_for(self, body: RequestBody) -> str:
-        """Return the model name for the response, or raise a 404 if it is not served here."""
-        if body.model and body.model not in self.names:
-            message = f"model: {brief(body.model)} is not served here, only {', '.join(self.names)}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return body.model or self.names[0]
-
     async def answer(
         self,
         body: GenerationRequest,
@@ -70,16 +63,18 @@ class Service:
     ) -> Response:
         """Admit a request, call `prepare` on a worker thread, and return or stream the output."""
         arrival_time = time.monotonic()
-        model = self.model_for(body)
+        model = self.models.find(body.model)
         self.require_engine()
         client = context.client
         ticket = context.cleanup.enter_context(client.queue.admit(num_prompts, body.samples))
-        origin = RequestOrigin(Caller(client.name, body.priority), ticket.finish_prompts)
+        origin = RequestOrigin(
+            Caller(client.name, body.priority), ticket.finish_prompts, model.adapter
+        )
         workers = client.schema_workers if body.may_compile_schema else client.workers
         prepared = await workers.run(partial(prepare, origin))
         await context.preparing.aclose()
         reply = Reply(
-            prepared, model, self.metrics, arrival_time, self.settings.has_several_clients
+            prepared, model.name, self.metrics, arrival_time, self.settings.has_several_clients
         )
         context.cleanup.callback(reply.record_end, num_prompts)
         if not body.stream:

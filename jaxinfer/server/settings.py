@@ -1,11 +1,14 @@
 """The server's own settings, and its fixed limits."""
 
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from jaxinfer.config.base import ONE_OR_MANY, Name, Positive, Seed, Settings
+from jaxinfer.config.paths import with_absolute_paths
 from jaxinfer.config.sampling import MAX_LOGPROBS
+from jaxinfer.utils.errors import brief
 from jaxinfer.utils.yaml_text import parse_yaml
 
 DEFAULT_BODY_BYTES = 8 << 20
@@ -28,6 +31,7 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_ALLOWED_TOKENS = 1 << 16
 MAX_BAD_WORDS = 256  # each as long as a stop string
 MAX_STEERING_VECTORS = 128
+MAX_STEERING_VALUES = 1 << 22  # numbers in those, times the prompts
 MAX_HIDDEN_LAYERS = 256
 MAX_HIDDEN_VALUES = 1 << 21  # numbers in a response's hidden states, at their longest
 MAX_SCHEMA_CHARACTERS = 128 << 10
@@ -51,6 +55,33 @@ def _from_json_list(value: Any) -> Any:
 _CorsList = Annotated[list[Name], BeforeValidator(_from_json_list)]
 
 
+class LoraModule(Settings):
+    """An adapter that is served under a name. The keys are vLLM's."""
+
+    name: _Word
+    path: Name  # A folder that PEFT saved, or a hub name.
+    base_model_name: str | None = None  # /v1/models gives it as the adapter's parent.
+
+
+def _read_lora_module(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return parse_yaml(value, "the adapter")
+    name, equals, path = value.partition("=")
+    if not equals:
+        raise ValueError(f"write an adapter as NAME=FOLDER or as JSON, not {brief(value)}")
+    return {"name": name, "path": path}
+
+
+def lora_modules_in_folder(lora_modules: Any, folder: Path) -> list[LoraModule]:
+    """Reads a config file's adapters, whose paths are relative to that file."""
+    modules = ServerSettings(lora_modules=lora_modules).lora_modules
+    for module in modules:
+        module.path = with_absolute_paths("engine.model", module.path, folder)
+    return modules
+
+
 class ServerSettings(Settings):
     host: Name = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free one")
@@ -61,6 +92,9 @@ class ServerSettings(Settings):
         None, description="opens /metrics alone, with the figures that API keys do not see"
     )
     served_model_name: _Words = Field([], description="what requests call the model")
+    lora_modules: Annotated[
+        list[Annotated[LoraModule, BeforeValidator(_read_lora_module)]], ONE_OR_MANY
+    ] = Field([], description="adapters to serve, each as NAME=FOLDER; it implies --enable-lora")
     seed: Seed | None = Field(None, description="for requests that have none (default: random)")
     max_body_bytes: Positive = Field(DEFAULT_BODY_BYTES, description="a larger request gets a 413")
     max_queued_requests: int = Field(
@@ -98,6 +132,13 @@ class ServerSettings(Settings):
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise ValueError("ssl_cert_reqs needs ssl_ca_certs")
         return self
+
+    def require_distinct_names(self, model: str) -> None:
+        taken = set(self.served_model_name or [model])
+        for module in self.lora_modules:
+            if module.name in taken:
+                raise ValueError(f"lora_modules: the name {brief(module.name)} is served twice")
+            taken.add(module.name)
 
     @property
     def has_several_clients(self) -> bool:

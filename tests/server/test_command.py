@@ -13,6 +13,7 @@ from jaxinfer.config import EngineConfig
 from scripts.benchmarks.server_process import server_process
 from tests.engine.cluster.test_many_hosts import free_port
 from tests.support import models
+from tests.support.adapters import save_adapter
 from tests.support.server import serving
 
 SMALL = [f"--{key}={value}" for key, value in (models.ENGINE | {"max_num_seqs": 1}).items()]
@@ -128,8 +129,17 @@ def test_sigterm_drains(served_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["drain", "lose a host"])
-def test_two_hosts(served_folder, server, ending):
+@pytest.mark.parametrize(
+    ("ending", "has_adapter"),
+    [
+        ("drain", False),
+        ("lose a host", False),
+        pytest.param("drain", True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_two_hosts(served_folder, server, tiny_model, tmp_path, ending, has_adapter):
+    adapted = save_adapter(tiny_model, tmp_path) if has_adapter else None
+    modules = ["--lora-modules", f"mine={tmp_path}"] if has_adapter else []
     cluster = {"coordinator_address": f"127.0.0.1:{free_port()}", "num_processes": 2}
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     with ExitStack() as stack:
@@ -139,11 +149,18 @@ def test_two_hosts(served_folder, server, ending):
             for distributed in [
                 json.dumps(cluster | {"process_id": host, "heartbeat_timeout_seconds": 20})
             ]
-            for flags in [[*SMALL, "-tp", 2, "--distributed", distributed]]
+            for flags in [[*SMALL, "-tp", 2, "--distributed", distributed, *modules]]
         )
         body = {"prompt": "a", "n": 2, "seed": 1, "guided_regex": "[a-z]{9}", "min_tokens": 2}
         found = httpx.post(f"{leader.url}/v1/completions", json=body, timeout=120).json()
         assert found["choices"] == server.answer(body)["choices"]
+        if adapted:
+            body = {"model": "mine", "prompt": [9, 10], "max_tokens": 0, "prompt_logprobs": 0}
+            found = httpx.post(f"{leader.url}/v1/completions", json=body, timeout=120).json()
+            logprob = found["choices"][0]["prompt_logprobs"][1]["10"]["logprob"]
+            assert logprob == pytest.approx(
+                models.reference_logprobs(adapted, [9])[0, 10], abs=1e-3
+            )
         if ending == "drain":
             both = leader.process, follower.process
             finish_despite(lambda: [process.terminate() for process in both], leader.url, n=2)

@@ -11,6 +11,7 @@ import openai
 
 from jaxinfer.config import EngineConfig
 from jaxinfer.engine.background_engine import BackgroundEngine
+from jaxinfer.server.models import with_room_for
 from jaxinfer.server.process import HttpServer, bind
 from jaxinfer.server.service import Service
 from jaxinfer.server.settings import ServerSettings
@@ -123,7 +124,8 @@ class Server:
 
 @contextmanager
 def serving(folder, engine=None, **settings):
-    llm = BackgroundEngine(EngineConfig(model=folder, **models.ENGINE | (engine or {})))
+    config = EngineConfig(model=folder, **models.ENGINE | (engine or {}))
+    llm = BackgroundEngine(with_room_for(ServerSettings(**settings).lora_modules, config))
     server = Server(llm, **settings)
     thread = threading.Thread(target=llm.run, daemon=True)
     thread.start()
