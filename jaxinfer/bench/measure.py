@@ -10,6 +10,7 @@ import jax
 from jaxinfer.bench.limits import Figures, Limits
 from jaxinfer.bench.machine import measure_ceilings
 from jaxinfer.bench.workloads import DEFAULT_WORK, BenchSettings, Workload, parse_workload
+from jaxinfer.checkpoint.adapters.peft_files import split_off_adapter
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.engine.startup import start
@@ -37,7 +38,8 @@ class Bench:
         self._seed = config.seed or 0
         workloads = [parse_workload(name, self._seed) for name in settings.work or DEFAULT_WORK]
         configure_jax(config.gpu_memory_utilization)
-        self._spec = Checkpoint(config, has_bfloat16()).spec
+        base, _ = split_off_adapter(config)
+        self._spec = Checkpoint(base, has_bfloat16()).spec
         workloads = self._keep_fitting(
             workloads, self._spec.max_length, "max_model_len is {}; choose other --work"
         )

@@ -73,6 +73,9 @@ def _chat_config(args: ChatArguments) -> ChatConfig:
     config = ChatConfig(**values)
     if config.sampling.n != 1:
         raise ValueError(f"sampling.n is {config.sampling.n}, but a chat shows one answer")
+    if config.sampling.hidden_states or not config.sampling.detokenize:
+        key = "hidden_states" if config.sampling.hidden_states else "detokenize"
+        raise ValueError(f"a chat shows text and nothing else, so unset sampling.{key}")
     if config.engine.distributed:
         raise ValueError("a chat reads one terminal, so it cannot be distributed")
     return config

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxinfer.checkpoint.adapters.peft_files import split_off_adapter
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.engine.startup import load_tokenizer
@@ -15,8 +16,9 @@ class WeightlessModel:
     """Its methods give what those of an `LLM` with the same settings would."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._checkpoint = Checkpoint(config)
-        tokenizer = load_tokenizer(config, self._checkpoint)
+        base, _ = split_off_adapter(config)
+        self._checkpoint = Checkpoint(base)
+        tokenizer = load_tokenizer(base, self._checkpoint)
         if tokenizer is None:
             raise ValueError(f"{config.model} has no tokenizer; name one with engine.tokenizer")
         self._tokenizer = tokenizer

@@ -9,8 +9,9 @@ from jaxinfer.tasks import CODE_KEYS
 from jaxinfer.utils.dotted_keys import Values, value_at
 from jaxinfer.utils.errors import brief
 
+_ENGINE_CODE_KEYS = ("family", "layer_hook")
 _IMPORTING_KEYS = (
-    "engine.family",
+    *(f"engine.{key}" for key in _ENGINE_CODE_KEYS),
     "engine.sparse_attention.pattern",
     *(f"task.{key}" for key in CODE_KEYS),
 )
@@ -21,8 +22,9 @@ def locate_code(values: Values, folders: Sequence[Path]) -> None:
     for key in CODE_KEYS:
         if is_code(name := value_at(values, f"task.{key}")):
             values["task"][key] = located(name, folders)
-    if is_code(name := value_at(values, "engine.family")):
-        values["engine"]["family"] = located(name, folders)
+    for key in _ENGINE_CODE_KEYS:
+        if is_code(name := value_at(values, f"engine.{key}")):
+            values["engine"][key] = located(name, folders)
 
 
 def take_trust_code(values: Values) -> bool:

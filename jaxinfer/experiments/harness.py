@@ -58,6 +58,9 @@ class HarnessModel(TemplateLM):
             raise ValueError("enable_thinking=True needs think_end_token, such as </think>")
         if not isinstance(chat_template_args, dict | None):
             raise ValueError(f"chat_template_args is a mapping, not {brief(chat_template_args)}")
+        if (mode := engine.get("logprobs_mode", "raw_logprobs")) != "raw_logprobs":
+            raise ValueError(f"lm-eval scores by raw logprobs, so leave out logprobs_mode={mode}")
+        self._name = str(model)
         # Otherwise a run that resumes from `--use_cache` would round in other batches.
         self.llm = LLM(str(model), **{"deterministic": True} | engine)
         self._has_engine_seed = "seed" in engine
@@ -90,7 +93,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.llm.config.model.replace("/", "__")
+        return self._name.replace("/", "__")
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -251,6 +254,8 @@ class HarnessModel(TemplateLM):
         del options["do_sample"]
         if options["temperature"] and not self._has_engine_seed:
             options.setdefault("seed", random.getrandbits(63))  # The harness's `--seed` sets this.
+        if options.get("hidden_states") is not None:
+            raise ValueError("lm-eval keeps only text; `jaxinfer run` stores hidden_states")
         if options.get("num_beams") == 1:
             del options["num_beams"]
         return SamplingParams(**options, max_tokens=max_tokens, stop=stop)

@@ -13,7 +13,9 @@ from jaxinfer.experiments import thinking
 from jaxinfer.experiments.hashes import hash_of
 from jaxinfer.experiments.input_hash import INPUT, HashedInput
 from jaxinfer.experiments.model_hashes import (
+    ADAPTER,
     FAMILY_SOURCE,
+    HOOK_SOURCE,
     MODEL_CONTENT,
     MODEL_SAMPLE,
     PATTERN_SOURCE,
@@ -42,6 +44,14 @@ BEFORE_THE_SETTING = {
     PROMPT_DATE: None,
     "engine.tool_call_parser": "auto",
     "engine.generation_config": "auto",
+    "engine.enable_lora": False,
+    "engine.max_loras": 1,
+    "engine.logprobs_mode": "raw_logprobs",
+    "sampling.bad_words": [],
+    "sampling.detokenize": True,
+    "sampling.hidden_states": [],
+    "sampling.logits_processors": [],
+    "sampling.steering": [],
     "sampling.stop_in_reasoning": True,
     "sampling.prompt_logprobs_start": 0,
     "task.keep_prompt": False,
@@ -59,6 +69,8 @@ class Manifest(BaseModel, extra="allow"):
     config: dict[str, Any]  # with what the model and the devices decided filled in
     experiment: Experiment
     model_revision: str | None
+    # If `engine.model` is an adapter, this has its base's `model` and `revision`.
+    base_model: dict[str, str | None] | None = None
     prompts_hash: str
     samples: int
     token_caps: list[int | None]
@@ -146,6 +158,8 @@ class Manifest(BaseModel, extra="allow"):
             "per_head_file": PER_HEAD_FILE,
             "pattern_source": PATTERN_SOURCE,
             "family_source": FAMILY_SOURCE,
+            "layer_hook_source": HOOK_SOURCE,
+            "adapter": ADAPTER,
         }
         different = {
             name: (self.experiment[key], other.experiment[key])
@@ -186,6 +200,7 @@ def identify(config: RunConfig) -> Experiment:
             "download_dir",
             "chat_template",
             "family",
+            "layer_hook",
             "sparse_attention",
             "speculative_config",
         },

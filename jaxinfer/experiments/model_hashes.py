@@ -1,11 +1,13 @@
-"""Hashes of the files that an engine's settings name: models, tokenizer, template and patterns."""
+"""Hashes of the files that an engine's settings name: models, tokenizer, template and code."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
+from jaxinfer.experiments.adapters import base_and_adapter
 from jaxinfer.experiments.hashes import FileStamp, content_hash, hash_of, sampled_hash
+from jaxinfer.experiments.hook_source import hook_hash
 from jaxinfer.scoring.user_code import CodeName, source_hashes
 from jaxinfer.utils.text_files import is_template_text, read_text
 
@@ -15,17 +17,25 @@ MODEL_CONTENT = "the content of the model or a file of it"
 PER_HEAD_FILE = "the per-head file"
 PATTERN_SOURCE = "the pattern's source file"
 FAMILY_SOURCE = "the family's source"
+HOOK_SOURCE = "the layer hook's source"
+ADAPTER = "the adapter"
 
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt", ".ocdbt")
 
 
 def model_hashes(engine: EngineConfig) -> dict[str, str]:
     """A hub model is known by its commit, and a folder by its files, wherever they are."""
-    models = _models(engine)
-    hashes = {
+    base, adapter = base_and_adapter(engine)
+    models = _models(base, adapter)
+    # The model's hashes cover an adapter too. Its own comes first, so that a refusal names it.
+    hashes = {ADAPTER: _hash_contents([adapter], None)} if adapter else {}
+    hashes |= {
         MODEL_SAMPLE: _hash_samples(models, engine.chat_template),
         MODEL_CONTENT: _hash_contents(models, engine.chat_template),
     }
+    # This imports the hook, so it comes before the family's hash, which covers loaded modules.
+    if engine.layer_hook:
+        hashes[HOOK_SOURCE] = hook_hash(engine.layer_hook)
     if engine.family:
         hashes[FAMILY_SOURCE] = hash_of(
             [CodeName.parse(engine.family).attribute, source_hashes([engine.family])]
@@ -40,18 +50,19 @@ def model_hashes(engine: EngineConfig) -> dict[str, str]:
 
 def file_stamps(engine: EngineConfig) -> dict[Path, FileStamp]:
     """Returns a stamp for each local file that loading the model reads."""
-    paths = [path for model in _models(engine) for path in _local_files(model)]
+    paths = [path for model in _models(*base_and_adapter(engine)) for path in _local_files(model)]
     named = (engine.chat_template, engine.sparse_attention and engine.sparse_attention.config)
     paths += [Path(name).expanduser() for name in named if name and not is_template_text(name)]
     return {path: FileStamp.of(path) for path in paths if path.is_file()}
 
 
-def _models(engine: EngineConfig) -> list[ModelFiles]:
+def _models(engine: EngineConfig, adapter: ModelFiles | None) -> list[ModelFiles]:
     names = [(engine.model, engine.revision), (engine.own_tokenizer, engine.tokenizer_revision)]
     if draft := engine.speculative_config:
         names.append((draft.model, draft.revision))
     names.append((engine.generation_config_folder, None))
-    return [ModelFiles(name, revision, engine.download_dir) for name, revision in names if name]
+    models = [ModelFiles(name, revision, engine.download_dir) for name, revision in names if name]
+    return [*models, adapter] if adapter else models
 
 
 def _local_files(model: ModelFiles) -> list[Path]:

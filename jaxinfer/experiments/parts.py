@@ -10,7 +10,7 @@ from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.model_hashes import MODEL_CONTENT
 from jaxinfer.experiments.progress import ENGINE_COUNTS, speed_of
 from jaxinfer.experiments.run_config import Shard
-from jaxinfer.experiments.run_folder import RunFolder
+from jaxinfer.experiments.run_folder import METRICS, RunFolder
 
 PARTS = "parts"
 
@@ -64,7 +64,15 @@ class Parts:
         folders = [part_folder(self._whole, shard) for shard in self.shards]
         offsets = [list(folder.offsets().values()) for folder in folders]
         samples_per_row = whole.config["sampling"]["n"]
+        for folder in folders:
+            if missing := folder.missing_states():
+                raise ValueError(
+                    f"'{folder.path}' lacks the hidden states of {len(missing)} samples; copy its "
+                    f"whole folder, or delete its {METRICS} and run that part again"
+                )
         into.begin(whole)
+        for folder in folders:
+            into.take_states_of(folder)
         # Rows were dealt to the parts in turn, so taking one from each restores the input's order.
         into.write_predictions(
             folder.prediction_at(offset)

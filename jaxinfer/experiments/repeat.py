@@ -13,7 +13,14 @@ _THINKING = {REASONING_PARSER, "sampling.stop_in_reasoning", "sampling.max_token
 _CAPS = {"sampling.max_tokens", "sampling.max_answer_tokens"}
 # Each setting on the left decides the defaults of those on the right.
 _DERIVED_FROM = {
-    "engine.model": {"engine.revision", "engine.dtype", "engine.max_model_len", *_THINKING},
+    "engine.model": {
+        "engine.revision",
+        "engine.dtype",
+        "engine.max_model_len",
+        "engine.enable_lora",
+        "engine.max_lora_rank",
+        *_THINKING,
+    },
     "engine.chat_template": _THINKING,
     REASONING_PARSER: _THINKING,
     DETERMINISTIC: {"engine.max_num_batched_tokens", "engine.max_num_seqs"},

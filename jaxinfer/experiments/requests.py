@@ -10,7 +10,7 @@ from jaxinfer.config import SamplingParams
 from jaxinfer.experiments.hashes import hash_of
 from jaxinfer.experiments.input_hash import HashedInput
 from jaxinfer.experiments.likelihood import Continuation
-from jaxinfer.experiments.run_config import RunConfig
+from jaxinfer.experiments.run_config import LAYER_KEYS, RunConfig
 from jaxinfer.experiments.tasks.multiple_choice import MultipleChoice
 from jaxinfer.experiments.thinking import for_a_thinking_model
 from jaxinfer.outputs import Prompt
@@ -46,7 +46,8 @@ class RequestBuilder:
         self._encoder = Encoder(model, config.task.uses_chat)
         sampling = config.sampling
         if sampling is None or config.samples_as_the_model_recommends:
-            sampling = model.get_default_sampling_params()
+            kept = {key: getattr(sampling, key) for key in LAYER_KEYS} if sampling else {}
+            sampling = model.get_default_sampling_params().model_copy(update=kept)
         thinks = config.task.generates and model.config.reasoning_parser != "none"
         if thinks:
             sampling = for_a_thinking_model(sampling)

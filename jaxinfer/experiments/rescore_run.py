@@ -51,6 +51,7 @@ def score_run(path: Path, overrides: Iterable[str]) -> Result:
         predictions = rescored(source.predictions(), scorer, task.read() if input_hash else ())
         target.write_predictions(_all_of(predictions, source, manifest))
         target.write_json(MANIFEST, new_manifest.model_dump())
+        target.take_states_of(source)
         speed = (source.metrics() or {}).get("speed")
         return conclude(task, target, new_manifest, speed, warnings)
 

@@ -141,7 +141,7 @@ class Run:
         if self._finished(self._whole) or (self._folder is self._whole and self._parts().manifests):
             return
         with tempfile.TemporaryFile() as spool:
-            workload = self._tokenize(llm, self._folder.offsets(), spool)
+            workload = self._tokenize(llm, self._folder.whole_samples(), spool)
             for _ in workload.run(Progress(0, 0, 0)):
                 pass
 
@@ -197,7 +197,7 @@ class Run:
         folder = self._folder
         manifest = folder.manifest_of(self._experiment)
         speed = None
-        if manifest and folder.has_all_predictions(manifest):
+        if manifest and folder.has_all_predictions(manifest) and not folder.missing_states():
             folder.tidy()
         else:
             manifest, speed = self._generate(models)
@@ -206,7 +206,7 @@ class Run:
     def _generate(self, models: Models) -> tuple[Manifest, Metrics | None]:
         """Writes the missing predictions, and returns the manifest and the speed."""
         folder = self._folder
-        done = folder.offsets()
+        done = folder.whole_samples()
         with tempfile.TemporaryFile() as spool:
             workload = self._tokenize(self._load(models), done, spool)
             # Where there are no locks, another run may have taken the folder in the meantime.
@@ -217,9 +217,9 @@ class Run:
                 logger.info("resuming after %d of %d samples", len(done), manifest.samples)
             folder.begin(manifest)
             progress = Progress(workload.pending_rows, workload.sampling.n, workload.pending_tokens)
-            with progress, closing(workload.run(progress)) as predictions:
-                for row, prediction in predictions:
-                    folder.append(self._scorer.scored(row, prediction))
+            with progress, closing(workload.run(progress)) as samples:
+                for row, prediction, states in samples:
+                    folder.append(self._scorer.scored(row, prediction), states)
                 speed = progress.speed(workload.engine_counts) if workload.pending_rows else None
         folder.put_in_order(workload.keys())
         return manifest, speed

@@ -13,6 +13,8 @@ from jaxinfer.tasks import Task
 from jaxinfer.utils.errors import brief
 
 MAX_SHARDS = 10_000
+# These keys of `sampling` concern the model's layers, and not the choice of tokens.
+LAYER_KEYS = ("steering", "hidden_states", "hidden_states_pooling")
 
 
 class Shard(NamedTuple):
@@ -46,6 +48,16 @@ class RunConfig(Settings):
         """Resuming and splitting change what shares a step, which must not change a row."""
         return {"deterministic": True} | value if isinstance(value, dict) else value
 
+    @field_validator("sampling", mode="before")
+    @classmethod
+    def _refuse_processors(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("logits_processors"):
+            raise ValueError(
+                "a run cannot take logits_processors; use logit_bias, allowed_token_ids or "
+                "bad_words, or call LLM from Python"
+            )
+        return value
+
     @field_validator("shard", mode="before")
     @classmethod
     def _check_shard(cls, value: Any) -> str | None:
@@ -58,6 +70,17 @@ class RunConfig(Settings):
             )
         # Job arrays count from 0 or from 1. Either way, each part comes up once.
         return f"{int(numbers[1]) or numbers[2]}/{numbers[2]}"
+
+    @model_validator(mode="after")
+    def _refuse_what_cannot_be_scored(self) -> "RunConfig":
+        if self.sampling and not self.sampling.detokenize:
+            raise ValueError("a run stores and scores text, so unset sampling.detokenize")
+        if self.engine.logprobs_mode.endswith("logits") and not self.task.generates:
+            raise ValueError(
+                f"the task {self.task.name} is scored by logprobs, and engine.logprobs_mode is "
+                f"{self.engine.logprobs_mode}; unset it"
+            )
+        return self
 
     @model_validator(mode="after")
     def _apply_the_tasks_defaults(self) -> "RunConfig":
@@ -74,8 +97,14 @@ class RunConfig(Settings):
 
     @property
     def samples_as_the_model_recommends(self) -> bool:
-        """A seed alone does not turn that off, or reseeding a run would change its temperature."""
-        return self.sampling is None or self.sampling.model_fields_set == {"seed"}
+        """A seed alone does not turn that off, or reseeding a run would change its temperature.
+
+        Nor does looking at or steering the layers, which is compared with a run that does not.
+        """
+        if self.sampling is None:
+            return True
+        given = self.sampling.model_fields_set
+        return bool(given) and given <= {"seed", *LAYER_KEYS}
 
     @property
     def seed(self) -> int:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.experiments.folder_lock import FolderError
+from jaxinfer.experiments.hidden_states import HIDDEN_STATES, file_name
 from jaxinfer.experiments.manifest import FORMAT_VERSION, Experiment, Manifest
 from jaxinfer.tasks import Prediction
 from jaxinfer.utils.text_files import read_text
@@ -76,6 +78,14 @@ class RunFolder:
         """Returns the byte at which each finished sample's line starts."""
         return {key_of(prediction): offset for offset, prediction in self._scan()}
 
+    def whole_samples(self) -> set[SampleKey]:
+        """Returns the samples that need not be generated again."""
+        return self.offsets().keys() - self.missing_states()
+
+    def missing_states(self) -> set[SampleKey]:
+        """Returns the samples whose line names a file of hidden states that is gone."""
+        return {key for key, name in self._state_files() if not (self.path / name).is_file()}
+
     def predictions(self) -> Iterator[Prediction]:
         return (prediction for _, prediction in self._scan())
 
@@ -99,9 +109,29 @@ class RunFolder:
         self.remove_drafts()
         self.put_in_order(self.offsets())
 
-    def append(self, prediction: Prediction) -> None:
+    def append(self, prediction: Prediction, states: bytes | None = None) -> None:
+        """The hidden states are written first, so that a line vouches for its file."""
+        if states:
+            name = file_name(*key_of(prediction))
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            self._replace(name, [states])
+            prediction = prediction | {HIDDEN_STATES: name}
         with (self.path / PREDICTIONS).open("ab") as file:
             file.write(_line(prediction))
+
+    def take_states_of(self, source: "RunFolder") -> None:
+        """Links the other folder's files of hidden states, or else copies them."""
+        for _, name in source._state_files():
+            original = source.path / name
+            target = self.path / name
+            if not original.is_file():
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            try:
+                target.hardlink_to(original)
+            except OSError:
+                shutil.copyfile(original, target)
 
     def put_in_order(self, keys: Iterable[SampleKey]) -> None:
         offsets = self.offsets()
@@ -127,6 +157,12 @@ class RunFolder:
         for draft in self.drafts():
             draft.unlink()
 
+    def _state_files(self) -> Iterator[tuple[SampleKey, str]]:
+        """The names are made anew, since a shared folder's lines could name any path."""
+        for prediction in self.predictions():
+            if HIDDEN_STATES in prediction:
+                yield key_of(prediction), file_name(*key_of(prediction))
+
     def _scan(self) -> Iterator[tuple[int, Prediction]]:
         """Passes over damaged lines, so that their samples count as still to do."""
         if not (self.path / PREDICTIONS).exists():
@@ -140,7 +176,7 @@ class RunFolder:
 
     def _replace(self, name: str, content: Iterable[bytes]) -> None:
         """Writes a draft and renames it, so that a crash leaves the old file or the new one."""
-        draft = self.path / f".{name}.{uuid.uuid4().hex[:8]}.draft"
+        draft = self.path / f".{Path(name).name}.{uuid.uuid4().hex[:8]}.draft"
         try:
             with draft.open("wb") as file:
                 file.writelines(content)

@@ -5,12 +5,14 @@ import hashlib
 import pickle
 from collections.abc import Container, Generator, Iterator
 from contextlib import closing
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from jaxinfer.experiments import prompt_date
+from jaxinfer.config.sampling import ALL_LOGPROBS
+from jaxinfer.experiments import hidden_states, prompt_date
+from jaxinfer.experiments.adapters import describe_base
 from jaxinfer.experiments.hashes import add_hashes, hash_of
 from jaxinfer.experiments.input_hash import HashedInput
 from jaxinfer.experiments.likelihood import stream_choices
@@ -31,6 +33,15 @@ BATCH_SAMPLES = 4096
 BATCH_TOKENS = 4 << 20
 # A token with logprobs takes about this many times the memory of one without.
 LOGPROB_WEIGHT = 16
+# This lets a batch have 65,536 hidden states, which take 1 GiB at a hidden size of 4,096.
+HIDDEN_STATE_WEIGHT = 64
+UNCAPPED_OUTPUT_TOKENS = 1024  # An output without a cap is taken to be this long.
+
+
+class FinishedSample(NamedTuple):
+    row: Row
+    prediction: Prediction  # It has no score yet.
+    states: bytes | None  # the content of its file of hidden states
 
 
 class Workload:
@@ -85,6 +96,7 @@ class Workload:
             config=resolved.model_dump(mode="json"),
             experiment=experiment,
             model_revision=engine.revision,
+            base_model=describe_base(self._config.engine),
             prompts_hash=self._hash,
             samples=len(self._ids) * self.sampling.n,
             token_caps=list(self._caps),
@@ -97,19 +109,20 @@ class Workload:
             code=code,
         )
 
-    def run(self, progress: Progress) -> Generator[tuple[Row, Prediction], None, None]:
+    def run(self, progress: Progress) -> Generator[FinishedSample, None, None]:
         """Yields the samples that are not done yet, without their scores, as they finish."""
         for batch in self._batches():
             with closing(self._stream(batch)) as deltas:
                 for output, sample in finished_samples(progress.watch(deltas)):
                     row = batch[int(output.request_id)].row
                     if (str(row.id), sample.index) not in self._done:
-                        yield row, self._prediction(row, output, sample)
+                        states = hidden_states.file_content(output, sample)
+                        yield FinishedSample(row, self._prediction(row, output, sample), states)
 
     def _stream(self, batch: list[RowRequest]) -> Generator[RequestOutput, None, None]:
         if batch[0].continuations:
             questions = [(request.prompt, request.continuations) for request in batch]
-            return stream_choices(self._llm, questions)
+            return stream_choices(self._llm, questions, self.sampling.steering)
         prompts = [request.prompt for request in batch]
         return self._llm.stream(prompts, [request.params for request in batch])
 
@@ -154,12 +167,27 @@ class Workload:
             prompt = dataclasses.replace(bare, token_ids=tokens.tolist())
             batch.append(RowRequest(row, prompt, self._builder.params(row), continuations))
             num_tokens += token_weight * len(tokens) * (len(continuations) or 1)
+            num_tokens += self._weight_of_arrays(len(tokens), row.max_tokens)
             if num_tokens >= BATCH_TOKENS or len(batch) * samples_per_row >= BATCH_SAMPLES:
                 yield batch
                 batch = []
                 num_tokens = 0
         if batch:
             yield batch
+
+    def _weight_of_arrays(self, prompt_tokens: int, max_tokens: int | None) -> int:
+        """Counts a row's hidden states and whole-vocabulary logprobs as so many plain tokens."""
+        sampling = self.sampling
+        output_tokens = (sampling.best_of or sampling.n) * (max_tokens or UNCAPPED_OUTPUT_TOKENS)
+        weight = 0
+        if not sampling.hidden_states_pooling:
+            num_states = len(sampling.hidden_states) * (prompt_tokens + output_tokens)
+            weight += HIDDEN_STATE_WEIGHT * num_states
+        positions = prompt_tokens * (sampling.prompt_logprobs == ALL_LOGPROBS)
+        positions += output_tokens * (sampling.logprobs == ALL_LOGPROBS)
+        if positions:
+            weight += positions * len(self._llm.get_tokenizer())
+        return weight
 
     def _prediction(self, row: Row, request: RequestOutput, sample: CompletionOutput) -> Prediction:
         prediction: Prediction = {

@@ -76,7 +76,8 @@ def _read_lora_module(value: Any) -> Any:
 
 def lora_modules_in_folder(lora_modules: Any, folder: Path) -> list[LoraModule]:
     """Reads a config file's adapters, whose paths are relative to that file."""
-    modules = ServerSettings(lora_modules=lora_modules).lora_modules
+    values = {"lora_modules": lora_modules}
+    modules = ServerSettings(**values).lora_modules
     for module in modules:
         module.path = with_absolute_paths("engine.model", module.path, folder)
     return modules

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxinfer.config.sampling import adjusts_logits
-from jaxinfer.verify.comparison import Comparison
+from jaxinfer.verify.comparison import Comparison, limits_the_choice
 from jaxinfer.verify.findings import Finding, Status
 from jaxinfer.verify.subject import Subject
 
@@ -32,7 +31,7 @@ def check_answers(
 def _are_suspiciously_alike(samples: list[Comparison]) -> bool:
     params = samples[0].probe.params
     # Logprobs come before penalties and grammars, so with those they do not give the odds.
-    if not params.temperature or adjusts_logits(params) or params.structured_outputs:
+    if not params.temperature or limits_the_choice(params):
         return False
     first, *others = (sample.probe.result.outputs[0] for sample in samples)
     are_identical = all(other.token_ids == first.token_ids for other in others)

@@ -116,8 +116,7 @@ def first_wrong_greedy_position(probe: Probe, real_ids: set[int]) -> int | None:
     It goes by the engine's own logprobs, so it needs no tolerance.
     """
     params = probe.params
-    is_constrained = adjusts_logits(params) or params.min_tokens or params.structured_outputs
-    if params.temperature or is_constrained:
+    if params.temperature or params.min_tokens or limits_the_choice(params):
         return None
     (output,) = probe.result.outputs
     steps = zip(output.token_ids, output.logprobs or (), strict=True)
@@ -127,6 +126,12 @@ def first_wrong_greedy_position(probe: Probe, real_ids: set[int]) -> int | None:
         if token_id not in real_ids or entries[token_id].logprob < max(candidates, default=0):
             return position
     return None
+
+
+def limits_the_choice(params: SamplingParams) -> bool:
+    """Whether tokens are chosen from other logits than those that the logprobs come from."""
+    has_mask = params.structured_outputs or params.allowed_token_ids or params.bad_words
+    return bool(has_mask) or adjusts_logits(params)
 
 
 def _first_true(flags: np.ndarray) -> int | None:

@@ -40,9 +40,11 @@ def read_questions(
 def _with_logprobs(request: RowRequest, settings: VerifySettings) -> RowRequest:
     params = request.params
     max_tokens = settings.max_tokens or params.max_tokens or max(ANSWER_TOKENS, params.min_tokens)
-    changes = {
+    changes: dict[str, object] = {
         "n": min(params.n, MAX_SAMPLES_PER_PROMPT),
         "best_of": None,
+        "hidden_states": [],
+        "hidden_states_pooling": None,
         "max_tokens": max_tokens,
         "min_tokens": min(params.min_tokens, max_tokens),
         "logprobs": NUM_LOGPROBS,

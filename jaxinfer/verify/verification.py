@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 
+from jaxinfer.checkpoint.adapters.peft_files import split_off_adapter
 from jaxinfer.checkpoint.converted import format_version
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.requests import RowRequest
@@ -41,6 +42,7 @@ class Verification:
     ) -> None:
         if config.distributed:
             raise ValueError("verify runs on one host; leave out distributed")
+        _refuse_what_no_reference_has(config, run)
         self._config = config
         self._settings = settings
         self._run = run
@@ -137,6 +139,24 @@ class Verification:
 
     def _agrees(self, subject: Subject) -> bool:
         return not any(comparison.failed for comparison in self._run_probes(subject))
+
+
+def _refuse_what_no_reference_has(config: EngineConfig, run: RunConfig | None) -> None:
+    """The references run the plain model, so any of these would be reported as a fault."""
+    base, adapter = split_off_adapter(config)
+    if adapter:
+        raise ValueError(
+            f"verify cannot check a LoRA adapter, which {config.model} is; check its base, "
+            f"{base.model}"
+        )
+    if config.layer_hook:
+        raise ValueError("verify cannot check a layer_hook, which the reference lacks; unset it")
+    if config.logprobs_mode != "raw_logprobs":
+        raise ValueError("verify compares raw logprobs, so unset logprobs_mode")
+    if run and run.sampling and run.sampling.steering:
+        raise ValueError(
+            "verify cannot check sampling.steering, which the reference lacks; unset it"
+        )
 
 
 def _last_position(comparison: Comparison) -> int:

@@ -29,7 +29,9 @@ class MultipleChoice(Questions):
         return 1  # The engine samples at least one token.
 
     def check_sampling(self, sampling: SamplingParams) -> None:
-        idle = SamplingParams(temperature=0, max_tokens=1, seed=sampling.seed)
+        idle = SamplingParams(
+            temperature=0, max_tokens=1, seed=sampling.seed, steering=sampling.steering
+        )
         for key, value in sampling:
             if value != getattr(idle, key):
                 raise ValueError(f"multiple_choice generates nothing, so unset sampling.{key}")
