@@ -23,6 +23,7 @@ from jaxinfer.cli.verify import read_arguments
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import load_plan
 from tests.support import models
+from tests.support.adapters import save_adapter
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -46,7 +47,7 @@ def examples(language):
 
 
 @pytest.mark.parametrize("text", examples("python"))
-def test_python_examples(text, tiny_llm, tiny_folder, make_llm, monkeypatch):
+def test_python_examples(text, tiny_llm, tiny_model, tiny_folder, make_llm, monkeypatch, tmp_path):
     class Checked:
         def __init__(self, model, **settings):
             self.config = EngineConfig(model=model, **settings)
@@ -58,6 +59,9 @@ def test_python_examples(text, tiny_llm, tiny_folder, make_llm, monkeypatch):
     monkeypatch.setattr(jaxinfer, "LLM", (lambda _, **kw: make_llm(**kw)) if is_run else Checked)
     given = {name: getattr(jaxinfer, name) for name in jaxinfer.__all__}
     given |= {"llm": tiny_llm, "model": tiny_folder, "host": 0, "tokens": np.arange(4)}
+    if "adapter_folder" in text:
+        given["adapter_folder"] = tmp_path
+        save_adapter(tiny_model, tmp_path)
     exec(text, given | {"messages": [{"role": "user", "content": "Hi"}]})
 
 
