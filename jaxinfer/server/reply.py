@@ -21,6 +21,7 @@ from jaxinfer.server.protocol import ChatRequest, Json
 logger = logging.getLogger(__name__)
 
 _CONSTRAINT_ERROR = "structured_outputs"
+_ALL_BANNED_ERROR = "every token is banned"  # The request is at fault, so a retry cannot help.
 # Past this many logprobs, or with hidden states, a body is written off the event loop.
 _MANY_LOGPROBS = 256
 
@@ -144,6 +145,8 @@ class Reply:
         if sample.error and sample.error.startswith(_CONSTRAINT_ERROR):
             field = self._prepared.constraint_field
             raise ApiError(400, field + sample.error.removeprefix(_CONSTRAINT_ERROR), field)
+        if sample.error and sample.error.startswith(_ALL_BANNED_ERROR):
+            raise ApiError(400, sample.error)
         if sample.error and self._hide_error_details:
             # A step fails all of its samples with one message, which may quote another client's.
             reply_id = self._common_fields["id"]

@@ -116,6 +116,12 @@ def test_a_chat_has_hidden_states_and_obeys_token_bans(server):
         assert len(choice.prompt_hidden_states["0"]) == answer.usage.prompt_tokens
 
 
+def test_bans_that_leave_no_token_are_the_requests_fault(server):
+    (a,) = server.answer({"prompt": "a", "add_special_tokens": False}, "/tokenize")["tokens"]
+    response = server.post(GREEDY | {"allowed_token_ids": [a], "bad_words": ["a"]})
+    assert response.status_code == 400 and "every token is banned" in response.text
+
+
 def test_the_whole_vocabulary_needs_the_flag_and_counts_in_full(
     server, shared_server, tiny_model, monkeypatch
 ):
