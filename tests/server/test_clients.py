@@ -105,7 +105,7 @@ def test_a_key_fills_only_its_own_queue(server):
 
 
 def test_slow_schemas_hold_up_only_their_own_key(server, monkeypatch):
-    generate = server.llm.generate
+    make_requests = server.llm.make_requests
     held = []
     release = threading.Event()
 
@@ -113,9 +113,9 @@ def test_slow_schemas_hold_up_only_their_own_key(server, monkeypatch):
         if prompts[0].text == "slow":
             held.append(prompts)
             release.wait()
-        return generate(prompts, *args, **kwargs)
+        return make_requests(prompts, *args, **kwargs)
 
-    monkeypatch.setattr(server.llm, "generate", hold_slow_ones)
+    monkeypatch.setattr(server.llm, "make_requests", hold_slow_ones)
     body = {"prompt": "slow", "guided_choice": ["a"]}
     with ThreadPoolExecutor() as pool:
         for _ in range(2):
