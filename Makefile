@@ -42,6 +42,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python -m scripts.benchmarks.long_context
 	$(DEV)/python -m scripts.benchmarks.deterministic
 	$(DEV)/python -m scripts.benchmarks.extras
+	$(DEV)/python -m scripts.benchmarks.logprob_gap
 	$(DEV)/python -m scripts.benchmarks.sparse
 	$(DEV)/python -m scripts.benchmarks.quantized
 	$(DEV)/python -m scripts.benchmarks.speculation

@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import transformers
 import yaml
 
 from jaxinfer import LLM
@@ -35,8 +36,7 @@ def long_folder(tmp_path_factory):
 
 
 def test_every_example_has_a_test():
-    tested_elsewhere = {"training_loop"}  # in test_nnx.py
-    names = {path.stem for path in EXAMPLES.glob("*.py")} - tested_elsewhere
+    names = {path.stem for path in EXAMPLES.glob("*.py")}
     assert [name for name in names if f"test_{name}" not in globals()] == []
 
 
@@ -90,6 +90,24 @@ def test_many_devices(run_example, make_llm, tiny_llm):
     on_one_device = tiny_llm.generate(variables["prompts"], variables["params"])
     assert printed.startswith("4 devices")
     assert models.samples(variables["results"]) == models.samples(on_one_device)
+
+
+@pytest.mark.slow
+def test_grpo(tiny_folder, tmp_path, monkeypatch, capsys):
+    flags = [
+        f"--model={tiny_folder}",
+        f"--output={tmp_path}",
+        "--learning-rate=0.01",
+        "--length=96",
+    ]
+    monkeypatch.setattr("sys.argv", ["", *flags])
+    variables = runpy.run_path(str(EXAMPLES / "grpo.py"))
+    before, after = map(float, re.findall(r"held-out reward ([\d.]+),", capsys.readouterr().out))
+    assert after > before + 0.1
+
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    (result,) = variables["llm"].generate(models.random_prompt(20), models.greedy())
+    models.assert_matches(saved, result)
 
 
 def test_the_first_experiment_guide(jaxinfer, tiny_folder):

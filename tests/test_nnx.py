@@ -1,9 +1,7 @@
 """The NNX module, weight swaps and converted checkpoints."""
 
 import json
-import runpy
 import shutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +19,6 @@ from tests.support.models import assert_matches, edit_json, greedy, random_promp
 
 PROMPT = random_prompt(20)
 Q, K = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qk")
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("family", ["llama with biases", "gemma 2", "mixtral"])
@@ -147,15 +144,6 @@ def test_a_half_done_swap_is_never_used(make_llm, other, monkeypatch):
         llm.generate(PROMPT, greedy())
     llm.update_weights(other[1])
     assert_matches(other[0], llm.generate(PROMPT, greedy())[0])
-
-
-@pytest.mark.slow
-def test_the_example_script_raises_the_reward(tiny_folder, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["", f"--model={tiny_folder}", "--learning-rate=0.02"])
-    runpy.run_path(str(ROOT / "examples/training_loop.py"))
-    lines = [line for line in capsys.readouterr().out.split("\n") if line.startswith("mean")]
-    before, after = (float(line.split()[2].rstrip(",")) for line in lines)
-    assert after > before
 
 
 @pytest.mark.parametrize("family", ["llama 3", "qwen 3 moe"])
