@@ -19,7 +19,7 @@ from jaxinfer.checkpoint.sources import (
     in_native_layout,
     tensors_by_name,
 )
-from jaxinfer.checkpoint.transformers_layout import _index_by_name, _settle_tied_head
+from jaxinfer.checkpoint.transformers_layout import index_by_name, settle_tied_head
 from jaxinfer.model.family import Family
 from jaxinfer.model.spec import ModelSpec
 
@@ -71,9 +71,9 @@ def read_pytree(tree: Any, spec: ModelSpec, family: Family, meshes: list[Mesh]) 
 def _by_transformers_names(
     tensors: Iterable[StoredTensor], spec: ModelSpec, family: Family
 ) -> dict[str, DenseSource]:
-    stored = _index_by_name(tensors, spec, family)
+    stored = index_by_name(tensors, spec, family)
     # As in torch, either name of a tied matrix sets both the head and the embedding.
-    settled, family = _settle_tied_head(stored, spec, family)
+    settled, family = settle_tied_head(stored, spec, family)
     if settled != spec:
         raise ValueError("lm_head.weight differs from the embedding, but this model ties them")
 

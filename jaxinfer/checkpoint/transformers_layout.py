@@ -48,8 +48,8 @@ def in_transformers_layout(
     """Finds the stored tensors of each weight, and checks every name and shape against the spec."""
     if quantization:
         tensors = quantization.by_module(tensors)
-    stored = _index_by_name(tensors, spec, family)
-    spec, family = _settle_tied_head(stored, spec, family)
+    stored = index_by_name(tensors, spec, family)
+    spec, family = settle_tied_head(stored, spec, family)
 
     dense = {}
     quantized = {}
@@ -91,7 +91,7 @@ def stored_uses(
     tensors: Iterable[StoredTensor], spec: ModelSpec, family: Family
 ) -> dict[str, tuple[Tensor, Parts]]:
     """For each tensor of a dense checkpoint that the model uses, the weight that it is part of."""
-    stored = _index_by_name(tensors, spec, family)
+    stored = index_by_name(tensors, spec, family)
     uses: dict[str, tuple[Tensor, Parts]] = {}
     for name, tensor in tensors_by_name(spec).items():
         parts = _find_parts(name, tensor, spec, family, stored)
@@ -127,7 +127,7 @@ def quantized_sources(
     return sources
 
 
-def _index_by_name(
+def index_by_name(
     tensors: Iterable[StoredTensor], spec: ModelSpec, family: Family
 ) -> dict[str, StoredTensor]:
     """Keys the text model's tensors by name, without prefixes such as "model."."""
@@ -165,7 +165,7 @@ def _require_all_used(stored: Mapping[str, StoredTensor], used: set[str]) -> Non
         )
 
 
-def _settle_tied_head(
+def settle_tied_head(
     stored: dict[str, StoredTensor], spec: ModelSpec, family: Family
 ) -> tuple[ModelSpec, Family]:
     """Decides from the tensors whether the LM head is tied to the embedding.

@@ -36,7 +36,7 @@ class Trace:
         num_tokens = int(inputs.query_starts[1])
         end = int(inputs.lengths[0])
         start = end - num_tokens
-        _, measures, of_layers = jax.device_get(outputs)
+        measures, of_layers = jax.device_get((outputs.measures, outputs.of_layers))
         for row in range(num_tokens):
             self.sketches[start + row] = of_layers["sketch"][:, row]
         if measures:

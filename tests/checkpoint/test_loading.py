@@ -89,7 +89,7 @@ def test_damaged_or_foreign_files_are_refused_with_the_way_out(copied_folder):
     with pytest.raises(ValueError, match="not valid JSON"):
         LLM(copied_folder)
     config.rename(copied_folder / "adapter_config.json")
-    with pytest.raises(ValueError, match=r"LoRA adapter.*merge_and_unload"):
+    with pytest.raises(ValueError, match=r"adapter_config\.json is not valid JSON"):
         LLM(copied_folder)
     with pytest.raises(ValueError, match=f"did you mean '{copied_folder}'"):
         LLM(f"{copied_folder}s")

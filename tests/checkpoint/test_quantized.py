@@ -241,5 +241,5 @@ def test_the_quantization_argument_must_fit_the_checkpoint(make_llm):
 
 
 def test_quantized_weights_cannot_be_swapped(check):
-    with pytest.raises(ValueError, match="not quantized"):
+    with pytest.raises(ValueError, match="a quantized model only an adapter"):
         check("awq").update_weights({})

@@ -193,7 +193,7 @@ def test_pallas_kernels_give_the_answers_of_the_xla_version(make_llm, tmp_path):
 def test_only_samples_that_have_started_hold_a_copy_of_their_prompt(tiny_llm):
     params = greedy(2, n=40)
     (request,) = tiny_llm._requests(
-        [random_prompt(30)], tiny_llm._input_processor.read_prompt, params
+        [random_prompt(30)], tiny_llm._input_processor.read_prompt, params, lora=None
     )
     for _ in tiny_llm._engine.run([request]):
         sequences = [sample.sequence for sample in request.completions]

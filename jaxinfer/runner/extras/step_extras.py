@@ -35,7 +35,7 @@ def extras_limits(config: EngineConfig, spec: ModelSpec, shapes: StepShapes) -> 
         adapters_with_embeddings=min(with_embeddings, config.max_loras),
         steering_vectors=max(shapes.max_sequences, num_layers),
         hidden_states=max(
-            HIDDEN_STATE_BYTES // (4 * spec.hidden_size),
+            min(HIDDEN_STATE_BYTES // (4 * spec.hidden_size), num_layers * shapes.largest_step),
             shapes.largest_step,
             2 * num_layers * tokens_per_decode,
         ),
