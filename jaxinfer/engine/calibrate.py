@@ -100,7 +100,8 @@ def _measure(
     for start in tqdm(range(0, len(sample), shapes.segment), unit="segment", disable=None):
         segment = sample[start : start + shapes.segment]
         batch = Batch(chunks=[Chunk(0, start, segment, sparse=True)])
-        finite, measures, _ = jax.device_get(runner.launch_with(batch).outputs)
+        outputs = runner.launch_with(batch).outputs
+        finite, measures = jax.device_get((outputs.finite, outputs.measures))
         if not finite.all():
             raise ValueError(f"the model gave NaN or inf in {spec.dtype}; try another dtype")
         pairs += measures.pairs
