@@ -22,10 +22,12 @@ def save_adapter(model, folder, seed=0, **lora_config):
 
 
 def linear_modules(model):
-    """A regular expression, since PEFT would take a name such as up_proj for the experts too."""
+    """Beside experts it leaves the MLPs out, since PEFT takes up_proj for the experts too."""
+    has_experts = any("experts" in name for name, _ in model.named_modules())
     names = {
         name.rpartition(".")[2]
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | transformers.Conv1D)
+        and not (has_experts and ".mlp." in name)
     }
     return rf".*\.({'|'.join(sorted(names - {'lm_head', 'embed_out', 'kv_b_proj'}))})"
