@@ -8,7 +8,7 @@ from pallas_kernels.gated_delta.inputs import DeltaInputs
 from pallas_kernels.gated_delta.pool import NO_STATE
 from pallas_kernels.gated_delta.sizes import why_no_delta_kernel
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
-from pallas_kernels.line_masses import LineMasses, compute_line_masses
+from pallas_kernels.line_masses import LAST_QUERIES, LineMasses, compute_line_masses
 from pallas_kernels.matmuls import grouped_matmul, matmul
 from pallas_kernels.matmuls.groups import Groups, RowTiles, choose_tile_rows, sort_into_tiles
 from pallas_kernels.matmuls.packed import (
@@ -25,8 +25,20 @@ from pallas_kernels.matmuls.packed import (
 from pallas_kernels.matmuls.xla import in_fixed_blocks
 from pallas_kernels.online_softmax import attention_scores
 from pallas_kernels.options import MASKED, AttentionOptions, Backend, is_visible, why_no_kernels_for
-from pallas_kernels.paged_attention import decode_attention, prefill_attention, why_no_kernel
-from pallas_kernels.paged_attention.pages import page_size_of, pages_shape, read_pages, write_pages
+from pallas_kernels.paged_attention import (
+    decode_attention,
+    prefill_attention,
+    selected_pages_attention,
+    why_no_kernel,
+)
+from pallas_kernels.paged_attention.pages import (
+    FP8_PAIRS,
+    pack_fp8,
+    page_size_of,
+    pages_shape,
+    read_pages,
+    write_pages,
+)
 from pallas_kernels.paged_attention.xla_balanced import GRAPHS_WITH_LOOPS
 from pallas_kernels.row_sums import sum_rows
 from pallas_kernels.sparse_attention import sparse_prefill_attention
@@ -41,7 +53,9 @@ from pallas_kernels.sparse_attention.index import (
 __all__ = [
     "BITS",
     "BLOCK",
+    "FP8_PAIRS",
     "GRAPHS_WITH_LOOPS",
+    "LAST_QUERIES",
     "MASKED",
     "MAX_GROUP_SIZE",
     "NO_STATE",
@@ -74,10 +88,12 @@ __all__ = [
     "matmul",
     "middle_code",
     "pack_codes",
+    "pack_fp8",
     "page_size_of",
     "pages_shape",
     "prefill_attention",
     "read_pages",
+    "selected_pages_attention",
     "sort_into_tiles",
     "sparse_prefill_attention",
     "sum_rows",

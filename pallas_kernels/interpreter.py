@@ -149,10 +149,13 @@ def _inline_code() -> Iterator[None]:
         moved = (((words >> source) & ((1 << width) - 1)) << to for source, to, width in fields)
         return jax.lax.bitcast_convert_type(sum(moved, jax.numpy.uint16(constant)), dtype)
 
-    def small_floats(words: jax.Array, shift: int, source: Any, dtype: Any) -> jax.Array:
+    def small_floats(
+        words: jax.Array, shift: int, source: Any, dtype: Any, _: Any = None
+    ) -> jax.Array:
         # The real one passes through subnormal numbers, which XLA on a CPU flushes to zero.
         unsigned = (words >> shift).astype(f"uint{jax.numpy.finfo(source).bits}")
-        return jax.lax.bitcast_convert_type(unsigned, source).astype(dtype)
+        floats = jax.lax.bitcast_convert_type(unsigned, source).astype(dtype)
+        return jax.numpy.nan_to_num(floats, nan=480)  # It reads FP8's NaN as one more number.
 
     with (
         mock.patch.multiple(

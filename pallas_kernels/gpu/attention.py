@@ -14,10 +14,12 @@ from pallas_kernels.gpu.architecture import current_gpu
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.mma_attention import MmaBlock
+from pallas_kernels.gpu.stages import with_fp8_as
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
 from pallas_kernels.gpu.wide_wgmma_attention import WideWgmmaBlock
 from pallas_kernels.options import AttentionOptions, Backend
+from pallas_kernels.paged_attention.pages import is_fp8
 
 
 def attend(
@@ -37,21 +39,24 @@ def attend(
     (see `Schedule`). It gets a ref for each argument and each output. The last grid axis runs
     fastest.
     """
+    dtype = outputs[0].dtype
     wgmma_class = WideWgmmaBlock if pages.shape[4] > 128 else WgmmaBlock
     block_class = wgmma_class if current_gpu().has_wgmma else MmaBlock
 
     def kernel(*refs: Ref) -> None:
         *arrays, shared = refs
-        block_class.run_all(lambda run: for_each_job(run, *arrays), shared, schedule, options)
+        block_class.run_all(
+            lambda run: for_each_job(run, *arrays), shared, schedule, options, is_fp8(pages)
+        )
 
     num_warpgroups = schedule.teams * (schedule.consumers + 1)
     threads = {"num_threads": num_warpgroups, "thread_name": "warpgroup"}
     return launch(
         kernel,
-        arguments,
+        with_fp8_as(dtype, arguments),
         interpret=backend == "interpret",
         out_type=tuple(outputs),
-        scratch_types=[block_class.scratch(schedule, pages, options)],
+        scratch_types=[block_class.scratch(schedule, with_fp8_as(dtype, pages), options)],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         kernel_name="attention",

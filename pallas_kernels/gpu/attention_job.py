@@ -1,6 +1,5 @@
 """The interface between the attention kernel and the operations that use it, on any GPU."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -10,16 +9,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
-from pallas_kernels.gpu.copies import await_copies, fence, start_copy, store_unoptimized
-from pallas_kernels.gpu.layouts import ROWS, Ref, gmem_copy_layout
+from pallas_kernels.gpu.copies import await_copies, start_copy, store_unoptimized
+from pallas_kernels.gpu.layouts import Ref, gmem_copy_layout
 from pallas_kernels.gpu.sinks import apply_sinks
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
+from pallas_kernels.paged_attention.pages import VALUES, plane_of
 
-KEYS = 0
-VALUES = 1
 Scratch = TypeVar("Scratch")
 # A function that attends the steps from `begin` up to `end` with a fresh softmax. It returns the
 # float32 output in pieces of columns, and each row's base-2 logsumexp.
@@ -71,6 +68,7 @@ class ThreadBlock(Generic[Scratch]):
     shared: Scratch
     schedule: Schedule
     options: AttentionOptions
+    is_fp8: bool  # Whether a stage arrives as pairs of FP8 codes.
 
 
 class ContiguousTileIO:
@@ -130,8 +128,7 @@ def load_pages(
 ) -> None:
     """Start copying a block of paged keys or values. Past `length`, the last page is repeated."""
     columns = stage_columns(k_or_v, stage, pages.shape[4], first_value_column)
-    if pages.shape[2] == 1:  # The values of a latent cache are columns of its keys.
-        k_or_v = KEYS
+    plane = plane_of(k_or_v, pages.shape[2])
     page_size = pages.shape[3]
     block_keys = stage.shape[0]
     copy_size = min(page_size, block_keys)
@@ -139,7 +136,7 @@ def load_pages(
         key = first_key + offset
         page = page_table[lax.div(jnp.minimum(key, length - 1), page_size)]
         part = lax.rem(lax.div(key, copy_size), page_size // copy_size)
-        source = pages.at[page, kv_head, k_or_v, pl.ds(part * copy_size, copy_size), columns]
+        source = pages.at[page, kv_head, plane, pl.ds(part * copy_size, copy_size), columns]
         start_copy(source, stage.at[pl.ds(offset, copy_size)], barrier)
 
 
@@ -147,20 +144,3 @@ def stage_columns(k_or_v: int, stage: Ref, head_size: int, first_value_column: A
     """Return the columns of a head that go into a stage, which may hold a part of the values."""
     is_part = k_or_v == VALUES and stage.shape[1] < head_size
     return pl.ds(first_value_column if is_part else 0, stage.shape[1])
-
-
-def zero_unwritten_values(values: Ref, begin: Array, end: Array) -> None:
-    """Zero the values outside [begin, end). They may be NaN, and 0 * NaN is NaN."""
-    # This takes a piece at a time, since the accumulators leave few registers free.
-    height = min(ROWS, values.shape[0])
-    width = math.gcd(64, values.shape[1])
-    # The accumulators' layout needs 64 rows. This one fits fewer, in tiles of any width.
-    by_eight_rows = plgpu.Layout.SMEM_GMEM_COPY((height, width), values.dtype, swizzle=16)
-    layout = plgpu.Layout.WGMMA if height == ROWS else by_eight_rows
-    for first_row in range(0, values.shape[0], height):
-        slot = first_row + indexed.indices((height, width), 0, layout)
-        for first_column in range(0, values.shape[1], width):
-            piece = values.at[first_row : first_row + height, first_column : first_column + width]
-            loaded = piece[...]
-            piece[...] = jnp.where((slot >= begin) & (slot < end), loaded, jnp.zeros_like(loaded))
-    fence()

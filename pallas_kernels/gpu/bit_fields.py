@@ -44,7 +44,9 @@ def mantissa_offset(dtype: DTypeLike) -> int:
     return 1 << jnp.finfo(dtype).nmant
 
 
-def small_floats(words: Array, shift: int, source: DTypeLike, dtype: DTypeLike) -> Array:
+def small_floats(
+    words: Array, shift: int, source: DTypeLike, dtype: DTypeLike, layout: Any = plgpu.Layout.WGMMA
+) -> Array:
     """Return the finite 4- or 8-bit floats from `shift` up, exactly.
 
     With the exponents' lowest bits aligned, only the bias differs, also for subnormal numbers.
@@ -53,32 +55,43 @@ def small_floats(words: Array, shift: int, source: DTypeLike, dtype: DTypeLike) 
     large = jnp.finfo(dtype)
     magnitude = Field(shift, large.nmant - small.nmant, small.bits - 1)
     sign = Field(shift + magnitude.width, 15, 1)
-    return _assemble(words, [magnitude, sign], 0, dtype) * 2.0 ** (small.minexp - large.minexp)
+    unbiased = _assemble(words, [magnitude, sign], 0, dtype, layout)
+    return unbiased * 2.0 ** (small.minexp - large.minexp)
 
 
-def _assemble(words: Array, fields: Sequence[Field], constant: int, dtype: DTypeLike) -> Array:
+def _assemble(
+    words: Array,
+    fields: Sequence[Field],
+    constant: int,
+    dtype: DTypeLike,
+    layout: Any = plgpu.Layout.WGMMA,
+) -> Array:
     """Return the floats whose bits are those of the fields and of the constant."""
-    layout = plgpu.Layout.WGMMA
+
+    def assemble_pair(two_words: Any) -> Any:
+        int32 = ir.IntegerType.get_signless(32)
+        pair = mgpu.utils.bitcast(two_words, int32)
+        result = mgpu.c(constant * _BOTH_WORDS, int32)
+        for source, target, width in fields:
+            shift = arith.shli if target > source else arith.shrui
+            moved = shift(pair, mgpu.c(abs(target - source), int32))
+            mask = (((1 << width) - 1) << target) * _BOTH_WORDS
+            # Left to itself, the compiler spends two instructions on this.
+            code = f"lop3.b32 $0, $1, {mask}, $2, {_AND_THEN_OR};"
+            result = llvm.inline_asm(int32, [moved, result], code, "=r,r,r")
+        pair_type = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+        return mgpu.utils.bitcast(result, pair_type)
 
     @plgpu.inline_mgpu(
         arg_types=(layout,),
         return_type=plgpu.ShapeDtypeStruct(words.shape, jnp.dtype(dtype), layout),
     )
     def assemble(_: Any, words: Any) -> mgpu.FragmentedArray:
-        int32 = ir.IntegerType.get_signless(32)
-        pair_type = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
         registers = words.registers.copy()
-        for i, register in enumerate(words.registers.flat):
-            pair = mgpu.utils.bitcast(register, int32)
-            result = mgpu.c(constant * _BOTH_WORDS, int32)
-            for source, target, width in fields:
-                shift = arith.shli if target > source else arith.shrui
-                moved = shift(pair, mgpu.c(abs(target - source), int32))
-                mask = (((1 << width) - 1) << target) * _BOTH_WORDS
-                # Left to itself, the compiler spends two instructions on this.
-                code = f"lop3.b32 $0, $1, {mask}, $2, {_AND_THEN_OR};"
-                result = llvm.inline_asm(int32, [moved, result], code, "=r,r,r")
-            registers.flat[i] = mgpu.utils.bitcast(result, pair_type)
+        for i, vector in enumerate(words.registers.flat):
+            starts = range(0, words.layout.vector_length, 2)
+            pairs = (mgpu.utils.vector_slice(vector, slice(at, at + 2)) for at in starts)
+            registers.flat[i] = mgpu.utils.vector_concat(list(map(assemble_pair, pairs)))
         return mgpu.FragmentedArray(_registers=registers, _layout=words.layout, _is_signed=None)
 
     return assemble(words)

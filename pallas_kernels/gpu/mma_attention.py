@@ -7,19 +7,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.architecture import current_gpu
-from pallas_kernels.gpu.attention_job import (
-    KEYS,
-    VALUES,
-    ForEachJob,
-    ThreadBlock,
-    zero_unwritten_values,
-)
+from pallas_kernels.gpu.attention_job import ForEachJob, ThreadBlock
 from pallas_kernels.gpu.copies import await_copies, barrier_at, copy_barriers, fence
 from pallas_kernels.gpu.layouts import MMA_COLUMNS, ROWS, Ref, broadcast_rows, swizzled, zeros
 from pallas_kernels.gpu.mma import mma
 from pallas_kernels.gpu.softmax import SoftmaxState, apply_soft_cap, init_softmax, update_softmax
+from pallas_kernels.gpu.stages import widen_fp8, zero_unwritten_values
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
+from pallas_kernels.paged_attention.pages import KEYS, VALUES
 
 
 class SharedMemory(NamedTuple):
@@ -58,8 +54,9 @@ class MmaBlock(ThreadBlock[SharedMemory]):
         shared: SharedMemory,
         schedule: Schedule,
         options: AttentionOptions,
+        is_fp8: bool,
     ) -> None:
-        for_each_job(lambda job: cls(job, shared, schedule, options)._run())
+        for_each_job(lambda job: cls(job, shared, schedule, options, is_fp8)._run())
 
     def _run(self) -> None:
         job = self.job
@@ -81,9 +78,10 @@ class MmaBlock(ThreadBlock[SharedMemory]):
 
             self._await(VALUES)
             pl.when(step + 1 < job.num_steps)(lambda: self._load(step + 1, KEYS))
-            begin, end = job.written_range(step)
-            is_partial = (begin > 0) | (end < self.schedule.block_keys)
-            pl.when(is_partial)(lambda: zero_unwritten_values(shared.values, begin, end))
+            if not self.is_fp8:
+                begin, end = job.written_range(step)
+                is_partial = (begin > 0) | (end < self.schedule.block_keys)
+                pl.when(is_partial)(lambda: zero_unwritten_values(shared.values, begin, end))
             probs = probs.astype(shared.queries.dtype)
             return softmax, [
                 mma(acc * broadcast_rows(rescale, acc), probs, shared.values.at[:, piece])
@@ -118,8 +116,12 @@ class MmaBlock(ThreadBlock[SharedMemory]):
 
     def _load(self, step: Array, k_or_v: int) -> None:
         fence()
-        stage = (self.shared.keys, self.shared.values)[k_or_v]
-        self.job.load_kv(step, k_or_v, stage, barrier_at(self.shared.filled, k_or_v))
+        self.job.load_kv(step, k_or_v, self._stage(k_or_v), barrier_at(self.shared.filled, k_or_v))
 
     def _await(self, k_or_v: int) -> None:
         await_copies(barrier_at(self.shared.filled, k_or_v))
+        if self.is_fp8:
+            widen_fp8(self._stage(k_or_v), k_or_v)
+
+    def _stage(self, k_or_v: int) -> Ref:
+        return (self.shared.keys, self.shared.values)[k_or_v]

@@ -9,17 +9,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.attention_job import (
-    KEYS,
-    VALUES,
-    ForEachJob,
-    ThreadBlock,
-    zero_unwritten_values,
-)
+from pallas_kernels.gpu.attention_job import ForEachJob, ThreadBlock
 from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, swizzled, zeros
 from pallas_kernels.gpu.softmax import SoftmaxState, apply_soft_cap, init_softmax, update_softmax
+from pallas_kernels.gpu.stages import widen_fp8, zero_unwritten_values
 from pallas_kernels.gpu.tuning import Schedule
 from pallas_kernels.options import AttentionOptions
+from pallas_kernels.paged_attention.pages import KEYS, VALUES
 
 # Registers per thread, by the number of consumers. Two consumers and a producer share 512, as do
 # two teams that each have one consumer and one producer.
@@ -69,11 +65,12 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
         shared: SharedMemory,
         schedule: Schedule,
         options: AttentionOptions,
+        is_fp8: bool,
     ) -> None:
         """Run each job. A job awaits every barrier phase that it starts, so none carries over."""
 
         def run(role: Callable[[WgmmaBlock], None]) -> None:
-            for_each_job(lambda job: role(cls(job, shared, schedule, options)))
+            for_each_job(lambda job: role(cls(job, shared, schedule, options, is_fp8)))
 
         if not schedule.producer:
             run(cls._load_and_consume)
@@ -215,7 +212,11 @@ class WgmmaBlock(ThreadBlock[SharedMemory]):
 
     def _await(self, step: Array, k_or_v: int, consumer: Array | int) -> None:
         plgpu.barrier_wait(self._barrier(self.shared.filled, step, k_or_v))
-        if k_or_v == self._rings[-1]:  # That ring holds the values.
+        if self.is_fp8:
+            widen_fp8(self._stage(step, k_or_v), k_or_v, consumer, self.schedule.consumers)
+            if self.schedule.consumers > 1:
+                self._sync_consumers()
+        elif k_or_v == self._rings[-1]:  # That ring holds the values.
             self._clear_unwritten(step, consumer)
 
     def _release(self, step: Array, k_or_v: int) -> None:

@@ -7,10 +7,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.attention_job import KEYS, VALUES
 from pallas_kernels.gpu.layouts import ROWS, Ref, broadcast_rows, unknown_zero, zeros
 from pallas_kernels.gpu.softmax import SoftmaxState, apply_soft_cap, init_softmax, update_softmax
 from pallas_kernels.gpu.wgmma_attention import WgmmaBlock
+from pallas_kernels.paged_attention.pages import KEYS, VALUES
 
 
 class WideWgmmaBlock(WgmmaBlock):

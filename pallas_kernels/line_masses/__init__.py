@@ -48,7 +48,7 @@ def compute_line_masses(
     if backend == "xla":
         columns, diagonals = xla.sum_lines(last_queries, pages, page_table, span, options)
     else:
-        require_kernel(pages, options)
+        require_kernel(queries, pages, options)
         from pallas_kernels.line_masses import mosaic
 
         columns, diagonals = mosaic.sum_lines(

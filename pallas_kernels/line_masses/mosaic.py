@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import indexed
 from pallas_kernels.gpu.architecture import current_gpu
-from pallas_kernels.gpu.attention_job import KEYS, load_pages
+from pallas_kernels.gpu.attention_job import load_pages
 from pallas_kernels.gpu.copies import (
     await_copies,
     barrier_at,
@@ -43,7 +43,9 @@ from pallas_kernels.gpu.softmax import (
     init_softmax,
     update_softmax,
 )
+from pallas_kernels.gpu.stages import widen_fp8, with_fp8_as
 from pallas_kernels.options import AttentionOptions, Backend, is_visible
+from pallas_kernels.paged_attention.pages import KEYS, is_fp8
 from pallas_kernels.sparse_attention.index import Span
 
 TILE_KEYS = 64
@@ -72,6 +74,8 @@ def sum_lines(
     backend: Backend,
 ) -> tuple[Array, Array]:
     """Sum the attention of [heads, 64, head_size] queries by column and by diagonal."""
+    has_fp8 = is_fp8(pages)
+    pages = with_fp8_as(last_queries.dtype, pages)
     num_heads = len(last_queries)
     num_splits = pl.cdiv(len(page_table) * pages.shape[3], TILES_PER_SPLIT * TILE_KEYS)
     num_tiles = num_splits * TILES_PER_SPLIT
@@ -86,7 +90,7 @@ def sum_lines(
     ) -> Any:
         def kernel(queries: Ref, pages: Ref, table: Ref, span: Ref, *refs: Ref) -> None:
             *body_refs, shared = refs
-            split = _KeySplit(queries, pages, table, span, shared, options)
+            split = _KeySplit(queries, pages, table, span, shared, options, has_fp8)
             pl.when(split.first_tile < split.end_tile)(lambda: body(split, *body_refs))
 
         return launch(
@@ -162,6 +166,7 @@ class _KeySplit:
     span_ref: Ref
     shared: SharedMemory
     options: AttentionOptions
+    is_fp8: bool
 
     def __post_init__(self) -> None:
         self.head = lax.axis_index("head")
@@ -176,6 +181,8 @@ class _KeySplit:
 
         def step(tile: Array, carry: Carry) -> Carry:
             await_copies(barrier_at(self.shared.keys_ready, 0))
+            if self.is_fp8:
+                widen_fp8(self.shared.keys, KEYS)
             scores, log2_scale = apply_soft_cap(self._qk_matmul(tile, queries), self.options)
             # The matmul has ended, so the next keys can arrive while the scores are used.
             pl.when(tile + 1 < self.end_tile)(lambda: self._load_keys(tile + 1))

@@ -8,7 +8,7 @@ Both operations read pages that already hold the new tokens (see `write_pages`):
 
 `sinks`, float32[heads], gives each head a logit that joins the softmax's denominator, unscaled, and
 has no value. With `options.value_size`, the pages are a latent cache that holds only keys, and the
-output has that many columns.
+output has that many columns. An FP8 cache is widened to the queries' dtype as it is read.
 
 Slots that a sequence cannot see may hold anything, NaN included. Padding gives unspecified output.
 """
@@ -48,7 +48,7 @@ def prefill_attention(
         arrays = queries, pages, page_table, lengths, query_starts, decoding, sinks
         with jax.named_scope("attention_xla"):
             return xla.for_platform(xla.prefill, *arrays, options=options)
-    require_kernel(pages, options)
+    require_kernel(queries, pages, options)
     from pallas_kernels.paged_attention import mosaic
 
     return mosaic.prefill(
@@ -76,10 +76,38 @@ def decode_attention(
         arrays = queries, pages, page_table, lengths, sinks
         with jax.named_scope("attention_xla"):
             return xla.for_platform(xla.decode, *arrays, options=options)
-    require_kernel(pages, options)
+    require_kernel(queries, pages, options)
     from pallas_kernels.paged_attention import mosaic
 
     return mosaic.decode(queries, pages, page_table, lengths, sinks, options, backend, splits)
+
+
+def selected_pages_attention(
+    queries: Array,
+    pages: Array,
+    page_ids: Array,
+    lengths: Array,
+    options: AttentionOptions,
+    backend: Backend = "xla",
+) -> Array:
+    """Attend [sequences, heads, head_size] queries, each KV head to pages of its own choice.
+
+    `page_ids` is [sequences, kv_heads, count]. A sequence's pages hold `lengths` keys for each KV
+    head, the query's own last. No other page is read.
+    """
+    num_sequences, num_kv_heads, count = page_ids.shape
+    # Each KV head is a sequence of its own, in a pool whose pages hold one head.
+    num_rows = num_sequences * num_kv_heads
+    page_table = page_ids * num_kv_heads + jnp.arange(num_kv_heads)[:, None]
+    output = decode_attention(
+        queries.reshape(num_rows, 1, -1, queries.shape[-1]),
+        pages.reshape(-1, 1, *pages.shape[2:]),
+        page_table.reshape(num_rows, count),
+        lengths.repeat(num_kv_heads),
+        options,
+        backend,
+    )
+    return output.reshape(*queries.shape[:2], -1)
 
 
 def why_no_kernel(
@@ -99,8 +127,8 @@ def why_no_kernel(
     return None
 
 
-def require_kernel(pages: Array, options: AttentionOptions) -> None:
-    if reason := why_no_kernel(pages.dtype, pages.shape[4], pages.shape[3], options.value_size):
+def require_kernel(queries: Array, pages: Array, options: AttentionOptions) -> None:
+    if reason := why_no_kernel(queries.dtype, pages.shape[4], pages.shape[3], options.value_size):
         raise ValueError(reason)
 
 

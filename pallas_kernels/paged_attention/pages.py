@@ -4,12 +4,21 @@ A latent cache (MLA) holds only keys, since its values are their first columns.
 
 A 16-bit float may be stored as uint16, because some XLA versions update uint16 in place but copy
 bf16.
+
+An FP8 cache has the dtype `FP8_PAIRS` and one plane, like a latent cache. Each 16-bit word holds a
+column of the key in its low byte, and the same column of the value in its high byte. The kernels
+can then load it in the tiles that they use for 16-bit floats.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+KEYS = 0
+VALUES = 1
+FP8 = jnp.float8_e4m3fn
+FP8_PAIRS = "int16"
 
 
 def pages_shape(
@@ -23,7 +32,35 @@ def page_size_of(pages: Array) -> int:
 
 
 def is_latent(pages: Array) -> bool:
-    return pages.shape[2] == 1
+    return pages.shape[2] == 1 and not is_fp8(pages)
+
+
+def is_fp8(pages: Array) -> bool:
+    return pages.dtype == FP8_PAIRS
+
+
+def pack_fp8(keys: Array, values: Array) -> Array:
+    """Round keys and values to FP8, and pair them in words."""
+    largest = float(jnp.finfo(FP8).max)
+
+    def codes(array: Array) -> Array:
+        # The format has no infinity, so a cast would turn a large number into NaN.
+        rounded = jnp.clip(array.astype(jnp.float32), -largest, largest).astype(FP8)
+        return lax.bitcast_convert_type(rounded, jnp.uint8).astype(jnp.uint16)
+
+    return lax.bitcast_convert_type(codes(keys) | codes(values) << 8, FP8_PAIRS)
+
+
+def as_floats(stored: Array, k_or_v: int, dtype: DTypeLike) -> Array:
+    """Return the keys or the values in what was gathered from the pages."""
+    if not is_fp8(stored):
+        return lax.bitcast_convert_type(stored, dtype)
+    return lax.bitcast_convert_type((stored >> 8 * k_or_v).astype(jnp.uint8), FP8).astype(dtype)
+
+
+def plane_of(k_or_v: int, num_planes: int) -> int:
+    """In a latent or an FP8 cache, the values lie in the plane of the keys."""
+    return min(k_or_v, num_planes - 1)
 
 
 @jax.named_scope("kv_write")
@@ -35,10 +72,12 @@ def write_pages(
     A latent cache takes None for the values. Tokens that share a slot must have the same key and
     value, since their stores may interleave.
     """
-    entries = jnp.stack([keys] if values is None else [keys, values], axis=2)
-    if entries.shape[2] != pages.shape[2]:
+    if is_latent(pages) != (values is None):
         raise ValueError("a latent cache takes no values, and any other cache needs them")
-    entries = lax.bitcast_convert_type(entries, pages.dtype)
+    planes = [keys] if values is None else [keys, values]
+    if is_fp8(pages):
+        planes = [pack_fp8(*planes)]
+    entries = lax.bitcast_convert_type(jnp.stack(planes, axis=2), pages.dtype)
     # Unless told that the indices are unique, a deterministic XLA sorts them, in dozens of kernels.
     page_ids = jnp.where(page_ids < len(pages), page_ids, len(pages) + jnp.arange(len(page_ids)))
     # Indexing every leading axis keeps XLA from transposing the pool around the scatter.
@@ -56,14 +95,14 @@ def read_pages(
 
     The values of a latent cache are the first `value_size` columns of its keys.
     """
-    _, num_kv_heads, _, _, head_size = pages.shape
+    _, num_kv_heads, num_planes, _, head_size = pages.shape
     page = page_ids[:, None, :]
     head = jnp.arange(num_kv_heads)[:, None]
 
     def read(k_or_v: int) -> Array:
-        gathered = pages.at[page, head, k_or_v].get(mode="clip")
-        gathered = lax.bitcast_convert_type(gathered, dtype)
-        return gathered.reshape(len(page_ids), num_kv_heads, -1, head_size)
+        gathered = pages.at[page, head, plane_of(k_or_v, num_planes)].get(mode="clip")
+        floats = as_floats(gathered, k_or_v, dtype)
+        return floats.reshape(len(page_ids), num_kv_heads, -1, head_size)
 
-    keys = read(0)
-    return keys, keys[..., :value_size] if is_latent(pages) else read(1)
+    keys = read(KEYS)
+    return keys, keys[..., :value_size] if is_latent(pages) else read(VALUES)

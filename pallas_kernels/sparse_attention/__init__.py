@@ -28,7 +28,7 @@ def sparse_prefill_attention(
         raise ValueError("sparse attention does not take a latent cache")
     if backend == "xla":
         return xla.attend(queries, pages, page_table, span, index, sinks, options)
-    require_kernel(pages, options)
+    require_kernel(queries, pages, options)
     from pallas_kernels.sparse_attention import mosaic
 
     return mosaic.attend_segment(queries, pages, page_table, span, index, sinks, options, backend)

@@ -123,17 +123,16 @@ def column_counts(index: SparseIndex) -> Array:
 
 
 def gather_columns(index: SparseIndex, pages: Array, page_table: Array) -> Array:
-    """Gather each head's columns, as [heads, K or V, columns, head_size] in the stored dtype.
+    """Gather each head's columns, as [heads, planes, columns, head_size] in the stored dtype.
 
     This runs once, and all of a head's query blocks share the result.
     """
     num_heads = len(index.columns)
-    (_, num_kv_heads, _, page_size, _) = pages.shape
+    _, num_kv_heads, num_planes, page_size, _ = pages.shape
     # The slots of unused columns may hold NaN.
     is_used = index.column_mask.any(axis=1)[:, None]
     page_index, offset = jnp.divmod(jnp.where(is_used, index.columns[:, None], 0), page_size)
     kv_head = (jnp.arange(num_heads) // (num_heads // num_kv_heads))[:, None, None]
-    gathered = pages.at[page_table[page_index], kv_head, jnp.arange(2)[:, None], offset].get(
-        mode="clip"
-    )
+    plane = jnp.arange(num_planes)[:, None]
+    gathered = pages.at[page_table[page_index], kv_head, plane, offset].get(mode="clip")
     return jnp.where(is_used[..., None], gathered, 0)

@@ -20,6 +20,7 @@ from pallas_kernels.gpu.layouts import Ref, iota
 from pallas_kernels.gpu.softmax import MASKED_SCORE, apply_causal_mask
 from pallas_kernels.gpu.tuning import Schedule, current_tuning
 from pallas_kernels.options import AttentionOptions, Backend
+from pallas_kernels.paged_attention.pages import plane_of
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
     Span,
@@ -150,8 +151,9 @@ class _SparseAttentionJob(ContiguousTileIO):
             copy_size = min(self._pages.shape[3], self._step_keys)
             first_row = (step - self._block_steps) * self._step_keys
             wanted = stage_columns(k_or_v, stage, self._pages.shape[4], self.first_column)
+            plane = plane_of(k_or_v, self._pages.shape[2])
             for offset in range(0, self._step_keys, copy_size):
-                source = self._columns.at[k_or_v, pl.ds(first_row + offset, copy_size), wanted]
+                source = self._columns.at[plane, pl.ds(first_row + offset, copy_size), wanted]
                 start_copy(source, stage.at[pl.ds(offset, copy_size)], barrier)
 
         lax.cond(step < self._block_steps, block, columns)

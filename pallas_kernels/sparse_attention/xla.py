@@ -13,6 +13,7 @@ from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.online_softmax import SoftmaxState, attend_block, init_softmax, normalize
 from pallas_kernels.options import AttentionOptions, is_visible
+from pallas_kernels.paged_attention.pages import KEYS, VALUES, as_floats, plane_of
 from pallas_kernels.sparse_attention.index import (
     BLOCK,
     Span,
@@ -63,13 +64,15 @@ def _attend(
     tiling: Tiling,
 ) -> Array:
     num_heads, num_query_blocks, _ = index.blocks.shape
-    _, num_kv_heads, _, page_size, head_size = pages.shape
+    _, num_kv_heads, num_planes, page_size, head_size = pages.shape
+    planes = [plane_of(k_or_v, num_planes) for k_or_v in (KEYS, VALUES)]
     batch_size = min(tiling.tiles, num_heads * num_query_blocks)
     run_size = math.gcd(page_size, BLOCK)
-    runs = pages.reshape(len(pages), num_kv_heads, 2, page_size // run_size, run_size, head_size)
+    runs = pages.reshape(*pages.shape[:3], page_size // run_size, run_size, head_size)
     tiled = queries.reshape(num_query_blocks, BLOCK, num_heads, head_size).transpose(2, 0, 1, 3)
     blocks, block_counts = listed_blocks(index)
-    columns = gather_columns(index, pages, page_table).reshape(num_heads, 2, -1, BLOCK, head_size)
+    columns = gather_columns(index, pages, page_table)
+    columns = columns.reshape(num_heads, num_planes, -1, BLOCK, head_size)
     column_mask = index.column_mask.reshape(num_heads, num_query_blocks, -1, BLOCK)
     column_blocks = -(-column_counts(index) // BLOCK)  # rounded up
     order = jnp.argsort(block_counts.ravel(), descending=True)
@@ -86,8 +89,8 @@ def _attend(
             softmax: SoftmaxState, keys_and_values: list[Array], visible: Array
         ) -> SoftmaxState:
             keys, values = (
-                lax.bitcast_convert_type(array, queries.dtype).reshape(batch_size, -1, head_size)
-                for array in keys_and_values
+                as_floats(stored, k_or_v, queries.dtype).reshape(batch_size, -1, head_size)
+                for k_or_v, stored in enumerate(keys_and_values)
             )
             written = visible.any(axis=1)
             return attend_block(
@@ -102,8 +105,8 @@ def _attend(
             page = page_table.at[page_index].get(mode="clip")
             kv_head = heads // (len(tiled) // num_kv_heads)
             keys_and_values = [
-                runs.at[page, kv_head, k_or_v, offset // run_size].get(mode="clip")
-                for k_or_v in range(2)
+                runs.at[page, kv_head, plane, offset // run_size].get(mode="clip")
+                for plane in planes
             ]
             is_listed = (list_positions < block_counts[heads, tiles]).repeat(BLOCK, axis=1)
             keys = jnp.where(is_listed & (keys < span.end), keys, span.end + BLOCK)
@@ -113,7 +116,7 @@ def _attend(
         def visit_columns(step: Array, softmax: SoftmaxState) -> SoftmaxState:
             list_positions = step * tiling.blocks + jnp.arange(tiling.blocks)
             keys_and_values = [
-                columns.at[heads, k_or_v, list_positions].get(mode="clip") for k_or_v in range(2)
+                columns.at[heads, plane, list_positions].get(mode="clip") for plane in planes
             ]
             visible = column_mask.at[heads, tiles, list_positions].get(
                 mode="fill", fill_value=False

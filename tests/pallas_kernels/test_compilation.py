@@ -67,11 +67,13 @@ def test_kernels_for_other_shapes(card):
     ("card", "only", "count"),
     [
         ("h100", r"prefill \(latent \+ invariant", 1),  # It has the fewest registers to spare.
+        ("h100", r"(prefill|decode) \(fp8\)", 2),
+        *(exhaustive(card, r".* \(fp8", 10) for card in CARDS),
         *(exhaustive(card, r".* \((sinks|head 256)", 13) for card in CARDS),
-        *(exhaustive(card, r".* \((head 512|latent)", 10) for card in ("a100", "h100", "b200")),
+        *(exhaustive(card, r".* \((head 512|latent)", 14) for card in ("a100", "h100", "b200")),
     ],
 )
-def test_kernels_with_sinks_or_wide_heads(card, only, count):
+def test_kernels_with_sinks_wide_heads_or_fp8(card, only, count):
     check(card, f"kernel: {only}", count)
 
 

@@ -14,7 +14,11 @@ from scripts.gpu.emulator import KernelFault, emulating, lowering
 from tests.pallas_kernels.test_line_masses import check as check_line_masses
 from tests.pallas_kernels.test_matmul import check as check_matmul
 from tests.pallas_kernels.test_matmul import check_grouped, check_row_invariance
-from tests.pallas_kernels.test_paged_attention import check_decode, check_prefill
+from tests.pallas_kernels.test_paged_attention import (
+    check_decode,
+    check_prefill,
+    check_selected_pages,
+)
 from tests.pallas_kernels.test_sparse_attention import check as check_sparse
 from tests.support import delta
 from tests.support.attention import HEAD_512, LATENT, SINKS, Case, make_batch
@@ -26,6 +30,8 @@ LLAMA = Case(group=4, kv_heads=2, head_size=128)
 HEAD_64 = Case(group=3, kv_heads=2, page_size=16, dtype="float16")
 HEAD_96 = Case(group=1, head_size=96, page_size=8, window=150)
 HEAD_256 = Case(group=2, head_size=256, page_size=128, window=200, soft_cap=2.0)
+FP8 = replace(LLAMA, is_fp8=True)
+FP8_256 = Case(group=2, head_size=256, dtype="float16", is_fp8=True)
 # With four KV heads, these make more jobs than any card has resident thread blocks.
 MANY_LENGTHS = [1500, *range(3, 240, 3)]
 
@@ -71,6 +77,16 @@ KERNELS = {
     "line masses, head 96": partial(check_line_masses, HEAD_96, start=256, size=9),
     "line masses, head 256": partial(check_line_masses, HEAD_256, start=256, size=100),
     "line masses, head 512": partial(check_line_masses, HEAD_512, start=256, size=100),
+    "decode, fp8": partial(check_decode, FP8, lengths=[300, 37]),
+    "decode, fp8, head 256": partial(check_decode, FP8_256, lengths=[200, 37]),
+    "decode, fp8, head 96": partial(check_decode, replace(HEAD_96, is_fp8=True), lengths=[200, 37]),
+    "decode, selected pages": partial(check_selected_pages, LLAMA),
+    "prefill, fp8": partial(check_prefill, FP8, lengths=[430, 7], sizes=[40, 7]),
+    "prefill, fp8, head 512": partial(
+        check_prefill, replace(HEAD_512, is_fp8=True), lengths=[130], sizes=[20]
+    ),
+    "sparse, fp8": partial(check_sparse, FP8, start=256, size=100),
+    "line masses, fp8": partial(check_line_masses, FP8, start=256, size=100),
     "int4": partial(check_matmul, "int4", 3, 2304, 128, 128, False, "bfloat16", splits=2),
     "int4, many tokens": partial(check_matmul, "int4", 130, 384, 64, 16, True, "float16"),
     "int8": partial(check_matmul, "int8", 20, 640, 192, 64, True, "bfloat16"),
@@ -95,6 +111,7 @@ IN_CI = {
         "decode",
         "decode, latent",
         "mixed, long rows",
+        "prefill, fp8",
         "sparse",
         "line masses",
         "int4",

@@ -12,6 +12,7 @@ CASES = {
     "group 2, two kv heads": Case(group=2, kv_heads=2),
     "window, small pages, fp16": Case(group=1, window=150, page_size=16, dtype="float16"),
     "head 256, soft cap, large pages": Case(group=1, head_size=256, soft_cap=2.0, page_size=128),
+    "fp8": Case(group=1, is_fp8=True),
 }
 
 

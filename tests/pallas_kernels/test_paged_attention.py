@@ -12,6 +12,7 @@ from pallas_kernels import (
     decode_attention,
     pages_shape,
     prefill_attention,
+    selected_pages_attention,
     write_pages,
 )
 from pallas_kernels.gpu.tuning import TUNINGS
@@ -24,6 +25,7 @@ from tests.support.attention import (
     TOLERANCE,
     Case,
     make_batch,
+    plain_attention,
     run,
 )
 from tests.support.gpus import FORMS, GPUS, OTHER_FORMS, needs_kernels
@@ -39,13 +41,23 @@ CASES = {
     "head 96": Case(head_size=96, group=1, window=100, page_size=16),
     "head 256, soft cap": Case(head_size=256, group=2, soft_cap=2.0),
     "sinks": SINKS,
+    "fp8": Case(group=2, kv_heads=2, window=150, is_fp8=True),
+    "fp8, head 256, fp16": Case(group=2, head_size=256, dtype="float16", is_fp8=True),
+    "fp8, head 512": Case(group=1, head_size=512, page_size=16, is_fp8=True),
     "head 512": HEAD_512,
     "latent": LATENT,
     "head 512, window, small pages": Case(group=1, head_size=512, window=70, page_size=16),
     "latent, group 5, small pages": dataclasses.replace(LATENT, group=5, page_size=8),
 }
 # CI runs others that take the same paths.
-ALIKE = ("no grouping, small pages", "window", "head 512", "latent")
+ALIKE = (
+    "no grouping, small pages",
+    "window",
+    "head 512",
+    "latent",
+    "fp8, head 256, fp16",
+    "fp8, head 512",
+)
 each_case = pytest.mark.parametrize(
     "case",
     [
@@ -103,6 +115,35 @@ def check_decode(case, backend, lengths, tokens=1, splits=None):
     )
     output = output[live].reshape(expected.shape)
     np.testing.assert_allclose(output, expected, atol=TOLERANCE[case.dtype])
+
+
+def check_selected_pages(case, backend):
+    """Each KV head has two full pages of its own and a shared last one. All others are NaN."""
+    rng = np.random.default_rng(0)
+    size = case.page_size
+    lengths = np.int32([2 * size + 5, 3 * size])
+    page_ids = rng.permutation(20)[: 2 * case.kv_heads * 3].reshape(2, case.kv_heads, 3)
+    page_ids[:, :, -1] = page_ids[:, :1, -1]
+    pages = np.full(pages_shape(20, case.kv_heads, size, case.head_size), np.nan, "bfloat16")
+    queries = rng.standard_normal((2, case.group * case.kv_heads, case.head_size))
+    queries = queries.astype(pages.dtype)
+    expected = []
+    for row, length in enumerate(lengths):
+        kv = rng.standard_normal((length, case.kv_heads, 2, case.head_size)).astype(pages.dtype)
+        for key, head in np.ndindex(length, case.kv_heads):
+            pages[page_ids[row, head, key // size], head, :, key % size] = kv[key, head]
+        expected += [plain_attention(case, np.float64(queries[row, None]), np.float64(kv))]
+    output = run(
+        backend,
+        lambda backend, *arrays: selected_pages_attention(*arrays, case.options, backend),
+        *(queries, pages, np.int32(page_ids), lengths),
+    )
+    np.testing.assert_allclose(output, np.concatenate(expected), atol=TOLERANCE["bfloat16"])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_kv_head_reads_only_its_selected_pages(backend):
+    check_selected_pages(Case(group=3, kv_heads=2), backend)
 
 
 @each_case

@@ -15,6 +15,7 @@ CASES = {
     "window, small pages, fp16": Case(group=1, window=200, page_size=32, dtype="float16"),
     "head 256, soft cap, large pages": Case(group=1, head_size=256, soft_cap=2.0, page_size=128),
     "sinks": Case(group=2, has_sinks=True),
+    "fp8": Case(group=1, is_fp8=True),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 

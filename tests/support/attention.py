@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from pallas_kernels import AttentionOptions, pages_shape
@@ -11,6 +12,7 @@ from pallas_kernels.utils import cdiv
 from tests.support.gpus import FORMS, checked_as
 
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+FP8 = ml_dtypes.float8_e4m3fn
 BACKENDS = ["xla", *FORMS]
 
 
@@ -27,6 +29,7 @@ class Case:
     dtype: str = "bfloat16"
     has_sinks: bool = False
     value_size: int | None = None
+    is_fp8: bool = False
 
     @property
     def options(self):
@@ -60,10 +63,15 @@ def make_batch(case, lengths, sizes, seed=0):
     for row, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
         q = (2 * rng.standard_normal((size, heads, case.head_size))).astype(dtype)
         kv = rng.standard_normal((length, case.kv_heads, shape[2], case.head_size)).astype(dtype)
+        if case.is_fp8:
+            kv = kv.astype(FP8).astype(dtype)
         for key in range(max(0, length - size - (case.window or length) + 1), length):
             pages[table[row, key // case.page_size], :, :, key % case.page_size] = kv[key]
         queries.append(q)
         expected.append(plain_attention(case, q.astype(np.float64), kv.astype(np.float64)))
+    if case.is_fp8:
+        pages = np.ascontiguousarray(np.moveaxis(pages.astype(FP8), 2, -1)).view(np.int16)
+        pages = np.moveaxis(pages, -1, 2)
     return np.concatenate(queries), pages, table, np.concatenate(expected)
 
 
@@ -97,4 +105,6 @@ def run(version, function, *arguments):
 
 def unpaged(pages, table, length):
     """[kv_heads, K or V, length, head_size] in float64, with zero for NaN."""
+    if pages.dtype == np.int16:
+        pages = np.moveaxis(np.ascontiguousarray(pages[:, :, 0, ..., None]).view(FP8), -1, 2)
     return np.nan_to_num(np.concatenate(np.float64(pages[table]), axis=2)[:, :, :length])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.utils.rounding import cdiv
-from pallas_kernels import AttentionOptions, Backend, pages_shape
+from pallas_kernels import AttentionOptions, Backend, pack_fp8, pages_shape
 
 
 class Heads(NamedTuple):
@@ -24,6 +24,7 @@ class Heads(NamedTuple):
     batch_invariant: bool = False
     value_size: int | None = None  # of a latent cache
     has_sinks: bool = False
+    is_fp8: bool = False
 
     @property
     def options(self) -> AttentionOptions:
@@ -73,7 +74,8 @@ def random_batch(heads: Heads, lengths: Sequence[int], query_lengths: Sequence[i
         pages = jax.random.normal(jax.random.key(0), shape).astype(heads.dtype)
         shape = sum(query_lengths), heads.group * heads.kv_heads, heads.size
         queries = (2 * jax.random.normal(jax.random.key(1), shape)).astype(heads.dtype)
-        return queries, jnp.where(is_visible[:, None, None, :, None], pages, jnp.nan)
+        pages = jnp.where(is_visible[:, None, None, :, None], pages, jnp.nan)
+        return queries, pack_fp8(*jnp.split(pages, 2, axis=2)) if heads.is_fp8 else pages
 
     integers = table, np.int32(lengths), np.cumsum([0, *query_lengths], dtype=np.int32)
     return Batch(*fill(is_visible), *jax.device_put(integers))

@@ -15,6 +15,7 @@ from pallas_kernels import (
     decode_attention,
     make_index,
     prefill_attention,
+    selected_pages_attention,
     sparse_prefill_attention,
     why_not_on,
 )
@@ -33,6 +34,7 @@ CASES = {
     "latent": Heads(20, 1, 576, value_size=512),
 }
 TOY_CASES = {"toy": Heads(2, 1, 64)}
+FP8_CASES = ("llama", "head 256, soft cap, pages of 128", "toy")
 LENGTHS = [9000, 37, 2500, 64, 4097, 1]
 SMALL_STEPS = [(1, 1), (16, 1), (256, 1), (8, 5), (1, 150)]  # sequences, and the tokens of each
 MAX_ERROR = {"bfloat16": 1e-2, "float16": 2e-3}  # It is relative to the norm of a token's output.
@@ -72,13 +74,45 @@ def sparse(toy: bool) -> Rows:
 
 
 def line_masses(toy: bool) -> Rows:
-    def by_head(*arrays: Any, sinks: None, **settings: Any) -> jax.Array:
-        return jax.numpy.concatenate(compute_line_masses(*arrays, **settings))
-
     for name, heads in _cases(toy):
         if heads.value_size is None and not heads.has_sinks:
             *arrays, _ = _segment(heads, toy)
-            yield {"name": name} | _compare(heads, toy, by_head, *arrays)
+            yield {"name": name} | _compare(heads, toy, _line_masses_by_head, *arrays)
+
+
+def kv_cache(toy: bool) -> Rows:
+    """Checks each kernel on an FP8 cache, and the decode of pages that each KV head selects."""
+    lengths = [130, 9] if toy else LENGTHS
+    for name, heads in _cases(toy):
+        if name not in FP8_CASES:
+            continue
+        fp8 = heads._replace(is_fp8=True)
+        queries, *cache, _ = random_batch(fp8, lengths, [1] * len(lengths))
+        *segment, index = _segment(fp8, toy)
+        runs: dict[str, tuple[Any, ...]] = {
+            "decode": (decode_attention, queries[:, None], *cache),
+            "prefill": (prefill_attention, *random_batch(fp8, lengths[:1], [lengths[0] // 4])),
+            "sparse": (_sparse_attention, *segment, index),
+            "line masses": (_line_masses_by_head, *segment),
+        }
+        for kernel, run in runs.items():
+            yield {"name": f"{name}, FP8 {kernel}"} | _compare(fp8, toy, *run)
+
+    _, heads = _cases(toy)[0]
+    count = 2 if toy else 32
+    queries, pages, table, _, _ = random_batch(heads, [4 * count * heads.page_size] * 3, [1] * 3)
+    by_head = np.repeat(np.asarray(table)[:, None], heads.kv_heads, axis=1)
+    page_ids = np.random.default_rng(0).permuted(by_head, axis=2)[..., :count]
+    selected = queries, pages, page_ids, count * heads.page_size - np.int32([0, 1, 40])
+    yield {"name": "selected pages"} | _compare(heads, toy, _selected_pages, *selected)
+
+
+def _line_masses_by_head(*arrays: Any, sinks: None, **settings: Any) -> jax.Array:
+    return jax.numpy.concatenate(compute_line_masses(*arrays, **settings))
+
+
+def _selected_pages(*arrays: Any, sinks: None, **settings: Any) -> jax.Array:
+    return selected_pages_attention(*arrays, **settings)
 
 
 def _cases(toy: bool) -> list[tuple[str, Heads]]:
@@ -139,8 +173,8 @@ def _compare(
     operation = partial(operation, options=heads.options, sinks=heads.sinks)
 
     def exact(queries: jax.Array, pages: jax.Array, *rest: Any) -> jax.Array:
-        floats = queries.astype("float32"), pages.astype("float32")
-        return operation(*floats, *rest, backend="xla")
+        pages = pages if heads.is_fp8 else pages.astype("float32")
+        return operation(queries.astype("float32"), pages, *rest, backend="xla")
 
     kernel = jax.jit(partial(operation, backend=kernel_backend(toy)))
     output, *repeats = (np.asarray(kernel(*arrays)) for _ in range(2 if toy else 10))

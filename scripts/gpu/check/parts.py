@@ -24,6 +24,7 @@ PARTS = {
     "prefill-kernel": _check("scripts.gpu.check.kernels:prefill", 150),
     "sparse-kernel": _check("scripts.gpu.check.kernels:sparse", 130),
     "line-mass-kernel": _check("scripts.gpu.check.kernels:line_masses", 90),
+    "kv-cache-kernel": _check("scripts.gpu.check.kernels:kv_cache", 150),
     "products": _check("scripts.gpu.check.matmuls:against_xla", 120),
     "grouped-matmul": _check("scripts.gpu.check.matmuls:grouped", 120),
     "invariant-matmul": _check("scripts.gpu.check.matmuls:invariant", 90),

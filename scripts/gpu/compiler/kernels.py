@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jaxinfer.model.mlps.gated import GatedMLP
 from pallas_kernels import (
     BITS,
+    FP8_PAIRS,
     AttentionOptions,
     Coding,
     DeltaInputs,
@@ -116,6 +117,7 @@ def _attention(
     dtype: str = "bfloat16",
     kv_heads: int = 8,
     has_sinks: bool = False,
+    is_fp8: bool = False,
     **changes: Any,
 ) -> dict[str, Kernel]:
     """Returns each attention kernel that takes these options, with its arguments."""
@@ -123,7 +125,8 @@ def _attention(
     num_heads = kv_heads * group
     options = AttentionOptions(head_size**-0.5, **changes)
     has_values = options.value_size is None
-    pages = shaped(pages_shape(1024, kv_heads, page_size, head_size, has_values), dtype)
+    shape = pages_shape(1024, kv_heads, page_size, head_size, has_values and not is_fp8)
+    pages = shaped(shape, FP8_PAIRS if is_fp8 else dtype)
     max_pages = 8192 // page_size
     queries = shaped((512, num_heads, head_size), dtype)
 
@@ -228,6 +231,10 @@ _FORMS = {
     ),
     "head 512": _GEMMA_4(),
     "head 512 + invariant": _GEMMA_4(batch_invariant=True),
+    "fp8": _attention(128, 64, 4, is_fp8=True),
+    "fp8 + invariant": _attention(128, 64, 4, is_fp8=True, batch_invariant=True),
+    "fp8 + head 256": _attention(256, 64, 4, kv_heads=4, is_fp8=True),
+    "head 512 + fp8": _GEMMA_4(is_fp8=True),
     "latent": _DEEPSEEK(),
     "latent + invariant": _DEEPSEEK(batch_invariant=True),
 }
