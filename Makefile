@@ -44,6 +44,7 @@ benchmark: .venv-dev/.installed
 	$(DEV)/python -m scripts.benchmarks.extras
 	$(DEV)/python -m scripts.benchmarks.logprob_gap
 	$(DEV)/python -m scripts.benchmarks.sparse
+	$(DEV)/python -m scripts.benchmarks.kv_cache
 	$(DEV)/python -m scripts.benchmarks.quantized
 	$(DEV)/python -m scripts.benchmarks.speculation
 	$(DEV)/python -m scripts.benchmarks.server

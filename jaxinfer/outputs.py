@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jaxinfer.utils.float_arrays import Float32Array
 
@@ -58,6 +58,14 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
+class CacheUse(NamedTuple):
+    """The last fields of a `RequestOutput`."""
+
+    tokens_kept: float | None = None
+    bytes_kept: int | None = None
+    share_read: float | None = None
+
+
 @dataclass
 class RequestOutput:
     """A prompt and its samples."""
@@ -73,6 +81,11 @@ class RequestOutput:
     attention_density: float | None = 1.0
     attention_mass: list[list[float]] | None = None  # By layer and head, with `measure_mass`.
     prompt_hidden_states: LayerStates | None = None
+    # What the KV cache holds after the prompt: a KV head's tokens, as a mean over the layers, and
+    # the bytes of all keys and values.
+    kv_tokens_kept: float | None = None
+    kv_bytes_kept: int | None = None
+    kv_share_read: float | None = None  # By the next token, of what dense attention would read.
 
 
 @dataclass
@@ -116,6 +129,8 @@ class Stats:
     accepted_tokens: int = 0
     prefilled_tokens: int = 0  # Prompt tokens, without those found in the prefix cache.
     generated_tokens: int = 0
+    decode_seconds: float = 0  # The time in the other steps, and the tokens that they computed.
+    decoded_tokens: int = 0
     running_sequences: int = 0
     waiting_sequences: int = 0
     original_rope_length: int | None = None  # A longer sequence gets the extended frequencies.

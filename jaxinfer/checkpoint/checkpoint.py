@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.cache_options import with_cache_options, with_stored_scales
 from jaxinfer.checkpoint.converted import (
     NATIVE_LAYOUT,
     format_version,
@@ -66,6 +67,8 @@ class Checkpoint:
             self.spec = dataclasses.replace(self.spec, expert_parallel=True)
         if config.layer_hook:
             self.spec = with_layer_hook(self.spec, config.layer_hook)
+        self.spec = with_cache_options(self.spec, config)
+        self._has_fp8_cache = config.kv_cache_dtype == "fp8"
         self._generation_config = self.files.read_json("generation_config.json") or {}
         self._recommended = _recommended_sampling(config, self._generation_config)
         self.is_dummy = config.load_format == "dummy"
@@ -92,6 +95,12 @@ class Checkpoint:
                 by_file[filename] = token_ids if isinstance(token_ids, list) else [token_ids]
         return by_file
 
+    @property
+    def left_unquantized(self) -> tuple[str, ...]:
+        """What the checkpoint asks to quantize besides the weights, and the engine does not."""
+        asked = self.quantization.left_unquantized if self.quantization else ()
+        return tuple(name for name in asked if name != "kv_cache" or not self._has_fp8_cache)
+
     def default_sampling(self) -> SamplingParams:
         """Returns the sampling parameters that generation_config.json recommends."""
         values: dict[str, Any] = {key: self._recommended.get(key) for key in _SAMPLING_KEYS}
@@ -104,14 +113,18 @@ class Checkpoint:
     def load(self, mesh: Mesh, outputs_first: bool = False) -> tuple[ModelSpec, Weights]:
         """Reads the weights and shards them over the mesh.
 
-        The spec is returned too, since the weights can show that the LM head is not tied after all.
+        The spec is returned too, since the tensors can show that the LM head is not tied after all,
+        and hold the scales of an FP8 cache.
         """
         if self.is_dummy:
             return self.spec, dummy_weights(
                 self.spec, self.family, self.quantization, mesh, outputs_first
             )
         sources = self.sources()
-        return sources.spec, sources.load(mesh, outputs_first)
+        spec = sources.spec
+        if self._has_fp8_cache and self.quantization and not self.rounding:
+            spec = with_stored_scales(spec, self.tensors(), self.family)
+        return spec, sources.load(mesh, outputs_first)
 
     def load_in_float32(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
         """Loads every weight as a plain float32 array, on a mesh of one device."""

@@ -39,6 +39,8 @@ _MAPPINGS: dict[str, dict[str, Any]] = {
     "default_chat_template_kwargs": {"metavar": "JSON"},
     "speculative_config": {"metavar": "JSON"},
     "sparse_attention": {"metavar": "JSON"},
+    "kv_compression": {"metavar": "JSON"},
+    "sparse_decode": {"metavar": "JSON"},
     "distributed": {"metavar": "JSON", "nargs": "?", "const": "true"},
 }
 

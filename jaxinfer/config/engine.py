@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from jaxinfer.config.base import Date, Name, Positive, Seed, Settings, Size, name_of_code
+from jaxinfer.config.kv_cache import KVCompression, SparseDecode
 from jaxinfer.config.paths import GENERATION_CONFIG_NAMES
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.config.speculation import Speculation
@@ -91,6 +92,12 @@ class EngineConfig(Settings):
     kv_cache_memory_bytes: Positive | None = Field(
         default=None, description="the KV pool's size on each device"
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        default="auto", description="fp8 stores each key and value in one byte"
+    )
+    kv_compression: KVCompression | None = Field(
+        default=None, description="evict tokens from the KV cache after the prompt"
+    )
     enable_prefix_caching: bool = Field(
         default=True, description="reuse the pages of earlier requests"
     )
@@ -107,6 +114,9 @@ class EngineConfig(Settings):
     attention_backend: Literal["auto", "pallas", "xla"] = "auto"
     sparse_attention: SparseAttention | None = Field(
         default=None, description="compute part of a long prompt's attention"
+    )
+    sparse_decode: SparseDecode | None = Field(
+        default=None, description="read part of the KV cache for each output token"
     )
     speculative_config: Speculation | None = Field(
         default=None, description="check drafts of several tokens in a step"
@@ -179,6 +189,11 @@ class EngineConfig(Settings):
         name = str(getattr(value, "__name__", value)).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
 
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _fp8_is_e4m3(cls, value: Any) -> Any:
+        return "fp8" if value == "fp8_e4m3" else value
+
     @property
     def own_tokenizer(self) -> str | None:
         """The tokenizer's hub name or folder, unless it comes with the model's other files."""
@@ -187,6 +202,13 @@ class EngineConfig(Settings):
     @property
     def generation_config_folder(self) -> str | None:
         return None if self.generation_config in GENERATION_CONFIG_NAMES else self.generation_config
+
+    @model_validator(mode="after")
+    def _refuse_drafts_over_part_of_the_cache(self) -> Self:
+        for name in ("kv_compression", "sparse_decode"):
+            if self.speculative_config and getattr(self, name):
+                raise ValueError(f"{name} is not implemented with speculative_config; unset one")
+        return self
 
     @model_validator(mode="after")
     def _check_room_for_a_segment(self) -> Self:

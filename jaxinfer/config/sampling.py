@@ -50,6 +50,7 @@ class SamplingParams(Settings):
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
     prompt_logprobs_start: Size = Field(default=0, ge=0)
+    context_tokens: Positive | None = None
     structured_outputs: StructuredOutputsParams | None = None
     hidden_states: list[int] = Field(default=[])
     hidden_states_pooling: Literal["last", "mean"] | None = None
@@ -90,6 +91,10 @@ class SamplingParams(Settings):
         if self.hidden_states_pooling and not self.hidden_states:
             raise ValueError("hidden_states_pooling needs hidden_states, which names the layers")
         return self
+
+    def context_length(self, prompt_length: int) -> int:
+        """Sparse prefill ends here, and eviction and sparse decode begin."""
+        return min(self.context_tokens or prompt_length, prompt_length)
 
     def clone(self) -> Self:
         """The copy has the same logits processors and steering vectors, in lists of its own."""

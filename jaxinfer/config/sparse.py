@@ -19,11 +19,18 @@ DEFAULT_SEGMENT = 8192
 PATTERNS: dict[str, dict[str, Any]] = {
     "vertical_slash": {"vertical": 1000, "slash": 6096},
     "a_shape": {"sinks": 128, "local": 3968},
+    "tri_shape": {"sinks": 128, "local": 3968, "last": 100},
     "block_sparse": {"blocks": 100},
     "xattention": {"threshold": 0.9, "stride": 8},
+    "flexprefill": {"gamma": 0.9, "tau": 0.1, "min_budget": 1024},
 }
+BUDGET_KEYS = list(dict.fromkeys(key for budgets in PATTERNS.values() for key in budgets))
 
 Count = Annotated[Size, Field(ge=0, lt=2**30)]
+
+
+def budgets_of(pattern: Any) -> dict[str, Any]:
+    return PATTERNS.get(pattern, {}) if isinstance(pattern, str) else {}
 
 
 class SparseAttention(Settings):
@@ -35,9 +42,13 @@ class SparseAttention(Settings):
     slash: Count | None = None
     sinks: Count | None = None
     local: Count | None = None
+    last: Count | None = None
     blocks: Count | None = None
     threshold: Annotated[float, Field(gt=0, le=1)] | None = None
     stride: Literal[4, 8, 16] | None = None
+    gamma: Annotated[float, Field(gt=0, le=1)] | None = None
+    tau: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_budget: Count | None = None
     min_tokens: Count | None = None  # by default, where sparse starts to win on the device
     segment: Annotated[Count, Field(gt=0, multiple_of=SEGMENT_MULTIPLE)] = DEFAULT_SEGMENT
     measure_mass: bool = False
@@ -64,12 +75,13 @@ class SparseAttention(Settings):
         values = self.__dict__  # Assigning to a field would run this validator again.
         if self.pattern is None and not self.config:
             values["pattern"] = "vertical_slash"
-        for name, defaults in PATTERNS.items():
-            for key, default in defaults.items():
-                if self.pattern == name and values[key] is None:
-                    values[key] = default
-                elif self.pattern != name and values[key] is not None:
-                    raise ValueError(f"`{key}` applies only with pattern {name!r}")
+        defaults = budgets_of(self.pattern)
+        for key in BUDGET_KEYS:
+            if values[key] is None:
+                values[key] = defaults.get(key)
+            elif key not in defaults:
+                owners = " or ".join(repr(name) for name in PATTERNS if key in PATTERNS[name])
+                raise ValueError(f"`{key}` applies only with pattern {owners}")
         return self
 
     def applies_to(self, prompt_length: int) -> bool:

@@ -71,7 +71,7 @@ _ENGINE: Table = {
         _SWITCH_HINT,
     ),
     **_each(
-        """kv_cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype lora_dtype worker_cls device""",
+        """mamba_cache_dtype mamba_ssm_cache_dtype lora_dtype worker_cls device""",
         _only("auto"),
     ),
     **_each("tokenizer_mode config_format", _only("auto", "hf")),

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.compression.scores import check_scorer, make_scorer
 from jaxinfer.config import EngineConfig
 from jaxinfer.engine.cluster.engines import Follower, Leader
 from jaxinfer.engine.cluster.hosts import LEADER, Hosts
@@ -20,6 +21,7 @@ from jaxinfer.model.sharding import on_cpu
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights, has_outputs_first
 from jaxinfer.runner.attention_backend import choose_backend
+from jaxinfer.runner.cuts import FEWEST_PAGES
 from jaxinfer.runner.delta_backend import choose_delta_backend
 from jaxinfer.runner.devices import hosts_of, make_meshes
 from jaxinfer.runner.extras.adapter_slots import AdapterSource
@@ -30,6 +32,7 @@ from jaxinfer.runner.matmul_backend import choose_matmul_backend, forms_for
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.pages import PoolName
 from jaxinfer.sparse.plan import SparsePlan, check_custom_pattern
 from jaxinfer.speculation.from_config import ProposerFactory
 from jaxinfer.text.tokenizer import Tokenizer
@@ -42,7 +45,7 @@ Runners = dict[int, Runner]  # Those on this host's devices, by the number of th
 
 
 class _PoolSizes(NamedTuple):
-    pages_by_window: dict[int | None, int]
+    pages_by_pool: dict[PoolName, int]
     num_states: int
 
 
@@ -139,8 +142,8 @@ class EngineBuilder:
         config = self.config
         spec = self.checkpoint.spec
         meshes = self._meshes
-        shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0]))
-        shapes = dataclasses.replace(shapes, has_states=bool(spec.recurrent_caches))
+        shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0])).for_model(spec)
+        self._check_cache_methods(shapes)
         if on_cpu(meshes[0]):
             pool_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
             copies = len(meshes) / jax.process_count() if self.hosts else len(meshes)
@@ -152,6 +155,19 @@ class EngineBuilder:
                 pattern, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages
             )
         return shapes
+
+    def _check_cache_methods(self, shapes: StepShapes) -> None:
+        spec = self.checkpoint.spec
+        if spec.decode_budget and spec.decode_budget < 2 * shapes.page_size:
+            raise ValueError(
+                f"sparse_decode's budget of {spec.decode_budget} must hold two pages of block_size "
+                f"{shapes.page_size}: the token's own, and one to choose"
+            )
+        if settings := self.config.kv_compression:
+            cache = next(cache for cache in spec.paged_caches if cache.options.compressed_pool)
+            group_size = cache.num_heads // cache.heads.num_kv_heads
+            queries_shape = group_size, settings.window or 0, cache.head_size
+            check_scorer(make_scorer(settings), FEWEST_PAGES * shapes.page_size, queries_shape)
 
     def _choose_backends(
         self, checkpoint: Checkpoint, shapes: StepShapes, is_sparse: bool, deterministic: bool
@@ -211,8 +227,7 @@ class EngineBuilder:
         weight_bytes = max(self._from_every_host(most_here))
         # A runner's spec knows whether the weights turned out to have a head of their own.
         spec = runners[min(runners)].spec if runners else self.checkpoint.spec
-        quantization = self.checkpoint.quantization
-        left_unquantized = quantization.left_unquantized if quantization else ()
+        left_unquantized = self.checkpoint.left_unquantized
         if left_unquantized:
             logger.warning(
                 "only the weights are quantized, though the checkpoint also asks for: %s; results "
@@ -224,7 +239,7 @@ class EngineBuilder:
             shapes,
             self._backends.attention,
             self._meshes,
-            sizes.pages_by_window,
+            sizes.pages_by_pool,
             weight_bytes,
             extras_limits(self.config, spec, shapes),
             left_unquantized,

@@ -41,6 +41,7 @@ def calibrate(
     config: EngineConfig, text: str, tokens: int | None, mass: float, density: float | None
 ) -> Calibration:
     """Aims at the density if there is one, and otherwise at the mass in every head."""
+    config = config.model_copy(update={"kv_compression": None})  # It comes after the prefill.
     configure_jax(config.gpu_memory_utilization)
     use_compilation_cache()
     checkpoint = Checkpoint(config, has_bfloat16())
@@ -89,11 +90,11 @@ def _measure(
     num_heads = head_counts(spec).num_heads
     plan = SparsePlan(trials, [[EMPTY_BUDGET] * num_heads] * len(spec.layers))
     runner = Runner(config, spec, weights, mesh, shapes, backend, (), plan)
-    runner.allocate(dict.fromkeys(spec.windows, shapes.max_pages))
+    runner.allocate(dict.fromkeys(spec.pools, shapes.max_pages))
 
     assert shapes.segment
     pages = list(range(shapes.max_pages))
-    tables = [NewPages(0, pool, 0, pages) for pool in range(len(spec.windows))]
+    tables = [NewPages(0, pool, 0, pages) for pool in range(len(spec.pools))]
     sequence = NewSequence(0, SamplingParams(), extended_rope=spec.extends_rope(len(sample)))
     runner.update_slots(Batch(new_sequences=[sequence], new_pages=tables))
     pairs, mass = np.zeros((2, len(spec.layers), num_heads, len(trials.budgets)))

@@ -92,7 +92,7 @@ class Engine:
     def in_waves(self, searches: list[BeamSearchRequest]) -> Iterator[list[BeamSearchRequest]]:
         """Groups of searches, each of which is to run when the last has ended."""
         shapes = self.layout.shapes
-        num_pages = min(self.layout.pages_by_window.values())
+        num_pages = min(self.layout.pages_by_pool.values())
         return beam_search.in_waves(searches, num_pages, shapes.page_size, shapes.max_sequences)
 
     def warm_up(self, use_tqdm: bool) -> None:
@@ -163,9 +163,8 @@ class Engine:
                 devices=tuple(d.device_kind for mesh in layout.meshes for d in mesh.devices.flat),
                 weight_bytes_per_device=layout.weight_bytes,
                 pages_total=len(schedulers)
-                * (sum(layout.pages_by_window.values()) + layout.num_states),
+                * (sum(layout.pages_by_pool.values()) + layout.num_states),
                 pages_in_use=sum(scheduler.cache.pages_in_use for scheduler in schedulers),
-                prefill_seconds=sum(replica.prefill_seconds for replica in self.replicas),
                 compilations=sum(runner.compiler.compilations for runner in self.runners.values()),
                 original_rope_length=layout.spec.original_rope_length,
                 left_unquantized=layout.left_unquantized,
@@ -276,7 +275,6 @@ class Engine:
         self._needs_reset = True
         for index, old in enumerate(self.replicas):
             self.replicas[index] = self._make_replica(old.scheduler.counts)
-            self.replicas[index].prefill_seconds = old.prefill_seconds
             for completion in old.completions.values():
                 completion.finish("error", error=message)
                 completion.request.inbox[completion.request] = None

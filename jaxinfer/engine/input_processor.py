@@ -13,15 +13,13 @@ from itertools import count
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.config import BeamSearchParams, SamplingParams
-from jaxinfer.config.engine import LogprobsMode
+from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.config.sampling import MAX_LOGPROBS
-from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.engine.beam_search import BeamSearchRequest
 from jaxinfer.engine.extras_input import ExtrasInput, NamedAdapter, cache_key
 from jaxinfer.engine.output_rules import OutputRules
 from jaxinfer.engine.samples import SamplingRequest
-from jaxinfer.outputs import Prompt
+from jaxinfer.outputs import CacheUse, Prompt
 from jaxinfer.scheduler.batch import Extras
 from jaxinfer.scheduler.sequence import ANYONE, Caller, Sequence
 from jaxinfer.text.bad_words import TokenBans
@@ -44,27 +42,28 @@ class InputProcessor:
         eos_ids: frozenset[int],
         max_length: int,
         pool_capacity: int | None,
-        prefix_caching: bool,
-        seed: int | None,
-        sparse: SparseAttention | None,
+        config: EngineConfig,
         extras: ExtrasInput,
-        logprobs_mode: LogprobsMode,
         has_other_hosts: bool,
+        cache_use: Callable[[int, int], CacheUse],
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids | (tokenizer.stop_ids if tokenizer else frozenset())
         self._max_length = max_length
         self._pool_capacity = pool_capacity or max_length
-        self._prefix_caching = prefix_caching
+        self._prefix_caching = config.enable_prefix_caching
         self._salts = count()
-        self._sparse = sparse
+        self._sparse = config.sparse_attention
+        self._decodes_sparsely = bool(config.sparse_decode)
+        self._cuts_outputs = bool(config.kv_compression and config.kv_compression.every)
+        self._cache_use = cache_use
         self._extras = extras
-        self._logprobs_mode = logprobs_mode
+        self._logprobs_mode = config.logprobs_mode
         self._has_other_hosts = has_other_hosts
         # A call's prompts mostly share these, and each mask takes kilobytes.
         self._cached_bans = lru_cache(maxsize=16)(TokenBans)
-        self._seeds = random.Random(None if seed is None else seed % 2**64)
+        self._seeds = random.Random(None if config.seed is None else config.seed % 2**64)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -137,7 +136,7 @@ class InputProcessor:
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias or ())
         self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
-        self._extras.check(params, self._segment_size(prompt))
+        self._extras.check(params, self._segment_size(prompt, params))
         self._bans(params)
         if params.logits_processors and self._has_other_hosts:
             raise ValueError("logits_processors are not implemented for an engine on several hosts")
@@ -185,6 +184,7 @@ class InputProcessor:
         first.always_banned = rules.bans.always if rules.bans else None
         request = SamplingRequest(request_id, params, first, rules)
         request.adapter = adapter
+        request.cache_use = self._cache_use(first.context_length, first.prompt_length)
         return request
 
     def make_beam_search(
@@ -198,6 +198,8 @@ class InputProcessor:
         """It also refuses what cannot be searched."""
         if self._logprobs_mode.endswith("logits"):
             raise ValueError(f"beam search needs logprobs, and the mode is {self._logprobs_mode}")
+        if self._cuts_outputs:  # A beam is a new sequence at each token, and has no queries yet.
+            raise ValueError("beam search is not implemented with kv_compression's `every`")
         stop_ids = self.eos_ids(prompt, params.ignore_eos)
         # So many of a beam's tokens may be needed, if its likeliest ones all end it.
         num_top = params.beam_width + len(stop_ids)
@@ -252,13 +254,16 @@ class InputProcessor:
             stop_ids=self.eos_ids(prompt).union(params.stop_token_ids),
             cache_salt=self._cache_salt(prompt, caller, extras),
             caller=caller,
-            segment_size=self._segment_size(prompt),
+            segment_size=self._segment_size(prompt, params),
             extras=extras,
+            dense_tail=(self._sparse.last or 0) if self._sparse else 0,
+            decodes_sparsely=self._decodes_sparsely,
         )
 
-    def _segment_size(self, prompt: Prompt) -> int | None:
+    def _segment_size(self, prompt: Prompt, params: SamplingParams) -> int | None:
         sparse = self._sparse
-        return sparse.segment if sparse and sparse.applies_to(len(prompt.token_ids)) else None
+        length = params.context_length(len(prompt.token_ids))
+        return sparse.segment if sparse and sparse.applies_to(length) else None
 
     def _cache_salt(self, prompt: Prompt, caller: Caller, extras: Extras | None) -> bytes:
         """Without prefix caching, each request has a salt of its own. Its sequences then still

@@ -6,9 +6,11 @@ from jax.sharding import Mesh
 
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.compressed_cache import CompressedCache
 from jaxinfer.scheduler.counts import Counts
 from jaxinfer.scheduler.hybrid_cache import HybridCache
 from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.pages import PoolName
 from jaxinfer.scheduler.policies.extras_room import ExtrasLimits
 from jaxinfer.scheduler.policies.speculation import DraftLimits
 from jaxinfer.scheduler.scheduler import Scheduler
@@ -21,7 +23,7 @@ class Layout:
     shapes: StepShapes
     backend: Backend
     meshes: list[Mesh]  # One for each replica.
-    pages_by_window: dict[int | None, int]
+    pages_by_pool: dict[PoolName, int]
     weight_bytes: int  # On each device.
     extras_limits: ExtrasLimits
     left_unquantized: tuple[str, ...] = ()  # See `Stats`.
@@ -46,6 +48,10 @@ class Layout:
         )
 
     def _make_cache(self) -> KVCache:
+        shapes = self.shapes
+        pages = self.pages_by_pool
         if self.num_states:
-            return HybridCache(self.pages_by_window, self.shapes.page_size, self.num_states)
-        return KVCache(self.pages_by_window, self.shapes.page_size, self.shapes.segment)
+            return HybridCache(pages, shapes.page_size, self.num_states)
+        if shapes.cut_plan:
+            return CompressedCache(pages, shapes.page_size, shapes.segment, shapes.cut_plan)
+        return KVCache(pages, shapes.page_size, shapes.segment)

@@ -44,7 +44,6 @@ class Replica:
     ) -> None:
         self.scheduler = scheduler
         self.completions: dict[Sequence, Completion] = {}  # Those that have not ended.
-        self.prefill_seconds = 0.0
         self._clock = clock
         self._timed_until = clock()
         self._dtype = dtype
@@ -97,8 +96,12 @@ class Replica:
         result = step.wait()
         began = max(step.launched_at, self._timed_until)
         self._timed_until = self._clock()
+        counts = self.scheduler.counts
         if scheduled.prefilling:
-            self.prefill_seconds += self._timed_until - began
+            counts.prefill_seconds += self._timed_until - began
+        else:
+            counts.decode_seconds += self._timed_until - began
+            counts.decoded_tokens += len(scheduled.decoding)
 
         self._commit_decodes(scheduled, result)
         if speculation := self.scheduler.speculation:

@@ -10,7 +10,14 @@ from jaxinfer.config import BeamSearchParams, SamplingParams
 from jaxinfer.config.sampling import ALL_LOGPROBS
 from jaxinfer.engine.extras_input import NamedAdapter
 from jaxinfer.engine.output_rules import OutputRules
-from jaxinfer.outputs import CompletionOutput, FinishReason, LayerStates, Logprob, RequestOutput
+from jaxinfer.outputs import (
+    CacheUse,
+    CompletionOutput,
+    FinishReason,
+    LayerStates,
+    Logprob,
+    RequestOutput,
+)
 from jaxinfer.scheduler.batch import ScoredToken, ScoredTokens, SparseStats
 from jaxinfer.scheduler.sequence import Sequence
 
@@ -50,6 +57,7 @@ class Request(abc.ABC):
         self.reports_each_token = True  # If not, it comes into its inbox only as samples finish.
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.adapter: NamedAdapter | None = None  # Holding it keeps it loaded.
+        self.cache_use = CacheUse()
         self._prompt_states = rules.new_states(first.params)
         self._prompt_hidden_states: LayerStates | None = None
         self._first = first
@@ -89,7 +97,7 @@ class Request(abc.ABC):
         """Stores the prompt's attention density after its last segment."""
         self._attention_density = min(1.0, stats.pairs / stats.dense_pairs)
         if stats.mass:
-            mean_mass = np.divide(stats.mass, len(self.prompt.token_ids))
+            mean_mass = np.divide(stats.mass, self._first.context_length)
             self._attention_mass = np.minimum(mean_mass, 1).tolist()
 
     def describe(self, scored: ScoredToken, num_top: int | None) -> dict[int, Logprob]:
@@ -119,4 +127,5 @@ class Request(abc.ABC):
             self._attention_density,
             self._attention_mass,
             self._prompt_hidden_states,
+            *self.cache_use,
         )

@@ -16,6 +16,7 @@ from jaxinfer.config import Cluster, EngineConfig
 from jaxinfer.config.sparse import SparseAttention
 from jaxinfer.engine.adapters import Adapters
 from jaxinfer.engine.builder import EngineBuilder
+from jaxinfer.engine.cache_use import CacheMeter
 from jaxinfer.engine.cluster.hosts import join
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.extras_input import ExtrasInput
@@ -84,19 +85,6 @@ def start(requested: EngineConfig) -> Started:
     spec = engine.layout.spec
     shapes = engine.layout.shapes
     sparse_settings = _with_min_tokens(config.sparse_attention, sparse, engine.layout)
-    input_processor = InputProcessor(
-        tokenizer,
-        spec.vocab_size,
-        checkpoint.stop_ids,
-        spec.max_length,
-        _pool_capacity(engine),
-        config.enable_prefix_caching,
-        config.seed,
-        sparse_settings,
-        ExtrasInput(len(spec.layers), spec.hidden_size, engine.layout.extras_limits.hidden_states),
-        config.logprobs_mode,
-        has_other_hosts=bool(hosts and hosts.count > 1),
-    )
     reasoning_format = tokenizer and tokenizer.reasoning_format
     decided: dict[str, Any] = {
         "reasoning_parser": reasoning_format.name if reasoning_format else "none",
@@ -115,6 +103,17 @@ def start(requested: EngineConfig) -> Started:
         "distributed": hosts and Cluster(num_processes=hosts.count, process_id=hosts.index),
     }
     in_effect = requested.model_copy(update=decided)
+    input_processor = InputProcessor(
+        tokenizer,
+        spec.vocab_size,
+        checkpoint.stop_ids,
+        spec.max_length,
+        _pool_capacity(engine),
+        in_effect,
+        ExtrasInput(len(spec.layers), spec.hidden_size, engine.layout.extras_limits.hidden_states),
+        has_other_hosts=bool(hosts and hosts.count > 1),
+        cache_use=CacheMeter(spec, shapes.page_size).after_prompt,
+    )
     return Started(in_effect, checkpoint, input_processor, engine, adapters)
 
 
@@ -160,15 +159,16 @@ def _fingerprint(
     sparse: SparsePlan | None,
 ) -> dict[str, Any]:
     """One name can stand for different files on different hosts."""
+    scoring_method = config.kv_compression and config.kv_compression.method
     return {f"config.json's {key}": value for key, value in checkpoint.hf_config.items()} | {
         "the model's revision": checkpoint.files.revision,
         "the tokenizer's size": tokenizer and len(tokenizer.vocabulary.ids),
         "the heads' sparse budgets": sparse and zlib.crc32(repr(sparse.budgets).encode()),
         "the pattern's source": config.sparse_attention
         and config.sparse_attention.custom_pattern_hash(),
-        "the source of the family and the hook": source_hashes(
+        "the source of the family, the hook and the scoring function": source_hashes(
             located(code, [Path.cwd()])
-            for code in (config.family, config.layer_hook)
+            for code in (config.family, config.layer_hook, scoring_method)
             if is_code(code)
         ),
         "the version of JAX": jax.__version__,

@@ -98,6 +98,19 @@ def sharding(mesh: Mesh, *axes: str) -> NamedSharding:
     return NamedSharding(mesh, partition(*axes))
 
 
+def query_groups(heads: HeadCounts, mesh_shape: MeshShape) -> np.ndarray:
+    """For each KV head on each device, where all of its query heads are among the devices' own.
+
+    A KV head that is repeated has only some of them beside each copy. The shape is
+    [devices, KV heads each, group size].
+    """
+    layout = head_layout(heads, mesh_shape)
+    held = layout.queries.ravel()
+    places = np.flatnonzero(held != PADDING)
+    by_kv_head = places[np.argsort(held[places])].reshape(heads.num_kv_heads, -1)
+    return by_kv_head[np.maximum(layout.kv, 0)]
+
+
 def head_layout(heads: HeadCounts, mesh_shape: MeshShape) -> HeadLayout:
     """Gives each device whole KV heads with their queries, so attention never communicates."""
     devices = num_shards("kv_heads", mesh_shape)

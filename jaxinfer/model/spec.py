@@ -5,15 +5,17 @@ token alone. The protocols here are all that the decoder knows of them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.model.cache import CacheSpec, PagedCacheSpec, RecurrentCacheSpec
+from jaxinfer.model.cache import CacheOptions, CacheSpec, PagedCacheSpec, RecurrentCacheSpec
 from jaxinfer.model.rope import Rope
+from jaxinfer.scheduler.cut_plan import CutPlan
+from jaxinfer.scheduler.pages import PoolName
 from pallas_kernels import Backend
 
 HiddenStates = Float[Array, "tokens hidden"]
@@ -118,6 +120,8 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     layer_hook: LayerHook | None = None
+    cache_options: tuple[CacheOptions, ...] = ()  # One for each layer, or none.
+    cut_plan: CutPlan | None = None
     # The rest say how the model is run. They change only its rounding.
     expert_parallel: bool = False  # Each device has whole experts, and not a slice of every one.
     matmul_backend: Backend = "xla"  # For experts, quantized weights and batch-invariant matmuls.
@@ -128,7 +132,13 @@ class ModelSpec:
     @cached_property
     def caches(self) -> list[CacheSpec]:
         """One for each layer."""
-        return [layer.mixer.cache_spec(self.dtype) for layer in self.layers]
+        caches = [layer.mixer.cache_spec(self.dtype) for layer in self.layers]
+        if not self.cache_options:
+            return caches
+        return [
+            replace(cache, options=options) if isinstance(cache, PagedCacheSpec) else cache
+            for cache, options in zip(caches, self.cache_options, strict=True)
+        ]
 
     @cached_property
     def paged_caches(self) -> list[PagedCacheSpec]:
@@ -139,14 +149,19 @@ class ModelSpec:
         return [cache for cache in self.caches if isinstance(cache, RecurrentCacheSpec)]
 
     @cached_property
-    def windows(self) -> list[int | None]:
-        """The distinct windows, in order of appearance. Layers with one window drop the same
-        tokens, so they share a page table and a pool of page numbers."""
-        return list(dict.fromkeys(cache.window for cache in self.paged_caches))
+    def pools(self) -> list[PoolName]:
+        """Those of the paged layers, in order of appearance. Each has one page table."""
+        return list(dict.fromkeys(cache.pool for cache in self.paged_caches))
 
     @property
     def widest_window(self) -> int | None:
-        return max(self.windows, key=lambda window: window or self.max_length)
+        windows = (cache.window for cache in self.paged_caches)
+        return max(windows, key=lambda window: window or self.max_length)
+
+    @property
+    def decode_budget(self) -> int | None:
+        """The tokens that sparse decode reads, in the layers that have it."""
+        return next(filter(None, (options.decode_budget for options in self.cache_options)), None)
 
     @property
     def ropes(self) -> list[Rope]:

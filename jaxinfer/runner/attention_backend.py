@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.model.cache import PagedCacheSpec
+from jaxinfer.model.cache import CacheOptions, Fp8Scales, PagedCacheSpec
 from jaxinfer.model.mixers.attention import score_caps
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner.attention_invariance import invariance_fault
@@ -22,6 +22,7 @@ from pallas_kernels import (
     compute_line_masses,
     decode_attention,
     make_index,
+    pack_fp8,
     pages_shape,
     prefill_attention,
     sparse_prefill_attention,
@@ -90,13 +91,20 @@ def kernel_fault(
     For a deterministic engine it runs the batch-invariant kernels, and also compares their bits.
     """
     # A layer that reads another layer's pages runs the same kernels.
-    caches = (dataclasses.replace(cache, owner=None) for cache in spec.paged_caches)
+    caches = (
+        dataclasses.replace(cache, owner=None, options=_as_kernels_see(cache.options))
+        for cache in spec.paged_caches
+    )
     faults = (
         _layer_fault(cache, score_cap, page_size, backend, device, sparse, deterministic)
         for cache in dict.fromkeys(caches)
         for score_cap in score_caps(spec)
     )
     return next(filter(None, faults), None)
+
+
+def _as_kernels_see(options: CacheOptions) -> CacheOptions:
+    return CacheOptions(fp8=options.fp8 and Fp8Scales())
 
 
 def _layer_fault(
@@ -126,6 +134,8 @@ def _layer_fault(
         pages[table[row, unused // page_size], :, :, unused % page_size] = np.nan
     queries = 3 * normal(100, num_heads, cache.head_size)
     queries = queries.astype(pages.dtype)
+    if cache.options.fp8:
+        pages = np.asarray(pack_fp8(*jax.numpy.split(pages, 2, axis=2)))
     with_drafts = queries[:15].reshape(3, 5, *queries.shape[1:])
     cases: list[tuple[Callable[..., jax.Array], tuple[Any, ...]]] = [
         (prefill_attention, (queries, pages, table, lengths, starts)),

@@ -15,6 +15,7 @@ from pallas_kernels import (
     AttentionOptions,
     Backend,
     decode_attention,
+    pack_fp8,
     pages_shape,
     prefill_attention,
 )
@@ -76,4 +77,7 @@ def _canceling_input(cache: PagedCacheSpec, page_size: int) -> tuple[np.ndarray,
         # The large values are also columns of the keys, and must not decide the scores.
         queries[..., : cache.value_size] = 0
     table = np.arange(num_pages, dtype=np.int32)[None]
-    return queries.astype(dtype), pages.astype(dtype), table, np.array([LENGTH], np.int32)
+    pages = pages.astype(dtype)
+    if cache.options.fp8:
+        pages = np.asarray(pack_fp8(*jax.numpy.split(pages, 2, axis=2)))
+    return queries.astype(dtype), pages, table, np.array([LENGTH], np.int32)

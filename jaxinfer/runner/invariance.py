@@ -31,6 +31,7 @@ from jaxinfer.runner.slot_table import PendingUpdates, table_with_pages
 from jaxinfer.runner.step_inputs import PLAIN, Bucket, Drafts, StepShape, Variant
 from jaxinfer.runner.verdicts import Verdicts
 from jaxinfer.scheduler.batch import Batch
+from jaxinfer.scheduler.pages import PoolName
 
 logger = logging.getLogger(__name__)
 
@@ -42,15 +43,19 @@ class _NotFinite(Exception):
 class InvariantRunner(Runner):
     """The probe has pages of its own after the scheduler's, so it can run between any two steps."""
 
-    def allocate(self, pages_by_window: Mapping[int | None, int], num_states: int = 0) -> None:
-        self._make_probe = partial(Probe, self.spec, self.shapes.max_length, num_states)
+    def allocate(self, pages_by_pool: Mapping[PoolName, int], num_states: int = 0) -> None:
+        # Past its budget, sparse decode would rightly differ from the probe's dense prefill.
+        page_size = self.shapes.page_size
+        budget = (self.spec.decode_budget or 0) // page_size * page_size
+        length = min(self.shapes.max_length, budget or self.shapes.max_length)
+        self._make_probe = partial(Probe, self.spec, length, num_states)
         self._probe = self._make_probe()
         count = self._num_probe_pages
         super().allocate(
-            {window: size + count for window, size in pages_by_window.items()},
+            {pool: size + count for pool, size in pages_by_pool.items()},
             num_states + PROBE_STATES,
         )
-        sizes = [pages_by_window[window] for window in self.spec.windows]
+        sizes = [pages_by_pool[pool] for pool in self.spec.pools]
         self._probe_pages = [range(size, size + count) for size in sizes]
         self._verdicts = Verdicts(self.compiler, f"{self.config.model} {self.config.load_format}")
         self._agrees: dict[StepShape | Variant | int, bool] = {}
@@ -60,7 +65,7 @@ class InvariantRunner(Runner):
 
     @property
     def bytes_without_pool(self) -> int:
-        pages = dict.fromkeys(self.spec.windows, self._num_probe_pages)
+        pages = dict.fromkeys(self.spec.pools, self._num_probe_pages)
         sizer = PoolSizer(self.spec, self.shapes, self.mesh.shape)
         return super().bytes_without_pool + sizer.bytes_of(pages) + PROBE_STATES * sizer.state_bytes
 
@@ -248,7 +253,7 @@ class InvariantRunner(Runner):
     def _hidden_states(self, shape: StepShape, step: ProbeStep, uses_extras: bool) -> np.ndarray:
         """Each token's final hidden state, and with extras also one layer's."""
         shapes = self.shapes
-        num_pools = len(self.spec.windows)
+        num_pools = len(self.spec.pools)
         capacity = step_inputs.update_capacity(shapes, shape.bucket, num_pools)
         no_updates = PendingUpdates(shapes, num_pools).take(capacity)
         inputs = step_inputs.make_inputs(

@@ -27,12 +27,15 @@ from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.slot_table import (
     SlotTable,
     apply_updates,
+    read_context_lengths,
     read_extended_rope,
+    read_num_dropped,
     read_page_tables,
     table_shape,
 )
 from jaxinfer.runner.step_inputs import Bucket, StepInputs, unpack
 from jaxinfer.scheduler.batch import ON_DEVICE
+from jaxinfer.scheduler.pages import CompressedPool, PoolName
 from jaxinfer.sparse.attention import Measures
 from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend
@@ -83,31 +86,31 @@ class _Tokens(NamedTuple):
 
     is_real: Bool[Array, " tokens"]  # The rest is padding.
     row: Int[Array, " tokens"]
-    cache_index: Int[Array, " tokens"]  # How many tokens its sequence has cached before it.
+    position: Int[Array, " tokens"]
 
 
 def describe_state(
     spec: ModelSpec,
     mesh: Mesh,
     shapes: StepShapes,
-    pages_by_window: Mapping[int | None, int],
+    pages_by_pool: Mapping[PoolName, int],
     num_states: int = 0,
 ) -> StepState:
     """A state with `ShapeDtypeStruct`s in place of its arrays."""
     replicated = partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
     caches = tuple(
-        cache.describe(pages_by_window[cache.window], shapes.page_size, mesh)
+        cache.describe(pages_by_pool[cache.pool], shapes.page_size, shapes.max_sequences, mesh)
         if isinstance(cache, PagedCacheSpec)
         else cache.describe(num_states, mesh)
         for cache in spec.caches
     )
     hidden = replicated((shapes.largest_step, spec.hidden_size), "float32")
-    slot_table = replicated(table_shape(shapes, len(spec.windows)), "int32")
+    slot_table = replicated(table_shape(shapes, len(spec.pools)), "int32")
     return StepState(caches, hidden, slot_table)  # type: ignore[arg-type]
 
 
 def state_shardings(spec: ModelSpec, mesh: Mesh, shapes: StepShapes) -> StepState:
-    state = describe_state(spec, mesh, shapes, dict.fromkeys(spec.windows, 1), 1)
+    state = describe_state(spec, mesh, shapes, dict.fromkeys(spec.pools, 1), 1)
     return jax.tree.map(lambda array: array.sharding, state)
 
 
@@ -132,7 +135,7 @@ def step_program(
         named(f"{bucket.kind}_step", _step, settings),
         donate=(1,),
         outputs=(state_shardings(spec, mesh, shapes), sharding(mesh)),
-        has_loops=backend == "xla",
+        has_loops=backend == "xla" or bool(spec.decode_budget),
     )
 
 
@@ -198,8 +201,8 @@ def _locate_tokens(inputs: StepInputs) -> _Tokens:
     index = jnp.arange(len(inputs.token_ids))
     is_real = index < query_starts[-1]
     row = (index[:, None] >= query_starts[1:-1]).sum(axis=1)
-    cache_index = inputs.lengths[row] - (query_starts[row + 1] - index)
-    return _Tokens(is_real, row, jnp.where(is_real, cache_index, 0))
+    position = inputs.lengths[row] - (query_starts[row + 1] - index)
+    return _Tokens(is_real, row, jnp.where(is_real, position, 0))
 
 
 def _token_inputs(
@@ -208,8 +211,7 @@ def _token_inputs(
     slots = jnp.asarray(inputs.slots)[tokens.row]
     return TokenInputs(
         token_ids=jnp.where(inputs.token_ids == ON_DEVICE, last_tokens[slots], inputs.token_ids),
-        # Every token has a place in its page table, even behind a window, so the two agree.
-        positions=tokens.cache_index,
+        positions=tokens.position,
         extended_rope=read_extended_rope(slot_table, slots),
         is_real=tokens.is_real,
     )
@@ -221,27 +223,55 @@ def _paged_contexts(
     tokens: _Tokens,
     slot_table: SlotTable,
 ) -> dict[Pool, Any]:
-    """One for each window, with the rows' page tables and the place of each token's key."""
+    """One for each pool, with the rows' page tables and the place of each token's key."""
     bucket = settings.bucket
-    windows = settings.spec.windows
+    pools = settings.spec.pools
+    slots = jnp.asarray(inputs.slots)
+    ends = jnp.asarray(inputs.lengths)
     query_starts = jnp.asarray(inputs.query_starts)
-    page_tables = read_page_tables(slot_table, jnp.asarray(inputs.slots), len(windows))
-    column, offsets = jnp.divmod(tokens.cache_index, settings.page_size)
-    decoding = (jnp.arange(bucket.rows) < inputs.num_decodes) & (jnp.diff(query_starts) == 1)
-    return {
-        window: PagedContext(
+    is_one_token = jnp.diff(query_starts) == 1
+    context_lengths = read_context_lengths(slot_table, slots)
+    query_places = None
+    if (plan := settings.spec.cut_plan) and plan.window:
+        query_places = _query_places(plan.window, inputs, tokens, context_lengths)
+
+    def context(pool: PoolName, table: Array, num_dropped: Array) -> PagedContext:
+        # A token behind a window keeps its place in the page table, and an evicted one does not.
+        lengths = ends
+        cache_index = tokens.position
+        if isinstance(pool, CompressedPool):
+            lengths = jnp.maximum(ends - num_dropped, 0)
+            cache_index = jnp.maximum(tokens.position - num_dropped[tokens.row], 0)
+        column, offsets = jnp.divmod(cache_index, settings.page_size)
+        return PagedContext(
             page_table=table[:, : bucket.pages],
-            lengths=jnp.asarray(inputs.lengths),
+            lengths=lengths,
             query_starts=None if bucket.kind == "decode" else query_starts,
-            decoding=decoding,
+            decoding=(jnp.arange(bucket.rows) < inputs.num_decodes) & is_one_token,
             write_page_ids=jnp.where(tokens.is_real, table[tokens.row, column], NO_PAGE),
             write_offsets=offsets,
+            query_places=query_places,
+            context_lengths=context_lengths,
+            past_context=is_one_token & (ends > context_lengths),
             mesh=settings.mesh,
             backend=settings.backend,
             batch_invariant=settings.batch_invariant,
         )
-        for window, table in zip(windows, page_tables, strict=True)
-    }
+
+    tables = read_page_tables(slot_table, slots, len(pools))
+    dropped = read_num_dropped(slot_table, slots, len(pools))
+    return dict(zip(pools, map(context, pools, tables, dropped), strict=True))
+
+
+def _query_places(
+    window: int, inputs: StepInputs, tokens: _Tokens, context_lengths: Array
+) -> Int[Array, " tokens"]:
+    """Each row's last `window` queries go to its slot's ring, by their positions."""
+    is_recent = tokens.position >= jnp.asarray(inputs.lengths)[tokens.row] - window
+    # The probe of a deterministic engine borrows slot 0, and must leave its ring alone.
+    is_kept = tokens.is_real & is_recent & (context_lengths[tokens.row] > 0)
+    places = jnp.asarray(inputs.slots)[tokens.row] * window + tokens.position % window
+    return jnp.where(is_kept, places, NO_PAGE + jnp.arange(len(places)))
 
 
 def _state_context(settings: _StepSettings, inputs: StepInputs, tokens: _Tokens) -> StateContext:

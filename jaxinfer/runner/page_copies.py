@@ -4,6 +4,7 @@ Few steps begin a fork, so the others are spared the launches.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,12 +47,10 @@ def pack_copies(copies: list[PageCopy], num_pools: int) -> Iterator[PackedCopies
         yield packed
 
 
-def _copy_pages(
-    spec: ModelSpec, caches: tuple[Array, ...], packed: PackedCopies
-) -> tuple[Array, ...]:
-    by_window = dict(zip(spec.windows, jnp.asarray(packed), strict=True))
+def _copy_pages(spec: ModelSpec, caches: tuple[Any, ...], packed: PackedCopies) -> tuple[Any, ...]:
+    by_pool = dict(zip(spec.pools, jnp.asarray(packed), strict=True))
     return tuple(
-        cache.copy_pages(pages, *by_window[cache.window])
+        cache.copy_pages(pages, *by_pool[cache.pool])
         if isinstance(cache, PagedCacheSpec) and cache.owner is None
         else pages
         for cache, pages in zip(spec.caches, caches, strict=True)

@@ -12,25 +12,27 @@ from jaxinfer.runner.host_memory import GIB, host_memory
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.hybrid_cache import MIN_STATES
 from jaxinfer.scheduler.kv_cache import pages_for_window
+from jaxinfer.scheduler.pages import CompressedPool, PoolName, window_of
 from jaxinfer.utils.rounding import cdiv
 
 logger = logging.getLogger(__name__)
 
 # Offsets into one array are 32-bit in places, and would wrap silently.
 MAX_ELEMENTS = 2**31 - 1
+USUAL_OUTPUT = 256  # A pyramid's pools are sized for outputs of so many tokens.
 STATES_PER_SEQUENCE = 3  # Its own, and snapshots of its prompt's last page and of its end.
 
 
 class PoolSizer:
-    """Turns a budget of bytes into a number of pages for each window. Sizes are for one device."""
+    """Turns a budget of bytes into a number of pages for each pool. Sizes are for one device."""
 
     def __init__(self, spec: ModelSpec, shapes: StepShapes, mesh_shape: MeshShape) -> None:
         self._shapes = shapes
         self._widest_window = spec.widest_window
-        # A page number stands for a page in every layer that has its window.
-        self._page_bytes: Counter[int | None] = Counter()
+        # A page number stands for a page in every layer of its pool.
+        self._page_bytes: Counter[PoolName] = Counter()
         for cache in spec.paged_caches:
-            self._page_bytes[cache.window] += cache.bytes_per_page(shapes.page_size, mesh_shape)
+            self._page_bytes[cache.pool] += cache.bytes_per_page(shapes.page_size, mesh_shape)
         elements = (
             cache.elements_per_page(shapes.page_size, mesh_shape) for cache in spec.paged_caches
         )
@@ -48,9 +50,9 @@ class PoolSizer:
         most = self._useful_states(max(sequences, self._shapes.max_sequences)) * self.state_bytes
         return pages + min(states, most)
 
-    def bytes_of(self, pages: Mapping[int | None, int]) -> int:
-        target = sum(size * pages[window] for window, size in self._page_bytes.items())
-        return target + pages[self._widest_window] * self._shapes.draft_page_bytes
+    def bytes_of(self, pages: Mapping[PoolName, int]) -> int:
+        target = sum(size * pages[pool] for pool, size in self._page_bytes.items())
+        return target + pages.get(self._widest_window, 0) * self._shapes.draft_page_bytes
 
     def cpu_budget(self) -> int:
         """It is modest: 1 GiB, or one full sequence if a quarter of the memory allows."""
@@ -69,7 +71,7 @@ class PoolSizer:
         most = min(self._useful_states(shapes.max_sequences), self._max_states)
         return max(MIN_STATES, min(share // self.state_bytes, most))
 
-    def pages(self, budget: int) -> dict[int | None, int]:
+    def pages(self, budget: int) -> dict[PoolName, int]:
         """For what the states leave of the budget."""
         total = budget
         budget -= self.num_states(total) * self.state_bytes
@@ -88,39 +90,62 @@ class PoolSizer:
                 "the KV pool is cut to %d pages, to keep a layer's below 2**31 elements",
                 self._max_pages,
             )
-        return {window: min(count, self._max_pages) for window, count in pages.items()}
+        return {pool: min(count, self._max_pages) for pool, count in pages.items()}
 
-    def _split(self, budget: int) -> dict[int | None, int]:
+    def _split(self, budget: int) -> dict[PoolName, int]:
         """Every window gets equally many pages, except that full attention gets what one sequence
         needs, and all that the sliding windows could not use."""
         page_bytes = self._page_bytes
         equal_share = budget // page_bytes.total()
-        windows = [window for window in page_bytes if window is not None]
-        if not windows or None not in page_bytes:
+        windowed = [pool for pool in page_bytes if window_of(pool)]
+        full = [pool for pool in page_bytes if not window_of(pool)]
+        if not full:
             return dict.fromkeys(page_bytes, equal_share)
-        windowed_bytes = page_bytes.total() - page_bytes[None]
-        for_one = max(map(self._pages_for_one, windows))
-        beside_full = (budget - page_bytes[None] * self._pages_for_one(None)) // windowed_bytes
+        if not windowed:
+            return self._split_among_full(full, budget)
+        windowed_bytes = sum(page_bytes[pool] for pool in windowed)
+        full_for_one = sum(page_bytes[pool] * self._pages_for_one(pool) for pool in full)
+        for_one = max(map(self._pages_for_one, windowed))
+        beside_full = (budget - full_for_one) // windowed_bytes
         useful = for_one * self._shapes.max_sequences
         each = min(equal_share, useful, max(for_one, beside_full))
-        pages = dict.fromkeys(page_bytes, each)
-        pages[None] = (budget - windowed_bytes * each) // page_bytes[None]
-        return pages
+        rest = budget - windowed_bytes * each
+        return dict.fromkeys(page_bytes, each) | self._split_among_full(full, rest)
+
+    def _split_among_full(self, pools: list[PoolName], budget: int) -> dict[PoolName, int]:
+        """Only a pyramid has several pools. Each must hold a whole prompt, and what is left goes
+        by what their decoding sequences hold."""
+        page_bytes = self._page_bytes
+        all_bytes = sum(page_bytes[pool] for pool in pools)
+        for_a_prompt = min(budget // all_bytes, self._pages_for_one(pools[0]))
+        shares = {pool: USUAL_OUTPUT + _budget_of(pool) for pool in pools}
+        share_bytes = sum(share * page_bytes[pool] for pool, share in shares.items())
+        rest = budget - for_a_prompt * all_bytes
+        return {pool: for_a_prompt + rest * share // share_bytes for pool, share in shares.items()}
 
     def _page_bytes_for_one(self) -> int:
-        return self.bytes_of({window: self._pages_for_one(window) for window in self._page_bytes})
+        return self.bytes_of({pool: self._pages_for_one(pool) for pool in self._page_bytes})
 
     def _useful_states(self, sequences: int) -> int:
         drafting = min(sequences, self._shapes.drafting_sequences)
         return STATES_PER_SEQUENCE * sequences + drafting * self._shapes.draft_tokens
 
-    def _pages_for_one(self, window: int | None) -> int:
+    def _pages_for_one(self, pool: PoolName) -> int:
         shapes = self._shapes
+        plan = shapes.cut_plan
+        window = window_of(pool)
         if window is None:
-            return shapes.max_pages
+            is_cut = plan and plan.budget < shapes.max_length
+            # A first cut writes to pages of its own.
+            for_cut = cdiv(plan.most_kept + 1, shapes.page_size) if plan and is_cut else 0
+            return shapes.max_pages + for_cut
         # A chunk in flight and the next both hold pages beyond the committed window.
         reach = window + 2 * max(shapes.max_tokens, shapes.segment or 0)
         return min(shapes.max_pages, pages_for_window(reach, shapes.page_size))
+
+
+def _budget_of(pool: PoolName) -> int:
+    return pool.budget if isinstance(pool, CompressedPool) else 0
 
 
 def gpu_budget(memory: Mapping[str, int], utilization: float, held: int, working: int) -> int:

@@ -16,6 +16,7 @@ from jaxinfer.model.decoder import head_of
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner import model_step, page_copies, step_inputs
+from jaxinfer.runner.cuts import Cutter
 from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.extras.hidden_states import PendingStates
 from jaxinfer.runner.extras.in_step import ExtraInputs
@@ -30,6 +31,7 @@ from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.slot_table import PendingUpdates, apply_updates, table_shape
 from jaxinfer.runner.step_inputs import PLAIN, Bucket, Drafts, StepInputs, StepShape
 from jaxinfer.scheduler.batch import Batch
+from jaxinfer.scheduler.pages import PoolName
 from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend
 
@@ -78,7 +80,7 @@ class Runner:
         self.extras: StepExtras | None = None  # A proposer's runner has none.
         self.compiler = compiler or Compiler(mesh, not config.enforce_eager, config.deterministic)
         self.sampler = Sampler(self.compiler, spec, shapes, real_ids, logprobs_mode)
-        self._updates = PendingUpdates(shapes, len(spec.windows))
+        self._updates = PendingUpdates(shapes, len(spec.pools))
         self._apply_updates = self.compiler.program(apply_updates, donate=(0,))
         self._copy_pages = page_copies.copy_program(self.compiler, spec, shapes)
         self._step = functools.cache(
@@ -86,6 +88,9 @@ class Runner:
                 model_step.step_program, self.compiler, spec, shapes, backend, sparse=sparse
             )
         )
+        self._cutter = None
+        if config.kv_compression:
+            self._cutter = Cutter(self.compiler, spec, shapes, config.kv_compression)
         self.observer: StepObserver | None = None
         self.weight_bytes = bytes_per_device(weights)
 
@@ -93,9 +98,11 @@ class Runner:
     def bytes_without_pool(self) -> int:
         """On each device, without the pool."""
         counts_and_biases = 2 * self.shapes.max_sequences * 4 * self.spec.vocab_size
-        slot_table = 4 * math.prod(table_shape(self.shapes, len(self.spec.windows)))
+        slot_table = 4 * math.prod(table_shape(self.shapes, len(self.spec.pools)))
         helpers = sum(part.device_bytes for part in (self.proposer, self.extras) if part)
-        return self.weight_bytes + counts_and_biases + slot_table + helpers
+        per_slot = sum(cache.bytes_per_slot(self.mesh.shape) for cache in self.spec.paged_caches)
+        recent_queries = self.shapes.max_sequences * per_slot
+        return self.weight_bytes + counts_and_biases + slot_table + helpers + recent_queries
 
     def pool_budget(self) -> int:
         """The bytes that each device can spare for the KV pool."""
@@ -109,13 +116,13 @@ class Runner:
             memory, self.config.gpu_memory_utilization, self.bytes_without_pool, working
         )
 
-    def allocate(self, pages_by_window: Mapping[int | None, int], num_states: int = 0) -> None:
+    def allocate(self, pages_by_pool: Mapping[PoolName, int], num_states: int = 0) -> None:
         self._empty_state = model_step.describe_state(
-            self.spec, self.mesh, self.shapes, pages_by_window, num_states
+            self.spec, self.mesh, self.shapes, pages_by_pool, num_states
         )
         self.state: StepState = zeros(self._empty_state)
         if self.proposer:
-            self.proposer.allocate(pages_by_window[self.spec.widest_window])
+            self.proposer.allocate(pages_by_pool[self.spec.widest_window])
 
     def set_weights(self, weights: Weights) -> None:
         """They have the shapes and shardings of the last, so nothing is compiled again."""
@@ -133,7 +140,11 @@ class Runner:
 
     def launch_with(self, batch: Batch, drafts: Drafts | None = None) -> LaunchedStep:
         """With drafts, every row is a decode and has room for a full set."""
-        return self.sample(batch, drafts, self.compute(batch, drafts))
+        step = self.sample(batch, drafts, self.compute(batch, drafts))
+        if batch.cuts and self._cutter:
+            self.state = self._cutter.run(self.state, batch.cuts)
+            self._updates.add_cuts(batch.cuts)
+        return step
 
     def sample(self, batch: Batch, drafts: Drafts | None, outputs: StepOutputs) -> LaunchedStep:
         """Samples and scores from the hidden states that `compute` has just left."""
@@ -148,7 +159,7 @@ class Runner:
         """Runs the model, and samples nothing."""
         self.update_slots(batch)
         if batch.page_copies:
-            for packed in page_copies.pack_copies(batch.page_copies, len(self.spec.windows)):
+            for packed in page_copies.pack_copies(batch.page_copies, len(self.spec.pools)):
                 self._run_page_copies(packed)
         bucket = step_inputs.bucket_for(self.shapes, batch, drafts)
         return self._run_model(self._with_variant(bucket, batch), batch, drafts)
@@ -163,12 +174,14 @@ class Runner:
 
     def calls(self) -> Iterator[Call]:
         """Every program that it can run, with arguments that hold only padding."""
-        nothing = PendingUpdates(self.shapes, len(self.spec.windows))
+        nothing = PendingUpdates(self.shapes, len(self.spec.pools))
         for bucket in self._warm_buckets():
             yield self._padding_call(bucket, self.state)
         yield self._apply_updates, (self.state.slot_table, nothing.take(EXTRA_UPDATES))
-        yield self._copy_pages, (self.state.caches, page_copies.no_copies(len(self.spec.windows)))
+        yield self._copy_pages, (self.state.caches, page_copies.no_copies(len(self.spec.pools)))
         yield from self.sampler.calls(head_of(self.weights), self.state)
+        if self._cutter:
+            yield from self._cutter.calls(self.state)
         if self.extras:
             yield from self.extras.calls()
         if self.proposer:
@@ -178,7 +191,7 @@ class Runner:
         """Runs the programs on padding, as a GPU loads each and builds its graph on first use."""
         for bucket in self._warm_buckets():
             self._run_model(bucket, Batch())
-        self._run_page_copies(page_copies.no_copies(len(self.spec.windows)))
+        self._run_page_copies(page_copies.no_copies(len(self.spec.pools)))
         self.sampler.warm_up(head_of(self.weights), self.state)
         if self.proposer:
             self.proposer.warm_up(self.state.hidden)
@@ -244,7 +257,7 @@ class Runner:
 
     def _run_model(self, bucket: Bucket, batch: Batch, drafts: Drafts | None = None) -> StepOutputs:
         shape = self._shape_for(bucket)
-        capacity = step_inputs.update_capacity(self.shapes, shape.bucket, len(self.spec.windows))
+        capacity = step_inputs.update_capacity(self.shapes, shape.bucket, len(self.spec.pools))
         while len(self._updates) > capacity:
             table = self._apply_updates(self.state.slot_table, self._updates.take(EXTRA_UPDATES))
             self.state = self.state._replace(slot_table=table)
@@ -279,7 +292,7 @@ class Runner:
         return outputs
 
     def _padding_call(self, bucket: Bucket, state: StepState) -> Call:
-        packed = step_inputs.packed_padding(self.shapes, bucket, len(self.spec.windows))
+        packed = step_inputs.packed_padding(self.shapes, bucket, len(self.spec.pools))
         extras = None
         if self.extras and bucket.variant != PLAIN:
             extras = self.extras.padding(bucket, self.weights)
@@ -289,7 +302,7 @@ class Runner:
     def _largest_step_bytes(self) -> int:
         """Compiles the largest steps over a token pool, to read off their temporaries."""
         shapes = self.shapes
-        pages = dict.fromkeys(self.spec.windows, 2)
+        pages = dict.fromkeys(self.spec.pools, 2)
         state = model_step.describe_state(self.spec, self.mesh, shapes, pages, num_states=2)
         buckets = [step_inputs.prefill_bucket(shapes, shapes.max_tokens)]
         if shapes.segment:
@@ -297,9 +310,13 @@ class Runner:
         if self.extras:  # Adapters only add to a step's temporaries.
             buckets = [own._replace(variant=self.extras.warm_variants[-1]) for own in buckets]
 
-        def temporaries(bucket: Bucket) -> int:
-            program, arguments = self._padding_call(bucket, state)
+        calls = [self._padding_call(bucket, state) for bucket in buckets]
+        if self._cutter:
+            calls.append(next(self._cutter.calls(state)))
+
+        def temporaries(call: Call) -> int:
+            program, arguments = call
             analysis: Any = program.lower(*arguments).compile().memory_analysis()
             return analysis.temp_size_in_bytes
 
-        return max(map(temporaries, buckets)) + state.hidden.size * state.hidden.dtype.itemsize
+        return max(map(temporaries, calls)) + state.hidden.size * state.hidden.dtype.itemsize

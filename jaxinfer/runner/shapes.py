@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxinfer.config import EngineConfig
 from jaxinfer.config.sparse import SEGMENT_MULTIPLE
+from jaxinfer.model.spec import ModelSpec
+from jaxinfer.scheduler.cut_plan import CutPlan
 from jaxinfer.scheduler.step_size import StepSize
 from jaxinfer.sparse.contexts import context_buckets
 from jaxinfer.utils.rounding import cdiv, round_up
@@ -54,6 +56,7 @@ class StepShapes:
     drafting_sequences: int = 0  # The most sequences in such a step.
     draft_page_bytes: int = 0  # A draft model adds these to each page of the widest pool.
     has_states: bool = False  # Whether the model has recurrent layers.
+    cut_plan: CutPlan | None = None
     # A deterministic engine's reference step.
     reference_tokens: int = 0
     reference_rows: int = 0
@@ -76,6 +79,11 @@ class StepShapes:
             return shapes._within(INVARIANT_CPU_TOKENS, INVARIANT_CPU_ROWS)
         capped = shapes._within(INVARIANT_GPU_ROWS, INVARIANT_GPU_ROWS)
         return dataclasses.replace(capped, max_tokens=tokens)
+
+    def for_model(self, spec: ModelSpec) -> "StepShapes":
+        """Adds what the model's caches decide."""
+        has_states = bool(spec.recurrent_caches)
+        return dataclasses.replace(self, has_states=has_states, cut_plan=spec.cut_plan)
 
     def within_reference(self) -> "StepShapes":
         return self._within(self.reference_tokens, self.reference_rows)

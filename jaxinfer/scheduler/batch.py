@@ -60,6 +60,7 @@ class NewSequence:
     extended_rope: bool = False
     always_banned: bytes | None = None  # It is laid out as a batch's masks are.
     extras: Extras | None = None
+    num_dropped: tuple[int, ...] = ()  # By pool. A fork may start from a cache that was cut.
 
 
 class NewPages(NamedTuple):
@@ -77,6 +78,17 @@ class PageCopy(NamedTuple):
     pool: int
     source: int
     destination: int
+
+
+class Cut(NamedTuple):
+    """Evicts tokens from a slot's cache in one pool. It follows the step."""
+
+    slot: int
+    pool: int
+    position: int  # The tokens that the sequence has computed.
+    length: int  # Those of them that the pool still holds.
+    num_kept: int
+    pages: list[int]  # The new page table, into which the kept tokens are packed.
 
 
 class RowStates(NamedTuple):
@@ -132,6 +144,7 @@ class Batch:
     new_sequences: list[NewSequence] = field(default_factory=list)
     new_pages: list[NewPages] = field(default_factory=list)
     page_copies: list[PageCopy] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)
     states: list[RowStates] = field(default_factory=list)  # A hybrid model has one for each row.
     # By slot, what a grammar bans: a bit for each token, as `numpy.packbits` lays them out.
     masks: dict[int, bytes] = field(default_factory=dict)

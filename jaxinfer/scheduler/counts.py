@@ -11,5 +11,8 @@ class Counts:
     computed_tokens: int = 0
     prefilled_tokens: int = 0
     generated_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    decoded_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

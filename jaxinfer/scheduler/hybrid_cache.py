@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from jaxinfer.scheduler.batch import Chunk, RowStates
 from jaxinfer.scheduler.kv_cache import KVCache
-from jaxinfer.scheduler.pages import PagePool
+from jaxinfer.scheduler.pages import PagePool, PoolName
 from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.prefix_cache import resumable_pages, reusable_tokens
 from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
@@ -44,9 +44,9 @@ class _Held:
 
 class HybridCache(KVCache, Policy):
     def __init__(
-        self, pages_by_window: Mapping[int | None, int], page_size: int, num_states: int
+        self, pages_by_pool: Mapping[PoolName, int], page_size: int, num_states: int
     ) -> None:
-        super().__init__(pages_by_window, page_size)
+        super().__init__(pages_by_pool, page_size)
         self.states = PagePool(num_states, window=None)
         # New prompts leave these free, or a full batch would have no room for any snapshot.
         self._num_spare = max(num_states // 8, min(2, num_states // 3))

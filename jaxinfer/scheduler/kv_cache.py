@@ -1,6 +1,6 @@
 """The host's side of the paged KV cache: which pages each sequence holds.
 
-There is a pool of page numbers for each window. The keys and values themselves are on the device.
+Each pool has page numbers of its own. The keys and values themselves are on the device.
 """
 
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from jaxinfer.scheduler.batch import PageCopy
-from jaxinfer.scheduler.pages import PagePool
+from jaxinfer.scheduler.pages import PagePool, PoolName, window_of
 from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.prefix_cache import hash_pages, resumable_pages
 from jaxinfer.scheduler.sequence import PageTable, Sequence
@@ -30,16 +30,16 @@ class _Refusal(NamedTuple):
 class KVCache:
     def __init__(
         self,
-        pages_by_window: Mapping[int | None, int],
+        pages_by_pool: Mapping[PoolName, int],
         page_size: int,
         segment_size: int | None = None,
     ) -> None:
-        self.pools = [PagePool(size, window) for window, size in pages_by_window.items()]
+        self.pools = [PagePool(size, window_of(name)) for name, size in pages_by_pool.items()]
         self.page_size = page_size
         self._indivisible = segment_size or 1  # The most tokens that must be computed together.
         self._refusals: WeakKeyDictionary[Sequence, _Refusal] = WeakKeyDictionary()
         # Where in a page a token must end for `commit` to publish or free one.
-        windows = filter(None, pages_by_window)
+        windows = [pool.window for pool in self.pools if pool.window]
         self.eventful_offsets = {0} | {(window - 1) % page_size for window in windows}
 
     @property
@@ -78,7 +78,11 @@ class KVCache:
         """
         num_tokens = parent.num_committed_tokens
         child.page_tables = [
-            PageTable(table.pages[: self._num_pages(num_tokens)], table.first_held)
+            PageTable(
+                table.pages[: self._num_pages(num_tokens - table.num_dropped)],
+                table.first_held,
+                num_dropped=table.num_dropped,
+            )
             for table in parent.page_tables
         ]
         child.page_hashes = parent.page_hashes[: num_tokens // self.page_size]
@@ -108,14 +112,23 @@ class KVCache:
         A sparse segment gets all of its room or none.
         """
         start = sequence.num_computed_tokens
-        room = min(len(table.pages) + pool.num_free for pool, table in self._tables(sequence))
-        end = min(start + wanted, room * self.page_size)
+        room = min(
+            (len(table.pages) + pool.num_free) * self.page_size + table.num_dropped
+            for pool, table in self._tables(sequence)
+        )
+        end = min(start + wanted, room)
         if end < start + sequence.next_segment_length:
             return 0
-        num_pages = self._num_pages(end)
         for pool, table in self._tables(sequence):
+            num_pages = self._num_pages(end - table.num_dropped)
             table.pages += [pool.allocate() for _ in range(num_pages - len(table.pages))]
         return end - start
+
+    def reserved_until(self, sequence: Sequence) -> int:
+        """The position of the first token that needs another call of `reserve`."""
+        return min(
+            len(table.pages) * self.page_size + table.num_dropped for table in sequence.page_tables
+        )
 
     def may_fit_drafts(self, count: int) -> bool:
         """If it is false, no step should wait for drafts that would then find no room."""
@@ -130,23 +143,19 @@ class KVCache:
 
     def commit(self, sequence: Sequence, end: int) -> None:
         """Publishes the pages that are now full, and frees those now behind the window."""
-        filled = range(sequence.num_committed_tokens // self.page_size, end // self.page_size)
+        self._publish(sequence, sequence.page_tables, end)
         sequence.num_committed_tokens = end
-        hash_pages(sequence, filled.stop, self.page_size)
         for pool, table in self._tables(sequence):
-            for index in filled:
-                pool.publish(table.pages[index], sequence.page_hashes[index])
             while table.first_held < pool.first_visible(end, self.page_size):
                 pool.release(table.pages[table.first_held])
                 table.first_held += 1
 
     def release(self, sequence: Sequence) -> None:
         """The sequence has nothing computed afterwards."""
-        for pool, table in zip(self.pools, sequence.page_tables, strict=False):
+        for number, table in enumerate(sequence.page_tables):
             if table.copy_source is not None:
-                pool.release(table.copy_source)
-            for page in reversed(table.held()):  # A prefix then outlives what follows it.
-                pool.release(page)
+                self.pools[number].release(table.copy_source)
+            self._release_pages(number, table.held())
         sequence.page_tables = []
         sequence.num_computed_tokens = 0
         sequence.num_committed_tokens = 0
@@ -160,6 +169,17 @@ class KVCache:
         for pool in self.pools:
             pool.forget_all()
 
+    def _publish(self, sequence: Sequence, tables: list[PageTable], end: int) -> None:
+        filled = range(sequence.num_committed_tokens // self.page_size, end // self.page_size)
+        hash_pages(sequence, filled.stop, self.page_size)
+        for pool, table in zip(self.pools, tables, strict=True):
+            for index in filled:
+                pool.publish(table.pages[index], sequence.page_hashes[index])
+
+    def _release_pages(self, number: int, pages: list[int]) -> None:
+        for page in reversed(pages):  # A prefix then outlives what follows it.
+            self.pools[number].release(page)
+
     def _admit_with_cached_prefix(self, sequence: Sequence) -> bool:
         # Looking a long prompt up takes milliseconds, so it is not repeated while it must fail.
         refusal = self._refusals.get(sequence)
@@ -167,12 +187,11 @@ class KVCache:
             return False
         self._refusals.pop(sequence, None)
         num_cached = self._num_cached_pages(sequence)
-        num_missing = self._num_pages(len(sequence.token_ids)) - num_cached
         tables = []
-        for pool in self.pools:
+        for number, pool in enumerate(self.pools):
             first = pool.first_visible(num_cached * self.page_size, self.page_size)
             found = [pool.find(content) or 0 for content in sequence.page_hashes[first:num_cached]]
-            needed = num_missing
+            needed = self._pages_to_catch_up(sequence, number) - num_cached
             if pool.window is not None:
                 needed = min(needed, pages_for_window(pool.window, self.page_size) - len(found))
             shortfall = needed + sum(not pool.ref_counts[page] for page in found) - pool.num_free
@@ -187,18 +206,21 @@ class KVCache:
     def _num_cached_pages(self, sequence: Sequence) -> int:
         return resumable_pages(sequence, self.pools, self.page_size)[-1]
 
+    def _pages_to_catch_up(self, sequence: Sequence, number: int) -> int:
+        """The most that the sequence takes of this pool, until its known tokens are computed."""
+        return self._num_pages(len(sequence.token_ids))
+
     def _admit_fork(self, sequence: Sequence) -> bool:
         """Finds a page in each pool for the fork's next token."""
-        if sequence.num_computed_tokens % self.page_size == 0:
-            return all(pool.num_free for pool in self.pools)
-        # A page that nobody else can reach needs no copy, as when a beam has only one successor.
-        shared = [
-            (pool, table)
-            for pool, table in self._tables(sequence)
-            if not pool.is_exclusive(table.pages[-1])
-        ]
-        if not all(pool.num_free for pool, _ in shared):
-            return False
+        shared = []
+        for pool, table in self._tables(sequence):
+            begins_page = (sequence.num_computed_tokens - table.num_dropped) % self.page_size == 0
+            # A page that nobody else can reach needs no copy, as when a beam has one successor.
+            needs_copy = not (begins_page or pool.is_exclusive(table.pages[-1]))
+            if (begins_page or needs_copy) and not pool.num_free:
+                return False
+            if needs_copy:
+                shared.append((pool, table))
         for pool, table in shared:
             table.copy_source = table.pages[-1]
             table.pages[-1] = pool.allocate()

@@ -1,6 +1,24 @@
 """The page allocator: reference counts for one pool, and its pages by the hash of their content."""
 
 from collections import OrderedDict
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CompressedPool:
+    """Names the pool of the layers that evict down to one budget."""
+
+    index: int  # Among such pools.
+    budget: int  # After a long prompt.
+
+
+# Layers that keep equally many tokens share their page numbers. A pool is named by its layers'
+# window or budget, and by None if they keep every token.
+PoolName = int | CompressedPool | None
+
+
+def window_of(pool: PoolName) -> int | None:
+    return pool if isinstance(pool, int) else None
 
 
 class PagePool:

@@ -1,7 +1,7 @@
 """Finds the pages of a sequence's longest cached prefix.
 
 A full page is known by a SHA-256 chain over all that its keys depend on: the salt, the kind of
-RoPE, and every token up to the page's end.
+RoPE, every token up to the page's end, and which of them had sparse attention.
 """
 
 import hashlib
@@ -16,13 +16,17 @@ def hash_pages(sequence: Sequence, count: int, page_size: int) -> None:
     hashes = sequence.page_hashes
     token_ids = sequence.token_ids
     segment_size = sequence.segment_size
+    context_length = sequence.context_length
     for start in range(len(hashes) * page_size, count * page_size, page_size):
         before = hashes[-1] if hashes else sequence.cache_salt + bytes([sequence.extended_rope])
-        if segment_size and start < sequence.prompt_length and not start % segment_size:
+        if segment_size and start < context_length and not start % segment_size:
             # Selection sees the whole segment, so each of its pages depends on all of it.
-            end = min(start + segment_size, sequence.prompt_length)
-            segment = array("i", token_ids[start:end]).tobytes()
+            end = min(start + segment_size, context_length)
+            num_dense = max(0, end - context_length + sequence.dense_tail)
+            segment = array("i", [num_dense, *token_ids[start:end]]).tobytes()
             before = hashlib.sha256(b"sparse" + before + segment).digest()
+        if sequence.decodes_sparsely and start <= context_length < start + page_size:
+            before = hashlib.sha256(b"sparse from %d" % context_length + before).digest()
         page = array("i", token_ids[start : start + page_size]).tobytes()
         hashes.append(hashlib.sha256(before + page).digest())
 
@@ -60,7 +64,7 @@ def resumable_pages(sequence: Sequence, pools: list[PagePool], page_size: int) -
 def _can_resume_at(sequence: Sequence, position: int) -> bool:
     """A sparse segment is never split."""
     size = sequence.segment_size
-    return not size or position % size == 0 or position >= sequence.prompt_length
+    return not size or position % size == 0 or position >= sequence.context_length
 
 
 def _pages_before_a_miss(sequence: Sequence, pool: PagePool, most: int, page_size: int) -> int:

@@ -68,6 +68,7 @@ class ScheduledBatch:
             extended_rope=sequence.extended_rope,
             always_banned=sequence.always_banned,
             extras=sequence.extras,
+            num_dropped=tuple(table.num_dropped for table in sequence.page_tables),
         )
         self.batch.new_sequences.append(new)
 

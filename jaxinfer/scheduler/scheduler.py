@@ -15,6 +15,7 @@ from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.policies.extras_room import ExtrasLimits, ExtrasRoom
 from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.policies.shared_contexts import SharedContexts
+from jaxinfer.scheduler.policies.sparse_decode import SparseDecode
 from jaxinfer.scheduler.policies.sparse_prefill import SparsePrefill
 from jaxinfer.scheduler.policies.speculation import DraftLimits, Speculation
 from jaxinfer.scheduler.policies.token_masks import TokenMasks
@@ -53,7 +54,7 @@ class Scheduler:
         self.sparse = SparsePrefill(cache)
         self.speculation = Speculation(draft_limits, cache, self.counts) if draft_limits else None
         shared_contexts = SharedContexts(cache.page_size, self._run_next)
-        self._policies: list[Policy] = [TokenMasks(), shared_contexts, self.sparse]
+        self._policies: list[Policy] = [TokenMasks(), shared_contexts, self.sparse, SparseDecode()]
         if self.speculation:
             self._policies.append(self.speculation)
         if extras_limits:
@@ -183,7 +184,6 @@ class Scheduler:
 
     def _reserve_for_running(self, scheduled: ScheduledBatch, budget: _Budget) -> None:
         """Making room preempts from the end of `running`, which this loop then never reaches."""
-        page_size = self.cache.page_size
         decoding = Status.DECODING  # Looking a member up for each row would show in a profile.
         preemptions = self.counts.preemptions
         for sequence in self.running:
@@ -196,7 +196,7 @@ class Scheduler:
             # The last token is never computed, and one past the RoPE limit restarts the sequence.
             if position + 1 >= sequence.max_length or position >= sequence.rope_limit:
                 continue
-            if position % page_size or self._reserve_next_page(scheduled, sequence):
+            if position < sequence.reserved_until or self._reserve_next_page(scheduled, sequence):
                 budget.decoding.append(sequence)
                 budget.tokens_left -= 1
             else:
@@ -206,8 +206,12 @@ class Scheduler:
     def _reserve_next_page(self, scheduled: ScheduledBatch, sequence: Sequence) -> bool:
         if not self.admission.make_room(sequence, 1):
             return False
-        scheduled.add_new_pages(sequence)
+        self._send_new_pages(scheduled, sequence)
         return True
+
+    def _send_new_pages(self, scheduled: ScheduledBatch, sequence: Sequence) -> None:
+        scheduled.add_new_pages(sequence)
+        sequence.reserved_until = self.cache.reserved_until(sequence)
 
     def _reserve_chunk(self, sequence: Sequence, budget: _Budget) -> None:
         if sequence.next_segment_length:  # It will have a step of its own.
@@ -259,7 +263,7 @@ class Scheduler:
         if sequence.status is Status.ADMITTED:
             scheduled.add_new_sequence(sequence)
             scheduled.batch.page_copies += self.cache.take_page_copies(sequence)
-        scheduled.add_new_pages(sequence)
+        self._send_new_pages(scheduled, sequence)
         scheduled.add_chunk(sequence, chunk)
         sequence.num_computed_tokens = end
         sequence.status = Status.DECODING if chunk.samples else Status.PREFILLING

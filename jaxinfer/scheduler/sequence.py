@@ -42,6 +42,7 @@ class PageTable:
     num_sent: int = 0  # The device has so many entries.
     # A fork also holds its parent's last page, until a batch has copied it into the last one here.
     copy_source: int | None = None
+    num_dropped: int = 0  # By cuts. A new token's slot is its position less this.
 
     def held(self) -> list[int]:
         return self.pages[self.first_held :]
@@ -63,6 +64,8 @@ class Sequence:
     segment_size: int | None = None  # If it is set, the prompt is sparse, and is cut so often.
     extras: Extras | None = None
     always_banned: bytes | None = None  # Unlike a mask, it does not depend on the output.
+    dense_tail: int = 0  # So many of a sparse prompt's last queries attend every key.
+    decodes_sparsely: bool = False
     needs_prompt_logprobs: bool = False
     needs_prompt_states: bool = False
     # A grammar or a thinking budget bans these tokens next. No earlier position will have a mask.
@@ -77,6 +80,7 @@ class Sequence:
     num_computed_tokens: int = 0
     num_committed_tokens: int = 0  # Their steps have come back finite.
     num_cached_tokens: int | None = None  # The prefix hit when it first ran.
+    reserved_until: int = 0  # Decodes before this position need nothing of the cache.
     slot: int = NO_SLOT  # Its row of the per-sequence state on the device.
     page_tables: list[PageTable] = field(default_factory=list)  # One for each pool.
     page_hashes: list[bytes] = field(default_factory=list)
@@ -88,6 +92,10 @@ class Sequence:
     @property
     def is_finished(self) -> bool:
         return self.status is Status.FINISHED
+
+    @property
+    def context_length(self) -> int:
+        return self.params.context_length(self.prompt_length)
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -102,7 +110,9 @@ class Sequence:
     @property
     def next_segment_length(self) -> int:
         """It is 0 if the next token is dense."""
-        return max(0, min(self.segment_size or 0, self.prompt_length - self.num_computed_tokens))
+        if not self.segment_size:
+            return 0
+        return max(0, min(self.segment_size, self.context_length - self.num_computed_tokens))
 
     def history(self) -> History:
         return History(self.token_ids[: self.prompt_length], self.token_ids[self.prompt_length :])
@@ -123,4 +133,6 @@ class Sequence:
             self.segment_size,
             self.extras,
             self.always_banned,
+            self.dense_tail,
+            self.decodes_sparsely,
         )

@@ -8,7 +8,8 @@ import jax
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.model.cache import PAGE_AXES
+from jaxinfer.model import fp8_cache
+from jaxinfer.model.cache import PAGE_AXES, PagedCache
 from jaxinfer.model.mixers.attention import Heads
 from jaxinfer.model.paged import PagedContext
 from jaxinfer.model.sharding import partition
@@ -86,13 +87,13 @@ class SparseContext:
 
     def attend(
         self,
-        cache: tuple[Array, LayerHeads],
+        cache: tuple[PagedCache, LayerHeads],
         queries: Heads,
         keys: Heads,
         values: Heads,
         options: AttentionOptions,
         sinks: Array | None = None,
-    ) -> tuple[Heads, tuple[Array, Measures]]:
+    ) -> tuple[Heads, tuple[PagedCache, Measures]]:
         heads_spec = partition("tokens", "heads")
         pages_spec = partition(*PAGE_AXES)
         per_head_spec = partition("heads")
@@ -114,19 +115,20 @@ class SparseContext:
 
     def _attend_on_device(
         self,
-        pages: Array,
+        cache: PagedCache,
         heads: LayerHeads,
         queries: Heads,
         keys: Heads,
         values: Heads,
         sinks: Array | None,
         options: AttentionOptions,
-    ) -> tuple[Heads, tuple[Array, Measures]]:
+    ) -> tuple[Heads, tuple[PagedCache, Measures]]:
         paged = self.paged
         assert paged.query_starts is not None
-        pages = paged.write(pages, keys, values)
+        cache = paged.write(cache, queries, keys, values)
+        queries = fp8_cache.scale_queries(cache.fp8, queries, keys, values)
         span = Span(paged.lengths[0] - paged.query_starts[1], paged.lengths[0])
         output, measures = self.method(
-            heads, queries, pages, paged.page_table[0], span, options, paged.backend, sinks
+            heads, queries, cache.pages, paged.page_table[0], span, options, paged.backend, sinks
         )
-        return output, (pages, measures)
+        return fp8_cache.scale_output(cache.fp8, output), (cache, measures)

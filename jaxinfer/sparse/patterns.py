@@ -1,4 +1,4 @@
-"""The published patterns: MInference's vertical-slash, A-shape and block-sparse, and XAttention.
+"""MInference's vertical-slash, A-shape, tri-shape and block-sparse patterns, and XAttention.
 
 Budgets are arrays and not static arguments, so that every head and layer shares one program.
 """
@@ -66,6 +66,13 @@ def a_shape(head: Head, sinks: Array, local: Array) -> Selection:
     """Selects the blocks that hold the first `sinks` keys, or any query's `local` nearest ones."""
     min_distance = (head.query_blocks - head.key_blocks - 1) * BLOCK + 1
     return Selection((head.key_blocks * BLOCK < sinks) | (min_distance < local))
+
+
+def tri_shape(head: Head, sinks: int, local: int, last: int) -> Selection:
+    """Selects the A-shape, and every key for the blocks that hold the prompt's `last` queries."""
+    end = head.end if head._context_length is None else head._context_length
+    is_dense = jnp.minimum((head.query_blocks + 1) * BLOCK, end) > end - last
+    return Selection(a_shape(head, jnp.int32(sinks), jnp.int32(local)).blocks | is_dense)
 
 
 def block_sparse(head: Head, num_blocks: Array) -> Selection:

@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array
 
-from jaxinfer.config.sparse import SparseAttention
+from jaxinfer.config.sparse import SparseAttention, budgets_of
 from jaxinfer.model.cache import Pool
 from jaxinfer.model.decoder import DecoderOutputs
 from jaxinfer.model.paged import PagedContext
@@ -23,6 +22,7 @@ from jaxinfer.model.spec import ModelSpec
 from jaxinfer.sparse import patterns
 from jaxinfer.sparse.attention import Measures, Method, Sparse, SparseContext
 from jaxinfer.sparse.contexts import context_buckets
+from jaxinfer.sparse.flexprefill import FlexPrefill
 from jaxinfer.sparse.head_file import read_budgets
 from jaxinfer.sparse.segment import read_segment
 from jaxinfer.sparse.selector import (
@@ -75,7 +75,7 @@ class SparsePlan:
         spec: ModelSpec,
         mesh: Mesh,
         contexts: Mapping[Pool, PagedContext],
-        caches: tuple[Array, ...],
+        caches: tuple[Any, ...],
     ) -> tuple[DecoderOutputs, Measures]:
         """Calls `run_decoder(contexts, caches)` with sparse attention in every layer.
 
@@ -83,6 +83,7 @@ class SparsePlan:
         """
         # The heads are in the order in which the devices hold them, with padding.
         head_ids = head_layout(head_counts(spec), mesh.shape).queries.ravel()
+        (context_length,) = next(iter(contexts.values())).context_lengths
         layer_heads = [
             LayerHeads(
                 jnp.full(len(head_ids), layer, jnp.int32),
@@ -90,10 +91,11 @@ class SparsePlan:
                 jnp.array(
                     [EMPTY_BUDGET if head == PADDING else budgets[head] for head in head_ids]
                 ),
+                jnp.full(len(head_ids), context_length),
             )
             for layer, budgets in enumerate(self.budgets)
         ]
-        sparse = {window: SparseContext(paged, self.method) for window, paged in contexts.items()}
+        sparse = {pool: SparseContext(paged, self.method) for pool, paged in contexts.items()}
         result = run_decoder(sparse, tuple(zip(caches, layer_heads, strict=True)))
         caches, by_layer = zip(*result.caches, strict=True)
         real_heads = np.flatnonzero(head_ids != PADDING)
@@ -123,6 +125,7 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
     budget_by_pattern = {
         "vertical_slash": Budget(Kind.VERTICAL_SLASH, values["vertical"], values["slash"]),
         "a_shape": Budget(Kind.A_SHAPE, values["sinks"], values["local"]),
+        "tri_shape": Budget(Kind.A_SHAPE, values["sinks"], values["local"]),
         "block_sparse": Budget(Kind.BLOCK_SPARSE, values["blocks"]),
     }
     budget = budget_by_pattern.get(str(settings.pattern), EMPTY_BUDGET)
@@ -131,9 +134,13 @@ def make_plan(settings: SparseAttention, spec: ModelSpec) -> SparsePlan:
         budgets = read_budgets(Path(settings.config).expanduser(), num_layers, num_heads)
 
     selector: Selector = ByBudget.for_any_of(list(chain.from_iterable(budgets)))
+    options = {name: values[name] for name in budgets_of(settings.pattern)}
     if settings.pattern == "xattention":
-        options = {name: values[name] for name in ("threshold", "stride")}
         selector = ForEveryHead(partial(patterns.xattention, **options))
+    elif settings.pattern == "tri_shape":
+        selector = ForEveryHead(partial(patterns.tri_shape, **options))
+    elif settings.pattern == "flexprefill":
+        selector = FlexPrefill(**options)
     elif pattern := settings.custom_pattern():
         selector = ForEveryHead(pattern)
     return SparsePlan(Sparse(selector, settings.measure_mass), budgets)

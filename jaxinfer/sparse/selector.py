@@ -107,6 +107,7 @@ class LayerHeads(NamedTuple):
     layers: Int[Array, " heads"]
     numbers: Int[Array, " heads"]
     budgets: Int[Array, "heads 3"]
+    context_lengths: Int[Array, " heads"] | None = None  # They are all the sequence's.
 
 
 def select(
@@ -121,7 +122,9 @@ def select(
     def select_for_head(
         keys: Array, queries: Array, info: LayerHeads, head_masses: LineMasses | None
     ) -> tuple[Array, ...]:
-        head = Head(queries, keys, *segment.span, info.layers, info.numbers, options)
+        head = Head(
+            queries, keys, *segment.span, info.layers, info.numbers, options, info.context_lengths
+        )
         selection = selector(head, info.budgets, head_masses)
         return _check_and_broadcast(selection, len(queries) // BLOCK, len(keys) // BLOCK)
 

@@ -68,12 +68,12 @@ class DraftModelProposer(Proposer):
         self._runner = runner
         self._target = target
         self._window = target.widest_window
-        self._target_pool = target.windows.index(self._window)
+        self._target_pool = target.pools.index(self._window)
         self._slots: dict[int, _SlotState] = {}
         self._written_pages: set[int] = set()  # These hold all of the draft model's keys.
 
     def allocate(self, pages: int) -> None:
-        self._runner.allocate(dict.fromkeys(self._runner.spec.windows, pages))
+        self._runner.allocate(dict.fromkeys(self._runner.spec.pools, pages))
 
     def release(self) -> None:
         self._runner.release()
@@ -97,7 +97,7 @@ class DraftModelProposer(Proposer):
         for pages in batch.new_pages:
             if pages.pool == self._target_pool:
                 self._record_pages(pages)
-                draft_pools = range(len(self._runner.spec.windows))
+                draft_pools = range(len(self._runner.spec.pools))
                 updates.new_pages += [pages._replace(pool=pool) for pool in draft_pools]
         self._runner.update_slots(updates)
         for slot, token_ids in batch.new_token_ids.items():

@@ -83,7 +83,7 @@ class ProposerFactory:
         page_bytes = 0
         if spec := self._paged_spec:
             sizer = PoolSizer(spec, shapes, tensor_parallel(draft_tp_size))
-            page_bytes = sizer.bytes_of(dict.fromkeys(spec.windows, 1))
+            page_bytes = sizer.bytes_of(dict.fromkeys(spec.pools, 1))
         return shapes.with_drafts(num_drafts, disable_by_batch_size - 1, page_bytes)
 
     def make(

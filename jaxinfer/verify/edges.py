@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxinfer.checkpoint.model_config import rope_settings
 from jaxinfer.scheduler.kv_cache import pages_for_window
+from jaxinfer.scheduler.pages import window_of
 from jaxinfer.utils.rounding import cdiv, round_up
 from jaxinfer.utils.sample_text import python_manual
 from jaxinfer.verify.comparison import SPAN
@@ -48,7 +49,7 @@ def _names_by_length(subject: Subject) -> defaultdict[int, list[str]]:
     names[round_up(TOKENS_BEFORE + 1, shapes.page_size)].append("page")
     for size in shapes.token_buckets:
         names[size].append("chunk" if size == shapes.max_tokens else "bucket")
-    for window in filter(None, subject.layout.spec.windows):
+    for window in filter(None, map(window_of, subject.layout.spec.pools)):
         names[window].append("window")
     for length in {rope.original for rope in rope_settings(subject.checkpoint.hf_config)}:
         names[length].append("original RoPE length")
@@ -71,9 +72,9 @@ def largest_decode_batch(subject: Subject) -> int:
     shapes = subject.layout.shapes
     longest_prompt = max(end - start for start, end in pairwise(SHORT_PROMPT_BOUNDS))
     num_rows = min(shapes.max_sequences, subject.layout.num_states or shapes.max_sequences)
-    for window, num_pages in subject.layout.pages_by_window.items():
+    for pool, num_pages in subject.layout.pages_by_pool.items():
         pages_per_row = cdiv(longest_prompt + TOKENS_AFTER - 1, shapes.page_size)
-        if window:
+        if window := window_of(pool):
             pages_per_row = min(pages_per_row, pages_for_window(window, shapes.page_size))
         num_rows = min(num_rows, num_pages // pages_per_row)
     return max(1, num_rows)

@@ -93,8 +93,7 @@ class PlainReference:
         with plain_jax(), jax.default_device(self._device):
             padded = jnp.array(token_ids + token_ids[-1:] * (length - num_tokens))
             inputs = TokenInputs(padded, jnp.arange(length), spec.extends_rope(num_tokens))
-            shares_keys = any(cache.owner is not None for cache in spec.paged_caches)
-            contexts: dict[Pool, Any] = dict.fromkeys(spec.windows, _HeadByHead(shares_keys))
+            contexts: dict[Pool, Any] = dict.fromkeys(spec.pools, self._attention_context())
             contexts[STATE_POOL] = DenseContext(length)
             hidden, seen, found = decoder.forward(
                 spec, self._mesh, self._weights, inputs, contexts, caches, layer_outputs
@@ -105,3 +104,6 @@ class PlainReference:
         return ReferenceOutput(
             logits[:num_tokens], sketches, np.max(largest_in_heads), np.max(found["largest"])
         )
+
+    def _attention_context(self) -> Any:
+        return _HeadByHead(any(cache.owner is not None for cache in self._spec.paged_caches))

@@ -151,6 +151,9 @@ def _refuse_what_no_reference_has(config: EngineConfig, run: RunConfig | None) -
         )
     if config.layer_hook:
         raise ValueError("verify cannot check a layer_hook, which the reference lacks; unset it")
+    for name in ("kv_cache_dtype", "kv_compression", "sparse_decode"):
+        if getattr(config, name) not in (None, "auto"):
+            raise ValueError(f"verify cannot check {name}, which the reference lacks; unset it")
     if config.logprobs_mode != "raw_logprobs":
         raise ValueError("verify compares raw logprobs, so unset logprobs_mode")
     if run and run.sampling and run.sampling.steering:

@@ -25,9 +25,12 @@ from tests.support import models, speculator, tokenizers
 from tests.support.adapters import linear_modules, save_adapter
 from tests.support.edited_reference import EditedReference
 from tests.support.families import DYNAMIC, FAMILIES
+from tests.support.kv_methods import Methods
 from tests.support.mtp import MtpHead
 
 TOLERANCE = 3e-3
+# A float32's last bit can round an entry of an FP8 cache the other way, and others then follow.
+FP8_TOLERANCE = 0.25
 SEED = int(os.environ.get("SEED", "0"))
 MAX_ROUNDS = 20
 PROPOSERS = [None, "ngram", "draft_model", "mlp_speculator"]
@@ -141,6 +144,46 @@ def own_cache_cases(rng):
         yield pytest.param(features, id=f"{case[0]}: {name_of(features)}", marks=marks)
 
 
+SNAPKV = {"budget": 12, "window": 4, "kernel": 3}
+TRI_SHAPE = {"pattern": "tri_shape", "sinks": 1, "local": 1, "last": 20}
+FLEXPREFILL = {"pattern": "flexprefill", "gamma": 0.3, "min_budget": 1}
+# Each has its settings, and the switches that are on. Drafts are refused with all but FP8.
+CACHE_METHODS = {
+    "snapkv": (
+        {"kv_compression": SNAPKV | {"every": 6}, "sparse_attention": TRI_SHAPE},
+        ["sparse", "window", "tensor_parallel"],
+    ),
+    "quest": ({"sparse_decode": {"budget": 32}}, ["deterministic", "data_parallel"]),
+    "fp8": (
+        {"kv_cache_dtype": "fp8", "sparse_attention": FLEXPREFILL},
+        ["sparse", "window", "data_parallel"],
+    ),
+    "pyramidkv": (
+        {"kv_compression": SNAPKV | {"method": "pyramidkv", "beta": 2}},
+        ["deterministic", "extended_rope", "quantization"],
+    ),
+    "streaming_llm": (
+        {"kv_compression": {"method": "streaming_llm", "budget": 9, "every": 2}},
+        ["experts", "data_parallel"],
+    ),
+    "quest and snapkv": (
+        {"sparse_decode": {"budget": 32}, "kv_compression": SNAPKV | {"budget": 70}},
+        ["sparse", "tensor_parallel", "deterministic"],
+    ),
+}
+
+
+def cache_method_cases():
+    for name, (settings, switches) in CACHE_METHODS.items():
+        features = {switch: switch in switches for switch in SWITCHES}
+        features |= {"proposer": "ngram" if name == "fp8" else None, "cache method": settings}
+        if features["window"]:  # It has layers of both kinds.
+            features["family"] = "gemma 2"
+        marks = [pytest.mark.slow]
+        marks += [pytest.mark.exhaustive] * (name not in ("snapkv", "quest", "fp8"))
+        yield pytest.param(features, id=f"{name}: {name_of(features)}", marks=marks)
+
+
 def draw_model(rng, features):
     """Returns the arguments of `random_model`."""
 
@@ -185,8 +228,10 @@ def draw_engine(rng, features, folder):
         "max_num_batched_tokens": 128 if sparse else rng.choice([7, 16, 16]),
         "max_num_seqs": rng.choice([2, 2, 4]),
     }
+    settings |= features.get("cache method", {})
     if sparse:
-        settings["sparse_attention"] = rng.choice(PATTERNS) | {"min_tokens": 140, "segment": 128}
+        pattern = settings.get("sparse_attention") or rng.choice(PATTERNS)
+        settings["sparse_attention"] = pattern | {"min_tokens": 140, "segment": 128}
     drafts = {"num_speculative_tokens": rng.choice([1, 3]), "disable_by_batch_size": 3}
     match features["proposer"]:
         case "ngram":
@@ -247,9 +292,9 @@ def draw_scheduler(rng, subject):
     """A new one over the compiled steps, which uses part of their pool and of their tokens."""
     llm, layout, shapes = subject.llm, subject.layout, subject.layout.shapes
     tokens = rng.choice([272, 400, 2000] if shapes.segment else [16, 32, 48, 96, 1000])
-    pages = {w: min(n, tokens // shapes.page_size) for w, n in layout.pages_by_window.items()}
+    pages = {w: min(n, tokens // shapes.page_size) for w, n in layout.pages_by_pool.items()}
     shapes = replace(shapes, max_tokens=rng.randint(shapes.max_sequences, shapes.max_tokens))
-    layout = replace(layout, shapes=shapes, pages_by_window=pages)
+    layout = replace(layout, shapes=shapes, pages_by_pool=pages)
     if layout.num_states:
         layout = replace(layout, num_states=min(layout.num_states, rng.choice([2, 4, 100, 100])))
     llm._engine = Engine(layout, llm._engine.runners)
@@ -302,7 +347,8 @@ def test_the_draws_cover_every_pair_of_features():
         pytest.param(own, id=name_of(own), marks=[pytest.mark.slow] if own != CHEAPEST else [])
         for own in DRAWS
     ]
-    + list(own_cache_cases(random.Random(SEED))),
+    + list(own_cache_cases(random.Random(SEED)))
+    + list(cache_method_cases()),
 )
 def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_path):
     rng = random.Random(f"{SEED} {name_of(features)}")
@@ -312,6 +358,8 @@ def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_pa
     reference = EditedReference(subject.checkpoint)
     # An engine's feature counts only once it has been seen at work.
     unseen = REQUEST_FEATURES | {n for n in ("proposer", "sparse", "extended_rope") if features[n]}
+    if "cache method" in features:
+        unseen.add("a question after the context")
     if has_extras(features):
         unseen |= EXTRAS
         for runner in subject.llm._engine.runners.values() if not config.deterministic else ():
@@ -335,12 +383,17 @@ def check_requests(rng, subject, reference, adapters):
         lora = rng.choices(adapters, k=len(prompts))
         for own in params:
             draw_extras(rng, subject.layout.spec, own)
+    for prompt, own in zip(prompts, params, strict=True) if has_cache_method(subject) else ():
+        if rng.random() < 0.3:
+            own.context_tokens = max(1, len(prompt.token_ids) - rng.randint(1, 12))
 
     doomed = llm.stream(prompts[4:], params[4:], lora_request=lora[4:])
     kept = llm.stream(prompts[:6], params[:6], lora_request=lora[:6])
     next(doomed)
     deltas = list(islice(kept, rng.randrange(12)))
-    searched = llm.beam_search(prompts[6], BEAMS, use_tqdm=False, lora_request=lora[6])
+    searched = []
+    if not (subject.config.kv_compression and subject.config.kv_compression.every):
+        searched = llm.beam_search(prompts[6], BEAMS, use_tqdm=False, lora_request=lora[6])
     doomed.close()
     finished = list(finished_samples([*deltas, *kept]))
     stats = llm.stats()
@@ -348,7 +401,8 @@ def check_requests(rng, subject, reference, adapters):
     assert len(finished) == sum(own.n for own in params[:6])
 
     seen = {"preemption": stats.preemptions, "proposer": stats.drafted_tokens}
-    check_beam(subject, reference, prompts[6], lora[6], searched[0].sequences[-1])
+    for search in searched:
+        check_beam(subject, reference, prompts[6], lora[6], search.sequences[-1])
     extends_rope = subject.layout.spec.extends_rope
     for request, sample in finished:
         prompt, own, adapter = (each[int(request.request_id)] for each in (prompts, params, lora))
@@ -378,7 +432,8 @@ def check_requests(rng, subject, reference, adapters):
             "pooled hidden states": own.hidden_states_pooling,
             "logits processor": own.logits_processors,
             "banned tokens": own.allowed_token_ids,
-            "sparse": subject.is_sparse(length),
+            "a question after the context": own.context_tokens,
+            "sparse": subject.is_sparse(own.context_length(length)),
             "extended_rope": extends_rope(length + len(sample.token_ids) - 1)
             > extends_rope(length),
         }
@@ -386,12 +441,20 @@ def check_requests(rng, subject, reference, adapters):
     return {name for name, is_seen in seen.items() if is_seen}
 
 
+def has_cache_method(subject):
+    return bool(subject.layout.spec.cache_options)
+
+
+def tolerance_of(subject):
+    return FP8_TOLERANCE if subject.config.kv_cache_dtype == "fp8" else TOLERANCE
+
+
 def check_sample(subject, reference, request, params, adapter, sample):
     prompt = request.prompt_token_ids
     assert (sample.finish_reason, sample.error) == ("length", None)
     assert len(sample.token_ids) == min(params.max_tokens, subject.longest - len(prompt))
     tokens = prompt + sample.token_ids[:-1]
-    logits, states = reference_pass(subject, reference, prompt, tokens, adapter, params.steering)
+    logits, states = reference_pass(subject, reference, prompt, tokens, adapter, params)
     pool = POOLINGS[params.hidden_states_pooling]
     for layer in params.hidden_states:
         found = np.vstack([request.prompt_hidden_states[layer], sample.hidden_states[layer]])
@@ -405,7 +468,7 @@ def check_sample(subject, reference, request, params, adapter, sample):
         if entries:
             found = [entry.logprob for entry in entries.values()]
             np.testing.assert_allclose(
-                found, row[list(entries)], atol=TOLERANCE, err_msg=f"at {position}"
+                found, row[list(entries)], atol=tolerance_of(subject), err_msg=f"at {position}"
             )
     if request.prompt_logprobs:
         assert all(request.prompt_logprobs[max(1, params.prompt_logprobs_start) :])
@@ -422,28 +485,35 @@ def check_sample(subject, reference, request, params, adapter, sample):
     elif not params.temperature and not adjusts_logits(params):
         real = logits[len(prompt) - 1 :, : tokenizers.SIZE]
         chosen = real[np.arange(len(real)), sample.token_ids]
-        np.testing.assert_allclose(chosen, real.max(axis=1), atol=TOLERANCE)
+        np.testing.assert_allclose(chosen, real.max(axis=1), atol=tolerance_of(subject))
 
 
 def check_beam(subject, reference, prompt, adapter, beam):
     prompt = prompt.token_ids
     output = beam.tokens[len(prompt) :]
     assert len(output) == min(BEAMS.max_tokens, subject.longest - len(prompt))
-    logits, _ = reference_pass(subject, reference, prompt, beam.tokens[:-1], adapter, [])
+    logits, _ = reference_pass(
+        subject, reference, prompt, beam.tokens[:-1], adapter, SamplingParams()
+    )
     expected = log_softmax(logits[len(prompt) - 1 :], 1)[np.arange(len(output)), output]
     found = [entries[token].logprob for entries, token in zip(beam.logprobs, output, strict=True)]
-    np.testing.assert_allclose(found, expected, atol=TOLERANCE)
+    np.testing.assert_allclose(found, expected, atol=tolerance_of(subject))
 
 
-def reference_pass(subject, reference, prompt, tokens, adapter, steering):
+def reference_pass(subject, reference, prompt, tokens, adapter, asked):
     """Returns the logits, and the layers' outputs. A sequence that grows past RoPE's original
     length takes a pass for each side."""
     spec = subject.layout.spec
-    reference.edit(subject.llm._adapters.get(adapter), steering)
+    reference.edit(subject.llm._adapters.get(adapter), asked.steering)
+    context_length = asked.context_length(len(prompt))
+    if has_cache_method(subject):
+        full_layers = [layer for layer, cache in enumerate(spec.caches) if not cache.window]
+        reference.methods = Methods(subject.config, full_layers, len(prompt), context_length)
     crosses = spec.extends_rope(len(tokens)) > spec.extends_rope(len(prompt))
     first_masks = last_masks = None
-    if subject.is_sparse(len(prompt)):
-        params = models.greedy(len(tokens) - len(prompt) + 1 if crosses else 1, steering=steering)
+    if subject.is_sparse(context_length):
+        params = models.greedy(len(tokens) - len(prompt) + 1 if crosses else 1)
+        params.steering, params.context_tokens = asked.steering, asked.context_tokens
         with subject.traced() as trace:
             subject.llm.generate(Prompt(prompt), params, use_tqdm=False, lora_request=adapter)
         first_masks, last_masks = trace.masks(first_pass=True), trace.masks()

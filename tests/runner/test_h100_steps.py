@@ -215,6 +215,39 @@ def test_qwen_7b_sparse_step_fits_four_gpus_at_a_million_tokens(pattern, layers)
     assert step.compiled.memory_analysis().temp_size_in_bytes < 4 * GIB
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", ci_runs([1], [1, 28]))
+def test_qwen_7b_with_an_fp8_cache_fits_one_gpu_at_a_million_tokens(layers):
+    overrides = {"max_position_embeddings": 1 << 20, "num_hidden_layers": layers}
+    settings = {"sparse_attention": LARGEST_PUBLISHED, "kv_cache_dtype": "fp8"}
+    step = compile_step("qwen2.5-7b", 1, False, layers * GIB, hf_overrides=overrides, **settings)
+    memory = step.compiled.memory_analysis()
+    print(f"{memory.argument_size_in_bytes / GIB:.2f} + {memory.temp_size_in_bytes / GIB:.2f} GiB")
+    assert memory.alias_size_in_bytes >= step.pool_bytes == layers * GIB
+    assert step.copied_pools() == []
+    assert not re.search(r"= bf16\[16384,4,1,64,128\]\S* fusion", step.compiled.as_text())
+    # A layer has 0.44 GiB of weights, and 1 GiB of cache.
+    all_layers = memory.argument_size_in_bytes + (28 - layers) * 1.44 * GIB
+    assert all_layers + memory.temp_size_in_bytes < 0.9 * MEMORY_BYTES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
+def test_a_step_with_every_cache_method_copies_no_pool(decode):
+    settings = {
+        "hf_overrides": {"num_hidden_layers": 2},
+        "kv_cache_dtype": "fp8",
+        "kv_compression": {"budget": 4096},
+        "sparse_decode": {"budget": 2048},
+    }
+    step = compile_step("llama-3.1-8b", 1, decode, 4 * GIB, **settings)
+    memory = step.compiled.memory_analysis()
+    print(memory.temp_size_in_bytes / GIB, step.graphs(), step.outside_graphs())
+    assert memory.alias_size_in_bytes >= step.pool_bytes
+    assert step.copied_pools() == []
+    assert memory.temp_size_in_bytes < (GIB // 4 if decode else 1.5 * GIB)
+
+
 ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
 AWQ = {"quant_method": "awq"}
 

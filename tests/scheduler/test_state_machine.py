@@ -16,8 +16,11 @@ from jaxinfer.scheduler.batch import (
     ScoredTokens,
     SparseStats,
 )
+from jaxinfer.scheduler.compressed_cache import CompressedCache
+from jaxinfer.scheduler.cut_plan import CutPlan
 from jaxinfer.scheduler.hybrid_cache import HybridCache
 from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.pages import CompressedPool
 from jaxinfer.scheduler.policies.speculation import DraftLimits
 from jaxinfer.scheduler.scheduled_batch import ScheduledBatch
 from jaxinfer.scheduler.scheduler import Scheduler
@@ -28,15 +31,29 @@ pytestmark = pytest.mark.quick
 
 SPARSE_FROM = 6
 DRAFTS = 2
+CUT_PLANS = [
+    CutPlan(budget=4, window=2, every=None, beta=None, num_layers=1),
+    CutPlan(budget=3, window=0, every=1, beta=None, num_layers=1),
+    CutPlan(budget=5, window=2, every=3, beta=2, num_layers=2),
+]
 CALLERS = [Caller("a"), Caller("a"), Caller("a", priority=-1), Caller("b")]
 
 
-def origin(sequence, text, position):
+def origin(plan, sequence, text, position):
     """All that a position's keys depend on: in a sparse prompt, the whole of its segment."""
+    cuts = cuts_until(plan, sequence, position)
     if not (size := sequence.segment_size):
-        return text[: position + 1], None, sequence.extended_rope
+        return text[: position + 1], None, sequence.extended_rope, cuts
     sparse_end = min(position // size * size + size, sequence.prompt_length)
-    return text[: position + 1], text[:sparse_end], sequence.extended_rope
+    return text[: position + 1], text[:sparse_end], sequence.extended_rope, cuts
+
+
+def cuts_until(plan, sequence, position):
+    """The positions of the cuts that come before the token at this one."""
+    cuts = [0]
+    while plan and cuts[-1] <= position:
+        cuts.append(plan.next_cut(sequence.context_length, sequence.prompt_length, cuts[-1]))
+    return tuple(cuts[1:-1])
 
 
 def next_token(text, sample_index):
@@ -55,9 +72,19 @@ class Scheduling(RuleBasedStateMachine):
         drafts=st.sampled_from([False, False, True]),
         rope_length=st.sampled_from([None, None, 8, 11]),
         states=st.sampled_from([0, 0, 0, 2, 3, 5, 12]),
+        plan=st.one_of(st.none(), st.sampled_from(CUT_PLANS)),
     )
-    def start(self, windows, pages, page_size, slots, budget, segment, drafts, rope_length, states):
+    def start(
+        self, windows, pages, page_size, slots, budget, segment, drafts, rope_length, states, plan
+    ):
         self.cache = KVCache(dict.fromkeys(windows, pages), page_size, segment)
+        self.plan = plan
+        self.pool_names = windows
+        if plan:
+            states = drafts = 0
+            self.pool_names = [*filter(None, windows), *plan.pools]
+            sizes = dict.fromkeys(self.pool_names, pages + 8 // page_size)
+            self.cache = CompressedCache(sizes, page_size, segment, plan)
         if states:
             segment = None
             self.cache = HybridCache(dict.fromkeys(windows, pages), page_size, states)
@@ -75,6 +102,7 @@ class Scheduling(RuleBasedStateMachine):
         # The device knows only what batches have told it.
         self.memory, self.last_tokens, self.owners, self.heard = {}, {}, {}, {}
         self.page_tables = defaultdict(dict)
+        self.num_dropped, self.queries = Counter(), {}
 
     @rule(
         stem=st.sampled_from([[], [0] * 9, [0, 1] * 4]),
@@ -111,6 +139,8 @@ class Scheduling(RuleBasedStateMachine):
         caller=st.sampled_from(CALLERS),
     )
     def add_search(self, tail, generations, caller):
+        if self.plan and self.plan.every:
+            return
         self.beams[self.queue([], tail, 1, 1, False, False, caller)] = generations
 
     @precondition(lambda self: self.suspended())
@@ -202,6 +232,12 @@ class Scheduling(RuleBasedStateMachine):
             tables = [sequence.page_tables[number] for sequence in holders]
             held = Counter(page for table in tables for page in table.held())
             held.update(table.copy_source for table in tables if table.copy_source is not None)
+            if isinstance(self.pool_names[number], CompressedPool):
+                assert self.cache._uncut.keys() | self.cache._coming.keys() <= set(holders)
+                for uncut in self.cache._uncut.values():
+                    held.update(uncut[number].pages)
+                for coming in self.cache._coming.values():
+                    held.update(coming.set_aside[number])
             assert pool.ref_counts == [held[page] for page in range(pool.size)]
             assert pool.num_free == pool.size - len(held)
             for sequence, table in zip(holders, tables, strict=True) if pool.window else ():
@@ -235,6 +271,9 @@ class Scheduling(RuleBasedStateMachine):
         batch = scheduled.batch
         for new in batch.new_sequences:
             self.owners[new.slot], self.heard[new.slot] = new, []
+            self.queries[new.slot] = set()
+            for pool, count in enumerate(new.num_dropped):
+                self.num_dropped[new.slot, pool] = count
         for slot, pool, first_column, pages in batch.new_pages:
             self.page_tables[slot, pool].update(enumerate(pages, first_column))
         for slot, tokens in batch.new_token_ids.items():
@@ -267,20 +306,24 @@ class Scheduling(RuleBasedStateMachine):
                 assert tuple(self.heard[chunk.slot]) == text
                 for ahead in range(DRAFTS):
                     text += (next_token(text, sequence.index) ^ (ahead >= accepted),)
-            for number, position, page in self.places(chunk.slot, chunk.start, len(text), False):
+            self.queries[chunk.slot].update(range(chunk.start, chunk.end))
+            assert cuts_until(self.plan, sequence, chunk.start) == cuts_until(
+                self.plan, sequence, chunk.end - 1
+            )
+            for position, place in self.places(sequence, chunk, len(text), False):
+                number, page, _ = place
                 assert self.is_writable(number, page, position, sequence), "a shared key is written"
                 assert writers.setdefault((number, page), sequence) is sequence
-                place = number, page, position % self.cache.page_size
-                self.memory[place] = origin(sequence, text, position)
+                self.memory[place] = origin(self.plan, sequence, text, position)
             rows.append((sequence, chunk, text))
 
         if self.has_states:
             self.update_states(rows, batch.states)
         sampled = []
         for sequence, chunk, text in rows:
-            for number, position, page in self.places(chunk.slot, chunk.start, len(text), True):
-                found = self.memory[number, page, position % self.cache.page_size]
-                assert found == origin(sequence, text, position), "attention reads another's keys"
+            for position, place in self.places(sequence, chunk, len(text), True):
+                expected = origin(self.plan, sequence, text, position)
+                assert self.memory[place] == expected, "attention reads another's keys"
             owner = self.owners[chunk.slot]
             assert owner.extended_rope == (
                 max(len(text), len(sequence.token_ids)) > self.rope_length
@@ -293,7 +336,21 @@ class Scheduling(RuleBasedStateMachine):
             for offset in range(1, chunk.num_forks + 1):
                 tokens.append(next_token(text, owner.sample_index + offset))
             sampled.append(tokens)
+        for cut in batch.cuts:
+            self.run_cut(cut)
         return sampled
+
+    def run_cut(self, cut):
+        """It keeps the first token and the latest ones."""
+        assert self.queries[cut.slot] >= set(range(cut.position - self.plan.window, cut.position))
+        assert cut.length == cut.position - self.num_dropped[cut.slot, cut.pool]
+        assert all(map(self.cache.pools[cut.pool].is_exclusive, cut.pages))
+        indices = [0, *range(cut.length - cut.num_kept + 1, cut.length)]
+        kept = [self.memory[self.place(cut.slot, cut.pool, index)] for index in indices]
+        self.page_tables[cut.slot, cut.pool].update(enumerate(cut.pages))
+        self.num_dropped[cut.slot, cut.pool] = cut.position - cut.num_kept
+        for index, entry in enumerate(kept):
+            self.memory[self.place(cut.slot, cut.pool, index)] = entry
 
     def update_states(self, rows, states):
         """A state records the text that it has seen. The rows of a step run in any order."""
@@ -328,13 +385,26 @@ class Scheduling(RuleBasedStateMachine):
             if other is not writer and other.page_tables and page in other.page_tables[pool].held()
         )
 
-    def places(self, slot, start, end, reading):
-        """The pool, position and page of each token that a row writes, or that it reads."""
+    def places(self, sequence, chunk, end, reading):
+        """The position and the place of each token that a row writes, or that it reads."""
         for number, pool in enumerate(self.cache.pools):
-            first = max(0, start - (pool.window or end) + 1) if reading else start
-            table = self.page_tables[slot, number]
+            first = max(0, chunk.start - (pool.window or end) + 1) if reading else chunk.start
+            dropped = self.num_dropped[chunk.slot, number]
+            assert dropped == self.expected_drop(sequence, number, chunk.start)
             for position in range(first, end):
-                yield number, position, table[position // self.cache.page_size]
+                if not 0 < position <= dropped:
+                    yield position, self.place(chunk.slot, number, max(0, position - dropped))
+
+    def expected_drop(self, sequence, number, position):
+        name = self.pool_names[number]
+        if not isinstance(name, CompressedPool):
+            return 0
+        cuts = cuts_until(self.plan, sequence, position)
+        return max([0, *(cut - self.plan.budgets_at(cut)[name.index] for cut in cuts)])
+
+    def place(self, slot, pool, index):
+        column, offset = divmod(index, self.cache.page_size)
+        return pool, self.page_tables[slot, pool][column], offset
 
 
 TestScheduling = Scheduling.TestCase

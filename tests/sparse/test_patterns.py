@@ -9,6 +9,7 @@ import pytest
 from jaxinfer.sparse import patterns
 from jaxinfer.sparse.attention import Sparse
 from jaxinfer.sparse.contexts import context_buckets
+from jaxinfer.sparse.flexprefill import FlexPrefill
 from jaxinfer.sparse.selector import (
     Budget,
     ByBudget,
@@ -95,6 +96,45 @@ def test_selection_is_the_published_one(method, window):
             assert (
                 window or not start or mask.sum() < 0.8 * sparse.visible(start, start + size).sum()
             )
+
+
+def assert_selects(case, index_of, arguments, choose):
+    index = index_of(*arguments)
+    for head, (mask, _) in enumerate(expected_masks(case, arguments, choose)):
+        np.testing.assert_array_equal(sparse.mask_of(index, head, *arguments[-1]), mask)
+    return mask.sum() / sparse.visible(*arguments[-1]).sum()
+
+
+def test_tri_shape_is_dense_for_the_last_queries_of_the_prompt_and_not_of_a_segment():
+    case = Case(2, 2, 16, 16, dtype="float32")
+    sizes = {"sinks": 70, "local": 66, "last": 100}
+    index_of = index_program(ForEveryHead(partial(patterns.tri_shape, **sizes)), case)
+    densities = []
+    for size, prompt_length in [(256, 1900), (256, 1560), (150, 1430)]:
+        (heads, *arrays), _ = prepare(case, 1280, size, MIXED)
+        heads = heads._replace(context_lengths=np.full(4, prompt_length))
+        reference = partial(sparse.tri_shape, **sizes, prompt_length=prompt_length)
+        densities.append(
+            assert_selects(case, index_of, (heads, *arrays), lambda _, *x, f=reference: f(*x))
+        )
+    assert densities[0] < 0.25 < densities[1] < densities[2]
+
+
+@pytest.mark.parametrize(("gamma", "tau"), [(0.6, 0.045), (1, 0.045)])
+def test_flexprefill_gives_each_head_the_pattern_that_suits_it(gamma, tau):
+    case = Case(2, 2, 16, 16, dtype="float32")
+    index_of = index_program(FlexPrefill(gamma, tau, min_budget=200), case)
+    kinds = set()
+
+    def choose(_, *data):
+        mask, is_query_aware = sparse.flexprefill(*data, gamma, tau, min_budget=200)
+        kinds.add(bool(is_query_aware))
+        return mask | (gamma == 1)
+
+    for start, size in [(0, 256), (1280, 256), (1280, 150), (1024, 20)]:
+        density = assert_selects(case, index_of, prepare(case, start, size, MIXED)[0], choose)
+    assert kinds == {False, True}
+    assert (density == 1) == (gamma == 1)
 
 
 @pytest.mark.parametrize("method", [partial(by_budget, budgets=MIXED), by_threshold])

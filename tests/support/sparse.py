@@ -4,6 +4,7 @@ under a mask. `queries` start at position `start`, and `keys` run from 0 to the 
 import math
 
 import numpy as np
+from scipy.spatial.distance import jensenshannon
 from scipy.special import softmax
 
 BLOCK = 64
@@ -108,3 +109,42 @@ def mask_of(index, head, start, end, window=None):
     for row, used in enumerate(column_mask):
         np.add.at(named[row], columns[used], 1)
     return named.repeat(BLOCK, axis=0)[: end - start, :end] * visible(start, end, window)
+
+
+def tri_shape(queries, keys, start, sinks, local, last, prompt_length):
+    positions = np.arange(start, len(keys))
+    block_ends = np.minimum((positions // BLOCK + 1) * BLOCK, prompt_length)
+    is_dense = block_ends > prompt_length - last
+    return a_shape(queries, keys, start, sinks, local) | is_dense[:, None]
+
+
+def flexprefill(queries, keys, start, gamma, tau, min_budget):
+    """Returns the mask, and whether the head was query-aware."""
+    end, size = keys.shape
+
+    def pooled(rows, reduce):
+        return np.array([reduce(rows[at : at + 128], 0) for at in range(0, len(rows), 128)])
+
+    def fewest_that_cover(masses):
+        order = np.argsort(-masses, kind="stable")
+        return order[: np.searchsorted(np.cumsum(masses[order]), gamma * masses.sum()) + 1]
+
+    lines = line_masses(queries, keys, start)
+    key_means = pooled(keys, np.mean)
+    estimate = softmax(key_means @ queries[-64:].mean(axis=0) / np.sqrt(size))
+    is_query_aware = jensenshannon(estimate, pooled(lines[0], np.sum)) < tau
+    least = math.ceil(min_budget / 128)
+    chosen = []
+    for masses in lines:
+        count = least if is_query_aware else max(least, len(fewest_that_cover(masses)) // 128 + 1)
+        by_block = pooled(masses, np.sum)
+        by_block[0] = np.inf
+        chosen.append(np.argsort(-by_block, kind="stable")[:count])
+    key_block = np.arange(len(key_means))
+    query_block = np.arange(start // 128, len(key_means))[:, None]
+    blocks = np.isin(key_block, chosen[0]) | np.isin(query_block - key_block, chosen[1])
+    if is_query_aware:
+        scores = pooled(queries, np.mean) @ key_means.T / np.sqrt(size)
+        masses = softmax(np.where(key_block <= query_block, scores, -np.inf), axis=1)
+        blocks.flat[fewest_that_cover(masses.ravel())] = True
+    return blocks.repeat(128, axis=0).repeat(128, axis=1)[: end - start, :end], is_query_aware

@@ -67,7 +67,7 @@ def is_quantized(module: str, stored: Mapping[str, StoredTensor]) -> bool:
 
 
 def is_kv_cache_scale(name: str) -> bool:
-    """Whether a tensor only serves to quantize attention's inputs, which jaxinfer does not do."""
+    """Whether a tensor only serves to quantize attention's inputs, and so belongs to no weight."""
     return bool(_KV_CACHE_SCALE.search(name))
 
 

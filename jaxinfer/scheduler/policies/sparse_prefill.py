@@ -54,7 +54,7 @@ class SparsePrefill(Policy):
         total = self._stats.pop(sequence).plus(stats)
         if len(chunk.token_ids) == sequence.segment_size:
             self._stats_by_page[self._cache.last_cached_page(sequence)] = total
-        if chunk.end == sequence.prompt_length:
+        if chunk.end == sequence.context_length:
             return total
         self._stats[sequence] = total
         return None

@@ -147,8 +147,7 @@ def compile_step(
         batch_invariant=config.deterministic,
     )
     quantized = dummy_sources(spec, checkpoint.family, checkpoint.quantization)
-    shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False)
-    shapes = dataclasses.replace(shapes, has_states=bool(spec.recurrent_caches))
+    shapes = StepShapes.from_config(config, spec.max_length, on_cpu=False).for_model(spec)
     sizer = PoolSizer(spec, shapes, tensor_parallel(num_gpus))
     pages = sizer.pages(pool_bytes)
     assert min(pages.values()) >= shapes.max_pages

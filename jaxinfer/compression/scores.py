@@ -1,0 +1,65 @@
+"""The published ways to score keys. The highest scores are kept, beside the sinks and window."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxinfer.compression.head import CachedHead
+from jaxinfer.config.kv_cache import KVCompression
+from jaxinfer.scoring.user_code import import_code, is_code, located
+from jaxinfer.utils.errors import brief, first_line
+from pallas_kernels import AttentionOptions
+
+Scores = Float[Array, " capacity"]
+Scorer = Callable[[CachedHead], Scores]
+
+
+def snapkv(head: CachedHead, kernel: int) -> Scores:
+    """The attention that the window's queries give each earlier key, smoothed along the keys."""
+    window = head.queries.shape[1]
+    attention = head.attention().mean(axis=(0, 1))
+    before_window = jnp.where(head.slots < head.length - window, attention, 0)
+    return lax.reduce_window(before_window, 0.0, lax.add, (kernel,), (1,), "SAME")
+
+
+def streaming_llm(head: CachedHead) -> Scores:
+    return head.slots
+
+
+def make_scorer(settings: KVCompression) -> Scorer:
+    """PyramidKV scores as SnapKV does, and differs only in its budgets."""
+    method = settings.method
+    if is_code(method):
+        return import_code(located(method, [Path.cwd()]))
+    if callable(method):
+        return method
+    return partial(snapkv, kernel=settings.kernel) if settings.kernel else streaming_llm
+
+
+def check_scorer(scorer: Scorer, capacity: int, queries_shape: tuple[int, int, int]) -> None:
+    """Traces a scoring function, so that a user's mistakes show before weights load."""
+    head_size = queries_shape[2]
+
+    def trace() -> Array:
+        keys = jnp.zeros((capacity, head_size))
+        zero = jnp.int32(0)
+        options = AttentionOptions(head_size**-0.5)
+        return scorer(CachedHead(keys, keys, jnp.zeros(queries_shape), zero, zero, zero, options))
+
+    try:
+        result = jax.eval_shape(trace)
+    except Exception as error:  # The user's code may raise anything.
+        raise ValueError(
+            f"kv_compression: method(head) failed ({type(error).__name__}: {first_line(error)})"
+        ) from error
+    if getattr(result, "shape", None) != (capacity,):
+        found = f"the shape {list(result.shape)}" if hasattr(result, "shape") else brief(result)
+        raise ValueError(
+            f"kv_compression: method(head) should return a score for each of head.keys' {capacity} "
+            f"rows, and returned {found}"
+        )
