@@ -49,6 +49,7 @@ class Row:
     where: str = field(default="", compare=False)  # its file and line
     # This is the input's record, for a user's scorer, `group_by` and `keep_columns`.
     columns: dict[str, Any] = field(default_factory=dict, compare=False)
+    context_tokens: int | None = None  # `encode` may set this. See `SamplingParams`.
 
     def __post_init__(self) -> None:
         # A string would pass for a list of one-letter references.

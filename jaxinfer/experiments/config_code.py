@@ -3,15 +3,16 @@
 from collections.abc import Container, Sequence
 from pathlib import Path
 
+from jaxinfer.experiments.config_keys import set_key
 from jaxinfer.experiments.manifest import Manifest
 from jaxinfer.scoring.user_code import is_code, located
 from jaxinfer.tasks import CODE_KEYS
 from jaxinfer.utils.dotted_keys import Values, value_at
 from jaxinfer.utils.errors import brief
 
-_ENGINE_CODE_KEYS = ("family", "layer_hook")
+_ENGINE_CODE_KEYS = ("engine.family", "engine.layer_hook", "engine.kv_compression.method")
 _IMPORTING_KEYS = (
-    *(f"engine.{key}" for key in _ENGINE_CODE_KEYS),
+    *_ENGINE_CODE_KEYS,
     "engine.sparse_attention.pattern",
     *(f"task.{key}" for key in CODE_KEYS),
 )
@@ -23,8 +24,8 @@ def locate_code(values: Values, folders: Sequence[Path]) -> None:
         if is_code(name := value_at(values, f"task.{key}")):
             values["task"][key] = located(name, folders)
     for key in _ENGINE_CODE_KEYS:
-        if is_code(name := value_at(values, f"engine.{key}")):
-            values["engine"][key] = located(name, folders)
+        if is_code(name := value_at(values, key)):
+            set_key(values, key, located(name, folders))
 
 
 def take_trust_code(values: Values) -> bool:

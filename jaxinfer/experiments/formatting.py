@@ -7,6 +7,7 @@ from typing import Any
 from jaxinfer.experiments.metrics import Metrics
 
 MISSING = "-"
+MIB = 1 << 20
 SHOWN_GROUPS = 200
 SHARES = {
     "stopped": "stopped",
@@ -48,6 +49,23 @@ def is_sparse(metrics: Metrics) -> bool:
     return density(metrics) < 1
 
 
+def cache_figures(metrics: Metrics) -> dict[str, str]:
+    """Returns what the KV cache held after a prompt, on average, by the figures' labels."""
+    if "kv_bytes_kept" not in metrics:
+        return {}
+    return {
+        "tokens kept": f"{metrics['kv_tokens_kept']:,.0f}",
+        "MiB kept": f"{metrics['kv_bytes_kept'] / MIB:.4g}",
+        "cache read": percent(metrics["kv_share_read"]),
+    }
+
+
+def saves_cache(engine: dict[str, Any]) -> bool:
+    """Whether an engine with these settings keeps or reads less of the KV cache."""
+    has_method = engine.get("kv_compression") or engine.get("sparse_decode")
+    return bool(has_method) or engine.get("kv_cache_dtype") == "fp8"
+
+
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -76,7 +94,9 @@ def figures(metrics: Metrics) -> dict[str, str]:
     return {label: text for label, text in shown.items() if text != MISSING}
 
 
-def score_table(heading: str, rows: list[tuple[Any, Metrics]]) -> list[list[str]]:
+def score_table(
+    heading: str, rows: list[tuple[Any, Metrics]], with_cache: bool = False
+) -> list[list[str]]:
     """The header comes first. A column that no row has a value for is left out."""
     groups = [estimates(metrics) for _, metrics in rows]
     columns = [
@@ -87,7 +107,7 @@ def score_table(heading: str, rows: list[tuple[Any, Metrics]]) -> list[list[str]
     largest_ks = {max(map(int, group["pass_at_k"])) for group in groups if "pass_at_k" in group}
     for name in ("perplexity", "score", *(f"pass@{k}" for k in sorted(largest_ks)), "majority"):
         columns.append((f"{name} (95%)", [estimate(group, name) for group in groups]))
-    shown = list(map(figures, groups))
+    shown = [figures(group) | (cache_figures(group) if with_cache else {}) for group in groups]
     for label in dict.fromkeys(chain.from_iterable(shown)):
         columns.append((label, [row.get(label, MISSING) for row in shown]))
     if any(map(is_sparse, groups)):

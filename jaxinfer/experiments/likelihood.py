@@ -9,7 +9,6 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxinfer.config import SamplingParams
-from jaxinfer.config.steering import SteeringVector
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ class ChosenOutput(CompletionOutput):
 def stream_choices(
     llm: "LLM",
     questions: Sequence[tuple[Prompt, Sequence[Continuation]]],
-    steering: list[SteeringVector],
+    sampling: SamplingParams,
 ) -> Generator[RequestOutput, None, None]:
     """Yields one output for each question, as `LLM.stream` would if it had sampled the choice."""
     owners = []  # the question and the choice of each request
@@ -47,7 +46,8 @@ def stream_choices(
             max_tokens=1,
             prompt_logprobs=0,
             prompt_logprobs_start=len(context.token_ids),
-            steering=steering,
+            steering=sampling.steering,
+            context_tokens=sampling.context_tokens,
         )
         for choice, continuation in enumerate(continuations):
             owners.append((number, choice))

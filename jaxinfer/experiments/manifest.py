@@ -20,10 +20,11 @@ from jaxinfer.experiments.model_hashes import (
     MODEL_SAMPLE,
     PATTERN_SOURCE,
     PER_HEAD_FILE,
+    SCORING_SOURCE,
     model_hashes,
 )
 from jaxinfer.experiments.run_config import RunConfig
-from jaxinfer.scoring.user_code import CodeName
+from jaxinfer.scoring.user_code import CodeName, is_code
 from jaxinfer.tasks import Task
 from jaxinfer.utils.dotted_keys import MISSING, value_at
 
@@ -46,6 +47,7 @@ BEFORE_THE_SETTING = {
     "engine.generation_config": "auto",
     "engine.enable_lora": False,
     "engine.max_loras": 1,
+    "engine.kv_cache_dtype": "auto",
     "engine.logprobs_mode": "raw_logprobs",
     "sampling.bad_words": [],
     "sampling.detokenize": True,
@@ -159,6 +161,7 @@ class Manifest(BaseModel, extra="allow"):
             "pattern_source": PATTERN_SOURCE,
             "family_source": FAMILY_SOURCE,
             "layer_hook_source": HOOK_SOURCE,
+            "kv_compression_source": SCORING_SOURCE,
             "adapter": ADAPTER,
         }
         different = {
@@ -201,6 +204,7 @@ def identify(config: RunConfig) -> Experiment:
             "chat_template",
             "family",
             "layer_hook",
+            "kv_compression",
             "sparse_attention",
             "speculative_config",
         },
@@ -219,6 +223,10 @@ def identify(config: RunConfig) -> Experiment:
     if sparse := config.engine.sparse_attention:
         given = sparse.model_dump(mode="json", exclude_defaults=True, exclude={"config"})
         choices |= {f"engine.sparse_attention.{key}": value for key, value in given.items()}
+    if compression := config.engine.kv_compression:
+        own_code = {"method"} if is_code(compression.method) else None
+        given = compression.model_dump(mode="json", exclude_none=True, exclude=own_code)
+        choices |= {f"engine.kv_compression.{key}": value for key, value in given.items()}
     if "deterministic" in config.engine.model_fields_set:
         choices[DETERMINISTIC] = config.engine.deterministic
     return choices | {

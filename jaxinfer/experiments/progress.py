@@ -11,7 +11,14 @@ from jaxinfer.outputs import RequestOutput
 
 logger = logging.getLogger(__name__)
 
-ENGINE_COUNTS = ("prefill_seconds", "drafted_tokens", "accepted_tokens")  # fields of `Stats`
+# These are fields of `Stats`.
+ENGINE_COUNTS = (
+    "prefill_seconds",
+    "drafted_tokens",
+    "accepted_tokens",
+    "decode_seconds",
+    "decoded_tokens",
+)
 LOG_SECONDS = 30
 # One answer takes roughly as long as this many prompt tokens. Only the time left depends on it.
 ANSWER_WEIGHT = 256
@@ -83,10 +90,14 @@ def speed_of(
     prefill_seconds: float,
     drafted_tokens: int,
     accepted_tokens: int,
+    decode_seconds: float,
+    decoded_tokens: int,
 ) -> dict[str, Any]:
     return {
         "seconds": seconds,
         "prefill_seconds": prefill_seconds,
+        "decode_seconds": decode_seconds,
+        "decoded_tokens": decoded_tokens,
         "samples": samples,
         "prompt_tokens": prompt_tokens,
         "output_tokens": output_tokens,

@@ -10,7 +10,7 @@ from jaxinfer.experiments.input_hash import INPUT
 from jaxinfer.experiments.manifest import Manifest
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.pages import render
-from jaxinfer.experiments.pages.charts import chart, density_charts, pass_at_k_chart
+from jaxinfer.experiments.pages.charts import cache_charts, chart, density_charts, pass_at_k_chart
 from jaxinfer.experiments.pages.samples import sample_listing, with_prompts
 from jaxinfer.experiments.run_folder import REPORT, RunFolder
 from jaxinfer.tasks import Task
@@ -21,11 +21,13 @@ def write_run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics:
     figure = "perplexity" if "perplexity" in metrics else "score"
     predictions = with_prompts(folder.predictions(), task, manifest.experiment[INPUT])
     settings = flattened({"config": manifest.config, "versions": manifest.versions})
+    saves_cache = formatting.saves_cache(manifest.config["engine"])
     page = render(
         "run.html",
         manifest=manifest,
         metrics=metrics,
         figure=figure,
+        cache_figures=formatting.cache_figures(metrics) if saves_cache else {},
         pass_at_k=pass_at_k_chart(metrics),
         sections=[
             (label, formatting.score_table(label, rows), chart(rows, figure))
@@ -42,7 +44,9 @@ def write_run_report(task: Task, folder: RunFolder, manifest: Manifest, metrics:
     folder.write_stream(REPORT, page)
 
 
-def write_sweep_report(folder: RunFolder, entries: Sequence[dict[str, Any]], planned: int) -> None:
+def write_sweep_report(
+    folder: RunFolder, entries: Sequence[dict[str, Any]], planned: int, with_cache: bool
+) -> None:
     rows = [(label_of(entry["choices"]), entry["metrics"]) for entry in entries]
     numbered = [(str(number), metrics) for number, (_, metrics) in enumerate(rows, start=1)]
     page = render(
@@ -51,11 +55,11 @@ def write_sweep_report(folder: RunFolder, entries: Sequence[dict[str, Any]], pla
         planned=planned,
         runs=rows,
         table=formatting.score_table(
-            "run", [(f"{n}. {label}", m) for n, (label, m) in enumerate(rows, start=1)]
+            "run", [(f"{n}. {label}", m) for n, (label, m) in enumerate(rows, start=1)], with_cache
         ),
         links=[f"./{quote(entry['folder'])}/{REPORT}" for entry in entries],
         charts={figure: chart(numbered, figure) for figure in ("score", "perplexity")},
-        by_density=density_charts(numbered),
+        scatters=density_charts(numbered) + (cache_charts(numbered) if with_cache else []),
     )
     folder.write_stream(REPORT, page)
 

@@ -79,7 +79,9 @@ class RequestBuilder:
         # The seed comes from the row's id and not its position, so a shard agrees with the whole.
         seed = int(hash_of([self._seed, str(row.id)])[:16], 16)
         limit = "max_answer_tokens" if self._caps_the_answer else "max_tokens"
-        return self.sampling.model_copy(update={"seed": seed, limit: row.max_tokens})
+        own = {"seed": seed, limit: row.max_tokens}
+        own["context_tokens"] = self.sampling.context_tokens or row.context_tokens
+        return self.sampling.model_copy(update=own)
 
     def prompt_text(self, request: RowRequest) -> str:
         """Returns the prompt as the model reads it, chat template included."""

@@ -20,6 +20,7 @@ from jaxinfer.experiments.manifest import (
     identify,
 )
 from jaxinfer.experiments.metrics import Metrics, compute_metrics
+from jaxinfer.experiments.metrics.warnings import idle_cache_methods
 from jaxinfer.experiments.model_hashes import MODEL_CONTENT, file_stamps, model_hashes
 from jaxinfer.experiments.parts import Parts, part_folder
 from jaxinfer.experiments.progress import Progress
@@ -291,6 +292,7 @@ def _metrics(
             "sparse attention skipped nothing: the prompts are below its min_tokens, or its "
             "budgets cover them"
         )
+    metrics["warnings"] += idle_cache_methods(manifest.config, metrics)
     if manifest.other_environments:
         metrics["warnings"].append("the rows come from different devices or package versions")
     return metrics

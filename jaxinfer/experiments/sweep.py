@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.config_file import Plan, PlannedRun
 from jaxinfer.experiments.folder_lock import FolderError, locked
+from jaxinfer.experiments.formatting import saves_cache
 from jaxinfer.experiments.manifest import FORMAT_VERSION, Manifest
 from jaxinfer.experiments.metrics import Metrics
 from jaxinfer.experiments.parts import PARTS
@@ -115,7 +116,8 @@ def _write_summary(
             if (metrics := reported.get(folder.path) or folder.metrics())
         ]
         RunFolder(top).write_json(SWEEP, {"format_version": FORMAT_VERSION, "runs": entries})
-        write_sweep_report(RunFolder(top), entries, len(planned_runs))
+        with_cache = any(saves_cache(vars(planned.config.engine)) for planned in planned_runs)
+        write_sweep_report(RunFolder(top), entries, len(planned_runs), with_cache)
         write_sweep_csv(RunFolder(top), entries)
 
 

@@ -17,6 +17,7 @@ from jaxinfer.experiments.hashes import add_hashes, hash_of
 from jaxinfer.experiments.input_hash import HashedInput
 from jaxinfer.experiments.likelihood import stream_choices
 from jaxinfer.experiments.manifest import SCORING_VERSION, Experiment, Manifest, package_versions
+from jaxinfer.experiments.metrics.outcome import CACHE_FIGURES
 from jaxinfer.experiments.progress import ENGINE_COUNTS, Progress
 from jaxinfer.experiments.requests import RequestBuilder, RowRequest
 from jaxinfer.experiments.run_config import RunConfig
@@ -122,7 +123,7 @@ class Workload:
     def _stream(self, batch: list[RowRequest]) -> Generator[RequestOutput, None, None]:
         if batch[0].continuations:
             questions = [(request.prompt, request.continuations) for request in batch]
-            return stream_choices(self._llm, questions, self.sampling.steering)
+            return stream_choices(self._llm, questions, self.sampling)
         prompts = [request.prompt for request in batch]
         return self._llm.stream(prompts, [request.params for request in batch])
 
@@ -205,6 +206,8 @@ class Workload:
         if self._config.engine.sparse_attention:
             density = request.attention_density
             prediction["attention_density"] = density and round(density, 6)
+        if request.kv_bytes_kept is not None:
+            prediction |= {name: round(getattr(request, name), 6) for name in CACHE_FIGURES}
         if request.attention_mass:
             prediction["attention_mass"] = np.round(request.attention_mass, 4).tolist()
         if sample.error:

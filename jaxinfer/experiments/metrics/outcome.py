@@ -10,6 +10,7 @@ import numpy as np
 from jaxinfer.tasks import Prediction
 
 FAILURES = ("error", "abort")
+CACHE_FIGURES = ("kv_tokens_kept", "kv_bytes_kept", "kv_share_read")  # fields of `RequestOutput`
 FIRST_POSITIONS = 32  # After these, each range of positions is twice as long as the last.
 
 
@@ -36,6 +37,7 @@ class Outcome(NamedTuple):
     losses: dict[int, Loss] | None  # by the end of a range of positions, if a text was scored
     density: float | None
     mass: np.ndarray | None  # by layer and head
+    cache: dict[str, float]  # CACHE_FIGURES, which older runs lack
 
     @classmethod
     def of(cls, prediction: Prediction) -> "Outcome":
@@ -60,6 +62,7 @@ class Outcome(NamedTuple):
             losses=None if logprobs is None else _losses_by_position(logprobs),
             density=prediction.get("attention_density", 1.0),
             mass=np.array(mass, np.float32) if mass else None,
+            cache={name: prediction[name] for name in CACHE_FIGURES if name in prediction},
         )
 
     @property

@@ -53,6 +53,7 @@ class Summary:
         self._reasoning_tokens = 0
         self._flags: Counter[tuple[str, bool]] = Counter()
         self._density = RunningMean()
+        self._cache: dict[str, RunningMean] = defaultdict(RunningMean)
         self._means: dict[str, RunningMean] = defaultdict(RunningMean)
 
     def add_row(self, samples: Sequence[Outcome], figures: dict[str, float]) -> None:
@@ -66,6 +67,8 @@ class Summary:
             self._flags.update(sample.flags.items())
             if sample.density:
                 self._density.add(sample.density)
+            for name, value in sample.cache.items():
+                self._cache[name].add(value)
 
     def metrics(self) -> Metrics:
         metrics: Metrics = {"rows": self._rows, "samples": self._samples, "scored": self._scored}
@@ -74,6 +77,7 @@ class Summary:
         if "majority" in self._means:
             metrics |= self._pass_at_k() | self._estimate("majority")
         metrics["attention_density"] = self._density.mean if self._density.count else None
+        metrics |= {name: values.mean for name, values in self._cache.items()}
         metrics |= {name: self._share(name) for name in SHARES}
         if thoughts := self._applicable("unfinished_thought"):
             metrics |= {"thoughts": thoughts, "reasoning_tokens": self._reasoning_tokens}

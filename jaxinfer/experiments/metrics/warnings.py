@@ -1,6 +1,7 @@
 """Says in words why a run's score may mislead."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from jaxinfer.experiments.metrics.summary import Metrics
 from jaxinfer.utils.errors import brief
@@ -71,3 +72,20 @@ def _count(metrics: Metrics, share: str, among: str = "samples") -> str:
 def _one_line(message: str) -> str:
     """A scorer's message may quote a whole output, with control codes that a terminal obeys."""
     return "".join(char if char.isprintable() else " " for char in message[:MESSAGE_CHARACTERS])
+
+
+def idle_cache_methods(config: dict[str, Any], metrics: Metrics) -> list[str]:
+    """A method that changed nothing would pass for one that costs no accuracy."""
+    engine = config["engine"]
+    name = next((key for key in ("kv_compression", "sparse_decode") if engine.get(key)), None)
+    if not name:
+        return []
+    only_scores = "perplexity" in metrics or config["task"]["name"] == "multiple_choice"
+    if only_scores and not (config["sampling"] or {}).get("context_tokens"):
+        return [
+            f"{name} changed no score: it begins after the prompt, which is all that this task "
+            "scores; set sampling.context_tokens to begin it earlier"
+        ]
+    if metrics.get("kv_share_read") == 1:
+        return [f"{name} skipped nothing of the prompts, since its budget covers them"]
+    return []

@@ -11,6 +11,7 @@ from jaxinfer.experiments.tasks.perplexity import Perplexity
 from jaxinfer.experiments.tasks.retrieval import KeyValueRetrieval, NumberString, Passkey
 from jaxinfer.experiments.tasks.ruler import SUBSETS as RULER_SUBSETS
 from jaxinfer.experiments.tasks.ruler import Ruler
+from jaxinfer.experiments.tasks.several_questions import SeveralQuestions
 from jaxinfer.scoring.user_code import import_code, is_code
 from jaxinfer.tasks import CODE_KEYS, Task
 from jaxinfer.utils.errors import brief, closest
@@ -21,6 +22,7 @@ TASKS: dict[str, type[Task]] = {
     "passkey": Passkey,
     "number_string": NumberString,
     "kv_retrieval": KeyValueRetrieval,
+    "several_questions": SeveralQuestions,
     "ruler": Ruler,
     "infinitebench": InfiniteBench,
     "perplexity": Perplexity,

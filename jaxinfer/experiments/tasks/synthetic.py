@@ -5,6 +5,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -70,28 +71,29 @@ class Synthetic(WordedTask):
 
     def encode(self, row: Row, encoder: Encoder, seed: int) -> tuple[Row, Prompt]:
         length = row.labels["length"]
-        room = row.max_tokens or 1
-        if length + room > encoder.max_length:
-            raise ValueError(
-                f"{length} tokens and {room} for the answer exceed max_model_len "
-                f"({encoder.max_length}); use task.lengths up to {encoder.max_length - room}"
-            )
-        seed = seed if self.seed is None else self.seed
-        puzzle = self.puzzle(row, random.Random(f"{self.name} {seed} {row.id}"))
-        template, answer_prefix = self._wording(puzzle, encoder)
-        fields = {"instruction": puzzle.instruction, "query": puzzle.query}
-        fields |= dict.fromkeys(("input", "question"), puzzle.question)
-
-        def build(units: int) -> tuple[str, Prompt]:
-            context = puzzle.context(units).strip()
-            text = fill(template, fields | {"context": context})
-            return context, encoder.prompt(text, answer_prefix.replace("{query}", puzzle.query))
-
-        prompt = _pad(*_largest_within(build, length), length, encoder)
+        require_room(length, row.max_tokens or 1, encoder)
+        puzzle = self.puzzle(row, self._rng(row.id, seed))
+        prompt = self._prompt_of_length(puzzle, length, encoder)
         return dataclasses.replace(row, ground_truth=puzzle.answers), prompt
 
     def describe(self, row: Row) -> str:
         return ""  # The prompt depends on the tokenizer.
+
+    def _rng(self, puzzle_id: int | str, seed: int) -> random.Random:
+        return random.Random(f"{self.name} {seed if self.seed is None else self.seed} {puzzle_id}")
+
+    def _prompt_of_length(self, puzzle: Puzzle, length: int, encoder: Encoder) -> Prompt:
+        build = partial(self._context_and_prompt, puzzle, encoder)
+        return _pad(*_largest_within(build, length), length, encoder)
+
+    def _context_and_prompt(
+        self, puzzle: Puzzle, encoder: Encoder, units: int
+    ) -> tuple[str, Prompt]:
+        template, answer_prefix = self._wording(puzzle, encoder)
+        context = puzzle.context(units).strip()
+        fields = {"instruction": puzzle.instruction, "query": puzzle.query, "context": context}
+        text = fill(template, fields | dict.fromkeys(("input", "question"), puzzle.question))
+        return context, encoder.prompt(text, answer_prefix.replace("{query}", puzzle.query))
 
     def _wording(self, puzzle: Puzzle, encoder: Encoder) -> tuple[str, str]:
         is_chat = encoder.is_chat
@@ -101,6 +103,14 @@ class Synthetic(WordedTask):
             lead_in = puzzle.lead_in if is_chat else f"\n{puzzle.lead_in}"
         template = self.prompt_template or "{instruction}\n\n{context}\n\n{input}"
         return template, lead_in if self.answer_prefix is None else self.answer_prefix
+
+
+def require_room(length: int, room: int, encoder: Encoder) -> None:
+    if length + room > encoder.max_length:
+        raise ValueError(
+            f"{length} tokens and {room} for the answer exceed max_model_len "
+            f"({encoder.max_length}); use task.lengths up to {encoder.max_length - room}"
+        )
 
 
 def bury(units: list[str], needles: list[tuple[float, str]]) -> list[str]:

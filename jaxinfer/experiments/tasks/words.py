@@ -27,6 +27,13 @@ _NOUNS = (  # noqa: SIM905
 _SYLLABLES = [consonant + vowel for consonant in "bcdfghjklmnprstvwz" for vowel in "aeiou"]
 
 
+def nouns(rng: random.Random, count: int) -> list[str]:
+    """They are distinct."""
+    if count > len(_NOUNS):
+        raise ValueError(f"the task has words for {len(_NOUNS)} questions, not for {count}")
+    return rng.sample(_NOUNS, count)
+
+
 def word_pair(rng: random.Random) -> str:
     return f"{rng.choice(_ADJECTIVES)}-{rng.choice(_NOUNS)}"
 
