@@ -1,5 +1,6 @@
 """The blocking Python API."""
 
+import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -33,6 +34,8 @@ from jaxinfer.text.harmony.prompt import PromptChannel
 from jaxinfer.text.messages import Conversation
 from jaxinfer.text.prompt_thought import PromptThought
 from jaxinfer.utils.errors import brief, check_each
+
+logger = logging.getLogger(__name__)
 
 PromptInput = str | Mapping[str, Any] | list[int] | Prompt
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -208,6 +211,8 @@ class LLM:
                     raise ValueError("update_weights can give a quantized model only an adapter")
                 sources = read_pytree(params, layout.spec, self._checkpoint.family, layout.meshes)
                 self._adapters.check_update(sources.by_name, adapter)
+                if adapter and adapter is self._adapters.default:
+                    logger.warning("the engine's adapter stays on top of the new weights")
         self._engine.agree({"the call": "update_weights", "adapter": adapter and adapter.digest})
         if sources:
             self._engine.wake_up([WEIGHTS], self._checkpoint.load)

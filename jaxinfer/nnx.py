@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.checkpoint.adapters.peft_files import read_adapter, split_off_adapter
 from jaxinfer.checkpoint.checkpoint import Checkpoint
+from jaxinfer.checkpoint.lora_variables import BaseWeight
 from jaxinfer.config import EngineConfig
 from jaxinfer.model import decoder
 from jaxinfer.model.dense import DenseContext
@@ -30,10 +31,6 @@ from jaxinfer.training.lora import (
 from jaxinfer.training.origin import read_origin
 
 __all__ = ["Decoder"]
-
-
-class BaseWeight(nnx.Variable):
-    """A weight under an adapter. It is no `nnx.Param`, since a save would not keep its changes."""
 
 
 class Decoder(nnx.Module):

@@ -129,8 +129,8 @@ class Stats:
     accepted_tokens: int = 0
     prefilled_tokens: int = 0  # Prompt tokens, without those found in the prefix cache.
     generated_tokens: int = 0
-    decode_seconds: float = 0  # The time in the other steps, and the tokens that they computed.
-    decoded_tokens: int = 0
+    decode_seconds: float = 0  # The time in steps that held only decodes, without compilation.
+    decoded_tokens: int = 0  # The tokens that those steps generated.
     running_sequences: int = 0
     waiting_sequences: int = 0
     original_rope_length: int | None = None  # A longer sequence gets the extended frequencies.
@@ -143,11 +143,17 @@ def finished_samples(
 ) -> Iterator[tuple[RequestOutput, CompletionOutput]]:
     """Joins a stream's pieces, and yields each sample as it finishes, with its last delta."""
     unfinished: dict[tuple[str, int], CompletionOutput] = {}
+    # Joining the hidden states at every token would copy all of the earlier ones each time.
+    states: dict[tuple[str, int], list[LayerStates]] = {}
     for delta in deltas:
         for piece in delta.outputs:
             key = delta.request_id, piece.index
+            if piece.hidden_states:
+                states.setdefault(key, []).append(piece.hidden_states)
+                piece.hidden_states = None
             sample = join(unfinished.pop(key, None), piece)
             if sample.finished():
+                sample.hidden_states = _join_states(*states.pop(key, ()))
                 yield delta, sample
             else:
                 unfinished[key] = sample
@@ -170,12 +176,13 @@ def join(earlier: CompletionOutput | None, later: CompletionOutput) -> Completio
     return later
 
 
-def _join_states(earlier: LayerStates | None, later: LayerStates | None) -> LayerStates | None:
-    if not (earlier and later):
-        return earlier or later
+def _join_states(*pieces: LayerStates | None) -> LayerStates | None:
+    present = [piece for piece in pieces if piece]
+    if len(present) < 2:
+        return present[0] if present else None
     import numpy as np  # `jaxinfer --help` must not wait for it.
 
-    return {layer: np.concatenate([earlier[layer], later[layer]]) for layer in later}
+    return {layer: np.concatenate([piece[layer] for piece in present]) for layer in present[0]}
 
 
 def merge(earlier: RequestOutput | None, later: RequestOutput) -> RequestOutput:

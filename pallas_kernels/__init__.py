@@ -33,6 +33,7 @@ from pallas_kernels.paged_attention import (
 )
 from pallas_kernels.paged_attention.pages import (
     FP8_PAIRS,
+    compact_pages,
     pack_fp8,
     page_size_of,
     pages_shape,
@@ -74,6 +75,7 @@ __all__ = [
     "attended_pairs",
     "attention_scores",
     "choose_tile_rows",
+    "compact_pages",
     "compute_line_masses",
     "decode_attention",
     "delta_decode",

@@ -1,26 +1,15 @@
 """Gives each layer's cache what the settings ask for, and refuses a model that cannot have it."""
 
 import logging
-import math
-import re
-from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
-from jaxinfer.checkpoint.sources import StoredTensor
-from jaxinfer.checkpoint.transformers_layout import index_by_name
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.cache import CacheOptions, Fp8Scales, PagedCacheSpec
-from jaxinfer.model.family import Family
 from jaxinfer.model.mixers.attention import Attention
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.scheduler.cut_plan import CutPlan
 
 logger = logging.getLogger(__name__)
-
-# The groups are the layer, and "k", "v" or "kv".
-_SCALE = re.compile(r"layers\.(\d+)\.self_attn\.(?:\w+_proj\.)?(k|v|kv)_scale")
 
 
 def with_cache_options(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
@@ -52,30 +41,6 @@ def with_cache_options(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
     return replace(spec, cache_options=tuple(options), cut_plan=plan)
 
 
-def with_stored_scales(
-    spec: ModelSpec, tensors: Iterable[StoredTensor], family: Family
-) -> ModelSpec:
-    """An FP8 cache takes the scales that the checkpoint was calibrated with, where it has any."""
-    options = list(spec.cache_options)
-    for name, tensor in index_by_name(tensors, spec, family).items():
-        if not (match := _SCALE.fullmatch(name)):
-            continue
-        values = np.unique(np.asarray(tensor.read(), np.float32))
-        if len(values) != 1:
-            raise ValueError(
-                f"kv_cache_dtype='fp8' takes one scale for a layer's keys and one for its values, "
-                f"and {tensor.name} has {len(values)}"
-            )
-        scale = float(values[0])
-        if not 0 < scale < math.inf:
-            raise ValueError(f"{tensor.name} is {scale}, which cannot scale an FP8 cache")
-        layer = int(match[1])
-        changes = {kind: scale for kind in Fp8Scales._fields if kind[0] in match[2]}
-        scales = (options[layer].fp8 or Fp8Scales())._replace(**changes)
-        options[layer] = replace(options[layer], fp8=scales)
-    return replace(spec, cache_options=tuple(options))
-
-
 def _refuse_obstacles(spec: ModelSpec, config: EngineConfig, full_layers: list[int]) -> None:
     caches = spec.paged_caches
     latent = {"a latent cache": any(cache.value_size for cache in caches)}
@@ -90,13 +55,15 @@ def _refuse_obstacles(spec: ModelSpec, config: EngineConfig, full_layers: list[i
     if config.kv_compression:
         obstacles["kv_compression"] = for_both | {
             "recurrent layers": bool(spec.recurrent_caches),
-            "a mixer that is no Attention": not all(isinstance(own, Attention) for own in mixers),
+            "a mixer that is no Attention": not all(
+                isinstance(mixer, Attention) for mixer in mixers
+            ),
         }
     if config.sparse_decode:
         has_sinks = any(cache.has_sinks for cache in caches)
         obstacles["sparse_decode"] = for_both | {"attention sinks": has_sinks}
-    for setting, own in obstacles.items():
-        if found := [name for name, is_present in own.items() if is_present]:
+    for setting, candidates in obstacles.items():
+        if found := [name for name, is_present in candidates.items() if is_present]:
             raise ValueError(f"{setting} is not supported for a model with {found[0]}")
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxinfer.checkpoint.cache_options import with_cache_options, with_stored_scales
+from jaxinfer.checkpoint.cache_options import with_cache_options
 from jaxinfer.checkpoint.converted import (
+    METADATA_FILE,
     NATIVE_LAYOUT,
     format_version,
     list_converted,
@@ -24,6 +25,7 @@ from jaxinfer.checkpoint.layer_hook import with_layer_hook
 from jaxinfer.checkpoint.model_config import make_spec, read_config
 from jaxinfer.checkpoint.own_family import import_family
 from jaxinfer.checkpoint.quantized.dequantize import dequantize
+from jaxinfer.checkpoint.quantized.kv_scales import is_for_fp8, with_stored_scales
 from jaxinfer.checkpoint.quantized.methods import Quantization
 from jaxinfer.checkpoint.quantized.round_to_nearest import (
     ROUNDING_BITS,
@@ -38,11 +40,16 @@ from jaxinfer.config import EngineConfig, SamplingParams
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights
+from jaxinfer.utils.file_stamps import FileStamp
 from jaxinfer.utils.text_files import read_json
 
 logger = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class CheckpointChanged(ValueError):
+    """Its weights are no longer those that were loaded from it."""
 
 
 class Checkpoint:
@@ -71,6 +78,7 @@ class Checkpoint:
         self._has_fp8_cache = config.kv_cache_dtype == "fp8"
         self._generation_config = self.files.read_json("generation_config.json") or {}
         self._recommended = _recommended_sampling(config, self._generation_config)
+        self._stamps: dict[Path, FileStamp] = {}  # Of the files that the weights were read from.
         self.is_dummy = config.load_format == "dummy"
         # This is a `quantization_config` if dense weights are to be quantized as they load.
         self.rounding: dict[str, Any] | None = None
@@ -99,7 +107,13 @@ class Checkpoint:
     def left_unquantized(self) -> tuple[str, ...]:
         """What the checkpoint asks to quantize besides the weights, and the engine does not."""
         asked = self.quantization.left_unquantized if self.quantization else ()
-        return tuple(name for name in asked if name != "kv_cache" or not self._has_fp8_cache)
+        return tuple(name for name in asked if name != "kv_cache" or not self._takes_stored_scales)
+
+    @property
+    def _takes_stored_scales(self) -> bool:
+        """Scales that were calibrated for another format would not suit an FP8 cache."""
+        stored = None if self.rounding else self.quantization
+        return bool(self._has_fp8_cache and stored and is_for_fp8(stored.kv_cache_format))
 
     def default_sampling(self) -> SamplingParams:
         """Returns the sampling parameters that generation_config.json recommends."""
@@ -120,9 +134,10 @@ class Checkpoint:
             return self.spec, dummy_weights(
                 self.spec, self.family, self.quantization, mesh, outputs_first
             )
+        self.require_unchanged()
         sources = self.sources()
         spec = sources.spec
-        if self._has_fp8_cache and self.quantization and not self.rounding:
+        if self._takes_stored_scales:
             spec = with_stored_scales(spec, self.tensors(), self.family)
         return spec, sources.load(mesh, outputs_first)
 
@@ -160,14 +175,25 @@ class Checkpoint:
 
     def tensors(self) -> list[StoredTensor]:
         """Lists the stored tensors, or their quantized forms if they are quantized on loading."""
-        if format_version(self.files):
+        self.require_unchanged()
+        is_converted = format_version(self.files)
+        paths = [self.files.folder / METADATA_FILE] if is_converted else self.files.weight_files()
+        if not self.files.revision:  # What the hub has at a commit never changes.
+            self._stamps = {path: FileStamp.of(path) for path in paths}
+        if is_converted:
             return list_converted(self.files)
-        tensors = list_tensors(self.files.weight_files())
+        tensors = list_tensors(paths)
         if not self.rounding:
             return tensors
         # The originals are checked first, so that errors name what is in the files.
         in_transformers_layout(tensors, self.spec, self.family)
         return list(quantize_tensors(tensors, self.rounding, self.spec, self.family))
+
+    def require_unchanged(self) -> None:
+        """A trainer may save over the folder of an engine that is still running."""
+        for path, stamp in self._stamps.items():
+            if not path.exists() or FileStamp.of(path) != stamp:
+                raise CheckpointChanged(f"'{path}' has changed since the model was loaded from it")
 
     def _resolve_quantization(self, requested: str | None) -> Quantization | None:
         """Checks the `quantization` argument against the checkpoint's settings."""

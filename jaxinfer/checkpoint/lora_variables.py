@@ -11,6 +11,10 @@ from flax import nnx
 from jaxinfer.checkpoint.adapters.peft_files import PeftAdapter
 
 
+class BaseWeight(nnx.Variable):
+    """A weight under an adapter. It is no `nnx.Param`, since a save would not keep its changes."""
+
+
 def lora_variable(
     value: jax.Array, module: str, suffix: str, alpha: float, use_rslora: bool
 ) -> nnx.LoRAParam:

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.adapters.peft_files import PeftAdapter
-from jaxinfer.checkpoint.lora_variables import is_lora_variable, to_peft
+from jaxinfer.checkpoint.lora_variables import BaseWeight, is_lora_variable, to_peft
 from jaxinfer.checkpoint.parts import dense_source, partial_source, ways_to_store
 from jaxinfer.checkpoint.sources import (
     DenseSource,
@@ -25,12 +25,19 @@ from jaxinfer.model.spec import ModelSpec
 
 
 def split_adapter(tree: Any) -> tuple[Any | None, PeftAdapter | None]:
-    """Returns the rest of the tree, if there is any, and the LoRA adapter of a `Decoder`."""
+    """Returns the rest of the tree, if there is any, and the LoRA adapter of a `Decoder`.
+
+    The frozen weights under an adapter are left out, since the engine has them already.
+    """
     leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
     variables = [leaf for _, leaf in leaves if is_lora_variable(leaf)]
     if not variables:
         return tree, None
-    rest = {dotted_path(path): leaf for path, leaf in leaves if not is_lora_variable(leaf)}
+    rest = {
+        dotted_path(path): leaf
+        for path, leaf in leaves
+        if not (is_lora_variable(leaf) or isinstance(leaf, BaseWeight))
+    }
     return rest or None, to_peft(variables)
 
 

@@ -11,15 +11,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.compression.head import CachedHead
-from jaxinfer.compression.scores import Scorer
+from jaxinfer.compression.scores import KeyScorer
 from jaxinfer.model import quest
 from jaxinfer.model.cache import PAGE_AXES, PagedCache
 from jaxinfer.model.sharding import head_layout, partition, query_groups
-from pallas_kernels import AttentionOptions, page_size_of, read_pages
+from pallas_kernels import AttentionOptions, compact_pages, page_size_of, read_pages
 
 
 class CutSettings(NamedTuple):
-    scorer: Scorer
+    scorer: KeyScorer
     window: int  # These last tokens are always kept,
     sinks: int  # and so are these first ones.
     options: AttentionOptions
@@ -69,7 +69,7 @@ def _cut_on_device(
 ) -> PagedCache:
     keys, values = read_pages(cache.pages, inputs.page_table[None], settings.dtype)
     is_cached = jnp.arange(keys.shape[2])[:, None] < inputs.length
-    num_slots = len(inputs.new_pages) * page_size_of(cache.pages)
+    num_places = len(inputs.new_pages) * page_size_of(cache.pages)
 
     def choose_for_head(arrays: tuple[Array, ...]) -> Array:
         *entries, head_queries, index = arrays
@@ -86,33 +86,22 @@ def _cut_on_device(
             index,
             settings.options,
         )
-        return _choose(settings, head, inputs.num_kept, num_slots)
+        return _choose(settings, head, inputs.num_kept, num_places)
 
     # Taking the heads in turn bounds the memory of their scores.
     chosen = lax.map(choose_for_head, (keys[0], values[0], queries, head_ids))
-    cache = replace(cache, pages=_pack(cache.pages, inputs, chosen))
+    pages = compact_pages(cache.pages, inputs.page_table, chosen, inputs.new_pages)
+    cache = replace(cache, pages=pages)
     return cache if cache.key_bounds is None else quest.bound_keys(cache, inputs.new_pages)
 
 
 def _choose(
-    settings: CutSettings, head: CachedHead, num_kept: Array, num_slots: int
-) -> Int[Array, " num_slots"]:
-    """Returns the slots to keep in ascending order, and then padding. Of equals, the first win."""
+    settings: CutSettings, head: CachedHead, num_kept: Array, num_places: int
+) -> Int[Array, " num_places"]:
+    """Returns the places to keep in ascending order, and then padding. Of equals, the first win."""
     largest = jnp.finfo(jnp.float32).max
     scores = jnp.nan_to_num(jnp.asarray(settings.scorer(head), jnp.float32), nan=-largest)
-    is_forced = (head.slots < settings.sinks) | (head.slots >= head.length - settings.window)
-    scores = jnp.where(head.slots < head.length, jnp.where(is_forced, jnp.inf, scores), -jnp.inf)
-    _, ranked = lax.top_k(scores, num_slots)
-    return jnp.sort(jnp.where(jnp.arange(num_slots) < num_kept, ranked, head.length - 1))
-
-
-def _pack(pages: Array, inputs: CutInputs, chosen: Int[Array, "kv_heads slots"]) -> Array:
-    _, num_kv_heads, num_planes, page_size, _ = pages.shape
-    by_page = chosen.reshape(num_kv_heads, -1, 1, page_size).swapaxes(0, 1)
-    column, offset = jnp.divmod(by_page, page_size)
-    head = jnp.arange(num_kv_heads)[:, None, None]
-    plane = jnp.arange(num_planes)[:, None]
-    kept = pages.at[inputs.page_table[column], head, plane, offset].get(mode="clip")
-    # The new pages may be among the old ones, so the read must end before the write begins.
-    kept = lax.optimization_barrier(kept)
-    return pages.at[inputs.new_pages].set(kept, mode="drop", unique_indices=True)
+    is_forced = (head.places < settings.sinks) | (head.places >= head.length - settings.window)
+    scores = jnp.where(head.places < head.length, jnp.where(is_forced, jnp.inf, scores), -jnp.inf)
+    _, ranked = lax.top_k(scores, num_places)
+    return jnp.sort(jnp.where(jnp.arange(num_places) < num_kept, ranked, head.length - 1))

@@ -26,7 +26,7 @@ class CachedHead:
     _options: AttentionOptions
 
     @property
-    def slots(self) -> Int[Array, " capacity"]:
+    def places(self) -> Int[Array, " capacity"]:
         """Until a first cut, these are also the keys' positions."""
         return jnp.arange(len(self.keys))
 
@@ -34,6 +34,6 @@ class CachedHead:
         """Returns the probabilities with which the window's queries attend each key."""
         group_size, window, head_size = self.queries.shape
         scores = attention_scores(self.queries.reshape(-1, head_size), self.keys, self._options)
-        own_slots = self.length - window + jnp.arange(window)[:, None]
+        query_places = self.length - window + jnp.arange(window)[:, None]
         scores = scores.reshape(group_size, window, len(self.keys))
-        return jax.nn.softmax(jnp.where(self.slots <= own_slots, scores, MASKED), axis=2)
+        return jax.nn.softmax(jnp.where(self.places <= query_places, scores, MASKED), axis=2)

@@ -16,32 +16,34 @@ from jaxinfer.utils.errors import brief, first_line
 from pallas_kernels import AttentionOptions
 
 Scores = Float[Array, " capacity"]
-Scorer = Callable[[CachedHead], Scores]
+KeyScorer = Callable[[CachedHead], Scores]
 
 
 def snapkv(head: CachedHead, kernel: int) -> Scores:
     """The attention that the window's queries give each earlier key, smoothed along the keys."""
     window = head.queries.shape[1]
     attention = head.attention().mean(axis=(0, 1))
-    before_window = jnp.where(head.slots < head.length - window, attention, 0)
+    before_window = jnp.where(head.places < head.length - window, attention, 0)
     return lax.reduce_window(before_window, 0.0, lax.add, (kernel,), (1,), "SAME")
 
 
 def streaming_llm(head: CachedHead) -> Scores:
-    return head.slots
+    return head.places
 
 
-def make_scorer(settings: KVCompression) -> Scorer:
+def make_key_scorer(settings: KVCompression) -> KeyScorer:
     """PyramidKV scores as SnapKV does, and differs only in its budgets."""
     method = settings.method
     if is_code(method):
         return import_code(located(method, [Path.cwd()]))
     if callable(method):
         return method
-    return partial(snapkv, kernel=settings.kernel) if settings.kernel else streaming_llm
+    if method == "streaming_llm":
+        return streaming_llm
+    return partial(snapkv, kernel=settings.kernel or 1)
 
 
-def check_scorer(scorer: Scorer, capacity: int, queries_shape: tuple[int, int, int]) -> None:
+def check_key_scorer(scorer: KeyScorer, capacity: int, queries_shape: tuple[int, int, int]) -> None:
     """Traces a scoring function, so that a user's mistakes show before weights load."""
     head_size = queries_shape[2]
 

@@ -50,7 +50,7 @@ class SamplingParams(Settings):
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
     prompt_logprobs_start: Size = Field(default=0, ge=0)
-    context_tokens: Positive | None = None
+    context_tokens: Positive | None = None  # The rest of the prompt is attended as an output is.
     structured_outputs: StructuredOutputsParams | None = None
     hidden_states: list[int] = Field(default=[])
     hidden_states_pooling: Literal["last", "mean"] | None = None

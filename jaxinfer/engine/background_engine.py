@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxinfer.checkpoint.adapters.adapter import Adapter
 from jaxinfer.checkpoint.adapters.modules import read_modules
-from jaxinfer.checkpoint.adapters.peft_files import read_adapter
+from jaxinfer.checkpoint.adapters.peft_files import read_adapter, split_off_adapter
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.engine.adapters import DEFAULT_MAX_RANK
@@ -150,8 +150,17 @@ class BackgroundEngine:
 
 def rank_needed_by(adapter_path: str, config: EngineConfig) -> int:
     """Returns an adapter's largest rank, and refuses a bad one without loading a model."""
-    modules = read_modules(read_adapter(ModelFiles(adapter_path, None, config.download_dir)))
-    return max((module.rank for module in modules.values()), default=0)
+    return _largest_rank(ModelFiles(adapter_path, None, config.download_dir))
+
+
+def own_adapter_rank(config: EngineConfig) -> int | None:
+    """Returns the largest rank of the adapter that `model` names, or None if it names none."""
+    _, files = split_off_adapter(config)
+    return _largest_rank(files) if files else None
+
+
+def _largest_rank(files: ModelFiles) -> int:
+    return max((module.rank for module in read_modules(read_adapter(files)).values()), default=0)
 
 
 async def whole_outputs(deltas: Deltas) -> list[RequestOutput]:

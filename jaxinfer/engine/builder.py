@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.compression.scores import check_scorer, make_scorer
+from jaxinfer.compression.scores import check_key_scorer, make_key_scorer
 from jaxinfer.config import EngineConfig
 from jaxinfer.engine.cluster.engines import Follower, Leader
 from jaxinfer.engine.cluster.hosts import LEADER, Hosts
@@ -167,7 +167,9 @@ class EngineBuilder:
             cache = next(cache for cache in spec.paged_caches if cache.options.compressed_pool)
             group_size = cache.num_heads // cache.heads.num_kv_heads
             queries_shape = group_size, settings.window or 0, cache.head_size
-            check_scorer(make_scorer(settings), FEWEST_PAGES * shapes.page_size, queries_shape)
+            check_key_scorer(
+                make_key_scorer(settings), FEWEST_PAGES * shapes.page_size, queries_shape
+            )
 
     def _choose_backends(
         self, checkpoint: Checkpoint, shapes: StepShapes, is_sparse: bool, deterministic: bool

@@ -42,6 +42,7 @@ class InputProcessor:
         eos_ids: frozenset[int],
         max_length: int,
         pool_capacity: int | None,
+        longest_prompt_for_any_output: int,
         config: EngineConfig,
         extras: ExtrasInput,
         has_other_hosts: bool,
@@ -52,6 +53,7 @@ class InputProcessor:
         self._eos_ids = eos_ids | (tokenizer.stop_ids if tokenizer else frozenset())
         self._max_length = max_length
         self._pool_capacity = pool_capacity or max_length
+        self._longest_prompt_for_any_output = longest_prompt_for_any_output
         self._prefix_caching = config.enable_prefix_caching
         self._salts = count()
         self._sparse = config.sparse_attention
@@ -167,6 +169,8 @@ class InputProcessor:
         return frozenset(t for t in self._eos_ids | prompt.stop_ids if 0 <= t < self._vocab_size)
 
     def longest_output(self, prompt: Prompt) -> int:
+        if 0 < len(prompt.token_ids) <= self._longest_prompt_for_any_output:
+            return self._max_length - len(prompt.token_ids)
         # The last token is never computed, so it needs no room in the pool.
         return min(self._max_length, self._pool_capacity + 1) - len(prompt.token_ids)
 

@@ -46,6 +46,7 @@ class Replica:
         self.completions: dict[Sequence, Completion] = {}  # Those that have not ended.
         self._clock = clock
         self._timed_until = clock()
+        self._follows_a_prompts_cut = False
         self._dtype = dtype
         self._in_flight: deque[_InFlight] = deque()
         self._must_commit = False
@@ -97,11 +98,7 @@ class Replica:
         began = max(step.launched_at, self._timed_until)
         self._timed_until = self._clock()
         counts = self.scheduler.counts
-        if scheduled.prefilling:
-            counts.prefill_seconds += self._timed_until - began
-        else:
-            counts.decode_seconds += self._timed_until - began
-            counts.decoded_tokens += len(scheduled.decoding)
+        generated_before = counts.generated_tokens
 
         self._commit_decodes(scheduled, result)
         if speculation := self.scheduler.speculation:
@@ -111,6 +108,14 @@ class Replica:
             if not scheduled.is_stale_chunk(number):
                 sequence = scheduled.prefilling[number]
                 self._commit_chunk(sequence, chunk, result.chunks[number], result.sampled)
+
+        if scheduled.prefilling or self._follows_a_prompts_cut:
+            counts.prefill_seconds += self._timed_until - began
+        else:
+            counts.decode_seconds += self._timed_until - began
+            counts.decoded_tokens += counts.generated_tokens - generated_before
+        # A cut runs after its step's tokens are sent, so the next step waits for it.
+        self._follows_a_prompts_cut = bool(scheduled.prefilling and scheduled.batch.cuts)
 
     def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         """Ends a sequence that did not stop by itself, if it is one of this replica's."""

@@ -1,12 +1,14 @@
 """What an engine has on its devices: swapping weights in, and lending the memory to a trainer."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxinfer.checkpoint.checkpoint import CheckpointChanged
 from jaxinfer.checkpoint.sources import WeightSources, tensors_by_name
 from jaxinfer.model.weights import Weights, has_outputs_first
 from jaxinfer.runner.programs import zeros
@@ -64,8 +66,9 @@ class Residency:
             raise RuntimeError("update_weights was interrupted; call it again")
         if self._lost:
             raise ValueError(
-                f"sleep(level=2) dropped the updated weights, and {len(self._lost)} are still "
-                f"missing, such as {min(self._lost)}; give each whole to update_weights"
+                "sleep(level=2) dropped weights that were updated, or whose files have changed, "
+                f"and {len(self._lost)} are still missing, such as {min(self._lost)}; give each "
+                "whole to update_weights"
             )
 
     def sleep(self, keeps_weights: bool) -> None:
@@ -97,8 +100,9 @@ class Residency:
     def _wake_weights(self, reload: Reload) -> None:
         for runner in self._runners.values():
             if self._is_dropped and not self._is_updated:
-                runner.set_weights(reload(runner.mesh, has_outputs_first(runner.weights))[1])
-                continue
+                with suppress(CheckpointChanged):
+                    runner.set_weights(reload(runner.mesh, has_outputs_first(runner.weights))[1])
+                    continue
             _replace_each(runner, lambda _, own: own.wake() if isinstance(own, _Asleep) else own)
             if self._is_dropped:
                 self._lost = set(tensors_by_name(runner.spec))

@@ -109,6 +109,7 @@ def start(requested: EngineConfig) -> Started:
         checkpoint.stop_ids,
         spec.max_length,
         _pool_capacity(engine),
+        engine.replicas[0].scheduler.cache.longest_prompt_for_any_output,
         in_effect,
         ExtrasInput(len(spec.layers), spec.hidden_size, engine.layout.extras_limits.hidden_states),
         has_other_hosts=bool(hosts and hosts.count > 1),
@@ -188,13 +189,15 @@ def _warn_of_few_states(config: EngineConfig, layout: Layout) -> None:
 
 def _pool_capacity(engine: Engine) -> int | None:
     layout = engine.layout
-    capacity = engine.replicas[0].scheduler.cache.longest_sequence
+    cache = engine.replicas[0].scheduler.cache
+    capacity = cache.longest_sequence
     if capacity is not None and capacity + 1 < layout.spec.max_length:
+        outputs = "" if cache.longest_prompt_for_any_output else " and outputs end there"
         needed = PoolSizer(layout.spec, layout.shapes, layout.meshes[0].shape).bytes_for(1)
         logger.warning(
             "the KV pool holds %d tokens, fewer than max_model_len (%d): longer prompts are "
-            "refused and outputs end there. The full length needs kv_cache_memory_bytes=%d; on "
+            "refused%s. The full length needs kv_cache_memory_bytes=%d; on "
             "GPUs, a higher gpu_memory_utilization or tensor_parallel_size also gives more",
-            capacity, layout.spec.max_length, needed,
+            capacity, layout.spec.max_length, outputs, needed,
         )  # fmt: skip
     return capacity

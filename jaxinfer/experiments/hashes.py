@@ -7,7 +7,9 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from jaxinfer.utils.file_stamps import FileStamp
 
 logger = logging.getLogger(__name__)
 
@@ -17,20 +19,6 @@ CLOCK_TICK_SECONDS = 2
 # `sampled_hash` reads about this many bytes of a larger file, evenly spread.
 SAMPLED_BYTES = 4 << 20
 SAMPLED_BLOCK_BYTES = 4 << 10
-
-
-class FileStamp(NamedTuple):
-    """A stamp changes whenever its file does. `cp -p` can put back an mtime, but not a ctime."""
-
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-    inode: int
-
-    @classmethod
-    def of(cls, path: Path) -> "FileStamp":
-        status = path.stat()
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def hash_of(value: Any) -> str:

@@ -36,6 +36,9 @@ def stream_choices(
     sampling: SamplingParams,
 ) -> Generator[RequestOutput, None, None]:
     """Yields one output for each question, as `LLM.stream` would if it had sampled the choice."""
+    # As for a generated answer, the cache is cut or read sparsely from the question's end on.
+    config = llm.config
+    splits = config.kv_compression or config.sparse_decode
     owners = []  # the question and the choice of each request
     prompts = []
     params = []
@@ -47,7 +50,7 @@ def stream_choices(
             prompt_logprobs=0,
             prompt_logprobs_start=len(context.token_ids),
             steering=sampling.steering,
-            context_tokens=sampling.context_tokens,
+            context_tokens=sampling.context_tokens or (len(context.token_ids) if splits else None),
         )
         for choice, continuation in enumerate(continuations):
             owners.append((number, choice))

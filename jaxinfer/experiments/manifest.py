@@ -14,13 +14,13 @@ from jaxinfer.experiments.hashes import hash_of
 from jaxinfer.experiments.input_hash import INPUT, HashedInput
 from jaxinfer.experiments.model_hashes import (
     ADAPTER,
+    COMPRESSION_SOURCE,
     FAMILY_SOURCE,
     HOOK_SOURCE,
     MODEL_CONTENT,
     MODEL_SAMPLE,
     PATTERN_SOURCE,
     PER_HEAD_FILE,
-    SCORING_SOURCE,
     model_hashes,
 )
 from jaxinfer.experiments.run_config import RunConfig
@@ -161,7 +161,7 @@ class Manifest(BaseModel, extra="allow"):
             "pattern_source": PATTERN_SOURCE,
             "family_source": FAMILY_SOURCE,
             "layer_hook_source": HOOK_SOURCE,
-            "kv_compression_source": SCORING_SOURCE,
+            "kv_compression_source": COMPRESSION_SOURCE,
             "adapter": ADAPTER,
         }
         different = {

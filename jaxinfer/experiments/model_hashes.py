@@ -6,9 +6,10 @@ from pathlib import Path
 from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
 from jaxinfer.experiments.adapters import base_and_adapter
-from jaxinfer.experiments.hashes import FileStamp, content_hash, hash_of, sampled_hash
+from jaxinfer.experiments.hashes import content_hash, hash_of, sampled_hash
 from jaxinfer.experiments.hook_source import hook_hash
 from jaxinfer.scoring.user_code import CodeName, is_code, source_hashes
+from jaxinfer.utils.file_stamps import FileStamp
 from jaxinfer.utils.text_files import is_template_text, read_text
 
 # These are keys of a manifest's `experiment`. Older manifests lack MODEL_CONTENT.
@@ -18,7 +19,7 @@ PER_HEAD_FILE = "the per-head file"
 PATTERN_SOURCE = "the pattern's source file"
 FAMILY_SOURCE = "the family's source"
 HOOK_SOURCE = "the layer hook's source"
-SCORING_SOURCE = "the source of kv_compression's method"
+COMPRESSION_SOURCE = "the source of kv_compression's method"
 ADAPTER = "the adapter"
 
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt", ".ocdbt")
@@ -38,7 +39,7 @@ def model_hashes(engine: EngineConfig) -> dict[str, str]:
     if engine.layer_hook:
         hashes[HOOK_SOURCE] = hook_hash(engine.layer_hook)
     if engine.kv_compression and is_code(engine.kv_compression.method):
-        hashes[SCORING_SOURCE] = hook_hash(engine.kv_compression.method)
+        hashes[COMPRESSION_SOURCE] = hook_hash(engine.kv_compression.method)
     if engine.family:
         hashes[FAMILY_SOURCE] = hash_of(
             [CodeName.parse(engine.family).attribute, source_hashes([engine.family])]

@@ -14,7 +14,7 @@ from jaxinfer.utils.errors import brief
 
 MAX_SHARDS = 10_000
 # These keys of `sampling` concern the model's layers, and not the choice of tokens.
-LAYER_KEYS = ("steering", "hidden_states", "hidden_states_pooling")
+LAYER_KEYS = ("steering", "hidden_states", "hidden_states_pooling", "context_tokens")
 
 
 class Shard(NamedTuple):

@@ -79,6 +79,11 @@ class PagedCacheSpec:
         """What attention reads, without the padding and copies that several devices may need."""
         return math.prod(self._shape(1, self.heads.num_kv_heads, 1)) * self._stored_dtype.itemsize
 
+    @property
+    def bytes_per_bounds(self) -> int:
+        """What sparse decode keeps for each page of one KV head."""
+        return 2 * self._bytes_per_head if self.options.decode_budget else 0
+
     def elements_per_page(self, page_size: int, mesh_shape: MeshShape) -> int:
         """On one device."""
         if self.owner is not None:
@@ -89,10 +94,8 @@ class PagedCacheSpec:
     def bytes_per_page(self, page_size: int, mesh_shape: MeshShape) -> int:
         """On one device."""
         page_bytes = self.elements_per_page(page_size, mesh_shape) * self._stored_dtype.itemsize
-        if not self.options.decode_budget:
-            return page_bytes
         kv_heads_per_device = head_layout(self.heads, mesh_shape).kv.shape[1]
-        return page_bytes + kv_heads_per_device * 2 * self._bytes_per_head
+        return page_bytes + kv_heads_per_device * self.bytes_per_bounds
 
     def bytes_per_slot(self, mesh_shape: MeshShape) -> int:
         """On one device."""

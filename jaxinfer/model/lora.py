@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.model.linear import project
+from jaxinfer.model.matmul import matmul_by_head
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Leaf, Linear, Tensor, Weights, describe_linear
 from pallas_kernels import for_cpu
@@ -23,6 +24,8 @@ from pallas_kernels import for_cpu
 SLOT_AXIS = "lora"
 # Tensor cores sum sixteen terms at once, so every slot then rounds as the others do.
 RANK_MULTIPLE = 16
+# On a CPU, choosing among so many rows is faster than XLA's gather.
+MOST_SLOTS_TO_SELECT = 8
 
 
 @struct.dataclass
@@ -114,6 +117,9 @@ class _TokenAdapters:
         """Each output takes only its own part's ranks, which costs a copy of B or of the result."""
         expand = self.table.expand
         num_parts, num_tokens, num_ranks = low.shape
+        if expand.outputs_first and expand.output_axes[0] == "gate_up" and num_parts == 2:
+            # Here the parts lie along an axis of B, so neither copy is needed.
+            return matmul_by_head(spec, "tpr,por->tpo", low.swapaxes(0, 1), expand.weight)
         is_part = [self.part_of_output == part for part in range(num_parts)]
         if num_tokens > num_ranks and not (
             for_cpu() or spec.batch_invariant or expand.outputs_first
@@ -128,7 +134,13 @@ class _TokenAdapters:
 
 
 def _by_token(by_slot: Array, slots: Int[Array, " tokens"]) -> Array:
-    return by_slot.at[slots].get(mode="fill", fill_value=0)
+    if not for_cpu() or len(by_slot) > MOST_SLOTS_TO_SELECT:
+        return by_slot.at[slots].get(mode="fill", fill_value=0)
+    slots = slots.reshape(-1, *[1] * (by_slot.ndim - 1))
+    rows = jnp.zeros((), by_slot.dtype)
+    for slot, row in enumerate(by_slot):
+        rows = jnp.where(slots == slot, row, rows)
+    return rows
 
 
 def _num_inputs(linear: Linear) -> int:

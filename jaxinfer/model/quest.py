@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.model.cache import PagedCache
 from jaxinfer.model.sharding import MODEL_AXIS, MeshShape, query_groups
 from pallas_kernels import for_cpu, page_size_of, read_pages
+from pallas_kernels.utils import cdiv
 
 # The scoring loop takes items of so many pages of one sequence, and so many items at a time. Its
 # shapes do not depend on the batch, and so neither does its rounding.
@@ -80,7 +81,7 @@ def _score_pages(
     num_rows, max_pages = page_table.shape
     num_kv_heads = queries.shape[1]
     batch_size = CPU_ITEMS if for_cpu() else GPU_ITEMS
-    item_counts = -(-num_pages // ITEM_PAGES)
+    item_counts = cdiv(num_pages, ITEM_PAGES)
     item_ends = jnp.cumsum(item_counts)
 
     def score_items(iteration: Array, scores: Array) -> Array:
@@ -96,6 +97,6 @@ def _score_pages(
         found = (bounds.at[page_ids].get(mode="clip") * weights[:, None]).sum(axis=(3, 4))
         return scores.at[row, place].set(found, mode="drop", unique_indices=True)
 
-    empty = jnp.zeros((num_rows, -(-max_pages // ITEM_PAGES), ITEM_PAGES, num_kv_heads))
-    scores = lax.fori_loop(0, -(-item_ends[-1] // batch_size), score_items, empty)
+    empty = jnp.zeros((num_rows, cdiv(max_pages, ITEM_PAGES), ITEM_PAGES, num_kv_heads))
+    scores = lax.fori_loop(0, cdiv(item_ends[-1], batch_size), score_items, empty)
     return scores.reshape(num_rows, -1, num_kv_heads)[:, :max_pages].swapaxes(1, 2)

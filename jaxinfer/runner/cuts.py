@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxinfer.compression.cut import CutInputs, CutSettings, cut
-from jaxinfer.compression.scores import make_scorer
+from jaxinfer.compression.scores import make_key_scorer
 from jaxinfer.config.kv_cache import KVCompression
 from jaxinfer.model.cache import PAGE_AXES, Fp8Scales, PagedCache
 from jaxinfer.model.sharding import sharding
@@ -37,16 +37,16 @@ class Cutter:
         self._spec = spec
         self._shapes = shapes
         self._settings = settings
-        self._scorer = make_scorer(settings)
+        self._scorer = make_key_scorer(settings)
         self._most_kept_pages = cdiv(shapes.cut_plan.most_kept, shapes.page_size)
         self._programs: dict[Any, Program] = {}
 
     def run(self, state: StepState, cuts: list[Cut]) -> StepState:
         """The slot table must still have the old pages."""
         caches = list(state.caches)
-        for own in cuts:
-            for layer in self._layers_of(own.pool):
-                program, arguments = self._call(caches[layer], state.slot_table, layer, own)
+        for order in cuts:
+            for layer in self._layers_of(order.pool):
+                program, arguments = self._call(caches[layer], state.slot_table, layer, order)
                 caches[layer] = replace(program(*arguments), fp8=caches[layer].fp8)
         return state._replace(caches=tuple(caches))
 
@@ -65,13 +65,13 @@ class Cutter:
         )
         return iter(dict(calls).items())
 
-    def _call(self, cache: PagedCache, slot_table: SlotTable, layer: int, own: Cut) -> Call:
-        num_pages = self._num_pages(own.length)
+    def _call(self, cache: PagedCache, slot_table: SlotTable, layer: int, order: Cut) -> Call:
+        num_pages = self._num_pages(order.length)
         num_new_pages = min(num_pages, self._most_kept_pages)
-        filled = own.pages[: cdiv(own.num_kept, self._shapes.page_size)]
+        filled = order.pages[: cdiv(order.num_kept, self._shapes.page_size)]
         padding = NO_PAGE + np.arange(len(filled), num_new_pages)
-        column = first_page_column(self._shapes, own.pool)
-        scalars = own.slot, layer, own.position, own.length, own.num_kept, column
+        column = first_page_column(self._shapes, order.pool)
+        scalars = order.slot, layer, order.position, order.length, order.num_kept, column
         packed = np.array([*scalars, *filled, *padding], np.int32)
         # As an argument, the scales let layers with different ones share a program.
         scales = np.float32(cache.fp8 or Fp8Scales())

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 # Offsets into one array are 32-bit in places, and would wrap silently.
 MAX_ELEMENTS = 2**31 - 1
 USUAL_OUTPUT = 256  # A pyramid's pools are sized for outputs of so many tokens.
+PYRAMID_SIZES = 4  # Its pools come in so many sizes, since each compiles cuts of its own.
 STATES_PER_SEQUENCE = 3  # Its own, and snapshots of its prompt's last page and of its end.
 
 
@@ -118,7 +119,8 @@ class PoolSizer:
         page_bytes = self._page_bytes
         all_bytes = sum(page_bytes[pool] for pool in pools)
         for_a_prompt = min(budget // all_bytes, self._pages_for_one(pools[0]))
-        shares = {pool: USUAL_OUTPUT + _budget_of(pool) for pool in pools}
+        held = {pool: USUAL_OUTPUT + _budget_of(pool) for pool in pools}
+        shares = {pool: cdiv(PYRAMID_SIZES * own, max(held.values())) for pool, own in held.items()}
         share_bytes = sum(share * page_bytes[pool] for pool, share in shares.items())
         rest = budget - for_a_prompt * all_bytes
         return {pool: for_a_prompt + rest * share // share_bytes for pool, share in shares.items()}

@@ -77,6 +77,10 @@ class Admission:
             return True
         if not self._free_slots:
             return False
+        if not self._policies_allow(first):
+            # Those with no extras cannot keep it waiting, and any other might.
+            plain = self.fair_share.next_without_extras()
+            return bool(plain and not self._forks_too_many(plain) and self._admit(plain))
         if first is not self._lacked_pages:
             self._lacked_pages = first
             self._overtakes = 0
@@ -158,10 +162,10 @@ class Admission:
     def _admit(self, sequence: Sequence) -> bool:
         if self._original_rope_length:
             self._choose_rope(sequence, self._original_rope_length)
-        while not all(policy.may_admit(sequence) for policy in self._policies):
-            if not self.paused:
+        while not self._policies_allow(sequence):
+            if not (holders := [paused for paused in self.paused if paused.extras]):
                 return False
-            self.preempt(self.paused[-1])
+            self.preempt(holders[-1])
         while not (self._free_slots and self._cache.admit(sequence)):
             if self._free_slots and (victim := self._parked_in_the_way_of(sequence)):
                 self.evict(victim)
@@ -182,6 +186,9 @@ class Admission:
         for policy in self._policies:
             policy.on_admit(sequence)
         return True
+
+    def _policies_allow(self, sequence: Sequence) -> bool:
+        return all(policy.may_admit(sequence) for policy in self._policies)
 
     def _parked_in_the_way_of(self, candidate: Sequence) -> Sequence | None:
         """A call keeps its own parked sequences as long as running ones may yet free pages."""
@@ -236,7 +243,7 @@ class Admission:
         """While a call waits, one that has more than its share gives up a sequence a step."""
         if self.paused or not self.running:
             return
-        for candidate in self._candidates():
+        for candidate in filter(self._policies_allow, self._candidates()):
             lacks_pages = candidate is self._lacked_pages
             if self._free_slots and not lacks_pages:
                 return

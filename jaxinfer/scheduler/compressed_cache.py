@@ -1,7 +1,7 @@
 """The cache of an engine with `kv_compression`, whose sequences give pages back as they go.
 
 A cut follows the step that reaches its position. The device packs each KV head's choice of tokens
-into the first slots of a new page table, and later tokens are appended there. Since every head of a
+into the start of a new page table, and later tokens are appended there. Since every head of a
 pool keeps equally many, the host needs to know only how many were dropped.
 
 Pages from before a sequence's first cut are ordinary ones, and serve the prefix cache. Nothing
@@ -55,6 +55,15 @@ class CompressedCache(KVCache, Policy):
         smallest = min(self.pools[number].size for number in self._compressed)
         with_a_cut = (smallest - self._pages_after_cut(self._plan.most_kept)) * self.page_size
         return min(super().longest_sequence or 0, max(with_a_cut, self._plan.budget))
+
+    @property
+    def longest_prompt_for_any_output(self) -> int:
+        """A sequence holds at most its prompt or its budget, and the tokens until the next cut."""
+        windows_slide = all(self._can_slide(pool) for pool in self.pools if pool.window)
+        if not (self._plan.every and windows_slide):
+            return 0
+        longest = (self.longest_sequence or 0) - self._plan.every
+        return longest if longest >= self._plan.most_kept else 0
 
     def policies(self) -> list[Policy]:
         return [self]

@@ -86,6 +86,17 @@ class FairShare:
             self._smallest_idle = min(idle, key=lambda seq: len(seq.token_ids), default=None)
         return self._smallest_idle
 
+    def next_without_extras(self) -> Sequence | None:
+        """Of the calls whose next sequence has none, that of the one with the best claim."""
+        self.candidates()  # This drops those that have finished.
+        heads = {caller: self._queues[caller][0] for caller in self._queues.keys() - self.paused}
+        plain = [caller for caller, head in heads.items() if not (head.extras or head.is_finished)]
+
+        def claim(caller: Caller) -> tuple[int, ...]:
+            return self._running_by_client[caller.client], *self._claim_within_client(caller)
+
+        return heads[min(plain, key=claim)] if plain else None
+
     def set_paused(self, callers: set[Caller]) -> None:
         self.paused = callers
         self._candidates = None

@@ -45,13 +45,13 @@ class KVCache:
     @property
     def longest_sequence(self) -> int | None:
         """The most tokens that a lone sequence can compute, or None if it can slide for ever."""
-        limits = [
-            pool.size * self.page_size
-            for pool in self.pools
-            if pool.window is None
-            or pool.size < pages_for_window(pool.window + self._indivisible - 1, self.page_size)
-        ]
+        limits = [pool.size * self.page_size for pool in self.pools if not self._can_slide(pool)]
         return min(limits, default=None)
+
+    @property
+    def longest_prompt_for_any_output(self) -> int:
+        """After so long a prompt, `longest_sequence` does not limit the output."""
+        return 0
 
     @property
     def pages_in_use(self) -> int:
@@ -168,6 +168,11 @@ class KVCache:
     def forget_prefixes(self) -> None:
         for pool in self.pools:
             pool.forget_all()
+
+    def _can_slide(self, pool: PagePool) -> bool:
+        if pool.window is None:
+            return False
+        return pool.size >= pages_for_window(pool.window + self._indivisible - 1, self.page_size)
 
     def _publish(self, sequence: Sequence, tables: list[PageTable], end: int) -> None:
         filled = range(sequence.num_committed_tokens // self.page_size, end // self.page_size)

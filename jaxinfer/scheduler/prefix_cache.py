@@ -38,6 +38,8 @@ def reusable_tokens(sequence: Sequence) -> int:
     first_needed = len(sequence.token_ids)
     if sequence.needs_prompt_logprobs:
         first_needed = min(first_needed, sequence.params.prompt_logprobs_start)
+    if sequence.segment_size and len(sequence.token_ids) == sequence.prompt_length:
+        first_needed = min(first_needed, sequence.context_length)  # Its last segment reports.
     return max(0, first_needed - 1)
 
 

@@ -15,7 +15,7 @@ from jaxinfer.scheduler.kv_cache import KVCache
 from jaxinfer.scheduler.policies.extras_room import ExtrasLimits, ExtrasRoom
 from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.policies.shared_contexts import SharedContexts
-from jaxinfer.scheduler.policies.sparse_decode import SparseDecode
+from jaxinfer.scheduler.policies.sparse_decode import OneTokenAtATime
 from jaxinfer.scheduler.policies.sparse_prefill import SparsePrefill
 from jaxinfer.scheduler.policies.speculation import DraftLimits, Speculation
 from jaxinfer.scheduler.policies.token_masks import TokenMasks
@@ -54,7 +54,12 @@ class Scheduler:
         self.sparse = SparsePrefill(cache)
         self.speculation = Speculation(draft_limits, cache, self.counts) if draft_limits else None
         shared_contexts = SharedContexts(cache.page_size, self._run_next)
-        self._policies: list[Policy] = [TokenMasks(), shared_contexts, self.sparse, SparseDecode()]
+        self._policies: list[Policy] = [
+            TokenMasks(),
+            shared_contexts,
+            self.sparse,
+            OneTokenAtATime(),
+        ]
         if self.speculation:
             self._policies.append(self.speculation)
         if extras_limits:

@@ -42,7 +42,7 @@ class PageTable:
     num_sent: int = 0  # The device has so many entries.
     # A fork also holds its parent's last page, until a batch has copied it into the last one here.
     copy_source: int | None = None
-    num_dropped: int = 0  # By cuts. A new token's slot is its position less this.
+    num_dropped: int = 0  # By cuts. A new token's place is its position less this.
 
     def held(self) -> list[int]:
         return self.pages[self.first_held :]

@@ -10,6 +10,7 @@ from jaxinfer.engine.background_engine import (
     DEFAULT_MAX_RANK,
     Adapter,
     BackgroundEngine,
+    own_adapter_rank,
     rank_needed_by,
 )
 from jaxinfer.server.errors import ApiError
@@ -61,12 +62,14 @@ def with_room_for(modules: list[LoraModule], engine: EngineConfig) -> EngineConf
             ranks.append(rank_needed_by(module.path, engine))
             if engine.max_lora_rank is not None and ranks[-1] > engine.max_lora_rank:
                 raise ValueError(f"it needs --max-lora-rank {ranks[-1]}")
+    if own_rank := own_adapter_rank(engine):
+        ranks.append(own_rank)
     changes = {
         "enable_lora": True,
         "max_lora_rank": engine.max_lora_rank or max(DEFAULT_MAX_RANK, *ranks),
     }
     if "max_loras" not in engine.model_fields_set:
-        changes["max_loras"] = min(len(modules), DEFAULT_MAX_LORAS)
+        changes["max_loras"] = min(len(ranks), DEFAULT_MAX_LORAS)
     return engine.model_copy(update=changes)
 
 

@@ -24,7 +24,7 @@ class Head:
     layer: Int[Array, ""]
     index: Int[Array, ""]  # The head's number among all of the layer's query heads.
     _options: AttentionOptions
-    _context_length: Int[Array, ""] | None = None  # The last segment ends here.
+    context_length: Int[Array, ""]  # The prompt's last segment ends here.
 
     @property
     def query_blocks(self) -> Int[Array, "query_blocks 1"]:

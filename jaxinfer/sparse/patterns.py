@@ -70,7 +70,7 @@ def a_shape(head: Head, sinks: Array, local: Array) -> Selection:
 
 def tri_shape(head: Head, sinks: int, local: int, last: int) -> Selection:
     """Selects the A-shape, and every key for the blocks that hold the prompt's `last` queries."""
-    end = head.end if head._context_length is None else head._context_length
+    end = head.context_length
     is_dense = jnp.minimum((head.query_blocks + 1) * BLOCK, end) > end - last
     return Selection(a_shape(head, jnp.int32(sinks), jnp.int32(local)).blocks | is_dense)
 

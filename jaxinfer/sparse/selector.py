@@ -107,7 +107,7 @@ class LayerHeads(NamedTuple):
     layers: Int[Array, " heads"]
     numbers: Int[Array, " heads"]
     budgets: Int[Array, "heads 3"]
-    context_lengths: Int[Array, " heads"] | None = None  # They are all the sequence's.
+    context_lengths: Int[Array, " heads"] | None = None  # By default, the segment is the last.
 
 
 def select(
@@ -122,9 +122,8 @@ def select(
     def select_for_head(
         keys: Array, queries: Array, info: LayerHeads, head_masses: LineMasses | None
     ) -> tuple[Array, ...]:
-        head = Head(
-            queries, keys, *segment.span, info.layers, info.numbers, options, info.context_lengths
-        )
+        end = segment.span.end if info.context_lengths is None else info.context_lengths
+        head = Head(queries, keys, *segment.span, info.layers, info.numbers, options, end)
         selection = selector(head, info.budgets, head_masses)
         return _check_and_broadcast(selection, len(queries) // BLOCK, len(keys) // BLOCK)
 

@@ -106,3 +106,19 @@ def read_pages(
 
     keys = read(KEYS)
     return keys, keys[..., :value_size] if is_latent(pages) else read(VALUES)
+
+
+def compact_pages(pages: Array, page_table: Array, chosen: Array, new_page_ids: Array) -> Array:
+    """Copy each KV head's [kv_heads, tokens] choice of a sequence's tokens into new pages.
+
+    Ids past the last page are dropped, and must be distinct.
+    """
+    _, num_kv_heads, num_planes, page_size, _ = pages.shape
+    by_page = chosen.reshape(num_kv_heads, -1, 1, page_size).swapaxes(0, 1)
+    column, offset = jnp.divmod(by_page, page_size)
+    head = jnp.arange(num_kv_heads)[:, None, None]
+    plane = jnp.arange(num_planes)[:, None]
+    kept = pages.at[page_table[column], head, plane, offset].get(mode="clip")
+    # The new pages may be among the old ones, so the read must end before the write begins.
+    kept = lax.optimization_barrier(kept)
+    return pages.at[new_page_ids].set(kept, mode="drop", unique_indices=True)

@@ -300,6 +300,7 @@ def draw_scheduler(rng, subject):
     llm._engine = Engine(layout, llm._engine.runners)
     capacity = llm._engine.replicas[0].scheduler.cache.longest_sequence
     subject.input_processor._pool_capacity = capacity or shapes.max_length
+    subject.input_processor._longest_prompt_for_any_output = 0
     subject.input_processor._prefix_caching = rng.random() < 0.8
     subject.longest = subject.input_processor.longest_output(Prompt([]))
 

@@ -83,3 +83,12 @@ def test_clipping_does_not_hide_an_infinite_value(make_llm, tmp_path):
     llm = make_llm(models.save(model, tmp_path), kv_cache_dtype="fp8")
     (result,) = llm.generate(random_prompt(5), greedy())
     assert "non-finite" in result.outputs[0].error
+
+
+def test_scales_for_another_format_are_not_used(make_llm, copied_folder):
+    settings = {"quant_method": "fp8", "kv_cache_scheme": {"type": "int", "num_bits": 8}}
+    folder = with_scales(copied_folder, SCALES)
+    models.edit_json(folder / "config.json", quantization_config=settings)
+    llm = make_llm(folder, kv_cache_dtype="fp8")
+    assert {cache.options.fp8 for cache in llm._engine.layout.spec.caches} == {(1, 1)}
+    assert "kv_cache" in llm.stats().left_unquantized

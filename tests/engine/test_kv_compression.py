@@ -85,10 +85,11 @@ def test_beams_share_a_cache_that_was_cut(snapkv, tiny_model):
 
 
 def test_every_keeps_a_long_output_within_its_budget(make_llm):
-    llm = make_llm(kv_compression=SNAPKV | {"every": 4})
+    llm = make_llm(kv_compression=SNAPKV | {"every": 4}, kv_cache_memory_bytes=24 * 2048)
     llm.warmup()
     compilations = llm.stats().compilations
     held = [llm.stats().pages_in_use for _ in llm.stream(random_prompt(70), greedy(55))]
+    assert len(held) == 55  # The pool has room for only 96 tokens.
     assert max(held[1:]) <= (12 + 4) // 4 + 1
     assert llm.stats().compilations == compilations
     with pytest.raises(ValueError, match="beam search is not implemented"):

@@ -71,6 +71,20 @@ def test_updated_weights_survive_level_1_and_are_never_replaced_by_the_checkpoin
     assert_matches(trained, *llm.generate(PROMPT, greedy(2)))
 
 
+def test_waking_never_takes_other_weights_from_a_folder_that_was_saved_over(
+    make_llm, copied_folder
+):
+    llm = make_llm(copied_folder)
+    llm.sleep(2)
+    trained = models.random_model(seed=1)
+    models.save(trained, copied_folder)
+    llm.wake_up()
+    with pytest.raises(ValueError, match="whose files have changed"):
+        llm.generate(PROMPT)
+    llm.update_weights(arrays_of(trained))
+    assert_matches(trained, *llm.generate(PROMPT, greedy(2)))
+
+
 def test_an_interrupted_update_must_be_repeated(make_llm, monkeypatch):
     llm = make_llm()
     trained = models.random_model(seed=1)

@@ -19,7 +19,7 @@ def test_each_output_token_attends_its_own_pages_even_when_it_is_computed_again(
     with pytest.raises(AssertionError):
         models.assert_matches(tiny_model, result, is_greedy=False)
     assert quest.stats().preemptions
-    assert (result.kv_tokens_kept, result.kv_share_read) == (16, 8 / 16)
+    assert (result.kv_tokens_kept, result.kv_share_read) == (16, (8 + 4) / 16)  # with 4 bounds
 
 
 def test_a_budget_that_covers_the_sequence_gives_dense_attention(quest, tiny_model):

@@ -31,7 +31,7 @@ def test_a_sweep_reports_what_is_kept_and_plots_the_score_against_it(run_task, t
         40 * BYTES_PER_TOKEN,
         10 * BYTES_PER_TOKEN,
     )
-    assert cut["speed"]["decoded_tokens"] == 2
+    assert (dense["speed"]["decoded_tokens"], cut["speed"]["decoded_tokens"]) == (2, 1)
     page = Path("out/report.html").read_text()
     assert "Score against MiB of KV cache kept" in page
     assert "Score against decode milliseconds per token" in page
@@ -42,7 +42,7 @@ def test_a_scoring_function_is_found_beside_its_config_and_a_manifest_needs_trus
 ):
     monkeypatch.setattr(sys, "path", list(sys.path))
     source = Path("configs/my_eviction.py")
-    source.write_text("def latest(head):\n    return head.slots\n")
+    source.write_text("def latest(head):\n    return head.places\n")
     method = "engine.kv_compression={method: 'my_eviction:latest', budget: 64}"
     try:
         status, out, error = run_task(tiny_folder, TASK, *QUICK, GREEDY, method)
@@ -50,7 +50,7 @@ def test_a_scoring_function_is_found_beside_its_config_and_a_manifest_needs_trus
         assert "kv_compression skipped nothing" in out + error
         assert predictions(Path("out"))[0]["kv_tokens_kept"] == 40
         assert "trust_code=true" in jaxinfer("run", "out/manifest.json", "output_dir=again")[2]
-        source.write_text("def latest(head):\n    return -head.slots\n")
+        source.write_text("def latest(head):\n    return -head.places\n")
         assert "kv_compression's method" in run_task(tiny_folder, TASK, *QUICK, GREEDY, method)[2]
     finally:
         sys.modules.pop("my_eviction", None)

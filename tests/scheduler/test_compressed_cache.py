@@ -1,4 +1,4 @@
-"""How many sequences a pool holds, at Llama-3.1-8B's sizes and with no device."""
+"""Scheduling with the KV cache methods, and no device."""
 
 import pytest
 
@@ -8,7 +8,10 @@ from jaxinfer.engine.layout import Layout
 from jaxinfer.model.sharding import tensor_parallel
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.shapes import StepShapes
+from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.scheduler import Scheduler
 from jaxinfer.scheduler.sequence import Status
+from jaxinfer.scheduler.step_size import StepSize
 from tests.support.scheduling import add, step
 
 PROMPT = 8192
@@ -36,3 +39,15 @@ def test_an_eighth_of_the_prompt_lets_five_times_as_many_sequences_decode(method
     dense = most_decoding_at_once()
     print(compressed, dense)
     assert compressed >= 5 * dense >= 50
+
+
+def test_a_prefix_hit_leaves_a_sparse_contexts_last_segment_to_report_its_density():
+    scheduler = Scheduler(KVCache({None: 20}, 4, 8), 2, StepSize([8]))
+    hits = []
+    for _ in range(2):
+        sequence = add(scheduler, [1] * 30, new=1, segment_size=8)
+        sequence.params.context_tokens = 16
+        while not sequence.is_finished:
+            step(scheduler)
+        hits.append(sequence.num_cached_tokens)
+    assert hits == [0, 8]

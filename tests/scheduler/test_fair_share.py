@@ -6,7 +6,9 @@ from itertools import count
 import pytest
 
 from jaxinfer.scheduler.admission import MAX_OVERTAKES
+from jaxinfer.scheduler.batch import Extras
 from jaxinfer.scheduler.kv_cache import KVCache
+from jaxinfer.scheduler.policies.extras_room import ExtrasLimits
 from jaxinfer.scheduler.scheduler import Scheduler
 from jaxinfer.scheduler.sequence import Caller
 from jaxinfer.scheduler.step_size import StepSize
@@ -155,3 +157,19 @@ def test_a_prompt_does_not_lose_its_turn_by_starting_beside_one_that_needs_its_p
     (other,) = call(scheduler, Caller("b"), length=300, new=8)
     run(scheduler, 70)
     assert other.is_finished
+
+
+@pytest.mark.parametrize("clients", ["abc", "aaa"])
+def test_a_call_that_waits_for_an_adapters_slot_costs_the_plain_ones_nothing(clients):
+    limits = ExtrasLimits(1, 1, 1, 100, 1)
+    scheduler = Scheduler(KVCache({None: 1000}, 4), 12, StepSize([64]), extras_limits=limits)
+    holder, plain, waiting = map(Caller, clients)
+    call(scheduler, holder, new=30, extras=Extras("x"))
+    call(scheduler, plain, sequences=6)
+    run(scheduler, 2)
+    call(scheduler, waiting, extras=Extras("y"))
+    call(scheduler, holder, extras=Extras("x"))
+    call(scheduler, plain, sequences=8)
+    assert run(scheduler, 10) == {holder: 1, plain: 11}
+    assert not scheduler.counts.preemptions
+    assert run(scheduler, 30)[waiting] == 1

@@ -120,6 +120,8 @@ class Scheduling(RuleBasedStateMachine):
         capacity = self.cache.longest_sequence or 100
         prompt = (stem + tail)[:capacity]
         limit = min(len(prompt) + new, capacity + 1)
+        if len(prompt) <= self.cache.longest_prompt_for_any_output:
+            limit = len(prompt) + 3 * new
         segment = self.segment if len(prompt) >= SPARSE_FROM else None
         leader = Sequence(prompt, len(prompt), limit, SamplingParams(), caller=caller)
         leader.segment_size = segment

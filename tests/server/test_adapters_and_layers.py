@@ -1,6 +1,7 @@
 """Adapters, steering, hidden states and token bans over HTTP, against PEFT and transformers."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -171,14 +172,22 @@ def test_bad_fields_are_refused_by_name(server, field, value, others, message):
     assert error["param"].partition(".")[0] == field
 
 
-def test_flags_and_a_file_name_adapters_and_make_room_for_them(adapters):
+def test_flags_and_a_file_name_adapters_and_make_room_for_them(adapters, tiny_folder, tmp_path):
     folder, _ = adapters
     (folder / "serve.yaml").write_text("lora-modules: [a=math, {name: b, path: code}]")
     engine, settings = read_flags(["m", "--config", str(folder / "serve.yaml")])
     flags = ["m", "--lora-modules", f"a={folder / 'math'}", f"b={folder / 'code'}"]
     assert read_flags(flags)[1] == settings
-    engine = with_room_for(settings.lora_modules, engine)
-    assert (engine.enable_lora, engine.max_loras, engine.max_lora_rank) == (True, 2, 20)
+    engine.model = tiny_folder
+    found = with_room_for(settings.lora_modules, engine)
+    assert (found.enable_lora, found.max_loras, found.max_lora_rank) == (True, 2, 20)
+
+    engine.model = shutil.copytree(folder / "code", tmp_path / "code")
+    models.edit_json(
+        tmp_path / "code/adapter_config.json", base_model_name_or_path=str(tiny_folder)
+    )
+    found = with_room_for(settings.lora_modules[:1], engine)
+    assert (found.max_loras, found.max_lora_rank) == (2, 20)
 
 
 @pytest.mark.parametrize(

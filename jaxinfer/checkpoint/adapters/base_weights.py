@@ -33,6 +33,7 @@ class BaseWeights:
                 "DoRA and adapted embeddings or heads are computed from the checkpoint's weights, "
                 f"and this engine has {now}"
             )
+        self._checkpoint.require_unchanged()
         if packed := self._packed(name):
             return dequantize(packed, tensor)
         source = self._sources.by_name[name]

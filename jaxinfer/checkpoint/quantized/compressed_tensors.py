@@ -103,8 +103,8 @@ class CompressedTensors(Quantization):
         return any(group.input_activations or group.output_activations for group in groups)
 
     @property
-    def quantizes_kv_cache(self) -> bool:
-        return bool(self.kv_cache_scheme)
+    def kv_cache_format(self) -> Any:
+        return self.kv_cache_scheme
 
     def scheme(self, module: str) -> Scheme | None:
         def match_rank(target: str) -> int:

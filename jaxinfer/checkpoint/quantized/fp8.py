@@ -38,8 +38,8 @@ class Fp8(Quantization):
         return True
 
     @property
-    def quantizes_kv_cache(self) -> bool:
-        return bool(self.kv_cache_scheme)
+    def kv_cache_format(self) -> Any:
+        return self.kv_cache_scheme
 
 
 def _check_algorithm(value: Any) -> str:
@@ -74,8 +74,8 @@ class ModelOpt(Quantization):
         return self.quant_algo != "FP8_PB_WO"  # "WO" stands for weight-only.
 
     @property
-    def quantizes_kv_cache(self) -> bool:
-        return bool(self.kv_cache_quant_algo)
+    def kv_cache_format(self) -> Any:
+        return self.kv_cache_quant_algo
 
 
 def _is_within(module: str, names: Iterable[str]) -> bool:

@@ -6,7 +6,7 @@ is not implemented, so that no checkpoint is read wrongly.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from jaxinfer.checkpoint.quantized.fields import Section
 from jaxinfer.checkpoint.sources import StoredTensor
@@ -54,13 +54,14 @@ class Quantization(Section):
         return False
 
     @property
-    def quantizes_kv_cache(self) -> bool:
-        return False
+    def kv_cache_format(self) -> Any:
+        """The settings' own description of a quantized KV cache, if they ask for one."""
+        return None
 
     @property
     def left_unquantized(self) -> tuple[str, ...]:
         """What the settings ask to quantize besides the weights, and jaxinfer does not."""
-        asked = {"activations": self.quantizes_activations, "kv_cache": self.quantizes_kv_cache}
+        asked = {"activations": self.quantizes_activations, "kv_cache": self.kv_cache_format}
         return tuple(name for name, is_asked in asked.items() if is_asked)
 
 

@@ -80,12 +80,15 @@ def idle_cache_methods(config: dict[str, Any], metrics: Metrics) -> list[str]:
     name = next((key for key in ("kv_compression", "sparse_decode") if engine.get(key)), None)
     if not name:
         return []
-    only_scores = "perplexity" in metrics or config["task"]["name"] == "multiple_choice"
-    if only_scores and not (config["sampling"] or {}).get("context_tokens"):
+    if config["task"]["name"] == "multiple_choice":
+        return [f"{name} affects only the tokens of a choice that follow its first"]
+    if "perplexity" in metrics and not (config["sampling"] or {}).get("context_tokens"):
         return [
-            f"{name} changed no score: it begins after the prompt, which is all that this task "
-            "scores; set sampling.context_tokens to begin it earlier"
+            f"{name} changed no score, since it begins after the prompt; set "
+            "sampling.context_tokens, and compare the positions after that"
         ]
-    if metrics.get("kv_share_read") == 1:
-        return [f"{name} skipped nothing of the prompts, since its budget covers them"]
+    # The other methods also act on an output that outgrows their budget.
+    acts_once = not (engine.get("sparse_decode") or engine[name].get("every"))
+    if acts_once and metrics.get("kv_share_read") == 1:
+        return [f"{name} skipped nothing, since its budget covers the prompts"]
     return []

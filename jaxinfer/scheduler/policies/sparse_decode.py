@@ -4,7 +4,7 @@ from jaxinfer.scheduler.policies.policy import Policy
 from jaxinfer.scheduler.sequence import Sequence
 
 
-class SparseDecode(Policy):
+class OneTokenAtATime(Policy):
     def limit_chunk(self, sequence: Sequence, wanted: int) -> int:
         """Outputs that are computed again after a preemption thus get the keys that they had."""
         if not sequence.decodes_sparsely:
