@@ -25,7 +25,7 @@ def scale_queries(
     if not scales:
         return queries
     if keys is not None and values is not None:
-        # Rounding clips an infinity, and the kernels read FP8's NaN as a number. The token's
+        # Rounding clips an infinity, and attention reads FP8's NaN as a number. The token's
         # queries must then show the fault.
         is_finite = (jnp.isfinite(keys) & jnp.isfinite(values)).all(axis=(1, 2), keepdims=True)
         queries = jnp.where(is_finite, queries, jnp.nan)

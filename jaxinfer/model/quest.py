@@ -5,6 +5,7 @@ follows an upper bound on a query's logits in the page. All of this runs on one 
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,16 @@ from jaxinfer.model.sharding import MODEL_AXIS, MeshShape, query_groups
 from pallas_kernels import for_cpu, page_size_of, read_pages
 from pallas_kernels.utils import cdiv
 
-# The scoring loop takes items of so many pages of one sequence, and so many items at a time. Its
-# shapes do not depend on the batch, and so neither does its rounding.
-ITEM_PAGES = 128
-CPU_ITEMS = 1
-GPU_ITEMS = 32
+
+class Tiling(NamedTuple):
+    """The scoring loop's shapes do not depend on the batch, and so neither does its rounding."""
+
+    item_pages: int  # An item is so many pages of one sequence.
+    num_items: int  # in each iteration
+
+
+CPU_TILING = Tiling(512, 1)
+GPU_TILING = Tiling(128, 32)
 
 
 @jax.named_scope("key_bounds")
@@ -80,23 +86,35 @@ def _score_pages(
     """Sums each group's upper bounds, for a row's first `num_pages`. The rest is unspecified."""
     num_rows, max_pages = page_table.shape
     num_kv_heads = queries.shape[1]
-    batch_size = CPU_ITEMS if for_cpu() else GPU_ITEMS
-    item_counts = cdiv(num_pages, ITEM_PAGES)
+    item_pages, batch_size = CPU_TILING if for_cpu() else GPU_TILING
+    item_counts = cdiv(num_pages, item_pages)
     item_ends = jnp.cumsum(item_counts)
 
     def score_items(iteration: Array, scores: Array) -> Array:
         item = iteration * batch_size + jnp.arange(batch_size)
         row = (item[:, None] >= item_ends).sum(axis=1)  # It is past the last for padding.
         place = item - (item_ends - item_counts).at[row].get(mode="clip")
-        columns = place[:, None] * ITEM_PAGES + jnp.arange(ITEM_PAGES)
+        columns = place[:, None] * item_pages + jnp.arange(item_pages)
         page_ids = page_table.at[row[:, None], columns].get(mode="clip")
         group = queries.at[row].get(mode="clip").astype(jnp.float32)
         # A negative column of a query is largest with the least key, and a positive one with the
         # greatest.
         weights = jnp.stack([jnp.minimum(group, 0), jnp.maximum(group, 0)], axis=2).sum(axis=3)
-        found = (bounds.at[page_ids].get(mode="clip") * weights[:, None]).sum(axis=(3, 4))
-        return scores.at[row, place].set(found, mode="drop", unique_indices=True)
+        by_head = bounds.at[page_ids[:, None], jnp.arange(num_kv_heads)[:, None]].get(mode="clip")
+        found = _weighted_sums(by_head.astype(jnp.float32), weights)
+        return scores.at[row, :, place].set(found, mode="drop", unique_indices=True)
 
-    empty = jnp.zeros((num_rows, cdiv(max_pages, ITEM_PAGES), ITEM_PAGES, num_kv_heads))
+    empty = jnp.zeros((num_rows, num_kv_heads, cdiv(max_pages, item_pages), item_pages))
     scores = lax.fori_loop(0, cdiv(item_ends[-1], batch_size), score_items, empty)
-    return scores.reshape(num_rows, -1, num_kv_heads)[:, :max_pages].swapaxes(1, 2)
+    return scores.reshape(num_rows, num_kv_heads, -1)[..., :max_pages]
+
+
+def _weighted_sums(
+    bounds: Float[Array, "items kv_heads pages 2 head_size"],
+    weights: Float[Array, "items kv_heads 2 head_size"],
+) -> Float[Array, "items kv_heads pages"]:
+    if not for_cpu():  # XLA fuses this with the gather of the bounds.
+        return (bounds * weights[:, :, None]).sum(axis=(3, 4))
+    # On a CPU, a matmul with a second row takes half as long as that sum.
+    twice = jnp.stack([weights, weights], axis=2)
+    return jnp.einsum("ihpbd,ihrbd->ihpr", bounds, twice)[..., 0]

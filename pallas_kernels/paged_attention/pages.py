@@ -55,7 +55,11 @@ def as_floats(stored: Array, k_or_v: int, dtype: DTypeLike) -> Array:
     """Return the keys or the values in what was gathered from the pages."""
     if not is_fp8(stored):
         return lax.bitcast_convert_type(stored, dtype)
-    return lax.bitcast_convert_type((stored >> 8 * k_or_v).astype(jnp.uint8), FP8).astype(dtype)
+    # A CPU converts float16 in hardware. With the exponents' lowest bits aligned, only the bias
+    # differs. As in the kernels, FP8's NaN is then read as 480.
+    high = lax.bitcast_convert_type(stored, jnp.uint16) << 8 * (VALUES - k_or_v)
+    unbiased = lax.bitcast_convert_type((high & 0x8000) | (high >> 1) & 0x3F80, jnp.float16)
+    return (unbiased.astype(jnp.float32) * 2**8).astype(dtype)
 
 
 def plane_of(k_or_v: int, num_planes: int) -> int:

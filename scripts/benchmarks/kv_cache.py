@@ -63,7 +63,9 @@ def time_decodes(folder: str, length: int, budget: int, rounds: int) -> None:
         next(streams[name])
         start = time.perf_counter()
         count = len(list(islice(streams[name], STEPS_PER_ROUND - 1)))
-        return (time.perf_counter() - start) / count
+        seconds = time.perf_counter() - start
+        time.sleep(0.1)  # Its step in flight must not slow the next engine.
+        return seconds / count
 
     _prefill, *timed = (
         {name: seconds_per_token(name) for name in streams} for _ in range(rounds + 1)

@@ -41,11 +41,11 @@ def test_a_question_after_the_context_is_read_as_an_output_is(quest, tiny_model)
     assert_matches(tiny_model, quest, result, context_tokens=25)
 
 
-def test_scoring_takes_several_items_at_once_and_leaves_dense_layers_alone(
+def test_a_gpus_form_scores_several_items_at_once_and_leaves_dense_layers_alone(
     make_llm, tiny_model, monkeypatch
 ):
-    monkeypatch.setattr("jaxinfer.model.quest.ITEM_PAGES", 2)
-    monkeypatch.setattr("jaxinfer.model.quest.CPU_ITEMS", 3)
+    monkeypatch.setattr("jaxinfer.model.quest.for_cpu", lambda: False)
+    monkeypatch.setattr("jaxinfer.model.quest.GPU_TILING", (2, 3))
     llm = make_llm(sparse_decode={"budget": 16, "dense_layers": 1})
     for result in llm.generate([random_prompt(length) for length in (50, 9, 31)], greedy(10)):
         assert_matches(tiny_model, llm, result)

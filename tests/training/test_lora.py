@@ -115,7 +115,7 @@ def test_the_adapter_is_split_from_any_form_of_the_policy(tiny_folder):
 
 
 @pytest.mark.slow
-def test_an_adapter_trains_on_a_quantized_base(tmp_path):
+def test_an_adapter_trains_on_a_quantized_base(tmp_path, make_llm):
     policy = Decoder(DATA / "awq", lora={"rank": 2})
     loss = nnx.jit(nnx.value_and_grad(lambda policy: -policy.logprobs(TOKENS).mean()))
     before, gradients = loss(policy)
@@ -123,6 +123,9 @@ def test_an_adapter_trains_on_a_quantized_base(tmp_path):
     squared_norm = optax.tree.norm(gradients) ** 2
     nnx.Optimizer(policy, optax.sgd(0.01 / squared_norm), wrt=nnx.Param).update(policy, gradients)
     assert before - loss(policy)[0] == pytest.approx(0.01, rel=0.05)
+    llm = make_llm(DATA / "awq", enable_lora=True)
+    llm.update_weights(policy)  # The frozen base is left out, or it would be refused.
+    assert llm._adapters.default
 
     with pytest.raises(ValueError, match="act-order"):
         Decoder(DATA / "gptq-4bit-act-order", lora={})
