@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS
+from jaxinfer.runner.cuts import Cutter
 from jaxinfer.runner.model_step import describe_state
 from jaxinfer.runner.page_copies import COPIES_PER_CALL, copy_program, no_copies, pack_copies
 from jaxinfer.runner.programs import Compiler, bytes_per_device
@@ -45,3 +46,20 @@ def test_more_copies_than_a_call_takes_are_all_made():
         if destination < 1000
     }
     assert made == set(copies)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("h100", marks=needs_compiler)])
+def test_a_cut_copies_no_pool_and_holds_no_square_of_scores(device):
+    settings = {"kv_compression": {"budget": 2048}, "hf_overrides": {"num_hidden_layers": 1}}
+    config = EngineConfig(model="llama-3.1-8b", max_model_len=32768, **settings)
+    spec = Checkpoint(config).spec
+    shapes = StepShapes.from_config(config, 32768, on_cpu=device == "cpu").for_model(spec)
+    with described(count=2) if device == "h100" else nullcontext(jax.devices()[:2]) as devices:
+        mesh = Mesh(devices, (MODEL_AXIS,))
+        pages = dict.fromkeys(spec.pools, 32 * shapes.max_pages)
+        state = describe_state(spec, mesh, shapes, pages)
+        cutter = Cutter(Compiler(mesh), spec, shapes, config.kv_compression)
+        program, arguments = next(cutter.calls(state))
+        memory = program.lower(*arguments).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == bytes_per_device(state.caches)
+    assert memory.temp_size_in_bytes < bytes_per_device(state.caches) / 8
