@@ -243,7 +243,10 @@ class Admission:
         """While a call waits, one that has more than its share gives up a sequence a step."""
         if self.paused or not self.running:
             return
-        for candidate in filter(self._policies_allow, self._candidates()):
+        candidates = self._candidates()
+        if not all(map(self._policies_allow, candidates)):  # Those with extras then wait in turn.
+            candidates = [candidate for candidate in candidates if not candidate.extras]
+        for candidate in candidates:
             lacks_pages = candidate is self._lacked_pages
             if self._free_slots and not lacks_pages:
                 return

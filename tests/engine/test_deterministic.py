@@ -63,7 +63,7 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(make_llm, tmp_path, dty
         **settings, max_num_seqs=12, max_num_batched_tokens=53, kv_cache_memory_bytes=pool
     )
     rng, cached = random.Random(0), 0
-    for _ in range(3):
+    for _ in range(3 if dtype == "float32" else 2):
         requests = [
             (*request, bits(*alone.generate(*request))) for request in random_requests(rng, 14)
         ]

@@ -141,6 +141,10 @@ def own_cache_cases(rng):
     for case in in_ci + others:
         features = draw_with_own_cache(rng, *case)
         marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (case not in in_ci)
+        if case in in_ci and features["deterministic"]:  # The probe would double CI's time.
+            name = f"{case[0]}: {name_of(features)}"
+            yield pytest.param(features, id=name, marks=[*marks, pytest.mark.exhaustive])
+            features = features | {"deterministic": False}
         yield pytest.param(features, id=f"{case[0]}: {name_of(features)}", marks=marks)
 
 

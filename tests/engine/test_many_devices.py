@@ -12,6 +12,7 @@ from tests.support import models
 from tests.support.families import FAMILIES
 from tests.support.gpus import needs_kernels
 from tests.support.models import assert_matches, greedy, random_prompt, samples
+from tests.support.tiers import ci_runs
 
 PROMPTS = [random_prompt(30), random_prompt(5)]
 PARAMS = [greedy(6, prompt_logprobs=1), greedy(6, temperature=1, seed=3, top_p=0.9, n=2)]
@@ -31,9 +32,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("config", "devices"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize("case", ci_runs(list(CASES)[::3], CASES))
 @pytest.mark.slow
-def test_tensor_parallel(make_llm, tmp_path, config, devices):
+def test_tensor_parallel(make_llm, tmp_path, case):
+    config, devices = CASES[case]
     model = models.random_model(**config)
     models.save(model, tmp_path)
     one, many = (make_llm(tmp_path, max_num_seqs=1, tensor_parallel_size=n) for n in (1, devices))

@@ -18,7 +18,7 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n      
 ENGINE = {"max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 32}
 
 
-@pytest.mark.parametrize("name", ci_runs(SMALL[:2], [*SMALL, SMOLLM3]))
+@pytest.mark.parametrize("name", ci_runs(SMALL[1:2], [*SMALL, SMOLLM3]))
 def test_short_prompts_match_transformers(name):
     """The engine is gone before the reference loads, since each takes 12 GB for SmolLM3."""
     params = SamplingParams(temperature=0, max_tokens=6, logprobs=5, prompt_logprobs=1)

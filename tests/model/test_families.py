@@ -111,7 +111,7 @@ def test_qwen_slides_only_when_told_to(make_llm, tmp_path, flag, windows):
 
 
 @needs_kernels
-@pytest.mark.parametrize("family", ["gemma 2", "phi 3"])
+@pytest.mark.parametrize("family", ci_runs(["gemma 2"], ["gemma 2", "phi 3"]))
 @pytest.mark.slow
 def test_kernels_take_the_wide_heads_windows_and_caps(make_llm, tmp_path, family):
     changes = {"head_dim": 256 if family == "gemma 2" else 96, "initializer_range": 0.05}

@@ -56,9 +56,15 @@ def test_kernels_for_llamas_heads(card):
 
 @needs_compiler
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ci_runs(["h100"], CARDS))
-def test_kernels_for_other_shapes(card):
-    check(card, "kernel: .*,", count=25)
+@pytest.mark.parametrize(
+    ("card", "only", "count"),
+    [
+        ("h100", "(prefill, (head 96|invariant)|decode, head 256|FP8, 8192|experts, 64)", 5),
+        *(exhaustive(card, ".*,", 25) for card in CARDS),
+    ],
+)
+def test_kernels_for_other_shapes(card, only, count):
+    check(card, f"kernel: {only}", count)
 
 
 @needs_compiler

@@ -108,12 +108,14 @@ def test_a_copied_pool_is_noticed(monkeypatch):
 
 
 @pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
+@pytest.mark.parametrize("layers", ci_runs([4], [4, 80]))
 @pytest.mark.slow
-def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode):
-    step = compile_step("llama-3.1-70b", 8, decode, pool_bytes=50 * GIB)
+def test_llama_70b_fits_eight_gpus_with_two_all_reduces_a_layer(decode, layers):
+    overrides = {"num_hidden_layers": layers}
+    step = compile_step("llama-3.1-70b", 8, decode, 50 * GIB * layers // 80, hf_overrides=overrides)
     assert_pool_stays_in_place(step)
     embedding_lookup = 1
-    assert step.collectives() == ["AllReduce"] * (2 * 80 + embedding_lookup)
+    assert step.collectives() == ["AllReduce"] * (2 * layers + embedding_lookup)
 
 
 @pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
@@ -148,7 +150,7 @@ EXPERTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("decode", ci_runs([True], [True, False]), ids=["decode", "prefill"])
-@pytest.mark.parametrize("name", ci_runs(["30B", "235B, three layers"], EXPERTS))
+@pytest.mark.parametrize("name", ci_runs(["235B, three layers"], EXPERTS))
 def test_mixtures_of_experts_fit_and_copy_no_weight(name, decode):
     gpus, pool_gib, overrides, expert_parallel = EXPERTS[name]
     settings = {"hf_overrides": overrides, "enable_expert_parallel": expert_parallel}
@@ -307,9 +309,11 @@ def test_on_xla_a_prefill_holds_no_attention_output_for_each_layer(sparse):
 
 
 @pytest.mark.slow
-def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one():
-    overrides = {"quantization_config": ACT_ORDER}
-    step = compile_step("llama-3.1-70b", 8, True, 55 * GIB, hf_overrides=overrides, drafts=4)
+@pytest.mark.parametrize("layers", ci_runs([2], [2, 80]))
+def test_4_bit_llama_70b_checks_drafts_on_eight_gpus_with_a_speculator_on_one(layers):
+    overrides = {"quantization_config": ACT_ORDER, "num_hidden_layers": layers}
+    pool_bytes = 55 * GIB * layers // 80
+    step = compile_step("llama-3.1-70b", 8, True, pool_bytes, hf_overrides=overrides, drafts=4)
     assert_pool_stays_in_place(step, kernels=5)
 
     spec = SpeculatorSpec(128256, 8192, 3584, stages=4, tied=True, scales_input=True)

@@ -355,13 +355,17 @@ def test_the_matmuls_parts_compile_at_full_size(compile_only, name):
 @needs_compiler
 @pytest.mark.optimized
 @pytest.mark.slow
-def test_every_matmul_tuning_is_searched_and_its_variants_compile_at_full_size(compile_only):
+@pytest.mark.parametrize("extent", ci_runs(["one of each"], ["one of each", "all"]))
+def test_every_matmul_tuning_is_searched_and_its_variants_compile_at_full_size(
+    compile_only, extent
+):
     tuning = current_tuning()
     unsearched = {field for field in Tuning._fields if field.startswith("matmul_")}
     searches = tiles._searches(tuning, toy=False)
     while unsearched:
         _, workloads, variants = next(searches)
         if fields := unsearched.intersection(field for changes in variants for field in changes):
-            for changes, workload in itertools.product([{}, *variants], workloads):
+            cases = list(itertools.product([{}, *variants], workloads))
+            for changes, workload in cases if extent == "all" else cases[-1:]:
                 tiles._compile(workload, tuning._replace(**changes))
             unsearched -= fields

@@ -147,7 +147,7 @@ FEATURES = {
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "feature",
-    ci_runs(["draft on one of two", "speculator on one of two"], FEATURES),
+    ci_runs(["speculator on one of two"], FEATURES),
 )
 def test_with_other_features(make_llm, proposers, feature):
     method, settings = FEATURES[feature]
@@ -268,6 +268,7 @@ def test_nothing_compiles_after_warmup(make_llm, proposers, method):
 def test_a_run_reports_its_acceptance_rate(jaxinfer, tiny_folder, tmp_path):
     engine = [f"engine.model={tiny_folder}", "engine.speculative_config.method=ngram"]
     engine += [f"engine.{name}={value}" for name, value in models.ENGINE.items()]
+    engine += ["engine.deterministic=false"]
     sampling = ["sampling.max_tokens=12", "sampling.logit_bias={20: 99}", "output_dir=out"]
     assert jaxinfer("run", "quickstart", *engine, *sampling)[0] == 0
     speed = json.loads((tmp_path / "out" / "metrics.json").read_text())["speed"]
