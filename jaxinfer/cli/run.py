@@ -61,7 +61,8 @@ def main(arguments: list[str]) -> None:
     if plan.sweep_folder and finished:
         print()
         rows = [(label, result.metrics) for label, result in finished]
-        print_table(formatting.score_table("run", rows))
+        engines = (result.manifest.config["engine"] for _, result in finished)
+        print_table(formatting.score_table("run", rows, any(map(formatting.saves_cache, engines))))
     for _, result in finished:
         if result.metrics["failed"]:
             failed = (x for x in result.folder.predictions() if x["finish_reason"] in FAILURES)

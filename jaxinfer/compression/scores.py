@@ -55,6 +55,11 @@ def check_key_scorer(scorer: KeyScorer, capacity: int, queries_shape: tuple[int,
 
     try:
         result = jax.eval_shape(trace)
+    except jax.errors.JAXTypeError as error:
+        raise ValueError(
+            f"kv_compression: method(head) failed ({type(error).__name__}); the head's fields are "
+            "traced, so use jax.numpy in place of NumPy, and jnp.where in place of `if`"
+        ) from error
     except Exception as error:  # The user's code may raise anything.
         raise ValueError(
             f"kv_compression: method(head) failed ({type(error).__name__}: {first_line(error)})"

@@ -192,6 +192,8 @@ class EngineConfig(Settings):
     @field_validator("kv_cache_dtype", mode="before")
     @classmethod
     def _fp8_is_e4m3(cls, value: Any) -> Any:
+        if value == "fp8_e5m2":
+            raise ValueError("fp8_e5m2 is not implemented; 'fp8' is e4m3")
         return "fp8" if value == "fp8_e4m3" else value
 
     @property

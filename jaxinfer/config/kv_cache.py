@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
 from jaxinfer.config.base import Settings, Size, name_of_code
 from jaxinfer.utils.errors import brief, suggest
@@ -17,7 +17,14 @@ OWN_METHOD = {"window": 32, "sinks": 0}
 METHOD_OPTIONS = ("window", "kernel", "sinks", "beta")
 MAX_WINDOW = 1024
 
-Tokens = Annotated[Size, Field(gt=0, lt=2**30)]
+
+def _refuse_ratio(value: Any) -> Any:
+    if isinstance(value, float) and 0 < value < 1:
+        raise ValueError(f"it counts tokens, and is no ratio like {value}")
+    return value
+
+
+Tokens = Annotated[Size, Field(gt=0, lt=2**30), BeforeValidator(_refuse_ratio)]
 
 
 def options_of(method: Any) -> dict[str, Any]:

@@ -71,6 +71,13 @@ class SamplingParams(Settings):
     def _accept_one_or_none(cls, value: Any) -> Any:
         return [] if value is None else [value] if isinstance(value, str | int) else value
 
+    @field_validator("hidden_states", mode="before")
+    @classmethod
+    def _true_is_no_layer(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("name the layers, as in [0, -1]")
+        return value
+
     @field_validator("seed", "thinking_token_budget")
     @classmethod
     def _minus_one_is_none(cls, value: int | None) -> int | None:

@@ -42,7 +42,7 @@ class InputProcessor:
         eos_ids: frozenset[int],
         max_length: int,
         pool_capacity: int | None,
-        longest_prompt_for_any_output: int,
+        capacity_after: Callable[[int, int], int | None],
         config: EngineConfig,
         extras: ExtrasInput,
         has_other_hosts: bool,
@@ -53,7 +53,7 @@ class InputProcessor:
         self._eos_ids = eos_ids | (tokenizer.stop_ids if tokenizer else frozenset())
         self._max_length = max_length
         self._pool_capacity = pool_capacity or max_length
-        self._longest_prompt_for_any_output = longest_prompt_for_any_output
+        self._capacity_after = capacity_after  # It takes a context's length, and its prompt's.
         self._prefix_caching = config.enable_prefix_caching
         self._salts = count()
         self._sparse = config.sparse_attention
@@ -135,6 +135,11 @@ class InputProcessor:
             raise ValueError(f"expected SamplingParams, not {brief(params)}")
         params = params.clone()  # This also checks lists that were changed in place.
         self.check_prompt(prompt)
+        if (params.context_tokens or 0) > len(prompt.token_ids):
+            raise ValueError(
+                f"context_tokens is {params.context_tokens}, but the prompt has only "
+                f"{len(prompt.token_ids)} tokens"
+            )
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias or ())
         self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
@@ -168,11 +173,13 @@ class InputProcessor:
             return frozenset()
         return frozenset(t for t in self._eos_ids | prompt.stop_ids if 0 <= t < self._vocab_size)
 
-    def longest_output(self, prompt: Prompt) -> int:
-        if 0 < len(prompt.token_ids) <= self._longest_prompt_for_any_output:
-            return self._max_length - len(prompt.token_ids)
+    def longest_output(self, prompt: Prompt, context_tokens: int | None = None) -> int:
+        length = len(prompt.token_ids)
+        capacity = self._pool_capacity  # An empty prompt asks for the limit that holds for any.
+        if length:
+            capacity = self._capacity_after(context_tokens or length, length) or self._max_length
         # The last token is never computed, so it needs no room in the pool.
-        return min(self._max_length, self._pool_capacity + 1) - len(prompt.token_ids)
+        return min(self._max_length, capacity + 1) - length
 
     def make_request(
         self,
@@ -247,7 +254,7 @@ class InputProcessor:
         self, prompt: Prompt, params: SamplingParams, caller: Caller, adapter: NamedAdapter | None
     ) -> Sequence:
         prompt_length = len(prompt.token_ids)
-        longest = self.longest_output(prompt)
+        longest = self.longest_output(prompt, params.context_tokens)
         extras = self._extras.make(params, adapter)
         return Sequence(
             token_ids=list(prompt.token_ids),

@@ -109,7 +109,7 @@ def start(requested: EngineConfig) -> Started:
         checkpoint.stop_ids,
         spec.max_length,
         _pool_capacity(engine),
-        engine.replicas[0].scheduler.cache.longest_prompt_for_any_output,
+        engine.replicas[0].scheduler.cache.longest_after,
         in_effect,
         ExtrasInput(len(spec.layers), spec.hidden_size, engine.layout.extras_limits.hidden_states),
         has_other_hosts=bool(hosts and hosts.count > 1),
@@ -192,7 +192,9 @@ def _pool_capacity(engine: Engine) -> int | None:
     cache = engine.replicas[0].scheduler.cache
     capacity = cache.longest_sequence
     if capacity is not None and capacity + 1 < layout.spec.max_length:
-        outputs = "" if cache.longest_prompt_for_any_output else " and outputs end there"
+        outputs = " and outputs end there"
+        if layout.shapes.cut_plan:
+            outputs = ", since kv_compression needs the rest of the pool for a cut's new pages"
         needed = PoolSizer(layout.spec, layout.shapes, layout.meshes[0].shape).bytes_for(1)
         logger.warning(
             "the KV pool holds %d tokens, fewer than max_model_len (%d): longer prompts are "

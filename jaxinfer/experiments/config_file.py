@@ -123,6 +123,10 @@ def _apply_overrides(raw: _RawConfig, overrides: Iterable[str]) -> None:
             raw.sweep = sweep_grid.updated_sweep(raw.sweep, section, Path.cwd())
         else:
             value = with_absolute_paths(dotted, value, Path.cwd())
+            if options := sweep_grid.options_with_feature(raw.sweep, raw.values, dotted):
+                for option in options:
+                    set_key(option, dotted, value)
+                continue
             raw.sweep.pop(dotted, None)  # A key with one value is no longer swept.
             set_key(raw.values, dotted, value)
             raw.overridden.add(dotted)

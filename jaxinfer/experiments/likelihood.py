@@ -9,6 +9,7 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxinfer.config import SamplingParams
+from jaxinfer.config.steering import SteeringVector
 from jaxinfer.outputs import CompletionOutput, Prompt, RequestOutput
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class ChosenOutput(CompletionOutput):
 def stream_choices(
     llm: "LLM",
     questions: Sequence[tuple[Prompt, Sequence[Continuation]]],
-    sampling: SamplingParams,
+    steering: list[SteeringVector],
 ) -> Generator[RequestOutput, None, None]:
     """Yields one output for each question, as `LLM.stream` would if it had sampled the choice."""
     # As for a generated answer, the cache is cut or read sparsely from the question's end on.
@@ -49,8 +50,8 @@ def stream_choices(
             max_tokens=1,
             prompt_logprobs=0,
             prompt_logprobs_start=len(context.token_ids),
-            steering=sampling.steering,
-            context_tokens=sampling.context_tokens or (len(context.token_ids) if splits else None),
+            steering=steering,
+            context_tokens=len(context.token_ids) if splits else None,
         )
         for choice, continuation in enumerate(continuations):
             owners.append((number, choice))

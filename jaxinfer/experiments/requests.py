@@ -73,15 +73,18 @@ class RequestBuilder:
         continuations = []
         if isinstance(self._task, MultipleChoice):
             continuations = self._task.continuations(row, prompt, self._encoder)
-        return RowRequest(row, prompt, self.params(row), continuations)
+        return RowRequest(row, prompt, self.params(row, prompt), continuations)
 
-    def params(self, row: Row) -> SamplingParams:
+    def params(self, row: Row, prompt: Prompt) -> SamplingParams:
         # The seed comes from the row's id and not its position, so a shard agrees with the whole.
         seed = int(hash_of([self._seed, str(row.id)])[:16], 16)
         limit = "max_answer_tokens" if self._caps_the_answer else "max_tokens"
-        own = {"seed": seed, limit: row.max_tokens}
-        own["context_tokens"] = self.sampling.context_tokens or row.context_tokens
-        return self.sampling.model_copy(update=own)
+        for_row = {"seed": seed, limit: row.max_tokens}
+        context_tokens = self.sampling.context_tokens or row.context_tokens
+        if context_tokens and not self._task.generates:  # A text's last window may be short.
+            context_tokens = min(context_tokens, len(prompt.token_ids))
+        for_row["context_tokens"] = context_tokens
+        return self.sampling.model_copy(update=for_row)
 
     def prompt_text(self, request: RowRequest) -> str:
         """Returns the prompt as the model reads it, chat template included."""

@@ -12,11 +12,18 @@ from typing import Any
 
 from jaxinfer.config.paths import with_absolute_paths
 from jaxinfer.experiments.config_keys import merged_config, set_key
-from jaxinfer.utils.dotted_keys import Values, flattened, nested
+from jaxinfer.utils.dotted_keys import Values, flattened, nested, value_at
 from jaxinfer.utils.errors import brief
 
 MAX_RUNS = 1000
 MAX_FOLDER_NAME = 200
+# Any mapping under one of these turns a feature on.
+_FEATURES = (
+    "engine.kv_compression",
+    "engine.sparse_attention",
+    "engine.sparse_decode",
+    "engine.speculative_config",
+)
 
 Sweep = dict[str, list[Any]]  # the options of each dotted key
 
@@ -42,11 +49,27 @@ def updated_sweep(sweep: Sweep, section: Any, folder: Path) -> Sweep:
 
 def override_in_options(sweep: Sweep, dotted: str, value: Any) -> None:
     """Applies an override inside each swept mapping, so that the command line outranks it."""
+    for option in _options_around(sweep, dotted):
+        set_key(option, dotted, value)
+
+
+def options_with_feature(sweep: Sweep, values: Values, dotted: str) -> list[Values]:
+    """The swept mappings that turn on the feature to which a key belongs, if only they do.
+
+    An override of such a key goes to these alone, or it would turn the feature on in every run.
+    """
+    feature = dotted.rpartition(".")[0]
+    if feature not in _FEATURES or dotted in sweep or isinstance(value_at(values, feature), dict):
+        return []
+    options = _options_around(sweep, feature)
+    return [option for option in options if isinstance(value_at(option, feature), dict)]
+
+
+def _options_around(sweep: Sweep, dotted: str) -> Iterator[Values]:
+    """Yields the swept mappings that could hold the key, each nested under its own."""
     for key, options in sweep.items():
         if dotted.startswith(f"{key}."):
-            for option in options:
-                if isinstance(option, dict):
-                    set_key(nested(key, option), dotted, value)
+            yield from (nested(key, option) for option in options if isinstance(option, dict))
 
 
 def expand(values: Values, sweep: Sweep) -> Iterator[tuple[Values, Values]]:

@@ -123,7 +123,7 @@ class Workload:
     def _stream(self, batch: list[RowRequest]) -> Generator[RequestOutput, None, None]:
         if batch[0].continuations:
             questions = [(request.prompt, request.continuations) for request in batch]
-            return stream_choices(self._llm, questions, self.sampling)
+            return stream_choices(self._llm, questions, self.sampling.steering)
         prompts = [request.prompt for request in batch]
         return self._llm.stream(prompts, [request.params for request in batch])
 
@@ -166,7 +166,7 @@ class Workload:
         for _ in range(self.pending_rows):
             row, bare, tokens, continuations = pickle.load(self._spool)
             prompt = dataclasses.replace(bare, token_ids=tokens.tolist())
-            batch.append(RowRequest(row, prompt, self._builder.params(row), continuations))
+            batch.append(RowRequest(row, prompt, self._builder.params(row, prompt), continuations))
             num_tokens += token_weight * len(tokens) * (len(continuations) or 1)
             num_tokens += self._weight_of_arrays(len(tokens), row.max_tokens)
             if num_tokens >= BATCH_TOKENS or len(batch) * samples_per_row >= BATCH_SAMPLES:

@@ -56,14 +56,21 @@ class CompressedCache(KVCache, Policy):
         with_a_cut = (smallest - self._pages_after_cut(self._plan.most_kept)) * self.page_size
         return min(super().longest_sequence or 0, max(with_a_cut, self._plan.budget))
 
-    @property
-    def longest_prompt_for_any_output(self) -> int:
-        """A sequence holds at most its prompt or its budget, and the tokens until the next cut."""
-        windows_slide = all(self._can_slide(pool) for pool in self.pools if pool.window)
-        if not (self._plan.every and windows_slide):
-            return 0
-        longest = (self.longest_sequence or 0) - self._plan.every
-        return longest if longest >= self._plan.most_kept else 0
+    def longest_after(self, context_length: int, prompt_length: int) -> int | None:
+        """What cuts drop makes room for more of the output."""
+        plan = self._plan
+        longest = self.longest_sequence or 0
+        if not all(self._can_slide(pool) for pool in self.pools if pool.window):
+            return longest
+        if plan.every:  # It holds at most its prompt or its budget, and the tokens until a cut.
+            return None if max(prompt_length, plan.most_kept) + plan.every <= longest else longest
+        if context_length <= plan.budget:
+            return longest
+        budgets = plan.budgets_at(context_length)
+        return context_length + min(
+            self.pools[number].size * self.page_size - budgets[index]
+            for number, index in self._compressed.items()
+        )
 
     def policies(self) -> list[Policy]:
         return [self]

@@ -48,10 +48,9 @@ class KVCache:
         limits = [pool.size * self.page_size for pool in self.pools if not self._can_slide(pool)]
         return min(limits, default=None)
 
-    @property
-    def longest_prompt_for_any_output(self) -> int:
-        """After so long a prompt, `longest_sequence` does not limit the output."""
-        return 0
+    def longest_after(self, context_length: int, prompt_length: int) -> int | None:
+        """Like `longest_sequence`, for a sequence whose prompt fits."""
+        return self.longest_sequence
 
     @property
     def pages_in_use(self) -> int:

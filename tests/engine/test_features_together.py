@@ -302,9 +302,9 @@ def draw_scheduler(rng, subject):
     if layout.num_states:
         layout = replace(layout, num_states=min(layout.num_states, rng.choice([2, 4, 100, 100])))
     llm._engine = Engine(layout, llm._engine.runners)
-    capacity = llm._engine.replicas[0].scheduler.cache.longest_sequence
-    subject.input_processor._pool_capacity = capacity or shapes.max_length
-    subject.input_processor._longest_prompt_for_any_output = 0
+    cache = llm._engine.replicas[0].scheduler.cache
+    subject.input_processor._pool_capacity = cache.longest_sequence or shapes.max_length
+    subject.input_processor._capacity_after = cache.longest_after
     subject.input_processor._prefix_caching = rng.random() < 0.8
     subject.longest = subject.input_processor.longest_output(Prompt([]))
 
@@ -446,6 +446,12 @@ def check_requests(rng, subject, reference, adapters):
     return {name for name, is_seen in seen.items() if is_seen}
 
 
+def room_after(subject, prompt, params):
+    if not subject.config.kv_compression:
+        return subject.longest - len(prompt)
+    return subject.input_processor.longest_output(Prompt(prompt), params.context_tokens)
+
+
 def has_cache_method(subject):
     return bool(subject.layout.spec.cache_options)
 
@@ -457,7 +463,7 @@ def tolerance_of(subject):
 def check_sample(subject, reference, request, params, adapter, sample):
     prompt = request.prompt_token_ids
     assert (sample.finish_reason, sample.error) == ("length", None)
-    assert len(sample.token_ids) == min(params.max_tokens, subject.longest - len(prompt))
+    assert len(sample.token_ids) == min(params.max_tokens, room_after(subject, prompt, params))
     tokens = prompt + sample.token_ids[:-1]
     logits, states = reference_pass(subject, reference, prompt, tokens, adapter, params)
     pool = POOLINGS[params.hidden_states_pooling]
@@ -496,7 +502,7 @@ def check_sample(subject, reference, request, params, adapter, sample):
 def check_beam(subject, reference, prompt, adapter, beam):
     prompt = prompt.token_ids
     output = beam.tokens[len(prompt) :]
-    assert len(output) == min(BEAMS.max_tokens, subject.longest - len(prompt))
+    assert len(output) == min(BEAMS.max_tokens, room_after(subject, prompt, SamplingParams()))
     logits, _ = reference_pass(
         subject, reference, prompt, beam.tokens[:-1], adapter, SamplingParams()
     )

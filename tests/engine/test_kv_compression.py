@@ -66,11 +66,20 @@ def test_only_pages_from_before_the_cut_serve_as_a_prefix(snapkv, tiny_model):
     assert_matches(tiny_model, snapkv, longer)
 
 
+def test_an_output_may_fill_the_pages_that_its_prompt_gave_up(make_llm, tiny_model):
+    llm = make_llm(kv_compression=SNAPKV, kv_cache_memory_bytes=16 * 2048)
+    (result,) = llm.generate(random_prompt(45), greedy(80))
+    assert len(result.outputs[0].token_ids) == 64 - 12 + 1
+    assert_matches(tiny_model, llm, result)
+
+
 def test_a_context_can_be_cut_before_its_question(snapkv, tiny_model):
     params = greedy(context_tokens=30, prompt_logprobs=1, n=2)
     (result,) = snapkv.generate(random_prompt(51), params)
     assert_matches(tiny_model, snapkv, result, context_tokens=30)
     assert result.kv_tokens_kept == 12 + 21
+    with pytest.raises(ValueError, match="the prompt has only 29 tokens"):
+        snapkv.generate(random_prompt(29), params)
 
 
 def test_beams_share_a_cache_that_was_cut(snapkv, tiny_model):
@@ -153,6 +162,8 @@ def test_the_choices_are_those_of_kvpress(method, make_llm, tmp_path, monkeypatc
         ({"method": "streaming_llm", "budget": 64, "kernel": 5}, "does not apply to streaming_llm"),
         ({"method": lambda head: head.keys, "budget": 64}, r"returned the shape \[64, 16\]"),
         ({"method": lambda head: jnp.sum(head.key), "budget": 64}, "AttributeError"),
+        ({"method": lambda head: np.abs(head.keys), "budget": 64}, "use jax.numpy"),
+        ({"budget": 0.25}, "counts tokens"),
         ({"method": "absent:scores", "budget": 64}, "cannot import 'absent:scores'"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 from jaxinfer.config.merging import merged
 from jaxinfer.engine.weightless import WeightlessModel
+from jaxinfer.experiments.config_file import load_plan
 from jaxinfer.experiments.requests import RequestBuilder
 from jaxinfer.experiments.run_config import RunConfig
 from jaxinfer.scoring.user_code import import_code
@@ -22,8 +23,9 @@ BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
 def test_a_sweep_reports_what_is_kept_and_plots_the_score_against_it(run_task, tiny_folder):
     task = TASK | {"prompts": [{"prompt": "a" * 39, "answer": "a"}], "reference_field": "answer"}
     sweep = "sweep={engine.kv_compression: [null, {method: streaming_llm, budget: 10}]}"
-    status, _, error = run_task(tiny_folder, task, *QUICK, GREEDY, sweep)
+    status, out, error = run_task(tiny_folder, task, *QUICK, GREEDY, sweep)
     assert status == 0, error
+    assert "MiB kept" in out
     dense, cut = (run["metrics"] for run in read_json(Path("out"), "sweep")["runs"])
     assert (dense["kv_tokens_kept"], dense["kv_share_read"]) == (40, 1)
     assert (cut["kv_tokens_kept"], cut["kv_share_read"]) == (10, 0.25)
@@ -99,3 +101,9 @@ def test_the_question_can_be_part_of_the_context_but_cannot_come_before_it(long_
     assert requests[0].params.context_tokens is None
     with pytest.raises(ValueError, match="must put the question after"):
         requests_for(long_folder, prompt_template="{question} {context}")
+
+
+def test_an_override_of_a_budget_leaves_the_other_runs_of_a_sweep_as_they_are():
+    runs = load_plan("kv-cache", ["engine.kv_compression.budget=512"]).points
+    found = [run.config.engine.kv_compression for run in runs]
+    assert [own and own.budget for own in found] == [None, None, 512, 512, 512, None, None, None]

@@ -120,8 +120,9 @@ class Scheduling(RuleBasedStateMachine):
         capacity = self.cache.longest_sequence or 100
         prompt = (stem + tail)[:capacity]
         limit = min(len(prompt) + new, capacity + 1)
-        if len(prompt) <= self.cache.longest_prompt_for_any_output:
-            limit = len(prompt) + 3 * new
+        if self.plan and new > 1:
+            capacity = self.cache.longest_after(len(prompt), len(prompt)) or 100
+            limit = min(len(prompt) + 2 * new, capacity + 1)
         segment = self.segment if len(prompt) >= SPARSE_FROM else None
         leader = Sequence(prompt, len(prompt), limit, SamplingParams(), caller=caller)
         leader.segment_size = segment
