@@ -13,6 +13,7 @@ sweep:
     - {kv_cache_dtype: auto}
     - {kv_cache_dtype: fp8}
     - {kv_compression: {method: snapkv, budget: 256}}
+    - {kv_compression: {method: snapkv, budget: 256, kernel: 21}}
     - {kv_compression: {method: pyramidkv, budget: 256, beta: 4}}
     - {kv_compression: {method: streaming_llm, budget: 256}}
     - {sparse_decode: {method: quest, budget: 256}}

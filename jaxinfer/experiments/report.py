@@ -66,6 +66,6 @@ def write_sweep_report(
 
 def label_of(choices: dict[str, Any]) -> str:
     return ", ".join(
-        f"{key}={formatting.shortened(formatting.as_text(value), 60)}"
+        f"{key}={formatting.shortened(formatting.as_text(value), 100)}"
         for key, value in choices.items()
     )

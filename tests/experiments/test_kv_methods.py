@@ -106,4 +106,4 @@ def test_the_question_can_be_part_of_the_context_but_cannot_come_before_it(long_
 def test_an_override_of_a_budget_leaves_the_other_runs_of_a_sweep_as_they_are():
     runs = load_plan("kv-cache", ["engine.kv_compression.budget=512"]).points
     found = [run.config.engine.kv_compression for run in runs]
-    assert [own and own.budget for own in found] == [None, None, 512, 512, 512, None, None, None]
+    assert [own and own.budget for own in found] == [None] * 2 + [512] * 4 + [None] * 3
