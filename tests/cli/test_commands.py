@@ -38,6 +38,9 @@ def test_run_writes_what_the_engine_says(jaxinfer, config, tmp_path, tiny_llm):
             "finish_reason": "length",
             "looping": False,
             "prompt_tokens": len(result.prompt_token_ids),
+            "kv_tokens_kept": len(result.prompt_token_ids),
+            "kv_bytes_kept": len(result.prompt_token_ids) * 2 * 2 * 2 * 16 * 4,
+            "kv_share_read": 1,
         }
     manifest = json.loads((tmp_path / "true/manifest.json").read_text())
     assert manifest["format_version"] == 1

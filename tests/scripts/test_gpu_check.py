@@ -243,7 +243,12 @@ def test_parts_pass_at_toy_size_with_neither_jaxinfer_nor_llguidance_installed(t
 def test_kernels_stands_for_every_attention_kernel(monkeypatch):
     monkeypatch.setattr("sys.argv", ["gpu_check.py", "kernels", "llama"])
     kernels = ["decode-kernel", "prefill-kernel", "sparse-kernel", "line-mass-kernel"]
-    assert gpu_check.parse_arguments().parts == [*kernels, "invariant-kernel", "llama"]
+    assert gpu_check.parse_arguments().parts == [
+        *kernels,
+        "kv-cache-kernel",
+        "invariant-kernel",
+        "llama",
+    ]
 
 
 def test_a_baseline_that_fails_is_reported_and_fails_no_part(monkeypatch, tmp_path):

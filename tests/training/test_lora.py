@@ -95,13 +95,10 @@ def test_training_goes_on_from_pefts_adapter(tiny_model, tiny_folder, tmp_path):
 def test_the_adapter_is_split_from_any_form_of_the_policy(tiny_folder):
     lora = {"rank": 2, "alpha": 5, "target_modules": ["0.self_attn.q_proj", "down_proj"]}
     policy = Decoder(tiny_folder, lora=lora)
-    num_weights = len(jax.tree.leaves(policy.weights))
     assert len(jax.tree.leaves(nnx.state(policy, nnx.Param))) == 6
-    forms = [(policy, num_weights), (nnx.state(policy), num_weights)]
-    for tree, num_left in [*forms, (nnx.state(policy, nnx.LoRAParam), 0)]:
+    for tree in [policy, nnx.state(policy), nnx.state(policy, nnx.LoRAParam)]:
         rest, adapter = split_adapter(tree)
-        assert len(jax.tree.leaves(rest)) == num_left
-        assert (rest is None) == (num_left == 0)
+        assert rest is None  # The frozen base is left out.
         modules = read_modules(adapter)
         assert set(modules) == {
             "layers.0.self_attn.q_proj",
