@@ -3,6 +3,7 @@
 Compiling takes most of the time, so a few engines are drawn, such that every pair of an engine's
 features occurs in one, each on or off. An engine then gets random pools, chunk sizes and requests
 until it has met every feature of a request. `SEED=7 pytest` with this file draws other engines.
+CI runs half of them, and `make test-exhaustive` the rest.
 """
 
 import os
@@ -128,6 +129,13 @@ OWN_CACHES = [
 ]
 
 
+def marks_of(features):
+    """CI runs one engine for each proposer. It has sparse prefill among the cache methods."""
+    if features["sparse"]:
+        return [pytest.mark.slow, pytest.mark.exhaustive]
+    return [] if features == CHEAPEST else [pytest.mark.slow]
+
+
 def draw_with_own_cache(rng, family, proposer):
     switches = ("quantization", "tensor_parallel", "data_parallel", "deterministic")
     drawn = {name: name in switches and rng.random() < 0.5 for name in SWITCHES}
@@ -141,10 +149,11 @@ def own_cache_cases(rng):
     for case in in_ci + others:
         features = draw_with_own_cache(rng, *case)
         marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (case not in in_ci)
-        if case in in_ci and features["deterministic"]:  # The probe would double CI's time.
-            name = f"{case[0]}: {name_of(features)}"
+        if case in in_ci and (features["deterministic"] or features["extras"]):
+            # CI runs it without these two, each of which would double its time.
+            name = f"{case[0]}, in full: {name_of(features)}"
             yield pytest.param(features, id=name, marks=[*marks, pytest.mark.exhaustive])
-            features = features | {"deterministic": False}
+            features = features | {"deterministic": False, "extras": False}
         yield pytest.param(features, id=f"{case[0]}: {name_of(features)}", marks=marks)
 
 
@@ -348,10 +357,7 @@ def test_the_draws_cover_every_pair_of_features():
 
 @pytest.mark.parametrize(
     "features",
-    [
-        pytest.param(own, id=name_of(own), marks=[pytest.mark.slow] if own != CHEAPEST else [])
-        for own in DRAWS
-    ]
+    [pytest.param(own, id=name_of(own), marks=marks_of(own)) for own in DRAWS]
     + list(own_cache_cases(random.Random(SEED)))
     + list(cache_method_cases()),
 )
