@@ -22,6 +22,7 @@ from jaxinfer.engine.background_loop import EngineEnded
 from jaxinfer.engine.request import Request
 from jaxinfer.outputs import Prompt, RequestOutput, Stats, merge
 from jaxinfer.scheduler.sequence import Caller
+from jaxinfer.text.chat_template import template_and_options
 from jaxinfer.text.messages import Conversation
 from jaxinfer.utils.errors import brief, suggest
 
@@ -91,15 +92,13 @@ class AsyncLLM:
     ) -> Outputs:
         """Answers one conversation, as `generate` continues a prompt."""
         check_call_arguments("chat", vllm_arguments)
-        if not isinstance(chat_template, str | os.PathLike | None):
-            raise ValueError(f"chat_template should be text or a path, not {brief(chat_template)}")
-        template = None if chat_template is None else os.fspath(chat_template)
-        options = {
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
+        template, options = template_and_options(
+            chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         read = partial(self._engine.tokenizer.encode_chat, messages, template, options)
         return self._outputs(read, sampling_params, request_id, lora_request, priority, output_kind)
 

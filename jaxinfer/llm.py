@@ -30,6 +30,7 @@ from jaxinfer.outputs import (
 )
 from jaxinfer.runner.devices import plain_jax
 from jaxinfer.scheduler.sequence import Caller
+from jaxinfer.text.chat_template import template_and_options
 from jaxinfer.text.harmony.prompt import PromptChannel
 from jaxinfer.text.messages import Conversation
 from jaxinfer.text.prompt_thought import PromptThought
@@ -100,15 +101,13 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or several, and returns the outputs in input order."""
         check_call_arguments("chat", vllm_arguments)
-        if not isinstance(chat_template, str | os.PathLike | None):
-            raise ValueError(f"chat_template should be text or a path, not {brief(chat_template)}")
-        template = None if chat_template is None else os.fspath(chat_template)
-        options = {
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
+        template, options = template_and_options(
+            chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
 
         def read(conversation: Conversation) -> Prompt:
             return self._input_processor.tokenizer.encode_chat(conversation, template, options)

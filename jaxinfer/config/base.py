@@ -3,7 +3,7 @@
 import datetime
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -34,6 +34,17 @@ def _date_as_text(value: Any) -> str:
         return datetime.date.fromisoformat(str(value)).isoformat()
     except ValueError:
         raise ValueError(f"should be a date like 2026-01-31, not {brief(value)}") from None
+
+
+def known_name_or_code(value: Any, names: Collection[str]) -> Any:
+    """Accepts one of `names`, or a user's function, itself or as `module:function`."""
+    if isinstance(value, str) and ":" not in value and value not in names:
+        raise ValueError(
+            f"{brief(value)} is not known; {suggest(value, [*names, 'module:function'])}"
+        )
+    if not (isinstance(value, str) or callable(value)):
+        raise ValueError(f"should be a name or a function, not {brief(value)}")
+    return value
 
 
 def name_of_code(value: Any) -> str:

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
-from jaxinfer.config.base import Settings, Size, name_of_code
-from jaxinfer.utils.errors import brief, suggest
+from jaxinfer.config.base import Settings, Size, known_name_or_code, name_of_code
 
 # Each method has these options. The defaults are its authors'.
 METHODS: dict[str, dict[str, Any]] = {
@@ -47,13 +46,7 @@ class KVCompression(Settings):
     def _check_method(cls, value: Any) -> Any:
         if value == "quest":
             raise ValueError("quest evicts nothing, so it is a method of sparse_decode")
-        if isinstance(value, str) and ":" not in value and value not in METHODS:
-            raise ValueError(
-                f"{brief(value)} is not known; {suggest(value, [*METHODS, 'module:function'])}"
-            )
-        if not (isinstance(value, str) or callable(value)):
-            raise ValueError(f"should be a name or a function, not {brief(value)}")
-        return value
+        return known_name_or_code(value, METHODS)
 
     @field_serializer("method", when_used="json")
     def _name_method(self, value: Any) -> str:

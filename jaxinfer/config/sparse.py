@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from jaxinfer.config.base import Name, Settings, Size, name_of_code
-from jaxinfer.utils.errors import brief, first_line, suggest
+from jaxinfer.config.base import Name, Settings, Size, known_name_or_code, name_of_code
+from jaxinfer.utils.errors import brief, first_line
 
 SEGMENT_MULTIPLE = 128
 DEFAULT_SEGMENT = 8192
@@ -56,13 +56,7 @@ class SparseAttention(Settings):
     @field_validator("pattern")
     @classmethod
     def _check_pattern(cls, value: Any) -> Any:
-        if isinstance(value, str) and ":" not in value and value not in PATTERNS:
-            raise ValueError(
-                f"{brief(value)} is not known; {suggest(value, [*PATTERNS, 'module:function'])}"
-            )
-        if not (value is None or isinstance(value, str) or callable(value)):
-            raise ValueError(f"should be a name or a function, not {brief(value)}")
-        return value
+        return None if value is None else known_name_or_code(value, PATTERNS)
 
     @field_serializer("pattern", when_used="json-unless-none")
     def _name_pattern(self, value: Any) -> str:

@@ -2,8 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from weakref import WeakValueDictionary
 
 from jaxinfer.checkpoint.adapters.adapter import Adapter, fit_adapter
@@ -21,7 +21,7 @@ from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.config import EngineConfig
 from jaxinfer.config.lora import LoRARequest
 from jaxinfer.runner.extras.adapter_slots import AdapterSource
-from jaxinfer.utils.errors import brief
+from jaxinfer.utils.errors import brief, prefixing_errors
 
 DEFAULT_MAX_RANK = 16
 DEFAULT_CPU_LORAS = 16
@@ -118,9 +118,5 @@ def _state_of(files: ModelFiles) -> Hashable:
     return tuple((own.st_dev, own.st_ino, own.st_size, own.st_ctime_ns) for own in states)
 
 
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"adapter {name!r}: {error}" if name else str(error)) from None
+def _naming(name: str) -> AbstractContextManager[None]:
+    return prefixing_errors(f"adapter {name!r}") if name else nullcontext()

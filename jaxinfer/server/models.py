@@ -1,7 +1,5 @@
 """The names that a request's `model` can have: the model's own, and those of its adapters."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from jaxinfer.config import EngineConfig
@@ -15,7 +13,7 @@ from jaxinfer.engine.background_engine import (
 )
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.settings import LoraModule, ServerSettings
-from jaxinfer.utils.errors import brief
+from jaxinfer.utils.errors import brief, prefixing_errors
 
 DEFAULT_MAX_LORAS = 4  # Each takes device memory, whether or not it is in use.
 
@@ -35,7 +33,7 @@ class ServedModels:
         default = llm.adapters.get(None)
         self._by_name = {name: ServedModel(name, default, names[0]) for name in names}
         for number, module in enumerate(settings.lora_modules, start=1):
-            with _naming(module):
+            with prefixing_errors(f"--lora-modules {module.name}"):
                 adapter = llm.adapters.get(LoRARequest(module.name, number, module.path))
             parent = module.base_model_name or names[0]
             self._by_name[module.name] = ServedModel(module.name, adapter, module.path, parent)
@@ -58,7 +56,7 @@ def with_room_for(modules: list[LoraModule], engine: EngineConfig) -> EngineConf
         raise ValueError("--lora-modules contradicts --no-enable-lora")
     ranks = []
     for module in modules:
-        with _naming(module):
+        with prefixing_errors(f"--lora-modules {module.name}"):
             ranks.append(rank_needed_by(module.path, engine))
             if engine.max_lora_rank is not None and ranks[-1] > engine.max_lora_rank:
                 raise ValueError(f"it needs --max-lora-rank {ranks[-1]}")
@@ -71,11 +69,3 @@ def with_room_for(modules: list[LoraModule], engine: EngineConfig) -> EngineConf
     if "max_loras" not in engine.model_fields_set:
         changes["max_loras"] = min(len(ranks), DEFAULT_MAX_LORAS)
     return engine.model_copy(update=changes)
-
-
-@contextmanager
-def _naming(module: LoraModule) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"--lora-modules {module.name}: {error}") from None

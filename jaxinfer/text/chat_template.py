@@ -2,13 +2,15 @@
 
 import inspect
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from jaxinfer.config.base import Settings
+from jaxinfer.utils.errors import brief
 from jaxinfer.utils.text_files import is_template_text, read_text
 
 
@@ -96,3 +98,23 @@ def _from_lmdeploy(text: str) -> ChatTemplate:
     parts = {name: part or "" for name, part in form.model_dump(exclude={"stop_words"}).items()}
     jinja = f"{{%- set form = {json.dumps(parts, ensure_ascii=False)} -%}}{_LMDEPLOY_JINJA}"
     return ChatTemplate(jinja, tuple(filter(None, form.stop_words or ())), writes_own_bos=False)
+
+
+def template_and_options(
+    chat_template: str | os.PathLike[str] | None,
+    *,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    tools: list[dict[str, Any]] | None,
+    chat_template_kwargs: Mapping[str, Any] | None,
+) -> tuple[str | None, dict[str, Any]]:
+    """Turns the arguments of a `chat` call into those of `encode_chat`."""
+    if not isinstance(chat_template, str | os.PathLike | None):
+        raise ValueError(f"chat_template should be text or a path, not {brief(chat_template)}")
+    template = None if chat_template is None else os.fspath(chat_template)
+    return template, {
+        "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        "continue_final_message": continue_final_message,
+        "tools": tools,
+        **(chat_template_kwargs or {}),
+    }

@@ -2,7 +2,8 @@
 
 import difflib
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,6 +36,15 @@ def check_each(check: Callable[..., Checked], *columns: Sequence[Any]) -> list[C
         except ValueError as error:
             raise InputError(position, len(columns[0]), str(error)) from None
     return checked
+
+
+@contextmanager
+def prefixing_errors(subject: str) -> Iterator[None]:
+    """Starts the message of a ValueError with what it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{subject}: {error}") from None
 
 
 def closest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,7 +1,6 @@
 """The base of the tasks that make their prompts from the user's own records."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
@@ -28,7 +27,7 @@ from jaxinfer.experiments.tasks.template import (
     template_paths,
 )
 from jaxinfer.tasks import Content, Row, as_text
-from jaxinfer.utils.errors import brief, suggest
+from jaxinfer.utils.errors import brief, prefixing_errors, suggest
 
 PROMPT_FIELDS = ("prompt", "messages")
 REFERENCE_FIELDS = ("reference", "references", "ground_truth", "answer", "answers")
@@ -73,7 +72,7 @@ class Questions(Source, WordedTask):
         for number, question in enumerate(islice(self._questions(self, "task"), self.samples)):
             identity = row_id(question.where, question.fields.get("id"), number)
             content = question.content
-            with _naming(question.where):
+            with prefixing_errors(question.where):
                 if examples:
                     content = examples.before(content, identity, self._group(question))
                 if self.system and as_messages(content)[0]["role"] == "system":
@@ -135,7 +134,7 @@ class Questions(Source, WordedTask):
         for where, given in source.records(section, needed, optional):
             record = given if isinstance(given, dict) else {"prompt": given}
             fields = fields_of(where, record)
-            with _naming(where):
+            with prefixing_errors(where):
                 found = (_references(look_up(fields, name)) for name in self._reference_names)
                 references = next(filter(None, found), None)
                 self._refuse_leak(fields, references or [])
@@ -164,7 +163,7 @@ class Questions(Source, WordedTask):
     def _example(self, question: Question) -> Example | None:
         """A record without an answer is no example."""
         assert self.few_shot
-        with _naming(question.where):
+        with prefixing_errors(question.where):
             if template := self.few_shot.answer_template:
                 answer = fill(template, question.fields, "answer_template")
             elif question.references:
@@ -206,14 +205,6 @@ class Questions(Source, WordedTask):
         raise ValueError(
             f"expected text, or an object with 'prompt' or 'messages', not {brief(record)}{hint}"
         )
-
-
-@contextmanager
-def _naming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
 
 
 def _is_within(path: str, outer: str) -> bool:
