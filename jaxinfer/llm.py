@@ -10,7 +10,6 @@ from typing import Any, Self, TypeVar
 from tqdm.auto import tqdm
 
 from jaxinfer.checkpoint.adapters.adapter import Adapter
-from jaxinfer.checkpoint.pytrees import read_pytree, split_adapter
 from jaxinfer.config import BeamSearchParams, EngineConfig, SamplingParams
 from jaxinfer.config.lora import LoRARequest
 from jaxinfer.config.vllm_arguments import check_call_arguments
@@ -196,6 +195,9 @@ class LLM:
         `jaxinfer.nnx.Decoder`, or of transformers. An adapter is a `Decoder`'s, or a folder that
         PEFT saved, and applies to every later request that names none.
         """
+        # It imports Flax NNX, which most programs never need.
+        from jaxinfer.checkpoint.pytrees import read_pytree, split_adapter
+
         layout = self._engine.layout
         adapter = self._adapters.default
         sources = None

@@ -3,6 +3,7 @@
 Every operation has one entry point, whose `backend` argument picks the version.
 """
 
+from pallas_kernels.cpu import REORDERED_SUMS, VECTOR_REGISTERS
 from pallas_kernels.gated_delta import delta_decode, delta_prefill, delta_sequences
 from pallas_kernels.gated_delta.inputs import DeltaInputs
 from pallas_kernels.gated_delta.pool import NO_STATE
@@ -10,6 +11,7 @@ from pallas_kernels.gated_delta.sizes import why_no_delta_kernel
 from pallas_kernels.gpu.architecture import for_cpu, why_not_on
 from pallas_kernels.line_masses import LAST_QUERIES, LineMasses, compute_line_masses
 from pallas_kernels.matmuls import grouped_matmul, matmul
+from pallas_kernels.matmuls.few_rows import dense_loop, dense_loop_takes
 from pallas_kernels.matmuls.groups import Groups, RowTiles, choose_tile_rows, sort_into_tiles
 from pallas_kernels.matmuls.packed import (
     BITS,
@@ -60,7 +62,9 @@ __all__ = [
     "MASKED",
     "MAX_GROUP_SIZE",
     "NO_STATE",
+    "REORDERED_SUMS",
     "SIZE_MULTIPLE",
+    "VECTOR_REGISTERS",
     "AttentionOptions",
     "Backend",
     "Coding",
@@ -81,6 +85,8 @@ __all__ = [
     "delta_decode",
     "delta_prefill",
     "delta_sequences",
+    "dense_loop",
+    "dense_loop_takes",
     "for_cpu",
     "grouped_matmul",
     "in_fixed_blocks",

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels import attention_loops
 from pallas_kernels.options import MASKED, AttentionOptions
 
 
@@ -36,7 +37,10 @@ def attention_scores(
     queries: Array, keys: Array, options: AttentionOptions, matmul_dtype: DTypeLike | None = None
 ) -> Array:
     """Return float32 scores, [..., rows, keys], that are scaled and capped but not masked."""
-    scores = _einsum("...rd,...kd->...rk", queries, keys, matmul_dtype) * options.scale
+    if _suits_loops(queries, options):
+        scores = attention_loops.score_keys(queries, keys) * options.scale
+    else:
+        scores = _einsum("...rd,...kd->...rk", queries, keys, matmul_dtype) * options.scale
     if options.soft_cap is None:
         return scores
     return options.soft_cap * jnp.tanh(scores / options.soft_cap)
@@ -58,18 +62,26 @@ def attend_block(
     slots that hold a token.
     """
     scores = jnp.where(visible, attention_scores(queries, keys, options, matmul_dtype), MASKED)
-    # Unused slots may hold NaN, which a zero weight would not cancel.
-    values = jnp.where(written[..., None], values, 0)
     row_max = jnp.maximum(softmax.row_max, scores.max(axis=-1, keepdims=True))
     probs = jnp.exp(scores - row_max)
     rescale = jnp.exp(softmax.row_max - row_max)
-    acc = softmax.acc * rescale + _einsum("...rk,...kd->...rd", probs, values, matmul_dtype)
+    # Unused slots may hold NaN, which a zero weight would not cancel.
+    if _suits_loops(queries, options):
+        weighted = attention_loops.weigh_values(probs, values, written)
+    else:
+        values = jnp.where(written[..., None], values, 0)
+        weighted = _einsum("...rk,...kd->...rd", probs, values, matmul_dtype)
+    acc = softmax.acc * rescale + weighted
     return SoftmaxState(acc, row_max, softmax.row_sum * rescale + probs.sum(axis=-1, keepdims=True))
 
 
 def normalize(softmax: SoftmaxState) -> Array:
     """Return the attention output. A row that visited no block gives zeros."""
     return softmax.acc / jnp.where(softmax.row_sum == 0, 1, softmax.row_sum)
+
+
+def _suits_loops(queries: Array, options: AttentionOptions) -> bool:
+    return options.reorders_sums and queries.shape[-2] <= attention_loops.MAX_ROWS
 
 
 def _einsum(subscripts: str, left: Array, cached: Array, dtype: DTypeLike | None) -> Array:

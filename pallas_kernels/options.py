@@ -34,6 +34,8 @@ class AttentionOptions:
     batch_invariant: bool = False
     # In a latent cache (MLA), the values are the first `value_size` columns of the keys.
     value_size: int | None = None
+    # Whether the caller compiles for a CPU with `REORDERED_SUMS`, which allows faster loops.
+    reorders_sums: bool = False
 
 
 def is_visible(distance: Array, window: int | None) -> Array:

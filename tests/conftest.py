@@ -18,6 +18,7 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettempdir(), "jaxinfer-test-cache")
 )
+os.environ["JAXINFER_CACHE_ROOT"] = os.environ["JAX_COMPILATION_CACHE_DIR"]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -33,12 +33,12 @@ def family_of(values: dict[str, Any]) -> Family:
 
 def text_model_of(values: dict[str, Any]) -> dict[str, Any] | None:
     """Returns the text model's settings, if the config nests them beside other towers."""
-    from transformers import CONFIG_MAPPING
-
     wrapper = str(values.get("model_type"))
     types = [name for name, family in all_families().items() if wrapper in family.wrappers]
     if not types:
         return None
+    from transformers import CONFIG_MAPPING
+
     text = {"model_type": min(types, key=len)} | (values.get("text_config") or {})
     text |= {key: values[key] for key in _KEYS_OUTSIDE_TEXT_CONFIG if values.get(key) is not None}
     ties_by_default = wrapper in CONFIG_MAPPING and getattr(

@@ -8,6 +8,7 @@ from jaxinfer.checkpoint.hub import ModelFiles
 from jaxinfer.checkpoint.max_length import resolve_max_length
 from jaxinfer.checkpoint.overrides import apply_overrides
 from jaxinfer.checkpoint.own_family import blame, check_family
+from jaxinfer.checkpoint.remembered_config import RememberedConfig
 from jaxinfer.checkpoint.rope import RopeSettings
 from jaxinfer.model.families import is_built_in
 from jaxinfer.model.family import Family, HFConfig
@@ -57,7 +58,8 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
     family = family_of(values)
     for key in _POSITIVE_KEYS:
         require_positive(key, values.get(key))
-    config = parse_config(values)
+    # A family of the user's own may do anything with transformers' object.
+    config = RememberedConfig(values) if is_built_in(family) else parse_config(values)
     dtype = _auto_dtype(values, family) if dtype == "auto" else dtype
     try:
         spec = _make_spec(config, family, dtype, max_model_len)
@@ -70,7 +72,9 @@ def make_spec(values: dict[str, Any], dtype: str, max_model_len: int | None) -> 
         ) from error
     if not spec.paged_caches:
         raise ValueError("a model with no attention layer is not supported")
-    if not is_built_in(family):
+    if isinstance(config, RememberedConfig):
+        config.remember()
+    else:
         check_family(family, spec)
     return spec
 

@@ -6,7 +6,9 @@ A weight's source knows how to read it, whether from files or from a caller's ar
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Protocol
 
 import jax
@@ -14,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.model.sharding import num_shards, sharding, spread
+from jaxinfer.model.sharding import num_shards, on_cpu, sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, Weights, describe_weights
 
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 NOT_GIVEN = -1
+CPU_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,21 @@ class WeightSources:
         return {name for name, source in sources if not isinstance(source, PartialSource)}
 
     def load(self, mesh: Mesh, outputs_first: bool = False) -> Weights:
-        return build_weights(self.spec, functools.partial(self.make, mesh=mesh), outputs_first)
+        if self.quantized:  # These read by themselves, and readers are not safe across threads.
+            return build_weights(self.spec, functools.partial(self.make, mesh=mesh), outputs_first)
+        names = list(tensors_by_name(self.spec))
+        next_name = dict(pairwise(names))
+        with ThreadPoolExecutor(1, thread_name_prefix="read") as reader:
+            reading = {names[0]: reader.submit(self.by_name[names[0]].read)}
+
+            def make(name: str, tensor: Tensor) -> jax.Array:
+                """The next weight is read while this one is placed."""
+                if following := next_name.get(name):
+                    reading[following] = reader.submit(self.by_name[following].read)
+                array = reading.pop(name).result()
+                return self._place_array(array, self.by_name[name], tensor, mesh)
+
+            return build_weights(self.spec, make, outputs_first)
 
     def make(self, name: str, tensor: Tensor, mesh: Mesh) -> Any:
         if name in self.quantized:
@@ -82,12 +99,14 @@ class WeightSources:
         return self.place(name, tensor, mesh)
 
     def place(self, name: str, tensor: Tensor, mesh: Mesh) -> jax.Array:
-        """Reads one dense weight and sends each device its shard.
-
-        The devices transpose and cast it, far faster than NumPy would.
-        """
+        """Reads one dense weight and sends each device its shard."""
         source = self.by_name[name]
-        array = source.read()
+        return self._place_array(source.read(), source, tensor, mesh)
+
+    def _place_array(
+        self, array: Any, source: DenseSource, tensor: Tensor, mesh: Mesh
+    ) -> jax.Array:
+        """The devices transpose and cast it, far faster than NumPy would."""
         is_on_devices = isinstance(array, jax.Array) and (
             not array.is_fully_addressable or not mesh.is_multi_process
         )
@@ -97,13 +116,15 @@ class WeightSources:
             placed = jax.device_put(array, sharding(mesh, *(source.axes if splits_evenly else ())))
         else:
             array = spread(np.asarray(array), source.axes, tensor.heads, mesh.shape)
+            array = _aligned_copy(array) if on_cpu(mesh) else array
             placed = jax.make_array_from_callback(
                 array.shape, sharding(mesh, *source.axes), lambda index: array[index]
             )
         dtype = tensor.dtype or self.spec.dtype
-        convert = _converter(source.axes, tensor, dtype, mesh, needs_spread=is_on_devices)
+        if is_on_devices or (source.axes, array.dtype) != (tensor.axes, jnp.dtype(dtype)):
+            placed = _converter(source.axes, tensor, dtype, mesh, is_on_devices)(placed)
         # Waiting bounds how many unconverted arrays are alive at once.
-        return jax.block_until_ready(convert(placed))
+        return jax.block_until_ready(placed)
 
     def replace(self, name: str, tensor: Tensor, mesh: Mesh, old: jax.Array) -> jax.Array:
         """Returns a new array for the weight, with `old`'s values in rows that are not given."""
@@ -171,6 +192,15 @@ def require_floats(array: StoredTensor) -> None:
         raise ValueError(
             f"{array.name} is stored as {array.dtype}, which no quantization settings explain"
         )
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    """A CPU device adopts such memory as it is. NumPy asks for huge pages, and XLA would not."""
+    memory = np.empty(array.nbytes + CPU_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % CPU_ALIGNMENT
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,6 +30,7 @@ from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
 from jaxinfer.runner.matmul_backend import choose_matmul_backend, forms_for
 from jaxinfer.runner.pool_size import PoolSizer
+from jaxinfer.runner.replica_copy import copy_to_mesh
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.pages import PoolName
@@ -87,11 +88,7 @@ class EngineBuilder:
         if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
             self._sizes_within(config.kv_cache_memory_bytes, shapes)
 
-        models = {
-            number: self._load(mesh)
-            for number, mesh in enumerate(self._meshes)
-            if jax.process_index() in hosts_of(mesh)
-        }
+        models = self._load_replicas()
         runners, sizes = self._make_runners(models, shapes)
         if config.deterministic and (safer := self._safer_shapes(runners, shapes)):
             shapes = safer
@@ -122,6 +119,19 @@ class EngineBuilder:
             )
             return shapes.within_reference()
         return None
+
+    def _load_replicas(self) -> dict[int, tuple[ModelSpec, Weights]]:
+        """The checkpoint is read once, and further replicas on this host are copies."""
+        models = {}
+        original = None
+        for number, mesh in enumerate(self._meshes):
+            is_local = hosts_of(mesh) == [jax.process_index()]
+            if original and is_local:
+                models[number] = original[0], copy_to_mesh(original[1], mesh)
+            elif jax.process_index() in hosts_of(mesh):
+                models[number] = self._load(mesh)
+                original = models[number] if is_local else original
+        return models
 
     def _load(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
         backend = self._backends.matmul

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import logging
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.utils.disk_cache import cache_root
 from jaxinfer.utils.file_stamps import FileStamp
 
 logger = logging.getLogger(__name__)
@@ -70,5 +70,4 @@ def _sha256(path: Path) -> str:
 
 
 def _cache_entry(path: Path) -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return caches / "jaxinfer" / "hashes" / hashlib.sha256(bytes(path.resolve())).hexdigest()
+    return cache_root() / "hashes" / hashlib.sha256(bytes(path.resolve())).hexdigest()

@@ -16,6 +16,9 @@ from jaxinfer.model.norms import norm
 from jaxinfer.model.spec import HiddenStates, LayerHook, LayerSpec, ModelSpec, TokenInputs
 from jaxinfer.model.weights import LayerWeights, Weights
 
+# In a traced program, each layer is a call of a function with this name.
+LAYER_CALL = "_layer"
+
 
 class LayerOutput(NamedTuple):
     """Asks the decoder for a function of every layer's output, and names the result."""
@@ -59,6 +62,8 @@ def forward(
 
     if spec.layer_hook:
         hooks = (spec.layer_hook, *hooks)
+    # Equal layers are traced once. No trace outlives this call, since its code may be changed.
+    run_layer = jax.jit(partial(_layer, spec, mesh), static_argnums=0)
     new_caches = list(caches)
     found: dict[str, list[Any]] = {name: [] for name, _ in layer_outputs}
     for index, layer in enumerate(spec.layers):
@@ -66,10 +71,8 @@ def forward(
         owner = cache_spec.owner if isinstance(cache_spec, PagedCacheSpec) else None
         if layer_inputs is not None:
             inputs = inputs._replace(layer_input=layer_inputs[:, index])
-        x, cache = _layer(
-            spec,
+        x, cache = run_layer(
             layer,
-            mesh,
             weights.layers[index],
             x,
             inputs,
@@ -102,11 +105,10 @@ def logits(
     return scores if spec.logit_cap is None else spec.logit_cap * jnp.tanh(scores / spec.logit_cap)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))  # Equal layers are then traced once.
 def _layer(
     spec: ModelSpec,
-    layer: LayerSpec,
     mesh: Mesh,
+    layer: LayerSpec,
     weights: LayerWeights,
     x: HiddenStates,
     inputs: TokenInputs,

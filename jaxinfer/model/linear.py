@@ -14,7 +14,13 @@ from jaxinfer.model.matmul import library_matmul
 from jaxinfer.model.sharding import is_sharded, partition, tensor_parallel_size
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Linear
-from pallas_kernels import Matrices, PackedMatrices, matmul
+from pallas_kernels import (
+    Matrices,
+    PackedMatrices,
+    dense_loop,
+    dense_loop_takes,
+    matmul,
+)
 
 
 def _static(**options: Any) -> Any:
@@ -35,7 +41,12 @@ class Part:
         needs_kernel = spec.batch_invariant or isinstance(self.matrices, PackedMatrices)
         backend = spec.matmul_backend if needs_kernel else "xla"
         y = matmul(
-            x, self.matrices, backend, batch_invariant=spec.batch_invariant, result_dtype=dtype
+            x,
+            self.matrices,
+            backend,
+            batch_invariant=spec.batch_invariant,
+            result_dtype=dtype,
+            in_loops=spec.reorders_sums,
         )
         return y[:, : self.outputs]
 
@@ -99,7 +110,11 @@ def project(
         # Given more than two axes, XLA would copy the weight.
         outputs = linear.weight.shape[: 1 - x.ndim]
         matrix = linear.weight.reshape(math.prod(outputs), -1)
-        y = library_matmul(spec, x.reshape(len(x), -1), matrix, (1,), result_dtype)
+        rows = x.reshape(len(x), -1)
+        if spec.reorders_sums and dense_loop_takes(rows, matrix):
+            y = dense_loop(rows, matrix)
+        else:
+            y = library_matmul(spec, rows, matrix, (1,), result_dtype)
         y = y.reshape(len(x), *outputs)
     elif spec.batch_invariant:
         y = _project_invariant(spec, mesh, linear, x.astype(spec.dtype), result_dtype)

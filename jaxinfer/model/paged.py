@@ -42,6 +42,7 @@ class PagedContext:
     mesh: Mesh = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
     batch_invariant: bool = struct.field(pytree_node=False)
+    reorders_sums: bool = struct.field(pytree_node=False)
 
     def attend(
         self,
@@ -52,7 +53,9 @@ class PagedContext:
         options: AttentionOptions,
         sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Heads, PagedCache]:
-        options = replace(options, batch_invariant=self.batch_invariant)
+        options = replace(
+            options, batch_invariant=self.batch_invariant, reorders_sums=self.reorders_sums
+        )
         heads = partition("tokens", "heads")
         pages = partition(*PAGE_AXES)
         return jax.shard_map(

@@ -128,6 +128,8 @@ class ModelSpec:
     delta_backend: Backend = "xla"  # For recurrent layers.
     # Whether each sum has an order that the batch cannot change. On a CPU, XLA's options do that.
     batch_invariant: bool = False
+    # Whether the step is compiled with `REORDERED_SUMS`, so that thin matmuls can be plain loops.
+    reorders_sums: bool = False
 
     @cached_property
     def caches(self) -> list[CacheSpec]:

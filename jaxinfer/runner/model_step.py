@@ -5,6 +5,7 @@ KV cache, and leaves the hidden states for the sampler.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from jaxinfer.model import decoder
 from jaxinfer.model.cache import STATE_POOL, PagedCacheSpec, Pool
 from jaxinfer.model.decoder import LayerOutput
 from jaxinfer.model.paged import PagedContext
-from jaxinfer.model.sharding import sharding
+from jaxinfer.model.sharding import on_cpu, sharding
 from jaxinfer.model.spec import ModelSpec, TokenInputs
 from jaxinfer.model.states import StateContext
 from jaxinfer.model.weights import Weights
@@ -38,7 +39,7 @@ from jaxinfer.scheduler.batch import ON_DEVICE
 from jaxinfer.scheduler.pages import CompressedPool, PoolName
 from jaxinfer.sparse.attention import Measures
 from jaxinfer.sparse.plan import SparsePlan
-from pallas_kernels import Backend
+from pallas_kernels import VECTOR_REGISTERS, Backend
 
 NO_PAGE = 2**30  # It is past the end of any pool.
 
@@ -128,6 +129,7 @@ def step_program(
     plan = sparse if bucket.kind == "sparse" else None
     if plan and extra.sparse_index:
         plan = plan.keeping_index()
+    spec = replace(spec, reorders_sums=_may_reorder_sums(compiler, backend, bucket))
     settings = _StepSettings(
         spec, mesh, backend, bucket, shapes.page_size, plan, compiler.deterministic, extra.of_layers
     )
@@ -136,7 +138,15 @@ def step_program(
         donate=(1,),
         outputs=(state_shardings(spec, mesh, shapes), sharding(mesh)),
         has_loops=backend == "xla" or bool(spec.decode_budget),
+        reorders_sums=spec.reorders_sums,
     )
+
+
+def _may_reorder_sums(compiler: Compiler, backend: Backend, bucket: Bucket) -> bool:
+    """The loops that gain from it round differently from prefill, and are not for shards."""
+    is_one_cpu = on_cpu(compiler.mesh) and compiler.mesh.size == 1 and backend == "xla"
+    is_allowed = bucket.kind == "decode" and not compiler.deterministic
+    return is_one_cpu and is_allowed and VECTOR_REGISTERS > 0
 
 
 def _step(
@@ -256,6 +266,7 @@ def _paged_contexts(
             mesh=settings.mesh,
             backend=settings.backend,
             batch_invariant=settings.batch_invariant,
+            reorders_sums=settings.spec.reorders_sums,
         )
 
     tables = read_page_tables(slot_table, slots, len(pools))

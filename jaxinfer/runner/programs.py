@@ -1,6 +1,7 @@
 """Compiled functions. Each is compiled ahead of time, for one shape, so none recompiles unseen."""
 
 import functools
+import hashlib
 import math
 import os
 import time
@@ -13,7 +14,9 @@ from jax.sharding import Mesh
 
 from jaxinfer.model.sharding import on_cpu, sharding
 from jaxinfer.runner.devices import hosts_of
-from pallas_kernels import GRAPHS_WITH_LOOPS
+from jaxinfer.runner.pieces import Pieces, lower_in_pieces, suits_pieces
+from jaxinfer.runner.program_store import StoredProgram
+from pallas_kernels import GRAPHS_WITH_LOOPS, REORDERED_SUMS
 
 INVARIANT_ON_CPU = {
     # YNNPACK sums a reduction in an order that depends on the shape, so it gets only the matmuls,
@@ -34,31 +37,75 @@ _GRAPHS = "xla_gpu_enable_command_buffer"
 class Program:
     """A function compiled for the shapes of its first arguments. Any others are an error."""
 
-    def __init__(self, jitted: Any, mesh: Mesh) -> None:
-        self.name: str = jitted.__name__
-        self.executable: jax.stages.Compiled | None = None
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        mesh: Mesh,
+        donate: tuple[int, ...],
+        out_shardings: Any,
+        options: dict[str, Any],
+    ) -> None:
+        self.name: str = function.__name__
+        self.compiled: Pieces[jax.stages.Compiled] | None = None
         self.compile_seconds = 0.0  # How long its first call waited.
-        self._jitted = jitted
+        self._jitted = jax.jit(
+            function, donate_argnums=donate, out_shardings=out_shardings, compiler_options=options
+        )
+        self._definition = function, donate, out_shardings
+        self._out_shardings = out_shardings
+        self._options = options
+        self._mesh = mesh
         self._replicated = sharding(mesh)
 
     def __call__(self, *arguments: Any) -> Any:
         """NumPy arguments must not be changed afterwards."""
-        if self.executable is None:
+        if self.compiled is None:
             jax.block_until_ready(arguments)  # Then no step's time counts as compilation
             started = time.monotonic()
-            self.executable = self.lower(*arguments).compile()
+            self.compiled = self.prepare(*arguments)()
             self.compile_seconds += time.monotonic() - started
-        return self.executable(*arguments)
+        executables, plan = self.compiled
+        return plan.run(executables, *arguments) if plan else executables[0](*arguments)
+
+    def prepare(self, *arguments: Any) -> Callable[[], Pieces[jax.stages.Compiled]]:
+        """Loads or traces the function. What is left to do is returned, for any thread to call."""
+        stored = self._find_stored(arguments)
+        if stored and (loaded := stored.load()):
+            return lambda: loaded
+        lowered = self._lower_in_pieces(arguments)
+        if stored:
+            return functools.partial(stored.compile, lowered)
+        return lambda: Pieces([piece.compile() for piece in lowered.pieces], lowered.plan)
+
+    def digest(self, *arguments: Any) -> str:
+        """A hash that changes whenever the program's code does."""
+        stored = self._find_stored(arguments)
+        identity = stored.key if stored else self.lower(*arguments).as_text()
+        return hashlib.sha256(identity.encode()).hexdigest()
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
         """Takes arrays, or `ShapeDtypeStruct`s with shardings."""
+        return self._jitted.lower(*jax.tree.map(self._describe, arguments))
 
-        def describe(array: Any) -> jax.ShapeDtypeStruct:
-            on_host = isinstance(array, np.ndarray | np.generic)
-            where = self._replicated if on_host else array.sharding
-            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
+    def _lower_in_pieces(self, arguments: tuple[Any, ...]) -> Pieces[jax.stages.Lowered]:
+        described = jax.tree.map(self._describe, arguments)
+        traced = self._jitted.trace(*described)
+        if not (on_cpu(self._mesh) and self._mesh.size == 1 and suits_pieces(traced)):
+            return Pieces([traced.lower()])
+        in_shardings = jax.tree.map(lambda array: array.sharding, described)
+        return lower_in_pieces(traced, in_shardings, self._out_shardings, self._options)
 
-        return self._jitted.lower(*jax.tree.map(describe, arguments))
+    def _describe(self, array: Any) -> jax.ShapeDtypeStruct:
+        on_host = isinstance(array, np.ndarray | np.generic)
+        where = self._replicated if on_host else array.sharding
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
+
+    def _find_stored(self, arguments: tuple[Any, ...]) -> StoredProgram | None:
+        arrays, structure = jax.tree.flatten(jax.tree.map(self._describe, arguments))
+        types = [(array.shape, array.dtype, array.sharding) for array in arrays]
+        distinct = list(dict.fromkeys(types))  # Layers repeat them, and hashing each takes time.
+        description = self._definition, structure, distinct, list(map(distinct.index, types))
+        return StoredProgram.find(description, self._mesh, self._options)
 
 
 # A program, and arguments of the shapes that it is for.
@@ -105,7 +152,7 @@ class Compiler:
 
     @property
     def compilations(self) -> int:
-        return sum(program.executable is not None for program in self._programs)
+        return sum(program.compiled is not None for program in self._programs)
 
     @property
     def seconds(self) -> float:
@@ -117,24 +164,20 @@ class Compiler:
         donate: tuple[int, ...] = (),
         outputs: Any = None,
         has_loops: bool = False,
+        reorders_sums: bool = False,
     ) -> Program:
         """Results are replicated unless `outputs` gives their shardings.
 
         `has_loops` puts loops whose length is data inside the CUDA graph, where they do not wait
-        for the host.
+        for the host. `reorders_sums` lets a CPU add floats in any order.
         """
-        options = dict(self.options)
+        options = self.options | (REORDERED_SUMS if reorders_sums else {})
         is_users_choice = _GRAPHS in os.environ.get("XLA_FLAGS", "")
         if has_loops and self._cuda_graphs and not (on_cpu(self.mesh) or is_users_choice):
             options[_GRAPHS] = GRAPHS_WITH_LOOPS
-        jitted = jax.jit(
-            function,
-            donate_argnums=donate,
-            out_shardings=outputs or sharding(self.mesh),
-            compiler_options=options,
-        )
-        self._programs.append(Program(jitted, self.mesh))
-        return self._programs[-1]
+        program = Program(function, self.mesh, donate, outputs or sharding(self.mesh), options)
+        self._programs.append(program)
+        return program
 
 
 def named(name: str, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
@@ -160,9 +203,18 @@ def _spans_all_hosts(mesh: Mesh) -> bool:
 
 def zeros(description: Any) -> Any:
     """Fills a tree of `ShapeDtypeStruct`s with zeros, made on their devices."""
-    return jax.tree.map(
-        lambda like: jax.numpy.zeros(like.shape, like.dtype, device=like.sharding), description
-    )
+    arrays, structure = jax.tree.flatten(description)
+    return jax.tree.unflatten(structure, _zeros_maker(tuple(arrays))())
+
+
+@functools.lru_cache(maxsize=64)
+def _zeros_maker(arrays: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[[], list[jax.Array]]:
+    """One program fills them all, which on a CPU is four times as fast as one for each."""
+
+    def fill_with_zeros() -> list[jax.Array]:
+        return [jax.numpy.zeros(like.shape, like.dtype) for like in arrays]
+
+    return jax.jit(fill_with_zeros, out_shardings=[like.sharding for like in arrays])
 
 
 def upload(array: np.ndarray, where: jax.sharding.Sharding) -> jax.Array:

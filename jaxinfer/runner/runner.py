@@ -316,7 +316,7 @@ class Runner:
 
         def temporaries(call: Call) -> int:
             program, arguments = call
-            analysis: Any = program.lower(*arguments).compile().memory_analysis()
-            return analysis.temp_size_in_bytes
+            executables: list[Any] = program.prepare(*arguments)().pieces
+            return max(own.memory_analysis().temp_size_in_bytes for own in executables)
 
         return max(map(temporaries, calls)) + state.hidden.size * state.hidden.dtype.itemsize

@@ -6,11 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import jax
-import numpy as np
-from jax._src.cache_key import _hash_accelerator_config
-
+from jaxinfer.runner.compilation_cache import local_cache_folder
 from jaxinfer.runner.devices import hosts_of
+from jaxinfer.runner.program_store import describe_machine
 from jaxinfer.runner.programs import Call, Compiler, Program
 
 
@@ -20,14 +18,11 @@ class Verdicts:
     def __init__(self, compiler: Compiler, model: str) -> None:
         self._folder: Path | None = None
         self._digests: dict[Program, str] = {}
-        cache = jax.config.values["jax_compilation_cache_dir"]
-        is_local = (
-            cache and "://" not in cache and jax.config.values["jax_enable_compilation_cache"]
-        )
+        cache = local_cache_folder()
         # Hosts run the probe together, so none may skip it by itself.
-        if is_local and len(hosts_of(compiler.mesh)) == 1:
-            self._folder = Path(cache, "invariance")
-            self._context = repr((model, compiler.options, _describe_machine(compiler)))
+        if cache and len(hosts_of(compiler.mesh)) == 1:
+            self._folder = cache / "invariance"
+            self._context = repr((model, compiler.options, describe_machine(compiler.mesh)))
 
     def key(self, calls: Iterable[Call], question: str) -> str:
         """It changes with the programs' code, and with whatever else could change their bits."""
@@ -52,22 +47,5 @@ class Verdicts:
 
     def _digest(self, program: Program, arguments: tuple[object, ...]) -> str:
         if program not in self._digests:
-            code = program.lower(*arguments).as_text()
-            self._digests[program] = hashlib.sha256(code.encode()).hexdigest()
+            self._digests[program] = program.digest(*arguments)
         return self._digests[program]
-
-
-def _describe_machine(compiler: Compiler) -> tuple[object, ...]:
-    devices = compiler.mesh.devices.ravel()
-    hardware = hashlib.sha256()
-    _hash_accelerator_config(hardware, devices)  # It is what JAX keys compiled programs by.
-    return (
-        hardware.hexdigest(),
-        np.show_config("dicts").get("SIMD Extensions"),
-        devices[0].client.platform_version,
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        jax.__version__,
-        jax.lib.__version__,
-        os.environ.get("XLA_FLAGS"),
-        jax.config.values["jax_disable_most_optimizations"],
-    )

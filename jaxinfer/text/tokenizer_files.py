@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 from sentencepiece import SentencePieceProcessor
 
+from jaxinfer.text.tokenizer_class import AutoLoader
 from jaxinfer.utils.errors import first_line
 from jaxinfer.utils.text_files import has_byte_order_mark, read_json, read_text
 
@@ -40,9 +41,9 @@ def _load_as_published(folder: Path) -> Any:
 
     transformers picks a class by name, and that class's rules can be at odds with the files.
     """
-    from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+    from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
-    tokenizer = _load(AutoTokenizer, folder)
+    tokenizer = _load(AutoLoader, folder)
     has_json = (folder / "tokenizer.json").is_file()
     if has_json and _loses_text(tokenizer):
         return _load(PreTrainedTokenizerFast, folder)  # This class follows tokenizer.json.
@@ -54,7 +55,7 @@ def _load_as_published(folder: Path) -> Any:
     has_space = _has_prefix_space(tokenizer.tokenize("a"))
     needs_space = _has_prefix_space(reference.encode("a", out_type=str))
     if has_space and not needs_space:  # Yi would get a space after every special token.
-        tokenizer = _load(AutoTokenizer, folder, add_prefix_space=False)
+        tokenizer = _load(AutoLoader, folder, add_prefix_space=False)
     elif needs_space and not has_space:  # transformers 5.17 leaves out Mistral's and Phi-3's.
         tokenizer = _load(LlamaTokenizer, folder)
     if not has_json and tokenizer.is_fast:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.matmuls import xla
+from pallas_kernels.matmuls import few_rows, xla
 from pallas_kernels.matmuls.groups import RowTiles
 from pallas_kernels.matmuls.packed import SIZE_MULTIPLE, Matrices, PackedMatrices, kernel_takes
 from pallas_kernels.options import Backend, Gate
@@ -25,14 +25,22 @@ def matmul(
     batch_invariant: bool = False,
     result_dtype: DTypeLike = "float32",
     splits: int | None = None,
+    in_loops: bool = False,
 ) -> Array:
     """Return `x @ matrices[0]` for [tokens, inputs] activations, in float32.
 
     The result may pass through `result_dtype`, to move fewer bytes. With `batch_invariant`, a row
     is summed in one order however many rows there are. Otherwise the kernel splits the inputs into
-    at most `splits` parts (split-K): by default, enough to fill the GPU.
+    at most `splits` parts (split-K): by default, enough to fill the GPU. `in_loops` allows the
+    form that is faster for a few rows on a CPU.
     """
     x = _pad_inputs(x, matrices)
+    if (
+        in_loops
+        and isinstance(matrices, PackedMatrices)
+        and few_rows.packed_loop_takes(x, matrices)
+    ):
+        return few_rows.packed_loop(x, matrices)
     outputs = matrices.shape[2]
     padded = matrices
     if outputs < NARROW and not isinstance(matrices, PackedMatrices):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.cpu import EMULATES_BFLOAT16
 from pallas_kernels.gpu.architecture import for_cpu
 from pallas_kernels.gpu.tuning import current_tuning
 from pallas_kernels.online_softmax import SoftmaxState, attend_block, init_softmax, normalize
@@ -38,7 +39,7 @@ class Tiling(NamedTuple):
 
 
 # On a CPU, padding dominates the cost, and thin matmuls are slower in bf16 than in float32.
-CPU_TILING = Tiling(8, 64, True, 128, 256)
+CPU_TILING = Tiling(8, 64, True, 128, 256, prefill_in_float32=EMULATES_BFLOAT16)
 # Prefill and decode must sum over the same blocks of keys, in matmuls that round alike.
 INVARIANT_CPU_TILING = Tiling(8, 128, True, 128, 128, prefill_in_float32=True)
 

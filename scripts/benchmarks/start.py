@@ -1,8 +1,8 @@
-"""Measures the seconds from starting Python to the quickstart's first token.
+"""Measures the seconds from starting Python to the quickstart's first token, beside transformers.
 
 python -m scripts.benchmarks.start
 
-The model must be on disk. A cold start has an empty compilation cache, and a warm one a full one.
+The model must be on disk. A cold start has empty caches, and a warm one has what the cold one left.
 """
 
 import argparse
@@ -13,17 +13,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
-TARGETS = {"cold": 30, "warm": 10}
+TARGETS = {"cold": 2.0, "warm": 0.7}  # In multiples of transformers' time.
+Stages = dict[str, float]
 
 
-def first_token(started: float) -> None:
-    """Runs in the new process, and prints the seconds of each stage as JSON."""
-    stages: dict[str, float] = {}
-
-    def reached(name: str) -> None:
-        stages[name] = time.time() - started - sum(stages.values())
-
+def with_jaxinfer(reached: Callable[[str], None], model: str, prompts: list[str]) -> None:
     from jaxinfer import LLM
     from jaxinfer.experiments.config_file import load_plan
 
@@ -31,37 +27,74 @@ def first_token(started: float) -> None:
     reached("imports")
     llm = LLM(**config.engine.model_dump(exclude_unset=True))
     reached("loading")
-    chats = [[{"role": "user", "content": prompt}] for prompt in config.task.prompts]
-    next(llm.stream(chats, config.sampling))
+    next(llm.stream([[{"role": "user", "content": text}] for text in prompts], config.sampling))
+
+
+def with_transformers(reached: Callable[[str], None], model: str, prompts: list[str]) -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    reached("imports")
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
+    network = AutoModelForCausalLM.from_pretrained(model, dtype="float32")  # bf16 is often slower.
+    reached("loading")
+    chats = [[{"role": "user", "content": text}] for text in prompts]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    network.generate(**inputs, max_new_tokens=1, do_sample=False)
+
+
+ENGINES = {"jaxinfer": with_jaxinfer, "transformers": with_transformers}
+
+
+def first_token(engine: str, started: float, model: str, prompts: list[str]) -> None:
+    """Runs in the new process, and prints the seconds of each stage as JSON."""
+    stages: Stages = {}
+
+    def reached(name: str) -> None:
+        stages[name] = time.time() - started - sum(stages.values())
+
+    ENGINES[engine](reached, model, prompts)
     reached("first steps")
     print(json.dumps({"in all": sum(stages.values())} | stages))
 
 
-def in_new_process(cache: str) -> dict[str, float]:
-    command = [sys.executable, "-P", __file__, "--started", str(time.time())]
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
-    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # The default cache has this.
-    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+def in_new_process(engine: str, cache: str) -> Stages:
+    from jaxinfer.experiments.config_file import load_plan
+
+    config = load_plan("quickstart").points[0].config
+    job = json.dumps([engine, time.time(), config.engine.model, config.task.prompts])
+    environment = os.environ | {"JAXINFER_CACHE_ROOT": cache}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    command = [sys.executable, "-P", __file__, "--job", job]
+    output = subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL)
+    return json.loads(output.splitlines()[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
+    parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.started:
-        first_token(options.started)
+    if options.job:
+        first_token(*json.loads(options.job))
         return
+    engines = {"cold": "jaxinfer", "transformers": "transformers", "warm": "jaxinfer"}
     rounds = []
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as cache:
-            rounds.append({state: in_new_process(cache) for state in TARGETS})
-    for state, target in TARGETS.items():
+            rounds.append({name: in_new_process(own, cache) for name, own in engines.items()})
+    for name in engines:
         medians = {
-            k: statistics.median(times[state][k] for times in rounds) for k in rounds[0][state]
+            k: statistics.median(times[name][k] for times in rounds) for k in rounds[0][name]
         }
-        stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in medians.items())
-        print(f"{state}: {stages}; target {target}")
+        line = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in medians.items())
+        if target := TARGETS.get(name):
+            ratios = [times[name]["in all"] / times["transformers"]["in all"] for times in rounds]
+            ratio = statistics.median(ratios)
+            line += f"; {ratio:.2f} of transformers' time ({min(ratios):.2f} to {max(ratios):.2f})"
+            line += f"; target {target}: {'met' if ratio <= target else 'MISSED'}"
+        print(f"{name}: {line}")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,9 @@ def test_the_base_model_alone_runs_no_program_with_adapters(make_llm, tiny_model
     llm = make_llm(**LORA)
     assert_matches(tiny_model, *llm.generate(random_prompt(5), greedy(2)))
     programs = llm._engine.runners[0].compiler._programs
-    assert not any("lora" in own.executable.as_text() for own in programs if own.executable)
+    executables = [piece for own in programs if own.compiled for piece in own.compiled.pieces]
+    assert executables
+    assert not any("lora" in executable.as_text() for executable in executables)
 
 
 def test_prompts_that_take_turns_among_many_adapters_still_fill_the_batch(llm, adapters):

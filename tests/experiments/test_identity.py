@@ -45,7 +45,7 @@ FILES = [
 def files(tmp_path, monkeypatch):
     """No model could load from these."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAXINFER_CACHE_ROOT", str(tmp_path / "cache"))
     for path in map(Path, FILES):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"x" * 2 * UNSAMPLED)
@@ -101,7 +101,7 @@ def test_a_large_file_is_read_once_unless_it_is_too_new_to_trust_its_times(monke
     (entry,) = contents(tmp_path / "cache")
     entry.write_text("[1")
     assert readings(0) == 1
-    monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # No folder can be made there.
+    monkeypatch.setenv("JAXINFER_CACHE_ROOT", str(entry))  # No folder can be made there.
     assert readings(0) == 2
 
 

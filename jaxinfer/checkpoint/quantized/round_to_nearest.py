@@ -2,7 +2,9 @@
 
 import functools
 import math
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,9 +21,11 @@ from jaxinfer.model.family import Family
 from jaxinfer.model.mlps.experts import has_experts
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import describe_weights
+from jaxinfer.utils.rounding import cdiv
 
 ROUNDING_BITS = {"int4": 4, "int8": 8}
 DEFAULT_GROUP_SIZE = 128
+BLOCK_WEIGHTS = 1 << 18  # A thread rounds so many at a time, which fit in its cache.
 
 
 def rounding_settings(
@@ -140,11 +144,30 @@ def _quantize(
     weight: StoredTensor, bits: int, group_size: int, symmetric: bool, dtype: str
 ) -> dict[str, np.ndarray]:
     """Returns the arrays that compressed-tensors stores for one weight, by their names' suffix."""
-    groups = np.asarray(weight.read(), np.float32).reshape(weight.shape[0], -1, group_size)
+    matrix = weight.read()
+    num_rows = cdiv(BLOCK_WEIGHTS, matrix.shape[1])
+    blocks = [matrix[start : start + num_rows] for start in range(0, len(matrix), num_rows)]
+    round_rows = functools.partial(_round_rows, weight.name, bits, group_size, symmetric, dtype)
+    with ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="round") as threads:
+        by_part = zip(*threads.map(round_rows, blocks), strict=True)
+    packed, scales, zero_points = map(np.concatenate, by_part)
+    return {
+        "packed": packed,
+        "scale": scales,
+        "shape": np.array(weight.shape, np.int64),
+        "zero_point": _pack_rows(zero_points.T, bits).T,
+    }
+
+
+def _round_rows(
+    name: str, bits: int, group_size: int, symmetric: bool, dtype: str, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the rows' packed codes, their scales and their zero points."""
+    groups = np.asarray(rows, np.float32).reshape(len(rows), -1, group_size)
     low = np.minimum(groups.min(axis=2), 0)
     high = np.maximum(groups.max(axis=2), 0)
     if not np.isfinite(high - low).all():
-        raise ValueError(f"{weight.name} holds NaN or infinite values")
+        raise ValueError(f"{name} holds NaN or infinite values")
     max_code = (1 << bits) - 1
     scales = np.maximum(high, -low) / (max_code // 2) if symmetric else (high - low) / max_code
     # The codes are chosen for the scale as it is stored, which is never 0.
@@ -156,12 +179,7 @@ def _quantize(
     else:
         zero_points = np.rint(-low / scales).clip(0, max_code)
     codes = (np.rint(groups / scales[..., None]) + zero_points[..., None]).clip(0, max_code)
-    return {
-        "packed": _pack_rows(codes.reshape(weight.shape), bits),
-        "scale": stored_scales,
-        "shape": np.array(weight.shape, np.int64),
-        "zero_point": _pack_rows(zero_points.T, bits).T,
-    }
+    return _pack_rows(codes.reshape(rows.shape), bits), stored_scales, zero_points
 
 
 def _pack_rows(codes: np.ndarray, bits: int) -> np.ndarray:
