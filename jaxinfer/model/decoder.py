@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxinfer.model.cache import PagedCacheSpec, Pool
 from jaxinfer.model.linear import PackedWeight
-from jaxinfer.model.matmul import library_matmul
+from jaxinfer.model.matmul import outputs_first_matmul
 from jaxinfer.model.norms import norm
 from jaxinfer.model.spec import HiddenStates, LayerHook, LayerSpec, ModelSpec, TokenInputs
 from jaxinfer.model.weights import LayerWeights, Weights
@@ -100,7 +100,7 @@ def logits(
     if isinstance(head, PackedWeight):
         scores = head.multiply(spec, hidden)
     else:
-        scores = library_matmul(spec, hidden, head, (1,))
+        scores = outputs_first_matmul(spec, hidden, head)
     scores = scores[:, : spec.vocab_size] * spec.logit_scale
     return scores if spec.logit_cap is None else spec.logit_cap * jnp.tanh(scores / spec.logit_cap)
 

@@ -10,15 +10,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.model.collectives import all_reduce
-from jaxinfer.model.matmul import library_matmul
+from jaxinfer.model.matmul import library_matmul, outputs_first_matmul
 from jaxinfer.model.sharding import is_sharded, partition, tensor_parallel_size
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Linear
 from pallas_kernels import (
     Matrices,
     PackedMatrices,
-    dense_loop,
-    dense_loop_takes,
     matmul,
 )
 
@@ -110,11 +108,7 @@ def project(
         # Given more than two axes, XLA would copy the weight.
         outputs = linear.weight.shape[: 1 - x.ndim]
         matrix = linear.weight.reshape(math.prod(outputs), -1)
-        rows = x.reshape(len(x), -1)
-        if spec.reorders_sums and dense_loop_takes(rows, matrix):
-            y = dense_loop(rows, matrix)
-        else:
-            y = library_matmul(spec, rows, matrix, (1,), result_dtype)
+        y = outputs_first_matmul(spec, x.reshape(len(x), -1), matrix, result_dtype)
         y = y.reshape(len(x), *outputs)
     elif spec.batch_invariant:
         y = _project_invariant(spec, mesh, linear, x.astype(spec.dtype), result_dtype)

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxinfer.model.sharding import tensor_parallel_size
 from jaxinfer.model.spec import ModelSpec
-from pallas_kernels import for_cpu, in_fixed_blocks
+from pallas_kernels import dense_loop, dense_loop_takes, for_cpu, in_fixed_blocks
 
 
 def transfer_dtype(spec: ModelSpec) -> str:
@@ -37,6 +37,15 @@ def library_matmul(
         return matmul(rows, weight, tuple(range(1, x.ndim)), input_axes, result_dtype)
 
     return in_fixed_blocks(multiply, x) if spec.batch_invariant else multiply(x)
+
+
+def outputs_first_matmul(
+    spec: ModelSpec, x: Array, matrix: Array, result_dtype: str = "float32"
+) -> Array:
+    """The matmul of [tokens, inputs] activations with a dense [outputs, inputs] weight."""
+    if spec.reorders_sums and dense_loop_takes(x, matrix):
+        return dense_loop(x, matrix)
+    return library_matmul(spec, x, matrix, (1,), result_dtype)
 
 
 def matmul_by_head(spec: ModelSpec, subscripts: str, x: Array, weight: Array) -> Array:

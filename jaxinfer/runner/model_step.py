@@ -18,7 +18,7 @@ from jaxinfer.model import decoder
 from jaxinfer.model.cache import STATE_POOL, PagedCacheSpec, Pool
 from jaxinfer.model.decoder import LayerOutput
 from jaxinfer.model.paged import PagedContext
-from jaxinfer.model.sharding import on_cpu, sharding
+from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec, TokenInputs
 from jaxinfer.model.states import StateContext
 from jaxinfer.model.weights import Weights
@@ -39,7 +39,7 @@ from jaxinfer.scheduler.batch import ON_DEVICE
 from jaxinfer.scheduler.pages import CompressedPool, PoolName
 from jaxinfer.sparse.attention import Measures
 from jaxinfer.sparse.plan import SparsePlan
-from pallas_kernels import VECTOR_REGISTERS, Backend
+from pallas_kernels import Backend
 
 NO_PAGE = 2**30  # It is past the end of any pool.
 
@@ -129,7 +129,8 @@ def step_program(
     plan = sparse if bucket.kind == "sparse" else None
     if plan and extra.sparse_index:
         plan = plan.keeping_index()
-    spec = replace(spec, reorders_sums=_may_reorder_sums(compiler, backend, bucket))
+    is_thin = bucket.kind == "decode" and backend == "xla"
+    spec = replace(spec, reorders_sums=is_thin and compiler.may_reorder_sums)
     settings = _StepSettings(
         spec, mesh, backend, bucket, shapes.page_size, plan, compiler.deterministic, extra.of_layers
     )
@@ -140,13 +141,6 @@ def step_program(
         has_loops=backend == "xla" or bool(spec.decode_budget),
         reorders_sums=spec.reorders_sums,
     )
-
-
-def _may_reorder_sums(compiler: Compiler, backend: Backend, bucket: Bucket) -> bool:
-    """The loops that gain from it round differently from prefill, and are not for shards."""
-    is_one_cpu = on_cpu(compiler.mesh) and compiler.mesh.size == 1 and backend == "xla"
-    is_allowed = bucket.kind == "decode" and not compiler.deterministic
-    return is_one_cpu and is_allowed and VECTOR_REGISTERS > 0
 
 
 def _step(

@@ -16,7 +16,7 @@ from jaxinfer.model.sharding import on_cpu, sharding
 from jaxinfer.runner.devices import hosts_of
 from jaxinfer.runner.pieces import Pieces, lower_in_pieces, suits_pieces
 from jaxinfer.runner.program_store import StoredProgram
-from pallas_kernels import GRAPHS_WITH_LOOPS, REORDERED_SUMS
+from pallas_kernels import GRAPHS_WITH_LOOPS, REORDERED_SUMS, VECTOR_REGISTERS
 
 INVARIANT_ON_CPU = {
     # YNNPACK sums a reduction in an order that depends on the shape, so it gets only the matmuls,
@@ -104,7 +104,13 @@ class Program:
         arrays, structure = jax.tree.flatten(jax.tree.map(self._describe, arguments))
         types = [(array.shape, array.dtype, array.sharding) for array in arrays]
         distinct = list(dict.fromkeys(types))  # Layers repeat them, and hashing each takes time.
-        description = self._definition, structure, distinct, list(map(distinct.index, types))
+        description = (
+            self._definition,
+            Program._lower_in_pieces,
+            structure,
+            distinct,
+            list(map(distinct.index, types)),
+        )
         return StoredProgram.find(description, self._mesh, self._options)
 
 
@@ -149,6 +155,12 @@ class Compiler:
     ) -> Callable[..., Program]:
         """Maps a key, such as a number of rows, to a program of `make_function(*key)`."""
         return functools.cache(lambda *key: self.program(make_function(*key), donate))
+
+    @property
+    def may_reorder_sums(self) -> bool:
+        """The loops that gain from it round differently from prefill, and are not for shards."""
+        is_one_x86 = on_cpu(self.mesh) and self.mesh.size == 1 and VECTOR_REGISTERS > 0
+        return is_one_x86 and not self.deterministic
 
     @property
     def compilations(self) -> int:

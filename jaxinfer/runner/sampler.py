@@ -6,7 +6,8 @@ program, and their bits.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ from jaxinfer.runner.banned_tokens import BannedTokens
 from jaxinfer.runner.logits_processors import run_processors
 from jaxinfer.runner.model_step import StepState
 from jaxinfer.runner.pending_scores import PendingScores
-from jaxinfer.runner.programs import Call, Compiler, named, upload, zeros
+from jaxinfer.runner.programs import Call, Compiler, Program, named, upload, zeros
 from jaxinfer.runner.sampling_rows import list_rows, pad_rows, unpack_rows
 from jaxinfer.runner.sampling_step import GivenLogits, SamplerState
 from jaxinfer.runner.shapes import StepShapes, padded
@@ -77,10 +78,7 @@ class Sampler:
         self._num_prompt_top = np.zeros(shapes.max_sequences, np.int32)
 
         # The keys that a function ignores stand for the shapes of its arguments.
-        sample = partial(sampling_step.sample, reports_processed=self._reports_processed)
-        self._sample = compiler.program_family(
-            lambda stages, *shapes: named("sample", sample, spec, stages), donate=(0,)
-        )
+        self._sample = cache(lambda stages, *shapes: self._sample_program(compiler, spec, stages))
         self._logits = compiler.program_family(
             lambda *shapes: named("logits", sampling_step.logits_at, spec)
         )
@@ -203,6 +201,14 @@ class Sampler:
 
     def probe_call(self, head: Head, step: StepState, size: int) -> Call:
         return self._padding_call(head, step, size, Stages.ALL)
+
+    def _sample_program(self, compiler: Compiler, spec: ModelSpec, stages: Stages) -> Program:
+        # The other chains' noise and cutoffs need their arithmetic to be done as it is written.
+        spec = replace(spec, reorders_sums=stages == Stages.GREEDY and compiler.may_reorder_sums)
+        sample = partial(sampling_step.sample, reports_processed=self._reports_processed)
+        return compiler.program(
+            named("sample", sample, spec, stages), donate=(0,), reorders_sums=spec.reorders_sums
+        )
 
     def _sample_rows(
         self,

@@ -1,6 +1,6 @@
 """Compares speed in bf16 with transformers and, where they are installed, llama.cpp and vLLM.
 
-    python -m scripts.benchmarks.peers [--work 'decode 8' ...] [--peers transformers ...]
+    python -m scripts.benchmarks.peers [--work 'decode 8' ...] [--peers llama.cpp ...]
 
 The engines take turns, so that a busy machine slows them alike. A decode time is the difference
 between a long and a short generation, which leaves prefill out.
@@ -17,7 +17,13 @@ from jaxinfer import LLM, SamplingParams
 from jaxinfer.bench.workloads import Workload, parse_workload
 from scripts.benchmarks.peer_engines import Generate, ours
 
-PEERS = {"transformers": "transformers", "llama.cpp": "llama_cpp", "vLLM": "vllm"}
+# Each has its module, and the arguments of its `load`. Either of torch's dtypes can be the faster.
+PEERS: dict[str, tuple[str, ...]] = {
+    "transformers bf16": ("transformers", "bfloat16"),
+    "transformers fp32": ("transformers", "float32"),
+    "llama.cpp": ("llama_cpp",),
+    "vLLM": ("vllm",),
+}
 TOP_P = "ours, top-p 0.9"
 VOCAB_SIZE = 10_000
 PROBE = "The three largest cities in France are"
@@ -46,11 +52,11 @@ def decode(num_sequences: int, targets: dict[str, float]) -> Case:
 
 
 WORK = {
-    "decode 1": decode(1, {"transformers": 2.0}),
-    "decode 8": decode(8, {"transformers": 1.6, "llama.cpp": 0.8}),
-    "decode 32": decode(32, {"transformers": 2.0, "llama.cpp": 1.1}),
-    "prefill 4096": Case(parse_workload("1x4096x1"), None, {"transformers": 1.4, "llama.cpp": 1.5}),
-    "mixed 128": Case(parse_workload("mixed:128"), None, {"transformers": 3.0}),
+    "decode 1": decode(1, {"llama.cpp": 0.9}),
+    "decode 8": decode(8, {"llama.cpp": 1.1}),
+    "decode 32": decode(32, {"llama.cpp": 1.3}),
+    "prefill 4096": Case(parse_workload("1x4096x1"), None, {"llama.cpp": 1.4}),
+    "mixed 128": Case(parse_workload("mixed:128"), None, {}),
 }
 
 
@@ -79,7 +85,7 @@ def compare(name: str, engines: dict[str, Generate], rounds: int) -> None:
             )
     print(f"\n{name}")
     for key, engine_times in times.items():
-        line = f"  {key:16} {work.num_tokens / statistics.median(engine_times):8.1f} tokens/s"
+        line = f"  {key:18} {work.num_tokens / statistics.median(engine_times):8.1f} tokens/s"
         if key != "ours":
             ratios = [
                 theirs / mine for theirs, mine in zip(engine_times, times["ours"], strict=True)
@@ -107,12 +113,12 @@ def main() -> None:
     probe = [llm.tokenize(PROBE).token_ids], [8]
     (expected,) = engines["ours"](*probe)
     for name in options.peers:
-        if not importlib.util.find_spec(PEERS[name]):
+        module, *arguments = PEERS[name]
+        if not importlib.util.find_spec(module):
             print(f"{name} is not installed")
             continue
-        engines[name] = importlib.import_module(
-            f"scripts.benchmarks.peer_engines.with_{PEERS[name]}"
-        ).load(options.model)
+        peer = importlib.import_module(f"scripts.benchmarks.peer_engines.with_{module}")
+        engines[name] = peer.load(options.model, *arguments)
         same = sum(a == b for a, b in zip(expected, engines[name](*probe)[0], strict=True))
         print(f"{name} gives {same} of our {len(expected)} greedy tokens")
     for name in options.work:

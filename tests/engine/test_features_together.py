@@ -2,8 +2,9 @@
 
 Compiling takes most of the time, so a few engines are drawn, such that every pair of an engine's
 features occurs in one, each on or off. An engine then gets random pools, chunk sizes and requests
-until it has met every feature of a request. `SEED=7 pytest` with this file draws other engines.
-CI runs half of them, and `make test-exhaustive` the rest.
+until it has met every feature of a request. `SEED=7 pytest` with this file draws other engines,
+and `ROUNDS=20` gives each at least so many draws. CI runs half of the engines, and
+`make test-exhaustive` the rest.
 """
 
 import os
@@ -20,8 +21,10 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.config.sampling import adjusts_logits
 from jaxinfer.engine.engine import Engine
 from jaxinfer.outputs import finished_samples
+from jaxinfer.runner import pieces
 from jaxinfer.runner.step_inputs import Variant
 from jaxinfer.verify.subject import Subject
+from pallas_kernels.matmuls import few_rows
 from tests.support import models, speculator, tokenizers
 from tests.support.adapters import linear_modules, save_adapter
 from tests.support.edited_reference import EditedReference
@@ -33,7 +36,8 @@ TOLERANCE = 3e-3
 # A float32's last bit can round an entry of an FP8 cache the other way, and others then follow.
 FP8_TOLERANCE = 0.25
 SEED = int(os.environ.get("SEED", "0"))
-MAX_ROUNDS = 20
+MIN_ROUNDS = int(os.environ.get("ROUNDS", "1"))
+MAX_ROUNDS = max(MIN_ROUNDS, 20)
 PROPOSERS = [None, "ngram", "draft_model", "mlp_speculator"]
 SWITCHES = [
     "experts",
@@ -361,7 +365,10 @@ def test_the_draws_cover_every_pair_of_features():
     + list(own_cache_cases(random.Random(SEED)))
     + list(cache_method_cases()),
 )
-def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_path):
+def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_path, monkeypatch):
+    # These small models then take the paths of real ones, where one CPU has paths of its own.
+    monkeypatch.setattr(pieces, "MIN_LAYERS", 2)
+    monkeypatch.setattr(few_rows, "MIN_WEIGHTS", 0)
     rng = random.Random(f"{SEED} {name_of(features)}")
     config, adapters = draw_engine(rng, features, tmp_path)
     print(config.model_dump(exclude_unset=True))
@@ -376,10 +383,10 @@ def test_any_combination_gives_the_plain_forward_passs_logprobs(features, tmp_pa
         for runner in subject.llm._engine.runners.values() if not config.deterministic else ():
             # The fullest variant of a step can run any batch, and one is quicker to compile.
             runner.extras.variant_for = lambda batch: Variant(True, True)
-    for _ in range(MAX_ROUNDS):
+    for num_rounds in range(1, MAX_ROUNDS + 1):
         draw_scheduler(rng, subject)
         unseen -= check_requests(rng, subject, reference, adapters)
-        if not unseen:
+        if not unseen and num_rounds >= MIN_ROUNDS:
             break
     assert not unseen
 

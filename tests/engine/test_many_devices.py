@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxinfer.checkpoint import safetensors_files
 from jaxinfer.outputs import finished_samples
 from tests.support import models
 from tests.support.families import FAMILIES
@@ -76,6 +77,16 @@ def test_data_parallel(make_llm, replicas, each):
     used = [d for runner in llm._engine.runners.values() for d in runner.state.hidden.devices()]
     assert len(set(used)) == len(llm.stats().devices) == replicas * each
     assert llm.stats().pages_in_use == 0
+
+
+def test_replicas_read_the_checkpoint_once(make_llm, monkeypatch):
+    offsets = []
+    read = safetensors_files._read
+    monkeypatch.setattr(
+        safetensors_files, "_read", lambda *place: offsets.append(place[1]) or read(*place)
+    )
+    make_llm(data_parallel_size=2)
+    assert len(offsets) == len(set(offsets)) > 0
 
 
 def test_a_replica_goes_on_while_anothers_step_is_stuck(make_llm, tiny_model, monkeypatch):

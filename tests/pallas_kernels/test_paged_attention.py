@@ -15,6 +15,7 @@ from pallas_kernels import (
     selected_pages_attention,
     write_pages,
 )
+from pallas_kernels.cpu import REORDERED_SUMS
 from pallas_kernels.gpu.tuning import TUNINGS
 from pallas_kernels.paged_attention import xla
 from tests.support.attention import (
@@ -112,6 +113,7 @@ def check_decode(case, backend, lengths, tokens=1, splits=None):
             *arrays, case.options, backend, splits, case.sinks
         ),
         *(padded, pages, table, np.int32(lengths)),
+        compiler_options=REORDERED_SUMS if case.reorders_sums else None,
     )
     output = output[live].reshape(expected.shape)
     np.testing.assert_allclose(output, expected, atol=TOLERANCE[case.dtype])
@@ -239,6 +241,21 @@ def test_xla_version_with_sinks_and_a_latent_cache(tiling, monkeypatch):
     case = Case(3, 2, head_size=24, value_size=16, has_sinks=True, dtype="float32")
     check_prefill(case, "xla", lengths=[600, 30, 700, 0], sizes=[140, 30, 1, 0])
     check_decode(case, "xla", lengths=[2100, 0, *range(2, 10)], tokens=2)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("case", "tokens"),
+    [
+        (Case(3, 2, page_size=16, window=70, soft_cap=2.0), 2),
+        (Case(1, 2, head_size=24, page_size=3, has_sinks=True, dtype="float32"), 1),
+        (Case(2, head_size=32, page_size=8, is_fp8=True), 1),
+        (Case(8, head_size=24, value_size=16, page_size=192, dtype="float16"), 1),
+    ],
+)
+def test_xla_decode_in_loops(case, tokens):
+    case = dataclasses.replace(case, reorders_sums=True)
+    check_decode(case, "xla", lengths=[700, 0, *range(2, 10)], tokens=tokens)
 
 
 def test_xla_decode_on_a_gpu_keeps_a_nan_within_its_sequence(monkeypatch):

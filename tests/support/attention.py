@@ -30,11 +30,13 @@ class Case:
     has_sinks: bool = False
     value_size: int | None = None
     is_fp8: bool = False
+    reorders_sums: bool = False
 
     @property
     def options(self):
         scale = self.head_size**-0.5
-        return AttentionOptions(scale, self.window, self.soft_cap, value_size=self.value_size)
+        others = {"value_size": self.value_size, "reorders_sums": self.reorders_sums}
+        return AttentionOptions(scale, self.window, self.soft_cap, **others)
 
     @property
     def sinks(self):
@@ -96,10 +98,11 @@ def softmax(scores, sinks):
     return weights[:, : scores.shape[1]] / weights.sum(axis=1, keepdims=True)
 
 
-def run(version, function, *arguments):
+def run(version, function, *arguments, compiler_options=None):
     """Call `function(backend, *arguments)` under `jit`, as this version of the operation."""
     with checked_as(version) as backend:
-        output = jax.jit(lambda *arrays: function(backend, *arrays))(*arguments)
+        call = jax.jit(lambda *own: function(backend, *own), compiler_options=compiler_options)
+        output = call(*arguments)
         return np.asarray(output).astype(np.float64)
 
 

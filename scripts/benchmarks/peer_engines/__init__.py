@@ -1,4 +1,4 @@
-"""One interface to each engine, for `peers.py`. Each peer has `load(model) -> Generate`."""
+"""One interface to each engine, for `peers.py`. Each peer has a `load` for a `Generate`."""
 
 from collections.abc import Callable
 

@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM
 from scripts.benchmarks.peer_engines import MAX_NUM_SEQS, Generate
 
 
-def load(model: str) -> Generate:
+def load(model: str, dtype: str) -> Generate:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).to(device)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
 
     def run_batch(prompts: list[list[int]], output_lengths: list[int]) -> list[list[int]]:
         longest = max(map(len, prompts))
