@@ -32,7 +32,7 @@ OUR_PACKAGES = {"jaxinfer", "pallas_kernels"}
 LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "ml_dtypes", "numpy", "pydantic"}
 
 _OUR_PREFIXES = tuple(f"{folder}{os.sep}" for folder in OUR_FOLDERS)
-_KNOWN_PACKAGES = (LIBRARIES | sys.stdlib_module_names) - {"__main__"}
+_KNOWN_PACKAGES = (LIBRARIES | sys.stdlib_module_names) - {"__main__", "unittest"}
 # These are told apart by their `repr`.
 _PLAIN = (
     types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range, slice, Path,
@@ -141,8 +141,25 @@ class _Walk:
             value = scope[name]
             if not _is_our_module(value):
                 self._add_all(name, value)
+                _require_unpatched(value, names)
             elif value.__name__ not in visited:
                 self._add_named(vars(value), names, visited | {value.__name__})
+
+
+def _require_unpatched(value: Any, names: Iterable[str]) -> None:
+    """Quantization tools, for example, put functions of their own into JAX's modules."""
+    if not isinstance(value, types.ModuleType):
+        return
+    for member in map(vars(value).get, names):
+        member = member.func if isinstance(member, functools.partial) else member
+        if isinstance(member, types.ModuleType):
+            if member.__name__.startswith(f"{value.__name__}."):
+                _require_unpatched(member, names)
+        elif isinstance(member, types.FunctionType):
+            if not _is_from_library(member):
+                raise _UnknownError(member)
+        elif callable(member) and _package_of(type(member)) not in _KNOWN_PACKAGES:
+            raise _UnknownError(member)
 
 
 def _parts_of(value: Any) -> tuple[Any, ...]:

@@ -78,7 +78,9 @@ class Sampler:
         self._num_prompt_top = np.zeros(shapes.max_sequences, np.int32)
 
         # The keys that a function ignores stand for the shapes of its arguments.
-        self._sample = cache(lambda stages, *shapes: self._sample_program(compiler, spec, stages))
+        self._sample: Callable[..., Program] = cache(
+            lambda stages, *shapes: self._sample_program(compiler, spec, stages)
+        )
         self._logits = compiler.program_family(
             lambda *shapes: named("logits", sampling_step.logits_at, spec)
         )

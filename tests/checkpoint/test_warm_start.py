@@ -1,7 +1,5 @@
 """What a warm start remembers of transformers' answers equals what transformers would say."""
 
-import json
-
 import pytest
 import transformers
 
@@ -40,9 +38,7 @@ def test_the_tokenizers_class_is_chosen_again_when_its_files_change(copied_folde
         patched.setattr(transformers.AutoTokenizer, "from_pretrained", None)
         warm = load_tokenizer(copied_folder)
     assert (type(warm), warm.chat_template) == (type(cold), cold.chat_template)
-    assert json.loads(warm.backend_tokenizer.to_str()) == json.loads(
-        cold.backend_tokenizer.to_str()
-    )
+    assert warm.backend_tokenizer.to_str() == cold.backend_tokenizer.to_str()
 
     models.edit_json(copied_folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     chosen = type(transformers.AutoTokenizer.from_pretrained(copied_folder))
