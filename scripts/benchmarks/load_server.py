@@ -2,19 +2,25 @@
 
 python -m scripts.benchmarks.load_server
 
-Of every ten requests, two hang up and one is invalid.
+Of every ten requests, two hang up and one is invalid. Most name one of more adapters than fit in a
+batch, and some go on with a thought that has a budget.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+import numpy as np
+from safetensors.numpy import save_file
 
 from scripts.benchmarks.server_process import read_metrics, server_process
 
@@ -26,6 +32,7 @@ SMALL_MODEL = {
     "num_key_value_heads": 2,
     "head_dim": 16,
 }
+ADAPTERS = ("first", "second", "third")
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 OPTIONS: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -48,10 +55,16 @@ MISTAKES: list[dict[str, Any]] = [
 ]
 
 
-async def send(session: aiohttp.ClientSession, url: str, number: int) -> str:
+async def send(
+    session: aiohttp.ClientSession, url: str, number: int, adapters: Sequence[str], thinks: bool
+) -> str:
     """Sends the request with this number, and returns its outcome. A wrong one is in capitals."""
     rng = random.Random(number)
     route, body = random_request(rng)
+    if adapter := rng.choice([None, *adapters]):
+        body["model"] = adapter
+    if thinks and rng.random() < 0.3 and "use_beam_search" not in body:
+        body = in_a_thought(body) | {"thinking_token_budget": rng.randrange(8)}
     url = f"{url}/v1/{route}"
     match number % 10:
         case 1:
@@ -78,6 +91,17 @@ def random_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
         return "chat/completions", body | {"messages": [{"role": "user", "content": text}]}
     echo = rng.random() < 0.3 and "use_beam_search" not in body
     return "completions", body | {"prompt": text, "echo": echo}
+
+
+def in_a_thought(body: dict[str, Any]) -> dict[str, Any]:
+    if "prompt" in body:
+        return body | {"prompt": f"{body['prompt']}\n<think>"}
+    messages = [*body["messages"], {"role": "assistant", "reasoning": "Well,"}]
+    return body | {
+        "messages": messages,
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+    }
 
 
 async def expect_refusal(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> str:
@@ -115,7 +139,9 @@ def is_complete(body: dict[str, Any], response_text: str) -> bool:
     return finished == list(range(body.get("n", 1)))
 
 
-async def load(url: str, numbers: range, clients: int) -> Counter[str]:
+async def load(
+    url: str, numbers: range, clients: int, adapters: Sequence[str] = (), thinks: bool = False
+) -> Counter[str]:
     """Sends the numbered requests from so many concurrent clients, and counts the outcomes."""
     outcomes: Counter[str] = Counter()
     left = iter(numbers)
@@ -123,11 +149,33 @@ async def load(url: str, numbers: range, clients: int) -> Counter[str]:
     async def client() -> None:
         async with aiohttp.ClientSession() as session:
             for number in left:
-                outcome = await send(session, url, number)
+                outcome = await send(session, url, number, adapters, thinks)
                 outcomes[outcome] += 1
 
     await asyncio.gather(*(client() for _ in range(clients)))
     return outcomes
+
+
+def write_adapter(folder: Path, seed: int) -> Path:
+    """Writes a random adapter of the small model's MLPs, as PEFT would."""
+    rng = np.random.default_rng(seed)
+    rank = 4
+    shapes = {
+        "A": (rank, SMALL_MODEL["hidden_size"]),
+        "B": (SMALL_MODEL["intermediate_size"], rank),
+    }
+    tensors = {
+        f"base_model.model.model.layers.{layer}.mlp.up_proj.lora_{part}.weight": (
+            rng.normal(0, 0.1, shape).astype(np.float32)
+        )
+        for layer in range(SMALL_MODEL["num_hidden_layers"])
+        for part, shape in shapes.items()
+    }
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["up_proj"]}
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
 
 
 def main() -> None:
@@ -135,20 +183,30 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        modules = [
+            f"{name}={write_adapter(Path(folder, name), seed)}"
+            for seed, name in enumerate(ADAPTERS)
+        ]
+        run_load(options.requests, options.clients, modules)
+
+
+def run_load(num_requests: int, clients: int, lora_modules: list[str]) -> None:
     flags = [
         "--load-format=dummy",
         f"--hf-overrides={json.dumps(SMALL_MODEL)}",
         "--max-model-len=256",
     ]
     flags += ["--max-num-seqs=16", "--max-num-batched-tokens=64", "--kv-cache-memory-bytes=1M"]
+    flags += ["--reasoning-parser=think", "--max-loras=2", "--lora-modules", *lora_modules]
     with server_process("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
         url = server.url
         outcomes: Counter[str] = Counter()
         memory = []
         compiled = read_metrics(url)["compilations_total"]
-        for start in range(0, options.requests, 250):
-            numbers = range(start, min(start + 250, options.requests))
-            outcomes += asyncio.run(load(url, numbers, options.clients))
+        for start in range(0, num_requests, 250):
+            numbers = range(start, min(start + 250, num_requests))
+            outcomes += asyncio.run(load(url, numbers, clients, ADAPTERS, thinks=True))
             memory.append(read_metrics(url)["process_resident_memory_bytes"] / 2**20)
             print(f"{numbers.stop} requests: {memory[-1]:.0f} MiB", flush=True)
         time.sleep(1)  # This lets the last hang-ups arrive.
