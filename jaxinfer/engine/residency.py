@@ -11,7 +11,7 @@ import numpy as np
 from jaxinfer.checkpoint.checkpoint import CheckpointChanged
 from jaxinfer.checkpoint.sources import WeightSources, tensors_by_name
 from jaxinfer.model.weights import Weights, has_outputs_first
-from jaxinfer.runner.programs import zeros
+from jaxinfer.runner.arrays import zeros
 from jaxinfer.runner.runner import Runner
 
 WEIGHTS = "weights"

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 import os
 import time
 from collections.abc import Callable
@@ -211,31 +210,3 @@ def _is_known(option: str, value: Any) -> bool:
 
 def _spans_all_hosts(mesh: Mesh) -> bool:
     return len(hosts_of(mesh)) == jax.process_count()
-
-
-def zeros(description: Any) -> Any:
-    """Fills a tree of `ShapeDtypeStruct`s with zeros, made on their devices."""
-    arrays, structure = jax.tree.flatten(description)
-    return jax.tree.unflatten(structure, _zeros_maker(tuple(arrays))())
-
-
-@functools.lru_cache(maxsize=64)
-def _zeros_maker(arrays: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[[], list[jax.Array]]:
-    """One program fills them all, which on a CPU is four times as fast as one for each."""
-
-    def fill_with_zeros() -> list[jax.Array]:
-        return [jax.numpy.zeros(like.shape, like.dtype) for like in arrays]
-
-    return jax.jit(fill_with_zeros, out_shardings=[like.sharding for like in arrays])
-
-
-def upload(array: np.ndarray, where: jax.sharding.Sharding) -> jax.Array:
-    """Every host has the whole array, so they need not compare theirs, as `device_put` would."""
-    return jax.make_array_from_callback(array.shape, where, lambda index: array[index])
-
-
-def bytes_per_device(tree: Any) -> int:
-    return sum(
-        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-        for array in jax.tree.leaves(tree)
-    )

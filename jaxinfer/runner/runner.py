@@ -16,6 +16,7 @@ from jaxinfer.model.decoder import head_of
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
 from jaxinfer.runner import model_step, page_copies, step_inputs
+from jaxinfer.runner.arrays import bytes_per_device, zeros
 from jaxinfer.runner.cuts import Cutter
 from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.extras.hidden_states import PendingStates
@@ -24,7 +25,7 @@ from jaxinfer.runner.extras.step_extras import StepExtras
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.model_step import NO_EXTRA_OUTPUTS, ExtraOutputs, StepOutputs, StepState
 from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
-from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
+from jaxinfer.runner.programs import Call, Compiler
 from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.sampler import Heads, Sampler
 from jaxinfer.runner.shapes import StepShapes

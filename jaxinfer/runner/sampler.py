@@ -20,11 +20,12 @@ from jaxinfer.model.linear import PackedWeight
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.runner import sampling_step
+from jaxinfer.runner.arrays import upload, zeros
 from jaxinfer.runner.banned_tokens import BannedTokens
 from jaxinfer.runner.logits_processors import run_processors
 from jaxinfer.runner.model_step import StepState
 from jaxinfer.runner.pending_scores import PendingScores
-from jaxinfer.runner.programs import Call, Compiler, Program, named, upload, zeros
+from jaxinfer.runner.programs import Call, Compiler, Program, named
 from jaxinfer.runner.sampling_rows import list_rows, pad_rows, unpack_rows
 from jaxinfer.runner.sampling_step import GivenLogits, SamplerState
 from jaxinfer.runner.shapes import StepShapes, padded

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxinfer.model.sharding import sharding
-from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, zeros
+from jaxinfer.runner.arrays import bytes_per_device, zeros
+from jaxinfer.runner.programs import Call, Compiler
 from jaxinfer.runner.shapes import StepShapes, padded
 from jaxinfer.runner.step_inputs import Drafts
 from jaxinfer.scheduler.batch import Batch

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxinfer.runner.programs import bytes_per_device
+from jaxinfer.runner.arrays import bytes_per_device
 from tests.support import models
 from tests.support.families import FAMILIES
 from tests.support.models import assert_matches, greedy, random_prompt

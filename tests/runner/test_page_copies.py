@@ -9,10 +9,11 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.checkpoint import Checkpoint
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS
+from jaxinfer.runner.arrays import bytes_per_device
 from jaxinfer.runner.cuts import Cutter
 from jaxinfer.runner.model_step import describe_state
 from jaxinfer.runner.page_copies import COPIES_PER_CALL, copy_program, no_copies, pack_copies
-from jaxinfer.runner.programs import Compiler, bytes_per_device
+from jaxinfer.runner.programs import Compiler
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.batch import PageCopy
 from scripts.gpu.compiler.gpus import described

@@ -19,7 +19,8 @@ from jaxinfer.model.lora import RANK_MULTIPLE, SLOT_AXIS, LoraTable, LoraTables,
 from jaxinfer.model.sharding import describe_spread, sharding, spread
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Tensor, describe_weights
-from jaxinfer.runner.programs import Call, Compiler, bytes_per_device, named, upload, zeros
+from jaxinfer.runner.arrays import bytes_per_device, upload, zeros
+from jaxinfer.runner.programs import Call, Compiler, named
 from jaxinfer.utils.rounding import round_up
 
 Tables = dict[str, LoraTable]

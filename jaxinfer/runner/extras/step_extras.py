@@ -11,10 +11,11 @@ from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import sharding
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights
+from jaxinfer.runner.arrays import upload
 from jaxinfer.runner.extras.adapter_slots import AdapterSlots, AdapterSource
 from jaxinfer.runner.extras.hidden_states import PendingStates, Span, state_indices, wanted_spans
 from jaxinfer.runner.extras.in_step import AdapterInputs, ExtraInputs, InspectionInputs, States
-from jaxinfer.runner.programs import Call, Compiler, named, upload
+from jaxinfer.runner.programs import Call, Compiler, named
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.step_inputs import PLAIN, Bucket, Drafts, Variant
 from jaxinfer.scheduler.batch import Batch, Extras, NewSequence

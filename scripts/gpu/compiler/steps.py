@@ -19,10 +19,11 @@ from jaxinfer.checkpoint.sources import build_weights
 from jaxinfer.config import EngineConfig
 from jaxinfer.model.sharding import MODEL_AXIS, describe_spread, sharding, tensor_parallel
 from jaxinfer.runner import model_step, step_inputs
+from jaxinfer.runner.arrays import bytes_per_device
 from jaxinfer.runner.extras.adapter_slots import AdapterSource
 from jaxinfer.runner.extras.step_extras import StepExtras, extras_limits
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.programs import Compiler, bytes_per_device
+from jaxinfer.runner.programs import Compiler
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.step_inputs import PLAIN, Variant
 from jaxinfer.sparse.plan import make_plan
