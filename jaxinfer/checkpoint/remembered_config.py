@@ -12,6 +12,7 @@ from typing import Any
 from jaxinfer.checkpoint.hf_config import parse_config
 from jaxinfer.model.family import HFConfig
 from jaxinfer.utils.disk_cache import CacheEntry, cache_root
+from jaxinfer.utils.source import source_digest
 
 
 class RememberedConfig:
@@ -19,7 +20,8 @@ class RememberedConfig:
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
-        key = values, importlib.metadata.version("transformers")
+        self._source = source_digest()
+        key = values, self._source, importlib.metadata.version("transformers")
         self._entry = CacheEntry(cache_root() / "configs", key)
         # Each name has a list of its one value, or an empty list if the config lacks it.
         self._known: dict[str, list[Any]] = json.loads(self._entry.read() or "{}")
@@ -36,7 +38,7 @@ class RememberedConfig:
         return copy.deepcopy(self._known[name][0])
 
     def remember(self) -> None:
-        if len(self._known) > self._num_stored:
+        if self._source and len(self._known) > self._num_stored:
             self._entry.write(json.dumps(self._known).encode())
 
     @cached_property

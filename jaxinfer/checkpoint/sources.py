@@ -213,7 +213,7 @@ def _converter(
         if needs_spread:
             array = spread(array, stored_axes, tensor.heads, mesh.shape)
         order = [stored_axes.index(axis) for axis in tensor.axes]
-        # The result is always a copy, since the caller may change or donate the original.
+        # A caller may change or donate a device array of theirs, so this always copies.
         return jnp.copy(jnp.transpose(array, order).astype(dtype))
 
     return jax.jit(convert, out_shardings=sharding(mesh, *tensor.axes))

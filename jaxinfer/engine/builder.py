@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.checkpoint import Checkpoint
-from jaxinfer.compression.scores import check_key_scorer, make_key_scorer
 from jaxinfer.config import EngineConfig
+from jaxinfer.engine.backends import Backends, choose_backends
+from jaxinfer.engine.cache_checks import check_cache_methods
 from jaxinfer.engine.cluster.engines import Follower, Leader
 from jaxinfer.engine.cluster.hosts import LEADER, Hosts
 from jaxinfer.engine.engine import Engine
@@ -20,15 +22,11 @@ from jaxinfer.engine.layout import Layout
 from jaxinfer.model.sharding import on_cpu
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Weights, has_outputs_first
-from jaxinfer.runner.attention_backend import choose_backend
-from jaxinfer.runner.cuts import FEWEST_PAGES
-from jaxinfer.runner.delta_backend import choose_delta_backend
 from jaxinfer.runner.devices import hosts_of, make_meshes
 from jaxinfer.runner.extras.adapter_slots import AdapterSource
 from jaxinfer.runner.extras.step_extras import StepExtras, extras_limits
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
-from jaxinfer.runner.matmul_backend import choose_matmul_backend, forms_for
 from jaxinfer.runner.pool_size import PoolSizer
 from jaxinfer.runner.replica_copy import copy_to_mesh
 from jaxinfer.runner.runner import Runner
@@ -37,7 +35,6 @@ from jaxinfer.scheduler.pages import PoolName
 from jaxinfer.sparse.plan import SparsePlan, check_custom_pattern
 from jaxinfer.speculation.from_config import ProposerFactory
 from jaxinfer.text.tokenizer import Tokenizer
-from pallas_kernels import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -48,12 +45,6 @@ Runners = dict[int, Runner]  # Those on this host's devices, by the number of th
 class _PoolSizes(NamedTuple):
     pages_by_pool: dict[PoolName, int]
     num_states: int
-
-
-class _Backends(NamedTuple):
-    attention: Backend = "xla"
-    matmul: Backend = "xla"  # For experts, quantized weights and deterministic engines.
-    delta: Backend = "xla"  # For recurrent layers.
 
 
 @dataclass
@@ -73,18 +64,12 @@ class EngineBuilder:
         devices = jax.devices() if self.hosts else jax.local_devices()
         self._meshes = make_meshes(devices, config.tensor_parallel_size, config.data_parallel_size)
         shapes = self._checked_shapes()
-        self._backends = self._choose_backends(
-            self.checkpoint, shapes, bool(self.sparse), config.deterministic
-        )
-        self._draft_backends = _Backends()
-        if (
-            self.proposer_factory
-            and self.proposer_factory.checkpoint
-            and self._backends != _Backends()
-        ):
-            self._draft_backends = self._choose_backends(
-                self.proposer_factory.checkpoint, shapes, is_sparse=False, deterministic=False
-            )
+        choose = partial(choose_backends, config.attention_backend, shapes.page_size, self.hosts)
+        self._backends = choose(self.checkpoint, bool(self.sparse), config.deterministic)
+        self._draft_backends = Backends()
+        draft = self.proposer_factory and self.proposer_factory.checkpoint
+        if draft and self._backends != Backends():
+            self._draft_backends = choose(draft, is_sparse=False, deterministic=False)
         if config.kv_cache_memory_bytes:  # A pool that is too small is refused before weights load.
             self._sizes_within(config.kv_cache_memory_bytes, shapes)
 
@@ -153,7 +138,7 @@ class EngineBuilder:
         spec = self.checkpoint.spec
         meshes = self._meshes
         shapes = StepShapes.from_config(config, spec.max_length, on_cpu(meshes[0])).for_model(spec)
-        self._check_cache_methods(shapes)
+        check_cache_methods(config, spec, shapes)
         if on_cpu(meshes[0]):
             pool_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
             copies = len(meshes) / jax.process_count() if self.hosts else len(meshes)
@@ -165,40 +150,6 @@ class EngineBuilder:
                 pattern, spec, shapes.segment_buckets, shapes.page_size, shapes.max_pages
             )
         return shapes
-
-    def _check_cache_methods(self, shapes: StepShapes) -> None:
-        spec = self.checkpoint.spec
-        if spec.decode_budget and spec.decode_budget < 2 * shapes.page_size:
-            raise ValueError(
-                f"sparse_decode's budget of {spec.decode_budget} must hold two pages of block_size "
-                f"{shapes.page_size}: the token's own, and one to choose"
-            )
-        if settings := self.config.kv_compression:
-            cache = next(cache for cache in spec.paged_caches if cache.options.compressed_pool)
-            group_size = cache.num_heads // cache.heads.num_kv_heads
-            queries_shape = group_size, settings.window or 0, cache.head_size
-            check_key_scorer(
-                make_key_scorer(settings), FEWEST_PAGES * shapes.page_size, queries_shape
-            )
-
-    def _choose_backends(
-        self, checkpoint: Checkpoint, shapes: StepShapes, is_sparse: bool, deterministic: bool
-    ) -> _Backends:
-        requested = self.config.attention_backend
-        spec = checkpoint.spec
-        device = jax.local_devices()[0]
-        attention = choose_backend(
-            requested, spec, device, shapes.page_size, is_sparse, deterministic
-        )
-        if self.hosts and attention == "interpret":
-            raise ValueError(
-                "attention_backend='pallas' cannot run: the interpreter needs a single host"
-            )
-        attention = self._on_all_hosts(attention)
-        forms = forms_for(spec, bool(checkpoint.quantization), deterministic)
-        matmul = choose_matmul_backend(requested, forms, spec.dtype, device)
-        delta = choose_delta_backend(attention, spec, device, deterministic)
-        return _Backends(attention, self._on_all_hosts(matmul), self._on_all_hosts(delta))
 
     def _make_runners(
         self, models: dict[int, tuple[ModelSpec, Weights]], shapes: StepShapes
@@ -265,10 +216,6 @@ class EngineBuilder:
     def _sizes_within(self, budget: int, shapes: StepShapes) -> _PoolSizes:
         sizer = PoolSizer(self.checkpoint.spec, shapes, self._meshes[0].shape)
         return _PoolSizes(sizer.pages(budget), sizer.num_states(budget))
-
-    def _on_all_hosts(self, backend: Backend) -> Backend:
-        """A kernel runs on every host or on none."""
-        return "xla" if "xla" in self._from_every_host(backend) else backend
 
     def _from_every_host(self, value: Any) -> list[Any]:
         return self.hosts.gather(value) if self.hosts else [value]

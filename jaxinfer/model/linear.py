@@ -14,11 +14,7 @@ from jaxinfer.model.matmul import library_matmul, outputs_first_matmul
 from jaxinfer.model.sharding import is_sharded, partition, tensor_parallel_size
 from jaxinfer.model.spec import ModelSpec
 from jaxinfer.model.weights import Linear
-from pallas_kernels import (
-    Matrices,
-    PackedMatrices,
-    matmul,
-)
+from pallas_kernels import Matrices, PackedMatrices, matmul
 
 
 def _static(**options: Any) -> Any:
@@ -44,7 +40,7 @@ class Part:
             backend,
             batch_invariant=spec.batch_invariant,
             result_dtype=dtype,
-            in_loops=spec.reorders_sums,
+            reorders_sums=spec.reorders_sums,
         )
         return y[:, : self.outputs]
 

@@ -1,13 +1,16 @@
 """Starting JAX, and choosing devices."""
 
 import ctypes
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import xla_bridge
+from jax._src.cache_key import _hash_accelerator_config
 from jax.sharding import Mesh
 
 from jaxinfer.model.sharding import MODEL_AXIS, on_cpu
@@ -53,6 +56,23 @@ def make_meshes(devices: Sequence[Any], tensor_parallel: int, data_parallel: int
 
 def hosts_of(mesh: Mesh) -> list[int]:
     return sorted({device.process_index for device in mesh.devices.flat})
+
+
+def describe_machine(mesh: Mesh) -> tuple[object, ...]:
+    """What can change a program's machine code or its bits, besides its own code and options."""
+    devices = mesh.devices.ravel()
+    hardware = hashlib.sha256()
+    _hash_accelerator_config(hardware, devices)  # It is what JAX keys compiled programs by.
+    return (
+        hardware.hexdigest(),
+        np.show_config("dicts").get("SIMD Extensions"),
+        devices[0].client.platform_version,
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        jax.__version__,
+        jax.lib.__version__,
+        os.environ.get("XLA_FLAGS"),
+        jax.config.values["jax_disable_most_optimizations"],
+    )
 
 
 def has_bfloat16() -> bool:

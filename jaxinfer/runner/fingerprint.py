@@ -11,35 +11,36 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import inspect
 import logging
-import os
 import re
+import reprlib
 import sys
 import types
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import pallas_kernels
-from jaxinfer.utils import IMPORTED_AT_NS
+from jaxinfer.runner.code_origin import GENERATED, is_from_library, is_ours
 
-OUR_FOLDERS = (Path(__file__).parent.parent, Path(pallas_kernels.__file__).parent)
-OUR_PACKAGES = {"jaxinfer", "pallas_kernels"}
-LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "ml_dtypes", "numpy", "pydantic"}
+logger = logging.getLogger(__name__)
 
-_OUR_PREFIXES = tuple(f"{folder}{os.sep}" for folder in OUR_FOLDERS)
-_KNOWN_PACKAGES = (LIBRARIES | sys.stdlib_module_names) - {"__main__", "unittest"}
 # These are told apart by their `repr`.
 _PLAIN = (
     types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range, slice, Path,
     np.dtype, np.generic, re.Pattern, PartitionSpec,
 )  # fmt: skip
 # These cannot change what is traced.
-_INERT = (logging.Logger, types.UnionType, types.GenericAlias)
+_INERT = (logging.Logger, reprlib.Repr, types.UnionType, types.GenericAlias)
+
+# What a patch usually puts in the place of a library's function.
+_REPLACEMENTS = (types.FunctionType, types.MethodType, functools.partial)
 
 
 class _UnknownError(Exception):
@@ -51,26 +52,9 @@ def fingerprint(value: Any) -> str | None:
     try:
         walk.add(value)
     except _UnknownError as error:
-        logging.getLogger(__name__).debug("no fingerprint, because of %s", error)
+        logger.debug("no fingerprint, because of %s", error)
         return None
     return hashlib.sha256(ascii(walk.words).encode()).hexdigest()
-
-
-def source_digest() -> str | None:
-    """A hash of our source files, or None if one has changed since they were imported."""
-    try:
-        digest, paths = _read_source()
-        is_current = all(os.stat(path).st_ctime_ns < IMPORTED_AT_NS for path in paths)
-    except OSError:
-        return None
-    return digest if paths and is_current else None
-
-
-@functools.cache
-def _read_source() -> tuple[str, list[Path]]:
-    paths = [path for folder in OUR_FOLDERS for path in sorted(folder.rglob("*.py"))]
-    digests = [hashlib.sha256(path.read_bytes()).digest() for path in paths]
-    return hashlib.sha256(b"".join(digests)).hexdigest(), paths
 
 
 class _Walk:
@@ -94,7 +78,9 @@ class _Walk:
             self._add_all("mapping", *value.items())
         elif isinstance(value, set | frozenset):
             self._add_all("set", *sorted(value, key=repr))
-        elif _package_of(type(value)) in OUR_PACKAGES:
+        elif isinstance(value, types.ModuleType):
+            self._add_library_module(value, names=())
+        elif is_ours(type(value)) or dataclasses.is_dataclass(value):
             self._add_all(type(value), _fields_of(value))
         else:
             self._add_all(type(value), *_parts_of(value))
@@ -110,28 +96,46 @@ class _Walk:
         if not is_new:
             return
         self.words.append((code.__module__, code.__qualname__))
-        if isinstance(code, type):
-            self._add_class(code)
-        elif _is_ours(code):
+        if not is_ours(code):
+            self._add_library_code(code)
+        elif isinstance(code, type):
+            members = {name: item for name, item in vars(code).items() if _is_written(name, item)}
+            self._add_all(code.__bases__, members)
+        else:
             self._add_function(code)
-        elif _is_from_library(code) and hasattr(code, "__wrapped__"):
-            self.add(code.__wrapped__)
-        elif not _is_from_library(code) or "<locals>" in code.__qualname__:
-            raise _UnknownError(code)
 
-    def _add_class(self, kind: type) -> None:
-        if _package_of(kind) in OUR_PACKAGES:
-            members = {name: own for name, own in vars(kind).items() if _is_written(name, own)}
-            self._add_all(kind.__bases__, members)
-        elif _package_of(kind) not in _KNOWN_PACKAGES:
-            raise _UnknownError(kind)
+    def _add_library_code(self, code: types.FunctionType | type) -> None:
+        """A function that a library has made, as `vmap` does, also has its plain parameters."""
+        if not is_from_library(code):
+            raise _UnknownError(code)
+        if isinstance(code, types.FunctionType):
+            closure = _closure_of(code)
+            self._add_all(code.__code__.co_qualname, *filter(_is_plain, closure))
+            functions = (item for item in closure if isinstance(item, types.FunctionType))
+            self._add_all(getattr(code, "__wrapped__", None), *functions)
+
+    def _add_library_module(self, module: types.ModuleType, names: Iterable[str]) -> None:
+        """Its functions count too, since quantization tools and debuggers replace them."""
+        if not is_from_library(module):
+            raise _UnknownError(module)
+        self.words.append(module.__name__)
+        for name in filter(vars(module).__contains__, names):
+            member = vars(module)[name]
+            if isinstance(member, types.ModuleType):
+                if member.__name__.startswith(f"{module.__name__}."):
+                    self._add_library_module(member, names)
+            elif isinstance(member, (type, *_REPLACEMENTS)) or hasattr(member, "__wrapped__"):
+                self._add_all(name, member)
+            elif callable(member):
+                self._add_all(name, type(member), str(getattr(member, "__name__", None)))
 
     def _add_function(self, function: types.FunctionType) -> None:
         digest, names = _describe_code(function.__code__)
-        closure = [cell.cell_contents for cell in function.__closure__ or ()]
-        self._add_all(digest, function.__defaults__, function.__kwdefaults__, closure)
+        defaults = function.__defaults__, function.__kwdefaults__
+        self._add_all(digest, defaults, _closure_of(function))
         # A module that the function imports itself can have been changed only if it is loaded.
-        imported = {name: sys.modules.get(name) for name in names if "." in name}
+        loaded = (name for name in names if "." in name and name in sys.modules)
+        imported = {name: sys.modules[name] for name in loaded}
         for scope in (function.__globals__, imported):
             self._add_named(scope, names, visited=set())
 
@@ -139,27 +143,12 @@ class _Walk:
         """The names may be globals, or attributes of our modules among those."""
         for name in filter(scope.__contains__, names):
             value = scope[name]
-            if not _is_our_module(value):
+            if not isinstance(value, types.ModuleType):
                 self._add_all(name, value)
-                _require_unpatched(value, names)
+            elif not is_ours(value):
+                self._add_library_module(value, names)
             elif value.__name__ not in visited:
                 self._add_named(vars(value), names, visited | {value.__name__})
-
-
-def _require_unpatched(value: Any, names: Iterable[str]) -> None:
-    """Quantization tools, for example, put functions of their own into JAX's modules."""
-    if not isinstance(value, types.ModuleType):
-        return
-    for member in map(vars(value).get, names):
-        member = member.func if isinstance(member, functools.partial) else member
-        if isinstance(member, types.ModuleType):
-            if member.__name__.startswith(f"{value.__name__}."):
-                _require_unpatched(member, names)
-        elif isinstance(member, types.FunctionType):
-            if not _is_from_library(member):
-                raise _UnknownError(member)
-        elif callable(member) and _package_of(type(member)) not in _KNOWN_PACKAGES:
-            raise _UnknownError(member)
 
 
 def _parts_of(value: Any) -> tuple[Any, ...]:
@@ -175,12 +164,12 @@ def _parts_of(value: Any) -> tuple[Any, ...]:
             return (value.func,)
         case contextvars.ContextVar():
             return (value.get(None),)
-        case types.ModuleType() if value.__name__.partition(".")[0] in _KNOWN_PACKAGES:
-            return (value.__name__,)
         case types.BuiltinFunctionType() if isinstance(value.__self__, types.ModuleType):
             return value.__self__, value.__name__
         case np.ndarray() if not value.dtype.hasobject:
             return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
+        case Primitive():
+            return (value.name,)
         case Mesh():
             ids = [device.id for device in value.devices.flat]
             return ids, value.shape, value.axis_types
@@ -192,7 +181,7 @@ def _parts_of(value: Any) -> tuple[Any, ...]:
             return (repr(value),)
     if hasattr(value, "__wrapped__"):
         return (value.__wrapped__,)
-    if isinstance(value, _INERT) or _package_of(type(value)) == "typing":
+    if isinstance(value, _INERT) or type(value).__module__ == "typing":
         return ()
     raise _UnknownError(type(value))
 
@@ -200,9 +189,9 @@ def _parts_of(value: Any) -> tuple[Any, ...]:
 @functools.cache
 def _describe_code(code: types.CodeType) -> tuple[str | None, tuple[str, ...]]:
     """Returns a hash of the code, and the names that it and the functions inside it use."""
-    inner = [_describe_code(own) for own in code.co_consts if isinstance(own, types.CodeType)]
-    constants = [own for own in code.co_consts if not isinstance(own, types.CodeType)]
-    names = {*code.co_names, *(name for _, own_names in inner for name in own_names)}
+    inner = [_describe_code(item) for item in code.co_consts if isinstance(item, types.CodeType)]
+    constants = [item for item in code.co_consts if not isinstance(item, types.CodeType)]
+    names = {*code.co_names, *(name for _, inner_names in inner for name in inner_names)}
     return fingerprint((code.co_code, code.co_names, constants, inner)), tuple(sorted(names))
 
 
@@ -216,30 +205,24 @@ def _is_written(name: str, member: Any) -> bool:
     """Leaves out the members that `dataclass`, `NamedTuple` and their like add to a class."""
     function = getattr(member, "__func__", member)
     if isinstance(function, types.FunctionType):
-        is_generated = name.startswith("__") and function.__code__.co_filename == "<string>"
-        return not is_generated and (not _is_from_library(function) or _wraps_ours(function))
-    is_property = isinstance(member, property | functools.cached_property)
-    is_data = isinstance(member, (*_PLAIN, tuple, frozenset)) or callable(member)
-    return is_property or (is_data and not name.startswith("_"))
+        is_generated = name.startswith("__") and function.__code__.co_filename == GENERATED
+        inner = inspect.unwrap(function)
+        is_added = is_from_library(function) and not (inner is not function and is_ours(inner))
+        return not (is_generated or is_added)
+    if isinstance(member, property | functools.cached_property):
+        return True
+    if name.startswith("_"):
+        return not name.startswith("__") and _is_plain(member)
+    return isinstance(member, (*_PLAIN, tuple, list, dict, set, frozenset)) or callable(member)
 
 
-def _wraps_ours(function: types.FunctionType) -> bool:
-    wrapped = getattr(function, "__wrapped__", None)
-    return isinstance(wrapped, types.FunctionType) and _is_ours(wrapped)
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
 
 
-def _is_ours(function: types.FunctionType) -> bool:
-    return function.__code__.co_filename.startswith(_OUR_PREFIXES)
-
-
-def _is_from_library(function: types.FunctionType) -> bool:
-    return function.__globals__.get("__name__", "").partition(".")[0] in _KNOWN_PACKAGES
-
-
-def _is_our_module(value: Any) -> bool:
-    is_module = isinstance(value, types.ModuleType)
-    return is_module and value.__name__.partition(".")[0] in OUR_PACKAGES
-
-
-def _package_of(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+def _closure_of(function: types.FunctionType) -> list[Any]:
+    contents = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            contents.append(cell.cell_contents)
+    return contents

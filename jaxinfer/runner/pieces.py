@@ -75,7 +75,7 @@ def suits_pieces(traced: jax.stages.Traced) -> bool:
     """Effects, such as the callbacks of an interpreted kernel, must stay in one program."""
     jaxpr = traced.jaxpr.jaxpr
     has_constant_result = any(
-        isinstance(own, Literal) or own in jaxpr.constvars for own in jaxpr.outvars
+        isinstance(var, Literal) or var in jaxpr.constvars for var in jaxpr.outvars
     )
     num_layers = sum(map(_is_layer, jaxpr.eqns))
     return num_layers >= MIN_LAYERS and not jaxpr.effects and not has_constant_result
@@ -91,8 +91,8 @@ def lower_in_pieces(
     jaxpr = traced.jaxpr.jaxpr
     constants = dict(zip(jaxpr.constvars, traced.jaxpr.consts, strict=True))
     arguments, arguments_tree = jax.tree.flatten(traced.args_info[0])
-    lent = {own for own, info in zip(jaxpr.invars, arguments, strict=True) if not info.donated}
-    places = {own: place for place, own in enumerate(jaxpr.invars)}
+    lent = {var for var, info in zip(jaxpr.invars, arguments, strict=True) if not info.donated}
+    places = {var: place for place, var in enumerate(jaxpr.invars)}
     # On one device all shardings are equivalent, but a launch is faster if they are also equal.
     given = jax.tree.leaves((in_shardings, jax.tree.broadcast(out_shardings, traced.out_info)))
     replicated = sharding(given[0].mesh)
@@ -110,14 +110,15 @@ def lower_in_pieces(
             jitted = jax.jit(
                 _as_function(jaxpr, piece, constants, traced.fun_name),
                 donate_argnums=donated,
-                out_shardings=[shardings[own] for own in piece.outputs],
+                out_shardings=[shardings[var] for var in piece.outputs],
                 compiler_options=compiler_options,
             )
-            lowered.append(jitted.lower(*(_describe(own, shardings[own]) for own in piece.inputs)))
-        places |= {own: place for place, own in enumerate(piece.outputs, len(places))}
-        used = ([places[own] for own in part] for part in piece[1:])
+            lowered.append(jitted.lower(*(_describe(var, shardings[var]) for var in piece.inputs)))
+        places |= {var: place for place, var in enumerate(piece.outputs, len(places))}
+        parts = piece.inputs, piece.outputs, piece.last_uses
+        used = ([places[var] for var in part] for part in parts)
         launches.append(_Launch(numbers[key], *used))
-    results = [places[own] for own in jaxpr.outvars]
+    results = [places[var] for var in jaxpr.outvars]
     result_tree = jax.tree.structure(traced.out_info)
     return Pieces(lowered, Plan(launches, results, arguments_tree, result_tree))
 
@@ -150,11 +151,11 @@ def _cut(jaxpr: Any, constants: dict[Var, Any]) -> list[_Piece]:
     needed = set(jaxpr.outvars)
     pieces = []
     for equations in reversed(list(_runs(jaxpr.eqns))):
-        made = dict.fromkeys(own for equation in equations for own in equation.outvars)
-        read = (own for equation in equations for own in equation.invars if isinstance(own, Var))
-        inputs = [own for own in dict.fromkeys(read) if own not in made and own not in constants]
-        if outputs := [own for own in made if own in needed]:
-            last_uses = [own for own in inputs if own not in needed]
+        made = dict.fromkeys(var for equation in equations for var in equation.outvars)
+        read = (var for equation in equations for var in equation.invars if isinstance(var, Var))
+        inputs = [var for var in dict.fromkeys(read) if var not in made and var not in constants]
+        if outputs := [var for var in made if var in needed]:
+            last_uses = [var for var in inputs if var not in needed]
             pieces.append(_Piece(equations, inputs, outputs, last_uses))
             needed.update(inputs)
     return pieces[::-1]
@@ -164,10 +165,10 @@ def _donations(piece: _Piece, lent: set[Var]) -> tuple[int, ...]:
     """An input that nothing reads afterwards gives its memory to an output of its type."""
     wanted = Counter(map(_type_of, piece.outputs))
     donated = []
-    for own in piece.last_uses:
-        if own not in lent and wanted[_type_of(own)] > 0:
-            wanted[_type_of(own)] -= 1
-            donated.append(piece.inputs.index(own))
+    for var in piece.last_uses:
+        if var not in lent and wanted[_type_of(var)] > 0:
+            wanted[_type_of(var)] -= 1
+            donated.append(piece.inputs.index(var))
     return tuple(donated)
 
 
@@ -175,15 +176,15 @@ def _signature(piece: _Piece, constants: dict[Var, Any]) -> Hashable:
     """Two pieces with one signature compute the same function of their inputs."""
     if not _is_layer(piece.equations[0]):
         return id(piece.equations[0])
-    made = [own for layer in piece.equations for own in layer.outvars]
-    numbers = {own: number for number, own in enumerate(piece.inputs + made)}
+    made = [var for layer in piece.equations for var in layer.outvars]
+    numbers = {var: number for number, var in enumerate(piece.inputs + made)}
 
     def source_of(operand: Any) -> Hashable:
         if isinstance(operand, Literal):
             return np.asarray(operand.val).tobytes()
         return operand if operand in constants else numbers[operand]
 
-    calls = [(id(own.params["jaxpr"]), *map(source_of, own.invars)) for own in piece.equations]
+    calls = [(id(call.params["jaxpr"]), *map(source_of, call.invars)) for call in piece.equations]
     return tuple(calls), tuple(map(source_of, piece.outputs))
 
 

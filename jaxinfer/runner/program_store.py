@@ -9,9 +9,10 @@ JAX's own cache cannot hold the executables, since one that it has loaded cannot
 import functools
 import hashlib
 import importlib.metadata
+import io
 import logging
-import os
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,14 +20,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src.cache_key import _hash_accelerator_config
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 
+from jaxinfer.runner.code_origin import LIBRARIES
 from jaxinfer.runner.compilation_cache import bypassing_cache, local_cache_folder
-from jaxinfer.runner.fingerprint import LIBRARIES, fingerprint, source_digest
+from jaxinfer.runner.devices import describe_machine
+from jaxinfer.runner.fingerprint import fingerprint
 from jaxinfer.runner.pieces import Pieces
 from jaxinfer.utils.disk_cache import CacheEntry
+from jaxinfer.utils.source import source_digest
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ class StoredProgram:
         self._devices = list(mesh.devices.flat)
         self._environment = (
             sorted(options.items()),
-            sorted(jax.config.values.items()),
+            _settings_of_jax(),
             [device.id for device in self._devices],
             describe_machine(mesh),
             _versions(),
@@ -62,6 +65,8 @@ class StoredProgram:
         # Hosts compile together, so none may skip that by itself.
         if not cache or jax.process_count() > 1:
             return None
+        if jax.config.values["jax_compilation_cache_max_size"] != -1:  # Only JAX's cache evicts.
+            return None
         if not (source := source_digest()) or not (traced := fingerprint(description)):
             return None
         return cls(cache, source + traced, mesh, options)
@@ -69,7 +74,11 @@ class StoredProgram:
     def load(self) -> Pieces[jax.stages.Compiled] | None:
         if (content := self._entry.read()) is None:
             return None
-        references, plan = pickle.loads(content)
+        try:
+            references, plan = _Unpickler(content, self._devices).load()
+        except Exception as error:
+            logger.debug("a stored program cannot be read: %r", error)
+            return None
         loaded = list(filter(None, map(self._load_executable, references)))
         return Pieces(loaded, plan) if len(loaded) == len(references) else None
 
@@ -81,14 +90,14 @@ class StoredProgram:
             for reference, piece in zip(references, lowered.pieces, strict=True)
         ]
         if source_digest():  # Tracing may have imported a file that was edited meanwhile.
-            _write(self._entry, lambda: pickle.dumps(Pieces(references, lowered.plan)))
+            _write(self._entry, lambda: _dump((references, lowered.plan)))
         return Pieces(compiled, lowered.plan)
 
     def _reference_to(self, lowered: Any) -> _Reference:
         # The code leaves out large constants, and does not say which of the arguments it takes.
         constants = fingerprint(list(map(np.asarray, getattr(lowered._lowering, "const_args", ()))))
         used = sorted(lowered._lowering.compile_args["kept_var_idx"])
-        types = [(own.shape, own.dtype, own.donated) for own in jax.tree.leaves(lowered.args_info)]
+        types = [(arg.shape, arg.dtype, arg.donated) for arg in jax.tree.leaves(lowered.args_info)]
         identity = repr((constants, used, types, self._environment)) + lowered.as_text()
         digest = hashlib.sha256(identity.encode()).hexdigest()
         return _Reference(digest, lowered.in_tree, lowered.out_tree)
@@ -125,23 +134,33 @@ def _write(entry: CacheEntry, serialize: Callable[[], bytes]) -> None:
         logger.debug("a program cannot be stored: %r", error)
 
 
-def describe_machine(mesh: Mesh) -> tuple[object, ...]:
-    """What can change a program's machine code or its bits, besides its own code and options."""
-    devices = mesh.devices.ravel()
-    hardware = hashlib.sha256()
-    _hash_accelerator_config(hardware, devices)  # It is what JAX keys compiled programs by.
-    return (
-        hardware.hexdigest(),
-        np.show_config("dicts").get("SIMD Extensions"),
-        devices[0].client.platform_version,
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        jax.__version__,
-        jax.lib.__version__,
-        os.environ.get("XLA_FLAGS"),
-        jax.config.values["jax_disable_most_optimizations"],
-    )
+def _dump(value: Any) -> bytes:
+    """A pytree may hold a mesh, whose devices are written as their ids."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            return item.id if isinstance(item, jax.Device) else None
+
+    content = io.BytesIO()
+    Pickler(content).dump(value)
+    return content.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, devices: list[Any]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._devices = {device.id: device for device in devices}
+
+    def persistent_load(self, device_id: int) -> Any:
+        return self._devices[device_id]
+
+
+def _settings_of_jax() -> list[tuple[str, Any]]:
+    """Those of logging and of the cache itself change no program."""
+    settings = sorted(jax.config.values.items())
+    return [(name, value) for name, value in settings if not re.search("_log|_cache", name)]
 
 
 @functools.cache
 def _versions() -> list[str]:
-    return [sys.version, *map(importlib.metadata.version, sorted(LIBRARIES))]
+    return [sys.version, *map(importlib.metadata.version, LIBRARIES)]

@@ -318,6 +318,6 @@ class Runner:
         def temporaries(call: Call) -> int:
             program, arguments = call
             executables: list[Any] = program.prepare(*arguments)().pieces
-            return max(own.memory_analysis().temp_size_in_bytes for own in executables)
+            return max(piece.memory_analysis().temp_size_in_bytes for piece in executables)
 
         return max(map(temporaries, calls)) + state.hidden.size * state.hidden.dtype.itemsize

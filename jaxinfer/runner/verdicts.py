@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxinfer.runner.compilation_cache import local_cache_folder
-from jaxinfer.runner.devices import hosts_of
-from jaxinfer.runner.program_store import describe_machine
+from jaxinfer.runner.devices import describe_machine, hosts_of
 from jaxinfer.runner.programs import Call, Compiler, Program
 
 

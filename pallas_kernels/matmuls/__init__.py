@@ -25,18 +25,18 @@ def matmul(
     batch_invariant: bool = False,
     result_dtype: DTypeLike = "float32",
     splits: int | None = None,
-    in_loops: bool = False,
+    reorders_sums: bool = False,
 ) -> Array:
     """Return `x @ matrices[0]` for [tokens, inputs] activations, in float32.
 
     The result may pass through `result_dtype`, to move fewer bytes. With `batch_invariant`, a row
     is summed in one order however many rows there are. Otherwise the kernel splits the inputs into
-    at most `splits` parts (split-K): by default, enough to fill the GPU. `in_loops` allows the
-    form that is faster for a few rows on a CPU.
+    at most `splits` parts (split-K): by default, enough to fill the GPU. `reorders_sums` is as in
+    `AttentionOptions`.
     """
     x = _pad_inputs(x, matrices)
     if (
-        in_loops
+        reorders_sums
         and isinstance(matrices, PackedMatrices)
         and few_rows.packed_loop_takes(x, matrices)
     ):

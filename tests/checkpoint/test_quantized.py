@@ -75,7 +75,7 @@ def test_act_order_gives_equal_logits_on_one_device_and_two(check):
 def test_engine_on_the_kernel(check, name, devices, monkeypatch):
     monkeypatch.delattr("pallas_kernels.matmuls.xla._dequantize_panel")
     # The attention kernels do not take these models' small heads.
-    monkeypatch.setattr("jaxinfer.engine.builder.choose_backend", lambda *_: "xla")
+    monkeypatch.setattr("jaxinfer.engine.backends.choose_backend", lambda *_: "xla")
     settings = {"attention_backend": "pallas", "tensor_parallel_size": devices}
     check(name, tolerance=0.05, dtype="float16", enable_expert_parallel=True, **settings)
 

@@ -102,7 +102,7 @@ def test_through_the_kernel(
 ):
     monkeypatch.delattr("pallas_kernels.matmuls.xla.grouped_matmul")
     # The attention kernels do not take these small heads.
-    monkeypatch.setattr("jaxinfer.engine.builder.choose_backend", lambda *_: "xla")
+    monkeypatch.setattr("jaxinfer.engine.backends.choose_backend", lambda *_: "xla")
     settings = {"attention_backend": "pallas", "dtype": dtype, "quantization": quantization}
     check(make_llm, tmp_path, family, tolerance, **settings, **LAYOUTS[layout])
 

@@ -1,12 +1,14 @@
 """A stored program is loaded without tracing, and never once anything that it read has changed."""
 
 import functools
+import importlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,10 +17,13 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import pallas_kernels
 from jaxinfer.model import norms
+from jaxinfer.model.mixers.delta_net import GatedDeltaNet
 from jaxinfer.model.mlps import gated
-from jaxinfer.runner import fingerprint, program_store
+from jaxinfer.model.mlps.experts import MixtureOfExperts
+from jaxinfer.runner import fingerprint, model_step, program_store
 from jaxinfer.runner.devices import make_meshes
 from jaxinfer.runner.programs import Compiler, Program, named
+from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels.gpu.tuning import current_tuning, tuned
 from pallas_kernels.paged_attention import xla
 from tests.support.models import assert_matches, greedy, random_prompt
@@ -111,14 +116,54 @@ def test_the_fingerprint_follows_functions_methods_and_tunings(monkeypatch):
         patched.setitem(gated.ACTIVATIONS, "silu", jax.nn.relu)
         assert fingerprint.fingerprint(mlp) != first
 
-    for library, name in [(jax.numpy, "maximum"), (jax.lax, "dot_general")]:
-        with monkeypatch.context() as patched:
-            patched.setattr(library, name, functools.wraps(getattr(library, name))(lambda *_: 0))
-            assert fingerprint.fingerprint(mlp) is None
-
     untuned = fingerprint.fingerprint(xla.gpu_tiling)
     with tuned(current_tuning()._replace(xla_decode_keys=8)):
         assert fingerprint.fingerprint(xla.gpu_tiling) not in (untuned, None)
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        lambda real: functools.wraps(real)(lambda *_: 0),
+        lambda real: jax.jit(lambda *_: 0),
+        lambda real: functools.partial(real, precision="bfloat16"),
+        lambda real: jax.numpy.sin,
+        lambda real: jax.vmap(real),
+        lambda real: mock.Mock(),
+    ],
+)
+def test_the_fingerprint_sees_a_patched_library(patch, monkeypatch):
+    first = fingerprint.fingerprint(gated.GatedMLP(8))
+    for library, name in [(jax.numpy, "maximum"), (jax.lax, "dot_general"), (jax.numpy, "abs")]:
+        with monkeypatch.context() as patched:
+            patched.setattr(library, name, patch(getattr(library, name)))
+            assert fingerprint.fingerprint(gated.GatedMLP(8)) != first
+
+
+def test_the_fingerprint_tells_a_librarys_wrappers_apart():
+    wrapped = jax.vmap(norms.norm, 0), jax.vmap(norms.norm, 1), jax.grad(norms.norm), norms.norm
+    assert len(set(map(fingerprint.fingerprint, wrapped))) == len(wrapped)
+
+
+def test_a_users_module_with_a_standard_name_is_no_library(tmp_path, monkeypatch):
+    (tmp_path / "trace.py").write_text("def score(x): return x\nclass Scorer: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("trace", None)
+        module = importlib.import_module("trace")
+        for code in (module, module.score, module.Scorer):
+            assert fingerprint.fingerprint(code) is None
+
+
+def test_a_step_has_a_fingerprint_that_follows_the_gpu_kernels(monkeypatch):
+    root = Path(pallas_kernels.__file__).parent
+    for path in root.glob("*/mosaic.py"):
+        importlib.import_module(f"pallas_kernels.{path.parent.name}.mosaic")
+    parts = model_step._step, SparsePlan, GatedDeltaNet, MixtureOfExperts, gated.GatedMLP
+    first = fingerprint.fingerprint(parts)
+    assert first
+    monkeypatch.setattr("pallas_kernels.paged_attention.mosaic.decode", norms.norm)
+    assert fingerprint.fingerprint(parts) not in (first, None)
 
 
 def test_a_setting_of_jax_gives_another_program(cache, traced):
@@ -154,6 +199,17 @@ def test_a_second_engine_traces_nothing(make_llm, tiny_model, traced):
         result, _ = make_llm().generate([random_prompt(20), random_prompt(2)], params)
         assert_matches(tiny_model, result)
     assert not traced
+
+
+@pytest.mark.slow
+def test_a_second_engine_with_quantized_shards_traces_nothing(make_llm, traced):
+    outputs = []
+    for _ in range(2):
+        traced.clear()
+        llm = make_llm(quantization="int8", tensor_parallel_size=2)
+        outputs.append(llm.generate(random_prompt(5), greedy(1))[0].outputs[0].logprobs)
+    assert not traced
+    assert outputs[0] == outputs[1]
 
 
 START = """
