@@ -37,7 +37,8 @@ def _is_library_class(kind: type) -> bool:
     if kind.__module__ == "unittest.mock":  # A mock stands for anything.
         return False
     methods = [item for item in vars(kind).values() if isinstance(item, types.FunctionType)]
-    files = {_file_of(method) for method in methods} - {GENERATED}
+    # The kernel interpreter replaces some methods of JAX's with ours.
+    files = {_file_of(method) for method in methods if not is_ours(method)} - {GENERATED}
     is_compiled = not methods and not kind.__dictoffset__  # Such a class may name no real module.
     is_in_library = _is_library_file(_file_of(kind)) or (is_compiled and not _file_of(kind))
     return is_in_library and all(map(_is_library_file, files))
