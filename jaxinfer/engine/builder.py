@@ -27,8 +27,9 @@ from jaxinfer.runner.extras.adapter_slots import AdapterSource
 from jaxinfer.runner.extras.step_extras import StepExtras, extras_limits
 from jaxinfer.runner.host_memory import require_host_memory
 from jaxinfer.runner.invariance import InvariantRunner
+from jaxinfer.runner.memory_budget import pool_budget
 from jaxinfer.runner.pool_size import PoolSizer
-from jaxinfer.runner.replica_copy import copy_to_mesh
+from jaxinfer.runner.replica_copy import ReplicaLoader
 from jaxinfer.runner.runner import Runner
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.scheduler.pages import PoolName
@@ -106,17 +107,12 @@ class EngineBuilder:
         return None
 
     def _load_replicas(self) -> dict[int, tuple[ModelSpec, Weights]]:
-        """The checkpoint is read once, and further replicas on this host are copies."""
-        models = {}
-        original = None
-        for number, mesh in enumerate(self._meshes):
-            is_local = hosts_of(mesh) == [jax.process_index()]
-            if original and is_local:
-                models[number] = original[0], copy_to_mesh(original[1], mesh)
-            elif jax.process_index() in hosts_of(mesh):
-                models[number] = self._load(mesh)
-                original = models[number] if is_local else original
-        return models
+        loader = ReplicaLoader(self._load)
+        return {
+            number: loader.load(mesh)
+            for number, mesh in enumerate(self._meshes)
+            if jax.process_index() in hosts_of(mesh)
+        }
 
     def _load(self, mesh: Mesh) -> tuple[ModelSpec, Weights]:
         backend = self._backends.matmul
@@ -178,7 +174,7 @@ class EngineBuilder:
             runners[number] = runner
         budget = config.kv_cache_memory_bytes
         if budget is None:
-            budgets = self._from_every_host([runner.pool_budget() for runner in runners.values()])
+            budgets = self._from_every_host([pool_budget(runner) for runner in runners.values()])
             budget = min(chain.from_iterable(budgets))
         sizes = self._sizes_within(budget, shapes)
         for runner in runners.values():

@@ -12,6 +12,7 @@ from jaxinfer.checkpoint.checkpoint import CheckpointChanged
 from jaxinfer.checkpoint.sources import WeightSources, tensors_by_name
 from jaxinfer.model.weights import Weights, has_outputs_first
 from jaxinfer.runner.arrays import zeros
+from jaxinfer.runner.replica_copy import ReplicaLoader
 from jaxinfer.runner.runner import Runner
 
 WEIGHTS = "weights"
@@ -98,10 +99,12 @@ class Residency:
         self._lost -= sources.whole_names
 
     def _wake_weights(self, reload: Reload) -> None:
+        layouts = {own.mesh: has_outputs_first(own.weights) for own in self._runners.values()}
+        loader = ReplicaLoader(lambda mesh: reload(mesh, layouts[mesh]))
         for runner in self._runners.values():
             if self._is_dropped and not self._is_updated:
                 with suppress(CheckpointChanged):
-                    runner.set_weights(reload(runner.mesh, has_outputs_first(runner.weights))[1])
+                    runner.set_weights(loader.load(runner.mesh)[1])
                     continue
             _replace_each(runner, lambda _, own: own.wake() if isinstance(own, _Asleep) else own)
             if self._is_dropped:

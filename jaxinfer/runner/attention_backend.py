@@ -64,8 +64,6 @@ def choose_backend(
             raise ValueError(f"attention_backend='pallas' cannot run: {obstacle}")
         return "interpret" if on_cpu else "mosaic"
     if on_cpu:
-        if too_old := why_no_kernel("bfloat16", 64, 64):
-            _warn_once(too_old)
         return "xla"
     if not obstacle:
         # A bad TMA descriptor aborts the process, and this line is then the only hint. It is a

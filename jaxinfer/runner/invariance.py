@@ -87,7 +87,7 @@ class InvariantRunner(Runner):
         return any(map(self._step_agrees, self._shapes_that_hold(largest)))
 
     def calls(self) -> Iterator[Call]:
-        for variant in self.extras.warm_variants if self.extras else [PLAIN]:
+        for variant in self._warm_variants:
             yield self._padding_call(self._reference(variant).bucket, self.state)
         yield self._sampler_call(self.shapes.reference_sampled_rows)
         yield from super().calls()

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 from jax.sharding import Mesh
@@ -18,28 +18,22 @@ from jaxinfer.model.weights import Weights
 from jaxinfer.runner import model_step, page_copies, step_inputs
 from jaxinfer.runner.arrays import bytes_per_device, zeros
 from jaxinfer.runner.cuts import Cutter
-from jaxinfer.runner.devices import gpu_memory
 from jaxinfer.runner.extras.hidden_states import PendingStates
 from jaxinfer.runner.extras.in_step import ExtraInputs
 from jaxinfer.runner.extras.step_extras import StepExtras
 from jaxinfer.runner.launched import LaunchedStep
 from jaxinfer.runner.model_step import NO_EXTRA_OUTPUTS, ExtraOutputs, StepOutputs, StepState
-from jaxinfer.runner.pool_size import PoolSizer, gpu_budget
 from jaxinfer.runner.programs import Call, Compiler
 from jaxinfer.runner.proposer import Proposer
 from jaxinfer.runner.sampler import Heads, Sampler
 from jaxinfer.runner.shapes import StepShapes
 from jaxinfer.runner.slot_table import PendingUpdates, apply_updates, table_shape
-from jaxinfer.runner.step_inputs import PLAIN, Bucket, Drafts, StepInputs, StepShape
+from jaxinfer.runner.step_inputs import PLAIN, Bucket, Drafts, StepInputs, StepShape, Variant
 from jaxinfer.scheduler.batch import Batch
 from jaxinfer.scheduler.pages import PoolName
 from jaxinfer.sparse.plan import SparsePlan
 from pallas_kernels import Backend
 
-# Arrays of logits that the sampling stages of two overlapping steps can hold at once.
-LOGIT_COPIES = 8
-# For the allocator's fragmentation and the libraries' workspaces.
-GPU_HEADROOM = 512 << 20
 # Changes to the slot table that a step has no room for, as after a long prefix hit, go before it,
 # this many at a time.
 EXTRA_UPDATES = 8192
@@ -104,18 +98,6 @@ class Runner:
         per_slot = sum(cache.bytes_per_slot(self.mesh.shape) for cache in self.spec.paged_caches)
         recent_queries = self.shapes.max_sequences * per_slot
         return self.weight_bytes + counts_and_biases + slot_table + helpers + recent_queries
-
-    def pool_budget(self) -> int:
-        """The bytes that each device can spare for the KV pool."""
-        memory = gpu_memory(self.mesh)
-        if memory is None:
-            return PoolSizer(self.spec, self.shapes, self.mesh.shape).cpu_budget()
-        row_bytes = 4 * self.spec.vocab_size
-        logit_rows = max(self.shapes.sampling_buckets[-1], self.shapes.scored_rows)
-        working = self._largest_step_bytes() + LOGIT_COPIES * logit_rows * row_bytes + GPU_HEADROOM
-        return gpu_budget(
-            memory, self.config.gpu_memory_utilization, self.bytes_without_pool, working
-        )
 
     def allocate(self, pages_by_pool: Mapping[PoolName, int], num_states: int = 0) -> None:
         self._empty_state = model_step.describe_state(
@@ -188,6 +170,19 @@ class Runner:
         if self.proposer:
             yield from self.proposer.calls(self.state.hidden)
 
+    def largest_calls(self, state: StepState) -> Iterator[Call]:
+        """The programs among which is the one with the most temporaries."""
+        shapes = self.shapes
+        buckets = [step_inputs.prefill_bucket(shapes, shapes.max_tokens)]
+        if shapes.segment:
+            buckets.append(step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length))
+        # Adapters only add to a step's temporaries.
+        variant = self._warm_variants[-1]
+        for bucket in buckets:
+            yield self._padding_call(bucket._replace(variant=variant), state)
+        if self._cutter:
+            yield next(self._cutter.calls(state))
+
     def warm_up(self) -> None:
         """Runs the programs on padding, as a GPU loads each and builds its graph on first use."""
         for bucket in self._warm_buckets():
@@ -214,8 +209,12 @@ class Runner:
         if self.proposer:
             self.proposer.reset()
 
+    @property
+    def _warm_variants(self) -> list[Variant]:
+        return self.extras.warm_variants if self.extras else [PLAIN]
+
     def _warm_buckets(self) -> Iterator[Bucket]:
-        for variant in self.extras.warm_variants if self.extras else [PLAIN]:
+        for variant in self._warm_variants:
             yield from step_inputs.every_bucket(self.shapes, variant)
 
     def _read_states(
@@ -299,25 +298,3 @@ class Runner:
             extras = self.extras.padding(bucket, self.weights)
         arguments = self.weights, state, self.sampler.last_tokens, packed, extras
         return self._step(bucket, extra=NO_EXTRA_OUTPUTS), arguments
-
-    def _largest_step_bytes(self) -> int:
-        """Compiles the largest steps over a token pool, to read off their temporaries."""
-        shapes = self.shapes
-        pages = dict.fromkeys(self.spec.pools, 2)
-        state = model_step.describe_state(self.spec, self.mesh, shapes, pages, num_states=2)
-        buckets = [step_inputs.prefill_bucket(shapes, shapes.max_tokens)]
-        if shapes.segment:
-            buckets.append(step_inputs.sparse_bucket(shapes, shapes.segment, shapes.max_length))
-        if self.extras:  # Adapters only add to a step's temporaries.
-            buckets = [own._replace(variant=self.extras.warm_variants[-1]) for own in buckets]
-
-        calls = [self._padding_call(bucket, state) for bucket in buckets]
-        if self._cutter:
-            calls.append(next(self._cutter.calls(state)))
-
-        def temporaries(call: Call) -> int:
-            program, arguments = call
-            executables: list[Any] = program.prepare(*arguments)().pieces
-            return max(piece.memory_analysis().temp_size_in_bytes for piece in executables)
-
-        return max(map(temporaries, calls)) + state.hidden.size * state.hidden.dtype.itemsize

@@ -219,7 +219,7 @@ class Scheduler:
         sequence.reserved_until = self.cache.reserved_until(sequence)
 
     def _reserve_chunk(self, sequence: Sequence, budget: _Budget) -> None:
-        if sequence.next_segment_length:  # It will have a step of its own.
+        if not self._may_share_step(sequence):
             return
         wanted = budget.limits.get(sequence, sequence.num_uncomputed_tokens)
         wanted = min(wanted, budget.tokens_left)
@@ -236,8 +236,12 @@ class Scheduler:
             return {}
         prefilling = self._prefilling()
         room = self._step_size.budget - (len(self.running) - len(prefilling))
-        dense = (sequence for sequence in prefilling if not sequence.next_segment_length)
-        return split_evenly(room, {sequence: sequence.num_uncomputed_tokens for sequence in dense})
+        sharing = filter(self._may_share_step, prefilling)
+        wanted = {sequence: sequence.num_uncomputed_tokens for sequence in sharing}
+        return split_evenly(room, wanted)
+
+    def _may_share_step(self, sequence: Sequence) -> bool:
+        return not any(policy.stays_out_of_shared_step(sequence) for policy in self._policies)
 
     def _prefilling(self) -> list[Sequence]:
         decoding = Status.DECODING

@@ -79,14 +79,20 @@ def test_data_parallel(make_llm, replicas, each):
     assert llm.stats().pages_in_use == 0
 
 
-def test_replicas_read_the_checkpoint_once(make_llm, monkeypatch):
+def test_replicas_read_the_checkpoint_once(make_llm, tiny_model, monkeypatch):
     offsets = []
     read = safetensors_files._read
     monkeypatch.setattr(
         safetensors_files, "_read", lambda *place: offsets.append(place[1]) or read(*place)
     )
-    make_llm(data_parallel_size=2)
+    llm = make_llm(data_parallel_size=2, max_num_seqs=1)
     assert len(offsets) == len(set(offsets)) > 0
+    offsets.clear()
+    llm.sleep(level=2)
+    llm.wake_up()
+    assert len(offsets) == len(set(offsets)) > 0
+    for result in llm.generate([random_prompt(9), random_prompt(12)], greedy()):
+        assert_matches(tiny_model, result)
 
 
 def test_a_replica_goes_on_while_anothers_step_is_stuck(make_llm, tiny_model, monkeypatch):

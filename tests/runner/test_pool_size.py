@@ -59,9 +59,9 @@ def test_gpu_budget(monkeypatch, caplog, fraction, utilization, in_use, pool, wa
 
 def test_engine_sizes_its_pool_from_a_device_that_reports_memory(make_llm, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "1")
-    monkeypatch.setattr("jaxinfer.runner.runner.GPU_HEADROOM", 0)
+    monkeypatch.setattr("jaxinfer.runner.memory_budget.GPU_HEADROOM", 0)
     memory = {"bytes_limit": 8 << 20, "bytes_in_use": 0}
-    monkeypatch.setattr("jaxinfer.runner.runner.gpu_memory", lambda mesh: memory)
+    monkeypatch.setattr("jaxinfer.runner.memory_budget.gpu_memory", lambda mesh: memory)
     stats = make_llm(gpu_memory_utilization=0.5).stats()
     assert 3 << 20 < stats.pages_total * 2048 + stats.weight_bytes_per_device < 4 << 20
 

@@ -35,6 +35,10 @@ class Policy:
         """
         return None
 
+    def stays_out_of_shared_step(self, sequence: Sequence) -> bool:
+        """Whether the sequence's next tokens must wait for a step that the policy claims."""
+        return False
+
     def holds_up_admission(self, running: list[Sequence]) -> bool:
         """Whether the waiting sequences are to stay in their queues for now."""
         return False

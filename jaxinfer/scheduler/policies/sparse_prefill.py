@@ -32,6 +32,9 @@ class SparsePrefill(Policy):
     def extend_batch(self, scheduled: ScheduledBatch, running: list[Sequence]) -> None:
         self._had_last_step = any(chunk.sparse for chunk in scheduled.batch.chunks)
 
+    def stays_out_of_shared_step(self, sequence: Sequence) -> bool:
+        return sequence.next_segment_length > 0
+
     def holds_up_admission(self, running: list[Sequence]) -> bool:
         """Those behind a sparse prompt wait for it, and may then hit its pages."""
         return bool(self._stats) and any(sequence in self._stats for sequence in running)
