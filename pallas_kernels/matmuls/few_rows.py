@@ -9,18 +9,19 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.cpu import VECTOR_REGISTERS, sums_in_one_loop
+from pallas_kernels.cpu import EMULATES_BFLOAT16, VECTOR_REGISTERS, sums_in_one_loop
 from pallas_kernels.matmuls.packed import FLOAT_CODINGS, RUN, PackedMatrices, middle_code
 
 # Each row has a sum for each stream, and those get half of the registers.
 MAX_SUMS = VECTOR_REGISTERS // 2
-MAX_ROWS = MAX_SUMS // 2
+# The library catches up sooner where it has bf16 instructions, which these loops cannot use.
+MAX_ROWS = MAX_SUMS // 2 if EMULATES_BFLOAT16 else MAX_SUMS // 4
 # Unpacking is repeated for each row, so with more than these it is better done once.
 MAX_PACKED_ROWS = 4
 # A smaller matrix stays in the CPU's cache, where the library's copy is cheap.
 MIN_WEIGHTS = 1 << 16
-# Reading several parts of a matrix at once hides the memory's latency.
-MAX_STREAMS = 4
+# Reading several parts of a matrix at once hides the memory's latency. The older CPUs need more.
+MAX_STREAMS = 4 if EMULATES_BFLOAT16 else 2
 # A sum of up to so many terms is written out, which saves a call into the library.
 MAX_WRITTEN_TERMS = 64
 
