@@ -113,7 +113,7 @@ class Hosts:
             yield
         except BaseException as error:
             if self._failure is None:
-                self._failure = f"host {self.index} failed: {first_line(error)}"
+                self._failure = _describe_failure(self.index, error)
                 _failed_mid_step |= mid_step
                 _publish(f"{self._name}/{self.index}", self._failure)
             raise
@@ -166,6 +166,13 @@ def _initialize(cluster: Cluster) -> None:
         ) from None
 
 
+def _describe_failure(host: int, error: BaseException) -> str:
+    # A collective fails on the healthy hosts when another has died, so they must take no blame.
+    if isinstance(error, jax.errors.JaxRuntimeError | ConnectionError):
+        return f"host {host} could not finish its work, or lost another host: {first_line(error)}"
+    return f"host {host} failed: {first_line(error)}"
+
+
 def _publish(key: str, reason: str) -> None:
     client: Any = distributed.global_state.client
     with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -175,7 +182,7 @@ def _publish(key: str, reason: str) -> None:
 
 @functools.cache
 def _announce_exit() -> None:
-    """Runs before JAX's message exit handler, which waits minutes for every host to exit too."""
+    """Runs before JAX's own exit handler, which waits minutes for every host to exit too."""
     host = jax.process_index()
 
     @atexit.register

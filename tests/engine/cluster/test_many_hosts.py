@@ -194,6 +194,16 @@ def test_a_host_that_is_killed_ends_the_run(on_two_hosts, victim, death):
     assert all(code != 0 for code, _, _ in hosts)
 
 
+def test_a_failed_collective_is_not_blamed_on_the_host_that_sees_it():
+    import jax
+
+    from jaxinfer.engine.cluster.hosts import _describe_failure
+
+    closed = jax.errors.JaxRuntimeError("INTERNAL: Gloo all-reduce failed")
+    assert "or lost another host: INTERNAL: Gloo" in _describe_failure(0, closed)
+    assert _describe_failure(0, ValueError("a mistake")) == "host 0 failed: a mistake"
+
+
 @pytest.mark.slow
 def test_a_host_whose_program_fails_is_named_by_the_other(on_two_hosts):
     hosts = on_two_hosts("""
