@@ -507,7 +507,8 @@ def check_sample(subject, reference, request, params, adapter, sample):
             assert set(sample.token_ids) <= set(params.allowed_token_ids)
             assert not any(word in sample.text for word in params.bad_words)
     elif not params.temperature and not adjusts_logits(params):
-        real = logits[len(prompt) - 1 :, : tokenizers.SIZE]
+        # Qwen's tokenizer class adds a token of its own to those in the file.
+        real = logits[len(prompt) - 1 :, : len(subject.llm.get_tokenizer())]
         chosen = real[np.arange(len(real)), sample.token_ids]
         np.testing.assert_allclose(chosen, real.max(axis=1), atol=tolerance_of(subject))
 
