@@ -29,6 +29,10 @@ def sums_in_one_loop(terms: Sequence[Array], axis: int) -> list[Array]:
     XLA makes one loop of this, which computes the terms as it goes and keeps the sums in registers.
     What the terms have in common is then loaded once.
     """
+    if len(terms) == 1 and terms[0].shape[axis] % 2 == 0:
+        # XLA would write a lone array out and sum it in its library, which is three times slower.
+        first_half, second_half = sums_in_one_loop(jnp.split(terms[0], 2, axis), axis)
+        return [first_half + second_half]
     return lax.reduce(
         list(terms),
         [jnp.float32(0)] * len(terms),

@@ -58,7 +58,7 @@ def start_decoding(model: str, case: Case) -> Callable[[], None]:
     lengths = [case.context + n % PAGE_SIZE for n in range(num_running)] + list(case.waiting)
     prompts = [rng.integers(*SAMPLED_IDS, length).tolist() for length in lengths]
     params = SamplingParams(temperature=0.8, top_p=0.9, ignore_eos=True)
-    requests = llm._requests(prompts, llm._input_processor.read_prompt, params)
+    requests = llm._requests(prompts, llm._input_processor.read_prompt, params, lora=None)
     for request in requests:
         request.reports_each_token = case.streamed
     inbox: Inbox = {}

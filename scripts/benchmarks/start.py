@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 TARGETS = {"cold": 2.0, "warm": 0.7}  # In multiples of transformers' time.
 Stages = dict[str, float]
@@ -30,12 +31,14 @@ def with_jaxinfer(reached: Callable[[str], None], model: str, prompts: list[str]
     next(llm.stream([[{"role": "user", "content": text}] for text in prompts], config.sampling))
 
 
-def with_transformers(reached: Callable[[str], None], model: str, prompts: list[str]) -> None:
+def with_transformers(
+    dtype: str, reached: Callable[[str], None], model: str, prompts: list[str]
+) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     reached("imports")
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
-    network = AutoModelForCausalLM.from_pretrained(model, dtype="float32")  # bf16 is often slower.
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     reached("loading")
     chats = [[{"role": "user", "content": text}] for text in prompts]
     inputs = tokenizer.apply_chat_template(
@@ -44,7 +47,9 @@ def with_transformers(reached: Callable[[str], None], model: str, prompts: list[
     network.generate(**inputs, max_new_tokens=1, do_sample=False)
 
 
-ENGINES = {"jaxinfer": with_jaxinfer, "transformers": with_transformers}
+# The baseline is whichever of these is faster on the machine.
+PEERS = {f"transformers {own}": partial(with_transformers, own) for own in ("bfloat16", "float32")}
+ENGINES: dict[str, Callable[..., None]] = {"jaxinfer": with_jaxinfer, **PEERS}
 
 
 def first_token(engine: str, started: float, model: str, prompts: list[str]) -> None:
@@ -79,20 +84,21 @@ def main() -> None:
     if options.job:
         first_token(*json.loads(options.job))
         return
-    engines = {"cold": "jaxinfer", "transformers": "transformers", "warm": "jaxinfer"}
+    engines = {"cold": "jaxinfer", **{peer: peer for peer in PEERS}, "warm": "jaxinfer"}
     rounds = []
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as cache:
             rounds.append({name: in_new_process(own, cache) for name, own in engines.items()})
+    peer = min(PEERS, key=lambda own: statistics.median(times[own]["in all"] for times in rounds))
     for name in engines:
         medians = {
             k: statistics.median(times[name][k] for times in rounds) for k in rounds[0][name]
         }
         line = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in medians.items())
         if target := TARGETS.get(name):
-            ratios = [times[name]["in all"] / times["transformers"]["in all"] for times in rounds]
+            ratios = [times[name]["in all"] / times[peer]["in all"] for times in rounds]
             ratio = statistics.median(ratios)
-            line += f"; {ratio:.2f} of transformers' time ({min(ratios):.2f} to {max(ratios):.2f})"
+            line += f"; {ratio:.2f} times {peer} ({min(ratios):.2f} to {max(ratios):.2f})"
             line += f"; target {target}: {'met' if ratio <= target else 'MISSED'}"
         print(f"{name}: {line}")
 

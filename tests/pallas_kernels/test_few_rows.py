@@ -19,7 +19,13 @@ def reordered(function):
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "dtype"),
-    [(1, 576, 128, "bfloat16"), (5, 100, 66, "float16"), (8, 33, 7, "float32")],
+    [
+        (1, 576, 128, "bfloat16"),
+        (5, 100, 66, "float16"),
+        (8, 33, 7, "float32"),
+        (1, 64, 7, "bfloat16"),
+        (1, 33, 7, "float32"),
+    ],
 )
 def test_dense_loop(rows, inputs, outputs, dtype):
     x = normal(rows, inputs, dtype)
