@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxinfer.model.decoder import LAYER_CALL
 from jaxinfer.model.sharding import sharding
 
-# With fewer layers, the pieces before and after them cost more than sharing saves.
+# With fewer layers in a row, the pieces before and after them cost more than sharing saves.
 MIN_LAYERS = 8
 # A launch takes about 0.1 ms from the threads that compute, so a piece has several layers.
 LAYERS_PER_PIECE = range(4, 9)
@@ -78,7 +78,10 @@ def suits_pieces(traced: jax.stages.Traced) -> bool:
         isinstance(var, Literal) or var in jaxpr.constvars for var in jaxpr.outvars
     )
     num_layers = sum(map(_is_layer, jaxpr.eqns))
-    return num_layers >= MIN_LAYERS and not jaxpr.effects and not has_constant_result
+    # Work between the layers, such as steering, would give each layer a launch of its own.
+    num_runs = sum(are_layers for are_layers, _ in groupby(jaxpr.eqns, _is_layer))
+    has_long_runs = num_layers >= MIN_LAYERS * max(num_runs, 1)
+    return has_long_runs and not jaxpr.effects and not has_constant_result
 
 
 def lower_in_pieces(

@@ -9,6 +9,7 @@ the weights take, and the rest should grow no faster than the length.
 import argparse
 import json
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -35,6 +36,8 @@ CONFIG = {
 
 def measure(folder: str, length: int) -> tuple[int, float]:
     """Returns the process's peak bytes, and the seconds that the request took."""
+    # Every length starts cold, since a warm start imports and compiles less.
+    os.environ["JAXINFER_CACHE_ROOT"] = f"{folder}/cache of {length}"
     from jaxinfer import LLM, SamplingParams
 
     llm = LLM(folder, load_format="dummy", max_model_len=length, max_num_seqs=1)

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.runner.devices import configure_jax
 from pallas_kernels import (
     BLOCK,
     Span,
@@ -112,6 +113,7 @@ def main() -> None:
         "--long-rounds", type=int, default=1, help=f"for {LONG_PROMPT} tokens or more"
     )
     options = parser.parse_args()
+    configure_jax(gpu_memory_utilization=0.9)  # JAX starts here before an engine can do this.
     missed = attention_alone(options.rounds) < MIN_ATTENTION_RATIO
     for length in options.lengths:
         ratio = whole_prefill(

@@ -34,7 +34,7 @@ def test_equal_layers_share_an_executable_that_updates_the_pool_in_place(
 
 
 @pytest.mark.slow
-def test_what_runs_between_the_layers_gets_pieces_of_its_own(make_llm, tmp_path):
+def test_a_step_with_work_between_its_layers_stays_whole(make_llm, tmp_path):
     model = models.random_model(num_hidden_layers=8)
     llm = make_llm(models.save(model, tmp_path))
     (result,) = llm.generate(random_prompt(9), greedy(1, hidden_states=[0, 5]))
@@ -43,4 +43,4 @@ def test_what_runs_between_the_layers_gets_pieces_of_its_own(make_llm, tmp_path)
     for layer in (0, 5):
         found = result.prompt_hidden_states[layer]
         np.testing.assert_allclose(found, expected[layer + 1][0].detach(), atol=1e-3)
-    assert all(plan for _, plan in plans_of(llm))
+    assert [plan for _, plan in plans_of(llm)] == [None]
