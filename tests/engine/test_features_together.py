@@ -37,7 +37,7 @@ TOLERANCE = 3e-3
 FP8_TOLERANCE = 0.25
 SEED = int(os.environ.get("SEED", "0"))
 MIN_ROUNDS = int(os.environ.get("ROUNDS", "1"))
-MAX_ROUNDS = max(MIN_ROUNDS, 20)
+MAX_ROUNDS = max(MIN_ROUNDS, 60)
 PROPOSERS = [None, "ngram", "draft_model", "mlp_speculator"]
 SWITCHES = [
     "experts",
