@@ -4,6 +4,7 @@ python -m scripts.gpu.compiler.attention_counts
 """
 
 import dataclasses
+import os
 from functools import partial
 from typing import NamedTuple
 
@@ -114,4 +115,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    # Without a driver, the CUDA plugin's version check can crash the process.
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     main()
