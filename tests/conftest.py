@@ -58,13 +58,6 @@ def pytest_runtest_setup(item):
     jax.config.update("jax_disable_most_optimizations", not optimized)
 
 
-def pytest_runtest_logfinish(nodeid):
-    """An engine's programs lie in reference cycles, which are rarely collected at our threshold.
-    Those of a dozen large engines would use up the memory mappings that Linux allows a process."""
-    if "test_any_combination" in nodeid:
-        gc.collect()
-
-
 @pytest.fixture(scope="session")
 def tiny_model():
     from tests.support import models

@@ -79,8 +79,9 @@ class Sampler:
         self._num_prompt_top = np.zeros(shapes.max_sequences, np.int32)
 
         # The keys that a function ignores stand for the shapes of its arguments.
+        sample = partial(sampling_step.sample, reports_processed=self._reports_processed)
         self._sample: Callable[..., Program] = cache(
-            lambda stages, *shapes: self._sample_program(compiler, spec, stages)
+            lambda stages, *shapes: _sample_program(compiler, sample, spec, stages)
         )
         self._logits = compiler.program_family(
             lambda *shapes: named("logits", sampling_step.logits_at, spec)
@@ -204,14 +205,6 @@ class Sampler:
 
     def probe_call(self, head: Head, step: StepState, size: int) -> Call:
         return self._padding_call(head, step, size, Stages.ALL)
-
-    def _sample_program(self, compiler: Compiler, spec: ModelSpec, stages: Stages) -> Program:
-        # The other chains' noise and cutoffs need their arithmetic to be done as it is written.
-        spec = replace(spec, reorders_sums=stages == Stages.GREEDY and compiler.may_reorder_sums)
-        sample = partial(sampling_step.sample, reports_processed=self._reports_processed)
-        return compiler.program(
-            named("sample", sample, spec, stages), donate=(0,), reorders_sums=spec.reorders_sums
-        )
 
     def _sample_rows(
         self,
@@ -339,3 +332,14 @@ def _in_groups(
 def _bytes_by_row(logits: logprobs.Logits, scores: logprobs.Scores) -> list[bytes]:
     rows = zip(np.asarray(logits), np.asarray(scores).T, strict=True)
     return [row_logits.tobytes() + row_scores.tobytes() for row_logits, row_scores in rows]
+
+
+def _sample_program(
+    compiler: Compiler, sample: Callable[..., Any], spec: ModelSpec, stages: Stages
+) -> Program:
+    """As a method it would put the sampler in a cycle, and its arrays would outlive the engine."""
+    # The other chains' noise and cutoffs need their arithmetic to be done as it is written.
+    spec = replace(spec, reorders_sums=stages == Stages.GREEDY and compiler.may_reorder_sums)
+    return compiler.program(
+        named("sample", sample, spec, stages), donate=(0,), reorders_sums=spec.reorders_sums
+    )

@@ -207,6 +207,7 @@ def test_dropping_an_llm_frees_its_memory_at_once(make_llm):
     llm = make_llm()
     llm.generate(random_prompt(20), greedy(n=2, temperature=1))
     arrays = jax.tree.leaves((runner_of(llm).weights, runner_of(llm).state))
+    arrays.append(runner_of(llm).sampler.last_tokens)
     arrays = [weakref.ref(array) for array in arrays]
     gc.disable()
     try:
